@@ -1,0 +1,73 @@
+"""Every attribute name on the wire: OpenTelemetry's where one exists, `tensortap.*` otherwise."""
+
+# A worker's resource.
+SERVICE_NAME = "service.name"
+SERVICE_VERSION = "service.version"
+SERVICE_INSTANCE_ID = "service.instance.id"
+HOST_NAME = "host.name"
+PROCESS_PID = "process.pid"
+POD_NAME = "k8s.pod.name"
+RANK = "tensortap.rank"
+GPU_ID = "hw.id"
+GPU_MODEL = "hw.model"
+GPU_DRIVER = "hw.driver_version"
+
+# Events and log records.
+CATEGORY = "tensortap.category"
+REQUEST_ID = "tensortap.request.id"
+MODEL_NAME = "tensortap.model.name"
+MODEL_VERSION = "tensortap.model.version"
+CODE_FILE = "code.file.path"
+CODE_LINE = "code.line.number"
+CODE_FUNCTION = "code.function.name"
+
+# Errors.
+EXCEPTION_EVENT = "exception"
+EXCEPTION_TYPE = "exception.type"
+EXCEPTION_MESSAGE = "exception.message"
+EXCEPTION_STACKTRACE = "exception.stacktrace"
+ERROR_TYPE = "error.type"
+# True on a span, span event or log record that shows a failure which another record reports.
+# The collector stores it and does not count it, so one failure counts once without shared state.
+ERROR_ECHO = "tensortap.error.echo"
+
+# A `tensor.stats` span. It also carries the model's name and version.
+TENSOR_STATS_SPAN = "tensor.stats"
+STEPS = "tensortap.steps"  # how many steps a window summarises
+
+# Its events: one per tensor, in execution order, named after the tensor.
+# A statistic that was not chosen, or that has no finite element to cover, is absent.
+TENSOR_NAME = "tensortap.tensor.name"
+TENSOR_DTYPE = "tensortap.tensor.dtype"
+TENSOR_SHAPE = "tensortap.tensor.shape"  # array of integers
+TENSOR_DEVICE = "tensortap.tensor.device"
+TENSOR_STATISTICS = {
+    name: f"tensortap.tensor.{name}"
+    for name in (
+        "min",
+        "max",
+        "mean",
+        "l2norm",  # in a window: the root mean square of the probes' norms
+        "absmax",
+        "count",
+        "nan",
+        "posinf",
+        "neginf",
+        "zeros",
+        "padding_nonfinite",
+    )
+}
+
+# A `tensor.stats` span with ANOMALY_KIND is one occurrence of a tensor issue; without it, it is
+# a healthy summary, whatever its counts. Its status is an error whose message is a readable title.
+# Its last event is the blamed tensor, and the others are the layers that ran before it.
+ANOMALY_KIND = "tensortap.anomaly.kind"  # nan, inf, explosion or overflow
+ANOMALY_TENSOR = "tensortap.anomaly.tensor"  # such as transformer.h.3.mlp.c_fc
+# The enclosing block, such as transformer.h.3. Issues group by model and block, so that the step
+# which first sees a bad block and the later steps which name its leaf make one issue.
+ANOMALY_BLOCK = "tensortap.anomaly.block"
+ANOMALY_LIMIT = "tensortap.anomaly.limit"  # the magnitude that was exceeded
+ANOMALY_ROWS = "tensortap.anomaly.rows"  # array of integers
+ANOMALY_REQUEST_IDS = "tensortap.anomaly.request_ids"  # array of strings
+# False when rows could not be matched to requests, so the ids are all of the step's.
+ANOMALY_ATTRIBUTED = "tensortap.anomaly.attributed"
