@@ -1,0 +1,44 @@
+"""The commands, in the order that `tensortap --help` lists them."""
+
+import textwrap
+from typing import Annotated
+
+import typer
+
+from tensortap_collector.cli import collector
+from tensortap_proto import __version__
+
+
+def _examples(lines: str) -> str:
+    return f"\b\nExamples:\n{textwrap.indent(lines, '  ')}"  # \b keeps the lines as they are
+
+
+app = typer.Typer(
+    help="Which request, which layer, which GPU: telemetry for inference fleets.",
+    epilog=_examples("tensortap demo\ntensortap collector\ntensortap issues --service llm"),
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # Its tracebacks can show local variables, such as a password.
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"tensortap {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+for command, examples in ((collector.collector, collector.EXAMPLES),):
+    app.command(epilog=_examples(examples))(command)

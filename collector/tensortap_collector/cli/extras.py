@@ -1,0 +1,46 @@
+"""Which of an extra's packages are missing, and how to get them. Needs no extra itself."""
+
+import json
+import shlex
+from importlib.metadata import distribution
+from importlib.util import find_spec
+from urllib.parse import unquote, urlsplit
+
+_COLLECTOR = (
+    "grpc_health",
+    "httptools",
+    "httpx",
+    "prometheus_client",
+    "pydantic_settings",
+    "redis",
+    "rich",
+    "starlette",
+    "typer",
+    "uvicorn",
+    "uvloop",
+    "xxhash",
+    "zstandard",
+)
+_PACKAGES = {"collector": _COLLECTOR, "demo": (*_COLLECTOR, "torch", "transformers")}
+
+
+def missing_packages(extra: str) -> list[str]:
+    return [name for name in _PACKAGES[extra] if find_spec(name) is None]
+
+
+def explain_missing(extra: str) -> str:
+    return f"tensortap: this command needs the {extra} extra: pip install {_requirement(extra)}"
+
+
+def _requirement(extra: str) -> str:
+    """The extra, from wherever this copy was installed from (PEP 610). A bare name would send
+    pip to an index, where it may be someone else's package."""
+    origin = json.loads(distribution("tensortap").read_text("direct_url.json") or "{}")
+    if "url" not in origin:
+        return shlex.quote(f"PATH_TO_TENSORTAP[{extra}]")
+    url = origin["url"]
+    if vcs := origin.get("vcs_info"):
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    if origin.get("dir_info", {}).get("editable"):
+        return "-e " + shlex.quote(f"{unquote(urlsplit(url).path)}[{extra}]")
+    return shlex.quote(f"tensortap[{extra}] @ {url}")

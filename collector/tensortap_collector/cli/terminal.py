@@ -1,0 +1,130 @@
+"""Everything that commands print goes through here, so that what a worker sent stays text."""
+
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+# C0 and C1 controls, line separators, the marks that reorder text, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNLIMITED = 1_000_000
+_GAP = 2
+_NARROWEST_PROSE = 36
+
+
+def printable(value: object, *, lines: bool = False) -> str:
+    """`value` with its control characters spelled out. `lines` keeps line breaks and tabs."""
+    if lines:
+        return "\n".join(printable(line.expandtabs()) for line in re.split("\r?\n", str(value)))
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value))
+
+
+def text(value: object, style: str = "", *, lines: bool = False) -> Text:
+    return Text(printable(value, lines=lines), style)
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    justify: Literal["left", "right"] = "left"
+
+
+Cell = Text | str | int
+
+
+class Terminal(Console):
+    """Standard output. Nothing is cropped, and in a pipe nothing is wrapped either."""
+
+    def __init__(self) -> None:
+        super().__init__(markup=False, emoji=False, highlight=False)
+        self._columns = self.width if self.is_terminal else _UNLIMITED
+
+    def on_broken_pipe(self) -> None:
+        # Python flushes stdout once more at exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(128 + signal.SIGPIPE)
+
+    def write(self, *parts: Cell) -> None:
+        """One line, which the terminal wraps itself, so that a copied name stays whole."""
+        self.print(Text.assemble(*map(_cell, parts)), soft_wrap=True)
+
+    def heading(self, title: str) -> None:
+        self.line()
+        self.write(text(title, "bold"))
+
+    def json(self, document: object) -> None:
+        # ASCII only, so that C1 controls are escaped too.
+        self.out(json.dumps(document, indent=2), highlight=False)
+
+    def fields(self, pairs: Iterable[tuple[str, Cell]], *, indent: int = 0) -> None:
+        """Labels and their values, one pair a line. Pairs with an empty value are left out."""
+        shown = [(printable(label), value) for label, value in pairs if str(value)]
+        width = max((cell_len(label) for label, _ in shown), default=0) + _GAP
+        for label, value in shown:
+            self.write(" " * indent, text(label + " " * (width - cell_len(label)), "dim"), value)
+
+    def table(
+        self, columns: Sequence[Column], rows: Iterable[Sequence[Cell]], *, indent: int = 0
+    ) -> None:
+        """A table whose cells stay whole: ids and names have to survive copying and grep.
+
+        The last column may hold prose. It wraps at spaces, and where there is too little room
+        for it, it moves to a line of its own under each row.
+        """
+        cells = [[text(column.title, "dim") for column in columns]]
+        cells += [[_cell(cell) for cell in row] for row in rows]
+        widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
+        start = indent + sum(widths[:-1]) + _GAP * (len(columns) - 1)
+        room = self._columns - start
+        longest_word = max(cell_len(word) for row in cells for word in row[-1].plain.split(" "))
+        prose = columns[-1].justify == "left" and widths[-1] > room
+        stacked = prose and room < max(_NARROWEST_PROSE, longest_word)
+
+        for row in cells:
+            line = Text(" " * indent)
+            for cell, column, width in zip(row, columns, widths, strict=True):
+                padding = " " * (width - cell.cell_len)
+                if cell is row[-1] and prose:
+                    break
+                line += Text(padding) + cell if column.justify == "right" else cell + padding
+                line += " " * _GAP
+            if stacked:
+                line.rstrip()
+                self.write(line)
+                self.paragraph(Text(" " * (indent + _GAP)), row[-1])
+            elif prose:
+                self.paragraph(line, row[-1])
+            else:
+                line.rstrip()
+                self.write(line)
+
+    def paragraph(self, lead: Text, body: Text) -> None:
+        """`body` after `lead`, wrapped at spaces and indented to where it starts."""
+        room = max(self._columns - lead.cell_len, _NARROWEST_PROSE // 2)
+        for line in _wrap(body, room):
+            line.rstrip()
+            self.write(lead, line)
+            lead = Text(" " * lead.cell_len)
+
+
+def _wrap(body: Text, room: int) -> Iterable[Text]:
+    # Rich's own wrapping folds or crops a word that does not fit.
+    breaks = [0]
+    for word in re.finditer(r"\S+", body.plain):
+        if word.start() > breaks[-1] and cell_len(body.plain[breaks[-1] : word.end()]) > room:
+            breaks.append(word.start())
+    return body.divide(breaks[1:])
+
+
+def _cell(value: Cell) -> Text:
+    if isinstance(value, Text):
+        return value
+    return text(f"{value:,}" if isinstance(value, int) else value)
