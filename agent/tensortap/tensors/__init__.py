@@ -1,0 +1,1 @@
+"""Tensor statistics: probes on the device, steps and judgement on the host."""
