@@ -1,0 +1,6 @@
+"""Pure functions from a decoded batch to the facts that the store indexes and counts."""
+
+from tensortap_collector.analyze.facts import Facts
+from tensortap_collector.analyze.signals import analyze
+
+__all__ = ["Facts", "analyze"]

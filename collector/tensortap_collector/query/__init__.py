@@ -1,0 +1,5 @@
+"""The JSON API of docs/api.md."""
+
+from tensortap_collector.query.api import routes
+
+__all__ = ["routes"]

@@ -1,0 +1,25 @@
+"""The hot window in Redis. Nothing outside this package knows a key; see docs/storage.md."""
+
+from tensortap_collector.store.errors import (
+    BatchTooLarge,
+    StoreError,
+    StoreFull,
+    StoreIncompatible,
+    StoreUnavailable,
+)
+from tensortap_collector.store.export_queue import ExportQueue, QueuedBatch
+from tensortap_collector.store.options import Destination, Retention
+from tensortap_collector.store.store import Store
+
+__all__ = [
+    "BatchTooLarge",
+    "Destination",
+    "ExportQueue",
+    "QueuedBatch",
+    "Retention",
+    "Store",
+    "StoreError",
+    "StoreFull",
+    "StoreIncompatible",
+    "StoreUnavailable",
+]

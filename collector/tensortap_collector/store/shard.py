@@ -1,0 +1,60 @@
+"""One shard: a family of keys in one Cluster slot, and the scripts that run on them."""
+
+import functools
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+from redis import exceptions
+from redis.asyncio import Redis, RedisCluster
+
+from tensortap_collector.store.errors import StoreFull, StoreUnavailable
+
+Client = Redis | RedisCluster
+Argument = bytes | str | int | float
+
+
+@contextmanager
+def store_errors() -> Iterator[None]:
+    """Turns the client's exceptions into the store's."""
+    try:
+        yield
+    except exceptions.OutOfMemoryError as error:
+        raise StoreFull("Redis has reached its maxmemory") from error
+    except (exceptions.RedisError, exceptions.RedisClusterException, OSError) as error:
+        raise StoreUnavailable(f"Redis is unavailable: {error}") from error
+
+
+@functools.cache
+def _script(name: str) -> tuple[str, str]:
+    folder = resources.files(__package__) / "lua"
+    shebang, body = (folder / f"{name}.lua").read_text("utf-8").split("\n", 1)
+    source = "\n".join([shebang, (folder / "prelude.lua").read_text("utf-8"), body])
+    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    client: Client
+    number: int
+    prefix: str
+
+    async def command(self, *arguments: Argument) -> Any:
+        with store_errors():
+            return await self._execute(*arguments)
+
+    async def run(self, script: str, *arguments: Argument) -> Any:
+        """Runs lua/<script>.lua. Its one declared key is the prefix, which routes the call."""
+        source, digest = _script(script)
+        with store_errors():
+            try:
+                return await self._execute("EVALSHA", digest, 1, self.prefix, *arguments)
+            except exceptions.NoScriptError:
+                return await self._execute("EVAL", source, 1, self.prefix, *arguments)
+
+    async def _execute(self, *arguments: Argument) -> Any:
+        client: Any = self.client  # redis-py leaves execute_command untyped
+        return await client.execute_command(*arguments)

@@ -1,0 +1,154 @@
+"""The store's front: opening, adding, trimming, and the way to its queues and readers."""
+
+import asyncio
+import functools
+from collections.abc import Sequence
+from typing import Self
+
+import xxhash
+
+from tensortap_collector.analyze import Facts
+from tensortap_collector.batch import Batch
+from tensortap_collector.store import connection, ingest
+from tensortap_collector.store.batches import BatchReader
+from tensortap_collector.store.errors import BatchTooLarge, StoreError, StoreFull
+from tensortap_collector.store.export_queue import ExportQueue
+from tensortap_collector.store.fleet import FleetReader
+from tensortap_collector.store.issues import IssueReader
+from tensortap_collector.store.options import Destination, Retention
+from tensortap_collector.store.shard import Argument, Shard
+from tensortap_collector.store.status import Status, read_status
+
+# Shares of a shard's bytes.
+_TRIM_TO = 0.8
+_PUSH_BACK_AT = 0.9  # the rest is the reserve for batches with errors
+_LARGEST_BATCH = 0.5
+_ISSUES = 0.25
+_FLEET = 0.1
+
+_DEFAULT_RETENTION = Retention()
+
+
+class Store:
+    """Use it from one event loop. Every call that reaches Redis may raise StoreUnavailable."""
+
+    def __init__(
+        self, shards: list[Shard], retention: Retention, destinations: Sequence[Destination]
+    ) -> None:
+        self._shards = shards
+        self._retention = retention
+        self._destinations = {destination.name: destination for destination in destinations}
+        self._budget = retention.max_bytes // len(shards)
+        self.batches = BatchReader(shards)
+        self.issues = IssueReader(shards)
+        self.fleet = FleetReader(shards)
+
+    @classmethod
+    async def open(
+        cls,
+        url: str,
+        *,
+        retention: Retention = _DEFAULT_RETENTION,
+        destinations: Sequence[Destination] = (),
+    ) -> Self:
+        """Connects to redis://, rediss:// or unix://; any node of a Cluster stands for all of it.
+
+        Raises StoreIncompatible when trying again cannot help.
+        """
+        store = cls(await connection.connect(url), retention, destinations)
+        try:
+            for shard in store._shards:
+                await store._register(shard)
+        except BaseException:
+            await store.close()
+            raise
+        return store
+
+    async def add(self, batch: Batch, facts: Facts) -> bool:
+        """Stores and indexes a batch. Returns False for a repeat, which is a success too.
+
+        Raises StoreFull (retry later) or BatchTooLarge (do not retry).
+        """
+        if not facts.items:
+            return True
+        digest = xxhash.xxh3_128_digest(batch.signal.encode() + batch.data)
+        shard = self._shards[int.from_bytes(digest[:4]) % len(self._shards)]
+        size, arguments = ingest.encode(batch, facts, digest)
+        if size > self._budget * _LARGEST_BATCH:
+            raise BatchTooLarge(
+                f"the batch needs {size} bytes in Redis, and the retention budget allows"
+                f" {int(self._budget * _LARGEST_BATCH)} for one: send smaller batches"
+            )
+        limit = int(self._budget * (1 if facts.issues else _PUSH_BACK_AT))
+        segment = (self._budget // 32, int(self._retention.max_age * 1000 / 16))
+        append = functools.partial(shard.run, "add", limit, *segment, *arguments)
+        try:
+            outcome = await append()
+        except StoreFull:
+            # Redis's own limit is below the budget: give up some of the window to keep going.
+            used = await shard.command("HGET", f"{shard.prefix}state", "bytes")
+            await self._trim(shard, int(int(used or 0) * _TRIM_TO))
+            outcome = await append()
+        if outcome == b"full":
+            await self._trim(shard, min(int(self._budget * _TRIM_TO), limit - size))
+            outcome = await append()
+        if outcome == b"full":
+            raise StoreFull("the store is full of data that has not been exported yet")
+        return bool(outcome == b"added")
+
+    async def trim(self) -> None:
+        """Applies the retention, and tells Redis that this collector's destinations still exist.
+
+        Every collector calls it about once a second; they need no coordination.
+        """
+        target = int(self._budget * _TRIM_TO)
+
+        async def maintain(shard: Shard) -> None:
+            await self._register(shard)
+            await self._trim(shard, target)
+
+        # One unreachable shard must not stop the trimming of the others.
+        for outcome in await asyncio.gather(*map(maintain, self._shards), return_exceptions=True):
+            if outcome is not None:
+                raise outcome
+        await connection.agree_on_format(self._shards[0].client, len(self._shards))
+
+    async def ready(self) -> bool:
+        """Whether every shard takes writes. A spent budget still counts: errors get through."""
+        try:
+            await asyncio.gather(*(shard.run("writable") for shard in self._shards))
+        except StoreError:
+            return False
+        return True
+
+    def export_queues(self, destination: str) -> list[ExportQueue]:
+        """The named destination's queues, one per shard and signal. Give each its own task."""
+        return [
+            ExportQueue(shard, destination, signal, functools.partial(self._register, shard))
+            for shard in self._shards
+            for signal in sorted(self._destinations[destination].signals)
+        ]
+
+    async def status(self) -> Status:
+        return await read_status(self._shards, self._retention)
+
+    async def close(self) -> None:
+        await self._shards[0].client.aclose()
+
+    async def _register(self, shard: Shard) -> None:
+        routes: list[Argument] = []
+        for destination in self._destinations.values():
+            for signal in destination.signals:
+                routes += (signal, destination.name, int(destination.drop_when_full))
+        await shard.run("register", int(self._retention.destination_grace * 1000), *routes)
+
+    async def _trim(self, shard: Shard, target: int) -> None:
+        retention = self._retention
+        limits = (
+            *(target, int(retention.max_age * 1000)),
+            *(int(self._budget * _ISSUES), int(retention.max_issue_age * 1000)),
+            *(retention.max_issues, int(self._budget * _FLEET)),
+        )
+        # Each call does a bounded amount of work, so that ingest gets its turn in between.
+        while await shard.run("trim", *limits):
+            pass
