@@ -1,0 +1,1 @@
+"""From a record to the receiver: lanes, encoding, batches, retries and transports."""

@@ -1,0 +1,1 @@
+"""Exceptions, reported so that one failure counts once."""

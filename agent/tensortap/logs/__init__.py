@@ -1,0 +1,1 @@
+"""The logger, whose records become OTLP logs."""

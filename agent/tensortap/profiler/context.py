@@ -1,0 +1,103 @@
+"""The open span of this thread or task.
+
+Events live in OpenTelemetry's own context variable, as its current span. So an application's
+spans and ours nest both ways, and its propagators see our ids, with no bridge between the two.
+"""
+
+import re
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+# The key of the nearest request id. Contexts inherit it, also through the application's spans.
+REQUEST_KEY = "tensortap.request"
+
+# Stand-ins until `connect`, so that importing tensortap does not import OpenTelemetry.
+variable: ContextVar[dict[str, Any]] = ContextVar("tensortap", default={})  # noqa: B039
+span_key = "tensortap.span"
+Context: type[dict[str, Any]] = dict
+
+_TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
+
+
+@dataclass(frozen=True, slots=True)
+class Parent:
+    """A span's identity, which may be kept and used on any thread."""
+
+    trace_id: int
+    span_id: int
+    sampled: bool = True
+    trace_state: str = ""
+    request_id: str | None = None
+
+    @property
+    def traceparent(self) -> str:
+        return f"00-{self.trace_id:032x}-{self.span_id:016x}-{self.sampled:02x}"
+
+
+class OwnSpan:
+    """The part of an event that its children and log records read."""
+
+    __slots__ = ("_span_id", "_trace")
+
+    _span_id: int
+    # Trace id, sampled, trace state. The events of a trace share one tuple.
+    _trace: tuple[int, bool, str]
+
+
+def connect(event_class: type) -> None:
+    """Move into OpenTelemetry's context, and have it take `event_class` for a span."""
+    global variable, span_key, Context
+    from opentelemetry import context, trace
+
+    probe = trace.set_span_in_context(trace.INVALID_SPAN, context.Context())
+    token: Any = context.attach(probe)
+    context.detach(token)
+    trace.Span.register(event_class)
+    variable, (span_key,), Context = token.var, probe, context.Context
+
+
+def current_span() -> Any:
+    """Return the open event or OpenTelemetry span, or None."""
+    return variable.get().get(span_key)
+
+
+def current_request_id() -> str | None:
+    """Return the request id of the nearest enclosing event that has one."""
+    return variable.get().get(REQUEST_KEY)
+
+
+def current_parent() -> Parent | None:
+    """Return the identity of the open event or OpenTelemetry span."""
+    return identify(current_span(), current_request_id())
+
+
+def identify(span: Any, request_id: str | None) -> Parent | None:
+    """Return the identity of an event or an OpenTelemetry span, if it has one."""
+    if span is None:
+        return None
+    if isinstance(span, OwnSpan):
+        trace_id, sampled, state = span._trace
+        return Parent(trace_id, span._span_id, sampled, state, request_id) if trace_id else None
+    ids = span.get_span_context()
+    if not ids.is_valid:
+        return None
+    state = ids.trace_state.to_header() if ids.trace_state else ""
+    return Parent(ids.trace_id, ids.span_id, ids.trace_flags.sampled, state, request_id)
+
+
+def traceparent() -> str | None:
+    """Return the W3C `traceparent` header of the open span, or None when there is none."""
+    parent = current_parent()
+    return parent.traceparent if parent else None
+
+
+def parse_traceparent(header: object) -> Parent | None:
+    """Return the caller's span that a W3C `traceparent` header names, or None if it is invalid."""
+    if isinstance(header, bytes):
+        header = header.decode("latin-1")
+    match = _TRACEPARENT.fullmatch(header.strip()) if isinstance(header, str) else None
+    if not match or (match[1] == "00" and match[5]):
+        return None
+    trace_id, span_id, flags = (int(digits, 16) for digits in match.group(2, 3, 4))
+    return Parent(trace_id, span_id, bool(flags & 1)) if trace_id and span_id else None

@@ -1,0 +1,52 @@
+"""Fixtures for every test. Imports only pytest and the agent's own dependencies."""
+
+import os
+import threading
+
+import pytest
+
+import tensortap as tap
+from tensortap import _guard
+from tests.support.otlp_sink import Sink
+
+
+def pytest_configure():
+    # Here and not in a fixture, so that session-wide fixtures start clean too.
+    for name in list(os.environ):
+        if name.startswith(("OTEL_", "TENSORTAP_")):
+            del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def _strict_agent():
+    """Fail a test in which the guard swallowed an error, or which leaves a thread of ours."""
+    _guard.reset()
+    yield
+    left_running = _our_threads()
+    tap.shutdown(timeout=0)
+    swallowed = "\n".join(_guard.guard.swallowed)
+    assert not swallowed, f"the guard swallowed:\n{swallowed}"
+    assert not left_running, f"threads left running: {left_running}"
+
+
+def _our_threads():
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("tensortap")]
+    for thread in threads:
+        thread.join(1)
+    return [thread.name for thread in threads if thread.is_alive()]
+
+
+@pytest.fixture
+def sink():
+    """An OTLP receiver."""
+    with Sink() as receiver:
+        yield receiver
+
+
+@pytest.fixture
+def agent(sink):
+    """A running agent. The value is the sink that it sends to."""
+    tap.init(service="test", endpoint=sink.endpoint)
+    yield sink
+    sink.accept()
+    tap.shutdown()
