@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tensortap_collector.cli import collector
+from tensortap_collector.cli import collector, issues, logs, status, tensors, trace
+from tensortap_collector.cli.demo import command as demo
 from tensortap_proto import __version__
 
 
@@ -40,5 +41,13 @@ def _options(
     pass
 
 
-for command, examples in ((collector.collector, collector.EXAMPLES),):
+for command, examples in (
+    (demo.demo, demo.EXAMPLES),
+    (collector.collector, collector.EXAMPLES),
+    (status.status, status.EXAMPLES),
+    (issues.issues, issues.EXAMPLES),
+    (logs.logs, logs.EXAMPLES),
+    (trace.trace, trace.EXAMPLES),
+    (tensors.tensors, tensors.EXAMPLES),
+):
     app.command(epilog=_examples(examples))(command)

@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,7 +28,8 @@ def printable(value: object, *, lines: bool = False) -> str:
 
 
 def text(value: object, style: str = "", *, lines: bool = False) -> Text:
-    return Text(printable(value, lines=lines), style)
+    # As a span, so that the style does not spread to what is appended.
+    return Text.assemble((printable(value, lines=lines), style))
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Column:
     justify: Literal["left", "right"] = "left"
 
 
-Cell = Text | str | int
+Cell = Text | str | int | None
 
 
 class Terminal(Console):
@@ -64,16 +65,21 @@ class Terminal(Console):
         # ASCII only, so that C1 controls are escaped too.
         self.out(json.dumps(document, indent=2), highlight=False)
 
+    def footer(self, name: str, page: Mapping[str, object]) -> None:
+        """Say when a list is empty or cut short: on stderr, so that a pipe gets only the rows."""
+        if not page[name]:
+            print(f"No {name} found.", file=sys.stderr)
+        elif page["next_cursor"]:
+            print(f"There may be more {name}: filter them, or raise --limit.", file=sys.stderr)
+
     def fields(self, pairs: Iterable[tuple[str, Cell]], *, indent: int = 0) -> None:
         """Labels and their values, one pair a line. Pairs with an empty value are left out."""
-        shown = [(printable(label), value) for label, value in pairs if str(value)]
+        shown = [(printable(label), value) for label, value in pairs if value not in (None, "")]
         width = max((cell_len(label) for label, _ in shown), default=0) + _GAP
         for label, value in shown:
             self.write(" " * indent, text(label + " " * (width - cell_len(label)), "dim"), value)
 
-    def table(
-        self, columns: Sequence[Column], rows: Iterable[Sequence[Cell]], *, indent: int = 0
-    ) -> None:
+    def table(self, columns: Sequence[Column], rows: Iterable[Sequence[Cell]]) -> None:
         """A table whose cells stay whole: ids and names have to survive copying and grep.
 
         The last column may hold prose. It wraps at spaces, and where there is too little room
@@ -81,38 +87,42 @@ class Terminal(Console):
         """
         cells = [[text(column.title, "dim") for column in columns]]
         cells += [[_cell(cell) for cell in row] for row in rows]
+        if len(cells) == 1:
+            return
         widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
-        start = indent + sum(widths[:-1]) + _GAP * (len(columns) - 1)
+        start = sum(widths[:-1]) + _GAP * (len(columns) - 1)
         room = self._columns - start
         longest_word = max(cell_len(word) for row in cells for word in row[-1].plain.split(" "))
         prose = columns[-1].justify == "left" and widths[-1] > room
         stacked = prose and room < max(_NARROWEST_PROSE, longest_word)
 
         for row in cells:
-            line = Text(" " * indent)
-            for cell, column, width in zip(row, columns, widths, strict=True):
-                padding = " " * (width - cell.cell_len)
-                if cell is row[-1] and prose:
-                    break
-                line += Text(padding) + cell if column.justify == "right" else cell + padding
-                line += " " * _GAP
+            aligned = list(map(_align, row, columns, widths))
+            lead = Text(" " * _GAP).join([*aligned[:-1], Text()])
             if stacked:
-                line.rstrip()
-                self.write(line)
-                self.paragraph(Text(" " * (indent + _GAP)), row[-1])
+                lead.rstrip()
+                self.write(lead)
+                if row is not cells[0]:
+                    self.paragraph(Text(" " * _GAP), row[-1])
             elif prose:
-                self.paragraph(line, row[-1])
+                self.paragraph(lead, row[-1])
             else:
-                line.rstrip()
-                self.write(line)
+                lead += aligned[-1]
+                lead.rstrip()
+                self.write(lead)
 
-    def paragraph(self, lead: Text, body: Text) -> None:
-        """`body` after `lead`, wrapped at spaces and indented to where it starts."""
+    def paragraph(self, lead: Text, body: Text, *, then: Text | None = None) -> None:
+        """`body` after `lead`, wrapped at spaces. Later lines start with `then`, or with blanks."""
         room = max(self._columns - lead.cell_len, _NARROWEST_PROSE // 2)
         for line in _wrap(body, room):
             line.rstrip()
             self.write(lead, line)
-            lead = Text(" " * lead.cell_len)
+            lead = then or Text(" " * lead.cell_len)
+
+
+def _align(cell: Text, column: Column, width: int) -> Text:
+    padding = " " * (width - cell.cell_len)
+    return Text.assemble(*((padding, cell) if column.justify == "right" else (cell, padding)))
 
 
 def _wrap(body: Text, room: int) -> Iterable[Text]:
@@ -127,4 +137,6 @@ def _wrap(body: Text, room: int) -> Iterable[Text]:
 def _cell(value: Cell) -> Text:
     if isinstance(value, Text):
         return value
+    if value is None:
+        return text("-", "dim")
     return text(f"{value:,}" if isinstance(value, int) else value)

@@ -1,0 +1,140 @@
+"""A small text-generation server, instrumented as a real one would be. `tensortap demo` runs it.
+
+It answers JSON lines until its input ends. Name, endpoint and identity come from the usual
+OTEL_* variables, so it reports to any collector:
+
+    echo '{"id": "r1", "prompt": "Hello"}' | python -m tensortap.integrations.demo_worker random
+
+A line {"fault": "weight"} or {"fault": "tokenizer"} breaks the server as production would,
+and {"flush": "now"} waits until the collector has everything.
+"""
+
+import json
+import sys
+from typing import Any
+
+import torch
+import transformers
+
+import tensortap as tap
+
+NEW_TOKENS = 10
+
+log = tap.logger("server")
+
+
+class Server:
+    def __init__(self, model_name: str) -> None:
+        with tap.event("session", "load_model"):
+            self.model, self.tokenizer = load(model_name)
+        # From here on, every call of the model is checked, layer by layer.
+        self.watch = tap.watch(self.model, name=model_name, version="1")
+        log.info("serving %s", model_name)
+
+    def answer(self, request_id: str, prompt: str) -> dict[str, str]:
+        try:
+            # Whatever is recorded inside this event belongs to its trace and its request,
+            # and so does an exception that leaves it.
+            with tap.event("session", "request", request_id=request_id):
+                return {"text": self.generate(prompt)}
+        except Exception as error:  # noqa: BLE001 - a server outlives a failed request
+            return {"error": f"{type(error).__name__}: {error}"}
+
+    def generate(self, prompt: str) -> str:
+        with tap.event("op", "tokenize"):
+            inputs = self.tokenizer(prompt, return_tensors="pt", add_special_tokens=False)
+        prompt_length = inputs.input_ids.shape[1]
+        log.info("the prompt has %d tokens", prompt_length)
+        with tap.event("op", "generate"):
+            output = self.model.generate(
+                inputs.input_ids,
+                attention_mask=inputs.attention_mask,
+                max_new_tokens=NEW_TOKENS,
+                do_sample=False,
+            )
+        with tap.event("op", "detokenize"):
+            return str(self.tokenizer.decode(output[0, prompt_length:], skip_special_tokens=True))
+
+
+def load(name: str) -> tuple[Any, Any]:
+    """A causal language model and its tokenizer. "random" is a tiny untrained GPT-2."""
+    if name != "random":
+        options = {"pretrained_model_name_or_path": name, "trust_remote_code": False}
+        model = transformers.AutoModelForCausalLM.from_pretrained(**options, dtype=torch.float32)
+        return model, transformers.AutoTokenizer.from_pretrained(**options)
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        # ByT5's tokenizer needs no files. Its first 130 ids end with printable ASCII.
+        vocab_size=130,
+        n_positions=128,
+        n_embd=64,
+        n_layer=6,
+        n_head=4,
+        initializer_range=0.2,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
+    return transformers.GPT2LMHeadModel(config).eval(), transformers.ByT5Tokenizer(extra_ids=0)
+
+
+def corrupt_a_weight(server: Server) -> str:
+    """Turn one weight into NaN, as bad memory does. Nothing raises: the text just goes wrong."""
+    lists = [
+        (name, module)
+        for name, module in server.model.named_modules()
+        if isinstance(module, torch.nn.ModuleList)
+    ]
+    prefix, blocks = max(lists, key=lambda item: len(item[1]), default=("", [server.model]))
+    middle = len(blocks) // 2
+    matrices = [
+        (name, weight)
+        for name, weight in blocks[middle].named_parameters(prefix and f"{prefix}.{middle}")
+        if weight.dim() >= 2
+    ]
+    # In a transformer's block, the first of the largest matrices opens the feed-forward part.
+    name, weight = max(matrices, key=lambda item: item[1].numel())
+    weight.data[(0,) * weight.dim()] = float("nan")
+    return f"one value of {name} becomes NaN"
+
+
+def outgrow_the_embeddings(server: Server) -> str:
+    """Add a token and forget to resize the model, which then raises on every prompt."""
+    # Many models have spare rows, which have to be used up first.
+    spare = server.model.get_input_embeddings().num_embeddings - len(server.tokenizer)
+    server.tokenizer.add_tokens([f"<|spare{number}|>" for number in range(spare)] + [" the"])
+    return "its tokenizer gets a token that the model does not have"
+
+
+FAULTS = {"weight": corrupt_a_weight, "tokenizer": outgrow_the_embeddings}
+
+
+def reply(message: dict[str, str]) -> None:
+    print(json.dumps(message), file=sys.__stdout__, flush=True)
+
+
+def main(model_name: str) -> None:
+    sys.stdout = sys.stderr  # What a library prints must not pass for a reply.
+    tap.init()
+    torch.set_num_threads(1)  # Several workers share this machine.
+    try:
+        server = Server(model_name)
+    except Exception as error:  # noqa: BLE001 - hubs, files and configurations all raise their own
+        reply({"error": str(error) or type(error).__name__})
+        sys.exit(1)
+    reply({"text": "ready"})
+
+    for line in sys.stdin:
+        request = json.loads(line)
+        if "fault" in request:
+            reply({"text": FAULTS[request["fault"]](server)})
+        elif "flush" in request:
+            reply({} if tap.flush(timeout=30) else {"error": "the collector did not answer"})
+        else:
+            reply(server.answer(request["id"], request["prompt"]))
+
+    server.watch.close()
+    tap.shutdown()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,79 @@
+"""The collector's JSON API, as commands see it: an answer, or a message and an exit status."""
+
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from tensortap_collector.cli.failure import Exit, fail
+
+Document = dict[str, Any]
+
+_LARGEST_PAGE = 1000
+_TIMEOUT = httpx.Timeout(60, connect=5)
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
+_STATUSES = {400: Exit.USAGE, 404: Exit.NOT_FOUND, 503: Exit.UNREACHABLE}
+
+
+class Api:
+    def __init__(self, url: str) -> None:
+        try:
+            base = httpx.URL(url if "://" in url else f"http://{url}")
+        except httpx.InvalidURL:
+            base = httpx.URL()
+        if base.scheme not in ("http", "https") or not base.host or (base.port or 0) > 65535:
+            fail("--url (or TENSORTAP_URL) must look like http://HOST:PORT", Exit.USAGE)
+        self._shown_url = str(base.copy_with(userinfo=b"", query=None))
+        self._client = httpx.Client(
+            base_url=base,
+            timeout=_TIMEOUT,
+            trust_env=base.host not in _LOOPBACK,  # A proxy's loopback is not ours.
+        )
+
+    def get(self, *path: str, **filters: str | int | None) -> Document:
+        route = "/".join(quote(part, safe="", errors="replace") for part in path)
+        params = {name: value for name, value in filters.items() if value is not None}
+        try:
+            response = self._client.get(f"api/v1/{route}", params=params)
+        except (httpx.RemoteProtocolError, httpx.ReadError):
+            fail(f"no HTTP answer from {self._shown_url}. Is that the HTTP port?", Exit.UNREACHABLE)
+        except httpx.RequestError as error:
+            fail(
+                f"cannot reach a collector at {self._shown_url} ({error}). "
+                "Start one with `tensortap collector`, or set --url.",
+                Exit.UNREACHABLE,
+            )
+        document = _parse(response)
+        if response.is_error and "error" in document:
+            fail(str(document["error"]), _STATUSES.get(response.status_code, Exit.FAILED))
+        if not response.is_success or not document.keys() & {
+            path[0],
+            "id",
+            "stored",
+            "resourceSpans",
+        }:
+            fail(
+                f"{self._shown_url} did not answer like a collector (HTTP {response.status_code})",
+                Exit.UNREACHABLE,
+            )
+        return document
+
+    def collect(self, name: str, /, *, limit: int, **filters: str | None) -> Document:
+        """Up to `limit` items of a list, from as many pages as it takes, as one page."""
+        items: list[Document] = []
+        cursor = None
+        while True:
+            size = min(limit - len(items), _LARGEST_PAGE)
+            page = self.get(name, limit=size, cursor=cursor, **filters)
+            items += page[name]
+            cursor = page["next_cursor"]
+            if cursor is None or len(items) >= limit:
+                return {name: items, "next_cursor": cursor}
+
+
+def _parse(response: httpx.Response) -> Document:
+    try:
+        document = response.json()
+    except ValueError:
+        return {}
+    return document if isinstance(document, dict) else {}

@@ -1,0 +1,1 @@
+"""`tensortap demo`: a small fleet on this machine, two faults, and the issues that find them."""

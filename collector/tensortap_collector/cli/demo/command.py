@@ -1,0 +1,177 @@
+"""The demo's story: healthy requests, two faults, more requests, and what the collector found."""
+
+import contextlib
+import itertools
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from tensortap_collector.cli import formats
+from tensortap_collector.cli.api import Api, Document
+from tensortap_collector.cli.demo.fleet import Fleet, FleetError, Reply, Worker, running_fleet
+from tensortap_collector.cli.extras import explain_missing, missing_packages
+from tensortap_collector.cli.failure import fail
+from tensortap_collector.cli.terminal import Terminal, text
+
+EXAMPLES = """\
+tensortap demo
+tensortap demo --model random --keep
+tensortap demo --model ./my-causal-lm
+"""
+
+# Each worker's name and fault.
+_WORKERS = {"worker-1": None, "worker-2": "weight", "worker-3": "tokenizer"}
+# Each holds " the", which is the token that the tokenizer fault adds.
+_PROMPTS = (
+    "Every morning the old fisherman",
+    "At the end of a long road",
+    "When the storm had passed,",
+)
+_PAUSE_SECONDS = 2
+
+
+def demo(
+    model: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="A causal language model on Hugging Face, a folder, or `random` for no download.",
+        ),
+    ] = "distilbert/distilgpt2",
+    keep: Annotated[
+        bool, typer.Option("--keep", help="Keep serving afterwards, until Ctrl-C.")
+    ] = False,
+) -> None:
+    """Break two of three local workers, and find out why."""
+    if missing_packages("demo"):
+        raise SystemExit(explain_missing("demo"))
+    try:
+        with running_fleet() as fleet:
+            _run(fleet, Terminal(), model=model, keep=keep)
+    except FleetError as error:
+        fail(str(error))
+
+
+def _run(fleet: Fleet, terminal: Terminal, *, model: str, keep: bool) -> None:
+    terminal.write(text("1. Three workers and a collector start", "bold"))
+    with _waiting(terminal, "starting the collector"):
+        endpoint, url = fleet.start_collector()
+    workers = [fleet.start_worker(name, model=model, endpoint=endpoint) for name in _WORKERS]
+    with _waiting(terminal, f"loading {model}"):
+        _await_model(workers, model)
+    terminal.write(f"   They serve {model} and report to {url}")
+
+    numbers = itertools.count(1)
+    terminal.heading("2. They answer requests")
+    _serve_prompts(terminal, workers, numbers)
+
+    terminal.heading("3. Two of them break")
+    for worker in workers:
+        if fault := _WORKERS[worker.name]:
+            worker.send(fault=fault)
+            terminal.paragraph(text(f"   {worker.name}  "), text(worker.receive().text, "yellow"))
+    terminal.line()
+    _serve_prompts(terminal, workers, numbers)
+
+    with _waiting(terminal, "asking the collector"):
+        issues = _find_issues(Api(url), workers)
+    terminal.heading(f"4. The collector has found {formats.plural(len(issues), 'issue')}")
+    for issue in issues:
+        _show_issue(terminal, issue)
+    if len(issues) < sum(map(bool, _WORKERS.values())):
+        raise FleetError("a fault went unreported")
+
+    terminal.line()
+    if not keep:
+        terminal.write(text("To look around, run it again with --keep.", "dim"))
+        return
+    _suggest_commands(terminal, url, issues[0])
+    with contextlib.suppress(KeyboardInterrupt):  # Here, that is the normal way to end.
+        for prompt in itertools.cycle(_PROMPTS):
+            time.sleep(_PAUSE_SECONDS)
+            _ask_each(workers, prompt, numbers)
+
+
+def _waiting(terminal: Terminal, what: str) -> contextlib.AbstractContextManager[object]:
+    if terminal.is_terminal:
+        return terminal.status(text(f" {what}", "dim"))
+    return contextlib.nullcontext()
+
+
+def _await_model(workers: list[Worker], model: str) -> None:
+    for worker in workers:
+        if error := worker.receive().error:
+            reason = error.strip().partition("\n")[0].rstrip(".")
+            raise FleetError(f"cannot load {model}: {reason}. `--model random` needs no download.")
+
+
+def _ask_each(
+    workers: list[Worker], prompt: str, numbers: Iterator[int]
+) -> list[tuple[str, str, Reply]]:
+    """Send `prompt` to all workers at once. Return each one's name, request id and reply."""
+    ids = [f"req-{next(numbers):02}" for _ in workers]
+    for worker, request_id in zip(workers, ids, strict=True):
+        worker.send(id=request_id, prompt=prompt)
+    return [(w.name, request_id, w.receive()) for w, request_id in zip(workers, ids, strict=True)]
+
+
+def _serve_prompts(terminal: Terminal, workers: list[Worker], numbers: Iterator[int]) -> None:
+    """Serve every prompt, and show the answers to the first."""
+    rounds = []
+    for prompt in _PROMPTS:
+        with _waiting(terminal, f"{prompt} ..."):
+            rounds.append(_ask_each(workers, prompt, numbers))
+    terminal.write(text(f'   "{_PROMPTS[0]} ..."', "dim"))
+    for name, request_id, reply in rounds[0]:
+        answer = text(reply.error, "red") if reply.error else text(" ".join(reply.text.split()))
+        terminal.paragraph(Text.assemble(f"   {name}  ", (f"{request_id}  ", "dim")), answer)
+
+
+def _find_issues(api: Api, workers: list[Worker]) -> list[Document]:
+    for worker in workers:
+        worker.send(flush="now")
+    for worker in workers:
+        if error := worker.receive().error:
+            raise FleetError(f"{worker.name}: {error}")
+    issues = [api.get("issues", issue["id"]) for issue in api.get("issues")["issues"]]
+    return sorted(issues, key=lambda issue: issue["kind"] != "tensor")
+
+
+def _show_issue(terminal: Terminal, issue: Document) -> None:
+    sample = issue["samples"][0]
+    workers = ", ".join(entry["value"] for entry in issue["breakdowns"]["worker"]["values"])
+    terminal.line()
+    terminal.paragraph(text("   ✗ ", "bold red"), text(issue["title"], "bold red"))
+    terminal.fields(
+        [
+            ("worker", f"{workers}, {formats.plural(issue['count'], 'time')}"),
+            ("request", ", ".join(sample["request_ids"])),
+            ("layer", sample["anomaly"] and sample["anomaly"]["tensor"]),
+            ("trace", sample["trace_id"]),
+        ],
+        indent=5,
+    )
+
+
+def _suggest_commands(terminal: Terminal, url: str, issue: Document) -> None:
+    terminal.write(text("Still serving, until Ctrl-C. Try these in another terminal:", "bold"))
+    terminal.line()
+    commands = [f"export TENSORTAP_URL={url}"]
+    if sys.prefix != sys.base_prefix:
+        commands.insert(0, f"source {shlex.quote(str(Path(sys.prefix, 'bin', 'activate')))}")
+    commands += [
+        "tensortap issues",
+        f"tensortap issues {issue['id']}",
+        f"tensortap trace {issue['samples'][0]['trace_id']}",
+        "tensortap tensors --worker worker-1",
+        "tensortap logs --limit 10",
+        "tensortap status",
+    ]
+    for command in commands:
+        terminal.write(text(f"   {command}", "cyan"))

@@ -1,0 +1,20 @@
+"""The options that the query commands share."""
+
+from typing import Annotated
+
+import typer
+
+DEFAULT_URL = "http://127.0.0.1:4318"
+
+Url = Annotated[
+    str,
+    typer.Option("--url", envvar="TENSORTAP_URL", metavar="URL", help="The collector's HTTP port."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the API's answer as JSON.")]
+Limit = Annotated[int, typer.Option(min=1, metavar="N", help="Fetch at most this many.")]
+Service = Annotated[str | None, typer.Option(metavar="NAME", help="Only this service.")]
+Worker = Annotated[str | None, typer.Option(metavar="ID", help="Only this worker.")]
+Since = Annotated[
+    str | None,
+    typer.Option(metavar="AGE", help="Only since an age (90s, 15m, 2h, 7d) or an RFC 3339 time."),
+]

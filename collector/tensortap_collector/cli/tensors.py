@@ -1,0 +1,112 @@
+"""`tensortap tensors`."""
+
+from collections import defaultdict
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from tensortap_collector.cli import formats, options
+from tensortap_collector.cli.api import Api, Document
+from tensortap_collector.cli.terminal import Cell, Column, Terminal, text
+
+EXAMPLES = """\
+tensortap tensors --model gpt2 --since 15m
+tensortap tensors --worker worker-1 --name 'transformer.h.3*' --history
+"""
+
+_BARS = "▁▂▃▄▅▆▇█"
+_TREND_WINDOWS = 12
+
+# A worker's layers in execution order, each with its windows from the oldest on.
+_Layers = dict[str, list[Document]]
+
+
+def tensors(
+    service: options.Service = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model.")] = None,
+    version: Annotated[str | None, typer.Option(metavar="TEXT", help="Only this version.")] = None,
+    worker: options.Worker = None,
+    name: Annotated[
+        str | None,
+        typer.Option(metavar="PATTERN", help="Only layers that match, such as 'transformer.h.*'."),
+    ] = None,
+    since: options.Since = None,
+    history: Annotated[
+        bool, typer.Option("--history", help="Show every window, not the latest and a trend.")
+    ] = False,
+    limit: options.Limit = 2000,
+    url: options.Url = options.DEFAULT_URL,
+    as_json: options.Json = False,
+) -> None:
+    """Show each layer over time, by model, version and worker."""
+    answer = Api(url).collect(
+        "tensors",
+        limit=limit,
+        service=service,
+        model=model,
+        version=version,
+        worker=worker,
+        name=name,
+        since=since,
+    )
+    terminal = Terminal()
+    if as_json:
+        terminal.json(answer)
+        return
+    for position, (title, layers) in enumerate(sorted(_by_worker(answer["tensors"]).items())):
+        if position:
+            terminal.line()
+        latest = max(windows[-1]["time"] for windows in layers.values())
+        terminal.write(text(title, "bold"), text(f"  {formats.age(latest)}", "dim"))
+        (_show_history if history else _show_latest)(terminal, layers)
+    terminal.footer("tensors", answer)
+
+
+def _by_worker(rows: list[Document]) -> dict[str, _Layers]:
+    groups: dict[str, _Layers] = defaultdict(lambda: defaultdict(list))
+    for row in rows:  # The newest window comes first, and so sets the order of the layers.
+        version = f" version {row['version']}" if row["version"] else ""
+        title = f"{row['model'] or 'tensors'}{version} on {row['worker']} ({row['service']})"
+        groups[title][row["name"]].append(row)
+    for layers in groups.values():
+        for windows in layers.values():
+            windows.sort(key=lambda window: window["time"])
+    return groups
+
+
+def _show_latest(terminal: Terminal, layers: _Layers) -> None:
+    rows: list[list[Cell]] = []
+    for name, windows in layers.items():
+        trend = _trend(windows[-_TREND_WINDOWS:])
+        if bad := formats.non_finite(*windows):
+            trend += text(" ") + bad
+        rows.append([name, *formats.statistics(windows[-1]), trend])
+    terminal.table([Column("LAYER"), *formats.STATISTICS_COLUMNS, Column("ABSMAX TREND")], rows)
+
+
+def _show_history(terminal: Terminal, layers: _Layers) -> None:
+    columns = [Column("LAYER"), Column("TIME"), Column("STEPS", "right")]
+    terminal.table(
+        [*columns, *formats.STATISTICS_COLUMNS, Column("")],
+        [
+            (
+                name,
+                formats.clock(window["time"]),
+                window["steps"],
+                *formats.statistics(window),
+                formats.non_finite(window),
+            )
+            for name, windows in layers.items()
+            for window in windows
+        ],
+    )
+
+
+def _trend(windows: list[Document]) -> Text:
+    """A bar for each window. They rise from zero, so that noise does not look like a change."""
+    values = [window["absmax"] for window in windows]
+    sizes = [abs(value) if isinstance(value, int | float) else None for value in values]
+    top = max(filter(None, sizes), default=1)
+    bars = ("·" if size is None else _BARS[round(size / top * (len(_BARS) - 1))] for size in sizes)
+    return Text.assemble(("".join(bars), "cyan"))
