@@ -1,0 +1,62 @@
+"""OTLP/JSON: protobuf's JSON mapping, except that ids are hex and enums are integers."""
+
+import base64
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from google.protobuf import json_format
+from google.protobuf.message import Message
+
+M = TypeVar("M", bound=Message)
+
+_ID_FIELDS = frozenset({"trace_id", "span_id", "parent_span_id"})
+
+
+def to_json(message: Message) -> dict[str, Any]:
+    """Return `message` as an OTLP/JSON document. Non-finite doubles become strings."""
+    document = json_format.MessageToDict(message, use_integers_for_enums=True)
+    _recode_ids(document, message.DESCRIPTOR, _base64_to_hex)
+    return document
+
+
+def from_json(data: bytes, message_type: type[M]) -> M:
+    """Parse an OTLP/JSON document, ignoring unknown keys. Raise `ValueError` if it is not one."""
+    try:
+        document = json.loads(data)
+        if not isinstance(document, dict):
+            raise ValueError("the document is not a JSON object")
+        message = message_type()
+        _recode_ids(document, message.DESCRIPTOR, _hex_to_base64)
+        return json_format.ParseDict(document, message, ignore_unknown_fields=True)
+    except RecursionError:
+        raise ValueError("the document is nested too deeply") from None
+    except (json_format.ParseError, OverflowError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _recode_ids(node: object, schema: Any, recode: Callable[[str], str]) -> None:
+    if isinstance(node, list):
+        for item in node:
+            _recode_ids(item, schema, recode)
+    elif isinstance(node, dict):
+        for key, value in node.items():
+            # Protobuf's parser also takes snake_case names, and would read their hex as base64.
+            field = schema.fields_by_camelcase_name.get(key) or schema.fields_by_name.get(key)
+            if field is None or field.name == "attributes":  # most of a document, and free of ids
+                continue
+            if field.message_type:
+                _recode_ids(value, field.message_type, recode)
+            elif field.name in _ID_FIELDS and isinstance(value, str):
+                node[key] = recode(value)
+
+
+def _base64_to_hex(text: str) -> str:
+    return base64.b64decode(text).hex()
+
+
+def _hex_to_base64(text: str) -> str:
+    try:
+        return base64.b64encode(bytes.fromhex(text)).decode()
+    except ValueError:
+        raise ValueError(f"the id {text[:40]!r} is not hexadecimal") from None

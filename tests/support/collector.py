@@ -1,0 +1,102 @@
+"""A real collector process on free loopback ports."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+COMMAND = [sys.executable, "-m", "tensortap_collector", "collector"]
+READY = re.compile(r"ready: gRPC on (\S+), HTTP on http://(\S+)\n")
+
+
+def wait_for(condition, *, timeout=30):
+    """Poll `condition` until it returns something true, and return that."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still false after {timeout} s: {condition}")
+        time.sleep(0.05)
+    return result
+
+
+def clean_environment(**variables):
+    """This process's environment without the developer's own telemetry settings."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("TENSORTAP_", "OTEL_"))}
+    return kept | variables
+
+
+class Collector:
+    """A running collector: `grpc` and `http` are HOST:PORT, and `url` is the HTTP base URL."""
+
+    def __init__(self, process, log_path):
+        self.process = process
+        self._log_path = log_path
+        self.grpc, self.http = wait_for(self._ready_line, timeout=60).groups()
+        self.url = f"http://{self.http}"
+        self.client = httpx.Client(base_url=self.url, trust_env=False, timeout=30)
+
+    def _ready_line(self):
+        assert self.process.poll() is None, f"the collector exited:\n{self.output()}"
+        return READY.search(self.output())
+
+    def output(self):
+        """Everything that it has written to stdout and stderr."""
+        return self._log_path.read_text()
+
+    def api(self, path, **params):
+        """GET /api/v1/`path` as JSON."""
+        return self.client.get(f"/api/v1/{path}", params=params).raise_for_status().json()
+
+    def metric(self, name, **labels):
+        """The sum of the samples in /metrics that have this name and these labels."""
+        families = text_string_to_metric_families(self.client.get("/metrics").text)
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def stop(self, signal_number=signal.SIGTERM):
+        """Send the signal and return the exit status."""
+        self.process.send_signal(signal_number)
+        return self.process.wait(60)
+
+
+@contextlib.contextmanager
+def running_collector(*arguments, data_dir=None, redis=None, config=None, env=None):
+    """Run `tensortap collector ARGUMENTS` until the block ends, and yield a `Collector`.
+
+    It runs a private Redis, in a temporary folder unless `data_dir` or a `redis` URL is given.
+    `config` is the text of a TOML file; `env` adds environment variables.
+    """
+    with tempfile.TemporaryDirectory(prefix="collector-") as scratch:
+        command = [*COMMAND, "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0", *arguments]
+        command += ["--redis", redis] if redis else ["--data-dir", str(data_dir or scratch)]
+        if config is not None:
+            Path(scratch, "collector.toml").write_text(config)
+            command += ["--config", str(Path(scratch, "collector.toml"))]
+        log_path = Path(scratch, "collector.log")
+        with log_path.open("wb") as log:
+            process = subprocess.Popen(
+                command, stdout=log, stderr=log, env=clean_environment(**(env or {}))
+            )
+        try:
+            collector = Collector(process, log_path)
+            with contextlib.closing(collector.client):
+                yield collector
+        finally:
+            process.terminate()
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
+                print(log_path.read_text())  # pytest shows it when the test fails
