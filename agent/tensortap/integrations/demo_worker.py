@@ -10,9 +10,11 @@ and {"flush": "now"} waits until the collector has everything.
 """
 
 import json
+import string
 import sys
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
 
@@ -57,24 +59,26 @@ class Server:
 
 
 def load(name: str) -> tuple[Any, Any]:
-    """A causal language model and its tokenizer. "random" is a tiny untrained GPT-2."""
-    if name != "random":
-        options = {"pretrained_model_name_or_path": name, "trust_remote_code": False}
-        model = transformers.AutoModelForCausalLM.from_pretrained(**options, dtype=torch.float32)
-        return model, transformers.AutoTokenizer.from_pretrained(**options)
-    torch.manual_seed(0)
+    """A causal language model and its tokenizer, from Hugging Face or a folder."""
+    if name == "random":
+        return untrained_gpt2()
+    options = {"pretrained_model_name_or_path": name, "trust_remote_code": False}
+    model = transformers.AutoModelForCausalLM.from_pretrained(**options, dtype=torch.float32)
+    return model, transformers.AutoTokenizer.from_pretrained(**options)
+
+
+def untrained_gpt2() -> tuple[Any, Any]:
+    """A tiny GPT-2 that babbles letters, and needs no download."""
+    # As in the real one, the first token is "!", which is what NaN logits decode to.
+    letters = {letter: number for number, letter in enumerate("! " + string.ascii_lowercase)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, merges=[]))
+    tokenizer.decoder = tokenizers.decoders.Fuse()
     config = transformers.GPT2Config(
-        # ByT5's tokenizer needs no files. Its first 130 ids end with printable ASCII.
-        vocab_size=130,
-        n_positions=128,
-        n_embd=64,
-        n_layer=6,
-        n_head=4,
-        initializer_range=0.2,
-        bos_token_id=None,
-        eos_token_id=None,
+        vocab_size=len(letters), n_embd=64, n_layer=6, n_head=4, initializer_range=0.5
     )
-    return transformers.GPT2LMHeadModel(config).eval(), transformers.ByT5Tokenizer(extra_ids=0)
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    return model, transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
 def corrupt_a_weight(server: Server) -> str:

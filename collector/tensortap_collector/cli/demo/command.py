@@ -29,7 +29,7 @@ tensortap demo --model ./my-causal-lm
 _WORKERS = {"worker-1": None, "worker-2": "weight", "worker-3": "tokenizer"}
 # Each holds " the", which is the token that the tokenizer fault adds.
 _PROMPTS = (
-    "Every morning the old fisherman",
+    "Scientists at the university say",
     "At the end of a long road",
     "When the storm had passed,",
 )
