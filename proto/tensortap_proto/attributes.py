@@ -71,3 +71,6 @@ ANOMALY_ROWS = "tensortap.anomaly.rows"  # array of integers
 ANOMALY_REQUEST_IDS = "tensortap.anomaly.request_ids"  # array of strings
 # False when rows could not be matched to requests, so the ids are all of the step's.
 ANOMALY_ATTRIBUTED = "tensortap.anomaly.attributed"
+
+# The span event that mirrors a log record from warning up. It is named after the message.
+LOG_SEVERITY = "tensortap.log.severity"  # WARNING, ERROR or FATAL

@@ -41,7 +41,6 @@ class FullSpan:
     span_id: int
     parent_id: int  # 0 for a root
     trace_state: str = ""
-    dropped_events: int = 0
 
 
 # An event with no span events and no error, which is nearly every one, is a bare tuple because

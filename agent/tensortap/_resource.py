@@ -1,0 +1,104 @@
+"""Who this worker is: service, instance, host, pod, rank and GPU."""
+
+import os
+import socket
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opentelemetry.sdk.resources import Resource
+
+from tensortap import _environment as env
+from tensortap._values import clean_attributes
+from tensortap_proto import __version__
+from tensortap_proto import attributes as names
+
+_RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """A worker's resource, apart from what changes in a forked child."""
+
+    shared: Mapping[str, Any]
+    instance_id: str | None  # None: a random one
+    pid: int
+
+    def attributes(self) -> dict[str, Any]:
+        """Return the resource of the calling process."""
+        pid = os.getpid()
+        if self.instance_id is None:
+            instance_id = str(uuid.uuid4())
+        else:
+            instance_id = self.instance_id if pid == self.pid else f"{self.instance_id}-{pid}"
+        return {**self.shared, names.SERVICE_INSTANCE_ID: instance_id, names.PROCESS_PID: pid}
+
+
+def detect_identity(arguments: Mapping[str, object]) -> Identity:
+    """Arguments beat the environment, which beats detection."""
+    chosen: dict[str, Any] = env.pairs(env.first("OTEL_RESOURCE_ATTRIBUTES"))
+    if service := env.first("OTEL_SERVICE_NAME"):
+        chosen[names.SERVICE_NAME] = service.value
+    chosen.update(clean_attributes(arguments))
+
+    detected = {
+        "telemetry.sdk.name": "tensortap",
+        "telemetry.sdk.version": __version__,
+        names.HOST_NAME: socket.gethostname(),
+        names.POD_NAME: _pod_name(),
+        names.RANK: _launcher_number(_RANKS),
+        **_gpu(),
+    }
+    shared = clean_attributes({**Resource.create().attributes, **detected, **chosen})
+    return Identity(shared, chosen.get(names.SERVICE_INSTANCE_ID) or None, os.getpid())
+
+
+def _pod_name() -> str | None:
+    if named := env.first("K8S_POD_NAME", "POD_NAME"):
+        return named.value
+    return socket.gethostname() if env.first("KUBERNETES_SERVICE_HOST") else None
+
+
+def _launcher_number(variables: tuple[str, ...]) -> int | None:
+    # These belong to the launcher, so an odd value is not ours to refuse.
+    setting = env.first(*variables)
+    return int(setting.value) if setting and setting.value.isdecimal() else None
+
+
+def _gpu() -> dict[str, Any]:
+    """Identify the worker's GPU through NVML, which does not initialise CUDA."""
+    try:
+        import pynvml
+    except ImportError:
+        return {}
+    try:
+        pynvml.nvmlInit()
+        try:
+            return _describe_gpu(pynvml)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:  # No driver, or no such device.
+        return {}
+
+
+def _describe_gpu(nvml: Any) -> dict[str, Any]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        visible = [str(index) for index in range(nvml.nvmlDeviceGetCount())]
+    else:
+        visible = [item.strip() for item in listed.split(",") if item.strip() not in ("", "-1")]
+    position = 0 if len(visible) == 1 else _launcher_number(_LOCAL_RANKS)
+    if position is None or position >= len(visible):
+        return {}  # To name no GPU is better than to blame the wrong one.
+    device = visible[position]
+    if device.isdecimal():
+        handle = nvml.nvmlDeviceGetHandleByIndex(int(device))
+    else:
+        handle = nvml.nvmlDeviceGetHandleByUUID(device)
+    return {
+        names.GPU_ID: nvml.nvmlDeviceGetUUID(handle),
+        names.GPU_MODEL: nvml.nvmlDeviceGetName(handle),
+        names.GPU_DRIVER: nvml.nvmlSystemGetDriverVersion(),
+    }

@@ -1,0 +1,103 @@
+"""OTLP/gRPC."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+from google.protobuf.any_pb2 import Any as AnyMessage
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from tensortap.delivery.destination import Destination, is_loopback
+from tensortap.delivery.transport import Outcome, Refused, TryAgain, read_response
+
+_METHODS = {
+    "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
+    "logs": "/opentelemetry.proto.collector.logs.v1.LogsService/Export",
+}
+_RETRYABLE = {
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.ABORTED,
+    grpc.StatusCode.OUT_OF_RANGE,
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DATA_LOSS,
+}
+_OPTIONS = (
+    # In a forked child, the shared pool would hand out the parent's connections.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+    ("grpc.client_idle_timeout_ms", 60_000),
+)
+
+
+class GrpcTransport:
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._channel: grpc.Channel | None = None
+        self._credentials = None
+        if tls := destination.tls:
+            files = (tls.certificate, tls.client_key, tls.client_certificate)
+            self._credentials = grpc.ssl_channel_credentials(
+                *(path.read_bytes() if path else None for path in files)
+            )
+
+    def send(self, payload: bytes) -> Outcome:
+        destination = self._destination
+        channel = self._channel = self._channel or self._connect()
+        try:
+            export: Any = channel.unary_unary(_METHODS[destination.signal])
+            body = export(payload, timeout=destination.timeout, metadata=destination.headers)
+        except ValueError:
+            if self._channel is channel:
+                raise
+            return TryAgain("disconnected")
+        except grpc.RpcError as error:
+            code, delay = error.code(), _retry_delay(error)
+            reason = f"{code.name}: {error.details()}"
+            if delay is not None and code in {*_RETRYABLE, grpc.StatusCode.RESOURCE_EXHAUSTED}:
+                return TryAgain(reason, delay)
+            if code not in _RETRYABLE:
+                return Refused(reason)
+            # A failed channel has a backoff of its own, of up to two minutes, and a connection
+            # that timed out may be dead. The next attempt starts afresh.
+            self.disconnect()
+            return TryAgain(reason)
+        return read_response(body)
+
+    def disconnect(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            channel.close()
+
+    def _connect(self) -> grpc.Channel:
+        destination = self._destination
+        target = f"dns:///{destination.address}"
+        options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(destination.host))))
+        compression = grpc.Compression.Gzip if destination.gzip else None
+        if self._credentials is None:
+            return grpc.insecure_channel(target, options, compression)
+        return grpc.secure_channel(target, self._credentials, options, compression)
+
+
+def _retry_delay(error: grpc.RpcError) -> float | None:
+    """Return the delay in a status's RetryInfo, if it has one."""
+    trailers: Any = error.trailing_metadata() or ()
+    try:
+        for detail in _field(dict(trailers).get("grpc-status-details-bin", b""), 3):
+            packed = AnyMessage.FromString(detail)
+            if packed.type_url.endswith("/google.rpc.RetryInfo"):
+                delay = Duration.FromString(b"".join(_field(packed.value, 1)))
+                return delay.seconds + delay.nanos / 1e9
+    except DecodeError:
+        pass
+    return None
+
+
+def _field(message: bytes, number: int) -> Iterator[bytes]:
+    # google.rpc's classes are in a package that the agent does not require.
+    for field in UnknownFieldSet(Empty.FromString(message)):
+        if field.field_number == number and isinstance(field.data, bytes):
+            yield field.data

@@ -1,0 +1,75 @@
+"""OTLP/HTTP with protobuf bodies."""
+
+import contextlib
+import gzip
+import http.client
+import socket
+import time
+from email.utils import mktime_tz, parsedate_tz
+
+from tensortap.delivery.destination import Destination
+from tensortap.delivery.transport import Outcome, Refused, TryAgain, read_response
+from tensortap_proto import __version__
+
+_RETRYABLE = {429, 502, 503, 504}
+_MAX_RESPONSE = 1 << 22
+
+
+class HttpTransport:
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._context = destination.tls.context() if destination.tls else None
+        self._connection: http.client.HTTPConnection | None = None
+        self._headers = {
+            "user-agent": f"tensortap/{__version__}",
+            **dict(destination.headers),
+            "content-type": "application/x-protobuf",
+        }
+        if destination.gzip:
+            self._headers["content-encoding"] = "gzip"
+
+    def send(self, payload: bytes) -> Outcome:
+        if self._destination.gzip:
+            payload = gzip.compress(payload, compresslevel=1, mtime=0)
+        connection = self._connection = self._connection or self._connect()
+        try:
+            connection.request("POST", self._destination.path, payload, self._headers)
+            with connection.getresponse() as response:
+                body = response.read(_MAX_RESPONSE)
+                if not response.isclosed():
+                    connection.close()
+        except (OSError, http.client.HTTPException) as error:
+            connection.close()
+            return TryAgain(f"{type(error).__name__}: {error}")
+        finally:
+            if self._connection is not connection:
+                connection.close()
+
+        if 200 <= response.status < 300:
+            return read_response(body)
+        reason = f"HTTP {response.status} {response.reason}"
+        if response.status in _RETRYABLE:
+            return TryAgain(reason, _retry_after(response.getheader("Retry-After", "")))
+        return Refused(reason)
+
+    def disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None and (connected := connection.sock) is not None:
+            with contextlib.suppress(OSError):
+                connected.shutdown(socket.SHUT_RDWR)  # close() would not wake a blocked read.
+            connected.close()
+
+    def _connect(self) -> http.client.HTTPConnection:
+        to = self._destination
+        if self._context is None:
+            return http.client.HTTPConnection(to.host, to.port, timeout=to.timeout)
+        return http.client.HTTPSConnection(
+            to.host, to.port, timeout=to.timeout, context=self._context
+        )
+
+
+def _retry_after(header: str) -> float:
+    if header.strip().isdecimal():
+        return float(header)
+    date = parsedate_tz(header)
+    return mktime_tz(date) - time.time() if date else 0.0

@@ -1,0 +1,152 @@
+"""A bounded queue of one kind of record, which the background thread turns into batches."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeAlias, TypeVar
+
+from tensortap._guard import count, guard, warn_once
+from tensortap.delivery.encoding import Envelope
+from tensortap.delivery.sender import Batch, Sender
+
+Record = TypeVar("Record")
+Encode: TypeAlias = Callable[[Sequence[Record]], list[bytes]]
+
+# With the resource, a batch stays under gRPC's usual limit of 4 MiB.
+MAX_BATCH_BYTES = 3 << 20
+_SLICE = 64  # records encoded between two offers to give up the GIL
+_WAKE_AT = 2048
+_SENDER_POLL = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class Batching:
+    capacity: int  # records waiting to be encoded
+    size: int  # records in a batch
+    delay: float  # the most seconds that a record waits for its batch to fill
+
+
+class Lane(Generic[Record]):
+    """`put` is for any thread; the rest is for the background thread.
+
+    `encoders` are tried in turn on a record that is too large for a batch.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        batching: Batching,
+        encoders: Sequence[Encode[Record]],
+        envelope: Envelope,
+        sender: Sender | None,
+        wake: Callable[[], None],
+    ) -> None:
+        self.sender = sender
+        self.lost = 0  # records
+        self._name = name
+        self._batching = batching
+        self._encoders = encoders
+        self._envelope = envelope
+        self._wake = wake
+
+        self._waiting: deque[Record] = deque()
+        self._capacity = batching.capacity if sender else 0
+        self._wake_at = min(_WAKE_AT, batching.size, batching.capacity // 2 + 1)
+        if batching.delay == 0:
+            self._wake_at = 1
+        self._woken = self._overflowed = False
+        self._due = time.monotonic() + batching.delay
+        self._encoded: list[bytes] = []
+        self._encoded_bytes = 0
+
+    def put(self, record: Record) -> None:
+        """Queue a record. This takes no lock, so that signal handlers may call it."""
+        waiting = len(self._waiting)
+        if waiting >= self._capacity:
+            self._turn_away()
+            return
+        self._waiting.append(record)
+        if waiting + 1 >= self._wake_at and not self._woken:
+            self._woken = True
+            self._wake()
+
+    @property
+    def is_behind(self) -> bool:
+        return len(self._waiting) > self._batching.capacity // 4
+
+    def work(self, breathe: Callable[[], None], *, flushing: bool) -> float | None:
+        """Encode and hand over what is due. Returns the seconds until more will be, if known."""
+        self._woken = False
+        now = time.monotonic()
+        due = flushing or now >= self._due
+        if due or len(self._waiting) >= self._wake_at:
+            remaining = len(self._waiting)
+            while remaining:
+                size = min(remaining, _SLICE, self._batching.size - len(self._encoded))
+                self._encode([self._waiting.popleft() for _ in range(size)])
+                remaining -= size
+                breathe()
+        if self._overflowed:
+            self._overflowed = False
+            message = f"tensortap is dropping {self._name}: they come faster than it can encode"
+            warn_once(f"{self._name}.queue_full", message, forward=False)
+        if due:
+            # While the sender is busy the batch grows, so a storm makes few, large requests.
+            if self._encoded and self.sender and not (flushing or self.sender.is_idle):
+                return max(_SENDER_POLL, self._batching.delay / 10)
+            self._seal()
+            self._due = now + self._batching.delay
+        return self._due - now if self._batching.delay else None
+
+    def close(self) -> None:
+        """Count what is left, and take no more."""
+        self._capacity = 0
+        if left := len(self._waiting) + len(self._encoded):
+            self._lose(left, "undelivered")
+
+    def _turn_away(self) -> None:
+        if self.sender is None:
+            count(f"{self._name}.exporter_off")
+        else:
+            self._lose(1, "queue_full" if self._capacity else "undelivered")
+            self._overflowed = True
+
+    def _lose(self, records: int, cause: str) -> None:
+        self.lost += records
+        count(f"{self._name}.{cause}", records)
+
+    def _encode(self, records: list[Record]) -> None:
+        with guard:
+            encoded = self._encoders[0](records)
+            size = sum(map(len, encoded))
+            if self._encoded_bytes + size <= MAX_BATCH_BYTES:
+                self._add(encoded, size)
+                return
+        for record in records:
+            self._encode_alone(record)
+
+    def _encode_alone(self, record: Record) -> None:
+        with guard:
+            for encode in self._encoders:
+                encoded = encode([record])
+                if (size := len(encoded[0])) <= MAX_BATCH_BYTES:
+                    if self._encoded_bytes + size > MAX_BATCH_BYTES:
+                        self._seal()
+                    self._add(encoded, size)
+                    return
+        self._lose(1, "unencodable")
+
+    def _add(self, encoded: list[bytes], size: int) -> None:
+        self._encoded += encoded
+        self._encoded_bytes += size
+        if len(self._encoded) >= self._batching.size:
+            self._seal()
+
+    def _seal(self) -> None:
+        encoded, size = self._encoded, self._encoded_bytes
+        self._encoded, self._encoded_bytes = [], 0
+        if encoded and self.sender:
+            self.sender.put(Batch(self._envelope.wrap(encoded, size), len(encoded)))

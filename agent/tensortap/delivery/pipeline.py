@@ -1,0 +1,152 @@
+"""Wires the four lanes to their senders, and runs the background thread that encodes.
+
+Each lane has its own sender, so that neither a slow batch of spans nor one signal's dead endpoint
+holds up an error. Only senders wait for the network.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensortap._guard import guard
+from tensortap.delivery.attributes import Limits
+from tensortap.delivery.encoding import Envelope, LogEncoder, SpanEncoder
+from tensortap.delivery.lane import Batching, Encode, Lane, Record
+from tensortap.delivery.sender import Sender
+from tensortap.profiler.span import Attributes
+
+if TYPE_CHECKING:
+    from tensortap._settings import Settings, SignalSettings
+
+_TICK = 0.1
+_SLICE_TIME = 0.0005
+_FORK_PATIENCE = 0.25
+_MIB = 1 << 20
+_URGENT = Batching(capacity=8192, size=1024, delay=0)
+_TIGHT = Limits(count=128, length=256)  # for a record that would not fit into a batch
+
+
+class Pipeline:
+    """`tick` runs about every 100 ms for as long as it returns True, and after each `wake`."""
+
+    def __init__(
+        self, settings: Settings, resource: Attributes, *, tick: Callable[[], bool]
+    ) -> None:
+        self._tick = tick
+        self._envelope = Envelope(resource)
+        # None only wakes the thread; a lock is released once everything is encoded. Unlike a
+        # condition, this queue may be used in a signal handler.
+        self._requests: queue.SimpleQueue[threading.Lock | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="tensortap", daemon=True)
+        self._stopped = False
+        self._slice_end = 0.0
+        self._reported_losses = 0
+
+        traces, logs = settings.traces, settings.logs
+        span_encoders = [
+            SpanEncoder(traces.limits, settings.span_event_limits, self._breathe).encode,
+            SpanEncoder(_TIGHT, _TIGHT, self._breathe).encode,
+        ]
+        log_encoders = [LogEncoder(logs.limits).encode, LogEncoder(_TIGHT).encode]
+        self.error_logs = self._lane("error_logs", logs, _URGENT, log_encoders, 4 * _MIB)
+        self.failed_spans = self._lane("failed_spans", traces, _URGENT, span_encoders, 4 * _MIB)
+        self.logs = self._lane("logs", logs, logs.batching, log_encoders, 4 * _MIB)
+        self.spans = self._lane("spans", traces, traces.batching, span_encoders, 16 * _MIB)
+        self._lanes: list[Lane[Any]] = [self.error_logs, self.failed_spans, self.logs, self.spans]
+        self._senders = [lane.sender for lane in self._lanes if lane.sender]
+
+    def start(self) -> None:
+        # All at once, because Python refuses to start a thread at exit.
+        for sender in self._senders:
+            sender.start()
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._requests.put(None)
+
+    def flush(self, deadline: float) -> bool:
+        """Return whether all was acknowledged in time, with no loss since the previous flush."""
+        encoded = threading.Lock()
+        encoded.acquire()
+        self._requests.put(encoded)
+        if not encoded.acquire(timeout=max(deadline - time.monotonic(), 0)):
+            return False
+        marks = [(sender, sender.hurry(deadline)) for sender in self._senders]
+        if not all(sender.wait(mark, deadline) for sender, mark in marks):
+            return False
+        losses = sum(lane.lost for lane in self._lanes) + sum(s.lost for s in self._senders)
+        reported, self._reported_losses = self._reported_losses, losses
+        return losses == reported
+
+    def pause(self) -> None:
+        """Leave no request in flight: gRPC hangs or aborts a child forked in the middle of one."""
+        for sender in self._senders:
+            sender.pause()
+        deadline = time.monotonic() + _FORK_PATIENCE
+        for sender in self._senders:
+            sender.settle(deadline)
+
+    def resume(self) -> None:
+        for sender in self._senders:
+            sender.resume()
+
+    def stop(self, deadline: float) -> None:
+        self._stopped = True
+        self.wake()
+        for sender in self._senders:
+            sender.stop(deadline)
+        self._thread.join(max(deadline - time.monotonic(), 0))
+        for lane in self._lanes:
+            lane.close()
+
+    def _lane(
+        self,
+        name: str,
+        signal: SignalSettings,
+        batching: Batching,
+        encoders: Sequence[Encode[Record]],
+        backlog: int,
+    ) -> Lane[Record]:
+        sender = signal.destination and Sender(name, signal.destination, capacity=backlog)
+        return Lane(name, batching, encoders, self._envelope, sender, self.wake)
+
+    def _run(self) -> None:
+        timeout: float | None = 0.0
+        next_tick = 0.0
+        while True:
+            flushes = self._wait(timeout)
+            if self._stopped:
+                return
+            now = time.monotonic()
+            self._slice_end = now + _SLICE_TIME
+            if now >= next_tick:
+                next_tick = now + _TICK if self._tick() else 0.0
+            times = [next_tick] if next_tick else []
+            for lane in self._lanes:
+                with guard:
+                    delay = lane.work(self._breathe, flushing=bool(flushes))
+                    if delay is not None:
+                        times.append(time.monotonic() + delay)
+            for flush in flushes:
+                flush.release()
+            timeout = max(min(times) - time.monotonic(), 0) if times else None
+
+    def _wait(self, timeout: float | None) -> list[threading.Lock]:
+        """Sleep until woken. Returns the flushes that were asked for."""
+        try:
+            requests = [self._requests.get(timeout=timeout)]
+        except queue.Empty:
+            return []
+        requests += [self._requests.get() for _ in range(self._requests.qsize())]
+        return [request for request in requests if request is not None]
+
+    def _breathe(self) -> None:
+        """Offer the GIL after each slice of work, which Python would only do after 5 ms."""
+        # A busy worker then keeps the GIL for those 5 ms, so a lane that is behind cannot offer.
+        if time.monotonic() >= self._slice_end and not any(lane.is_behind for lane in self._lanes):
+            time.sleep(0)
+            self._slice_end = time.monotonic() + _SLICE_TIME

@@ -1,0 +1,46 @@
+"""What a transport does: one attempt to export one payload."""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """The receiver has the batch, apart from `rejected` records, which must not be resent."""
+
+    rejected: int = 0
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class TryAgain:
+    reason: str
+    after: float = 0.0  # seconds, if the receiver asked for a delay
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    reason: str
+
+
+Outcome: TypeAlias = Accepted | TryAgain | Refused
+
+
+class Transport(Protocol):
+    def send(self, payload: bytes) -> Outcome:
+        """Connect if need be, and export. One thread at a time calls this."""
+
+    def disconnect(self) -> None:
+        """End the connection and any `send` in progress, from any thread."""
+
+
+def read_response(body: bytes) -> Accepted:
+    """Read the answer to a successful export. Every signal's has the same fields."""
+    try:
+        partial = ExportTraceServiceResponse.FromString(body).partial_success
+    except DecodeError:  # Some receivers answer with plain text; their status is what counts.
+        return Accepted()
+    return Accepted(max(partial.rejected_spans, 0), partial.error_message)

@@ -1,0 +1,114 @@
+"""`event` and `begin`."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from tensortap._compiling import is_compiling
+from tensortap._guard import count, guard
+from tensortap._values import PLAIN_TYPES, clean_attributes, text
+from tensortap.profiler import context
+from tensortap.profiler.context import Parent
+from tensortap.profiler.event import Event, Function
+from tensortap_proto import attributes as names
+
+
+class _CompiledEvent(Event):
+    """What code gets while torch.compile traces it. It reads no state, so it adds no guards."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def __call__(self, function: Function) -> Function:
+        return function
+
+
+_COMPILED = _CompiledEvent("", "", {}, None)
+
+
+def event(
+    category: str,
+    name: str,
+    /,
+    *,
+    request_id: object = None,
+    parent: Event | Parent | None = None,
+    traceparent: str | bytes | None = None,
+    attributes: Mapping[str, object] | None = None,
+    **more: object,
+) -> Event:
+    """Time a `with` block, or each call of a decorated function, as a span.
+
+    Events and OpenTelemetry spans inside it become its children. An exception that leaves it is
+    recorded and propagates. `request_id` reaches every log record and error under the event.
+    `parent` (an event) or `traceparent` (a W3C header) replaces the open span as its parent.
+    Other keywords are attributes; `attributes` takes those whose names are not identifiers.
+    """
+    if is_compiling():
+        return _COMPILED
+    if more:
+        for value in more.values():
+            if type(value) not in PLAIN_TYPES:
+                more = _cleaned(more)
+                break
+    if attributes is not None:
+        more.update(_cleaned(attributes))
+    if request_id is not None:
+        more[names.REQUEST_ID] = text(request_id)
+    if type(category) is not str or type(name) is not str:
+        category, name = text(category), text(name)
+    if parent is None and traceparent is None:
+        return Event(category, name, more, None)
+    return Event(category, name, more, _given_parent(parent, traceparent))
+
+
+def begin(
+    category: str,
+    name: str,
+    /,
+    *,
+    request_id: object = None,
+    parent: Event | Parent | None = None,
+    traceparent: str | bytes | None = None,
+    attributes: Mapping[str, object] | None = None,
+    **more: Any,
+) -> Event:
+    """Start an event now, to be finished with its `end`. The arguments are those of `event`.
+
+    It does not become the open span, so such events may overlap and end in any order. To put
+    another event under it, pass it as that one's `parent`.
+    """
+    if is_compiling():
+        return _COMPILED
+    started = event(
+        category,
+        name,
+        request_id=request_id,
+        parent=parent,
+        traceparent=traceparent,
+        attributes=attributes,
+        **more,
+    )
+    started._start(context.variable.get())
+    return started
+
+
+def _cleaned(attributes: Mapping[str, object]) -> dict[str, Any]:
+    with guard:
+        return clean_attributes(attributes)
+    return {}
+
+
+def _given_parent(parent: object, traceparent: object) -> Parent | None:
+    if isinstance(parent, Event):
+        return parent._identity()
+    if isinstance(parent, Parent):
+        return parent
+    found = context.parse_traceparent(traceparent)
+    if found is None:
+        count("parents.invalid")
+    return found
