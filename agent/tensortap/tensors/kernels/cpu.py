@@ -7,6 +7,7 @@ to hold non-finite, huge or tiny values is read again, from the cache, with care
 import functools
 import inspect
 import math
+import pickle
 import sys
 import zlib
 from collections.abc import Callable
@@ -34,7 +35,8 @@ def probe_for(dtype: DType) -> record.Probe:
         return reference.probe_for(dtype)
     try:
         dispatcher = compile_kernel(dtype, cache=True)
-    except (RuntimeError, OSError):  # Numba found nowhere to write, or the disk is full
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
+        # There is nowhere to write, the disk is full, or a crash cut a cache file short.
         dispatcher = compile_kernel(dtype, cache=False)
     # Called directly, it converts its arguments without first working out their types.
     kernel = dispatcher.get_overload(dispatcher.signatures[0])
@@ -61,11 +63,12 @@ def probe_for(dtype: DType) -> record.Probe:
 
 def compile_kernel(dtype: DType, *, cache: bool) -> Any:
     kernel = _kernel_for(dtype)
-    # Numba names cache files after the function. Workers that compile different dtypes at once
-    # must not share one, and Numba itself notices changes to this file only.
-    modules = (sys.modules[__name__], cpu_memory, cpu_vectors, record)
-    version = zlib.crc32("".join(map(inspect.getsource, modules)).encode())
-    kernel.__qualname__ = f"probe_{dtype.name}_{version:08x}"
+    if cache:
+        # Numba names cache files after the function. Workers that compile different dtypes at
+        # once must not share one, and Numba itself notices changes to this file only.
+        modules = (sys.modules[__name__], cpu_memory, cpu_vectors, record)
+        version = zlib.crc32("".join(map(inspect.getsource, modules)).encode())
+        kernel.__qualname__ = f"probe_{dtype.name}_{version:08x}"
     return numba.njit(_SIGNATURE, nogil=True, cache=cache, **cpu_memory.OPTIONS)(kernel)
 
 
@@ -123,7 +126,7 @@ def _kernel_for(dtype: DType) -> Callable[..., None]:
                 _add(words, sums, found, count)
                 if _escapes(found, low, high):
                     words[record.FIRST_FLAGGED] = max(words[record.FIRST_FLAGGED], ~tick)
-                    at = 0
+                    at = 0  # a block may span rows, so find out which of them it was
                     while at < count:
                         row = min((done + at) // row_size, record.LAST_ROW)
                         run = count - at

@@ -114,7 +114,7 @@ class _Loop:
         return {name: self._across(name, b.load(total)) for name, total in running.items()}
 
     def _prefetch(self, address: Value) -> None:
-        """The hardware's own prefetcher stops at each page. This never faults, even past the end."""
+        """The hardware's prefetcher stops at each page. This never faults, even past the end."""
         b = self.builder
         pointer = b.inttoptr(address, _I8.as_pointer())
         kind = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
