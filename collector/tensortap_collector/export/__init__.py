@@ -1,0 +1,1 @@
+"""OTLP out: each destination reads the store at its own pace, at least once."""

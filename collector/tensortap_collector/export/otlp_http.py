@@ -1,0 +1,90 @@
+"""Sending over OTLP/HTTP."""
+
+import asyncio
+import gzip
+import time
+from email.utils import parsedate_to_datetime
+
+import httpx
+from google.protobuf.message import DecodeError
+from google.rpc import status_pb2
+
+from tensortap_collector.batch import Signal
+from tensortap_collector.export.outcome import Accepted, Objection, Outcome, Refused, TryLater
+from tensortap_collector.settings import Destination
+from tensortap_proto import __version__
+
+_PROTOBUF = "application/x-protobuf"
+_MAX_RESPONSE_BYTES = 4 << 20
+_RETRYABLE = {429, 502, 503, 504}
+_OBJECTIONS = {
+    401: Objection.CREDENTIALS,
+    403: Objection.CREDENTIALS,
+    404: Objection.SIGNAL,
+    405: Objection.SIGNAL,
+    413: Objection.SIZE,
+    501: Objection.SIGNAL,
+}
+
+
+class HttpTransport:
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        headers = {"user-agent": f"tensortap/{__version__}"}
+        headers |= {name: value.get_secret_value() for name, value in destination.headers.items()}
+        headers |= {"content-type": _PROTOBUF, "accept-encoding": "identity"}
+        if destination.compression == "gzip":
+            headers["content-encoding"] = "gzip"
+        # httpx times each read and write; `send` puts one deadline on the whole exchange.
+        self._client = httpx.AsyncClient(
+            headers=headers, verify=destination.tls_context(), timeout=None
+        )
+
+    async def send(self, signal: Signal, payload: bytes) -> Outcome:
+        if self._destination.compression == "gzip":
+            payload = await asyncio.to_thread(gzip.compress, payload, 1)
+        url = f"{self._destination.endpoint}/v1/{signal.value}"
+        try:
+            async with (
+                asyncio.timeout(self._destination.timeout_seconds),
+                self._client.stream("POST", url, content=payload) as response,
+            ):
+                body = await _read_body(response)
+        except TimeoutError:
+            return TryLater(f"no answer in {self._destination.timeout_seconds:g} s")
+        except (httpx.HTTPError, OSError) as error:
+            return TryLater(f"{type(error).__name__}: {error}")
+        if response.is_success:
+            return Accepted(body)
+        reason = f"HTTP {response.status_code}: {_message(body)}"
+        if response.status_code in _RETRYABLE:
+            return TryLater(reason, _retry_delay(response.headers.get("retry-after", "")))
+        return Refused(reason, _OBJECTIONS.get(response.status_code, Objection.CONTENT))
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+
+async def _read_body(response: httpx.Response) -> bytes:
+    body = bytearray()
+    async for chunk in response.aiter_raw():
+        body += chunk
+        if len(body) > _MAX_RESPONSE_BYTES:
+            break
+    return bytes(body)
+
+
+def _message(body: bytes) -> str:
+    try:
+        return str(status_pb2.Status.FromString(body).message)
+    except DecodeError:  # a proxy's page, say
+        return body.decode(errors="replace")
+
+
+def _retry_delay(retry_after: str) -> float:
+    if retry_after.isdecimal():
+        return float(retry_after)
+    try:
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    except ValueError:
+        return 0

@@ -1,0 +1,58 @@
+"""OTLP/gRPC."""
+
+from functools import partial
+
+import grpc
+
+from tensortap_collector.batch import Signal
+from tensortap_collector.otlp_services import SERVICES
+from tensortap_collector.receive.receiver import Receiver
+from tensortap_collector.receive.refusal import Malformed, Refusal
+
+
+def grpc_server(receiver: Receiver) -> grpc.aio.Server:
+    """Return a server for the three OTLP services, with no port yet and not started."""
+    server = grpc.aio.server(
+        options=[
+            # gRPC applies this limit after decompression too.
+            ("grpc.max_receive_message_length", receiver.max_request_bytes),
+            # Otherwise a second server binds the same port and silently takes half the traffic.
+            ("grpc.so_reuseport", 0),
+            # Otherwise flow-control windows grow until waiting requests are buffered whole.
+            ("grpc.http2.bdp_probe", 0),
+            # Otherwise senders that probe idle connections are cut off for "too many pings".
+            ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+        ]
+    )
+    for signal, service in SERVICES.items():
+        # The same as a unary method on the wire, but the body stays unread until it is admitted.
+        handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_unary_rpc_method_handler(
+            partial(_export, receiver, signal)
+        )
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(service.name, {"Export": handler})]
+        )
+    return server
+
+
+async def _export(
+    receiver: Receiver,
+    signal: Signal,
+    _requests: object,
+    context: grpc.aio.ServicerContext[bytes, bytes],
+) -> bytes:
+    async def read() -> bytes:
+        payload = await context.read()
+        if not isinstance(payload, bytes):
+            # gRPC has already answered if the message was too large or not really compressed.
+            raise Malformed("the call held no readable message")
+        return payload
+
+    try:
+        response = await receiver.receive(signal, "grpc", read)
+    except Refusal as refusal:
+        status = refusal.to_status()
+        details = (("grpc-status-details-bin", status.SerializeToString()),)
+        await context.abort(refusal.grpc_code, status.message, details)
+    return response.SerializeToString()
