@@ -1,11 +1,14 @@
 """The `tensortap` command. It has to start in an install that has only the agent's packages."""
 
+import io
 import sys
 
 from tensortap_collector.cli.extras import explain_missing, missing_packages
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # for a terminal that is not UTF-8
     try:
         from tensortap_collector.cli.app import app
 

@@ -78,6 +78,7 @@ def untrained_gpt2() -> tuple[Any, Any]:
     )
     torch.manual_seed(0)
     model = transformers.GPT2LMHeadModel(config).eval()
+    model.lm_head.weight.data[0] = 0  # While it is healthy, it never says "!".
     return model, transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 

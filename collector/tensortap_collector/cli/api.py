@@ -1,7 +1,7 @@
 """The collector's JSON API, as commands see it: an answer, or a message and an exit status."""
 
+import re
 from typing import Any
-from urllib.parse import quote
 
 import httpx
 
@@ -31,8 +31,14 @@ class Api:
         )
 
     def get(self, *path: str, **filters: str | int | None) -> Document:
-        route = "/".join(quote(part, safe="", errors="replace") for part in path)
-        params = {name: value for name, value in filters.items() if value is not None}
+        if not re.fullmatch("[0-9A-Za-z]+", path[-1]):
+            fail(f"'{path[-1]}' is not an id; ids are hex digits", Exit.USAGE)
+        route = "/".join(path)
+        params = {
+            name: str(value).encode(errors="replace").decode()  # An argument may not be UTF-8.
+            for name, value in filters.items()
+            if value is not None
+        }
         try:
             response = self._client.get(f"api/v1/{route}", params=params)
         except (httpx.RemoteProtocolError, httpx.ReadError):

@@ -45,7 +45,11 @@ def issues(
 
 def _show_list(terminal: Terminal, found: list[Document]) -> None:
     columns = [Column("ID"), Column("SERVICE"), Column("COUNT", "right")]
-    columns += [Column("WORKERS", "right"), Column("LAST SEEN", "right"), Column("TITLE")]
+    columns += [
+        Column("WORKERS", "right"),
+        Column("LAST SEEN", "right"),
+        Column("TITLE", prose=True),
+    ]
     rows = [
         (
             text(issue["id"], "cyan"),

@@ -52,7 +52,7 @@ def logs(
         terminal.json(answer)
         return
     terminal.table(
-        [Column("TIME"), Column("LEVEL"), Column("WORKER"), Column("MESSAGE")],
+        [Column("TIME"), Column("LEVEL"), Column("WORKER"), Column("MESSAGE", prose=True)],
         [
             (
                 formats.clock(record["time"], timespec="milliseconds"),

@@ -36,6 +36,7 @@ def text(value: object, style: str = "", *, lines: bool = False) -> Text:
 class Column:
     title: str
     justify: Literal["left", "right"] = "left"
+    prose: bool = False
 
 
 Cell = Text | str | int | None
@@ -93,7 +94,7 @@ class Terminal(Console):
         start = sum(widths[:-1]) + _GAP * (len(columns) - 1)
         room = self._columns - start
         longest_word = max(cell_len(word) for row in cells for word in row[-1].plain.split(" "))
-        prose = columns[-1].justify == "left" and widths[-1] > room
+        prose = columns[-1].prose and widths[-1] > room
         stacked = prose and room < max(_NARROWEST_PROSE, longest_word)
 
         for row in cells:

@@ -1,0 +1,345 @@
+"""The command line, against a real collector."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+from typer.testing import CliRunner
+
+from tensortap_collector.cli.app import app
+from tensortap_proto import __version__
+from tensortap_proto import attributes as names
+from tests.support.collector import clean_environment, running_collector
+
+NOW = time.time_ns() - 60 * 10**9
+MS = 10**6
+TRACE, LOOP_TRACE, HOSTILE_TRACE = "a1" * 16, "b2" * 16, "c3" * 16
+LAYER = "language_model.model.layers.31.block_sparse_moe.shared-experts.gate_up_proj.base_layer"
+HOSTILE = "[bold red]hi[/nope] :smile: \x1b]0;owned\x07\x1b[2J\x9b31m\r\u202eend"
+NOISE = 1200
+NARROW_TERMINAL = {"TTY_COMPATIBLE": "1", "COLUMNS": "80", "TERM": "xterm"}
+
+
+def attributes(values):
+    def encode(value):
+        if isinstance(value, list):
+            return {"arrayValue": {"values": [encode(item) for item in value]}}
+        return {{str: "stringValue", int: "intValue", float: "doubleValue"}[type(value)]: value}
+
+    return [{"key": key, "value": encode(value)} for key, value in values.items()]
+
+
+def span(name, number, *, parent=None, start=0, ms=1, trace=TRACE, values=None, **fields):
+    return {
+        "name": name,
+        "traceId": trace,
+        "spanId": f"{number:016x}",
+        "parentSpanId": f"{parent:016x}" if parent else "",
+        "startTimeUnixNano": NOW + start * MS,
+        "endTimeUnixNano": NOW + (start + ms) * MS,
+        "attributes": attributes(values or {}),
+        **fields,
+    }
+
+
+def event(name, values):
+    return {"name": name, "timeUnixNano": NOW, "attributes": attributes(values)}
+
+
+def tensor(name, **statistics):
+    values = {names.TENSOR_STATISTICS[key]: value for key, value in statistics.items()}
+    return event(name, {names.TENSOR_NAME: name, **values})
+
+
+def exception(kind, message, stack):
+    keys = (names.EXCEPTION_TYPE, names.EXCEPTION_MESSAGE, names.EXCEPTION_STACKTRACE)
+    return event("exception", dict(zip(keys, (kind, message, stack), strict=True)))
+
+
+def record(message, *, at=0, severity=9):
+    body = {"stringValue": message}
+    return {"timeUnixNano": NOW + at * MS, "severityNumber": severity, "body": body}
+
+
+def send(collector, service, worker, *, spans=(), logs=()):
+    identity = {names.SERVICE_NAME: service, names.SERVICE_INSTANCE_ID: worker}
+    resource = {"resource": {"attributes": attributes(identity)}}
+    if spans:
+        body = {"resourceSpans": [{**resource, "scopeSpans": [{"spans": spans}]}]}
+        collector.client.post("/v1/traces", json=body).raise_for_status()
+    if logs:
+        body = {"resourceLogs": [{**resource, "scopeLogs": [{"logRecords": logs}]}]}
+        collector.client.post("/v1/logs", json=body).raise_for_status()
+
+
+def fill(collector):
+    model = {names.MODEL_NAME: "moe", names.MODEL_VERSION: "7"}
+    anomaly = {
+        names.ANOMALY_KIND: "nan",
+        names.ANOMALY_TENSOR: LAYER,
+        names.ANOMALY_BLOCK: "language_model.model.layers.31",
+        names.ANOMALY_REQUEST_IDS: ["r-41"],
+    }
+    stack = 'Traceback (most recent call last):\n  File "serve.py", line 9\nKeyError: no adapter'
+    request = [
+        span("request", 1, ms=1500, values={names.REQUEST_ID: "r-41"}),
+        span("decode", 3, parent=1, start=20, ms=900),
+        span(
+            "tokenize",
+            2,
+            parent=1,
+            start=1,
+            ms=12,
+            events=[exception("KeyError", "no adapter", stack)],
+        ),
+        span(
+            names.TENSOR_STATS_SPAN,
+            4,
+            parent=3,
+            start=30,
+            values=model | anomaly,
+            status={"code": 2, "message": f"NaN in {LAYER}"},
+            events=[tensor("embed", min=-1.5, max=2.5), tensor(LAYER, nan=3072)],
+        ),
+    ]
+    send(
+        collector,
+        "llm",
+        "w1",
+        spans=request,
+        logs=[record("first"), record("second", at=1, severity=13)],
+    )
+    for window, (worker, top) in enumerate([("w1", 1.0), ("w1", 64.0), ("w2", 3.0)], start=1):
+        summary = span(
+            names.TENSOR_STATS_SPAN,
+            window,
+            trace=f"{window:032x}",
+            start=window * 10_000,
+            values=model | {names.STEPS: 100 * window},
+            events=[tensor(name, max=top, absmax=top) for name in ("embed", LAYER, "a_head")],
+        )
+        send(collector, "llm", worker, spans=[summary])
+
+    tangle = [(1, 2), (2, 1), (3, 99), (4, 4)]
+    spans = [span(f"knot{n}", n, parent=parent, trace=LOOP_TRACE) for n, parent in tangle]
+    send(
+        collector,
+        "noise",
+        "w3",
+        spans=spans,
+        logs=[record(f"line {n}", at=n) for n in range(NOISE)],
+    )
+
+    spans = [
+        span(HOSTILE, 1, trace=HOSTILE_TRACE, events=[exception("Bad", HOSTILE, HOSTILE)]),
+        span(names.TENSOR_STATS_SPAN, 2, trace=HOSTILE_TRACE, events=[tensor(HOSTILE, max=1.0)]),
+    ]
+    send(collector, "hostile", HOSTILE, spans=spans, logs=[record(HOSTILE)])
+
+
+@pytest.fixture(scope="module")
+def collector():
+    with running_collector() as collector:
+        fill(collector)
+        yield collector
+
+
+@pytest.fixture
+def cli(collector):
+    def run(*arguments, status=0, env=None):
+        piped = {"TTY_COMPATIBLE": "0", "TENSORTAP_URL": collector.url}
+        result = CliRunner().invoke(app, arguments, env=piped | (env or {}), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run
+
+
+def without_styles(output):
+    return re.sub(r"\x1b\[[0-9;]*m", "", output)
+
+
+def issue_id(collector, service, kind):
+    issues = collector.api("issues", service=service)["issues"]
+    return next(issue["id"] for issue in issues if issue["kind"] == kind)
+
+
+def test_version_needs_no_collector(cli):
+    assert cli("--version").stdout == f"tensortap {__version__}\n"
+
+
+@pytest.mark.parametrize("name", [command.callback.__name__ for command in app.registered_commands])
+def test_every_command_has_examples(cli, name):
+    assert f"Examples:\n    tensortap {name}" in cli(name, "--help").stdout
+
+
+def test_status_shows_the_totals(cli, collector):
+    assert re.search(rf"logs +{NOISE + 3:,}", cli("status").stdout)
+    assert json.loads(cli("status", "--json").stdout)["stored"] == collector.api("status")["stored"]
+
+
+def test_json_is_the_answer_of_the_api(cli, collector):
+    one = issue_id(collector, "llm", "tensor")
+    for command in (["issues"], ["issues", one], ["tensors"]):
+        assert json.loads(cli(*command, "--json").stdout) == collector.api("/".join(command))
+    assert json.loads(cli("trace", TRACE, "--json").stdout) == collector.api(f"traces/{TRACE}")
+
+
+def test_in_a_pipe_an_issue_is_one_line(cli, collector):
+    _header, *rows = cli("issues", "--service", "llm").stdout.splitlines()
+    (row,) = [row for row in rows if row.endswith(f"NaN in {LAYER}")]
+    assert len(rows) == 2
+    assert row.split()[:4] == [issue_id(collector, "llm", "tensor"), "llm", "1", "1"]
+
+
+def test_a_tensor_issue_shows_the_layers_the_request_and_the_trace(cli, collector):
+    shown = cli("issues", issue_id(collector, "llm", "tensor")).stdout
+    for pattern in (r"embed +-1\.5 +2\.5", rf"> {LAYER} .* 3,072 NaN", "requests +r-41", TRACE):
+        assert re.search(pattern, shown)
+    assert re.search(r"worker +w1 \(1\)", shown)
+
+
+def test_an_error_issue_shows_its_stack(cli, collector):
+    assert (
+        '\n  File "serve.py", line 9\n' in cli("issues", issue_id(collector, "llm", "error")).stdout
+    )
+
+
+def test_logs_end_with_the_newest_and_can_be_filtered(cli):
+    def messages(*filters):
+        rows = cli("logs", "--service", "llm", *filters).stdout.splitlines()[1:]
+        return [row.split()[-1] for row in rows]
+
+    assert messages() == ["first", "second"]
+    assert messages("--severity", "warning") == ["second"]
+    assert messages("--text", "FIRST", "--since", "1h") == ["first"]
+
+
+def test_a_limit_beyond_one_page_follows_the_cursor(cli):
+    result = cli("logs", "--service", "noise", "--limit", "1100")
+    numbers = [int(row.split()[-1]) for row in result.stdout.splitlines()[1:]]
+    assert numbers == list(range(NOISE - 1100, NOISE))
+    assert "--limit" in result.stderr
+
+
+def test_an_empty_list_says_so_on_stderr(cli):
+    result = cli("issues", "--service", "nobody")
+    assert (result.stdout, result.stderr) == ("", "No issues found.\n")
+
+
+def test_a_trace_is_a_tree_with_durations_and_failures(cli):
+    assert cli("trace", TRACE).stdout.splitlines()[1:] == [
+        "         0      1.50 s  request  llm@w1  request=r-41",
+        "   1.00 ms    12.00 ms  ├─ tokenize  ✗ KeyError: no adapter",
+        "  20.00 ms   900.00 ms  └─ decode",
+        f"  30.00 ms     1.00 ms     └─ tensor.stats  ✗ NaN in {LAYER}",
+    ]
+
+
+def test_orphans_and_loops_of_parents_are_shown_once(cli):
+    assert sorted(re.findall(r"knot(\d)", cli("trace", LOOP_TRACE).stdout)) == list("1234")
+
+
+def test_tensors_are_in_execution_order_by_worker_with_a_trend(cli):
+    first, second = cli("tensors", "--model", "moe").stdout.split("\n\n")
+    title, _header, *rows = first.splitlines()
+    assert title.startswith("moe version 7 on w1 (llm)")
+    assert second.startswith("moe version 7 on w2 (llm)")
+    assert [row.split() for row in rows] == [
+        [name, "-", "64", "-", "-", "▁█"] for name in ("embed", LAYER, "a_head")
+    ]
+
+
+def test_history_shows_each_window_of_the_layers_that_match(cli):
+    shown = cli("tensors", "--worker", "w1", "--name", "emb*", "--history").stdout
+    assert re.findall(r"(\w+) .* (\d+) +- +(\d+) ", shown) == [
+        ("embed", "100", "1"),
+        ("embed", "200", "64"),
+    ]
+
+
+def test_ids_and_layer_names_stay_whole_at_80_columns(cli, collector):
+    one = issue_id(collector, "llm", "tensor")
+    for command, wanted in (
+        (["issues"], {one, LAYER}),
+        (["issues", one], {one, LAYER, TRACE}),
+        (["trace", TRACE], {LAYER}),
+        (["tensors"], {LAYER}),
+    ):
+        assert wanted <= set(without_styles(cli(*command, env=NARROW_TERMINAL).stdout).split())
+
+
+@pytest.mark.parametrize("env", [{}, NARROW_TERMINAL], ids=["pipe", "terminal"])
+def test_what_a_worker_sent_stays_text(cli, collector, env):
+    for command in (
+        ["issues"],
+        ["issues", issue_id(collector, "hostile", "error")],
+        ["logs", "--service", "hostile"],
+        ["trace", HOSTILE_TRACE],
+        ["tensors"],
+    ):
+        for output in ([], ["--json"]):
+            shown = without_styles(cli(*command, *output, env=env).stdout)
+            assert shown.replace("\n", "").isprintable()
+            assert {"red]hi[/nope]", ":smile:"} <= set(shown.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "says"),
+    [
+        (["issues", "0" * 16], 4, "issue"),
+        (["trace", "d4" * 16], 4, "trace"),
+        (["trace", "xyz"], 2, "hex"),
+        (["issues", "../status"], 2, "not an id"),
+        (["logs", "--since", "yesterday"], 2, "since"),
+        (["logs", "--severity", "loud"], 2, "severity"),
+        (["status", "--url", "grpc://127.0.0.1:1"], 2, "http://HOST:PORT"),
+        (["status", "--url", "http://127.0.0.1:port"], 2, "http://HOST:PORT"),
+        (["collector", "--grpc", "nonsense"], 2, "--grpc"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_its_own_status(cli, arguments, status, says):
+    result = cli(*arguments, status=status)
+    (line,) = result.stderr.splitlines()
+    assert says in line
+    assert not result.stdout
+
+
+def test_without_a_collector_it_says_how_to_start_one_and_hides_the_password(cli):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        message = cli("issues", "--url", f"http://me:secret@{address}", status=3).stderr
+    assert address in message
+    assert "tensortap collector" in message
+    assert "secret" not in message
+
+
+def test_the_wrong_port_or_path_is_explained(cli, collector):
+    assert "HTTP port" in cli("status", "--url", collector.grpc, status=3).stderr
+    assert "HTTP 404" in cli("status", "--url", f"{collector.url}/elsewhere", status=3).stderr
+
+
+@pytest.mark.parametrize("output", [[], ["--json"]])
+def test_a_closed_pipe_ends_it_quietly(collector, output):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        result = subprocess.run(
+            [sys.executable, "-m", "tensortap_collector", "logs", *output],
+            stdout=pipe,
+            stderr=subprocess.PIPE,
+            env=clean_environment(TENSORTAP_URL=collector.url),
+        )
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_query_commands_do_not_import_the_server():
+    program = "import sys, tensortap_collector.cli.app; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"grpc", "redis", "uvicorn", "pydantic_settings", "numpy"} & set(modules)
