@@ -71,7 +71,7 @@ async def _open_client(url: str) -> Client:
         "socket_connect_timeout": 2,
         # Each export queue blocks on a connection of its own.
         "max_connections": 4096,
-        # One immediate retry replaces a stale connection. Waiting out an outage is the sender's job.
+        # One immediate retry replaces a stale connection. The sender waits out an outage.
         "retry": Retry(NoBackoff(), 1),
     }
     try:

@@ -5,8 +5,6 @@ import functools
 from collections.abc import Sequence
 from typing import Self
 
-import xxhash
-
 from tensortap_collector.analyze import Facts
 from tensortap_collector.batch import Batch
 from tensortap_collector.store import connection, ingest
@@ -71,7 +69,7 @@ class Store:
         """
         if not facts.items:
             return True
-        digest = xxhash.xxh3_128_digest(batch.signal.encode() + batch.data)
+        digest = ingest.digest_of(batch)
         shard = self._shards[int.from_bytes(digest[:4]) % len(self._shards)]
         size, arguments = ingest.encode(batch, facts, digest)
         if size > self._budget * _LARGEST_BATCH:

@@ -1,0 +1,84 @@
+"""Single occurrences, and how a batch's are folded into one update for each issue."""
+
+import dataclasses
+import heapq
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import xxhash
+
+from tensortap_collector.analyze import grouping
+from tensortap_collector.analyze.facts import IssueFacts
+from tensortap_proto.stored_pb2 import IssueHead, Occurrence, Worker
+
+RECENT_SAMPLES = 5
+MAX_ISSUES_PER_BATCH = 2_000  # bounds the time for which one batch holds Redis
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    issue_id: str
+    kind: str
+    title: str
+    worker: Worker
+    model_version: str
+    occurrence: Occurrence
+    depth: int = 0  # how specific it is: the number of parts in the blamed module's name
+
+
+def fold(findings: Iterable[Finding]) -> list[IssueFacts]:
+    groups: dict[str, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        if len(groups) >= MAX_ISSUES_PER_BATCH and finding.issue_id not in groups:
+            finding = dataclasses.replace(
+                finding,
+                issue_id=grouping.overflow_issue_id(finding.worker.service),
+                kind="error",
+                title="Too many distinct errors in one batch",
+            )
+        groups[finding.issue_id].append(finding)
+    return [_summarise(group) for group in groups.values()]
+
+
+def _summarise(group: list[Finding]) -> IssueFacts:
+    times = [finding.occurrence.time_unix_micro for finding in group]
+    orders = [(-finding.depth, time) for finding, time in zip(group, times, strict=True)]
+    first = min(orders)
+    best = min((f for f, order in zip(group, orders, strict=True) if order == first), key=_rank)
+    occurrences = (finding.occurrence for finding in group)
+    return IssueFacts(
+        id=best.issue_id,
+        count=len(group),
+        first_seen=min(times),
+        last_seen=max(times),
+        rank=_rank(best),
+        head=IssueHead(title=best.title, kind=best.kind, service=best.worker.service),
+        best=best.occurrence,
+        recent=heapq.nlargest(RECENT_SAMPLES, occurrences, key=lambda o: o.time_unix_micro),
+        breakdowns=Counter(pair for f in group for pair in _dimensions(f) if pair[1]),
+        workers={finding.worker.id for finding in group},
+    )
+
+
+def _rank(finding: Finding) -> bytes:
+    """A total order, so that every order of arrival picks the same: deepest, then earliest."""
+    return struct.pack(
+        ">BQQ",
+        255 - min(finding.depth, 255),
+        finding.occurrence.time_unix_micro,
+        xxhash.xxh3_64_intdigest(finding.occurrence.SerializeToString()),
+    )
+
+
+def _dimensions(finding: Finding) -> tuple[tuple[str, str], ...]:
+    worker = finding.worker
+    return (
+        ("worker", worker.id),
+        ("host", worker.host),
+        ("gpu", worker.gpu),
+        ("rank", worker.rank),
+        ("model_version", finding.model_version),
+        ("tensor", finding.occurrence.anomaly.tensor),
+    )

@@ -1,0 +1,117 @@
+"""The one pass over a batch. Its inner loops run for every record that the fleet sends."""
+
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.logs.v1.logs_pb2 import ResourceLogs
+from opentelemetry.proto.metrics.v1.metrics_pb2 import ResourceMetrics
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span
+
+from tensortap_collector.analyze import errors, logs, tensors
+from tensortap_collector.analyze.facts import SLICE, Facts, Listing, Source
+from tensortap_collector.analyze.findings import Finding, fold
+from tensortap_collector.analyze.origin import Origin, origin_of
+from tensortap_collector.analyze.values import believable_time, by_key
+from tensortap_collector.batch import Batch
+from tensortap_proto import attributes as names
+from tensortap_proto.stored_pb2 import Worker
+
+MAX_LISTINGS = 10_000  # bounds the time for which one batch holds Redis
+
+
+def analyze(batch: Batch, now: int) -> Facts:
+    """`now` is the time of arrival in Unix nanoseconds, as from `time.time_ns()`."""
+    found = _Pass(int(now) // 1000)
+    request = batch.request
+    if isinstance(request, ExportTraceServiceRequest):
+        for spans in request.resource_spans:
+            found.read_spans(spans)
+    elif isinstance(request, ExportLogsServiceRequest):
+        for records in request.resource_logs:
+            found.read_logs(records)
+    else:
+        for metrics in request.resource_metrics:
+            found.read_metrics(metrics)
+    return Facts(
+        received=found.received,
+        items=found.items,
+        trace_ids=found.trace_ids - {b"", bytes(16)},
+        listings=list(found.listings.values()),
+        issues=fold(found.findings),
+        workers=list(found.workers.values()),
+        models={source for source in found.sources if source.model},
+    )
+
+
+class _Pass:
+    def __init__(self, received: int) -> None:
+        self.received = received
+        self.items = 0
+        self.trace_ids: set[bytes] = set()
+        self.listings: dict[tuple[Source, int], Listing] = {}
+        self.findings: list[Finding] = []
+        self.workers: dict[tuple[str, str], Worker] = {}
+        self.sources: set[Source] = set()
+
+    def read_spans(self, spans: ResourceSpans) -> None:
+        origin = self._meet(spans.resource)
+        note_trace = self.trace_ids.add
+        exceptions: list[Finding] = []
+        for scope in spans.scope_spans:
+            self.items += len(scope.spans)
+            for span in scope.spans:
+                note_trace(span.trace_id)
+                # Exceptions and tensors are both events, so an ordinary span costs two reads.
+                if not span.events:
+                    continue
+                if span.name == names.TENSOR_STATS_SPAN:
+                    self._read_tensors(span, origin)
+                else:
+                    exceptions += errors.in_span(span, self.received, origin)
+        self.findings += errors.innermost(exceptions, spans)
+
+    def read_logs(self, records: ResourceLogs) -> None:
+        origin = self._meet(records.resource)
+        for scope in records.scope_logs:
+            self.items += len(scope.log_records)
+            for record in scope.log_records:
+                self.trace_ids.add(record.trace_id)
+                time, severity = logs.time_of(record, self.received), logs.severity_of(record)
+                self._list(origin.source, time, severity)
+                if severity >= logs.ERROR:
+                    self.findings += errors.in_log(record, time, origin)
+
+    def read_metrics(self, metrics: ResourceMetrics) -> None:
+        for scope in metrics.scope_metrics:
+            for metric in scope.metrics:
+                if kind := metric.WhichOneof("data"):
+                    self.items += len(getattr(metric, kind).data_points)
+
+    def _read_tensors(self, span: Span, origin: Origin) -> None:
+        attributes = by_key(span.attributes)
+        source = origin.source_of(attributes)
+        time = believable_time(span.end_time_unix_nano, self.received)
+        self.sources.add(source)
+        if names.ANOMALY_KIND not in attributes:
+            self._list(source, time, 0)
+        elif not errors.is_echo(attributes):
+            self.findings.append(tensors.anomaly_in(span, attributes, time, origin))
+
+    def _meet(self, resource: Resource) -> Origin:
+        origin = origin_of(resource)
+        self.workers[origin.source.service, origin.source.worker] = origin.worker
+        self.sources.add(origin.source)
+        return origin
+
+    def _list(self, source: Source, time: int, severity: int) -> None:
+        key = (source, time // SLICE)
+        if (listing := self.listings.get(key)) is None:
+            if len(self.listings) < MAX_LISTINGS:
+                self.listings[key] = Listing(source, time, time, severity)
+            return
+        if time > listing.newest:
+            listing.newest = time
+        elif time < listing.oldest:
+            listing.oldest = time
+        if severity > listing.severity:
+            listing.severity = severity

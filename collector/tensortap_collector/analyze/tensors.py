@@ -1,0 +1,76 @@
+"""Reads `tensor.stats` spans: summaries of healthy steps, and anomalies."""
+
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+from tensortap_collector.analyze import grouping, values
+from tensortap_collector.analyze.findings import Finding
+from tensortap_collector.analyze.origin import Origin
+from tensortap_collector.analyze.values import Attributes, by_key, text
+from tensortap_proto import attributes as names
+from tensortap_proto.stored_pb2 import Anomaly, Occurrence, TensorSummary
+
+_MAX_PRECEDING = 32
+_MAX_TITLE = 1_000
+_MEASURES = frozenset({"min", "max", "mean", "l2norm", "absmax"})  # the other statistics count
+
+
+def tensor_name(event: Span.Event) -> str:
+    for attribute in event.attributes:
+        if attribute.key == names.TENSOR_NAME:
+            return text(attribute.value)
+    return values.clip(event.name)
+
+
+def summary_of(event: Span.Event) -> TensorSummary:
+    get = by_key(event.attributes).get
+    summary = TensorSummary(
+        name=tensor_name(event),
+        dtype=text(get(names.TENSOR_DTYPE)),
+        shape=values.integers(get(names.TENSOR_SHAPE)),
+        device=text(get(names.TENSOR_DEVICE)),
+    )
+    for statistic, key in names.TENSOR_STATISTICS.items():
+        read = values.number if statistic in _MEASURES else values.integer
+        if (value := read(get(key))) is not None:
+            setattr(summary, statistic, value)
+    return summary
+
+
+def anomaly_in(span: Span, attributes: Attributes, time: int, origin: Origin) -> Finding:
+    get = attributes.get
+    source = origin.source_of(attributes)
+    *preceding, blamed = map(summary_of, span.events[-_MAX_PRECEDING - 1 :])
+    kind = text(get(names.ANOMALY_KIND))
+    tensor = text(get(names.ANOMALY_TENSOR)) or blamed.name
+    block = text(get(names.ANOMALY_BLOCK)) or tensor
+    title = values.clip(span.status.message, _MAX_TITLE) or f"{kind} in {tensor}"
+    occurrence = Occurrence(
+        time_unix_micro=time,
+        worker=origin.worker.id,
+        host=origin.worker.host,
+        message=title,
+        trace_id=span.trace_id[:16],
+        span_id=span.span_id[:8],
+        request_ids=values.texts(get(names.ANOMALY_REQUEST_IDS, get(names.REQUEST_ID))),
+        anomaly=Anomaly(
+            kind=kind,
+            model=source.model,
+            version=source.version,
+            tensor=tensor,
+            block=block,
+            limit=values.number(get(names.ANOMALY_LIMIT)),
+            rows=values.integers(get(names.ANOMALY_ROWS)),
+            attributed=values.boolean(get(names.ANOMALY_ATTRIBUTED)),
+            statistics=blamed,
+            preceding=preceding,
+        ),
+    )
+    return Finding(
+        issue_id=grouping.tensor_issue_id(source.service, source.model, block),
+        kind="tensor",
+        title=title,
+        worker=origin.worker,
+        model_version=source.version,
+        occurrence=occurrence,
+        depth=tensor.count(".") + 1,
+    )

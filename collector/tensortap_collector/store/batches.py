@@ -1,0 +1,136 @@
+"""Finds stored batches through their indexes, and pages through the records inside them."""
+
+import asyncio
+import struct
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import TypeVar
+
+import xxhash
+import zstandard
+
+from tensortap_collector.analyze.facts import SLICE
+from tensortap_collector.batch import Signal
+from tensortap_collector.store import timeline
+from tensortap_collector.store.page import Page
+from tensortap_collector.store.shard import Shard
+from tensortap_collector.store.timeline import END_OF_TIME, Row, Selector
+
+T = TypeVar("T")
+
+MAX_TRACE_BATCHES = 1_000
+MAX_SEARCH_BATCHES = 500
+_ROWS_PER_BATCH = 100  # passing over this many rows counts as searching a batch
+
+# A record's place in a list: its time, its batch's shard and id, and its order in the batch.
+_POSITION = struct.Struct(">QHQQQ")
+
+_decompress = zstandard.ZstdDecompressor().decompress
+
+# Other kinds of id can share the lookup segments by hashing with a seed of their own.
+lookup_hash = xxhash.xxh3_64_digest
+
+
+@dataclass(frozen=True, slots=True)
+class StoredBatch:
+    data: bytes  # the OTLP request
+    received: int
+
+
+class BatchReader:
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self._shards = shards
+
+    async def of_trace(self, trace_id: bytes) -> AsyncIterator[StoredBatch]:
+        """The batches that may hold spans of the trace, oldest first."""
+        for shard, batch_id in await self._find(Signal.TRACES, trace_id):
+            if batch := await _load(shard, Signal.TRACES, batch_id):
+                yield batch
+
+    async def search(
+        self,
+        signal: Signal,
+        selector: Selector,
+        matches: Callable[[StoredBatch], Iterable[tuple[int, int, T]]],
+        *,
+        limit: int,
+        after: bytes | None,
+    ) -> Page[T]:
+        """Log records or tensor summaries, newest first.
+
+        `matches` gives a batch's matching records as (time, order, record). Of two at one time,
+        the one with the higher order, a signed 64-bit number, comes first.
+        """
+        after = after or END_OF_TIME.to_bytes(8)
+        start = min(int.from_bytes(after[:8].ljust(8, b"\0")), END_OF_TIME)
+        found: list[tuple[bytes, T]] = []
+        searched: set[tuple[int, bytes]] = set()
+        effort, began = 0.0, 0
+        async for shard, row in self._rows(signal, selector, start):
+            if len(found) > limit and found[limit][0] >= (row.newest + 1).to_bytes(8):
+                break
+            # Only rows behind the cursor count, so that every page moves it.
+            behind = row.newest < start and selector.trace_id is None
+            if behind and effort >= MAX_SEARCH_BATCHES and row.newest < began:
+                frontier = (row.newest + 1).to_bytes(8)
+                page = Page.first([pair for pair in found if pair[0] >= frontier], limit)
+                return Page(page.items, page.next or frontier)
+            if behind:
+                began = began or row.newest
+                effort += 1 / _ROWS_PER_BATCH
+            if row.oldest > start or (shard.number, row.batch_id) in searched:
+                continue
+            if selector.trace_id is None and not selector.may_match(row):
+                continue
+            searched.add((shard.number, row.batch_id))
+            effort += behind
+            if batch := await _load(shard, signal, row.batch_id):
+                place = (shard.number, *_id_order(row.batch_id))
+                for time, order, record in matches(batch):
+                    position = _POSITION.pack(time, *place, order + 2**63)
+                    if time >= selector.since and position < after:
+                        found.append((position, record))
+                found.sort(key=itemgetter(0), reverse=True)
+                del found[limit + 1 :]
+        return Page.first(found, limit)
+
+    async def _rows(
+        self, signal: Signal, selector: Selector, start: int
+    ) -> AsyncIterator[tuple[Shard, Row]]:
+        if selector.trace_id is not None:
+            for shard, batch_id in await self._find(signal, selector.trace_id):
+                yield shard, Row(END_OF_TIME, 0, 0, (), batch_id)
+            return
+        async for member, shard in timeline.descend(
+            self._shards,
+            f"timeline:{signal}",
+            selector.narrowest_facet(),
+            below=((start // SLICE + 1) * SLICE).to_bytes(8),
+            since=selector.since,
+        ):
+            yield shard, timeline.parse_row(member)
+
+    async def _find(self, signal: Signal, trace_id: bytes) -> list[tuple[Shard, bytes]]:
+        replies = await asyncio.gather(
+            *(shard.run("find", signal, lookup_hash(trace_id)) for shard in self._shards)
+        )
+        found = [
+            (shard, batch_id)
+            for shard, segments in zip(self._shards, replies, strict=True)
+            for batch_id in b" ".join(segments).split()
+        ]
+        # The newest: a segment still names batches that have been trimmed.
+        return sorted(found, key=lambda pair: _id_order(pair[1]))[-MAX_TRACE_BATCHES:]
+
+
+async def _load(shard: Shard, signal: Signal, batch_id: bytes) -> StoredBatch | None:
+    for _, fields in await shard.command(
+        "XRANGE", f"{shard.prefix}batches:{signal}", batch_id, batch_id
+    ):
+        return StoredBatch(_decompress(fields[b"data"]), int(fields[b"received"]))
+    return None
+
+
+def _id_order(batch_id: bytes) -> tuple[int, ...]:
+    return tuple(map(int, batch_id.split(b"-")))

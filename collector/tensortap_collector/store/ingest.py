@@ -1,0 +1,72 @@
+"""Turns a batch and its facts into the arguments of lua/add.lua, in its order."""
+
+import json
+
+import xxhash
+import zstandard
+
+from tensortap_collector.analyze.facts import Facts, IssueFacts
+from tensortap_collector.batch import Batch
+from tensortap_collector.store import timeline, worker_sketch
+from tensortap_collector.store.batches import lookup_hash
+from tensortap_collector.store.shard import Argument
+from tensortap_proto.stored_pb2 import Occurrence
+
+# Estimates of what Redis spends, in bytes.
+_ALLOCATOR_SLACK = 1.15
+_BATCH = 400  # its two stream entries and its repeat marker
+_ROW = 200  # in the timeline, and again in the catalog
+_LOOKUP = 100
+_ISSUE = 4_000
+
+_compress = zstandard.ZstdCompressor(level=1).compress
+
+
+def digest_of(batch: Batch) -> bytes:
+    hasher = xxhash.xxh3_128(batch.signal.encode())
+    hasher.update(batch.data)
+    return hasher.digest()
+
+
+def encode(batch: Batch, facts: Facts, digest: bytes) -> tuple[int, list[Argument]]:
+    """Returns the room that the batch needs if all that it mentions is new, and the arguments."""
+    data = _compress(batch.data)
+    rows = [row for listing in facts.listings for row in timeline.rows_for(listing)]
+    updates: list[Argument] = [len(facts.issues)]
+    for issue in facts.issues:
+        updates += _issue_arguments(issue)
+    updates.append(len(facts.workers))
+    for worker in facts.workers:
+        updates += (json.dumps([worker.service, worker.id]), worker.SerializeToString())
+    updates.append(len(facts.models))
+    updates += (json.dumps([m.service, m.model, m.version, m.worker]) for m in facts.models)
+
+    size = int(len(data) * _ALLOCATOR_SLACK) + _BATCH + _ROW * len(rows)
+    need = size + _LOOKUP * len(facts.trace_ids) + _ISSUE * len(facts.issues)
+    need += sum(len(update) for update in updates if isinstance(update, bytes | str))
+    lookups = b"".join(map(lookup_hash, facts.trace_ids))
+    return need, [
+        *(batch.signal.value, digest, need, size),
+        *(facts.items, facts.received, data, lookups, b"".join(rows)),
+        *updates,
+    ]
+
+
+def _issue_arguments(issue: IssueFacts) -> list[Argument]:
+    best = _pack(issue.best)
+    arguments: list[Argument] = [
+        *(issue.id, timeline.facet("service", issue.head.service)),
+        *(issue.count, issue.first_seen, issue.last_seen),
+        *(issue.rank, issue.head.SerializeToString(), best, worker_sketch.pack(issue.workers)),
+        len(issue.recent),
+    ]
+    for sample in issue.recent:
+        arguments += (sample.time_unix_micro, best if sample is issue.best else _pack(sample))
+    arguments.append(len(issue.breakdowns))
+    for (dimension, value), count in issue.breakdowns.items():
+        arguments += (dimension, value, count)
+    return arguments
+
+
+def _pack(occurrence: Occurrence) -> bytes:
+    return _compress(occurrence.SerializeToString())

@@ -1,0 +1,9 @@
+#!lua flags=no-writes
+-- The ids of the batches that hold a hashed id: a space-separated string for each segment.
+
+local signal, hash = take(), take()
+local found = {}
+for number = counter('oldest_segment:' .. signal), counter('segment:' .. signal) do
+  found[#found + 1] = call('HGET', segment_key(signal, number), hash) or nil
+end
+return found

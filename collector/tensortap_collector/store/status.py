@@ -1,0 +1,68 @@
+"""The store's counters, summed over its shards."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tensortap_collector.batch import Signal
+from tensortap_collector.store.connection import FORMAT_VERSION
+from tensortap_collector.store.options import Retention
+from tensortap_collector.store.shard import Shard
+
+
+@dataclass(frozen=True, slots=True)
+class DestinationStatus:
+    """Counts are of items: spans, log records and data points."""
+
+    name: str
+    signals: Sequence[Signal]
+    backlog: int
+    exported: int
+    lost: int
+    dropped: int
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    stored: Mapping[Signal, int]
+    held: Mapping[Signal, int]
+    repeated_batches: int
+    issues_evicted: int
+    abandoned: int
+    index_errors: int
+    format: int
+    shards: int
+    bytes: int
+    max_bytes: int
+    destinations: Sequence[DestinationStatus]
+
+
+async def read_status(shards: Sequence[Shard], retention: Retention) -> Status:
+    totals: Counter[str] = Counter()
+    signals = defaultdict(set)
+    counts = defaultdict(list)
+    for state, exports in await asyncio.gather(*(shard.run("status") for shard in shards)):
+        for field, value in zip(state[::2], state[1::2], strict=True):
+            totals[field.decode()] += int(value)
+        for name, signal, *figures in exports:
+            signals[name].add(Signal(signal.decode()))
+            counts[name].append([int(figure or 0) for figure in figures])
+    return Status(
+        stored={signal: totals[f"stored:{signal}"] for signal in Signal},
+        held={s: totals[f"stored:{s}"] - totals[f"trimmed:{s}"] for s in Signal},
+        repeated_batches=totals["repeats"],
+        issues_evicted=totals["issues_evicted"],
+        abandoned=totals["abandoned"],
+        index_errors=totals["index_errors"],
+        format=FORMAT_VERSION,
+        shards=len(shards),
+        bytes=totals["bytes"],
+        max_bytes=retention.max_bytes,
+        destinations=[
+            DestinationStatus(
+                name.decode(), sorted(signals[name]), *map(sum, zip(*counts[name], strict=True))
+            )
+            for name in sorted(counts)
+        ],
+    )
