@@ -75,9 +75,9 @@ class Agent:
 
     def record_span(self, record: SpanRecord) -> None:
         """Queue a finished span. One that failed or has no parent is never sampled out."""
-        parent = record.parent
+        parent, span_id = record.parent, random_bits(64).to_bytes(8)
         if parent is None:
-            self.record_full_span(FullSpan(record, random_bits(128), random_bits(64), 0))
+            self.record_full_span(FullSpan(record, random_bits(128).to_bytes(16), span_id, b""))
             return
         if record.error is None:
             if not self.sampler.keeps(parent.trace_id, parent.sampled):
@@ -86,9 +86,8 @@ class Agent:
         elif parent.request_id is not None:
             attributes = {names.REQUEST_ID: parent.request_id, **record.attributes}
             record = dataclasses.replace(record, attributes=attributes)
-        self.record_full_span(
-            FullSpan(record, parent.trace_id, random_bits(64), parent.span_id, parent.trace_state)
-        )
+        trace_id, parent_id = parent.trace_id.to_bytes(16), parent.span_id.to_bytes(8)
+        self.record_full_span(FullSpan(record, trace_id, span_id, parent_id, parent.trace_state))
 
     def record_full_span(self, span: FullSpan) -> None:
         (self.spans if span.record.error is None else self.pipeline.failed_spans).put(span)

@@ -30,14 +30,6 @@ class _Verbatim(str):
         return str.__str__(self)
 
 
-class _Array(tuple[Any, ...]):
-    """Equal only to itself, or the encoder's cache would take (1,), (1.0,) and (True,) for one."""
-
-    __slots__ = ()
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
-
-
 def clean_attributes(attributes: Mapping[Any, Any]) -> dict[str, Any]:
     """Return a copy with text keys and plain values. A value of None is left out."""
     if not isinstance(attributes, Mapping):
@@ -54,7 +46,7 @@ def clean_value(value: Any) -> Any:
         items = tuple(map(_scalar, islice(value, _MAX_ITEMS + 1)))
         if len(items) > _MAX_ITEMS:
             count("attributes.truncated")
-        return _Array(items[:_MAX_ITEMS])
+        return items[:_MAX_ITEMS]
     return _scalar(value)
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from tensortap._guard import count
-from tensortap._values import PLAIN_TYPES, clean_value
+from tensortap._values import clean_value
 from tensortap.delivery.wire import delimited, tag, utf8, varint
 from tensortap.profiler.span import Attributes
 
@@ -17,7 +17,6 @@ _pack_double = struct.Struct("<d").pack
 # Counting and grouping errors depends on these, so the count limit spares them.
 _PROTECTED = ("tensortap.", "exception.", "error.", "code.")
 _MAX_KEY = 1024
-_MAX_CACHED_TEXT = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,24 +31,32 @@ class AttributeEncoder:
     def __init__(self, field: int, limits: Limits) -> None:
         self._tag = tag(field)
         self._limits = limits
-        self._longest_cached = min(limits.length, _MAX_CACHED_TEXT)
-        # Typed, because 1, 1.0 and True are equal.
-        self._cached_pair = lru_cache(maxsize=4096, typed=True)(self._pair)
+        self._whole_number = lru_cache(maxsize=4096, typed=True)(self._pair)  # True == 1
+        self._before_text = lru_cache(maxsize=4096)(self._text_prefix)
+        self._before_float = lru_cache(maxsize=1024)(lambda key: self._pair(key, 0.0)[:-8])
 
     def encode(self, attributes: Attributes) -> bytes:
         if len(attributes) > self._limits.count:
             attributes = self._within_count(attributes)
-        parts = []
+        longest = self._limits.length
+        parts: list[bytes] = []
         for key, value in attributes.items():
-            kind = type(value)
-            if kind is int or kind is bool or (kind is str and len(value) <= self._longest_cached):  # type: ignore[arg-type]
-                parts.append(self._cached_pair(key, value))
+            if type(value) is str and len(value) <= longest and value.isascii():
+                parts += self._before_text(key, len(value)), value.encode()
+            elif type(value) is int or type(value) is bool:
+                parts.append(self._whole_number(key, value))
+            elif type(value) is float:
+                parts += self._before_float(key), _pack_double(value)
             else:
-                parts.append(self._pair(key, value if kind in PLAIN_TYPES else clean_value(value)))
+                parts.append(self._pair(key, clean_value(value)))
         return b"".join(parts)
 
+    def _text_prefix(self, key: str, length: int) -> bytes:
+        pair = self._pair(key, " " * length)
+        return pair[: len(pair) - length]
+
     def _pair(self, key: str, value: Any) -> bytes:
-        pair = _key_field(key[:_MAX_KEY]) + delimited(_VALUE, self._any_value(value))
+        pair = delimited(_KEY, utf8(key[:_MAX_KEY])) + delimited(_VALUE, self._any_value(value))
         return delimited(self._tag, pair)
 
     def _any_value(self, value: Any) -> bytes:
@@ -81,8 +88,3 @@ def shorten(text: str, length: int) -> str:
         count("attributes.truncated")
         return text[:length]
     return text
-
-
-@lru_cache(maxsize=1024)
-def _key_field(key: str) -> bytes:
-    return delimited(_KEY, utf8(key))

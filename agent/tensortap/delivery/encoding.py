@@ -3,37 +3,35 @@
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from sys import getsizeof
-from typing import Any
 
 from tensortap.delivery.attributes import AttributeEncoder, Limits, shorten
 from tensortap.delivery.wire import delimited, tag, utf8, varint
 from tensortap.logs.record import LogRecord, Severity
+from tensortap.profiler.shape import Shape
 from tensortap.profiler.span import Attributes, FullSpan, PlainSpan
 from tensortap_proto import __version__
 from tensortap_proto import attributes as names
 
 _MAX_NAME = 1024
 _MAX_MESSAGE = 65536
-_CACHE_BYTES = 1 << 21
 
 # Traces and logs nest alike: request.1 > resource group (1, 2) > scope group (1, 2) > record.
 _FIRST, _SECOND = tag(1), tag(2)
 _RECORD = _SECOND
 
-# Fields of Span, Span.Event and Status. A tag followed by a length starts an id.
-_TRACE_ID, _SPAN_ID, _PARENT_ID = 0x0A10, 0x1208, 0x2208
-_TRACE_STATE, _NAME, _SPAN_EVENT, _STATUS = tag(3), tag(5), tag(11), tag(15)
+# Fields of Span, Span.Event and Status. An id's constant is its tag and length, little-endian.
+_TRACE_ID, _SPAN_ID, _PARENT_ID = b"\x0a\x10", 0x0812, 0x0822
+_TRACE_STATE, _PARENT, _NAME, _SPAN_EVENT, _STATUS = tag(3), tag(4), tag(5), tag(11), tag(15)
 _START, _END, _EVENT_TIME = 0x39, 0x41, 0x09
 _INTERNAL_KIND, _ERROR_CODE = b"\x30\x01", b"\x18\x02"
-_root_ids = struct.Struct(">H16sHQ")
-_child_ids = struct.Struct(">H16sHQHQ")
+_root_tail = struct.Struct("<16sH8sBQBQ")
+_child_tail = struct.Struct("<16sH8sH8sBQBQ")
 _times = struct.Struct("<BQBQ")
 _time = struct.Struct("<BQ")
 
 # Fields of LogRecord.
 _LOG_TIME, _OBSERVED_TIME, _BODY = 0x09, 0x59, tag(5)
-_LOG_TRACE_ID, _LOG_SPAN_ID = 0x4A10, 0x5208
+_LOG_TRACE_ID, _LOG_SPAN_ID = tag(9), tag(10)
 _LOG_FLAGS = (b"", b"\x45\x01\x00\x00\x00")  # by whether the trace is sampled
 _SEVERITY = {
     severity: b"\x10" + varint(severity) + delimited(tag(3), severity.name.encode())
@@ -61,54 +59,50 @@ class SpanEncoder:
         self._attributes = AttributeEncoder(9, limits)
         self._event_attributes = AttributeEncoder(3, event_limits)
         self._breathe = breathe
-        self._cached_head = lru_cache(maxsize=None, typed=True)(self._head)
-        self._cached_bytes = 0
+        self._key = object()  # Not self: shapes outlive the agent, and must not keep it alive.
 
     def encode(self, spans: Sequence[PlainSpan | FullSpan]) -> list[bytes]:
-        head, times = self._cached_head, _times.pack
-        root_ids, child_ids = _root_ids.pack, _child_ids.pack
+        key, root_tail, child_tail = self._key, _root_tail.pack, _child_tail.pack
         encoded = []
         for span in spans:
-            if type(span) is not tuple:
-                encoded.append(self._full(span))  # type: ignore[arg-type]
-                continue
-            category, name, attributes, trace, span_id, parent_id, start, end = span
-            as_root, as_child = head(category, name, **attributes)
-            trace_id = trace[0].to_bytes(16)
-            if parent_id:
-                ids = child_ids(_TRACE_ID, trace_id, _SPAN_ID, span_id, _PARENT_ID, parent_id)
-                encoded.append(as_child + (ids + times(_START, start, _END, end)))
+            if isinstance(span, tuple):
+                shape, trace_id, span_id, parent_id, start, end = span
             else:
-                ids = root_ids(_TRACE_ID, trace_id, _SPAN_ID, span_id)
-                encoded.append(as_root + (ids + times(_START, start, _END, end)))
+                encoded.append(self._full(span))
+                continue
+            encoded_by, root_head, child_head = shape.heads
+            if encoded_by is not key:
+                _, root_head, child_head = shape.heads = self._heads(shape)
+            if parent_id:
+                tail = child_tail(
+                    trace_id, _SPAN_ID, span_id, _PARENT_ID, parent_id, _START, start, _END, end
+                )
+                encoded.append(child_head + tail)
+            else:
+                tail = root_tail(trace_id, _SPAN_ID, span_id, _START, start, _END, end)
+                encoded.append(root_head + tail)
         return encoded
 
-    def _head(self, category: str, name: str, /, **attributes: Any) -> tuple[bytes, bytes]:
-        """Return all that precedes the ids and times of a root span, and of a child span."""
-        fields = _name_and_kind(name[:_MAX_NAME]) + self._attributes.encode(
-            {names.CATEGORY: category, **attributes}
-        )
-        # The cache is bounded by bytes, since its keys hold whole values, such as prompts.
-        self._cached_bytes += 2 * len(fields) + sum(map(getsizeof, attributes.values())) + 400
-        if self._cached_bytes > _CACHE_BYTES:
-            self._cached_head.cache_clear()
-            self._cached_bytes = 0
-        size = len(fields) + _times.size
+    def _heads(self, shape: Shape) -> tuple[object, bytes, bytes]:
+        attributes = self._attributes.encode({names.CATEGORY: shape.category, **shape.attributes})
+        fields = _name_and_kind(shape.name[:_MAX_NAME]) + attributes + _TRACE_ID
         return (
-            _RECORD + varint(size + _root_ids.size) + fields,
-            _RECORD + varint(size + _child_ids.size) + fields,
+            self._key,
+            _record_start(len(fields) + _root_tail.size) + fields,
+            _record_start(len(fields) + _child_tail.size) + fields,
         )
 
     def _full(self, span: FullSpan) -> bytes:
         record = span.record
+        start, end = record.start_ns, record.end_ns
         parts = [
-            _root_ids.pack(_TRACE_ID, span.trace_id.to_bytes(16), _SPAN_ID, span.span_id),
+            _TRACE_ID,
+            _root_tail.pack(span.trace_id, _SPAN_ID, span.span_id, _START, start, _END, end),
             _name_and_kind(record.name[:_MAX_NAME]),
-            _times.pack(_START, record.start_ns, _END, record.end_ns),
             self._attributes.encode(record.attributes),
         ]
         if span.parent_id:
-            parts.append(delimited(tag(4), span.parent_id.to_bytes(8)))
+            parts.append(delimited(_PARENT, span.parent_id))
         if span.trace_state:
             parts.append(delimited(_TRACE_STATE, utf8(span.trace_state)))
         for event in record.events:
@@ -145,10 +139,15 @@ class LogEncoder:
             + self._attributes.encode(attributes)
         )
         if parent is not None:
-            trace_id = parent.trace_id.to_bytes(16)
-            fields += _root_ids.pack(_LOG_TRACE_ID, trace_id, _LOG_SPAN_ID, parent.span_id)
+            fields += delimited(_LOG_TRACE_ID, parent.trace_id.to_bytes(16))
+            fields += delimited(_LOG_SPAN_ID, parent.span_id.to_bytes(8))
             fields += _LOG_FLAGS[parent.sampled]
         return delimited(_RECORD, fields)
+
+
+@lru_cache(maxsize=1024)
+def _record_start(size: int) -> bytes:
+    return _RECORD + varint(size)
 
 
 @lru_cache(maxsize=1024)

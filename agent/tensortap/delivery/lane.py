@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import repeat, starmap
 from typing import Generic, TypeAlias, TypeVar
 
 from tensortap._guard import count, guard, warn_once
@@ -17,7 +18,7 @@ Encode: TypeAlias = Callable[[Sequence[Record]], list[bytes]]
 
 # With the resource, a batch stays under gRPC's usual limit of 4 MiB.
 MAX_BATCH_BYTES = 3 << 20
-_SLICE = 64  # records encoded between two offers to give up the GIL
+_SLICE = 128  # records encoded between two offers to give up the GIL
 _WAKE_AT = 2048
 _SENDER_POLL = 0.02
 
@@ -86,7 +87,7 @@ class Lane(Generic[Record]):
             remaining = len(self._waiting)
             while remaining:
                 size = min(remaining, _SLICE, self._batching.size - len(self._encoded))
-                self._encode([self._waiting.popleft() for _ in range(size)])
+                self._encode(list(starmap(self._waiting.popleft, repeat((), size))))
                 remaining -= size
                 breathe()
         if self._overflowed:

@@ -5,10 +5,11 @@ from typing import Any, Self
 
 from tensortap._compiling import is_compiling
 from tensortap._guard import count, guard
-from tensortap._values import PLAIN_TYPES, clean_attributes, text
+from tensortap._values import clean_attributes, text
 from tensortap.profiler import context
 from tensortap.profiler.context import Parent
 from tensortap.profiler.event import Event, Function
+from tensortap.profiler.shape import Shape, shared_shape
 from tensortap_proto import attributes as names
 
 
@@ -27,7 +28,7 @@ class _CompiledEvent(Event):
         return function
 
 
-_COMPILED = _CompiledEvent("", "", {}, None)
+_COMPILED = _CompiledEvent()._prepare(Shape("", "", {}), None)
 
 
 def event(
@@ -50,20 +51,17 @@ def event(
     """
     if is_compiling():
         return _COMPILED
-    if more:
-        for value in more.values():
-            if type(value) not in PLAIN_TYPES:
-                more = _cleaned(more)
-                break
     if attributes is not None:
-        more.update(_cleaned(attributes))
+        more.update(attributes if type(attributes) is dict else _cleaned(attributes))
     if request_id is not None:
         more[names.REQUEST_ID] = text(request_id)
-    if type(category) is not str or type(name) is not str:
-        category, name = text(category), text(name)
+    try:
+        shape = shared_shape(category, name, **more)
+    except Exception:  # noqa: BLE001 - the cache calls the values' __hash__
+        shape = Shape(text(category), text(name), _cleaned(more))
     if parent is None and traceparent is None:
-        return Event(category, name, more, None)
-    return Event(category, name, more, _given_parent(parent, traceparent))
+        return Event()._prepare(shape, None)
+    return Event()._prepare(shape, _given_parent(parent, traceparent))
 
 
 def begin(

@@ -15,7 +15,6 @@ REQUEST_KEY = "tensortap.request"
 # Stand-ins until `connect`, so that importing tensortap does not import OpenTelemetry.
 variable: ContextVar[dict[str, Any]] = ContextVar("tensortap", default={})  # noqa: B039
 span_key = "tensortap.span"
-Context: type[dict[str, Any]] = dict
 
 _TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 
@@ -40,21 +39,21 @@ class OwnSpan:
 
     __slots__ = ("_span_id", "_trace")
 
-    _span_id: int
-    # Trace id, sampled, trace state. The events of a trace share one tuple.
-    _trace: tuple[int, bool, str]
+    _span_id: bytes
+    # Trace id (empty until the start), sampled, trace state. A trace's events share one tuple.
+    _trace: tuple[bytes, bool, str]
 
 
 def connect(event_class: type) -> None:
     """Move into OpenTelemetry's context, and have it take `event_class` for a span."""
-    global variable, span_key, Context
+    global variable, span_key
     from opentelemetry import context, trace
 
     probe = trace.set_span_in_context(trace.INVALID_SPAN, context.Context())
     token: Any = context.attach(probe)
     context.detach(token)
     trace.Span.register(event_class)
-    variable, (span_key,), Context = token.var, probe, context.Context
+    variable, (span_key,) = token.var, probe
 
 
 def current_span() -> Any:
@@ -78,7 +77,10 @@ def identify(span: Any, request_id: str | None) -> Parent | None:
         return None
     if isinstance(span, OwnSpan):
         trace_id, sampled, state = span._trace
-        return Parent(trace_id, span._span_id, sampled, state, request_id) if trace_id else None
+        if not trace_id:
+            return None
+        span_id = int.from_bytes(span._span_id)
+        return Parent(int.from_bytes(trace_id), span_id, sampled, state, request_id)
     ids = span.get_span_context()
     if not ids.is_valid:
         return None

@@ -17,6 +17,7 @@ from tensortap.errors import failure
 from tensortap.profiler import clock, context
 from tensortap.profiler.context import REQUEST_KEY, OwnSpan, Parent
 from tensortap.profiler.ids import random_bits
+from tensortap.profiler.shape import Shape
 from tensortap.profiler.span import FullSpan, SpanEvent, SpanRecord
 from tensortap_proto import attributes as names
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_NO_TRACE = (0, False, "")
+_NO_TRACE = (b"", False, "")
 _MAX_ATTRIBUTES = 4096  # The encoder applies the configured limit; this one bounds memory.
 
 
@@ -38,36 +39,34 @@ class Event(OwnSpan):
 
     __slots__ = (
         "_agent",
-        "_attributes",
-        "_category",
         "_error",
         "_events",
-        "_name",
         "_parent",
         "_parent_id",
         "_request_id",
+        "_shape",
         "_start_ns",
         "_token",
     )
 
-    def __init__(
-        self, category: str, name: str, attributes: dict[str, Any], parent: Parent | None
-    ) -> None:
-        self._category = category
-        self._name = name
-        self._attributes = attributes  # Replaced, never changed: a queued span may share it.
+    def _prepare(self, shape: Shape, parent: Parent | None) -> Self:
+        # Not __init__, which Python calls at twice the cost of a method.
+        self._shape = shape
         self._parent = parent
         self._agent: _agent.Agent | None = None  # Set while the event is open.
         self._token: Token[dict[str, Any]] | None = None
         self._trace = _NO_TRACE
+        return self
 
     def __enter__(self) -> Self:
-        outer = context.variable.get()
+        variable = context.variable
+        outer = variable.get()
         if self._agent is not None or self._start(outer):
-            inner = {**outer, context.span_key: self}
+            inner = outer.copy()
+            inner[context.span_key] = self
             if self._request_id is not None:
                 inner[REQUEST_KEY] = self._request_id
-            self._token = context.variable.set(context.Context(inner))
+            self._token = variable.set(inner)
         return self
 
     def __exit__(
@@ -83,7 +82,7 @@ class Event(OwnSpan):
         if error is not None:
             self._fail(error)
         self._finish(monotonic_ns() + clock.offset_ns)
-        variable = token.var
+        variable = context.variable
         if variable.get().get(context.span_key) is self or not _restores_ended_event(token):
             try:  # noqa: SIM105 - suppress() would double the cost of this method
                 variable.reset(token)
@@ -96,16 +95,16 @@ class Event(OwnSpan):
 
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("tensortap.event cannot decorate a generator: use begin() inside it")
-        parts = (self._category, self._name, self._attributes, self._parent)
+        shape, parent = self._shape, self._parent
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return function(*args, **kwargs)
-            with Event(*parts):
+            with Event()._prepare(shape, parent):
                 return function(*args, **kwargs)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            with Event(*parts):
+            with Event()._prepare(shape, parent):
                 return await function(*args, **kwargs)
 
         wrapper = call_async if inspect.iscoroutinefunction(function) else call
@@ -132,11 +131,11 @@ class Event(OwnSpan):
         if is_compiling():
             return
         with guard:
-            merged = {**self._attributes, **clean_attributes(attributes)}
-            if len(merged) <= _MAX_ATTRIBUTES:
-                self._attributes = merged
+            shape = self._shape.with_attributes(clean_attributes(attributes))
+            if len(shape.attributes) <= _MAX_ATTRIBUTES:
+                self._shape = shape
             else:
-                count("attributes.over_limit", len(merged) - len(self._attributes))
+                count("attributes.over_limit", len(attributes))
 
     def add_event(
         self,
@@ -172,7 +171,7 @@ class Event(OwnSpan):
                 found[names.REQUEST_ID] = own[names.REQUEST_ID] = self._request_id
             if seen.is_echo and self._error is None:
                 own[names.ERROR_ECHO] = True
-            self._attributes = {**self._attributes, **own}
+            self._shape = self._shape.with_attributes(own)
             self._error = seen.summary
             # The one event that counts is kept even when warnings have used up the limit.
             if len(self._events) < _MAX_ATTRIBUTES:
@@ -185,7 +184,7 @@ class Event(OwnSpan):
             self._error = text(getattr(status, "description", description) or "")
 
     def update_name(self, name: str) -> None:
-        self._name = text(name)
+        self._shape = Shape(self._shape.category, text(name), self._shape.attributes)
 
     def add_link(self, context: SpanContext, attributes: object = None) -> None:
         count("span_links.unsupported")
@@ -196,13 +195,12 @@ class Event(OwnSpan):
     def get_span_context(self) -> SpanContext:
         from opentelemetry import trace
 
-        trace_id, sampled, state = self._trace
-        if not trace_id:
+        own = self._identity()
+        if own is None:
             return trace.INVALID_SPAN_CONTEXT
-        trace_state = trace.TraceState.from_header([state]) if state else None
-        return trace.SpanContext(
-            trace_id, self._span_id, False, trace.TraceFlags(sampled), trace_state
-        )
+        state = trace.TraceState.from_header([own.trace_state]) if own.trace_state else None
+        flags = trace.TraceFlags(own.sampled)
+        return trace.SpanContext(own.trace_id, own.span_id, False, flags, state)
 
     def _identity(self) -> Parent | None:
         return context.identify(self, self._request_id) if self._trace[0] else None
@@ -211,18 +209,18 @@ class Event(OwnSpan):
         agent = _agent.running
         if agent is None:
             return False
-        request_id = self._attributes.get(names.REQUEST_ID)
+        request_id = self._shape.request_id
         self._request_id: str | None = outer.get(REQUEST_KEY) if request_id is None else request_id
         span = outer.get(context.span_key)
         if self._parent is None and type(span) is Event and span._trace[0]:
             self._trace = span._trace
             self._parent_id = span._span_id
         elif self._parent is None and span is None and agent.keeps_every_root:
-            self._trace = (random_bits(128), True, "")
-            self._parent_id = 0
+            self._trace = (random_bits(128).to_bytes(16), True, "")
+            self._parent_id = b""
         else:
             self._join_trace(agent, span, own_request=request_id is not None)
-        self._span_id = random_bits(64)
+        self._span_id = random_bits(64).to_bytes(8)
         self._events: tuple[SpanEvent, ...] = ()
         self._error: str | None = None
         self._agent = agent
@@ -236,11 +234,12 @@ class Event(OwnSpan):
                 parent = context.identify(span, None)
         if parent is None:
             trace_id = random_bits(128)
-            self._trace, self._parent_id = (trace_id, agent.sampler.keeps(trace_id), ""), 0
+            self._trace = (trace_id.to_bytes(16), agent.sampler.keeps(trace_id), "")
+            self._parent_id = b""
             return
         sampled = agent.sampler.keeps(parent.trace_id, parent.sampled)
-        self._trace = (parent.trace_id, sampled, parent.trace_state)
-        self._parent_id = parent.span_id
+        self._trace = (parent.trace_id.to_bytes(16), sampled, parent.trace_state)
+        self._parent_id = parent.span_id.to_bytes(8)
         if parent.request_id is not None and not own_request:
             self._request_id = parent.request_id
 
@@ -256,30 +255,22 @@ class Event(OwnSpan):
         if agent is None:
             return
         self._agent = None
-        trace = self._trace
-        if self._error is None and not trace[1]:
-            count("spans.sampled_out")
-        elif self._error is None and not self._events and not trace[2]:
-            agent.spans.put(
-                (
-                    self._category,
-                    self._name,
-                    self._attributes,
-                    trace,
-                    self._span_id,
-                    self._parent_id,
-                    self._start_ns,
-                    end_ns,
+        shape = self._shape
+        trace_id, sampled, state = self._trace
+        if self._error is None:
+            if not sampled:
+                count("spans.sampled_out")
+                return
+            if not (self._events or state):
+                agent.spans.put(
+                    (shape, trace_id, self._span_id, self._parent_id, self._start_ns, end_ns)
                 )
-            )
-        else:
-            attributes = {names.CATEGORY: self._category, **self._attributes}
-            record = SpanRecord(
-                self._name, self._start_ns, end_ns, None, attributes, self._events, self._error
-            )
-            agent.record_full_span(
-                FullSpan(record, trace[0], self._span_id, self._parent_id, trace[2])
-            )
+                return
+        attributes = {names.CATEGORY: shape.category, **shape.attributes}
+        record = SpanRecord(
+            shape.name, self._start_ns, end_ns, None, attributes, self._events, self._error
+        )
+        agent.record_full_span(FullSpan(record, trace_id, self._span_id, self._parent_id, state))
 
 
 def _time_or_now(time_ns: object) -> int:

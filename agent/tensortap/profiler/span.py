@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tensortap.profiler.context import Parent
+from tensortap.profiler.shape import Shape
 
 AttributeValue: TypeAlias = bool | int | float | str | Sequence[bool | int | float | str]
 Attributes: TypeAlias = Mapping[str, AttributeValue]
@@ -37,12 +38,12 @@ class FullSpan:
     """A record with its ids."""
 
     record: SpanRecord
-    trace_id: int
-    span_id: int
-    parent_id: int  # 0 for a root
+    trace_id: bytes
+    span_id: bytes
+    parent_id: bytes  # empty for a root
     trace_state: str = ""
 
 
 # An event with no span events and no error, which is nearly every one, is a bare tuple because
-# nothing is cheaper to build: category, name, attributes, trace, span id, parent id, start, end.
-PlainSpan: TypeAlias = tuple[str, str, dict[str, Any], tuple[int, bool, str], int, int, int, int]
+# nothing is cheaper to build: shape, trace id, span id, parent id (empty for a root), start, end.
+PlainSpan: TypeAlias = tuple[Shape, bytes, bytes, bytes, int, int]
