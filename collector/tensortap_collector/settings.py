@@ -153,7 +153,7 @@ class Settings(BaseSettings):
     retention_seconds: int = Field(default=24 * 3600, gt=0, le=10**9)
     retention_bytes: ByteSize = Field(default=ByteSize(512 * MIB), ge=MIB, lt=2**50)
     max_request_bytes: ByteSize = Field(default=ByteSize(16 * MIB), ge=1024, le=256 * MIB)
-    max_concurrent_requests: int = Field(default=16, gt=0, le=1024)
+    max_concurrent_requests: int = Field(default=8, gt=0, le=1024)
 
     @classmethod
     def settings_customise_sources(

@@ -55,7 +55,7 @@ class GrpcTransport:
     async def send(self, signal: Signal, payload: bytes) -> Outcome:
         try:
             call = self._methods[signal](payload, metadata=self._metadata, timeout=self._timeout)
-            return Accepted(await call)
+            return Accepted(await call or b"")
         except grpc.aio.AioRpcError as error:
             return _interpret(error)
 

@@ -20,10 +20,8 @@ _RETRYABLE = {429, 502, 503, 504}
 _OBJECTIONS = {
     401: Objection.CREDENTIALS,
     403: Objection.CREDENTIALS,
-    404: Objection.SIGNAL,
-    405: Objection.SIGNAL,
     413: Objection.SIZE,
-    501: Objection.SIGNAL,
+    **dict.fromkeys((301, 302, 303, 307, 308, 404, 405, 501), Objection.SIGNAL),
 }
 
 
@@ -86,5 +84,5 @@ def _retry_delay(retry_after: str) -> float:
         return float(retry_after)
     try:
         return parsedate_to_datetime(retry_after).timestamp() - time.time()
-    except ValueError:
+    except (ValueError, OverflowError):
         return 0

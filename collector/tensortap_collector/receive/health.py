@@ -16,6 +16,8 @@ from tensortap_collector.receive.refusal import Unavailable
 
 log = logging.getLogger(__name__)
 
+_CHECK_SECONDS = 3
+
 # The empty name stands for the whole server.
 _SERVICE_NAMES = ["", *(service.name for service in SERVICES.values())]
 
@@ -43,8 +45,11 @@ class Health:
     async def refresh(self) -> str | None:
         """Check now, log and publish any change, and return what is wrong, if anything."""
         try:
-            await self._keeper.check()
+            async with asyncio.timeout(_CHECK_SECONDS):
+                await self._keeper.check()
             problem = None
+        except TimeoutError:
+            problem = f"storage did not answer in {_CHECK_SECONDS} s"
         except Unavailable as error:
             problem = str(error)
         if problem and not self._problem:

@@ -7,7 +7,7 @@ import grpc
 from tensortap_collector.batch import Signal
 from tensortap_collector.otlp_services import SERVICES
 from tensortap_collector.receive.receiver import Receiver
-from tensortap_collector.receive.refusal import Malformed, Refusal
+from tensortap_collector.receive.refusal import Refusal, TooLarge
 
 
 def grpc_server(receiver: Receiver) -> grpc.aio.Server:
@@ -45,8 +45,8 @@ async def _export(
     async def read() -> bytes:
         payload = await context.read()
         if not isinstance(payload, bytes):
-            # gRPC has already answered if the message was too large or not really compressed.
-            raise Malformed("the call held no readable message")
+            # gRPC withholds a message over the limit and answers by itself. This gets it counted.
+            raise TooLarge("the call held no message within the size limit")
         return payload
 
     try:

@@ -1,8 +1,10 @@
 """OTLP/HTTP, as protobuf or JSON."""
 
+import asyncio
 import gzip
 import io
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from google.protobuf.message import Message
@@ -18,6 +20,10 @@ from tensortap_collector.receive.refusal import Malformed, Refusal, TooLarge, Un
 _PROTOBUF = "application/x-protobuf"
 _JSON = "application/json"
 
+# A large JSON body takes seconds, which must not stall other requests and the probes.
+# One thread, since a parsed document is many times the size of its text.
+_DECODER = ThreadPoolExecutor(1, thread_name_prefix="otlp-decode")
+
 
 def otlp_routes(receiver: Receiver) -> list[Route]:
     return [
@@ -28,31 +34,33 @@ def otlp_routes(receiver: Receiver) -> list[Route]:
 
 async def _export(receiver: Receiver, signal: Signal, request: Request) -> Response:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    read = partial(_read_as_protobuf, request, signal, media_type, receiver.max_request_bytes)
+    encoding = request.headers.get("content-encoding", "").lower() or "identity"
+    limit = receiver.max_request_bytes
+
+    async def read() -> bytes:
+        if media_type not in (_PROTOBUF, _JSON):
+            raise Unsupported(f"Content-Type must be {_PROTOBUF} or {_JSON}")
+        if encoding not in ("identity", "gzip"):
+            raise Unsupported("Content-Encoding must be gzip or absent")
+        return await _read_body(request, limit)
+
+    def convert(body: bytes) -> bytes:
+        if encoding == "gzip":
+            body = _gunzip(body, limit)
+        return _json_to_protobuf(body, signal) if media_type == _JSON else body
+
+    async def decode(body: bytes) -> bytes:
+        if (media_type, encoding) == (_PROTOBUF, "identity"):
+            return body
+        return await asyncio.get_running_loop().run_in_executor(_DECODER, convert, body)
+
     try:
-        return _respond(await receiver.receive(signal, "http", read), media_type, 200)
+        return _respond(await receiver.receive(signal, "http", read, decode), media_type, 200)
     except Refusal as refusal:
         response = _respond(refusal.to_status(), media_type, refusal.http_status)
         if refusal.retry_seconds is not None:
             response.headers["retry-after"] = str(refusal.retry_seconds)
         return response
-
-
-async def _read_as_protobuf(request: Request, signal: Signal, media_type: str, limit: int) -> bytes:
-    if media_type not in (_PROTOBUF, _JSON):
-        raise Unsupported(f"Content-Type must be {_PROTOBUF} or {_JSON}")
-    encoding = request.headers.get("content-encoding", "").lower()
-    if encoding not in ("", "identity", "gzip"):
-        raise Unsupported("Content-Encoding must be gzip or absent")
-    body = await _read_body(request, limit)
-    if encoding == "gzip":
-        body = _gunzip(body, limit)
-    if media_type == _PROTOBUF:
-        return body
-    try:
-        return from_json(body, signal.request_type).SerializeToString()
-    except ValueError as error:
-        raise Malformed(f"not OTLP/JSON {signal.value}: {error}") from None
 
 
 async def _read_body(request: Request, limit: int) -> bytes:
@@ -65,6 +73,13 @@ async def _read_body(request: Request, limit: int) -> bytes:
     except ClientDisconnect:
         raise Malformed("the body was cut short") from None
     return body.getvalue()
+
+
+def _json_to_protobuf(body: bytes, signal: Signal) -> bytes:
+    try:
+        return from_json(body, signal.request_type).SerializeToString()
+    except ValueError as error:
+        raise Malformed(f"not OTLP/JSON {signal}: {error}") from None
 
 
 def _gunzip(compressed: bytes, limit: int) -> bytes:

@@ -72,15 +72,24 @@ class Receiver:
         ).set_function(lambda: self._in_progress)
 
     async def receive(
-        self, signal: Signal, transport: str, read: Callable[[], Awaitable[bytes]]
+        self,
+        signal: Signal,
+        transport: str,
+        read: Callable[[], Awaitable[bytes]],
+        decode: Callable[[bytes], Awaitable[bytes]] | None = None,
     ) -> Message:
-        """Return the OTLP response to the request that `read` yields, or raise `Refusal`."""
+        """Return the OTLP response to the request that `read` yields, or raise `Refusal`.
+
+        `decode` turns a body that is not plain protobuf into that.
+        """
         started = time.monotonic()
         self._in_progress += 1
         try:
             await self._take_slot()
             try:
                 payload = await self._read_in_time(read)
+                if decode:
+                    payload = await decode(payload)
                 response = await self._keeper.keep(signal, payload)
             finally:
                 self._slots.release()

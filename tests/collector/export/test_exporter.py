@@ -1,0 +1,231 @@
+"""Export from a real Redis to real receivers."""
+
+import asyncio
+import contextlib
+import email.utils
+import shutil
+import ssl
+import subprocess
+import time
+
+import grpc
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+from prometheus_client import CollectorRegistry
+
+from tensortap_collector import store as storage
+from tensortap_collector.batch import Signal
+from tensortap_collector.export.exporter import exporting
+from tensortap_collector.receive.ingest import Ingest
+from tensortap_collector.receive.refusal import Unavailable
+from tensortap_collector.settings import Destination
+from tests.support.otlp_client import logs_request, spans_of, spans_request
+from tests.support.otlp_sink import Sink
+from tests.support.redis_server import RedisServer
+
+both_transports = pytest.mark.parametrize("over", ["grpc", "http"])
+
+
+class Pipeline:
+    """A store and its exporters, on an event loop that runs only inside these methods."""
+
+    def __init__(self, runner, url, destinations):
+        self._run = runner.run
+        self._destinations = destinations
+        self._registry = CollectorRegistry()
+        routes = [storage.Destination(name=d.name, signals=d.signals) for d in destinations]
+        self.store = self._run(storage.Store.open(url, destinations=routes))
+
+    def add(self, request, signal=Signal.TRACES):
+        self._run(Ingest(self.store, CollectorRegistry()).keep(signal, request.SerializeToString()))
+
+    def abandon(self):
+        """Read the queued traces as a collector would that then died."""
+        (queue,) = self.store.export_queues(self._destinations[0].name)
+        return self._run(queue.read())
+
+    def export_until(self, condition, *, alone=True):
+        async def scenario():
+            self._registry = CollectorRegistry()
+            async with (
+                exporting(self.store, self._destinations, self._registry, alone=alone) as tasks,
+                asyncio.timeout(30),
+            ):
+                while not condition():
+                    assert not (await asyncio.wait(tasks, timeout=0.01))[0]
+                for task in tasks:  # skips the wait for idle queues
+                    task.cancel()
+
+        self._run(scenario())
+
+    def count(self, outcome, signal="traces"):
+        labels = {"destination": self._destinations[0].name, "signal": signal, "outcome": outcome}
+        return self._registry.get_sample_value("tensortap_export_items_total", labels)
+
+
+@pytest.fixture
+def pipeline():
+    with RedisServer() as redis, asyncio.Runner() as runner, contextlib.ExitStack() as stack:
+
+        def make(*destinations):
+            made = Pipeline(runner, redis.url, destinations)
+            stack.callback(lambda: runner.run(made.store.close()))
+            return made
+
+        yield make
+
+
+def to(sink, over="grpc", **options):
+    endpoint = f"grpc://{sink.endpoint}" if over == "grpc" else sink.http_endpoint
+    return Destination(endpoint=endpoint, **options)
+
+
+def names(sink):
+    return [span.name for span in sink.spans]
+
+
+@both_transports
+def test_small_batches_arrive_joined_with_their_bytes_unchanged(pipeline, sink, over):
+    export = pipeline(to(sink, over, compression="gzip", headers={"X-Scope-OrgID": "fleet"}))
+    requests = [spans_request(name) for name in "abc"]
+    for request in requests:
+        export.add(request)
+    export.export_until(lambda: export.count("accepted") == 3)
+    (received,) = sink.requests
+    assert received.payload == b"".join(request.SerializeToString() for request in requests)
+    assert received.headers["x-scope-orgid"] == "fleet"
+    if over == "http":
+        assert (received.path, received.headers["content-encoding"]) == ("/v1/traces", "gzip")
+
+
+def test_each_destination_gets_its_signals_while_another_is_stuck(pipeline, sink):
+    with Sink() as stuck, Sink() as loki:
+        stuck.stall()
+        export = pipeline(to(stuck), to(sink, signals=["traces"]), to(loki, signals=["logs"]))
+        export.add(spans_request("a"))
+        export.add(logs_request("b"), Signal.LOGS)
+        export.export_until(lambda: sink.spans and loki.logs and stuck.requests)
+        assert (sink.logs, loki.spans, stuck.spans) == ([], [], [])
+        stuck.accept()
+        export.export_until(lambda: stuck.spans and stuck.logs)
+
+
+@pytest.mark.parametrize(
+    ("over", "code", "metadata"),
+    [
+        ("grpc", grpc.StatusCode.RESOURCE_EXHAUSTED, "RetryInfo"),
+        ("http", 429, "seconds"),
+        ("http", 503, "date"),
+    ],
+)
+def test_a_retry_waits_as_long_as_the_destination_asks(pipeline, sink, over, code, metadata):
+    export = pipeline(to(sink, over))
+    export.add(spans_request("a"))
+    delays = {
+        "RetryInfo": ("grpc-status-details-bin", Unavailable().to_status().SerializeToString()),
+        "seconds": ("Retry-After", "1"),
+        "date": ("Retry-After", email.utils.formatdate(time.time() + 2, usegmt=True)),
+    }
+    earliest = time.monotonic() + 0.9
+    sink.refuse(code, status=code, times=1, metadata=[delays[metadata]])
+    export.export_until(lambda: sink.spans)
+    assert sink.requests[1].time > earliest
+
+
+@both_transports
+def test_a_destination_that_does_not_answer_is_tried_again(pipeline, sink, over):
+    export = pipeline(to(sink, over, timeout_seconds=0.3))
+    export.add(spans_request("a"))
+    sink.stall(lambda request: request is sink.requests[0])
+    export.export_until(lambda: export.count("accepted") == 1)
+    assert len(sink.requests) > 1
+
+
+def test_on_a_shared_redis_a_batch_that_another_collector_holds_is_left_to_it(pipeline, sink):
+    export = pipeline(to(sink, signals=["traces"]))
+    export.add(spans_request("theirs"))
+    assert export.abandon()
+    export.add(spans_request("ours"))
+    export.export_until(lambda: export.count("accepted"), alone=False)
+    assert names(sink) == ["ours"]
+    export.export_until(lambda: export.count("accepted"))
+    assert names(sink) == ["ours", "theirs"]
+
+
+class PickySink(Sink):
+    """Refuses for good the requests that `dislikes`."""
+
+    def __init__(self, dislikes, code, status):
+        super().__init__()
+        self._dislikes, self._answer = dislikes, (code, status)
+
+    def _receive(self, signal, path, payload, headers):
+        if self._dislikes(payload):
+            self.refuse(self._answer[0], status=self._answer[1], times=1)
+        return super()._receive(signal, path, payload, headers)
+
+
+@both_transports
+def test_a_refused_batch_does_not_take_its_neighbours_with_it(pipeline, over, caplog):
+    with PickySink(lambda data: b"poison" in data, grpc.StatusCode.INTERNAL, 500) as sink:
+        export = pipeline(to(sink, over))
+        for batch in [["a"], ["b"], ["poison", "same batch"], ["c"], ["d"]]:
+            export.add(spans_request(*batch))
+        export.export_until(lambda: export.count("accepted") == 4)
+    assert names(sink) == ["a", "b", "c", "d"]
+    assert export.count("refused") == 2
+    assert "refused for good" in caplog.text
+
+
+@both_transports
+def test_a_batch_too_large_for_the_destination_is_split(pipeline, over):
+    request = spans_request(*"abcde", padding=100_000)
+    too_large = grpc.StatusCode.RESOURCE_EXHAUSTED, 413
+    with PickySink(lambda data: len(data) > 250_000, *too_large) as sink:
+        export = pipeline(to(sink, over))
+        export.add(request)
+        export.export_until(lambda: export.count("accepted") == 5)
+    assert sink.spans == spans_of(request)
+
+
+def test_a_signal_that_the_destination_lacks_is_logged_once(pipeline, sink, caplog):
+    export = pipeline(to(sink))
+    sink.refuse(grpc.StatusCode.UNIMPLEMENTED)
+    for _ in range(20):
+        export.add(logs_request("a" * 400_000), Signal.LOGS)
+    export.export_until(lambda: export.count("refused", "logs") == 20)
+    assert len(sink.requests) == 10  # merged in pairs, and never split to look for a culprit
+    (warning,) = caplog.messages
+    assert "`signals`" in warning
+
+
+def test_a_partial_success_is_counted_not_retried_and_cannot_leak_a_header(pipeline, sink, caplog):
+    export = pipeline(to(sink, headers={"authorization": "Bearer hunter2"}))
+    partial = {"rejected_spans": 1, "error_message": "over quota: hunter2"}
+    sink.reply = ExportTraceServiceResponse(partial_success=partial).SerializeToString()
+    export.add(spans_request(*"abc"))
+    export.export_until(lambda: export.count("accepted"))
+    assert (export.count("accepted"), export.count("refused"), len(sink.requests)) == (2, 1, 1)
+    assert "over quota: ***" in caplog.text
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+@both_transports
+def test_export_works_over_mutual_tls(pipeline, over, tmp_path):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test"
+    name = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(["openssl", *request.split(), *name, "-out", cert, "-keyout", key], check=True)
+    pair = (key.read_bytes(), cert.read_bytes())
+    with Sink(credentials=grpc.ssl_server_credentials([pair], pair[1], True)) as sink:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=cert)
+        context.load_cert_chain(cert, key)
+        context.verify_mode = ssl.CERT_REQUIRED
+        sink._http.socket = context.wrap_socket(sink._http.socket, server_side=True)
+        endpoint = to(sink, over).endpoint.replace("://", "s://")
+        export = pipeline(
+            Destination(endpoint=endpoint, ca_file=cert, cert_file=cert, key_file=key)
+        )
+        export.add(spans_request("a"))
+        export.export_until(lambda: sink.spans)
+    assert names(sink) == ["a"]

@@ -1,0 +1,119 @@
+import signal
+import socket
+import subprocess
+
+import grpc
+import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from tensortap_collector.batch import Signal
+from tests.support.collector import COMMAND, clean_environment, running_collector, wait_for
+from tests.support.otlp_client import logs_request, send, spans_request
+from tests.support.redis_server import RedisServer
+
+OK = grpc.StatusCode.OK
+
+
+def failure_to_start(*arguments):
+    command = [*COMMAND, "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0", *arguments]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=clean_environment(), timeout=60
+    )
+    assert (done.returncode != 0, done.stdout) == (True, "")
+    assert "Traceback" not in done.stderr
+    return " ".join(done.stderr.split())
+
+
+def serving(collector):
+    with grpc.insecure_channel(collector.grpc) as channel:
+        status = HealthStub(channel).Check(HealthCheckRequest(), timeout=30).status
+    return status == HealthCheckResponse.SERVING
+
+
+def assert_pushes_back(collector, request):
+    for over, status in [("grpc", grpc.StatusCode.UNAVAILABLE), ("http", 503)]:
+        answer = send(collector, request, over=over)
+        assert answer.status == status
+        assert answer.retry_seconds > 0
+
+
+@pytest.mark.parametrize("flag", ["--grpc", "--http"])
+def test_a_port_in_use_is_an_error_even_if_its_owner_would_share(flag, tmp_path):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        message = failure_to_start(flag, address, "--data-dir", tmp_path)
+    assert f"{address}: Address already in use. Choose another with {flag}" in message
+
+
+def test_a_wrong_redis_password_is_an_error_that_does_not_show_it():
+    with RedisServer(tcp=True) as redis:
+        redis.client.config_set("requirepass", "right")
+        message = failure_to_start("--redis", redis.url.replace("//", "//:hunter2@"))
+    assert "password" in message
+    assert "hunter2" not in message
+
+
+def test_senders_and_probes_are_told_while_redis_is_away_or_full():
+    request = spans_request("decode")
+    with RedisServer() as redis, running_collector(redis=redis.url) as collector:
+        assert serving(collector)
+        assert collector.client.get("/readyz").status_code == 200
+
+        redis.kill()
+        assert_pushes_back(collector, request)
+        assert collector.client.get("/readyz").status_code == 503
+        assert collector.client.get("/healthz").status_code == 200
+        assert not serving(collector)
+
+        redis.start()
+        redis.client.config_set("maxmemory", 1)
+        assert_pushes_back(collector, request)
+        assert collector.client.get("/readyz").status_code == 503
+
+        redis.client.config_set("maxmemory", 0)
+        wait_for(lambda: serving(collector))
+        assert send(collector, request).status == OK
+        assert collector.api("status")["stored"]["spans"] == 1
+        assert collector.stop(signal.SIGINT) == 0
+        assert "Traceback" not in collector.output()
+
+
+def test_a_backlog_that_fills_the_budget_pushes_back_but_lets_errors_through(sink):
+    sink.refuse()
+    export = ["--export", f"grpc://{sink.endpoint}"]
+    with running_collector(*export, config='retention_bytes = "1MiB"') as collector:
+        accepted = 0
+        while send(collector, request := spans_request("x", padding=50_000)).status == OK:
+            accepted += 1
+            assert accepted < 30
+        assert_pushes_back(collector, request)
+        error = logs_request("CUDA out of memory", severity=17)
+        assert send(collector, error, signal=Signal.LOGS).status == OK
+
+        sink.accept()
+        wait_for(lambda: send(collector, request).status == OK)
+        sink.wait_for(lambda: len(sink.spans) == accepted + 1)
+
+
+def test_old_batches_are_trimmed():
+    with running_collector(env={"TENSORTAP_RETENTION_SECONDS": "1"}) as collector:
+        assert send(collector, logs_request("old"), signal=Signal.LOGS).status == OK
+        wait_for(lambda: not collector.api("logs")["logs"])
+        assert collector.api("status")["stored"]["logs"] == 1
+
+
+def test_a_restarted_collector_exports_what_a_killed_one_had_in_flight(sink, tmp_path):
+    export = ["--export", sink.http_endpoint]
+    sink.refuse()
+    with running_collector(*export, data_dir=tmp_path) as collector:
+        assert send(collector, spans_request("in flight")).status == OK
+        sink.wait_for(lambda: sink.requests)
+        assert send(collector, spans_request("unread")).status == OK
+        collector.stop(signal.SIGKILL)
+    sink.accept()
+    with running_collector(*export, data_dir=tmp_path) as collector:
+        assert collector.api("status")["stored"]["spans"] == 2
+        assert send(collector, spans_request("last")).status == OK
+        assert collector.stop() == 0  # which finishes the export first
+    assert [span.name for span in sink.spans] == ["in flight", "unread", "last"]
