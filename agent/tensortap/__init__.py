@@ -1,5 +1,8 @@
 """Which request, which layer, which GPU: always-on telemetry for inference workers."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from tensortap._guard import counters
 from tensortap._lifecycle import flush, init, shutdown
 from tensortap.errors.capture import capture_exception
@@ -9,7 +12,29 @@ from tensortap.profiler.context import traceparent
 from tensortap.profiler.event import Event
 from tensortap_proto import __version__
 
+if TYPE_CHECKING:
+    from tensortap.tensors.anomaly import Anomaly
+    from tensortap.tensors.single import observe, stats
+    from tensortap.tensors.statistics import Stats
+    from tensortap.tensors.watching import Watch, watch
+
+# These need NumPy, so they are imported at first use.
+_LAZY = {
+    "Anomaly": "tensors.anomaly",
+    "Stats": "tensors.statistics",
+    "Watch": "tensors.watching",
+    "observe": "tensors.single",
+    "stats": "tensors.single",
+    "watch": "tensors.watching",
+}
+
 __all__ = [
+    "Anomaly",
+    "Stats",
+    "Watch",
+    "observe",
+    "stats",
+    "watch",
     "Event",
     "Logger",
     "__version__",
@@ -23,3 +48,10 @@ __all__ = [
     "shutdown",
     "traceparent",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tensortap' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"tensortap.{_LAZY[name]}"), name)
+    return value

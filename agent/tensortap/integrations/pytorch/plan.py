@@ -1,0 +1,116 @@
+"""Which modules of a model to probe."""
+
+import fnmatch
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from tensortap.tensors.kernels.dtypes import DTYPES, DType
+from tensortap.tensors.slots import MODEL
+
+OUTPUT = "output"  # the name of what the model itself returns
+_SPARE_SLOTS = 320  # for `observe`, and for a look inside one block
+_MOST_INNER, _MOST_OUTSIDE = 96, 32
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # these are never called
+
+
+class Plan:
+    def __init__(self, model: nn.Module, *, leaves: bool, patterns: Iterable[str] | None) -> None:
+        self.model: nn.Module = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+        self.model_name = type(self.model).__name__
+        self.modules = {
+            name.replace("._orig_mod", ""): module
+            for name, module in self.model.named_modules()
+            if name and not isinstance(module, _CONTAINERS)
+        }
+        if any(isinstance(module, torch.jit.ScriptModule) for module in self.model.modules()):
+            raise TypeError("watch() cannot hook TorchScript; use observe() on the outputs")
+        blocks = set(_blocks(self.model) or _called_children(self.model))
+        blocks |= {block._orig_mod for block in blocks if hasattr(block, "_orig_mod")}
+        self._blocks = [name for name, module in self.modules.items() if module in blocks]
+        chosen = set(self._blocks if patterns is None else self._matching(patterns))
+        if leaves:
+            chosen.update(name for name, module in self.modules.items() if is_leaf(module))
+        self.layers = [name for name in self.modules if name in chosen]
+        self.capacity = 2 * len(self.layers) + _SPARE_SLOTS
+
+    def block_of(self, name: str) -> str:
+        if name == MODEL:
+            return OUTPUT
+        return next((block for block in self._blocks if _within(name, block)), name)
+
+    def entrances(self) -> list[str]:
+        """Children that users call directly, as `generate` calls an encoder."""
+        return [
+            name
+            for name in self.modules
+            if "." not in name and any(layer.startswith(f"{name}.") for layer in self.layers)
+        ]
+
+    def around(self, suspect: str) -> list[str]:
+        """The modules that can have spoiled a layer's output.
+
+        Those are its own, and the nearest leaves in no layer, such as an embedding or a head.
+        """
+        names = list(self.modules)
+        inner = [name for name in names if _within(name, suspect)]
+        outside = [
+            index
+            for index, name in enumerate(names)
+            if is_leaf(self.modules[name]) and not any(_within(name, one) for one in self.layers)
+        ]
+        place = names.index(suspect) if suspect in self.modules else len(names)
+        outside.sort(key=lambda index: abs(index - place))
+        return inner[:_MOST_INNER] + [names[index] for index in outside[:_MOST_OUTSIDE]]
+
+    def dtypes(self) -> dict[str, set[DType]]:
+        """By device, the dtypes that the layers are likely to give."""
+        found: dict[str, set[DType]] = {}
+        for tensor in itertools.chain(self.model.parameters(), self.model.buffers()):
+            if tensor.device.type in ("cpu", "cuda"):
+                dtypes = found.setdefault(str(tensor.device), {DTYPES["float32"]})
+                dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
+                if dtype and dtype.floating:
+                    dtypes.add(dtype)
+        return found
+
+    def _matching(self, patterns: Iterable[str]) -> Iterable[str]:
+        for pattern in patterns:
+            matches = [name for name in self.modules if fnmatch.fnmatchcase(name, pattern)]
+            if not matches:
+                examples = ", ".join(self._blocks[:3])
+                raise ValueError(f"no module matches {pattern!r}; names look like {examples}")
+            yield from matches
+
+
+def is_leaf(module: nn.Module) -> bool:
+    return next(module.children(), None) is None
+
+
+def _within(name: str, ancestor: str) -> bool:
+    return name == ancestor or name.startswith(f"{ancestor}.")
+
+
+def _blocks(module: nn.Module) -> list[nn.Module]:
+    """The members of the outermost module lists, or else siblings of one composite class."""
+    classes = Counter(type(child) for child in module.children())
+    found = []
+    for child in module.children():
+        if isinstance(module, nn.ModuleList) and not isinstance(child, _CONTAINERS):
+            found.append(child)
+        elif inner := _blocks(child):
+            found += inner
+        elif classes[type(child)] > 1 and not is_leaf(child) and not isinstance(child, _CONTAINERS):
+            found.append(child)
+    return found
+
+
+def _called_children(module: nn.Module) -> list[nn.Module]:
+    return [
+        called
+        for child in module.children()
+        for called in (_called_children(child) if isinstance(child, _CONTAINERS) else [child])
+    ]

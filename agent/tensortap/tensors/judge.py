@@ -1,0 +1,105 @@
+"""Decides whether a step was healthy, and if not, which tensor is to blame."""
+
+import math
+
+import numpy as np
+
+from tensortap.tensors.anomaly import Finding
+from tensortap.tensors.baseline import LEARNING_STEPS, Baseline, Symptom, Thresholds
+from tensortap.tensors.kernels import record
+from tensortap.tensors.kernels.record import Records
+from tensortap.tensors.readings import Reading, read
+from tensortap.tensors.slots import Role, Slot, Slots
+
+_PRECEDING = 8
+_EXTREMES = [record.LOW, record.HIGH]
+_NONFINITE = [record.NAN, record.POSINF, record.NEGINF]
+
+
+class Judge:
+    def __init__(self, slots: Slots, thresholds: Thresholds) -> None:
+        self._slots, self._thresholds = slots, thresholds
+        self._baselines: dict[int, Baseline] = {}
+        # Records that exceed these words nowhere hold nothing new, so nearly every step is
+        # settled by one comparison, without decoding.
+        self._familiar = np.full((slots.capacity, record.WORDS), record.ONES, np.uint64)
+
+    def admit(self, slot: Slot) -> None:
+        baseline = self._baselines[slot.index] = Baseline(slot, self._thresholds)
+        self._familiar[slot.index, _EXTREMES + _NONFINITE] = record.ONES if slot.temporary else 0
+        self._slots.set_bounds(slot, *baseline.bounds())
+
+    def examine(self, records: Records) -> Finding | None:
+        """Learns from the step unless it has a fault."""
+        unfamiliar = records > self._familiar[: len(records)]
+        if not unfamiliar.any():
+            return None
+        slots = self._slots.by_index[:]
+        fresh = read(records, [s for s, new in zip(slots, unfamiliar.any(1), strict=False) if new])
+        faults = {r: symptom for r in fresh if (symptom := self._of(r).fault(r.stats))}
+        if faults:
+            first = min(faults, key=lambda reading: reading.onset)
+            for reading in fresh[: fresh.index(first)]:
+                if reading not in faults and (hint := self._of(reading).suspicion(reading.stats)):
+                    return self._blame(reading, hint, read(records, slots), [*faults])
+            return self._blame(first, faults[first], read(records, slots), [first, *faults])
+
+        hot = {r: symptom for r in fresh if (symptom := self._of(r).overflow(r.stats))}
+        for reading in fresh:
+            self._learn(reading, familiar=reading not in hot)
+        for reading, symptom in hot.items():
+            return self._blame(reading, symptom, read(records, slots), [*hot])
+        return None
+
+    def _of(self, reading: Reading) -> Baseline:
+        return self._baselines[reading.slot.index]
+
+    def _learn(self, reading: Reading, *, familiar: bool) -> None:
+        slot, baseline = reading.slot, self._of(reading)
+        baseline.learn(reading.stats)
+        if familiar and baseline.steps >= LEARNING_STEPS:
+            known = self._familiar[slot.index]
+            known[_EXTREMES] = np.maximum(known[_EXTREMES], reading.words[_EXTREMES])
+        if (bounds := baseline.bounds()) != (slot.low, slot.high):
+            self._slots.set_bounds(slot, *bounds)
+
+    def _blame(
+        self, noticed: Reading, symptom: Symptom, readings: list[Reading], bad: list[Reading]
+    ) -> Finding:
+        """Moves the blame inward, if modules that ran since the last healthy one were probed."""
+        module = noticed.slot.point.module
+        earlier = [reading for reading in readings if reading.first < noticed.first]
+        since = max(
+            (
+                reading.first
+                for reading in earlier
+                if reading.slot.point.role == Role.LAYER and reading.slot.point.module != module
+            ),
+            default=0,
+        )
+        # Inner modules have no history, so they answer to the limit of the one that noticed.
+        limit = symptom.limit or self._of(noticed).limit
+        inner = {
+            reading: found
+            for reading in earlier
+            if reading.slot.temporary
+            and reading.first > since
+            and (found := self._inner_symptom(reading, symptom, limit))
+        }
+        blamed = min(inner, key=lambda reading: reading.onset, default=noticed)
+        preceding = [
+            reading
+            for reading in earlier
+            if reading.first < blamed.first and reading.slot.point.role != Role.INPUT
+        ]
+        return Finding(inner.get(blamed, symptom), blamed, noticed, preceding[-_PRECEDING:], bad)
+
+    def _inner_symptom(self, reading: Reading, noticed: Symptom, limit: float) -> Symptom | None:
+        baseline = self._of(reading)
+        if noticed.kind == "overflow":
+            return baseline.overflow(reading.stats)
+        found = baseline.fault(reading.stats) or baseline.suspicion(reading.stats)
+        if found and found.kind in ("nan", "inf"):
+            return found
+        exploded = limit < math.inf and baseline.magnitude(reading.stats) > limit
+        return Symptom("explosion", limit) if exploded else None

@@ -1,0 +1,235 @@
+"""One watched model's steps: it runs their probes, has them judged, and reports the result."""
+
+import functools
+import time
+from collections import deque
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from tensortap import _agent
+from tensortap._guard import count, guard, warn_once
+from tensortap.profiler.clock import now_ns
+from tensortap.profiler.context import current_parent
+from tensortap.tensors.aftermath import Aftermath
+from tensortap.tensors.anomaly import Anomaly, Finding
+from tensortap.tensors.backlog import Backlog
+from tensortap.tensors.baseline import Thresholds
+from tensortap.tensors.devices import Devices, ticks
+from tensortap.tensors.judge import Judge
+from tensortap.tensors.kernels import record
+from tensortap.tensors.kernels.record import Records
+from tensortap.tensors.report import Report
+from tensortap.tensors.slots import Point, Slots
+from tensortap.tensors.step import Step
+from tensortap.tensors.views import UnsupportedError, view_of
+from tensortap.tensors.window import Window
+
+_SUSPECT_STEPS = 64  # how long a block stays under a closer look, for faults that come and go
+_SILENCE_SECONDS = 60.0
+_UNDELIVERED = 1024
+
+# The monitor of the innermost open step, which `observe` joins.
+innermost: ContextVar["Monitor | None"] = ContextVar("tensortap.monitor", default=None)
+
+
+class Monitor:
+    """Methods are for the model's threads, except `tick`, which never reaches a device."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        capacity: int,
+        has_layers: bool,
+        report: Report,
+        thresholds: Thresholds,
+        window: float,
+        every: int,
+        on_anomaly: Callable[[Anomaly], object] | None,
+    ) -> None:
+        self.name = name
+        self.slots = Slots(capacity)
+        self.devices = Devices(self.slots)
+        self.open_step: ContextVar[Step | None] = ContextVar("tensortap.step", default=None)
+        # The runtime's adapter sets this, to probe inside one module (or, given None, stop).
+        self.look_inside: Callable[[str | None], None] = lambda module: None
+        self.closed = False
+        self._report, self._every, self._on_anomaly = report, every, on_anomaly
+        self._has_layers = has_layers
+        self._judge = Judge(self.slots, thresholds)
+        self._window = Window(self.slots, report, window)
+        self._aftermath = Aftermath()
+        self._backlog = Backlog()
+        self._anomalies: deque[Anomaly] = deque(maxlen=_UNDELIVERED)
+        self._steps = 0
+        self._suspect: str | None = None
+        self._suspect_steps = 0
+        self._inspected: str | None = None
+        self._running_hot: set[str] = set()  # tensors reported near overflow in this window
+        self._ever_hot: set[str] = set()
+        self._awaiting_step_since: float | None = time.monotonic()
+
+    def begin(self, step: Step) -> None:
+        if step.checked:
+            step.checked = self._steps % self._every == 0 and _agent.running is not None
+            self._steps += 1
+        if step.checked:
+            step.start_ns, step.parent = now_ns(), current_parent()
+            if not step.request_ids and step.parent and step.parent.request_id is not None:
+                step.request_ids = (step.parent.request_id,)
+        step.outer = self.open_step.get(), innermost.get()
+        self.open_step.set(step)
+        innermost.set(self)
+        if self._suspect != self._inspected:
+            self._move_inspection()
+        for device in self.devices.opened.values():
+            device.begin(step)
+
+    def probe(self, point: Point, tensor: object) -> None:
+        step = self.open_step.get()
+        if step is None:  # someone called an inner module directly
+            self.begin(step := Step(owner=point.module, eager=False))
+            try:
+                self.probe(point, tensor)
+            finally:
+                self.end(step)
+            return
+        try:
+            view, tick = view_of(tensor), next(ticks)
+            slot = self.slots.by_key.get((point, view.dtype))
+            if slot is None:
+                with self._backlog.lock:
+                    self._judge.admit(slot := self.slots.add(point, view, tick))
+            slot.shape = view.shape
+            step.reached_layers = step.reached_layers or point.in_layer
+            device = self.devices.opened.get(view.device) or self.devices.open(view.device)
+            device.probe(step, view, slot, tick)
+        except UnsupportedError as error:
+            error.skip()
+
+    def end(self, step: Step, *, failed: bool = False) -> None:
+        self.open_step.set(step.outer[0])
+        innermost.set(step.outer[1])
+        step.outer = None, None
+        readbacks = self.devices.end(step, self.slots.used) if step.tables else []
+        if step.captured:
+            self._awaiting_step_since = time.monotonic()
+        elif step.checked:
+            self._awaiting_step_since = None
+        if readbacks or step.checked:
+            step.end_ns = now_ns()
+            excused = failed or step.captured or not (step.checked and self._has_layers)
+            doubtful = not (step.reached_layers or excused)
+            self._backlog.add(readbacks, functools.partial(self._receive, step, doubtful))
+        self.poll()
+
+    def poll(self) -> None:
+        """Judge what has arrived, and call back on this thread, which may use the GPU."""
+        with self._backlog.lock:
+            self._backlog.poll()
+            if not self._anomalies:
+                return
+            anomalies = list(self._anomalies)
+            self._anomalies.clear()
+        for anomaly in anomalies:
+            with guard:
+                assert self._on_anomaly
+                self._on_anomaly(anomaly)
+
+    def tick(self) -> None:
+        with self._backlog.lock:
+            self._backlog.poll()
+            if self._window.due:
+                self._send_window()
+        since = self._awaiting_step_since
+        if since is not None and time.monotonic() - since > _SILENCE_SECONDS:
+            self._warn_of_no_steps()
+
+    def drain(self, deadline: float) -> bool:
+        complete = self._backlog.wait(deadline)
+        with self._backlog.lock:
+            self._send_window()
+        return complete
+
+    def close(self, deadline: float) -> bool:
+        """Return whether the devices are done with our memory."""
+        self.closed = True
+        complete = self.drain(deadline)
+        self.poll()
+        if self._awaiting_step_since is not None and _agent.running:
+            self._warn_of_no_steps()
+        return complete
+
+    def _receive(self, step: Step, doubtful: bool, records: Records) -> None:
+        if doubtful and not self._any_layer_fired(records):
+            self._warn_of_no_probes()
+        if len(records) == 0:
+            return
+        if (finding := self._judge.examine(records)) and finding.symptom.kind != "overflow":
+            self._on_fault(finding, step)
+        else:
+            self._window.add(records, step)
+            self._aftermath.forget(step)
+            if self._suspect:
+                self._suspect_steps -= 1
+                self._suspect = self._suspect if self._suspect_steps > 0 else None
+            if finding:
+                self._on_overflow(finding, step)
+
+    def _any_layer_fired(self, records: Records) -> bool:
+        fired = zip(self.slots.by_index, records[:, record.FIRST], strict=False)
+        return any(first and slot and slot.point.in_layer for slot, first in fired)
+
+    def _on_fault(self, finding: Finding, step: Step) -> None:
+        cause = self._aftermath.cause_of(finding, step, finding.in_step(step).request_ids)
+        if cause is finding:
+            self._suspect_module(finding, step)
+        self._announce(cause._replace(bad=finding.bad), step)
+
+    def _on_overflow(self, finding: Finding, step: Step) -> None:
+        """A model can run close to overflow for ever, so this is said once a window."""
+        if (module := finding.noticed.slot.point.module) not in self._ever_hot:
+            self._ever_hot.add(module)
+            self._suspect_module(finding, step)
+        if (tensor := finding.blamed.slot.point.name) not in self._running_hot:
+            self._running_hot.add(tensor)
+            self._announce(finding, step)
+
+    def _suspect_module(self, finding: Finding, step: Step) -> None:
+        # New hooks would make compiled code recompile, and a graph would not run them.
+        if step.eager:
+            self._suspect, self._suspect_steps = finding.noticed.slot.point.module, _SUSPECT_STEPS
+
+    def _announce(self, finding: Finding, step: Step) -> None:
+        anomaly = finding.in_step(step)
+        self._report.anomaly(anomaly, finding, step)
+        if self._on_anomaly:
+            if len(self._anomalies) == _UNDELIVERED:
+                count("tensors.callbacks_dropped")
+            self._anomalies.append(anomaly)
+
+    def _move_inspection(self) -> None:
+        with self._backlog.lock:
+            self._inspected = self._suspect
+            self.look_inside(self._inspected)
+            self._window.discard(self.slots.release_temporary())
+
+    def _send_window(self) -> None:
+        self._window.send()
+        self._running_hot.clear()
+
+    def _warn_of_no_probes(self) -> None:
+        count("tensors.steps_without_probes")
+        warn_once(
+            ("no probes", self),
+            f"no layer probe of {self.name!r} fired in a step, so its layers went unchecked. "
+            "Call watch() before the model is compiled or captured in a CUDA graph.",
+        )
+
+    def _warn_of_no_steps(self) -> None:
+        self._awaiting_step_since = None
+        warn_once(
+            ("no steps", self),
+            f"the watch on {self.name!r} has seen no step. If the model has run, call watch() "
+            "before it is compiled or captured, and replay graphs inside watch.step().",
+        )

@@ -1,0 +1,44 @@
+"""One step of a model: its requests, and which rows are whose."""
+
+import bisect
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensortap.profiler.context import Parent
+from tensortap.tensors.kernels.record import ALL_ROWS, LAST_ROW
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    start_ns: int = 0
+    end_ns: int = 0
+    parent: Parent | None = None
+    request_ids: tuple[str, ...] = ()
+    live_rows: int = ALL_ROWS
+    row_ends: tuple[int, ...] = ()  # where each request's rows end, if requests have several
+    checked: bool = True  # false for warm-up, and for steps that sampling leaves out
+    eager: bool = True  # false once a probe came from compiled code or a graph
+    captured: bool = False  # its probes went into a CUDA graph instead of running
+    reached_layers: bool = False  # a layer's probe was launched, and not by graph replay
+    owner: str | None = None  # the module whose plain call this is
+    outer: tuple[Any, Any] = (None, None)  # the step and the monitor that were open around it
+    tables: dict[Hashable, Any] = field(default_factory=dict)  # each device's own business
+    # Caches and other objects that the call took or gave, which carry a NaN into later steps.
+    state: Sequence[weakref.ref[Any]] = ()
+
+    def requests_in(self, rows: Sequence[int], total: int) -> list[str] | None:
+        """Whose `rows` these are, in a tensor with `total` rows; None if that would be a guess."""
+        ids = self.request_ids
+        if len(ids) == 1:
+            return list(ids)
+        if self.row_ends and total >= self.row_ends[-1]:
+            owners = [bisect.bisect_right(self.row_ends, row) for row in rows]
+        elif len(ids) in (total, min(total, self.live_rows)):
+            owners = list(rows)
+        else:
+            return None
+        if rows and rows[-1] == LAST_ROW:
+            owners += range(owners[-1], len(ids))
+        return [ids[owner] for owner in owners if owner < len(ids)] or None

@@ -1,0 +1,173 @@
+"""`watch`: a model's layers, checked in every step."""
+
+import itertools
+import operator
+import sys
+import time
+from collections.abc import Callable, Iterable
+from types import TracebackType
+from typing import Any, Self
+
+from tensortap import _agent
+from tensortap._guard import count, guard, warn_once
+from tensortap.tensors.anomaly import Anomaly
+from tensortap.tensors.baseline import Thresholds
+from tensortap.tensors.monitor import Monitor
+from tensortap.tensors.report import Report
+from tensortap.tensors.step import Step
+from tensortap_proto import attributes as names
+
+_CLOSE_SECONDS = 2.0
+# Monitors whose memory a GPU may still write to.
+_abandoned: list[Monitor] = []
+
+
+class _Scope:
+    __slots__ = ("_monitor", "_step")
+
+    def __init__(self, monitor: Monitor, step: Step) -> None:
+        self._monitor, self._step = monitor, None if monitor.closed else step
+
+    def __enter__(self) -> None:
+        if self._step:
+            with guard:
+                self._monitor.begin(self._step)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._step:
+            with guard:
+                self._monitor.end(self._step, failed=kind is not None)
+
+
+class Watch:
+    """A watched model. It stays watched until `close`, or until a `with` block over it ends."""
+
+    def __init__(self, monitor: Monitor, detach: Callable[[], None]) -> None:
+        self._monitor, self._detach = monitor, detach
+        _agent.add_source(monitor)
+
+    def step(
+        self,
+        request_ids: Iterable[object] = (),
+        *,
+        live_rows: int | None = None,
+        rows_per_request: Iterable[int] | None = None,
+    ) -> _Scope:
+        """Make all that runs in a `with` block one step. Open it outside compiled code.
+
+        A row is an index of a tensor's first dimension. Row i belongs to `request_ids[i]`, unless
+        `rows_per_request` says how many consecutive rows each has. Rows from `live_rows` on (by
+        default, those beyond `rows_per_request`) are padding.
+        """
+        step = Step()
+        with guard:
+            ids = [request_ids] if isinstance(request_ids, str) else request_ids
+            step.request_ids = tuple(map(str, ids))
+            if live_rows is not None or rows_per_request is not None:
+                _assign_rows(step, live_rows, rows_per_request)
+        return _Scope(self._monitor, step)
+
+    def warmup(self) -> _Scope:
+        """Ignore the dummy data that runs in a `with` block. Graphs captured there get probes."""
+        return _Scope(self._monitor, Step(checked=False))
+
+    def poll(self) -> None:
+        """Call `on_anomaly` for the steps that the GPU has finished. Does not wait for it."""
+        with guard:
+            self._monitor.poll()
+
+    def close(self) -> None:
+        """Remove every hook and send what is left."""
+        if not self._monitor.closed:
+            with guard:
+                self._detach()
+                _agent.remove_source(self._monitor)
+                if not self._monitor.close(time.monotonic() + _CLOSE_SECONDS):
+                    _abandoned.append(self._monitor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def watch(
+    model: Any,
+    *,
+    name: str | None = None,
+    version: str | None = None,
+    leaves: bool = False,
+    modules: Iterable[str] | None = None,
+    every: int = 1,
+    statistics: Iterable[str] | None = None,
+    on_anomaly: Callable[[Anomaly], object] | None = None,
+    explosion: float | None = 100.0,
+    overflow: float | None = 0.75,
+    window: float = 10.0,
+) -> Watch:
+    """Check a torch module's repeated blocks and its outputs, in every step.
+
+    Call it before the model is compiled or captured. It compiles the kernels, so no step does.
+
+    leaves: also probe every leaf module.
+    modules: probe the modules whose names match these shell patterns, instead of the blocks.
+    every: check only every Nth step.
+    statistics: the names of those to send for healthy steps; all by default.
+    on_anomaly: gets each `Anomaly`, on a thread that ends a step or calls `poll`.
+    explosion: how many times its largest magnitude so far a layer may reach; None for no limit.
+    overflow: the fraction of the largest fp16 or fp8 value that a layer may reach, or None.
+    window: the seconds of healthy steps that one span summarises.
+    """
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(model, torch.nn.Module)):
+        raise TypeError(f"watch() takes a torch.nn.Module, not {type(model).__name__}")
+    if not (isinstance(every, int) and every >= 1):
+        raise ValueError(f"every must be a whole number from 1, not {every!r}")
+    if not window > 0:
+        raise ValueError(f"window must be above 0 seconds, not {window!r}")
+    if on_anomaly is not None and not callable(on_anomaly):
+        raise TypeError(f"on_anomaly must be callable, not {type(on_anomaly).__name__}")
+    from tensortap.integrations.pytorch.hooks import Hooks
+    from tensortap.integrations.pytorch.plan import Plan
+
+    plan = Plan(model, leaves=leaves, patterns=[modules] if isinstance(modules, str) else modules)
+    attributes = {names.MODEL_NAME: str(name or plan.model_name)}
+    if version is not None:
+        attributes[names.MODEL_VERSION] = str(version)
+    monitor = Monitor(
+        attributes[names.MODEL_NAME],
+        capacity=plan.capacity,
+        has_layers=bool(plan.layers),
+        report=Report(attributes, statistics),
+        thresholds=Thresholds(explosion=explosion, overflow=overflow),
+        window=window,
+        every=every,
+        on_anomaly=on_anomaly,
+    )
+    return Watch(monitor, Hooks(plan, monitor).remove)
+
+
+def _assign_rows(step: Step, live_rows: int | None, counts: Iterable[int] | None) -> None:
+    try:
+        sizes = [] if counts is None else [_whole(size) for size in counts]
+        if counts is not None and len(sizes) != len(step.request_ids):
+            raise ValueError("rows_per_request needs one count for each request id")
+        step.live_rows = sum(sizes) if live_rows is None else _whole(live_rows)
+        step.row_ends = tuple(itertools.accumulate(sizes))
+    except (TypeError, ValueError) as error:
+        count("tensors.bad_step_arguments")
+        warn_once(("step", str(error)), f"watch.step() treats all rows as live: {error}")
+
+
+def _whole(number: Any) -> int:
+    if getattr(number, "is_cuda", False):
+        raise TypeError("reading a row count from a GPU tensor would wait for the GPU")
+    if operator.index(number) < 0:
+        raise ValueError("a row count is negative")
+    return operator.index(number)
