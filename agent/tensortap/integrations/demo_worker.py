@@ -119,7 +119,7 @@ def reply(message: dict[str, str]) -> None:
 
 def main(model_name: str) -> None:
     sys.stdout = sys.stderr  # What a library prints must not pass for a reply.
-    tap.init()
+    tap.init(log_level="info")
     torch.set_num_threads(1)  # Several workers share this machine.
     try:
         server = Server(model_name)

@@ -87,20 +87,19 @@ def _show_issue(terminal: Terminal, issue: Document) -> None:
         )
     if issue["samples"]:
         _show_occurrence(terminal, issue["samples"][0], issue["title"])
-    if recent := issue["samples"][1:]:
-        terminal.heading("Recent occurrences")
-        terminal.table(
-            [Column("TIME"), Column("WORKER"), Column("TRACE"), Column("REQUESTS")],
-            [
-                (
-                    formats.clock(sample["time"]),
-                    sample["worker"],
-                    sample["trace_id"],
-                    ", ".join(sample["request_ids"]) or None,
-                )
-                for sample in recent
-            ],
+    # Each step of a request is an occurrence, and would repeat the row.
+    recent = dict.fromkeys(
+        (
+            formats.clock(sample["time"]),
+            sample["worker"],
+            sample["trace_id"],
+            ", ".join(sample["request_ids"]) or None,
         )
+        for sample in issue["samples"][1:]
+    )
+    if recent:
+        terminal.heading("Recent occurrences")
+        terminal.table([Column(name) for name in ("TIME", "WORKER", "TRACE", "REQUESTS")], recent)
 
 
 def _show_occurrence(terminal: Terminal, sample: Document, title: str) -> None:
@@ -143,7 +142,7 @@ def _show_layers(terminal: Terminal, anomaly: Document) -> None:
     if anomaly["statistics"]:
         rows.append(row(anomaly["statistics"], ">", "bold red"))
     terminal.heading("Layers, up to the first bad one")
-    terminal.table([Column("  LAYER"), *formats.STATISTICS_COLUMNS, Column("NOT FINITE")], rows)
+    terminal.table([Column("  LAYER"), *formats.STATISTICS_COLUMNS, Column("")], rows)
 
 
 def _breakdown(breakdown: Document) -> Text:

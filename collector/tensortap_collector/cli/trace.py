@@ -47,6 +47,7 @@ def trace(
 
     spans = sorted(_spans(answer), key=lambda span: (span.start, -span.end))
     terminal.write(text(f"{'START':>10}  {'DURATION':>10}  SPAN", "dim"))
+    requests: dict[str, str] = {}  # each span's, be it its own or an ancestor's
     for span, parent, branch in _tree(spans):
         offset, length = span.start - spans[0].start, span.end - span.start
         lead = text(f"{formats.duration(offset) if offset else '0':>10}  ", "dim")
@@ -54,7 +55,9 @@ def trace(
         label = Text.assemble(text(span.name, "bold"))
         if parent is None or span.worker != parent.worker:
             label += text(f"  {span.worker}", "cyan")
-        if span.request and (parent is None or span.request != parent.request):
+        inherited = requests.get(span.parent, "")
+        requests[span.id] = span.request or inherited
+        if requests[span.id] != inherited:
             label += text(f"  request={span.request}", "cyan")
         if span.failure:
             label += text(f"  ✗ {span.failure}", "red")

@@ -65,7 +65,8 @@ def _run(fleet: Fleet, terminal: Terminal, *, model: str, keep: bool) -> None:
     workers = [fleet.start_worker(name, model=model, endpoint=endpoint) for name in _WORKERS]
     with _waiting(terminal, f"loading {model}"):
         _await_model(workers, model)
-    terminal.write(f"   They serve {model} and report to {url}")
+    served = "a random model" if model == "random" else model
+    terminal.write(f"   They serve {served} and report to {url}")
 
     numbers = itertools.count(1)
     terminal.heading("2. They answer requests")
@@ -146,11 +147,12 @@ def _find_issues(api: Api, workers: list[Worker]) -> list[Document]:
 def _show_issue(terminal: Terminal, issue: Document) -> None:
     sample = issue["samples"][0]
     workers = ", ".join(entry["value"] for entry in issue["breakdowns"]["worker"]["values"])
+    count = formats.plural(issue["count"], "step" if sample["anomaly"] else "time")
     terminal.line()
     terminal.paragraph(text("   ✗ ", "bold red"), text(issue["title"], "bold red"))
     terminal.fields(
         [
-            ("worker", f"{workers}, {formats.plural(issue['count'], 'time')}"),
+            ("worker", f"{workers}, {count}"),
             ("request", ", ".join(sample["request_ids"])),
             ("layer", sample["anomaly"] and sample["anomaly"]["tensor"]),
             ("trace", sample["trace_id"]),

@@ -1,0 +1,132 @@
+"""`tensortap demo`, as a user runs it."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import uuid
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from tensortap_collector.cli.app import app
+from tests.support.collector import wait_for
+
+COMMAND = [sys.executable, "-m", "tensortap_collector", "demo"]
+LAYER = "transformer.h.3.mlp.c_fc"
+
+
+class Demo:
+    def __init__(self, arguments, folder):
+        self.folder, self._mark = folder, uuid.uuid4().hex
+        self.process = subprocess.Popen(
+            [*COMMAND, *arguments],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            # The demo must not depend on the user's own telemetry settings.
+            env=os.environ
+            | {"TMPDIR": folder, "DEMO_TEST": self._mark, "OTEL_SDK_DISABLED": "true"},
+            start_new_session=True,
+        )
+        self._seen = set()
+
+    def read_until(self, wanted):
+        output = ""
+        while wanted not in output:
+            line = self.process.stdout.readline()
+            assert line, output + self.process.stderr.read()
+            output += line
+        return output
+
+    def descendants(self):
+        self._seen |= set(psutil.Process(self.process.pid).children(recursive=True))
+        return self._seen
+
+    def survivors(self):
+        """Its processes that still run: those seen earlier, and any with its environment."""
+        alive = []
+        for process in psutil.process_iter(["environ", "status"]):
+            ours = (process.info["environ"] or {}).get("DEMO_TEST") == self._mark
+            if (ours or process in self._seen) and process.info["status"] != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+        return alive
+
+    def finish(self):
+        """Wait for the end, check that nothing is left, and return the status and the output."""
+        output, errors = self.process.communicate(timeout=240)
+        assert self.survivors() == []
+        assert not [name for name in os.listdir(self.folder) if name.startswith("tensortap-demo")]
+        return self.process.returncode, output, errors
+
+
+@contextlib.contextmanager
+def running_demo(*arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        demo = Demo(arguments, folder)
+        with demo.process:
+            try:
+                yield demo
+            finally:
+                demo.process.terminate()
+
+
+def assert_names_both_faults(output):
+    heading, tensor, error, *_ = output[output.index("4. ") :].split("\n\n")
+    assert "2 issues" in heading
+    assert re.search(rf"✗ .*{LAYER}.*\n +worker +worker-2, .*\n +request +req-11\n", tensor)
+    assert re.search(r"✗ IndexError.*\n +worker +worker-3, 3 times\n +request +req-12\n", error)
+
+
+def test_with_distilgpt2_it_names_the_layer_the_worker_and_the_request():
+    with running_demo() as demo:
+        status, output, errors = demo.finish()
+    assert (status, errors) == (0, "")
+    assert_names_both_faults(output)
+    assert re.search(r"worker-2 +req-11 +!!!", output)
+
+
+def test_keep_serves_until_ctrl_c_and_the_suggested_commands_work():
+    with running_demo("--model", "random", "--keep") as demo:
+        output = demo.read_until("tensortap status")
+        assert_names_both_faults(output)
+        url = re.search(r"TENSORTAP_URL=(\S+)", output)[1]
+        suggestions = re.findall(r"^ +tensortap (.*)", output, re.MULTILINE)
+        for suggestion in suggestions:
+            result = CliRunner().invoke(app, suggestion, env={"TENSORTAP_URL": url})
+            assert result.exit_code == 0, result.output
+            assert len(result.stdout.splitlines()) > 2
+        assert len(demo.descendants()) >= 5  # the collector, its Redis and three workers
+        os.killpg(demo.process.pid, signal.SIGINT)
+        status, _, errors = demo.finish()
+    assert (status, errors) == (0, "")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_an_interrupt_while_it_starts_leaves_nothing(number):
+    with running_demo("--model", "random") as demo:
+        wait_for(lambda: len(psutil.Process(demo.process.pid).children()) == 4)
+        demo.descendants()
+        os.killpg(demo.process.pid, number)
+        status, _, errors = demo.finish()
+    assert (status, errors.strip()) == (130, "")
+
+
+def test_when_it_is_killed_its_collector_and_redis_stop():
+    with running_demo("--model", "random") as demo:
+        wait_for(lambda: any("redis" in process.name() for process in demo.descendants()))
+        demo.process.kill()
+        wait_for(lambda: not demo.survivors(), timeout=120)
+
+
+def test_a_model_that_cannot_be_loaded_gets_one_line(tmp_path):
+    with running_demo("--model", str(tmp_path)) as demo:
+        status, _, errors = demo.finish()
+    (line,) = errors.splitlines()
+    assert status == 1
+    assert line.startswith(f"tensortap: cannot load {tmp_path}: ")
+    assert "--model random" in line
