@@ -20,7 +20,6 @@ Value: TypeAlias = Any  # llvmlite has no annotations
 
 # A float32 lane then adds 64 elements, so rounding stays below 64 * 2**-24 = 4e-6 at the worst.
 BLOCK = 1024
-_LANES = 16
 _PREFETCH = 2048  # bytes ahead
 
 _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -77,9 +76,9 @@ class _Loop:
         self.dtype = dtype
         self.careful = careful and dtype.floating
         self.halves = halves
-        self.real = _F32 if fits_float32(dtype) and not careful else _F64
-        # As many as keep every running total in a 256-bit register or two.
-        self.lanes = 4 if careful else _LANES if self.real is _F32 else _LANES // 2
+        self.real, self.word = (_F32, _I32) if fits_float32(dtype) else (_F64, _I64)
+        # As many as keep all the running totals in sixteen 256-bit registers.
+        self.lanes = (256 if self.careful else 512) // self.word.width
 
     def totals(self, address: Value, count: Value) -> Totals:
         b = self.builder
@@ -131,7 +130,7 @@ class _Loop:
             return b.fcmp_ordered(operator, left, _like(left, right))
 
         def count(mask: Value) -> Value:
-            return b.zext(mask, _of(_I32 if self.real is _F32 else _I64, x))
+            return b.zext(mask, _of(self.word, x))
 
         def square(value: Value) -> Value:
             return b.fmul(value, value, flags=["contract"])
@@ -139,8 +138,8 @@ class _Loop:
         exact = bits if self.dtype.name == "int64" else x
         terms = {"least": exact, "greatest": exact, "zeros": count(compare(x, "==", 0))}
         if self.careful:
-            word = b.bitcast(x, _of(_I64, x))
-            magnitude = b.bitcast(b.and_(word, _like(word, record.SIGN - 1)), x.type)
+            word = b.bitcast(x, _of(self.word, x))
+            magnitude = b.bitcast(b.and_(word, _like(word, 2 ** (self.word.width - 1) - 1)), x.type)
             finite = compare(magnitude, "<", math.inf)
             terms["nan"] = count(b.fcmp_unordered("uno", x, x))
             terms["posinf"] = count(compare(x, "==", math.inf))
@@ -148,7 +147,9 @@ class _Loop:
             terms["least"] = b.select(finite, x, _like(x, math.inf))
             terms["greatest"] = b.select(finite, x, _like(x, -math.inf))
             x = b.select(finite, x, zero)
-            if self.dtype.name == "float64":
+            if self.real is _F32:
+                x = b.fpext(x, _of(_F64, x))
+            else:
                 large = compare(magnitude, ">", record.LARGE)
                 small = compare(magnitude, "<", record.SMALL)
                 shrunk = b.fmul(b.select(large, x, zero), _like(x, 1 / record.SCALE))
@@ -167,30 +168,27 @@ class _Loop:
         b = self.builder
         real = _of(self.real, bits)
         match self.dtype.name:
-            case "float64":
+            case "float64" | "float32":
                 return b.bitcast(bits, real)
-            case "float32":
-                x = b.bitcast(bits, _of(_F32, bits))
             case "bfloat16":
-                x = b.bitcast(self._shifted(bits, _I32, 16), _of(_F32, bits))
+                return b.bitcast(self._shifted(bits, _I32, 16), real)
             case "float16":
-                x = self._half(bits)
+                return self._half(bits)
             case "float8_e5m2":
-                x = self._half(self._shifted(bits, _I16, 8))
+                return self._half(self._shifted(bits, _I16, 8))
             case "float8_e4m3fn":
                 # With a zero above its exponent, it is a float16 that is 256 times too small.
                 half = b.sext(bits, _of(_I16, bits))
                 half = b.and_(b.shl(half, _like(half, 7)), _like(half, 0xBF80))
                 nan = b.icmp_unsigned("==", b.and_(half, _like(half, 0x3F80)), _like(half, 0x3F80))
                 x = self._half(b.select(nan, _like(half, 0x7E00), half))
-                x = b.fmul(x, _like(x, 256))
+                return b.fmul(x, _like(x, 256))
             case "bool":
                 return b.uitofp(b.icmp_unsigned("!=", bits, _like(bits, 0)), real)
             case "uint8":
                 return b.uitofp(bits, real)
             case _:
                 return b.sitofp(bits, real)
-        return b.fpext(x, real) if self.real is _F64 else x
 
     def _half(self, bits: Value) -> Value:
         b = self.builder
