@@ -60,11 +60,12 @@ def anomaly_in(span: Span, attributes: Attributes, time: int, origin: Origin) ->
             block=block,
             limit=values.number(get(names.ANOMALY_LIMIT)),
             rows=values.integers(get(names.ANOMALY_ROWS)),
-            attributed=values.boolean(get(names.ANOMALY_ATTRIBUTED)),
             statistics=blamed,
             preceding=preceding,
         ),
     )
+    if (attributed := values.boolean(get(names.ANOMALY_ATTRIBUTED))) is not None:
+        occurrence.anomaly.attributed = attributed
     return Finding(
         issue_id=grouping.tensor_issue_id(source.service, source.model, block),
         kind="tensor",
