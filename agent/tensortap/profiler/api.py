@@ -12,6 +12,8 @@ from tensortap.profiler.event import Event, Function
 from tensortap.profiler.shape import Shape, shared_shape
 from tensortap_proto import attributes as names
 
+_OPTIONS = frozenset({"request_id", "parent", "traceparent", "attributes"})
+
 
 class _CompiledEvent(Event):
     """What code gets while torch.compile traces it. It reads no state, so it adds no guards."""
@@ -31,7 +33,39 @@ class _CompiledEvent(Event):
 _COMPILED = _CompiledEvent()._prepare(Shape("", "", {}), None)
 
 
-def event(
+def event(category: str, name: str, /, **keywords: Any) -> Event:
+    """Time a `with` block, or each call of a decorated function, as a span.
+
+    Events and OpenTelemetry spans inside it become its children. An exception that leaves it is
+    recorded and propagates. `request_id` reaches every log record and error under the event.
+    `parent` (an event) or `traceparent` (a W3C header) replaces the open span as its parent.
+    Other keywords are attributes; `attributes` takes those whose names are not identifiers.
+    """
+    if is_compiling():
+        return _COMPILED
+    # The options are not parameters, because Python would compare every attribute's name to them.
+    if not _OPTIONS.isdisjoint(keywords):
+        return _event_with_options(category, name, **keywords)
+    try:
+        return Event()._prepare(shared_shape(category, name, **keywords), None)
+    except Exception:  # noqa: BLE001 - the cache calls the values' __hash__
+        return _event_with_options(category, name, **keywords)
+
+
+def begin(category: str, name: str, /, **keywords: Any) -> Event:
+    """Start an event now, to be finished with its `end`. The arguments are those of `event`.
+
+    It does not become the open span, so such events may overlap and end in any order. To put
+    another event under it, pass it as that one's `parent`.
+    """
+    if is_compiling():
+        return _COMPILED
+    started = event(category, name, **keywords)
+    started._start(context.variable.get())
+    return started
+
+
+def _event_with_options(
     category: str,
     name: str,
     /,
@@ -42,15 +76,6 @@ def event(
     attributes: Mapping[str, object] | None = None,
     **more: object,
 ) -> Event:
-    """Time a `with` block, or each call of a decorated function, as a span.
-
-    Events and OpenTelemetry spans inside it become its children. An exception that leaves it is
-    recorded and propagates. `request_id` reaches every log record and error under the event.
-    `parent` (an event) or `traceparent` (a W3C header) replaces the open span as its parent.
-    Other keywords are attributes; `attributes` takes those whose names are not identifiers.
-    """
-    if is_compiling():
-        return _COMPILED
     if attributes is not None:
         more.update(attributes if type(attributes) is dict else _cleaned(attributes))
     if request_id is not None:
@@ -62,37 +87,6 @@ def event(
     if parent is None and traceparent is None:
         return Event()._prepare(shape, None)
     return Event()._prepare(shape, _given_parent(parent, traceparent))
-
-
-def begin(
-    category: str,
-    name: str,
-    /,
-    *,
-    request_id: object = None,
-    parent: Event | Parent | None = None,
-    traceparent: str | bytes | None = None,
-    attributes: Mapping[str, object] | None = None,
-    **more: Any,
-) -> Event:
-    """Start an event now, to be finished with its `end`. The arguments are those of `event`.
-
-    It does not become the open span, so such events may overlap and end in any order. To put
-    another event under it, pass it as that one's `parent`.
-    """
-    if is_compiling():
-        return _COMPILED
-    started = event(
-        category,
-        name,
-        request_id=request_id,
-        parent=parent,
-        traceparent=traceparent,
-        attributes=attributes,
-        **more,
-    )
-    started._start(context.variable.get())
-    return started
 
 
 def _cleaned(attributes: Mapping[str, object]) -> dict[str, Any]:

@@ -81,7 +81,17 @@ class Event(OwnSpan):
         self._token = None
         if error is not None:
             self._fail(error)
-        self._finish(monotonic_ns() + clock.offset_ns)
+        end_ns = monotonic_ns() + clock.offset_ns
+        agent = self._agent
+        trace_id, sampled, state = self._trace
+        # The usual case of _finish, without the cost of a call.
+        if agent is not None and sampled and self._error is None and not (self._events or state):
+            self._agent = None
+            agent.spans.put(
+                (self._shape, trace_id, self._span_id, self._parent_id, self._start_ns, end_ns)
+            )
+        else:
+            self._finish(end_ns)
         variable = context.variable
         if variable.get().get(context.span_key) is self or not _restores_ended_event(token):
             try:  # noqa: SIM105 - suppress() would double the cost of this method

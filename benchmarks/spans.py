@@ -1,0 +1,188 @@
+"""Worker CPU per delivered span, beside the stock OpenTelemetry SDK: `python -m benchmarks.spans`.
+
+Each library has a worker process, which records spans and flushes them over gRPC. The two take
+short turns, so that a noisy machine slows both alike. The cost is the CPU time of all a worker's
+threads, so it covers recording, encoding and sending. This process is the receiver, and the run
+fails unless each span arrived exactly once.
+"""
+
+import argparse
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from subprocess import PIPE, Popen
+from typing import Any
+
+from benchmarks.report import Result, print_table
+
+CHILDREN = 7  # of each root in the "nested" workload
+# Spans in a turn: whole batches, and roughly equal times.
+TURN = {"tensortap": 16384, "stock": 1024}
+JOBS = itertools.count()
+
+Record = Callable[[int], None]
+Flush = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Workload:
+    description: str
+    target: float
+
+
+WORKLOADS = {
+    "nested": Workload("span, 3 repeating attributes, 8 to a trace", 20),
+    "roots": Workload("span, 3 repeating attributes, 1 to a trace", 20),
+    "unique": Workload("span, 3 repeating attributes and a unique one", 5),
+}
+
+
+def _tensortap(endpoint: str) -> tuple[dict[str, Record], Flush]:
+    import tensortap as tap
+
+    tap.init(service="benchmark", endpoint=endpoint)
+
+    def nested(spans: int) -> None:
+        for _ in range(spans // (CHILDREN + 1)):
+            with tap.event("session", "generate", model="gpt2", batch=8, cached=True):
+                for layer in range(CHILDREN):
+                    with tap.event("op", "attention", model="gpt2", layer=layer, cached=True):
+                        pass
+
+    def roots(spans: int) -> None:
+        for _ in range(spans):
+            with tap.event("op", "decode", model="gpt2", batch=8, cached=True):
+                pass
+
+    def unique(spans: int) -> None:
+        for n in itertools.islice(JOBS, spans):
+            with tap.event("op", "decode", model="gpt2", batch=8, cached=True, job=f"job-{n}"):
+                pass
+
+    return {"nested": nested, "roots": roots, "unique": unique}, lambda: tap.flush(60)
+
+
+def _stock(endpoint: str) -> tuple[dict[str, Record], Flush]:
+    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    provider = TracerProvider()
+    exporter = OTLPSpanExporter(f"http://{endpoint}")
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    span = provider.get_tracer("benchmark").start_as_current_span
+    same: dict[str, Any] = {"model": "gpt2", "batch": 8, "cached": True}
+
+    def nested(spans: int) -> None:
+        for _ in range(spans // (CHILDREN + 1)):
+            with span("generate", attributes=same):
+                for layer in range(CHILDREN):
+                    own: dict[str, Any] = {"model": "gpt2", "layer": layer, "cached": True}
+                    with span("attention", attributes=own):
+                        pass
+
+    def roots(spans: int) -> None:
+        for _ in range(spans):
+            with span("decode", attributes=same):
+                pass
+
+    def unique(spans: int) -> None:
+        for n in itertools.islice(JOBS, spans):
+            with span("decode", attributes={**same, "job": f"job-{n}"}):
+                pass
+
+    return {"nested": nested, "roots": roots, "unique": unique}, provider.force_flush
+
+
+def _work(library: str, workload: str, endpoint: str) -> None:
+    """For each line of input, deliver one turn's spans and print the process's CPU time so far."""
+    workloads, flush = {"tensortap": _tensortap, "stock": _stock}[library](endpoint)
+    for _ in sys.stdin:
+        workloads[workload](TURN[library])
+        flush()
+        print(time.process_time(), flush=True)
+
+
+@contextmanager
+def _receiver(expected: int) -> Iterator[str]:
+    """Yield an OTLP endpoint. Afterwards, check that `expected` spans came, each once."""
+    import grpc
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+    payloads: list[bytes] = []
+
+    def export(payload: bytes, context: object) -> bytes:
+        payloads.append(payload)
+        return b""
+
+    handler = grpc.method_handlers_generic_handler(
+        "opentelemetry.proto.collector.trace.v1.TraceService",
+        {"Export": grpc.unary_unary_rpc_method_handler(export)},
+    )
+    with ThreadPoolExecutor(2) as pool:
+        server = grpc.server(pool, [handler])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.stop(0).wait()
+
+    ids = [
+        span.span_id
+        for payload in payloads
+        for resource in ExportTraceServiceRequest.FromString(payload).resource_spans
+        for scope in resource.scope_spans
+        for span in scope.spans
+    ]
+    if not len(ids) == len(set(ids)) == expected:
+        raise RuntimeError(f"{len(ids)} spans arrived, {len(set(ids))} distinct, of {expected}")
+
+
+def _measure(workload: str, turns: int) -> dict[str, float]:
+    """Return each library's CPU microseconds per span."""
+    clocks: dict[str, list[float]] = {library: [] for library in TURN}
+    with ExitStack() as stack:
+        workers = {}
+        for library, spans in TURN.items():
+            endpoint = stack.enter_context(_receiver((turns + 1) * spans))
+            command = [sys.executable, "-m", "benchmarks.spans", "--worker"]
+            workers[library] = stack.enter_context(
+                Popen([*command, library, workload, endpoint], stdin=PIPE, stdout=PIPE, bufsize=0)
+            )
+        for _ in range(turns + 1):  # The first turn warms up.
+            for library, worker in workers.items():
+                assert worker.stdin is not None
+                assert worker.stdout is not None
+                worker.stdin.write(b"\n")
+                clocks[library].append(float(worker.stdout.readline()))
+    return {
+        library: (clock[-1] - clock[0]) / (turns * TURN[library]) * 1e6
+        for library, clock in clocks.items()
+    }
+
+
+def run(*, turns: int = 20) -> list[Result]:
+    results = []
+    for name, workload in WORKLOADS.items():
+        cost = _measure(name, turns)
+        ours, stock = cost["tensortap"], cost["stock"]
+        results.append(
+            Result(workload.description, "µs", ours, "OpenTelemetry SDK", stock, workload.target)
+        )
+    return results
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=20, help="turns that each library takes")
+    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.worker:
+        _work(*arguments.worker)
+    else:
+        print_table(run(turns=arguments.turns))

@@ -1,0 +1,187 @@
+import subprocess
+import sys
+
+import grpc
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+import tensortap as tap
+from tensortap import _agent
+from tensortap.profiler import clock
+from tensortap.profiler.span import SpanEvent, SpanRecord
+from tensortap_proto import attributes as names
+
+
+@pytest.fixture(params=["grpc", "http/protobuf"])
+def either(request, sink, monkeypatch):
+    """An agent on each protocol, set up by the standard variables."""
+    endpoint = sink.endpoint if request.param == "grpc" else sink.http_endpoint
+    options = {"PROTOCOL": request.param, "ENDPOINT": endpoint, "COMPRESSION": "gzip"}
+    for name, value in {**options, "HEADERS": "X-Token=a%20b"}.items():
+        monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", value)
+    tap.init()
+    yield sink
+    sink.accept()
+    tap.shutdown()
+
+
+def test_a_retry_sends_the_same_bytes_and_headers(either):
+    either.refuse(times=2)
+    tap.begin("op", "kept").end()
+    assert tap.flush(20)
+    assert len(either.requests) == 3
+    assert len({(sent.payload, sent.headers["x-token"]) for sent in either.requests}) == 1
+    assert either.requests[0].headers["x-token"] == "a b"
+    assert len(either.spans) == 1
+
+
+def test_a_permanent_refusal_is_counted_and_not_retried(either):
+    either.refuse(grpc.StatusCode.RESOURCE_EXHAUSTED, status=500)
+    tap.begin("op", "lost").end()
+    assert not tap.flush()
+    assert (len(either.requests), tap.counters()) == (1, {"spans.refused": 1})
+
+
+def test_a_partial_success_is_counted(either):
+    reply = ExportTraceServiceResponse(partial_success={"rejected_spans": 1})
+    either.reply = reply.SerializeToString()
+    tap.begin("op", "lost").end()
+    assert not tap.flush()
+    assert tap.counters() == {"spans.refused": 1}
+
+
+def test_shutdown_leaves_a_stalled_receiver_and_counts_the_loss(either):
+    either.stall()
+    tap.begin("op", "lost").end()
+    assert not tap.flush(0.1)
+    either.wait_for(lambda: either.requests)
+    assert not tap.shutdown(0.5)
+    assert tap.counters() == {"spans.undelivered": 1}
+
+
+def test_exhaustion_with_retry_info_is_retried(agent):
+    details = pytest.importorskip("google.rpc.error_details_pb2")
+    status = pytest.importorskip("google.rpc.status_pb2").Status(code=8)
+    status.details.add().Pack(details.RetryInfo(retry_delay={"nanos": 1000}))
+    trailers = [("grpc-status-details-bin", status.SerializeToString())]
+    agent.refuse(grpc.StatusCode.RESOURCE_EXHAUSTED, times=1, metadata=trailers)
+    tap.begin("op", "kept").end()
+    assert tap.flush(20)
+    assert len(agent.spans) == 1
+
+
+def test_errors_pass_stalled_spans_without_a_flush(agent):
+    agent.stall(lambda request: b"ordinary" in request.payload)
+    tap.begin("op", "ordinary").end()
+    assert not tap.flush(0.1)
+    tap.begin("op", "failed").end(error=ValueError("bad"))
+    tap.logger().fatal("dying")
+    agent.wait_for(lambda: agent.logs and agent.named("failed"))
+    assert not agent.named("ordinary")
+
+
+def test_every_span_is_delivered_or_counted(sink, monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "8")
+    tap.init(endpoint=sink.endpoint)
+    for _ in range(2000):
+        tap.begin("op", "burst").end()
+    assert not tap.shutdown(20)
+    assert len(sink.spans) + tap.counters()["spans.queue_full"] == 2000
+
+
+def test_large_spans_are_split_into_batches_under_4_mib(agent):
+    for _ in range(150):
+        tap.begin("op", "large", prompt="x" * 60_000).end()
+    tap.begin("op", "giant", **{f"a{n}": "x" * 60_000 for n in range(100)}).end()
+    assert tap.flush(20)
+    assert len(agent.spans) == 151
+    assert max(len(request.payload) for request in agent.requests) < 4 << 20
+
+
+def test_batches_differ_even_when_the_clock_stands_still(agent, monkeypatch):
+    monkeypatch.setattr(clock, "now_ns", lambda: 1)
+    for _ in range(2):
+        tap.logger().error("same")
+        assert tap.flush()
+    assert len({request.payload for request in agent.requests}) == 2
+
+
+def test_a_source_is_ticked_during_a_stall_and_drained_by_flush(agent):
+    class Source:
+        def tick(self):
+            tap.logger().error("tick")
+            tap.begin("op", "tick").end(error=ValueError())
+
+        def drain(self, deadline):
+            events = [SpanEvent("layer", 1, {"shape": [1, 2]})] * 200
+            _agent.current().record_span(SpanRecord("window", 1, 2, events=events))
+            return False
+
+    source = Source()
+    agent.stall(lambda request: request.signal == "logs")
+    _agent.add_source(source)
+    try:
+        agent.wait_for(lambda: len(agent.named("tick")) >= 2)
+        agent.accept()
+        assert not tap.flush()
+    finally:
+        _agent.remove_source(source)
+    assert len(agent.span("window").events) == 200
+
+
+def test_failures_are_never_sampled_out(sink, monkeypatch):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_off")
+    tap.init(endpoint=sink.endpoint)
+    tap.begin("op", "fine").end()
+    tap.begin("op", "failed").end(error=ValueError())
+    assert tap.shutdown()
+    assert [span.name for span in sink.spans] == ["failed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://localhost:port"),
+        ("OTEL_EXPORTER_OTLP_LOGS_PROTOCOL", "http/json"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "secret"),
+        ("OTEL_EXPORTER_OTLP_TIMEOUT", "1s"),
+        ("OTEL_EXPORTER_OTLP_CERTIFICATE", "missing.pem"),
+        ("OTEL_RESOURCE_ATTRIBUTES", "rack"),
+        ("OTEL_TRACES_SAMPLER", "sometimes"),
+        ("OTEL_BSP_MAX_QUEUE_SIZE", "0"),
+        ("TENSORTAP_LOG_LEVEL", "loud"),
+    ],
+)
+def test_a_bad_setting_fails_init_by_name(name, value, sink, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", sink.endpoint)
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=name):
+        tap.init()
+
+
+def test_a_disabled_sdk_starts_no_agent(sink, monkeypatch):
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "TRUE")
+    tap.init(endpoint=sink.endpoint)
+    assert _agent.current() is None
+
+
+def test_forked_children_deliver_at_exit_under_their_own_ids(sink, monkeypatch):
+    script = """
+import multiprocessing, sys, tensortap as tap
+tap.init(endpoint=sys.argv[1], instance_id="main")
+tap.begin("op", "sent").end()
+tap.flush()
+tap.begin("op", "buffered").end()
+for _ in range(3):
+    tap.logger().error("in flight")
+    work = lambda: tap.begin("op", "child").end()
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+"""
+    monkeypatch.setenv("RANK", "3")
+    subprocess.run([sys.executable, "-c", script, sink.endpoint], check=True, timeout=60)
+    assert sorted(span.name for span in sink.spans) == ["buffered", *["child"] * 3, "sent"]
+    assert len({span.span_id for span in sink.spans}) == 5
+    assert len({resource[names.SERVICE_INSTANCE_ID] for resource in sink.resources}) == 4
+    assert {resource[names.RANK] for resource in sink.resources} == {3}
