@@ -40,7 +40,8 @@ class _Guard:
             # Text, because the exception would keep its frames, and so their tensors, alive.
             text = logging.Formatter().formatException((type(error), error, traceback))
             self.swallowed.append(text)
-            warn_once(("internal", kind), f"tensortap ignored an error of its own:\n{text}")
+            key = ("internal", type(error).__name__)
+            warn_once(key, f"tensortap ignored an error of its own:\n{text}")
         except (RecursionError, MemoryError):
             pass
         return True

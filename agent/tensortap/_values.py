@@ -8,7 +8,7 @@ import dataclasses
 import numbers
 import sys
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import ItemsView, Mapping, ValuesView
 from itertools import islice
 from typing import Any
 
@@ -18,7 +18,7 @@ PLAIN_TYPES = frozenset({str, int, float, bool})
 
 _MAX_ITEMS = 4096
 _MAX_DEPTH = 6
-_COLLECTIONS = (list, tuple, set, frozenset, deque, type({}.values()), type({}.items()))
+_COLLECTIONS = (list, tuple, set, frozenset, deque, ValuesView, ItemsView)
 
 
 class _Verbatim(str):

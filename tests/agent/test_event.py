@@ -210,3 +210,19 @@ assert tap.flush() and tap.traceparent() is None
 assert not {"grpc", "numpy", "opentelemetry", "torch"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_a_graph_break_inside_an_event_changes_no_result(agent):
+    torch = pytest.importorskip("torch")
+
+    def forward(x):
+        with tap.event("op", "block", value=x):
+            x = x + 1
+            torch._dynamo.graph_break()
+            return x * 2
+
+    with tap.event("session", "outside") as outside:
+        assert torch.compile(forward, backend="eager")(torch.ones(1)).tolist() == [4]
+        assert tap.traceparent() == outside.traceparent
+    assert tap.flush()
+    assert agent.named("outside")

@@ -30,7 +30,9 @@ class _CompiledEvent(Event):
         return function
 
 
-_COMPILED = _CompiledEvent()._prepare(Shape("", "", {}), None)
+def _compiled_event() -> Event:
+    # A new one each time: torch.compile enters only context managers made in the traced code.
+    return _CompiledEvent()._prepare(Shape("", "", {}), None)
 
 
 def event(category: str, name: str, /, **keywords: Any) -> Event:
@@ -42,7 +44,7 @@ def event(category: str, name: str, /, **keywords: Any) -> Event:
     Other keywords are attributes; `attributes` takes those whose names are not identifiers.
     """
     if is_compiling():
-        return _COMPILED
+        return _compiled_event()
     # The options are not parameters, because Python would compare every attribute's name to them.
     if not _OPTIONS.isdisjoint(keywords):
         return _event_with_options(category, name, **keywords)
@@ -59,7 +61,7 @@ def begin(category: str, name: str, /, **keywords: Any) -> Event:
     another event under it, pass it as that one's `parent`.
     """
     if is_compiling():
-        return _COMPILED
+        return _compiled_event()
     started = event(category, name, **keywords)
     started._start(context.variable.get())
     return started
