@@ -70,7 +70,7 @@ def _launcher_number(variables: tuple[str, ...]) -> int | None:
 def _gpu() -> dict[str, Any]:
     """Identify the worker's GPU through NVML, which does not initialise CUDA."""
     try:
-        import pynvml
+        import pynvml  # type: ignore[import-not-found, import-untyped, unused-ignore]
     except ImportError:
         return {}
     try:

@@ -98,6 +98,7 @@ def _retry_delay(error: grpc.RpcError) -> float | None:
 
 def _field(message: bytes, number: int) -> Iterator[bytes]:
     # google.rpc's classes are in a package that the agent does not require.
-    for field in UnknownFieldSet(Empty.FromString(message)):
+    fields: Any = UnknownFieldSet(Empty.FromString(message))
+    for field in fields:
         if field.field_number == number and isinstance(field.data, bytes):
             yield field.data

@@ -18,7 +18,7 @@ Encode: TypeAlias = Callable[[Sequence[Record]], list[bytes]]
 
 # With the resource, a batch stays under gRPC's usual limit of 4 MiB.
 MAX_BATCH_BYTES = 3 << 20
-_SLICE = 128  # records encoded between two offers to give up the GIL
+_SLICE = 256  # records encoded between two offers to give up the GIL
 _WAKE_AT = 2048
 _SENDER_POLL = 0.02
 

@@ -111,7 +111,7 @@ class Pipeline:
         encoders: Sequence[Encode[Record]],
         backlog: int,
     ) -> Lane[Record]:
-        sender = signal.destination and Sender(name, signal.destination, capacity=backlog)
+        sender = Sender(name, signal.destination, capacity=backlog) if signal.destination else None
         return Lane(name, batching, encoders, self._envelope, sender, self.wake)
 
     def _run(self) -> None:

@@ -20,7 +20,7 @@ class _CompiledEvent(Event):
 
     __slots__ = ()
 
-    def __enter__(self) -> Self:
+    def __enter__(self, make_current: bool = True) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -62,9 +62,7 @@ def begin(category: str, name: str, /, **keywords: Any) -> Event:
     """
     if is_compiling():
         return _compiled_event()
-    started = event(category, name, **keywords)
-    started._start(context.variable.get())
-    return started
+    return event(category, name, **keywords).__enter__(make_current=False)
 
 
 def _event_with_options(

@@ -49,6 +49,11 @@ class Event(OwnSpan):
         "_token",
     )
 
+    _error: str | None
+    _events: tuple[SpanEvent, ...]
+    _parent_id: bytes
+    _request_id: str | None
+
     def _prepare(self, shape: Shape, parent: Parent | None) -> Self:
         # Not __init__, which Python calls at twice the cost of a method.
         self._shape = shape
@@ -58,15 +63,35 @@ class Event(OwnSpan):
         self._trace = _NO_TRACE
         return self
 
-    def __enter__(self) -> Self:
-        variable = context.variable
-        outer = variable.get()
-        if self._agent is not None or self._start(outer):
+    def __enter__(self, make_current: bool = True) -> Self:
+        # One method for `with` and `begin`, to save a call.
+        outer = context.variable.get()
+        if self._agent is None:
+            agent = _agent.running
+            if agent is None:
+                return self
+            request_id = self._shape.request_id
+            self._request_id = outer.get(REQUEST_KEY) if request_id is None else request_id
+            span = outer.get(context.span_key)
+            if span is None and self._parent is None and agent.keeps_every_root:
+                self._trace = (random_bits(128).to_bytes(16), True, "")
+                self._parent_id = b""
+            elif type(span) is Event and self._parent is None and span._trace[0]:
+                self._trace = span._trace
+                self._parent_id = span._span_id
+            else:
+                self._join_trace(agent, span, own_request=request_id is not None)
+            self._span_id = random_bits(64).to_bytes(8)
+            self._events = ()
+            self._error = None
+            self._agent = agent
+            self._start_ns = monotonic_ns() + clock.offset_ns
+        if make_current:
             inner = outer.copy()
             inner[context.span_key] = self
             if self._request_id is not None:
                 inner[REQUEST_KEY] = self._request_id
-            self._token = variable.set(inner)
+            self._token = context.variable.set(inner)
         return self
 
     def __exit__(
@@ -214,28 +239,6 @@ class Event(OwnSpan):
 
     def _identity(self) -> Parent | None:
         return context.identify(self, self._request_id) if self._trace[0] else None
-
-    def _start(self, outer: dict[str, Any]) -> bool:
-        agent = _agent.running
-        if agent is None:
-            return False
-        request_id = self._shape.request_id
-        self._request_id: str | None = outer.get(REQUEST_KEY) if request_id is None else request_id
-        span = outer.get(context.span_key)
-        if self._parent is None and type(span) is Event and span._trace[0]:
-            self._trace = span._trace
-            self._parent_id = span._span_id
-        elif self._parent is None and span is None and agent.keeps_every_root:
-            self._trace = (random_bits(128).to_bytes(16), True, "")
-            self._parent_id = b""
-        else:
-            self._join_trace(agent, span, own_request=request_id is not None)
-        self._span_id = random_bits(64).to_bytes(8)
-        self._events: tuple[SpanEvent, ...] = ()
-        self._error: str | None = None
-        self._agent = agent
-        self._start_ns = monotonic_ns() + clock.offset_ns
-        return True
 
     def _join_trace(self, agent: _agent.Agent, span: object, *, own_request: bool) -> None:
         parent = self._parent
