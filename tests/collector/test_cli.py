@@ -301,6 +301,7 @@ def test_what_a_worker_sent_stays_text(cli, collector, env):
         (["status", "--url", "grpc://127.0.0.1:1"], 2, "http://HOST:PORT"),
         (["status", "--url", "http://127.0.0.1:port"], 2, "http://HOST:PORT"),
         (["collector", "--grpc", "nonsense"], 2, "--grpc"),
+        (["demo", "--model", "./no/such/folder"], 2, "no folder"),
     ],
 )
 def test_a_mistake_gets_one_line_and_its_own_status(cli, arguments, status, says):

@@ -16,7 +16,7 @@ from tensortap_collector.cli import formats
 from tensortap_collector.cli.api import Api, Document
 from tensortap_collector.cli.demo.fleet import Fleet, FleetError, Reply, Worker, running_fleet
 from tensortap_collector.cli.extras import explain_missing, missing_packages
-from tensortap_collector.cli.failure import fail
+from tensortap_collector.cli.failure import Exit, fail
 from tensortap_collector.cli.terminal import Terminal, text
 
 EXAMPLES = """\
@@ -51,6 +51,8 @@ def demo(
     """Break two of three local workers, and find out why."""
     if missing_packages("demo"):
         raise SystemExit(explain_missing("demo"))
+    if model.startswith((".", "/", "~")) and not Path(model).is_dir():
+        fail(f"--model: there is no folder {model}", Exit.USAGE)
     try:
         with running_fleet() as fleet:
             _run(fleet, Terminal(), model=model, keep=keep)
