@@ -20,7 +20,7 @@ lint: .venv/dev.installed ## Check style, types and the rules on imports
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 format: .venv/dev.installed ## Format the code and apply ruff's fixes
 	$(BIN)/ruff check --fix-only
