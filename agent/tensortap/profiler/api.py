@@ -8,7 +8,7 @@ from tensortap._guard import count, guard
 from tensortap._values import clean_attributes, text
 from tensortap.profiler import context
 from tensortap.profiler.context import Parent
-from tensortap.profiler.event import Event, Function
+from tensortap.profiler.event import NO_TRACE, Event, Function
 from tensortap.profiler.shape import Shape, shared_shape
 from tensortap_proto import attributes as names
 
@@ -49,9 +49,14 @@ def event(category: str, name: str, /, **keywords: Any) -> Event:
     if not _OPTIONS.isdisjoint(keywords):
         return _event_with_options(category, name, **keywords)
     try:
-        return Event()._prepare(shared_shape(category, name, **keywords), None)
+        shape = shared_shape(category, name, **keywords)
     except Exception:  # noqa: BLE001 - the cache calls the values' __hash__
         return _event_with_options(category, name, **keywords)
+    made = Event()  # As _prepare does, without the cost of a call.
+    made._shape = shape
+    made._parent = made._agent = made._token = None
+    made._trace = NO_TRACE
+    return made
 
 
 def begin(category: str, name: str, /, **keywords: Any) -> Event:
@@ -62,7 +67,7 @@ def begin(category: str, name: str, /, **keywords: Any) -> Event:
     """
     if is_compiling():
         return _compiled_event()
-    return event(category, name, **keywords).__enter__(make_current=False)
+    return event(category, name, **keywords).__enter__(False)  # Not made current.
 
 
 def _event_with_options(

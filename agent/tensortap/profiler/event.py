@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_NO_TRACE = (b"", False, "")
+NO_TRACE = (b"", False, "")
 _MAX_ATTRIBUTES = 4096  # The encoder applies the configured limit; this one bounds memory.
 
 
@@ -60,7 +60,7 @@ class Event(OwnSpan):
         self._parent = parent
         self._agent: _agent.Agent | None = None  # Set while the event is open.
         self._token: Token[dict[str, Any]] | None = None
-        self._trace = _NO_TRACE
+        self._trace = NO_TRACE
         return self
 
     def __enter__(self, make_current: bool = True) -> Self:
