@@ -30,13 +30,10 @@ _LAZY = {
 
 __all__ = [
     "Anomaly",
-    "Stats",
-    "Watch",
-    "observe",
-    "stats",
-    "watch",
     "Event",
     "Logger",
+    "Stats",
+    "Watch",
     "__version__",
     "begin",
     "capture_exception",
@@ -45,8 +42,11 @@ __all__ = [
     "flush",
     "init",
     "logger",
+    "observe",
     "shutdown",
+    "stats",
     "traceparent",
+    "watch",
 ]
 
 

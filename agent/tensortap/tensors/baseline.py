@@ -43,7 +43,9 @@ class Baseline:
         self._largest = slot.dtype.largest or math.inf
         self._factor = None if slot.point.role == Role.OBSERVED else thresholds.explosion
         narrow = self._largest < 1e5
-        self._overflow = self._largest * thresholds.overflow if narrow and thresholds.overflow else 0
+        self._overflow = (
+            self._largest * thresholds.overflow if narrow and thresholds.overflow else 0
+        )
 
     @property
     def limit(self) -> float:

@@ -35,7 +35,9 @@ class Judge:
         if not unfamiliar.any():
             return None
         slots = self._slots.by_index[:]
-        fresh = read(records, [s for s, new in zip(slots, unfamiliar.any(1), strict=False) if new])
+        fresh = read(
+            records, [slots[i] for i in np.flatnonzero(unfamiliar.any(1)) if i < len(slots)]
+        )
         faults = {r: symptom for r in fresh if (symptom := self._of(r).fault(r.stats))}
         if faults:
             first = min(faults, key=lambda reading: reading.onset)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensortap import _agent
+from tensortap._compiling import is_compiling
 from tensortap._guard import guard
 from tensortap.profiler.clock import now_ns
 from tensortap.profiler.context import current_parent
@@ -63,8 +64,7 @@ def observe(name: str, tensor: Any, *, statistics: Iterable[str] | None = None) 
     Inside a watch's step, the tensor becomes one more of its layers. Elsewhere it is one span.
     NaN, +Inf and values close to overflow become an issue.
     """
-    torch = sys.modules.get("torch")
-    if torch and torch.compiler.is_compiling():
+    if is_compiling():
         from tensortap.integrations.pytorch import compiled
 
         compiled.observe(name, tensor)

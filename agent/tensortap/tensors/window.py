@@ -54,4 +54,5 @@ class Window:
     def _reset(self) -> None:
         self._total = record.empty(self._slots.capacity)
         self._unfolded: list[Records] = []
-        self._steps = self._start_ns = self._end_ns = self._process = 0
+        self._steps: int = 0
+        self._start_ns = self._end_ns = self._process = 0

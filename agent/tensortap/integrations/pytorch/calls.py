@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tensortap.tensors.slots import MODEL
 from tensortap.tensors.monitor import Monitor
+from tensortap.tensors.slots import MODEL
 from tensortap.tensors.step import Step
 
 # Compiled code can hold only constants, so it names its monitor by a key.
@@ -24,7 +24,9 @@ def enter(monitor: Monitor, module: str) -> None:
         monitor.begin(Step(owner=module))
 
 
-def leave(monitor: Monitor, module: str, *, failed: bool = False, state: Iterable[Any] = ()) -> None:
+def leave(
+    monitor: Monitor, module: str, *, failed: bool = False, state: Iterable[Any] = ()
+) -> None:
     """`state` is what the call took and gave."""
     step = monitor.open_step.get()
     if step and step.owner in (module, None):

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling as is_compiling
 from torch.utils.hooks import RemovableHandle
 
 from tensortap import _agent

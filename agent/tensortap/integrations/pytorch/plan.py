@@ -29,7 +29,7 @@ class Plan:
         if any(isinstance(module, torch.jit.ScriptModule) for module in self.model.modules()):
             raise TypeError("watch() cannot hook TorchScript; use observe() on the outputs")
         blocks = set(_blocks(self.model) or _called_children(self.model))
-        blocks |= {block._orig_mod for block in blocks if hasattr(block, "_orig_mod")}
+        blocks |= {getattr(block, "_orig_mod", block) for block in blocks}
         self._blocks = [name for name, module in self.modules.items() if module in blocks]
         chosen = set(self._blocks if patterns is None else self._matching(patterns))
         if leaves:

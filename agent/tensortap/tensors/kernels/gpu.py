@@ -82,7 +82,9 @@ def _commit(out: tl.tensor, added: tl.tensor, maxed: tl.tensor) -> None:
 
 
 @triton.jit
-def _load_vectors(data: tl.tensor, first: tl.tensor, vectors: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+def _load_vectors(
+    data: tl.tensor, first: tl.tensor, vectors: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tuple:
     WIDTH: tl.constexpr = 128 // data.dtype.element_ty.primitive_bitwidth
     vector = first + tl.arange(0, VECTORS)
     offsets = vector[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]

@@ -1,0 +1,56 @@
+"""Default `watch` on a distilgpt2 decode step, on one core: `python -m benchmarks.cpu_watch`.
+
+Two modules that share their weights take turns, step by step: one watched and one not. The added
+cost is the mean difference of the pairs, without the most extreme 2% on either side, plus all the
+CPU time that other threads used meanwhile.
+"""
+
+import copy
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import tensortap as tap
+from benchmarks.report import Result, print_table
+from benchmarks.watched import checking
+
+REQUESTS, TOKENS = 30, 40
+
+
+def decode(model: Any, prompt: torch.Tensor) -> Iterator[float]:
+    """Yield the thread's CPU milliseconds for each step, the prefill first."""
+    inputs: dict[str, Any] = {"input_ids": prompt}
+    for _ in range(1 + TOKENS):
+        start = time.thread_time()
+        output = model(**inputs)
+        yield (time.thread_time() - start) * 1e3
+        cache = "cache" if "cache" in output else "past_key_values"
+        inputs = {"input_ids": output.logits[:, -1:].argmax(-1), cache: output[cache]}
+
+
+def run() -> Iterator[Result]:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    plain = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    watched = copy.deepcopy(plain, {id(weight): weight for weight in plain.parameters()})
+    pairs: list[tuple[float, float]] = []
+    with checking(REQUESTS * (1 + TOKENS)), tap.watch(watched), torch.inference_mode():
+        others = time.thread_time() - time.process_time()
+        for _ in range(REQUESTS):
+            prompt = torch.randint(plain.config.vocab_size, (1, 16))
+            pairs += list(zip(decode(watched, prompt), decode(plain, prompt), strict=True))[1:]
+        tap.flush()
+        others += time.process_time() - time.thread_time()
+    differences, cut = sorted(a - b for a, b in pairs), len(pairs) // 50
+    # The background thread also ran during the unwatched steps; all of that is charged here.
+    added = statistics.fmean(differences[cut:-cut]) + others * 1e3 / len(pairs)
+    base = statistics.median(without for _, without in pairs)
+    yield Result.overhead("distilgpt2 decode step", "ms", base + added, "no watch", base, most=0.02)
+
+
+if __name__ == "__main__":
+    print_table(run())

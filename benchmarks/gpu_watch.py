@@ -1,0 +1,112 @@
+"""Default `watch` on a graph-replayed decode step: `python -m benchmarks.gpu_watch`.
+
+The model is the Transformers Llama with Llama 3.2 1B's dimensions and random bf16 weights. Two
+graphs of it, with and without probes, take turns. A step is the wall time to replay a graph and
+fetch its tokens, so the probes, the readback and the host's share all count.
+"""
+
+import inspect
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import tensortap as tap
+from benchmarks.report import Result, print_table
+from benchmarks.watched import checking
+
+CONTEXT = 1024
+BATCHES = (1, 8, 32)
+TURNS, STEPS = 12, 40
+CONFIG = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "tie_word_embeddings": True,
+}
+
+
+class FixedCache:
+    """Writes each step at the last position, so that a graph can be replayed for ever."""
+
+    def __init__(self, config: Any, batch: int) -> None:
+        shape = (config.num_hidden_layers, 2, batch, config.num_key_value_heads, CONTEXT)
+        self._memory = torch.randn(*shape, config.head_dim, dtype=torch.bfloat16)
+
+    def update(self, key: Any, value: Any, layer: int, *_: object) -> tuple[Any, Any]:
+        keys, values = self._memory[layer]
+        keys[:, :, -1:], values[:, :, -1:] = key, value
+        return keys, values
+
+    def get_seq_length(self, *_: object) -> int:
+        return CONTEXT - 1
+
+
+def llama() -> Any:
+    return AutoModelForCausalLM.from_config(LlamaConfig(**CONFIG), dtype=torch.bfloat16).eval()
+
+
+def decoder(model: Any, batch: int) -> Callable[[], torch.Tensor]:
+    renamed = "cache" in inspect.signature(model.forward).parameters
+    inputs = {
+        "input_ids": torch.randint(model.config.vocab_size, (batch, 1)),
+        "position_ids": torch.full((batch, 1), CONTEXT - 1),
+        "attention_mask": torch.ones(batch, 1, 1, CONTEXT, dtype=torch.bool),
+        "cache" if renamed else "past_key_values": FixedCache(model.config, batch),
+    }
+    return lambda: model(**inputs).logits[:, -1].argmax(-1)
+
+
+def captured(decode: Callable[[], torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+    decode()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        tokens = decode()
+    return graph, tokens
+
+
+def compare(model: Any, batch: int) -> Result:
+    decode, ids = decoder(model, batch), [f"request-{row}" for row in range(batch)]
+    plain_graph, plain_tokens = captured(decode)
+    with tap.watch(model) as watch:
+        with watch.warmup():
+            graph, tokens = captured(decode)
+
+        def plain() -> None:
+            plain_graph.replay()
+            plain_tokens.tolist()
+
+        def watched() -> None:
+            with watch.step(ids, live_rows=batch):
+                graph.replay()
+            tokens.tolist()
+
+        turns = [(turn(watched), turn(plain)) for _ in range(TURNS)]
+    base = statistics.median(without for _, without in turns)
+    added = statistics.median(with_ - without for with_, without in turns)
+    what = f"Llama 1B decode step, batch {batch}"
+    return Result.overhead(what, "µs", base + added, "no watch", base, most=0.01)
+
+
+def turn(step: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    for _ in range(STEPS):
+        step()
+    return (time.perf_counter() - start) / STEPS * 1e6
+
+
+def run() -> Iterator[Result]:
+    with torch.device("cuda"), torch.inference_mode(), checking(len(BATCHES) * TURNS * STEPS):
+        model = llama()
+        for batch in BATCHES:
+            yield compare(model, batch)
+
+
+if __name__ == "__main__":
+    print_table(run())

@@ -1,0 +1,57 @@
+"""An OTLP receiver in a process of its own, so that its CPU time is not the worker's."""
+
+import multiprocessing
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+
+import grpc
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+
+@dataclass
+class Receiver:
+    endpoint: str
+    payloads: list[bytes] = field(default_factory=list)  # filled once it has stopped
+
+    def spans(self) -> Iterator[Span]:
+        for payload in self.payloads:
+            for resource in ExportTraceServiceRequest.FromString(payload).resource_spans:
+                for scope in resource.scope_spans:
+                    yield from scope.spans
+
+
+@contextmanager
+def receiving() -> Iterator[Receiver]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs,), daemon=True)
+    process.start()
+    receiver = Receiver(ours.recv())
+    yield receiver
+    ours.send("stop")
+    receiver.payloads = ours.recv()
+    process.join()
+
+
+def _serve(parent: Connection) -> None:
+    payloads: list[bytes] = []
+
+    def export(payload: bytes, context: object) -> bytes:
+        payloads.append(payload)
+        return b""
+
+    handler = grpc.method_handlers_generic_handler(
+        "opentelemetry.proto.collector.trace.v1.TraceService",
+        {"Export": grpc.unary_unary_rpc_method_handler(export)},
+    )
+    server = grpc.server(ThreadPoolExecutor(2), [handler])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    parent.send(f"127.0.0.1:{port}")
+    parent.recv()
+    server.stop(0).wait()
+    parent.send(payloads)

@@ -1,0 +1,75 @@
+import dataclasses
+import importlib.util
+
+import numpy as np
+import pytest
+from hypothesis import given
+
+from tensortap.tensors.kernels.dtypes import DTYPES
+from tensortap.tensors.kernels.layout import layout_of
+from tests.tensors import triton_offline
+from tests.tensors.cases import assert_matches_reference, case_of, cases, hard_cases, seeded
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+# The others do not fit fp32, so they take the float64 pass alone.
+QUICK = [name for name in DTYPES if name not in ("float64", "int64", "int32")]
+
+
+@pytest.fixture(scope="module")
+def interpreter():
+    with triton_offline.processes(2, interpret=True) as pool:
+        yield pool
+
+
+def check(interpreter, *some):
+    for case, words in zip(some, interpreter.map(triton_offline.interpret, some), strict=True):
+        assert_matches_reference(case, words)
+
+
+@seeded(60)
+@given(case=cases(max_size=6000, like_torch=True))
+def test_the_interpreted_kernel_matches_the_reference(interpreter, case):
+    check(interpreter, case)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_interpreted_kernel_gets_hard_cases_right(interpreter, dtype):
+    check(interpreter, *(case for case in hard_cases(max_size=70_000) if case.dtype.name == dtype))
+
+
+def test_a_program_that_takes_several_rounds_keeps_padding_apart(interpreter):
+    values = np.random.default_rng(0).normal(size=(9, 8000)).astype(np.float32)
+    values[8] = 1e6
+    check(interpreter, case_of(values, DTYPES["float32"], live_rows=8))
+
+
+def test_more_strided_dimensions_than_the_kernel_takes_are_one_probe(interpreter):
+    values = np.random.default_rng(0).normal(size=(3,) * 6).astype(np.float32)
+    layout = layout_of((2,) * 6, values.strides, 4)
+    assert len(layout.inner) == 5
+    check(interpreter, dataclasses.replace(case_of(values, DTYPES["float32"]), layout=layout))
+
+
+def test_a_probe_that_is_turned_off_writes_nothing(interpreter):
+    case = case_of(np.full((3, 4001), np.nan, np.float32), DTYPES["float32"], live_rows=-1)
+    assert not interpreter.submit(triton_offline.interpret, case).result().any()
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100])
+def test_every_variant_compiles_and_dense_ones_load_16_bytes_at_a_time(capability):
+    with triton_offline.processes(2, interpret=False) as pool:
+        jobs = {
+            (dtype, dense): pool.submit(triton_offline.ptx, "probe", capability, dtype, dense)
+            for dtype in DTYPES
+            for dense in (True, False)
+        }
+        for kernel in ("configure", "collect"):
+            assert (
+                f".entry {kernel}" in pool.submit(triton_offline.ptx, kernel, capability).result()
+            )
+        for (dtype, dense), job in jobs.items():
+            ptx = job.result()
+            assert f".target sm_{capability}" in ptx
+            if dense and dtype in QUICK:
+                assert ptx.count("ld.global.v4.b32") >= 4, dtype

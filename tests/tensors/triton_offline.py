@@ -1,0 +1,62 @@
+"""Runs the Triton kernels with no GPU: interpreted on host memory, or compiled for a target.
+
+Triton chooses between the two at import, so these functions run in processes of their own.
+"""
+
+import contextlib
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+
+from tensortap.tensors.kernels import record
+from tensortap.tensors.kernels.dtypes import DTYPES
+
+
+@contextlib.contextmanager
+def processes(count, *, interpret):
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(count, context, _set_mode, (interpret,)) as pool:
+        yield pool
+
+
+def _set_mode(interpret):
+    os.environ["TRITON_INTERPRET"] = str(int(interpret))
+    np.seterr(all="ignore")
+
+
+def interpret(case, multiprocessors=1):
+    """The record that `case` leaves, by way of all three kernels."""
+    from tensortap.tensors.kernels import gpu, gpu_plan
+
+    table, host, control = record.empty(2), record.empty(2), np.zeros(3, np.int64)
+    bounds, seal = np.array([case.low, case.high]), 12345
+    at = control.ctypes.data
+    gpu.configure[(1,)](at, case.live_rows, bounds.ctypes.data, 2)
+    dense = case.layout.dense and case.address % 16 == 0
+    for launch in gpu_plan.plan(case.layout, case.dtype, dense, multiprocessors):
+        addresses = (case.address + launch.offset, table.ctypes.data, at, at + 8)
+        gpu.probe[(launch.programs,)](*addresses, case.tick, *launch.arguments)
+    gpu.collect[(2,)](table.ctypes.data, host.ctypes.data, seal)
+    assert not table.any()
+    assert host.sum(axis=1).tolist() == [seal, seal]
+    host[:, record.SEAL] = 0
+    assert not host[1].any()
+    return host[0]
+
+
+def ptx(kernel_name, capability, dtype=None, dense=None):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from tensortap.tensors.kernels import gpu, gpu_plan
+
+    kernel = getattr(gpu, kernel_name)
+    chosen = gpu_plan.constants(DTYPES[dtype], dense) if dtype else ()
+    constants = dict(zip(filter(str.isupper, kernel.arg_names), chosen, strict=True))
+    signature = {name: "constexpr" if name in constants else "i64" for name in kernel.arg_names}
+    source = triton.compiler.ASTSource(kernel, signature, constants)
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), gpu.OPTIONS)
+    assert compiled.asm["cubin"]
+    return compiled.asm["ptx"]
