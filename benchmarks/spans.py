@@ -2,21 +2,21 @@
 
 Each library has a worker process, which records spans and flushes them over gRPC. The two take
 short turns, so that a noisy machine slows both alike. The cost is the CPU time of all a worker's
-threads, so it covers recording, encoding and sending. This process is the receiver, and the run
-fails unless each span arrived exactly once.
+threads, so it covers recording, encoding and sending. The run fails unless each span arrived
+exactly once.
 """
 
 import argparse
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from subprocess import PIPE, Popen
 from typing import Any
 
+from benchmarks.receiver import receiving
 from benchmarks.report import Result, print_table
 
 CHILDREN = 7  # of each root in the "nested" workload
@@ -107,49 +107,14 @@ def _work(library: str, workload: str, endpoint: str) -> None:
         print(time.process_time(), flush=True)
 
 
-@contextmanager
-def _receiver(expected: int) -> Iterator[str]:
-    """Yield an OTLP endpoint. Afterwards, check that `expected` spans came, each once."""
-    import grpc
-    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-
-    payloads: list[bytes] = []
-
-    def export(payload: bytes, context: object) -> bytes:
-        payloads.append(payload)
-        return b""
-
-    handler = grpc.method_handlers_generic_handler(
-        "opentelemetry.proto.collector.trace.v1.TraceService",
-        {"Export": grpc.unary_unary_rpc_method_handler(export)},
-    )
-    with ThreadPoolExecutor(2) as pool:
-        server = grpc.server(pool, [handler])
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        try:
-            yield f"127.0.0.1:{port}"
-        finally:
-            server.stop(0).wait()
-
-    ids = [
-        span.span_id
-        for payload in payloads
-        for resource in ExportTraceServiceRequest.FromString(payload).resource_spans
-        for scope in resource.scope_spans
-        for span in scope.spans
-    ]
-    if not len(ids) == len(set(ids)) == expected:
-        raise RuntimeError(f"{len(ids)} spans arrived, {len(set(ids))} distinct, of {expected}")
-
-
 def _measure(workload: str, turns: int) -> dict[str, float]:
     """Return each library's CPU microseconds per span."""
     clocks: dict[str, list[float]] = {library: [] for library in TURN}
     with ExitStack() as stack:
+        receivers = {library: stack.enter_context(receiving()) for library in TURN}
         workers = {}
-        for library, spans in TURN.items():
-            endpoint = stack.enter_context(_receiver((turns + 1) * spans))
+        for library in TURN:
+            endpoint = receivers[library].endpoint
             command = [sys.executable, "-m", "benchmarks.spans", "--worker"]
             workers[library] = stack.enter_context(
                 Popen([*command, library, workload, endpoint], stdin=PIPE, stdout=PIPE, bufsize=0)
@@ -160,6 +125,10 @@ def _measure(workload: str, turns: int) -> dict[str, float]:
                 assert worker.stdout is not None
                 worker.stdin.write(b"\n")
                 clocks[library].append(float(worker.stdout.readline()))
+    for library, receiver in receivers.items():
+        ids, expected = [span.span_id for span in receiver.spans()], (turns + 1) * TURN[library]
+        if not len(ids) == len(set(ids)) == expected:
+            raise RuntimeError(f"{len(ids)} spans arrived, {len(set(ids))} distinct, of {expected}")
     return {
         library: (clock[-1] - clock[0]) / (turns * TURN[library]) * 1e6
         for library, clock in clocks.items()

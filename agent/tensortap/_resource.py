@@ -5,11 +5,13 @@ import socket
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from opentelemetry.sdk.resources import Resource
 
 from tensortap import _environment as env
+from tensortap._guard import guard
 from tensortap._values import clean_attributes
 from tensortap_proto import __version__
 from tensortap_proto import attributes as names
@@ -49,8 +51,9 @@ def detect_identity(arguments: Mapping[str, object]) -> Identity:
         names.HOST_NAME: socket.gethostname(),
         names.POD_NAME: _pod_name(),
         names.RANK: _launcher_number(_RANKS),
-        **_gpu(),
     }
+    with guard:  # The bindings come in many versions, and none may stop the worker.
+        detected.update(_gpu())
     shared = clean_attributes({**Resource.create().attributes, **detected, **chosen})
     return Identity(shared, chosen.get(names.SERVICE_INSTANCE_ID) or None, os.getpid())
 
@@ -88,7 +91,9 @@ def _describe_gpu(nvml: Any) -> dict[str, Any]:
     if listed is None:
         visible = [str(index) for index in range(nvml.nvmlDeviceGetCount())]
     else:
-        visible = [item.strip() for item in listed.split(",") if item.strip() not in ("", "-1")]
+        # CUDA ignores everything from the first invalid entry on.
+        items = (item.strip() for item in listed.split(","))
+        visible = list(takewhile(lambda item: item and not item.startswith("-"), items))
     position = 0 if len(visible) == 1 else _launcher_number(_LOCAL_RANKS)
     if position is None or position >= len(visible):
         return {}  # To name no GPU is better than to blame the wrong one.

@@ -1,15 +1,23 @@
 import subprocess
 import sys
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
 import tensortap as tap
 from tensortap import _agent
+from tensortap.delivery.sender import Sender
 from tensortap.profiler import clock
 from tensortap.profiler.span import SpanEvent, SpanRecord
 from tensortap_proto import attributes as names
+from tests.support.otlp_sink import attributes
 
 
 @pytest.fixture(params=["grpc", "http/protobuf"])
@@ -185,3 +193,85 @@ for _ in range(3):
     assert len({span.span_id for span in sink.spans}) == 5
     assert len({resource[names.SERVICE_INSTANCE_ID] for resource in sink.resources}) == 4
     assert {resource[names.RANK] for resource in sink.resources} == {3}
+
+
+def test_the_ratio_sampler_keeps_the_whole_traces_that_the_sdk_would(sink, monkeypatch):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "parentbased_traceidratio")
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.25")
+    tap.init(endpoint=sink.endpoint)
+    traces = []
+    for _ in range(400):
+        with tap.event("op", "root") as root:
+            tap.begin("op", "child").end()
+        traces.append(root.get_span_context().trace_id)
+    assert tap.shutdown(20)
+    stock = TraceIdRatioBased(0.25)
+    kept = [trace for trace in traces if stock.should_sample(None, trace, "").decision.is_sampled()]
+    assert sorted(int.from_bytes(span.trace_id) for span in sink.spans) == sorted(kept * 2)
+    assert tap.counters() == {"spans.sampled_out": 2 * (400 - len(kept))}
+
+
+def test_count_limits_spare_what_errors_are_grouped_by(sink, monkeypatch):
+    monkeypatch.setenv("OTEL_ATTRIBUTE_COUNT_LIMIT", "2")
+    monkeypatch.setenv("OTEL_LOGRECORD_ATTRIBUTE_COUNT_LIMIT", "1")
+    monkeypatch.setenv("OTEL_EVENT_ATTRIBUTE_COUNT_LIMIT", "0")
+    tap.init(endpoint=sink.endpoint)
+    with tap.event("op", "limited", a=1, b=2, c=3) as event:
+        event.add_event("moment", {"a": 1})
+    tap.capture_exception(ValueError("bad"), request_id="r1", a=1, b=2)
+    assert tap.shutdown(20)
+    span, log = sink.span("limited"), attributes(sink.logs[0])
+    assert attributes(span) == {names.CATEGORY: "op", "a": 1, "b": 2}
+    assert attributes(span.events[0]) == {}
+    assert log.keys() & {"a", "b"} == {"a"}
+    assert (log[names.REQUEST_ID], log[names.EXCEPTION_TYPE]) == ("r1", "ValueError")
+    assert tap.counters() == {"attributes.over_limit": 3}
+
+
+def test_a_lane_that_fell_idle_sends_again_without_a_flush(sink, monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
+    tap.init(endpoint=sink.endpoint)
+    for name in "abc":
+        tap.begin("op", name).end()
+        sink.wait_for(partial(sink.named, name))
+        time.sleep(0.05)
+    assert tap.shutdown(20)
+    assert len(sink.spans) == 3
+
+
+def test_overlapping_flushes_all_report_a_loss(agent):
+    agent.refuse(grpc.StatusCode.INVALID_ARGUMENT)
+    answer = threading.Event()
+    agent.stall(lambda request: not answer.wait(20))
+    tap.begin("op", "lost").end()
+    with ThreadPoolExecutor(3) as pool:
+        flushes = [pool.submit(tap.flush, 20) for _ in range(3)]
+        while _waiting_flushes() < 3:
+            time.sleep(0.01)
+        answer.set()
+    assert [flush.result() for flush in flushes] == [False] * 3
+
+
+def _waiting_flushes():
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return sum(any(frame.f_code is Sender.wait.__code__ for frame, _ in stack) for stack in stacks)
+
+
+def test_a_flush_that_meets_a_shutdown_does_not_wait_for_its_timeout(agent):
+    running = _agent.current()
+    assert tap.shutdown()
+    assert not running.flush(time.monotonic() + 1e6)
+
+
+def test_threads_that_record_and_flush_lose_and_repeat_nothing(agent):
+    def work(thread):
+        for number in range(20):
+            for _ in range(50):
+                tap.begin("op", "bulk").end()
+            tap.begin("op", f"{thread}.{number}").end(error=ValueError() if number % 2 else None)
+            assert tap.flush(20)
+            assert agent.span(f"{thread}.{number}")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert len(agent.spans) == len({span.span_id for span in agent.spans}) == 4 * 20 * 51

@@ -1,8 +1,10 @@
 import asyncio
+import contextlib
 import random
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -226,3 +228,47 @@ def test_a_graph_break_inside_an_event_changes_no_result(agent):
         assert tap.traceparent() == outside.traceparent
     assert tap.flush()
     assert agent.named("outside")
+
+
+def test_an_event_entered_twice_does_not_adopt_later_ones(agent):
+    shared = tap.event("op", "shared")
+
+    def enter():
+        with shared:
+            pass
+
+    with shared:
+        enter()
+    assert tap.traceparent() is None
+    with shared:
+        thread = threading.Thread(target=enter)
+        thread.start()
+        thread.join()
+    assert tap.traceparent() is None
+    assert tap.counters() == {"events.reentered": 2}
+
+
+def test_no_value_or_exception_is_kept_alive(agent):
+    class Value:
+        pass
+
+    def serve(value):
+        with tap.event("op", "holds", value=value, request_id=value, values=[value]):
+            tap.logger().error("%s", value, value=value)
+            raise ValueError(value)
+
+    value = Value()
+    alive = weakref.ref(value)
+    with contextlib.suppress(ValueError):
+        serve(value)
+    del value
+    assert alive() is None
+
+
+def test_a_tensor_in_an_exceptions_cause_is_not_printed(agent):
+    torch = pytest.importorskip("torch")
+    error = RuntimeError("wrapped")
+    error.__cause__ = ValueError(torch.tensor([12345]))
+    tap.capture_exception(error)
+    assert tap.flush()
+    assert "12345" not in attributes(agent.logs[0])[names.EXCEPTION_STACKTRACE]

@@ -18,7 +18,7 @@ _HEADER_VALUE = re.compile(r"[ -~]*")
 
 @dataclass(frozen=True, slots=True)
 class Tls:
-    """PEM files. Without a `certificate`, the system's authorities are trusted."""
+    """PEM files. Without a `certificate`, the usual public authorities are trusted."""
 
     certificate: Path | None = None
     client_certificate: Path | None = None

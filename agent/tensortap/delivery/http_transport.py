@@ -5,7 +5,7 @@ import gzip
 import http.client
 import socket
 import time
-from email.utils import mktime_tz, parsedate_tz
+from email.utils import parsedate_to_datetime
 
 from tensortap.delivery.destination import Destination
 from tensortap.delivery.transport import Outcome, Refused, TryAgain, read_response
@@ -71,5 +71,7 @@ class HttpTransport:
 def _retry_after(header: str) -> float:
     if header.strip().isdecimal():
         return float(header)
-    date = parsedate_tz(header)
-    return mktime_tz(date) - time.time() if date else 0.0
+    try:
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0.0

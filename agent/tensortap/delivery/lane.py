@@ -20,7 +20,6 @@ Encode: TypeAlias = Callable[[Sequence[Record]], list[bytes]]
 MAX_BATCH_BYTES = 3 << 20
 _SLICE = 256  # records encoded between two offers to give up the GIL
 _WAKE_AT = 2048
-_SENDER_POLL = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +54,11 @@ class Lane(Generic[Record]):
 
         self._waiting: deque[Record] = deque()
         self._capacity = batching.capacity if sender else 0
-        self._wake_at = min(_WAKE_AT, batching.size, batching.capacity // 2 + 1)
-        if batching.delay == 0:
-            self._wake_at = 1
-        self._woken = self._overflowed = False
-        self._due = time.monotonic() + batching.delay
+        # How many records are worth encoding before they are due.
+        self._plenty = min(_WAKE_AT, batching.size, batching.capacity // 2 + 1)
+        self._wake_at = 0  # `put` wakes the thread when it finds this many records waiting
+        self._overflowed = False
+        self._due: float | None = None  # None while the lane is empty, so that it needs no timer
         self._encoded: list[bytes] = []
         self._encoded_bytes = 0
 
@@ -70,8 +69,8 @@ class Lane(Generic[Record]):
             self._turn_away()
             return
         self._waiting.append(record)
-        if waiting + 1 >= self._wake_at and not self._woken:
-            self._woken = True
+        if waiting >= self._wake_at:
+            self._wake_at = self._capacity  # Once is enough.
             self._wake()
 
     @property
@@ -79,11 +78,19 @@ class Lane(Generic[Record]):
         return len(self._waiting) > self._batching.capacity // 4
 
     def work(self, breathe: Callable[[], None], *, flushing: bool) -> float | None:
-        """Encode and hand over what is due. Returns the seconds until more will be, if known."""
-        self._woken = False
-        now = time.monotonic()
+        """Encode and hand over what is due. Returns the time of the next call, if any."""
+        # Before looking at the queue, so that a record is either seen here or wakes the thread.
+        self._wake_at = 0
+        if not (self._waiting or self._encoded):
+            self._due = None
+            return None
+        now, delay = time.monotonic(), self._batching.delay
+        if delay:
+            self._wake_at = self._plenty - 1
+        if self._due is None:
+            self._due = now + delay
         due = flushing or now >= self._due
-        if due or len(self._waiting) >= self._wake_at:
+        if due or len(self._waiting) >= self._plenty:
             remaining = len(self._waiting)
             while remaining:
                 size = min(remaining, _SLICE, self._batching.size - len(self._encoded))
@@ -96,11 +103,11 @@ class Lane(Generic[Record]):
             warn_once(f"{self._name}.queue_full", message, forward=False)
         if due:
             # While the sender is busy the batch grows, so a storm makes few, large requests.
-            if self._encoded and self.sender and not (flushing or self.sender.is_idle):
-                return max(_SENDER_POLL, self._batching.delay / 10)
+            if not flushing and self.sender and self.sender.call_when_idle(self._wake):
+                return None
             self._seal()
-            self._due = now + self._batching.delay
-        return self._due - now if self._batching.delay else None
+            self._due = now + delay
+        return self._due if delay else None
 
     def close(self) -> None:
         """Count what is left, and take no more."""

@@ -6,6 +6,7 @@ holds up an error. Only senders wait for the network.
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
 import time
@@ -22,7 +23,7 @@ from tensortap.profiler.span import Attributes
 if TYPE_CHECKING:
     from tensortap._settings import Settings, SignalSettings
 
-_TICK = 0.1
+_TICK = 0.2  # Each wake-up finds cold caches and takes the GIL from the worker.
 _SLICE_TIME = 0.0005
 _FORK_PATIENCE = 0.25
 _MIB = 1 << 20
@@ -31,7 +32,7 @@ _TIGHT = Limits(count=128, length=256)  # for a record that would not fit into a
 
 
 class Pipeline:
-    """`tick` runs about every 100 ms for as long as it returns True, and after each `wake`."""
+    """`tick` runs every 200 ms for as long as it returns True, and again after a `wake`."""
 
     def __init__(
         self, settings: Settings, resource: Attributes, *, tick: Callable[[], bool]
@@ -70,16 +71,19 @@ class Pipeline:
 
     def flush(self, deadline: float) -> bool:
         """Return whether all was acknowledged in time, with no loss since the previous flush."""
+        reported = self._reported_losses  # Read first, so that overlapping flushes all see a loss.
         encoded = threading.Lock()
         encoded.acquire()
         self._requests.put(encoded)
-        if not encoded.acquire(timeout=max(deadline - time.monotonic(), 0)):
+        if self._stopped or not encoded.acquire(timeout=max(deadline - time.monotonic(), 0)):
+            return False
+        if self._stopped:  # Released by `stop`, with nothing encoded.
             return False
         marks = [(sender, sender.hurry(deadline)) for sender in self._senders]
         if not all(sender.wait(mark, deadline) for sender, mark in marks):
             return False
         losses = sum(lane.lost for lane in self._lanes) + sum(s.lost for s in self._senders)
-        reported, self._reported_losses = self._reported_losses, losses
+        self._reported_losses = losses
         return losses == reported
 
     def pause(self) -> None:
@@ -115,34 +119,35 @@ class Pipeline:
         return Lane(name, batching, encoders, self._envelope, sender, self.wake)
 
     def _run(self) -> None:
-        timeout: float | None = 0.0
-        next_tick = 0.0
-        while True:
-            flushes = self._wait(timeout)
-            if self._stopped:
-                return
+        next_tick, next_work = 0.0, math.inf
+        requests: list[threading.Lock | None] = []
+        while not self._stopped:
             now = time.monotonic()
-            self._slice_end = now + _SLICE_TIME
-            if now >= next_tick:
-                next_tick = now + _TICK if self._tick() else 0.0
-            times = [next_tick] if next_tick else []
-            for lane in self._lanes:
-                with guard:
-                    delay = lane.work(self._breathe, flushing=bool(flushes))
-                    if delay is not None:
-                        times.append(time.monotonic() + delay)
-            for flush in flushes:
-                flush.release()
-            timeout = max(min(times) - time.monotonic(), 0) if times else None
+            if now >= next_tick or (requests and next_tick == math.inf):
+                next_tick = now + _TICK if self._tick() else math.inf
+            if requests or now >= next_work:
+                next_work = self._work(flushing=any(requests))
+                _release(requests)
+            requests = self._wait(min(next_tick, next_work))
+        _release(requests + self._wait(0))
 
-    def _wait(self, timeout: float | None) -> list[threading.Lock]:
-        """Sleep until woken. Returns the flushes that were asked for."""
+    def _work(self, *, flushing: bool) -> float:
+        """Give each lane its turn. Returns the time at which one needs another."""
+        self._slice_end = time.monotonic() + _SLICE_TIME
+        earliest = math.inf
+        for lane in self._lanes:
+            with guard:
+                earliest = min(earliest, lane.work(self._breathe, flushing=flushing) or math.inf)
+        return earliest
+
+    def _wait(self, until: float) -> list[threading.Lock | None]:
+        """Sleep until a time or a request, and return the requests."""
+        timeout = None if until == math.inf else max(until - time.monotonic(), 0)
         try:
-            requests = [self._requests.get(timeout=timeout)]
+            first = self._requests.get(timeout=timeout)
         except queue.Empty:
             return []
-        requests += [self._requests.get() for _ in range(self._requests.qsize())]
-        return [request for request in requests if request is not None]
+        return [first, *(self._requests.get() for _ in range(self._requests.qsize()))]
 
     def _breathe(self) -> None:
         """Offer the GIL after each slice of work, which Python would only do after 5 ms."""
@@ -150,3 +155,8 @@ class Pipeline:
         if time.monotonic() >= self._slice_end and not any(lane.is_behind for lane in self._lanes):
             time.sleep(0)
             self._slice_end = time.monotonic() + _SLICE_TIME
+
+
+def _release(requests: list[threading.Lock | None]) -> None:
+    for flush in filter(None, requests):
+        flush.release()

@@ -7,6 +7,7 @@ import random
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensortap._guard import count, guard, warn_once
@@ -46,10 +47,13 @@ class Sender:
         self._hurry_until = 0.0
         self._pauses = 0
         self._sending = self._stopped = False
+        self._on_idle: Callable[[], None] | None = None
 
-    @property
-    def is_idle(self) -> bool:
-        return not self._batches
+    def call_when_idle(self, callback: Callable[[], None]) -> bool:
+        """Call back once, when no batch is left. Returns False, and does not, if none is now."""
+        with self._changed:
+            self._on_idle = callback if self._batches else None
+            return bool(self._batches)
 
     def start(self) -> None:
         self._thread.start()
@@ -88,7 +92,7 @@ class Sender:
     def settle(self, deadline: float) -> None:
         """While paused, let the attempt in progress finish by `deadline`, or else end it."""
         if not self._wait_for_attempt(deadline - time.monotonic()):
-            self._end_attempt(time.monotonic() + 1)
+            self._end_attempt(deadline + 1)
 
     def resume(self) -> None:
         with self._changed:
@@ -170,6 +174,9 @@ class Sender:
             self._bytes -= len(batch.payload) + _BATCH_OVERHEAD
             self._settled += 1
             self._changed.notify_all()
+            if self._on_idle and not self._batches:
+                self._on_idle()
+                self._on_idle = None
 
     def _lose(self, records: int, cause: str, why: str) -> None:
         with self._changed:

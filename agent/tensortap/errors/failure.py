@@ -51,7 +51,7 @@ def report(error: BaseException) -> Failure:
 def describe(error: BaseException) -> Failure:
     """Describe `error` for a record that does not count, such as a warning."""
     name, message = type_name(error), text(error)
-    if without_tensors(error) is error:
+    if not _holds_tensor(error, _MAX_DEPTH):
         stack = "".join(traceback.format_exception(error))
     else:
         frames = "".join(traceback.format_tb(error.__traceback__))
@@ -66,6 +66,15 @@ def type_name(error: BaseException) -> str:
     if kind.__module__ == "builtins":
         return kind.__qualname__
     return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _holds_tensor(error: BaseException | None, depth: int) -> bool:
+    """Whether printing `error`, with the exceptions that its traceback shows, would read one."""
+    if error is None or depth == 0:
+        return False
+    return without_tensors(error) is not error or _holds_tensor(
+        error.__cause__ or error.__context__, depth - 1
+    )
 
 
 # `raise B from A` is the same failure as A, and a group is the same as its members. An exception

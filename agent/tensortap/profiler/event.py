@@ -86,6 +86,10 @@ class Event(OwnSpan):
             self._error = None
             self._agent = agent
             self._start_ns = monotonic_ns() + clock.offset_ns
+        elif self._token is not None:
+            # A second token would replace the first, and leave this event current for ever.
+            count("events.reentered")
+            return self
         if make_current:
             inner = outer.copy()
             inner[context.span_key] = self
@@ -119,10 +123,10 @@ class Event(OwnSpan):
             self._finish(end_ns)
         variable = context.variable
         if variable.get().get(context.span_key) is self or not _restores_ended_event(token):
-            try:  # noqa: SIM105 - suppress() would double the cost of this method
+            try:
                 variable.reset(token)
-            except ValueError:  # A generator was finished by another thread or task.
-                pass
+            except ValueError:  # Another thread or task entered it, and may yet leave it.
+                self._token = token
 
     def __call__(self, function: Function) -> Function:
         """Record each call of a sync or async function."""

@@ -1,0 +1,92 @@
+import socket
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import tensortap as tap
+from tensortap import _guard, _resource
+from tensortap_proto import attributes as names
+
+GPUS = ["GPU-a", "GPU-b", "GPU-c"]
+
+
+class NVMLError(Exception):
+    pass
+
+
+def fail(*arguments):
+    raise NVMLError
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    """A stand-in for nvidia-ml-py, on a host with three GPUs."""
+    module = SimpleNamespace(
+        NVMLError=NVMLError,
+        nvmlInit=lambda: None,
+        nvmlShutdown=lambda: None,
+        nvmlDeviceGetCount=lambda: len(GPUS),
+        nvmlDeviceGetHandleByIndex=lambda index: index if index < len(GPUS) else fail(),
+        nvmlDeviceGetHandleByUUID=lambda uuid: GPUS.index(uuid) if uuid in GPUS else fail(),
+        nvmlDeviceGetUUID=GPUS.__getitem__,
+        nvmlDeviceGetName=lambda handle: "H100",
+        nvmlSystemGetDriverVersion=lambda: "570.1",
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", module)
+    return module
+
+
+@pytest.fixture
+def resource(sink, monkeypatch):
+    """Returns the resource that arrives from an agent with these variables."""
+    pods = ("K8S_POD_NAME", "POD_NAME", "KUBERNETES_SERVICE_HOST")
+    for name in (*pods, "CUDA_VISIBLE_DEVICES", *_resource._LOCAL_RANKS):
+        monkeypatch.delenv(name, raising=False)
+
+    def resource(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        tap.init(endpoint=sink.endpoint)
+        tap.begin("op", "any").end()
+        assert tap.shutdown(20)
+        return sink.resources[-1]
+
+    return resource
+
+
+def test_the_pod_is_named_only_in_kubernetes_and_settings_beat_detection(resource):
+    assert names.POD_NAME not in resource()
+    assert resource(KUBERNETES_SERVICE_HOST="set")[names.POD_NAME] == socket.gethostname()
+    assert resource(POD_NAME="llm-0")[names.POD_NAME] == "llm-0"
+    assert resource(OTEL_RESOURCE_ATTRIBUTES=f"{names.POD_NAME}=mine")[names.POD_NAME] == "mine"
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, None),
+        ({"LOCAL_RANK": "1"}, "GPU-b"),
+        ({"LOCAL_RANK": "3"}, None),
+        ({"CUDA_VISIBLE_DEVICES": "2", "LOCAL_RANK": "5"}, "GPU-c"),
+        ({"CUDA_VISIBLE_DEVICES": "2, 0", "SLURM_LOCALID": "1"}, "GPU-a"),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-b"}, "GPU-b"),
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, None),
+        ({"CUDA_VISIBLE_DEVICES": ""}, None),
+        ({"CUDA_VISIBLE_DEVICES": "-1,1"}, None),
+        ({"CUDA_VISIBLE_DEVICES": "7"}, None),
+    ],
+)
+def test_a_gpu_is_named_only_when_it_is_certain(variables, expected, nvml, resource):
+    found = resource(**variables)
+    assert found.get(names.GPU_ID) == expected
+    if expected:
+        assert (found[names.GPU_MODEL], found[names.GPU_DRIVER]) == ("H100", "570.1")
+
+
+def test_neither_a_missing_driver_nor_broken_bindings_stop_init(nvml, resource):
+    nvml.nvmlInit = fail
+    assert names.GPU_ID not in resource(LOCAL_RANK="0")
+    del nvml.nvmlInit
+    assert names.GPU_ID not in resource()
+    assert "nvmlInit" in _guard.guard.swallowed.pop()
