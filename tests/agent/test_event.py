@@ -272,3 +272,10 @@ def test_a_tensor_in_an_exceptions_cause_is_not_printed(agent):
     tap.capture_exception(error)
     assert tap.flush()
     assert "12345" not in attributes(agent.logs[0])[names.EXCEPTION_STACKTRACE]
+
+
+def test_an_opentelemetry_span_may_be_given_as_the_parent(agent):
+    theirs = TracerProvider(shutdown_on_exit=False).get_tracer("app").start_span("theirs")
+    tap.begin("op", "ours", parent=theirs).end()
+    assert tap.flush()
+    assert agent.span("ours").parent_span_id == theirs.context.span_id.to_bytes(8)

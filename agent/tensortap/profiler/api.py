@@ -40,7 +40,7 @@ def event(category: str, name: str, /, **keywords: Any) -> Event:
 
     Events and OpenTelemetry spans inside it become its children. An exception that leaves it is
     recorded and propagates. `request_id` reaches every log record and error under the event.
-    `parent` (an event) or `traceparent` (a W3C header) replaces the open span as its parent.
+    `parent` (an event or span) or `traceparent` (a W3C header) replaces the open span as parent.
     Other keywords are attributes; `attributes` takes those whose names are not identifiers.
     """
     if is_compiling():
@@ -76,7 +76,7 @@ def _event_with_options(
     /,
     *,
     request_id: object = None,
-    parent: Event | Parent | None = None,
+    parent: object = None,
     traceparent: str | bytes | None = None,
     attributes: Mapping[str, object] | None = None,
     **more: object,
@@ -105,6 +105,9 @@ def _given_parent(parent: object, traceparent: object) -> Parent | None:
         return parent._identity()
     if isinstance(parent, Parent):
         return parent
+    with guard:
+        if hasattr(parent, "get_span_context"):
+            return context.identify(parent, None)
     found = context.parse_traceparent(traceparent)
     if found is None:
         count("parents.invalid")
