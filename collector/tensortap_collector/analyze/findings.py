@@ -25,7 +25,7 @@ class Finding:
     worker: Worker
     model_version: str
     occurrence: Occurrence
-    depth: int = 0  # how specific it is: the number of parts in the blamed module's name
+    specificity: int = 0  # the occurrence with the highest gives the issue its title
 
 
 def fold(findings: Iterable[Finding]) -> list[IssueFacts]:
@@ -44,7 +44,7 @@ def fold(findings: Iterable[Finding]) -> list[IssueFacts]:
 
 def _summarise(group: list[Finding]) -> IssueFacts:
     times = [finding.occurrence.time_unix_micro for finding in group]
-    orders = [(-finding.depth, time) for finding, time in zip(group, times, strict=True)]
+    orders = [(-finding.specificity, time) for finding, time in zip(group, times, strict=True)]
     first = min(orders)
     best = min((f for f, order in zip(group, orders, strict=True) if order == first), key=_rank)
     occurrences = (finding.occurrence for finding in group)
@@ -63,10 +63,10 @@ def _summarise(group: list[Finding]) -> IssueFacts:
 
 
 def _rank(finding: Finding) -> bytes:
-    """A total order, so that every order of arrival picks the same: deepest, then earliest."""
+    """A total order, so that any order of arrival picks the same: most specific, then earliest."""
     return struct.pack(
         ">BQQ",
-        255 - min(finding.depth, 255),
+        255 - min(finding.specificity, 255),
         finding.occurrence.time_unix_micro,
         xxhash.xxh3_64_intdigest(finding.occurrence.SerializeToString()),
     )

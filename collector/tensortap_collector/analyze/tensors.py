@@ -9,6 +9,7 @@ from tensortap_collector.analyze.values import Attributes, by_key, text
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import Anomaly, Occurrence, TensorSummary
 
+_MODEL_OUTPUT = "output"  # the block of what a model returns, such as output.logits
 _MAX_PRECEDING = 32
 _MAX_TITLE = 1_000
 _MEASURES = frozenset({"min", "max", "mean", "l2norm", "absmax"})  # the other statistics count
@@ -73,5 +74,14 @@ def anomaly_in(span: Span, attributes: Attributes, time: int, origin: Origin) ->
         worker=origin.worker,
         model_version=source.version,
         occurrence=occurrence,
-        depth=tensor.count(".") + 1,
+        specificity=_specificity(tensor, block),
     )
+
+
+def _specificity(tensor: str, block: str) -> int:
+    """A block, or one of its outputs, is only where a fault showed. Any other name is a cause.
+
+    The cause need not be inside the block: it may be an embedding, a head or an input.
+    """
+    outputs = (f"{block}[", f"{block}.") if block == _MODEL_OUTPUT else (f"{block}[",)
+    return 0 if tensor == block or tensor.startswith(outputs) else 1 + tensor.count(".")

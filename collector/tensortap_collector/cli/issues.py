@@ -87,19 +87,25 @@ def _show_issue(terminal: Terminal, issue: Document) -> None:
         )
     if issue["samples"]:
         _show_occurrence(terminal, issue["samples"][0], issue["title"])
+    if recent := issue["samples"][1:]:
+        _show_recent(terminal, recent)
+
+
+def _show_recent(terminal: Terminal, samples: list[Document]) -> None:
+    layer = ["LAYER"] if samples[0]["anomaly"] else []
     # Each step of a request is an occurrence, and would repeat the row.
-    recent = dict.fromkeys(
+    rows = dict.fromkeys(
         (
             formats.clock(sample["time"]),
             sample["worker"],
+            *((sample["anomaly"] or {}).get("tensor") for _ in layer),
             sample["trace_id"],
             ", ".join(sample["request_ids"]) or None,
         )
-        for sample in issue["samples"][1:]
+        for sample in samples
     )
-    if recent:
-        terminal.heading("Recent occurrences")
-        terminal.table([Column(name) for name in ("TIME", "WORKER", "TRACE", "REQUESTS")], recent)
+    terminal.heading("Recent occurrences")
+    terminal.table([Column(name) for name in ("TIME", "WORKER", *layer, "TRACE", "REQUESTS")], rows)
 
 
 def _show_occurrence(terminal: Terminal, sample: Document, title: str) -> None:

@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 
+import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -106,6 +107,25 @@ def test_a_blocks_anomalies_are_one_issue_named_after_the_deepest_in_any_order()
     ((title, count),) = {(issue.head.title, issue.count) for (issue,) in found}
     assert "h.3.mlp.c_" in title
     assert count == 3
+
+
+@pytest.mark.parametrize(
+    ("block", "noticed", "cause"),
+    [
+        ("transformer.h.0", "transformer.h.0", "transformer.wte"),
+        ("blocks.0", "blocks.0", "the input of stem"),
+        ("layers.3", "layers.3[1].weights", "embed"),
+        ("layers.3", "layers.3[1]", "layers.3.mlp"),
+        ("output", "output", "lm_head"),
+        ("output", "output.logits", "lm_head"),
+        ("output", "output[0]", "output_proj"),
+    ],
+)
+def test_a_cause_outranks_the_block_where_it_showed_first(block, noticed, cause):
+    (issue,) = issues_in(
+        anomaly(noticed, block=block, at=START - SECOND), anomaly(cause, block=block)
+    )
+    assert issue.head.title == f"nan in {cause}"
 
 
 def test_a_summary_is_no_issue_whatever_its_counts():
