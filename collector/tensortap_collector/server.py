@@ -15,7 +15,13 @@ from tensortap_collector.export.exporter import exporting
 from tensortap_collector.private_redis import private_redis
 from tensortap_collector.receive.health import Health
 from tensortap_collector.receive.ingest import Ingest
-from tensortap_collector.receive.listen import address_of, reserve, serving_grpc, serving_http
+from tensortap_collector.receive.listen import (
+    address_of,
+    leads_to,
+    reserve,
+    serving_grpc,
+    serving_http,
+)
 from tensortap_collector.receive.otlp_grpc import grpc_server
 from tensortap_collector.receive.otlp_http import otlp_routes
 from tensortap_collector.receive.receiver import Receiver
@@ -57,6 +63,10 @@ async def _serve(settings: Settings) -> None:
         grpc_port = stack.enter_context(reserve(settings.grpc, "grpc"))
         http_port = stack.enter_context(reserve(settings.http, "http"))
         addresses = f"gRPC on {address_of(grpc_port)}, HTTP on http://{address_of(http_port)}"
+        for each in settings.export:
+            # Export joins batches, so they would come back as new ones and count again.
+            if leads_to(each.endpoint, grpc_port) or leads_to(each.endpoint, http_port):
+                raise StartupError(f"Cannot export to {each.endpoint}: that is this collector.")
 
         store = await _open_store(settings, stack)
         export_tasks = await stack.enter_async_context(

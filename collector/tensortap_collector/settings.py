@@ -46,6 +46,13 @@ def _check_address(address: str) -> str:
     return address
 
 
+def _expand_home(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"cannot find the home folder {path.parts[0]}") from None
+
+
 def _default_data_dir() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "tensortap", "collector")
 
@@ -118,6 +125,8 @@ class Destination(BaseModel):
         for name, value in headers.items():
             if not re.fullmatch(r"[A-Za-z0-9_.-]+", name):
                 raise ValueError("a header's name takes letters, digits and _ . - only")
+            if name.lower().endswith("-bin"):
+                raise ValueError(f"{name} names a binary header, and only text is supported")
             if not re.fullmatch(r"[!-~]([ -~]*[!-~])?", value.get_secret_value()):
                 raise ValueError(f"{name} must be printable ASCII, with no space around it")
         return {name.lower(): value for name, value in headers.items()}
@@ -145,7 +154,7 @@ class Settings(BaseSettings):
 
     grpc: Address = "127.0.0.1:4317"
     http: Address = "127.0.0.1:4318"
-    data_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Field(
+    data_dir: Annotated[Path, AfterValidator(_expand_home)] = Field(
         default_factory=_default_data_dir
     )
     redis: SecretStr | None = None
@@ -242,9 +251,11 @@ def _explain(problem: ErrorDetails, origins: dict[str, str]) -> str:
         reason = _unknown(str(inner[-1]), Destination)
     elif problem["type"] == "tuple_type":
         reason = "expected a list of endpoints, or [[export]] tables"
+    elif problem["type"] == "frozen_set_type":
+        reason = 'expected a list, such as ["traces", "logs"]'
     else:
         reason = problem["msg"].removeprefix("Value error, ")
-    return f"{origins[str(key)]}{path}: {reason}"
+    return f"{origins.get(str(key), key)}{path}: {reason}"
 
 
 def _unknown(key: str, model: type[BaseModel]) -> str:

@@ -54,6 +54,17 @@ def test_a_wrong_redis_password_is_an_error_that_does_not_show_it():
     assert "hunter2" not in message
 
 
+def test_an_unknown_option_in_the_redis_url_is_an_error(tmp_path):
+    assert "unknown option" in failure_to_start("--redis", f"unix://{tmp_path}/none?timeot=1")
+
+
+def test_it_refuses_to_export_to_itself(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    loop = ["--grpc", f"127.0.0.1:{port}", "--export", f"grpc://localhost:{port}"]
+    assert "that is this collector" in failure_to_start(*loop, "--data-dir", tmp_path)
+
+
 def test_senders_and_probes_are_told_while_redis_is_away_or_full():
     request = spans_request("decode")
     with RedisServer() as redis, running_collector(redis=redis.url) as collector:

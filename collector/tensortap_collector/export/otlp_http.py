@@ -50,6 +50,9 @@ class HttpTransport:
                 body = await _read_body(response)
         except TimeoutError:
             return TryLater(f"no answer in {self._destination.timeout_seconds:g} s")
+        except (httpx.RemoteProtocolError, httpx.ReadError) as error:
+            # OpenTelemetry's SDKs write a gRPC endpoint as http://HOST:4317 too.
+            return TryLater(f"no HTTP answer ({error!r}); for a gRPC port, write grpc://HOST:PORT")
         except (httpx.HTTPError, OSError) as error:
             return TryLater(f"{type(error).__name__}: {error}")
         if response.is_success:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
+from urllib.parse import urlsplit
 
 import grpc
 import uvicorn
@@ -14,6 +15,7 @@ from starlette.routing import BaseRoute
 from tensortap_collector.settings import StartupError
 
 _GRACE_SECONDS = 5
+_EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
 def reserve(address: str, setting: str) -> socket.socket:
@@ -35,6 +37,18 @@ def reserve(address: str, setting: str) -> socket.socket:
 def address_of(listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def leads_to(endpoint: str, listener: socket.socket) -> bool:
+    """Whether the URL plainly names this socket. Names are not resolved, which could hang."""
+    host, port, *_ = listener.getsockname()
+    hosts = {host}
+    if host in _EVERY_ADDRESS:
+        hosts |= {"localhost", "127.0.0.1", socket.gethostname().lower()}
+    elif host in ("127.0.0.1", "::1"):
+        hosts.add("localhost")
+    url = urlsplit(endpoint)
+    return url.port == port and url.hostname in hosts
 
 
 @contextlib.asynccontextmanager

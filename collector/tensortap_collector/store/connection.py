@@ -81,6 +81,11 @@ async def _open_client(url: str) -> Client:
             "the Redis URL must be redis://HOST:PORT, rediss://HOST:PORT or unix://PATH"
         ) from error
     try:
+        # Only here does redis-py read the URL's options.
+        server.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+    except TypeError:
+        raise StoreIncompatible("the Redis URL has an unknown option after its `?`") from None
+    try:
         with store_errors():
             info = await server.info()
         _check_server(info)

@@ -141,6 +141,13 @@ def test_a_destination_that_does_not_answer_is_tried_again(pipeline, sink, over)
     assert len(sink.requests) > 1
 
 
+def test_http_to_a_grpc_port_says_what_to_write(pipeline, sink, caplog):
+    export = pipeline(Destination(endpoint=f"http://{sink.endpoint}"))
+    export.add(spans_request("a"))
+    export.export_until(lambda: "will be retried" in caplog.text)
+    assert "write grpc://HOST:PORT" in caplog.text
+
+
 def test_on_a_shared_redis_a_batch_that_another_collector_holds_is_left_to_it(pipeline, sink):
     export = pipeline(to(sink, signals=["traces"]))
     export.add(spans_request("theirs"))
