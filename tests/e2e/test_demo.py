@@ -123,6 +123,18 @@ def test_when_it_is_killed_its_collector_and_redis_stop():
         wait_for(lambda: not demo.survivors(), timeout=120)
 
 
+def test_a_killed_worker_is_reported_as_killed():
+    with running_demo("--model", "random") as demo:
+        parent = psutil.Process(demo.process.pid)
+        wait_for(lambda: len(parent.children()) == 4)
+        for child in parent.children():
+            if "collector" not in child.cmdline():
+                child.kill()
+        status, _, errors = demo.finish()
+    assert status == 1
+    assert "worker-1 stopped: the process was killed by signal 9" in errors
+
+
 def test_a_model_that_cannot_be_loaded_gets_one_line(tmp_path):
     with running_demo("--model", str(tmp_path)) as demo:
         status, _, errors = demo.finish()

@@ -35,6 +35,7 @@ class Worker:
         assert process.stdin
         assert process.stdout
         self.name = name
+        self._process = process
         self._requests, self._replies, self._log = process.stdin, process.stdout, log
 
     def send(self, **request: str) -> None:
@@ -44,7 +45,7 @@ class Worker:
     def receive(self) -> Reply:
         if line := self._replies.readline():
             return Reply(**json.loads(line))
-        raise FleetError(f"{self.name} stopped: {_last_line(self._log)}")
+        raise FleetError(f"{self.name} stopped: {_why_stopped(self._process, self._log)}")
 
 
 class Fleet:
@@ -60,7 +61,7 @@ class Fleet:
         process = self._start(f"{__package__}.collector_process", arguments, log, {}, piped=False)
         while not (ready := _READY.search(log.read_text(errors="replace"))):
             if process.poll() is not None:
-                raise FleetError(_last_line(log).removeprefix("tensortap: "))
+                raise FleetError(_why_stopped(process, log).removeprefix("tensortap: "))
             time.sleep(0.05)
         return ready[1], ready[2]
 
@@ -130,5 +131,8 @@ def running_fleet() -> Iterator[Fleet]:
             fleet.stop()
 
 
-def _last_line(log: Path) -> str:
+def _why_stopped(process: subprocess.Popen[str], log: Path) -> str:
+    if (status := process.wait()) < 0:  # its log then ends with something unrelated
+        hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+        return f"the process was killed by signal {-status}{hint}"
     return log.read_text(errors="replace").strip().rpartition("\n")[2] or "it gave no reason"
