@@ -23,7 +23,7 @@ def wait_for(condition, *, timeout=30):
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"still false after {timeout} s: {condition}")
-        time.sleep(0.05)
+        time.sleep(0.02)
     return result
 
 

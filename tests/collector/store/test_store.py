@@ -116,8 +116,10 @@ async def test_a_cluster_spreads_batches_evenly_and_answers_as_one():
             assert [len(await api.all(name)) for name in ("logs", "workers", "models")] == [1, 5, 1]
 
             exported = []
-            for queue in api.store.export_queues("d"):
-                await queue.read(count=1000, wait=0.001)
+            queues = api.store.export_queues("d")
+            # Together, since Redis ends a blocked read only ten times a second.
+            await asyncio.gather(*(queue.read(count=1000, wait=0.001) for queue in queues))
+            for queue in queues:
                 taken = await queue.reclaim(idle=0, count=1000)
                 await queue.hold(taken)
                 await queue.acknowledge(taken)
