@@ -2,9 +2,10 @@
 # ARGS goes to the command: make demo ARGS="--model random", make test ARGS="-k redis".
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+GPU_PYTHON := $(or $(PYTHON),python3)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test lint format bench constraints redis
+.PHONY: help demo test lint format bench gpu-check constraints redis
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -28,6 +29,16 @@ format: .venv/dev.installed ## Format the code and apply ruff's fixes
 
 bench: .venv/dev.installed redis ## Measure the agent beside its peers
 	$(BIN)/python -m benchmarks.spans
+	$(BIN)/python -m benchmarks.cpu_kernel
+	$(BIN)/python -m benchmarks.cpu_watch
+
+# Installs nothing and needs no network or Redis, so that it runs as it is on a GPU node.
+gpu-check: export PYTHONPATH := $(CURDIR)/agent:$(CURDIR)/proto$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: ## Test and measure on a GPU, with PYTHON's own torch, Triton, transformers and pytest
+	@$(GPU_PYTHON) -c "import torch; torch.cuda.is_available() or exit('gpu-check needs a CUDA device')"
+	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)
+	$(GPU_PYTHON) -m benchmarks.gpu_kernel
+	$(GPU_PYTHON) -m benchmarks.gpu_watch
 
 constraints: ## Pin the versions that .venv holds now
 	$(BIN)/python scripts/pin_versions.py

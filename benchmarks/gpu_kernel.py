@@ -61,7 +61,8 @@ def compare(what: str, tensor: torch.Tensor, read_rate: float, usual: bool) -> I
 def run() -> Iterator[Result]:
     source = noise(2048, torch.float32)
     target = torch.empty_like(source)
-    rate = 2 * source.nbytes / microseconds(lambda: target.copy_(source))
+    # An elementwise kernel, because a captured `copy_` becomes a much slower memcpy node.
+    rate = 2 * source.nbytes / microseconds(lambda: torch.neg(source, out=target))
     print(f"{torch.cuda.get_device_name()}: a 2 GB copy moves {rate / 1e6:.2f} TB/s")
     usual = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
     for name, dtype in usual.items():

@@ -204,6 +204,15 @@ def test_steps_that_overlap_on_threads_keep_their_own_requests(agent):
     assert summaries(agent)[0].attributes[names.STEPS] == 2
 
 
+def test_a_call_that_skips_the_models_own_hooks_is_one_step(agent):
+    model = net()
+    with tap.watch(model):
+        model.forward(batch())
+        model.forward(batch(nan_rows=[0]))
+    assert titles(agent) == ["NaN in blocks.0"]
+    assert list(summaries(agent)[0].tensors) == BLOCKS
+
+
 def test_warm_up_data_is_ignored(agent):
     model = net()
     with tap.watch(model) as watch:

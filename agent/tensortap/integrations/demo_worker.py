@@ -74,7 +74,13 @@ def untrained_gpt2() -> tuple[Any, Any]:
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, merges=[]))
     tokenizer.decoder = tokenizers.decoders.Fuse()
     config = transformers.GPT2Config(
-        vocab_size=len(letters), n_embd=64, n_layer=6, n_head=4, initializer_range=0.5
+        vocab_size=len(letters),
+        n_embd=64,
+        n_layer=6,
+        n_head=4,
+        initializer_range=0.5,
+        bos_token_id=None,
+        eos_token_id=None,
     )
     torch.manual_seed(0)
     model = transformers.GPT2LMHeadModel(config).eval()

@@ -17,7 +17,9 @@ class Backlog:
     Nothing here calls CUDA. `lock` is held during a handover.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, forget: Callable[[], None] = lambda: None) -> None:
+        """A forked child calls `forget`, since its parent will send what was handed over."""
+        self._forget = forget
         self._waiting: deque[tuple[list[Readback], Callable[[Records], None]]] = deque()
         self.lock = threading.RLock()
         _backlogs.add(self)
@@ -41,6 +43,7 @@ class Backlog:
 
     def _after_fork(self) -> None:
         self._waiting.clear()
+        self._forget()
         self.lock = threading.RLock()
 
 

@@ -102,7 +102,7 @@ class Baseline:
         self._runs_hot |= self.overflow(stats) is not None
 
     def _stray_neginf(self, stats: Stats) -> bool:
-        """Top-k scores are mostly -inf, and a layer that has shown -inf before uses it as a mask."""
+        """Top-k scores are mostly -inf, and a layer that showed -inf before uses it as a mask."""
         return not self._masks and 0 < 2 * stats.neginf <= stats.count
 
     def _is_filled(self, stats: Stats) -> bool:

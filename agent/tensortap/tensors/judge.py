@@ -19,18 +19,26 @@ _NONFINITE = [record.NAN, record.POSINF, record.NEGINF]
 class Judge:
     def __init__(self, slots: Slots, thresholds: Thresholds) -> None:
         self._slots, self._thresholds = slots, thresholds
+        self._learning_steps = 0
         self._baselines: dict[int, Baseline] = {}
         # Records that exceed these words nowhere hold nothing new, so nearly every step is
         # settled by one comparison, without decoding.
         self._familiar = np.full((slots.capacity, record.WORDS), record.ONES, np.uint64)
 
+    @property
+    def learning(self) -> bool:
+        """Whether the probes' bounds may still be too wide to flag an explosion."""
+        return self._learning_steps > 0
+
     def admit(self, slot: Slot) -> None:
+        self._learning_steps = LEARNING_STEPS
         baseline = self._baselines[slot.index] = Baseline(slot, self._thresholds)
         self._familiar[slot.index, _EXTREMES + _NONFINITE] = record.ONES if slot.temporary else 0
         self._slots.set_bounds(slot, *baseline.bounds())
 
     def examine(self, records: Records) -> Finding | None:
         """Learns from the step unless it has a fault."""
+        self._learning_steps -= 1
         unfamiliar = records > self._familiar[: len(records)]
         if not unfamiliar.any():
             return None
@@ -53,12 +61,22 @@ class Judge:
             return self._blame(reading, symptom, read(records, slots), [*hot])
         return None
 
+    def revisit(self, earlier: Finding, records: Records) -> Finding:
+        """Sharpen an earlier finding by this step's look inside its layer, even a healthy layer."""
+        readings = read(records, self._slots.by_index[:])
+        for reading in readings:
+            if reading.slot is earlier.noticed.slot:
+                again = self._blame(reading, earlier.symptom, readings, [])
+                return earlier if again.blamed is reading else again
+        return earlier
+
     def _of(self, reading: Reading) -> Baseline:
         return self._baselines[reading.slot.index]
 
     def _learn(self, reading: Reading, *, familiar: bool) -> None:
         slot, baseline = reading.slot, self._of(reading)
         baseline.learn(reading.stats)
+        self._learning_steps = max(self._learning_steps, LEARNING_STEPS - baseline.steps)
         if familiar and baseline.steps >= LEARNING_STEPS:
             known = self._familiar[slot.index]
             known[_EXTREMES] = np.maximum(known[_EXTREMES], reading.words[_EXTREMES])

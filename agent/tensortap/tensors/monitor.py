@@ -27,6 +27,9 @@ from tensortap.tensors.window import Window
 _SUSPECT_STEPS = 64  # how long a block stays under a closer look, for faults that come and go
 _SILENCE_SECONDS = 60.0
 _UNDELIVERED = 1024
+# A model's step leaves the caches cold, which makes judging ten times dearer than in a loop. So
+# steps in which no probe flagged a row wait for others, or for this many seconds.
+_JUDGED_TOGETHER, _JUDGED_WITHIN = 32, 1.0
 
 # The monitor of the innermost open step, which `observe` joins.
 innermost: ContextVar["Monitor | None"] = ContextVar("tensortap.monitor", default=None)
@@ -59,8 +62,9 @@ class Monitor:
         self._judge = Judge(self.slots, thresholds)
         self._window = Window(self.slots, report, window)
         self._aftermath = Aftermath()
-        self._backlog = Backlog()
+        self._backlog = Backlog(self._forget)
         self._anomalies: deque[Anomaly] = deque(maxlen=_UNDELIVERED)
+        self._unjudged: deque[tuple[Step, Records]] = deque()
         self._steps = 0
         self._suspect: str | None = None
         self._suspect_steps = 0
@@ -85,15 +89,7 @@ class Monitor:
         for device in self.devices.opened.values():
             device.begin(step)
 
-    def probe(self, point: Point, tensor: object) -> None:
-        step = self.open_step.get()
-        if step is None:  # someone called an inner module directly
-            self.begin(step := Step(owner=point.module, eager=False))
-            try:
-                self.probe(point, tensor)
-            finally:
-                self.end(step)
-            return
+    def probe(self, step: Step, point: Point, tensor: object) -> None:
         try:
             view, tick = view_of(tensor), next(ticks)
             slot = self.slots.by_key.get((point, view.dtype))
@@ -139,6 +135,8 @@ class Monitor:
     def tick(self) -> None:
         with self._backlog.lock:
             self._backlog.poll()
+            if self._unjudged and now_ns() - self._unjudged[0][0].end_ns > _JUDGED_WITHIN * 1e9:
+                self._judge_steps()
             if self._window.due:
                 self._send_window()
         since = self._awaiting_step_since
@@ -163,10 +161,19 @@ class Monitor:
     def _receive(self, step: Step, doubtful: bool, records: Records) -> None:
         if doubtful and not self._any_layer_fired(records):
             self._warn_of_no_probes()
-        if len(records) == 0:
-            return
+        if len(records):
+            self._unjudged.append((step, records))
+            urgent = self._suspect or self._judge.learning or record.any_flagged(records)
+            if urgent or len(self._unjudged) >= _JUDGED_TOGETHER:
+                self._judge_steps()
+
+    def _judge_steps(self) -> None:
+        while self._unjudged:
+            self._judge_step(*self._unjudged.popleft())
+
+    def _judge_step(self, step: Step, records: Records) -> None:
         if (finding := self._judge.examine(records)) and finding.symptom.kind != "overflow":
-            self._on_fault(finding, step)
+            self._on_fault(finding, step, records)
         else:
             self._window.add(records, step)
             self._aftermath.forget(step)
@@ -180,10 +187,12 @@ class Monitor:
         fired = zip(self.slots.by_index, records[:, record.FIRST], strict=False)
         return any(first and slot and slot.point.in_layer for slot, first in fired)
 
-    def _on_fault(self, finding: Finding, step: Step) -> None:
+    def _on_fault(self, finding: Finding, step: Step, records: Records) -> None:
         cause = self._aftermath.cause_of(finding, step, finding.in_step(step).request_ids)
         if cause is finding:
             self._suspect_module(finding, step)
+        else:
+            cause = self._judge.revisit(cause, records)
         self._announce(cause._replace(bad=finding.bad), step)
 
     def _on_overflow(self, finding: Finding, step: Step) -> None:
@@ -210,13 +219,20 @@ class Monitor:
 
     def _move_inspection(self) -> None:
         with self._backlog.lock:
+            self._judge_steps()
             self._inspected = self._suspect
             self.look_inside(self._inspected)
             self._window.discard(self.slots.release_temporary())
 
     def _send_window(self) -> None:
+        self._judge_steps()
         self._window.send()
         self._running_hot.clear()
+
+    def _forget(self) -> None:
+        self._unjudged.clear()
+        self._anomalies.clear()
+        self._window.reset()
 
     def _warn_of_no_probes(self) -> None:
         count("tensors.steps_without_probes")

@@ -71,8 +71,8 @@ def observe(name: str, tensor: Any, *, statistics: Iterable[str] | None = None) 
     elif _agent.running:
         with guard:
             name, tensor = str(name), _as_array(tensor)
-            if monitor := innermost.get():
-                monitor.probe(Point(name, name, name, Role.OBSERVED), tensor)
+            if (monitor := innermost.get()) and (step := monitor.open_step.get()):
+                monitor.probe(step, Point(name, name, name, Role.OBSERVED), tensor)
                 return
             try:
                 _observe_alone(name, view_of(tensor), Report({}, statistics))

@@ -1,7 +1,6 @@
 """One step of a model: its requests, and which rows are whose."""
 
 import bisect
-import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,8 +24,8 @@ class Step:
     owner: str | None = None  # the module whose plain call this is
     outer: tuple[Any, Any] = (None, None)  # the step and the monitor that were open around it
     tables: dict[Hashable, Any] = field(default_factory=dict)  # each device's own business
-    # Caches and other objects that the call took or gave, which carry a NaN into later steps.
-    state: Sequence[weakref.ref[Any]] = ()
+    # Stand-ins for the caches that the call took or gave, which carry a NaN into later steps.
+    state: Sequence[object] = ()
 
     def requests_in(self, rows: Sequence[int], total: int) -> list[str] | None:
         """Whose `rows` these are, in a tensor with `total` rows; None if that would be a guess."""

@@ -42,7 +42,8 @@ def view_of(tensor: Any, *, by_row: bool = True) -> View:
             address, strides = 0, None
         if strides is None or tensor.is_neg() or not (address or tensor.numel() == 0):
             raise _unsupported(tensor.device, tensor.dtype, "without dense storage")
-        return View(address, *_of_torch(tensor.shape, strides, tensor.dtype, tensor.device, by_row))
+        form = _of_torch(tensor.shape, strides, tensor.dtype, tensor.device, by_row)
+        return tuple.__new__(View, (address, *form))  # skips a Python call on the hot path
     if isinstance(tensor, np.ndarray):
         dtype = DTYPES.get(tensor.dtype.name)
         if dtype is None or not tensor.dtype.isnative:

@@ -9,7 +9,6 @@ from tensortap_collector.analyze.values import Attributes, by_key, text
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import Anomaly, Occurrence, TensorSummary
 
-_MODEL_OUTPUT = "output"  # the block of what a model returns, such as output.logits
 _MAX_PRECEDING = 32
 _MAX_TITLE = 1_000
 _MEASURES = frozenset({"min", "max", "mean", "l2norm", "absmax"})  # the other statistics count
@@ -83,5 +82,5 @@ def _specificity(tensor: str, block: str) -> int:
 
     The cause need not be inside the block: it may be an embedding, a head or an input.
     """
-    outputs = (f"{block}[", f"{block}.") if block == _MODEL_OUTPUT else (f"{block}[",)
+    outputs = (f"{block}[", f"{block}.") if block == names.OUTPUT_BLOCK else (f"{block}[",)
     return 0 if tensor == block or tensor.startswith(outputs) else 1 + tensor.count(".")

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from tensortap import _agent
 from tensortap._guard import guard
-from tensortap.integrations.pytorch import calls
+from tensortap.integrations.pytorch import sites
 from tensortap.tensors import single
-from tensortap.tensors.slots import Point
 
 
 class _Tokens:
@@ -41,18 +41,17 @@ def _operator(arguments: str) -> Callable[[Callable[..., None]], None]:
     return register
 
 
-@_operator("Tensor tensor, str key, str name, str module, str block, str role")
-def _probe(tensor: torch.Tensor, key: str, *point: str) -> None:
-    if monitor := calls.monitors.get(key):
-        if step := monitor.open_step.get():
-            step.eager = False
-        monitor.probe(Point(*point), tensor)
-
-
-@_operator("str key, str module, bool entering")
-def _cross(key: str, module: str, entering: bool) -> None:
-    if monitor := calls.monitors.get(key):
-        (calls.enter if entering else calls.leave)(monitor, module)
+@_operator("Tensor[] tensors, str suffixes, str key, str action")
+def _visit(tensors: list[torch.Tensor], suffixes: str, key: str, action: str) -> None:
+    site = sites.by_key.get(key)
+    if site and _agent.running:
+        activations = list(zip(suffixes.split("\n"), tensors, strict=False))
+        if action == "probe":
+            site.probe(activations, compiled=True)
+        elif action == "enter":
+            site.enter()
+        else:
+            site.leave(activations, failed=False)
 
 
 @_operator("Tensor tensor, str name")
@@ -80,17 +79,13 @@ def _attribute(device: str) -> str:
     return device.replace(":", "_")
 
 
-def probe(key: str, name: str, module: str, block: str, role: str, tensor: torch.Tensor) -> None:
-    device = str(tensor.device)
+def visit(key: str, action: str, device: str, activations: sites.Activations) -> None:
+    """Have a site probe, enter or leave when the compiled code gets here."""
     if _make_token(device, False):
+        tensors = [tensor.detach() for _, tensor in activations]
+        suffixes = "\n".join([suffix for suffix, _ in activations])
         token = getattr(_tokens, _attribute(device))
-        torch.ops.tensortap.probe(token, tensor.detach(), key, name, module, block, role)
-
-
-def cross(key: str, module: str, device: str, entering: bool) -> None:
-    """Enter or leave a module whose plain call is a step."""
-    if _make_token(device, False):
-        torch.ops.tensortap.cross(getattr(_tokens, _attribute(device)), key, module, entering)
+        torch.ops.tensortap.visit(token, tensors, suffixes, key, action)
 
 
 def observe(name: str, tensor: Any) -> None:

@@ -4,19 +4,19 @@ import itertools
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling as is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from tensortap import _agent
 from tensortap._guard import guard
-from tensortap.integrations.pytorch import calls
+from tensortap.integrations.pytorch import sites
 from tensortap.integrations.pytorch.outputs import activations
-from tensortap.integrations.pytorch.plan import OUTPUT, Plan, is_leaf
+from tensortap.integrations.pytorch.plan import Plan, is_leaf
 from tensortap.tensors.monitor import Monitor
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.views import UnsupportedError
 
-_keys = itertools.count()
+_watches = itertools.count()
 
 
 class _Inert:
@@ -27,90 +27,63 @@ class _Inert:
 
 
 class _Hook:
-    def __init__(self, key: str, monitor: Monitor, module: str, block: str, device: str) -> None:
-        self.key, self.monitor, self.device = key, monitor, device
-        self.module, self.block = module, block
-
     def __reduce__(self) -> tuple[type[_Inert], tuple[()]]:
         return _Inert, ()
 
-    def probe(self, output: Any) -> None:
-        """A layer's first tensor takes the layer's own name."""
-        for index, (suffix, tensor) in enumerate(activations(output)):
-            name = self.module + suffix if index else self.module
-            name = OUTPUT + suffix if self.module == MODEL else name
-            role = "extra" if index else "layer"
-            if is_compiling():
-                from tensortap.integrations.pytorch import compiled
 
-                compiled.probe(self.key, name, self.module, self.block, role, tensor)
-            else:
-                self.monitor.probe(Point(name, self.module, self.block, role), tensor)
+class _SiteHook(_Hook):
+    def __init__(self, site: sites.Site, key: str, device: str) -> None:
+        self.site, self.key, self.device = site, key, device
 
 
-class _Layer(_Hook):
-    def __init__(self, key: str, monitor: Monitor, module: str, block: str, device: str) -> None:
-        super().__init__(key, monitor, module, block, device)
-        self.point = Point(module, module, block, Role.LAYER)
-
+class _Layer(_SiteHook):
     def __call__(self, module: Any, arguments: Any, output: Any) -> None:
-        if is_compiling():
-            self.probe(output)
-        elif _agent.running:
-            with guard:
-                if type(output) is torch.Tensor and output.is_floating_point():
-                    self.monitor.probe(self.point, output)
-                else:
-                    self.probe(output)
-
-
-class _Enter(_Hook):
-    def __call__(self, module: Any, arguments: Any) -> None:
-        if is_compiling():
+        if is_dynamo_compiling():
             from tensortap.integrations.pytorch import compiled
 
-            compiled.cross(self.key, self.module, self.device, True)
+            compiled.visit(self.key, "probe", self.device, activations(output))
         elif _agent.running:
             with guard:
-                calls.enter(self.monitor, self.module)
+                self.site.probe(activations(output))
 
 
-class _Leave(_Hook):
+class _Enter(_SiteHook):
+    def __call__(self, module: Any, arguments: Any) -> None:
+        if is_dynamo_compiling():
+            from tensortap.integrations.pytorch import compiled
+
+            compiled.visit(self.key, "enter", self.device, [])
+        elif _agent.running:
+            with guard:
+                self.site.enter()
+
+
+class _Leave(_SiteHook):
     def __call__(self, module: Any, arguments: Any, *rest: Any) -> None:
         # torch leaves out the keyword arguments when it calls this after an exception.
         keywords, output = rest if len(rest) == 2 else ({}, None)
-        if is_compiling():
+        if is_dynamo_compiling():
             from tensortap.integrations.pytorch import compiled
 
-            if self.module == MODEL:
-                self.probe(output)
-            compiled.cross(self.key, self.module, self.device, False)
+            compiled.visit(self.key, "leave", self.device, activations(output))
             return
         with guard:
-            step = self.monitor.open_step.get()
-            if step is None or (self.module != MODEL and step.owner != self.module):
-                return
-            try:
-                if self.module == MODEL and _agent.running:
-                    self.probe(output)
-            finally:
-                given = output.values() if isinstance(output, dict) else ()
-                state = (*arguments, *keywords.values(), output, *given)
-                calls.leave(self.monitor, self.module, failed=output is None, state=state)
+            given = output.values() if isinstance(output, dict) else ()
+            state = (*arguments, *keywords.values(), output, *given)
+            self.site.leave(activations(output), state, failed=output is None)
 
 
 class _Inner(_Hook):
     """Before a call, it probes the module's input; after, its output."""
 
+    def __init__(self, monitor: Monitor, point: Point) -> None:
+        self.monitor, self.point = monitor, point
+
     def __call__(self, module: Any, arguments: Any, *output: Any) -> None:
-        if is_compiling():
-            return
-        with guard:
-            if self.monitor.open_step.get():
-                name = self.module if output else f"the input of {self.module}"
-                point = Point(name, self.module, self.block, Role.INNER if output else Role.INPUT)
+        if not is_dynamo_compiling() and (step := self.monitor.open_step.get()):
+            with guard:
                 for _, tensor in activations(output or arguments[:1])[:1]:
-                    self.monitor.probe(point, tensor)
+                    self.monitor.probe(step, self.point, tensor)
 
 
 def _run_uncompiled(*hooks: type[_Hook]) -> None:
@@ -130,9 +103,8 @@ _run_uncompiled(_Layer, _Enter, _Leave, _Inner)
 
 class Hooks:
     def __init__(self, plan: Plan, monitor: Monitor) -> None:
-        self._plan, self._monitor, self._key = plan, monitor, str(next(_keys))
+        self._plan, self._monitor = plan, monitor
         dtypes = plan.dtypes()
-        self._device = max(dtypes, default="cpu")  # a GPU, if the model has one
         for device in dtypes:
             with guard:
                 try:
@@ -140,23 +112,29 @@ class Hooks:
                 except UnsupportedError as error:
                     error.skip()
 
+        watch, ends = next(_watches), plan.stack_ends()
+        self._keys = {name: f"{watch}:{name}" for name in (*plan.layers, MODEL)}
+        for name, key in self._keys.items():
+            block = plan.block_of(name)
+            sites.by_key[key] = sites.Site(monitor, name, block, ends_stack=name in ends)
+
+        def hook(kind: type[_SiteHook], name: str) -> Any:
+            key = self._keys[name]
+            return kind(sites.by_key[key], key, max(dtypes, default="cpu"))  # a GPU, if it has one
+
         self._inner: list[RemovableHandle] = []
         self._standing = [
-            plan.modules[name].register_forward_hook(self._hook(_Layer, name))
-            for name in plan.layers
+            *(plan.modules[name].register_forward_hook(hook(_Layer, name)) for name in plan.layers),
+            plan.model.register_forward_pre_hook(hook(_Enter, MODEL)),
+            plan.model.register_forward_hook(
+                hook(_Leave, MODEL), with_kwargs=True, always_call=True
+            ),
         ]
-        entrances = {name: plan.modules[name] for name in plan.entrances()}
-        for name, module in {**entrances, MODEL: plan.model}.items():
-            enter, leave = self._hook(_Enter, name), self._hook(_Leave, name)
-            self._standing += [
-                module.register_forward_pre_hook(enter),
-                module.register_forward_hook(leave, with_kwargs=True, always_call=True),
-            ]
-        calls.monitors[self._key] = monitor
         monitor.look_inside = self._look_inside
 
     def remove(self) -> None:
-        del calls.monitors[self._key]
+        for key in self._keys.values():
+            del sites.by_key[key]
         self._monitor.look_inside = lambda module: None
         self._look_inside(None)
         for handle in self._standing:
@@ -166,11 +144,10 @@ class Hooks:
         while self._inner:
             self._inner.pop().remove()
         for name in self._plan.around(suspect) if suspect else ():
-            module, hook = self._plan.modules[name], self._hook(_Inner, name)
+            module, block = self._plan.modules[name], self._plan.block_of(name)
             if is_leaf(module):
-                self._inner.append(module.register_forward_pre_hook(hook))
+                point = Point(f"the input of {name}", name, block, Role.INPUT)
+                self._inner.append(module.register_forward_pre_hook(_Inner(self._monitor, point)))
             if name not in self._plan.layers:
-                self._inner.append(module.register_forward_hook(hook))
-
-    def _hook(self, kind: type[_Hook], name: str) -> Any:
-        return kind(self._key, self._monitor, name, self._plan.block_of(name), self._device)
+                point = Point(name, name, block, Role.INNER)
+                self._inner.append(module.register_forward_hook(_Inner(self._monitor, point)))

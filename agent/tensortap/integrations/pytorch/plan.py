@@ -10,8 +10,8 @@ from torch import nn
 
 from tensortap.tensors.kernels.dtypes import DTYPES, DType
 from tensortap.tensors.slots import MODEL
+from tensortap_proto.attributes import OUTPUT_BLOCK
 
-OUTPUT = "output"  # the name of what the model itself returns
 _SPARE_SLOTS = 320  # for `observe`, and for a look inside one block
 _MOST_INNER, _MOST_OUTSIDE = 96, 32
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # these are never called
@@ -39,16 +39,21 @@ class Plan:
 
     def block_of(self, name: str) -> str:
         if name == MODEL:
-            return OUTPUT
+            return OUTPUT_BLOCK
         return next((block for block in self._blocks if _within(name, block)), name)
 
-    def entrances(self) -> list[str]:
-        """Children that users call directly, as `generate` calls an encoder."""
-        return [
-            name
-            for name in self.modules
-            if "." not in name and any(layer.startswith(f"{name}.") for layer in self.layers)
-        ]
+    def stack_ends(self) -> set[str]:
+        """The last probed layer under each of the model's children, and the layers in no block."""
+        last, loose = {}, set()
+        for name in self.layers:
+            block = self.block_of(name)
+            if block not in self._blocks:
+                loose.add(name)
+            elif block == name or block not in self.layers:
+                last[name.partition(".")[0]] = name
+        # Blocks that are themselves the model's children make one stack, not one each.
+        direct = [name for name in last.values() if "." not in name]
+        return {*last.values(), *loose} - set(direct[:-1])
 
     def around(self, suspect: str) -> list[str]:
         """The modules that can have spoiled a layer's output.

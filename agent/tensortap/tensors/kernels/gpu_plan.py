@@ -14,7 +14,7 @@ from tensortap.tensors.kernels.layout import Layout
 _STRIDED_DIMS = 4
 # An fp32 accumulator takes one term a round, and more than this would drift past 1e-5.
 _MOST_ROUNDS = 64
-PROGRAMS_PER_SM = 16
+PROGRAMS_PER_SM = 4  # as many as its registers hold at once
 
 _ELEMENTS = {
     "float64": tl.float64,

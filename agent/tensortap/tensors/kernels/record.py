@@ -28,7 +28,7 @@ PADDING = 6  # non-finite elements in padding rows
 SUM = 7  # this and the sums below cover finite elements
 SQUARES = 8
 # Only float64 input needs these. An element above LARGE goes to the _LARGE sums divided by SCALE,
-# instead of SUM and SQUARES. One below SMALL goes to SQUARES_SMALL times SCALE, and to SUM as it is.
+# instead of SUM and SQUARES. One below SMALL goes to SQUARES_SMALL times SCALE, and to SUM as is.
 SUM_LARGE = 9
 SQUARES_LARGE = 10
 SQUARES_SMALL = 11
@@ -97,6 +97,10 @@ def value_of(key: int, dtype: DType) -> float:
         return key - SIGN
     value: float = struct.unpack("d", struct.pack("Q", key ^ (SIGN if key & SIGN else ONES)))[0]
     return value if dtype.floating else int(value)
+
+
+def any_flagged(records: Records) -> bool:
+    return any(records[:, FIRST_FLAGGED].tolist())
 
 
 def flagged_rows(record: NDArray[np.uint64]) -> list[int]:

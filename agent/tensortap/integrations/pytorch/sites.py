@@ -1,0 +1,89 @@
+"""What happens at a watched layer, and around a call of the model. Never traced."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import torch
+
+from tensortap.tensors.monitor import Monitor
+from tensortap.tensors.slots import MODEL, Point, Role
+from tensortap.tensors.step import Step
+from tensortap_proto.attributes import OUTPUT_BLOCK
+
+Activations: TypeAlias = Sequence[tuple[str, torch.Tensor]]
+
+# Compiled code can hold only constants, so it names a site by its key.
+by_key: dict[str, "Site"] = {}
+# Stands for an encoder's result, which the next call of the whole model takes.
+_handed_over: ContextVar[Sequence[object]] = ContextVar("tensortap.handed_over", default=())
+
+
+class Site:
+    """A module whose outputs are probed.
+
+    A call that skips the model's own hooks, as `generate` does with an encoder, is a step too:
+    from its first layer to one that `ends_stack`.
+    """
+
+    def __init__(self, monitor: Monitor, module: str, block: str, *, ends_stack: bool) -> None:
+        self.monitor, self.module, self.ends_stack = monitor, module, ends_stack
+        self.point = Point(module, module, block, Role.LAYER)
+        self._points: dict[tuple[int, str], Point] = {}
+
+    def probe(self, activations: Activations, *, compiled: bool = False) -> None:
+        monitor = self.monitor
+        step = monitor.open_step.get()
+        if step is None or step.owner == self.module != MODEL:
+            step = self.enter()
+        step.eager &= not compiled
+        try:
+            for index, (suffix, tensor) in enumerate(activations):
+                point = self._points.get((index, suffix)) or self._name(index, suffix)
+                monitor.probe(step, point, tensor)
+        finally:
+            if self.ends_stack and step.owner not in (None, MODEL):
+                step.state = [object()]
+                _handed_over.set(step.state)
+                monitor.end(step)
+
+    def enter(self) -> Step:
+        """Open a step, unless the user has."""
+        step = self.monitor.open_step.get()
+        if step and step.owner is not None:
+            # No hook runs when a KeyboardInterrupt, or an error in compiled code, leaves a call.
+            self.monitor.end(step, failed=True)
+            step = self.monitor.open_step.get()
+        if step is None:
+            self.monitor.begin(step := Step(owner=self.module))
+        return step
+
+    def leave(self, outputs: Activations, state: Iterable[Any] = (), *, failed: bool) -> None:
+        """`state` is what the model's call took and gave."""
+        if step := self.monitor.open_step.get():
+            try:
+                self.probe(outputs)
+                step.state = [
+                    weakref.ref(value)
+                    for value in state
+                    if type(value).__weakrefoffset__ and type(value) is not torch.Tensor
+                ]
+                if earlier := _handed_over.get():
+                    step.state += earlier
+                    _handed_over.set(())
+            finally:
+                if step.owner is not None:
+                    self.monitor.end(step, failed=failed)
+
+    def _name(self, index: int, suffix: str) -> Point:
+        """A layer's first tensor takes the layer's own name."""
+        if self.module == MODEL:
+            name = OUTPUT_BLOCK + suffix
+        elif suffix.startswith(".") and index:
+            name = f"{self.module}[{suffix[1:]}]"  # with a dot it would pass for a submodule
+        else:
+            name = self.module + (suffix if index else "")
+        role = Role.EXTRA if index else Role.LAYER
+        point = self._points[index, suffix] = self.point._replace(name=name, role=role)
+        return point
