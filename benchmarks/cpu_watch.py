@@ -32,6 +32,10 @@ def decode(model: Any, prompt: torch.Tensor) -> Iterator[float]:
         inputs = {"input_ids": output.logits[:, -1:].argmax(-1), cache: output[cache]}
 
 
+def _prompt() -> torch.Tensor:
+    return torch.randint(50257, (1, 16))
+
+
 def run() -> Iterator[Result]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -39,12 +43,14 @@ def run() -> Iterator[Result]:
     twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     pairs: list[tuple[float, float]] = []
     others = 0.0
-    with checking(2 * REQUESTS * (1 + TOKENS)), torch.inference_mode():
+    with checking(2 * (1 + REQUESTS) * (1 + TOKENS)), torch.inference_mode():
         for watched, plain in ((model, twin), (twin, model)):
             with tap.watch(watched):
+                list(decode(watched, _prompt()))  # connects, and learns the layers' ranges
+                tap.flush()
                 others += time.thread_time() - time.process_time()
                 for _ in range(REQUESTS):
-                    prompt = torch.randint(model.config.vocab_size, (1, 16))
+                    prompt = _prompt()
                     steps = zip(decode(watched, prompt), decode(plain, prompt), strict=True)
                     pairs += list(steps)[1:]
                 tap.flush()
@@ -52,7 +58,9 @@ def run() -> Iterator[Result]:
     differences, cut = sorted(a - b for a, b in pairs), len(pairs) // 100
     # Background work goes by the clock, and half of that time was the unwatched module's.
     added = statistics.fmean(differences[cut:-cut]) + others * 1e3 / (2 * len(pairs))
-    base = statistics.median(without for _, without in pairs)
+    base = statistics.fmean(sorted(without for _, without in pairs)[cut:-cut])
+    error = statistics.stdev(differences[cut:-cut]) / len(pairs) ** 0.5
+    print(f"{len(pairs)} pairs; standard error {error / base:.2%} of a step")
     yield Result.overhead("distilgpt2 decode step", "ms", base + added, "no watch", base, most=0.02)
 
 

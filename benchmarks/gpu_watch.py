@@ -1,10 +1,11 @@
 """Default `watch` on a graph-replayed decode step: `python -m benchmarks.gpu_watch`.
 
-The model is the Transformers Llama with Llama 3.2 1B's dimensions and random bf16 weights. Two
-graphs of it, with and without probes, take turns. A step is the wall time to replay a graph and
-fetch its tokens, so the probes, the readback and the host's share all count.
+The model is the Transformers Llama with Llama 3.2 1B's dimensions and random bf16 weights. Graphs
+of it with and without probes take turns, several captures of each. The cost is wall time, so the
+readback counts too. When tokens are fetched after each step, the GPU also waits for the host.
 """
 
+import contextlib
 import inspect
 import statistics
 import time
@@ -20,7 +21,7 @@ from benchmarks.watched import checking
 
 CONTEXT = 1024
 BATCHES = (1, 8, 32)
-TURNS, STEPS = 12, 40
+CAPTURES, TURNS, STEPS = 5, 3, 25
 CONFIG = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -71,41 +72,45 @@ def captured(decode: Callable[[], torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, 
     return graph, tokens
 
 
-def compare(model: Any, batch: int) -> Result:
+def compare(model: Any, batch: int) -> Iterator[Result]:
     decode, ids = decoder(model, batch), [f"request-{row}" for row in range(batch)]
-    plain_graph, plain_tokens = captured(decode)
+    # The first capture runs about 1% slower than later ones, which would flatter us.
+    plains = [captured(decode) for _ in range(1 + CAPTURES)][1:]
     with tap.watch(model) as watch:
         with watch.warmup():
-            graph, tokens = captured(decode)
-
-        def plain() -> None:
-            plain_graph.replay()
-            plain_tokens.tolist()
-
-        def watched() -> None:
-            with watch.step(ids, live_rows=batch):
-                graph.replay()
-            tokens.tolist()
-
-        turns = [(turn(watched), turn(plain)) for _ in range(TURNS)]
-    base = statistics.median(without for _, without in turns)
-    added = statistics.median(with_ - without for with_, without in turns)
-    what = f"Llama 1B decode step, batch {batch}"
-    return Result.overhead(what, "µs", base + added, "no watch", base, most=0.01)
+            pairs = [(captured(decode), plain) for plain in plains]
+        for fetch, how in ((False, "back to back"), (True, "tokens fetched each step")):
+            turns = [
+                (
+                    turn(*probed, lambda: watch.step(ids, live_rows=batch), fetch),
+                    turn(*plain, contextlib.nullcontext, fetch),
+                )
+                for _ in range(TURNS)
+                for probed, plain in pairs
+            ]
+            base = statistics.median(without for _, without in turns)
+            added = statistics.median(with_ - without for with_, without in turns)
+            what = f"Llama 1B decode step, batch {batch}, {how}"
+            yield Result.overhead(what, "µs", base + added, "no watch", base, most=0.01)
 
 
-def turn(step: Callable[[], None]) -> float:
+def turn(graph: Any, tokens: torch.Tensor, step: Callable[[], Any], fetch: bool) -> float:
     start = time.perf_counter()
     for _ in range(STEPS):
-        step()
+        with step():
+            graph.replay()
+        if fetch:
+            tokens.tolist()
+    torch.cuda.synchronize()
     return (time.perf_counter() - start) / STEPS * 1e6
 
 
 def run() -> Iterator[Result]:
-    with torch.device("cuda"), torch.inference_mode(), checking(len(BATCHES) * TURNS * STEPS):
+    steps = len(BATCHES) * 2 * CAPTURES * TURNS * STEPS
+    with torch.device("cuda"), torch.inference_mode(), checking(steps):
         model = llama()
         for batch in BATCHES:
-            yield compare(model, batch)
+            yield from compare(model, batch)
 
 
 if __name__ == "__main__":

@@ -94,8 +94,10 @@ class FakeGpu:
         self._launch(on, work)
 
     @_recorded
-    def collect(self, table, host, seal, records, on):
+    def collect(self, table, host, seal, control, records, on):
         def work():
+            if control:
+                _words(control, 1).view(np.int64)[0] = -1
             source = _words(table, records * record.WORDS).reshape(records, -1)
             source[:, record.SEAL] = np.uint64(seal) - source.sum(axis=1)
             _words(host, source.size)[:] = source.ravel()

@@ -168,12 +168,41 @@ def test_a_stray_negative_infinity_is_an_anomaly_but_a_usual_one_is_a_mask(agent
 
     masked, plain = net(), net()
     masked.head.register_forward_hook(ban)
-    with tap.watch(masked), tap.watch(plain):
+    with tap.watch(masked, leaves=True), tap.watch(plain, leaves=True):
         run(masked, 20)
         run(plain, 1)
-        plain.head.register_forward_hook(ban)
-        run(plain, 2)
-    assert titles(agent) == ["Inf in output", "Inf in head"]
+        plain.head.register_forward_hook(ban, prepend=True)
+        run(plain, 1)
+    assert titles(agent) == ["Inf in head"]
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -math.inf])
+def test_a_model_may_start_to_mask_its_output_at_any_time(watch, model, seen, fill):
+    run(model, 20)
+    model.head.register_forward_hook(
+        lambda m, a, output: output.index_fill(1, torch.tensor(0), fill)
+    )
+    run(model, 40)
+    assert tap.flush()
+    assert seen == []
+
+
+def test_a_slow_climb_does_not_become_the_new_normal(watch, model, seen):
+    run(model, 20)
+    for power in range(8):
+        model(batch() * 10**power)
+    assert {anomaly.kind for anomaly in seen} == {"explosion"}
+
+
+@pytest.mark.parametrize(("live_rows", "expected"), [(2, [("b",)]), (1, [])])
+def test_tensors_whose_rows_are_not_the_batch_blame_no_request(agent, seen, live_rows, expected):
+    model, x = nn.Sequential(nn.LSTM(4, 4, num_layers=2, batch_first=True)), torch.ones(2, 3, 4)
+    x[1] = math.nan
+    with tap.watch(model, on_anomaly=seen.append) as watch:
+        ids = ["a", "b"][:live_rows]
+        with watch.step(ids, live_rows=live_rows):
+            model(x)
+    assert [anomaly.request_ids for anomaly in seen] == expected
 
 
 def test_nan_in_padding_is_counted_apart(agent, watch, model, seen):

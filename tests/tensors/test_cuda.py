@@ -71,6 +71,19 @@ def test_a_replay_takes_its_live_rows_from_the_step(agent, gpu, watch, model, se
     assert summaries(agent)[0].tensors["output"]["padding_nonfinite"] == 10
 
 
+def test_a_replay_outside_any_step_is_not_blamed_on_the_next(agent, gpu, watch, model, seen):
+    with watch.warmup(), gpu.capture() as healthy:
+        model(batch())
+    with watch.warmup(), gpu.capture() as dummy:
+        model(batch(nan_rows=[1]))
+    for _ in range(2):
+        with watch.step(list("abcd")):
+            healthy()
+        dummy()
+    gpu.run()
+    assert titles(agent) == []
+
+
 def test_a_table_moves_to_another_stream_only_once_it_is_cleared(agent, gpu, watch, model, seen):
     for gpu.current_stream, nan_rows in [(1, [0]), (2, [])]:
         with watch.step([f"stream {gpu.current_stream}"]):

@@ -1,9 +1,12 @@
 """What a watch probes and sends, and that it leaves the model as it was."""
 
+import contextvars
 import copy
 import dataclasses
+import gc
 import pickle
 import threading
+import weakref
 
 import pytest
 import torch
@@ -211,6 +214,44 @@ def test_a_call_that_skips_the_models_own_hooks_is_one_step(agent):
         model.forward(batch(nan_rows=[0]))
     assert titles(agent) == ["NaN in blocks.0"]
     assert list(summaries(agent)[0].tensors) == BLOCKS
+
+
+def test_a_task_that_outlives_the_step_it_began_in_is_still_checked(agent):
+    model = net()
+    with tap.watch(model) as watch:
+        with watch.step(["first"]):
+            model(batch())
+            inherited = contextvars.copy_context()
+        inherited.run(model, batch(nan_rows=[0]))
+        inherited.run(tap.observe, "x", batch(nan_rows=[0]))
+    assert titles(agent) == ["NaN in blocks.0", "NaN in x"]
+
+
+def test_a_watch_does_not_keep_its_model_alive(agent):
+    model = net()
+    watch, alive = tap.watch(model), weakref.ref(model.blocks[0].up.weight)
+    model(batch(nan_rows=[0]))
+    model(batch(nan_rows=[0]))
+    del model
+    gc.collect()
+    assert alive() is None
+    watch.close()
+
+
+def test_nested_tensors_of_a_transformer_encoder_are_checked(agent):
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    model, padding = nn.TransformerEncoder(layer, 3).eval(), torch.tensor([[0, 0], [0, 1]]).bool()
+    with tap.watch(model), torch.no_grad(), corrupted(model, "layers.1.linear1.weight"):
+        model(torch.ones(2, 2, 8), src_key_padding_mask=padding)
+    assert titles(agent) == ["NaN in layers.1"]
+
+
+def test_an_async_callback_is_refused():
+    async def abort(anomaly):
+        pass
+
+    with pytest.raises(TypeError, match="plain function"):
+        tap.watch(net(), on_anomaly=abort)
 
 
 def test_warm_up_data_is_ignored(agent):

@@ -38,7 +38,8 @@ def interpret(case, multiprocessors=1):
     for launch in gpu_plan.plan(case.layout, case.dtype, dense, multiprocessors):
         addresses = (case.address + launch.offset, table.ctypes.data, at, at + 8)
         gpu.probe[(launch.programs,)](*addresses, case.tick, *launch.arguments)
-    gpu.collect[(2,)](table.ctypes.data, host.ctypes.data, seal)
+    gpu.collect[(2,)](table.ctypes.data, host.ctypes.data, seal, at)
+    assert control[0] == -1
     assert not table.any()
     assert host.sum(axis=1).tolist() == [seal, seal]
     host[:, record.SEAL] = 0

@@ -43,7 +43,7 @@ class Finding(NamedTuple):
         for reading in self.bad:
             flagged = record.flagged_rows(reading.words)
             rows = rows or flagged
-            owners.update(step.requests_in(flagged, int(reading.words[record.ROWS])) or ())
+            owners.update(step.requests_in(flagged, reading.rows) or ())
         return Anomaly(
             kind=self.symptom.kind,
             tensor=self.blamed.slot.point.name,
@@ -53,5 +53,5 @@ class Finding(NamedTuple):
             preceding={reading.slot.point.name: reading.stats for reading in self.preceding},
             rows=tuple(rows),
             request_ids=tuple(one for one in step.request_ids if one in owners or not owners),
-            attributed=bool(owners),
+            attributed=bool(owners) or len(step.request_ids) == 1,
         )

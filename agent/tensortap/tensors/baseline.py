@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from tensortap.tensors.slots import Role, Slot
+from tensortap.tensors.slots import MODEL, Role, Slot
 from tensortap.tensors.statistics import Stats
 
 Kind: TypeAlias = Literal["nan", "inf", "explosion", "overflow"]
@@ -14,6 +14,7 @@ _WHILE_LEARNING = 100  # so many times more room, since a few steps show little 
 _SUSPECT = 8  # times the peak: no anomaly by itself, but the likely cause of a later one
 # Needs no history: squares of such values are about to leave fp32, where norms are computed.
 _CEILING = 1e18
+_MASK_FILL = -1e10  # masks that are neither -inf nor the least value use -1e4 or -1e9
 
 
 class Symptom(NamedTuple):
@@ -39,6 +40,9 @@ class Baseline:
         self.steps = 0
         self._peak = 1.0  # so that a quiet start, such as all zeros, sets no trap
         self._masks = slot.point.role not in (Role.LAYER, Role.INNER)  # it may hold -inf by design
+        # Models start to mask their own output when they first see padding.
+        self._may_start_masking = slot.point.module == MODEL
+        self._learned_peak = 1.0
         self._runs_hot = False
         self._largest = slot.dtype.largest or math.inf
         self._factor = None if slot.point.role == Role.OBSERVED else thresholds.explosion
@@ -55,8 +59,9 @@ class Baseline:
         ceiling = _CEILING if self.slot.dtype.size < 8 else math.inf
         if self.steps == 0:
             return ceiling
-        room = self._factor * (_WHILE_LEARNING if self.steps < LEARNING_STEPS else 1)
-        return min(self._peak * room, ceiling)
+        # The wide limit of the first steps stays, so that no slow climb becomes the new normal.
+        widest = min(self._learned_peak * self._factor * _WHILE_LEARNING, ceiling)
+        return widest if self.steps < LEARNING_STEPS else min(self._peak * self._factor, widest)
 
     def bounds(self) -> tuple[float, float]:
         """A probe flags the rows with a value outside these."""
@@ -77,7 +82,8 @@ class Baseline:
         if stats.nan:
             return Symptom("nan")
         everything = 0 < stats.neginf == stats.count
-        if stats.posinf or everything or (self.steps and self._stray_neginf(stats)):
+        stray = self.steps and not self._may_start_masking and self._stray_neginf(stats)
+        if stats.posinf or everything or stray:
             return Symptom("inf")
         return Symptom("explosion", self.limit) if self.magnitude(stats) > self.limit else None
 
@@ -98,6 +104,8 @@ class Baseline:
     def learn(self, stats: Stats) -> None:
         self.steps += 1
         self._peak = max(self._peak, self.magnitude(stats))
+        if self.steps <= LEARNING_STEPS:
+            self._learned_peak = self._peak
         self._masks |= stats.neginf > 0 or self._is_filled(stats)
         self._runs_hot |= self.overflow(stats) is not None
 
@@ -106,5 +114,9 @@ class Baseline:
         return not self._masks and 0 < 2 * stats.neginf <= stats.count
 
     def _is_filled(self, stats: Stats) -> bool:
-        """Eager attention masks hold the dtype's least value, give or take a bias."""
-        return self.slot.dtype.size > 1 and (stats.min or 0) < -0.99 * self._largest
+        """Whether it holds a mask's value, such as the dtype's least, give or take a bias."""
+        least = stats.min or 0
+        if self._may_start_masking and _MASK_FILL < least < -self.limit:
+            return True
+        share = 0.999 if self.slot.dtype.name == "float16" else 0.99
+        return self.slot.dtype.size > 1 and least < -share * self._largest

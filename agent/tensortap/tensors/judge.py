@@ -46,6 +46,10 @@ class Judge:
         fresh = read(
             records, [slots[i] for i in np.flatnonzero(unfamiliar.any(1)) if i < len(slots)]
         )
+        if records[:, record.PADDING].any():
+            # Where rows mean something else, as in one expert's tokens, padding shows as live.
+            batched = {reading.slot for reading in _batched(read(records, slots))}
+            fresh = [r for r in fresh if r.slot in batched or not self._of(r).fault(r.stats)]
         faults = {r: symptom for r in fresh if (symptom := self._of(r).fault(r.stats))}
         if faults:
             first = min(faults, key=lambda reading: reading.onset)
@@ -79,7 +83,8 @@ class Judge:
         self._learning_steps = max(self._learning_steps, LEARNING_STEPS - baseline.steps)
         if familiar and baseline.steps >= LEARNING_STEPS:
             known = self._familiar[slot.index]
-            known[_EXTREMES] = np.maximum(known[_EXTREMES], reading.words[_EXTREMES])
+            for word in _EXTREMES:
+                known[word] = max(known[word], reading.words[word])
         if (bounds := baseline.bounds()) != (slot.low, slot.high):
             self._slots.set_bounds(slot, *bounds)
 
@@ -112,6 +117,8 @@ class Judge:
             for reading in earlier
             if reading.first < blamed.first and reading.slot.point.role != Role.INPUT
         ]
+        batched = {reading.slot for reading in _batched(readings)}
+        bad = [reading for reading in bad if reading.slot in batched]
         return Finding(inner.get(blamed, symptom), blamed, noticed, preceding[-_PRECEDING:], bad)
 
     def _inner_symptom(self, reading: Reading, noticed: Symptom, limit: float) -> Symptom | None:
@@ -123,3 +130,15 @@ class Judge:
             return found
         exploded = limit < math.inf and baseline.magnitude(reading.stats) > limit
         return Symptom("explosion", limit) if exploded else None
+
+
+def _batched(readings: list[Reading]) -> list[Reading]:
+    """Those whose rows are the step's: layers with as many as the first block, and the rest."""
+    blocks = [r for r in readings if r.slot.point.in_layer]
+    blocks.sort(key=lambda reading: reading.slot.point.module != reading.slot.point.block)
+    return [
+        reading
+        for reading in readings
+        if reading.slot.point.role in (Role.LAYER, Role.OBSERVED)
+        and (not reading.slot.point.in_layer or reading.rows == blocks[0].rows)
+    ]

@@ -73,6 +73,10 @@ class Monitor:
         self._ever_hot: set[str] = set()
         self._awaiting_step_since: float | None = time.monotonic()
 
+    def current_step(self) -> Step | None:
+        step = self.open_step.get()
+        return None if step is None or step.ended or self.closed else step
+
     def begin(self, step: Step) -> None:
         if step.checked:
             step.checked = self._steps % self._every == 0 and _agent.running is not None
@@ -90,6 +94,7 @@ class Monitor:
             device.begin(step)
 
     def probe(self, step: Step, point: Point, tensor: object) -> None:
+        step.reached_layers = step.reached_layers or point.in_layer
         try:
             view, tick = view_of(tensor), next(ticks)
             slot = self.slots.by_key.get((point, view.dtype))
@@ -97,15 +102,16 @@ class Monitor:
                 with self._backlog.lock:
                     self._judge.admit(slot := self.slots.add(point, view, tick))
             slot.shape = view.shape
-            step.reached_layers = step.reached_layers or point.in_layer
             device = self.devices.opened.get(view.device) or self.devices.open(view.device)
             device.probe(step, view, slot, tick)
         except UnsupportedError as error:
             error.skip()
 
     def end(self, step: Step, *, failed: bool = False) -> None:
-        self.open_step.set(step.outer[0])
-        innermost.set(step.outer[1])
+        step.ended = True
+        if self.open_step.get() is step:
+            self.open_step.set(step.outer[0])
+            innermost.set(step.outer[1])
         step.outer = None, None
         readbacks = self.devices.end(step, self.slots.used) if step.tables else []
         if step.captured:
@@ -206,7 +212,7 @@ class Monitor:
 
     def _suspect_module(self, finding: Finding, step: Step) -> None:
         # New hooks would make compiled code recompile, and a graph would not run them.
-        if step.eager:
+        if step.eager and step.reached_layers:
             self._suspect, self._suspect_steps = finding.noticed.slot.point.module, _SUSPECT_STEPS
 
     def _announce(self, finding: Finding, step: Step) -> None:
@@ -239,7 +245,8 @@ class Monitor:
         warn_once(
             ("no probes", self),
             f"no layer probe of {self.name!r} fired in a step, so its layers went unchecked. "
-            "Call watch() before the model is compiled or captured in a CUDA graph.",
+            "Call watch() before the model is compiled or captured in a CUDA graph, and open "
+            "the step on the thread and stream that run the model.",
         )
 
     def _warn_of_no_steps(self) -> None:

@@ -19,6 +19,10 @@ class Reading:
     first: int  # the tick of its first probe
     onset: int  # the tick of its first probe that flagged a row, or else `first`
 
+    @property
+    def rows(self) -> int:
+        return int(self.words[record.ROWS])
+
 
 def read(records: Records, slots: list[Slot | None]) -> list[Reading]:
     """Those of `slots` that fired, in execution order."""
@@ -26,7 +30,7 @@ def read(records: Records, slots: list[Slot | None]) -> list[Reading]:
     for slot in slots:
         if slot is None or slot.index >= len(records):
             continue
-        words = records[slot.index]
+        words = records[slot.index].copy()  # a view would keep the whole step alive
         first, flagged = (int(words[i]) ^ record.ONES for i in (record.FIRST, record.FIRST_FLAGGED))
         if slot.born <= first < record.ONES:
             onset = flagged if flagged < record.ONES else first

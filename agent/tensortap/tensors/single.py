@@ -61,8 +61,8 @@ def stats(tensor: Any) -> Stats:
 def observe(name: str, tensor: Any, *, statistics: Iterable[str] | None = None) -> None:
     """Record a tensor's statistics, as it is now, without waiting for its GPU.
 
-    Inside a watch's step, the tensor becomes one more of its layers. Elsewhere it is one span.
-    NaN, +Inf and values close to overflow become an issue.
+    Inside a watch's step, the tensor becomes one more of its layers. Elsewhere it is one span,
+    which holds the `statistics` named. NaN, +Inf and values close to overflow become an issue.
     """
     if is_compiling():
         from tensortap.integrations.pytorch import compiled
@@ -71,7 +71,7 @@ def observe(name: str, tensor: Any, *, statistics: Iterable[str] | None = None) 
     elif _agent.running:
         with guard:
             name, tensor = str(name), _as_array(tensor)
-            if (monitor := innermost.get()) and (step := monitor.open_step.get()):
+            if (monitor := innermost.get()) and (step := monitor.current_step()):
                 monitor.probe(step, Point(name, name, name, Role.OBSERVED), tensor)
                 return
             try:

@@ -12,6 +12,7 @@ from tensortap.tensors.kernels.dtypes import DType
 from tensortap.tensors.views import UnsupportedError, View
 
 MODEL = "(model)"  # as a module's name: the model itself
+_MOST_OBSERVED = 128  # names that vary must leave room for a look inside a block
 
 
 class Role(StrEnum):
@@ -72,6 +73,9 @@ class Slots:
         with self._lock:
             if slot := self.by_key.get((point, view.dtype)):
                 return slot
+            observed = sum(key[0].role == Role.OBSERVED for key in self.by_key)
+            if point.role == Role.OBSERVED and observed == _MOST_OBSERVED:
+                raise UnsupportedError(f"a watch's steps take {_MOST_OBSERVED} names in observe()")
             if None not in self.by_index:
                 if len(self.by_index) == self.capacity:
                     raise UnsupportedError(f"a watch holds at most {self.capacity} tensors")

@@ -18,7 +18,8 @@ class Step:
     live_rows: int = ALL_ROWS
     row_ends: tuple[int, ...] = ()  # where each request's rows end, if requests have several
     checked: bool = True  # false for warm-up, and for steps that sampling leaves out
-    eager: bool = True  # false once a probe came from compiled code or a graph
+    eager: bool = True  # false once a probe came from compiled code
+    ended: bool = False  # tasks that began inside it still have it in their context
     captured: bool = False  # its probes went into a CUDA graph instead of running
     reached_layers: bool = False  # a layer's probe was launched, and not by graph replay
     owner: str | None = None  # the module whose plain call this is
@@ -30,8 +31,6 @@ class Step:
     def requests_in(self, rows: Sequence[int], total: int) -> list[str] | None:
         """Whose `rows` these are, in a tensor with `total` rows; None if that would be a guess."""
         ids = self.request_ids
-        if len(ids) == 1:
-            return list(ids)
         if self.row_ends and total >= self.row_ends[-1]:
             owners = [bisect.bisect_right(self.row_ends, row) for row in rows]
         elif len(ids) in (total, min(total, self.live_rows)):

@@ -39,6 +39,8 @@ def view_of(tensor: Any, *, by_row: bool = True) -> View:
             # Sparse, nested and vmapped tensors raise here; meta and freed ones are at address 0.
             address, strides = tensor.data_ptr(), tensor.stride()
         except RuntimeError:
+            if tensor.is_nested and tensor.is_contiguous():  # as nn.TransformerEncoder makes
+                return view_of(tensor.values(), by_row=False)
             address, strides = 0, None
         if strides is None or tensor.is_neg() or not (address or tensor.numel() == 0):
             raise _unsupported(tensor.device, tensor.dtype, "without dense storage")

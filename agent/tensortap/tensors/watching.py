@@ -1,9 +1,11 @@
 """`watch`: a model's layers, checked in every step."""
 
+import inspect
 import itertools
 import operator
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, Self
@@ -20,6 +22,9 @@ from tensortap_proto import attributes as names
 _CLOSE_SECONDS = 2.0
 # Monitors whose memory a GPU may still write to.
 _abandoned: list[Monitor] = []
+# Watches whose model is gone. Garbage collection runs on any thread, so the next `watch`
+# closes them.
+_orphans: list["Watch"] = []
 
 
 class _Scope:
@@ -47,8 +52,9 @@ class _Scope:
 class Watch:
     """A watched model. It stays watched until `close`, or until a `with` block over it ends."""
 
-    def __init__(self, monitor: Monitor, detach: Callable[[], None]) -> None:
+    def __init__(self, model: object, monitor: Monitor, detach: Callable[[], None]) -> None:
         self._monitor, self._detach = monitor, detach
+        self._on_collection = weakref.finalize(model, _orphans.append, self)
         _agent.add_source(monitor)
 
     def step(
@@ -85,6 +91,7 @@ class Watch:
         """Remove every hook and send what is left."""
         if not self._monitor.closed:
             with guard:
+                self._on_collection.detach()
                 self._detach()
                 _agent.remove_source(self._monitor)
                 if not self._monitor.close(time.monotonic() + _CLOSE_SECONDS):
@@ -131,11 +138,13 @@ def watch(
         raise ValueError(f"every must be a whole number from 1, not {every!r}")
     if not window > 0:
         raise ValueError(f"window must be above 0 seconds, not {window!r}")
-    if on_anomaly is not None and not callable(on_anomaly):
-        raise TypeError(f"on_anomaly must be callable, not {type(on_anomaly).__name__}")
+    if on_anomaly and (not callable(on_anomaly) or inspect.iscoroutinefunction(on_anomaly)):
+        raise TypeError(f"on_anomaly must be a plain function, not {on_anomaly!r}")
     from tensortap.integrations.pytorch.hooks import Hooks
     from tensortap.integrations.pytorch.plan import Plan
 
+    while _orphans:
+        _orphans.pop().close()
     plan = Plan(model, leaves=leaves, patterns=[modules] if isinstance(modules, str) else modules)
     attributes = {names.MODEL_NAME: str(name or plan.model_name)}
     if version is not None:
@@ -150,7 +159,7 @@ def watch(
         every=every,
         on_anomaly=on_anomaly,
     )
-    return Watch(monitor, Hooks(plan, monitor).remove)
+    return Watch(getattr(model, "_orig_mod", model), monitor, Hooks(plan, monitor).remove)
 
 
 def _assign_rows(step: Step, live_rows: int | None, counts: Iterable[int] | None) -> None:

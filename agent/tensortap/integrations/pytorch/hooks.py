@@ -17,6 +17,7 @@ from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.views import UnsupportedError
 
 _watches = itertools.count()
+_WHOLE = (None, MODEL)  # owners of steps that no layer has to open or end
 
 
 class _Inert:
@@ -43,8 +44,16 @@ class _Layer(_SiteHook):
 
             compiled.visit(self.key, "probe", self.device, activations(output))
         elif _agent.running:
+            site = self.site
+            step = site.monitor.open_step.get()
+            whole = step is not None and step.owner in _WHOLE and not step.ended
             with guard:
-                self.site.probe(activations(output))
+                # The usual case skips two calls, which cost ten times more with cold caches.
+                if step and whole and type(output) is torch.Tensor:
+                    if output.is_floating_point():
+                        site.monitor.probe(step, site.point, output)
+                else:
+                    site.probe(activations(output))
 
 
 class _Enter(_SiteHook):
@@ -80,7 +89,7 @@ class _Inner(_Hook):
         self.monitor, self.point = monitor, point
 
     def __call__(self, module: Any, arguments: Any, *output: Any) -> None:
-        if not is_dynamo_compiling() and (step := self.monitor.open_step.get()):
+        if not is_dynamo_compiling() and (step := self.monitor.current_step()):
             with guard:
                 for _, tensor in activations(output or arguments[:1])[:1]:
                     self.monitor.probe(step, self.point, tensor)

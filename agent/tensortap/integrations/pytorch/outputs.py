@@ -12,8 +12,6 @@ _CACHES = ("past_key_values", "cache")
 
 def activations(output: Any) -> list[tuple[str, torch.Tensor]]:
     """The floating-point tensors, each with a suffix for its name, such as `[1]` or `.logits`."""
-    if type(output) is torch.Tensor:  # nearly always
-        return [("", output)] if output.dtype.is_floating_point else []
     found: list[tuple[str, torch.Tensor]] = []
     _search(output, "", 0, found)
     return found
@@ -21,7 +19,7 @@ def activations(output: Any) -> list[tuple[str, torch.Tensor]]:
 
 def _search(value: Any, path: str, depth: int, found: list[tuple[str, torch.Tensor]]) -> None:
     if isinstance(value, torch.Tensor):
-        if value.dtype.is_floating_point and len(found) < _MOST:
+        if value.is_floating_point() and len(found) < _MOST:
             found.append((path, value))
     elif depth == _DEEPEST or len(found) == _MOST:
         return

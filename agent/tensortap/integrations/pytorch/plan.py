@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 
@@ -19,16 +20,18 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # these are never called
 
 class Plan:
     def __init__(self, model: nn.Module, *, leaves: bool, patterns: Iterable[str] | None) -> None:
-        self.model: nn.Module = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
-        self.model_name = type(self.model).__name__
-        self.modules = {
-            name.replace("._orig_mod", ""): module
-            for name, module in self.model.named_modules()
+        model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+        self.model_name = type(model).__name__
+        # Weak, so that a watch never keeps a model's weights in memory.
+        self.model = weakref.proxy(model)
+        self.modules = weakref.WeakValueDictionary(
+            (name.replace("._orig_mod", ""), module)
+            for name, module in model.named_modules()
             if name and not isinstance(module, _CONTAINERS)
-        }
-        if any(isinstance(module, torch.jit.ScriptModule) for module in self.model.modules()):
+        )
+        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
             raise TypeError("watch() cannot hook TorchScript; use observe() on the outputs")
-        blocks = set(_blocks(self.model) or _called_children(self.model))
+        blocks = set(_blocks(model) or _called_children(model))
         blocks |= {getattr(block, "_orig_mod", block) for block in blocks}
         self._blocks = [name for name, module in self.modules.items() if module in blocks]
         chosen = set(self._blocks if patterns is None else self._matching(patterns))

@@ -34,7 +34,7 @@ class Site:
 
     def probe(self, activations: Activations, *, compiled: bool = False) -> None:
         monitor = self.monitor
-        step = monitor.open_step.get()
+        step = monitor.current_step()
         if step is None or step.owner == self.module != MODEL:
             step = self.enter()
         step.eager &= not compiled
@@ -50,18 +50,18 @@ class Site:
 
     def enter(self) -> Step:
         """Open a step, unless the user has."""
-        step = self.monitor.open_step.get()
+        step = self.monitor.current_step()
         if step and step.owner is not None:
             # No hook runs when a KeyboardInterrupt, or an error in compiled code, leaves a call.
             self.monitor.end(step, failed=True)
-            step = self.monitor.open_step.get()
+            step = self.monitor.current_step()
         if step is None:
             self.monitor.begin(step := Step(owner=self.module))
         return step
 
     def leave(self, outputs: Activations, state: Iterable[Any] = (), *, failed: bool) -> None:
         """`state` is what the model's call took and gave."""
-        if step := self.monitor.open_step.get():
+        if step := self.monitor.current_step():
             try:
                 self.probe(outputs)
                 step.state = [
@@ -70,7 +70,7 @@ class Site:
                     if type(value).__weakrefoffset__ and type(value) is not torch.Tensor
                 ]
                 if earlier := _handed_over.get():
-                    step.state += earlier
+                    step.state = [*step.state, *earlier]
                     _handed_over.set(())
             finally:
                 if step.owner is not None:

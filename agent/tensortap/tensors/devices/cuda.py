@@ -110,10 +110,13 @@ class CudaDevice:
                 continue
             with self._lock:
                 readback, address, seal = self._ring.reserve(used)
-                on = self._driver.stream() if stream is None else stream
-                self._driver.collect(table.address, address, seal, used, on)
                 table.last_read = readback
-                if stream is not None:
+                if stream is None:
+                    # Off until the next step, or a stray replay would be blamed on its requests.
+                    on, table.live_rows = self._driver.stream(), _OFF
+                    self._driver.collect(table.address, address, seal, table.control, used, on)
+                else:
+                    self._driver.collect(table.address, address, seal, 0, used, stream)
                     self._free.append(table)
             if readback:
                 readbacks.append(readback)

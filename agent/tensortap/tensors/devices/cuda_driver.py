@@ -55,7 +55,7 @@ class Driver:
         for stride in (dtype.size, 2 * dtype.size):
             view = View(control, dtype, layout_of([2], [stride], dtype.size), "", ())
             self.probe(view, at, control, control, 0, stream)
-        self.collect(at, control, 0, 1, stream)
+        self.collect(at, control, 0, 0, 1, stream)
         self.prepared.add(dtype)
 
     def probe(self, view: View, out: int, live_rows: int, bounds: int, tick: int, on: int) -> None:
@@ -69,8 +69,8 @@ class Driver:
     def configure(self, control: int, live_rows: int, bounds: int, words: int, on: int) -> None:
         self._launch(gpu.configure, "configure", 1, (control, live_rows, bounds, words), on)
 
-    def collect(self, table: int, host: int, seal: int, records: int, on: int) -> None:
-        self._launch(gpu.collect, "collect", records, (table, host, seal), on)
+    def collect(self, table: int, host: int, seal: int, control: int, count: int, on: int) -> None:
+        self._launch(gpu.collect, "collect", count, (table, host, seal, control), on)
 
     def _launch(
         self, kernel: Any, variant: object, programs: int, arguments: tuple[Any, ...], on: int

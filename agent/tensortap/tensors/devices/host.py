@@ -1,9 +1,10 @@
 """Probes of tensors in host memory."""
 
 import importlib.util
+import os
 import threading
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensortap._guard import guard
 from tensortap.tensors.kernels import record, reference
@@ -16,19 +17,25 @@ from tensortap.tensors.views import View
 # A dtype's entry is the NumPy reference until Numba's kernel replaces it.
 _kernels: dict[DType, Probe] = {}
 _attempted: set[DType] = set()
-_compiling = threading.RLock()
+_compiling = threading.Lock()
+# A child that is forked in the middle of a compile would wait for ever on this and Numba's locks.
+os.register_at_fork(
+    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+)
 
 
 def _compile(dtype: DType) -> None:
+    if dtype in _attempted:
+        return
     with _compiling:
         if dtype not in _attempted:
-            _attempted.add(dtype)
             _kernels[dtype] = reference.probe_for(dtype)
             if importlib.util.find_spec("numba"):
                 with guard:
                     from tensortap.tensors.kernels import cpu
 
                     _kernels[dtype] = cpu.probe_for(dtype)
+            _attempted.add(dtype)
 
 
 def _compile_in_background(dtype: DType) -> Probe:
@@ -37,8 +44,9 @@ def _compile_in_background(dtype: DType) -> Probe:
     return meanwhile
 
 
-class _Ready(NamedTuple):
-    table: Records
+class _Ready:
+    def __init__(self, table: Records) -> None:
+        self.table = table
 
     def records(self) -> Records:
         return self.table
@@ -75,8 +83,9 @@ class HostDevice:
         table = step.tables.pop(self, None)
         if table is None:
             return []
-        records = table[:used].copy()
-        table[:used] = 0
+        filled = table[:used]
+        records = filled.copy()
+        filled.fill(0)
         self._free.append(table)
         return [_Ready(records)]
 

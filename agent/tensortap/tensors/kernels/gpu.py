@@ -304,12 +304,14 @@ def configure(control: tl.int64, live_rows: tl.int64, bounds: tl.int64, words: t
 
 
 @_kernel
-def collect(table: tl.int64, host: tl.int64, seal: tl.int64) -> None:
+def collect(table: tl.int64, host: tl.int64, seal: tl.int64, control: tl.int64) -> None:
     """Moves one record a program to pinned memory, and leaves it empty.
 
     A record's words add up to `seal`, so the host can see that all of it has arrived without a
-    CUDA call, and the device needs neither a fence nor a second launch.
+    CUDA call, and the device needs neither a fence nor a second launch. Given a `control`, it turns
+    the table's probes off.
     """
+    tl.store(_pointer(control, tl.int64), -1, mask=control != 0)
     word = tl.arange(0, _WORDS)
     offsets = tl.program_id(0) * _WORDS + word
     empty = tl.zeros([_WORDS], tl.int64)
