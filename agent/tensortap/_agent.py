@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Protocol
 
 from tensortap._guard import count, guard
 from tensortap.logs.record import LogRecord, Severity
 from tensortap.profiler import clock
+from tensortap.profiler.context import Parent
 from tensortap.profiler.ids import random_bits
-from tensortap.profiler.span import FullSpan, SpanRecord
+from tensortap.profiler.span import FullSpan, SpanRecord, TreeSpan
 from tensortap_proto import attributes as names
 
 if TYPE_CHECKING:
@@ -88,6 +90,36 @@ class Agent:
             record = dataclasses.replace(record, attributes=attributes)
         trace_id, parent_id = parent.trace_id.to_bytes(16), parent.span_id.to_bytes(8)
         self.record_full_span(FullSpan(record, trace_id, span_id, parent_id, parent.trace_state))
+
+    def record_tree(
+        self,
+        spans: Iterable[TreeSpan],
+        parent: Parent | None,
+        *,
+        trace_id: int | None = None,
+        keep: bool = False,
+    ) -> int:
+        """Queue finished spans that have their ids, in any order, and return their trace's id.
+
+        Those with no `parent_id` go under `parent`, such as `context.current_parent()`. With no
+        `parent` they are roots of the trace `trace_id`, a new one by default, and always kept.
+        Under a `parent` they are sampled with its trace, unless `keep` keeps that trace.
+        The records get no attributes here, so give them `names.CATEGORY` and the model's.
+        Like any spans they are dropped once `settings.traces.batching.capacity` are waiting:
+        record a larger tree in parts, with a flush between them.
+        """
+        top, state = b"", ""
+        if parent is not None:
+            trace_id, top, state = parent.trace_id, parent.span_id.to_bytes(8), parent.trace_state
+        elif trace_id is None:
+            trace_id = random_bits(128)
+        trace = trace_id.to_bytes(16)
+        for span in spans:
+            above = top if span.parent_id is None else span.parent_id.to_bytes(8)
+            self.record_full_span(
+                FullSpan(span.record, trace, span.span_id.to_bytes(8), above, state)
+            )
+        return trace_id
 
     def record_full_span(self, span: FullSpan) -> None:
         (self.spans if span.record.error is None else self.pipeline.failed_spans).put(span)

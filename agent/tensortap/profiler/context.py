@@ -16,6 +16,9 @@ REQUEST_KEY = "tensortap.request"
 variable: ContextVar[dict[str, Any]] = ContextVar("tensortap", default={})  # noqa: B039
 span_key = "tensortap.span"
 
+# The name and version of the model in use. What is recorded while it is set carries both.
+model: ContextVar[tuple[str, str | None] | None] = ContextVar("tensortap.model", default=None)
+
 _TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 
 

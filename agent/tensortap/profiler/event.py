@@ -70,6 +70,8 @@ class Event(OwnSpan):
             agent = _agent.running
             if agent is None:
                 return self
+            if (model := context.model.get()) is not None:
+                self._shape = self._shape.under_model(model)
             request_id = self._shape.request_id
             self._request_id = outer.get(REQUEST_KEY) if request_id is None else request_id
             span = outer.get(context.span_key)

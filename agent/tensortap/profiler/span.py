@@ -34,6 +34,15 @@ class SpanRecord:
 
 
 @dataclass(frozen=True, slots=True)
+class TreeSpan:
+    """One span of a finished tree, for `Agent.record_tree`. The record's `parent` is not read."""
+
+    record: SpanRecord
+    span_id: int  # from 1 to 2**64 - 1, and unique in the trace, such as `ids.random_bits(64)`
+    parent_id: int | None = None  # another span's id, or None at the top of the tree
+
+
+@dataclass(frozen=True, slots=True)
 class FullSpan:
     """A record with its ids."""
 
