@@ -75,3 +75,30 @@ ANOMALY_ATTRIBUTED = "tensortap.anomaly.attributed"
 
 # The span event that mirrors a log record from warning up. It is named after the message.
 LOG_SEVERITY = "tensortap.log.severity"  # WARNING, ERROR or FATAL
+
+# Spans read from a PyTorch or ONNX Runtime profile. The first three are on the span above them all.
+PROFILE_RUNTIME = "tensortap.profile.runtime"  # pytorch or onnxruntime
+PROFILE_DROPPED = "tensortap.profile.dropped"  # how many spans a bound cut
+PROFILE_TIMED_OUT = "tensortap.profile.timed_out"  # a capture ended before its block did
+PROFILE_KIND = "tensortap.profile.kind"  # such as operator, kernel, memcpy or memset
+THREAD_ID = "thread.id"
+PROFILE_DETAILS = {
+    name: f"tensortap.profile.{name}"
+    for name in (
+        "operator",
+        "provider",
+        "node_index",
+        "input_shapes",
+        "input_types",
+        "output_shapes",
+        "bytes",
+        "device",
+        "stream",
+        "grid",
+        "block",
+        "registers",
+        "shared_memory",
+        "occupancy",
+        "collective",
+    )
+}
