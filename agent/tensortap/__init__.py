@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from tensortap._guard import counters
 from tensortap._lifecycle import flush, init, shutdown
 from tensortap.errors.capture import capture_exception
+from tensortap.errors.recorder import ErrorRecorder
+from tensortap.errors.status import Status, StatusError
 from tensortap.logs.logger import Logger, logger
 from tensortap.profiler.api import begin, event
 from tensortap.profiler.context import traceparent
@@ -30,9 +32,12 @@ _LAZY = {
 
 __all__ = [
     "Anomaly",
+    "ErrorRecorder",
     "Event",
     "Logger",
     "Stats",
+    "Status",
+    "StatusError",
     "Watch",
     "__version__",
     "begin",

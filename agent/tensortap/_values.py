@@ -90,6 +90,10 @@ def without_tensors(value: Any, depth: int = _MAX_DEPTH) -> Any:
     safe = [without_tensors(part, depth - 1) for part in parts]
     if all(new is old for new, old in zip(safe, parts, strict=True)):
         return value
+    if isinstance(value, BaseExceptionGroup):  # Its `str` leaves the members out.
+        return _Verbatim(value)
+    if isinstance(value, BaseException):
+        return _Verbatim(safe[0] if len(safe) == 1 else tuple(safe))
     if keys is not None:
         return dict(zip(keys, safe, strict=True))
     return tuple(safe) if isinstance(value, tuple) else safe

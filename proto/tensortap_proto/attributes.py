@@ -30,6 +30,20 @@ ERROR_TYPE = "error.type"
 # True on a span, span event or log record that shows a failure which another record reports.
 # The collector stores it and does not count it, so one failure counts once without shared state.
 ERROR_ECHO = "tensortap.error.echo"
+ERROR_UNCAUGHT = "tensortap.error.uncaught"  # where nothing caught it: main, thread or asyncio
+THREAD = "thread.name"
+
+# A Status, on the log record or exception event that reports it. Only the code is always there.
+STATUS_CODE = "tensortap.status.code"  # its name, such as UNSUPPORTED_NODE
+STATUS_DESCRIPTION = "tensortap.status.description"
+STATUS_FILE = "tensortap.status.file"
+STATUS_LINE = "tensortap.status.line"
+STATUS_FUNCTION = "tensortap.status.function"
+STATUS_NODE_INDEX = "tensortap.status.node.index"
+STATUS_NODE_NAME = "tensortap.status.node.name"
+STATUS_OPERATOR = "tensortap.status.operator"
+STATUS_INPUT_NAME = "tensortap.status.input.name"
+STATUS_FUNCTION_STACK = "tensortap.status.function_stack"  # array of strings
 
 # A `tensor.stats` span. It also carries the model's name and version.
 TENSOR_STATS_SPAN = "tensor.stats"
@@ -102,3 +116,12 @@ PROFILE_DETAILS = {
         "collective",
     )
 }
+
+# A `model.load` span, and the events of a `model.inventory` span.
+MODEL_PATH = "tensortap.model.path"
+MODEL_PROVIDERS = "tensortap.model.providers"  # array: execution providers, or a module's devices
+MODEL_OUTPUTS = "tensortap.model.outputs"  # array of names
+# All that a worker holds: an event for each model, at the time of its load. A worker sends one
+# after each change, and repeats it this often while it holds any.
+INVENTORY_SPAN = "model.inventory"
+INVENTORY_SECONDS = 60

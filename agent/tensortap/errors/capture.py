@@ -3,14 +3,13 @@
 import sys
 from collections.abc import Mapping
 
-from tensortap import _agent
 from tensortap._compiling import is_compiling
 from tensortap._guard import count, guard
 from tensortap._values import text
-from tensortap.errors import failure
-from tensortap.logs.emit import emit, own_attributes
+from tensortap.logs import categories
+from tensortap.logs.emit import ONLY_COLLECTOR, emit, is_heard, own_attributes
+from tensortap.logs.location import of_frame
 from tensortap.logs.record import Severity
-from tensortap_proto import attributes as names
 
 
 def capture_exception(
@@ -25,7 +24,11 @@ def capture_exception(
 
     It counts once, even if it also passes through events or is logged.
     """
-    if is_compiling() or (agent := _agent.running) is None:
+    if is_compiling():
+        return
+    category = categories.category(None)
+    sinks = category.sinks | ONLY_COLLECTOR
+    if not is_heard(sinks):
         return
     if error is None:
         error = sys.exception()
@@ -33,11 +36,8 @@ def capture_exception(
         count("captures.without_exception")
         return
     with guard:
-        found = own_attributes(request_id, attributes, more)
+        found, caller = own_attributes(request_id, attributes, more), of_frame(sys._getframe(1))
         if isinstance(error, BaseException):
-            seen = failure.report(error)
-            found.update(seen.attributes())
-            message, event_name = seen.summary, names.EXCEPTION_EVENT
+            emit(category, sinks, Severity.ERROR, None, found, caller, error)
         else:
-            message = event_name = text(error)
-        emit(agent, Severity.ERROR, message, found, sys._getframe(1), event_name)
+            emit(category, sinks, Severity.ERROR, text(error), found, caller)

@@ -1,13 +1,19 @@
 """Describes an exception, and decides which of its appearances is the one that counts."""
 
+from __future__ import annotations
+
 import traceback
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensortap._values import text, without_tensors
 from tensortap_proto import attributes as names
 
+if TYPE_CHECKING:
+    from tensortap.errors.status import Status
+
 _MARK = "_tensortap_reported"
+_STATUS = "_tensortap_status"
 _MAX_STACK = 32_000
 _MAX_DEPTH = 16
 
@@ -19,6 +25,7 @@ class Failure:
     type: str
     message: str
     stacktrace: str | None  # None in an echo: the first report has it
+    status: Status | None = None
 
     @property
     def is_echo(self) -> bool:
@@ -33,6 +40,8 @@ class Failure:
             names.EXCEPTION_TYPE: self.type,
             names.EXCEPTION_MESSAGE: self.message,
         }
+        if self.status is not None:
+            found.update(self.status._attributes())
         if self.is_echo:
             found[names.ERROR_ECHO] = True
         else:
@@ -43,22 +52,43 @@ class Failure:
 def report(error: BaseException) -> Failure:
     """Describe `error` for a record that counts. Only its first report is not an echo."""
     if _is_reported(error, _MAX_DEPTH):
-        return Failure(type_name(error), text(error), None)
+        return Failure(type_name(error), text(error), None, status_of(error))
     _mark(error, _MAX_DEPTH)
     return describe(error)
 
 
 def describe(error: BaseException) -> Failure:
     """Describe `error` for a record that does not count, such as a warning."""
-    name, message = type_name(error), text(error)
-    if not _holds_tensor(error, _MAX_DEPTH):
-        stack = "".join(traceback.format_exception(error))
-    else:
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        stack = f"Traceback (most recent call last):\n{frames}{name}: {message}\n"
+    shown = _stand_in(error, {}) if _holds_tensor(error) else error
+    stack = "".join(traceback.format_exception(shown))
     if len(stack) > _MAX_STACK:
         stack = f"{stack[: _MAX_STACK // 2]}\n...\n{stack[-_MAX_STACK // 2 :]}"
-    return Failure(name, message, stack)
+    return Failure(type_name(error), text(error), stack, status_of(error))
+
+
+def attach(error: BaseException, status: Status) -> None:
+    """Have whatever reports `error` add the fields of `status`. This reports nothing itself.
+
+    The exception keeps its type, arguments and message. If `status` has just been reported, the
+    exception is the same failure and does not count again.
+    """
+    vars(error)[_STATUS] = status
+    if vars(status).pop(_MARK, False):
+        vars(error)[_MARK] = True
+
+
+def note_reported(status: Status) -> None:
+    """The next exception that `status` is attached to has been counted."""
+    vars(status)[_MARK] = True
+
+
+def status_of(error: BaseException) -> Status | None:
+    """Return the Status of `error`, or of the nearest cause that has one."""
+    for _ in range(_MAX_DEPTH):
+        if _STATUS in vars(error) or error.__cause__ is None:
+            break
+        error = error.__cause__
+    return vars(error).get(_STATUS)
 
 
 def type_name(error: BaseException) -> str:
@@ -68,13 +98,43 @@ def type_name(error: BaseException) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _holds_tensor(error: BaseException | None, depth: int) -> bool:
+def _holds_tensor(error: BaseException) -> bool:
     """Whether printing `error`, with the exceptions that its traceback shows, would read one."""
-    if error is None or depth == 0:
-        return False
-    return without_tensors(error) is not error or _holds_tensor(
-        error.__cause__ or error.__context__, depth - 1
-    )
+    waiting, seen = [error], set()
+    while waiting:
+        error = waiting.pop()
+        if id(error) in seen:
+            continue
+        seen.add(id(error))
+        if without_tensors(error) is not error:
+            return True
+        waiting += (link for link in (error.__cause__, error.__context__) if link is not None)
+        if isinstance(error, BaseExceptionGroup):
+            waiting += error.exceptions
+    return False
+
+
+def _stand_in(error: BaseException, made: dict[int, BaseException]) -> BaseException:
+    """Return a copy of the chain that prints as it would, but only describes its tensors."""
+    if id(error) in made:
+        return made[id(error)]
+    kind = type(error)
+    naming = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    copy: BaseException
+    if isinstance(error, BaseExceptionGroup):
+        members = [_stand_in(member, made) for member in error.exceptions]
+        copy = type(kind.__name__, (BaseExceptionGroup,), naming)(error.message, members)
+    else:
+        copy = type(kind.__name__, (BaseException,), naming)(text(error))
+    made[id(error)] = copy.with_traceback(error.__traceback__)
+    if len(made) < 8 * _MAX_DEPTH:
+        if error.__cause__ is not None:
+            copy.__cause__ = _stand_in(error.__cause__, made)
+        elif error.__context__ is not None and not error.__suppress_context__:
+            copy.__context__ = _stand_in(error.__context__, made)
+    if hasattr(error, "__notes__"):
+        copy.__notes__ = error.__notes__
+    return copy
 
 
 # `raise B from A` is the same failure as A, and a group is the same as its members. An exception

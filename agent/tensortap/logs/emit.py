@@ -1,16 +1,22 @@
-"""Ties a log record to its request, span and source line, and queues it."""
+"""Ties a log record to its request, model, span and source line, and hands it to its sinks."""
 
 from collections.abc import Mapping
-from types import FrameType
 from typing import Any
 
-from tensortap._agent import Agent
+from tensortap import _agent
 from tensortap._values import clean_attributes, text
+from tensortap.errors import failure
+from tensortap.logs import console, forwarding
+from tensortap.logs.categories import COLLECTOR, CONSOLE, LOGGING, Category
+from tensortap.logs.location import Location, short_path
 from tensortap.logs.record import LogRecord, Severity
 from tensortap.profiler import clock, context
 from tensortap_proto import attributes as names
 
+ONLY_COLLECTOR = frozenset({COLLECTOR})
+
 _MAX_EVENT_NAME = 1024
+_WARNING, _ERROR = Severity.WARNING, Severity.ERROR
 
 
 def own_attributes(
@@ -25,36 +31,59 @@ def own_attributes(
     return found
 
 
+def is_heard(sinks: frozenset[str]) -> bool:
+    """Whether a record would go anywhere: only the collector needs a running agent."""
+    return _agent.running is not None or not sinks <= ONLY_COLLECTOR
+
+
 def emit(
-    agent: Agent,
+    category: Category,
+    sinks: frozenset[str],
     severity: Severity,
-    message: str,
+    message: str | None,
     attributes: dict[str, Any],
-    caller: FrameType,
-    event_name: str,
+    location: Location | None,
+    error: BaseException | None = None,
 ) -> None:
-    """Queue a record. From warning up, also show it on the open span as `event_name`."""
+    """Record, whatever the threshold. Without a `message`, the record is just about `error`.
+
+    From warning up, a record for the collector also shows on the open span.
+    """
+    agent = _agent.running if COLLECTOR in sinks else None
+    event_name = message
+    if error is not None:
+        # What only reaches a console must leave the counting to a later report.
+        seen = failure.report(error) if agent and severity >= _ERROR else failure.describe(error)
+        attributes.update(seen.attributes())
+        if message is None:
+            message, event_name = seen.summary, names.EXCEPTION_EVENT
+
     span, request_id = context.current_span(), context.current_request_id()
+    if category.name is not None:
+        attributes[names.CATEGORY] = category.name
     if request_id is not None:
         attributes.setdefault(names.REQUEST_ID, request_id)
-    if severity >= Severity.WARNING:
-        attributes.update(_location(caller))
+    if (model := context.model.get()) and names.MODEL_NAME not in attributes:
+        attributes[names.MODEL_NAME] = model[0]
+        if model[1] is not None:
+            attributes[names.MODEL_VERSION] = model[1]
+    if location is not None and (severity >= _WARNING or category.location):
+        attributes[names.CODE_FILE] = short_path(location.file)
+        if location.line:
+            attributes[names.CODE_LINE] = location.line
+        if location.function:
+            attributes[names.CODE_FUNCTION] = location.function
     now = clock.now_ns()
-    agent.record_log(
-        LogRecord(now, severity, message, attributes, context.identify(span, request_id))
-    )
+    record = LogRecord(now, severity, message or "", attributes, context.identify(span, request_id))
 
-    if severity >= Severity.WARNING and span is not None and span.is_recording():
-        mirrored = {**attributes, names.LOG_SEVERITY: severity.name}
-        if severity >= Severity.ERROR or event_name == names.EXCEPTION_EVENT:
-            mirrored[names.ERROR_ECHO] = True
-        span.add_event(event_name[:_MAX_EVENT_NAME], mirrored, now)
-
-
-def _location(frame: FrameType) -> dict[str, Any]:
-    module, function = frame.f_globals.get("__name__"), frame.f_code.co_qualname
-    return {
-        names.CODE_FILE: frame.f_code.co_filename,
-        names.CODE_LINE: frame.f_lineno or 0,
-        names.CODE_FUNCTION: f"{module}.{function}" if module else function,
-    }
+    if agent:
+        agent.record_log(record)
+        if severity >= _WARNING and span is not None and span.is_recording():
+            mirrored = {**attributes, names.LOG_SEVERITY: severity.name}
+            if severity >= _ERROR or event_name == names.EXCEPTION_EVENT:
+                mirrored[names.ERROR_ECHO] = True
+            span.add_event((event_name or "")[:_MAX_EVENT_NAME], mirrored, now)
+    if CONSOLE in sinks:
+        console.write(record, timestamp=category.timestamp)
+    if LOGGING in sinks:
+        forwarding.forward(record, location, error)

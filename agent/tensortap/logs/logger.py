@@ -1,21 +1,25 @@
 """`logger` and its five severities."""
 
 import sys
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
-from tensortap import _agent
 from tensortap._compiling import is_compiling
+from tensortap._environment import Setting
 from tensortap._guard import guard
 from tensortap._values import text
-from tensortap.errors import failure
-from tensortap.logs.emit import emit, own_attributes
+from tensortap.logs import categories
+from tensortap.logs.categories import LOGGING, Category, Options
+from tensortap.logs.emit import emit, is_heard, own_attributes
+from tensortap.logs.location import of_frame
 from tensortap.logs.message import format_message
 from tensortap.logs.record import Severity
-from tensortap_proto import attributes as names
 
-# Reading an enum's member costs more than the rest of a disabled call.
+# Reading an enum's member costs as much as a disabled call.
 _VERBOSE, _INFO, _WARNING, _ERROR, _FATAL = Severity
+# torch.compile cannot trace the look-up, so a logger made there finds its category at first use.
+_UNRESOLVED = Category(None, Options(level=_VERBOSE))
 
 
 class Logger:
@@ -26,60 +30,94 @@ class Logger:
     are special, and any other keyword is an attribute.
     """
 
-    __slots__ = ("category",)
+    __slots__ = ("_bound", "_category", "_name")
 
     def __init__(self, category: str | None = None) -> None:
-        self.category = category
+        self._name = category
+        self._bound: Mapping[str, Any] = {}
+        self._category = _UNRESOLVED
+        if not is_compiling():
+            self._resolve()
+
+    @property
+    def category(self) -> str | None:
+        return self._name
+
+    def bind(
+        self,
+        *,
+        request_id: object = None,
+        attributes: Mapping[str, object] | None = None,
+        **more: object,
+    ) -> "Logger":
+        """Return a logger whose records all carry this request id and these attributes."""
+        bound = Logger(self._name)
+        if not is_compiling():
+            with guard:
+                bound._bound = {**self._bound, **own_attributes(request_id, attributes, more)}
+        return bound
+
+    def is_enabled(self, level: str) -> bool:
+        """Whether a record of this level, such as "verbose", would be recorded now."""
+        if is_compiling():
+            return False
+        category = self._resolve()
+        severity = categories.read_level(Setting("level", str(level)))
+        return category.takes(severity) and is_heard(category.sinks)
 
     def verbose(self, message: object, /, *arguments: object, **keywords: Any) -> None:
-        if not is_compiling() and (agent := _agent.running) and agent.log_level <= _VERBOSE:
-            self._log(agent, _VERBOSE, message, arguments, keywords)
+        if self._category.verbose and not is_compiling():
+            self._log(_VERBOSE, message, arguments, keywords)
 
     def info(self, message: object, /, *arguments: object, **keywords: Any) -> None:
-        if not is_compiling() and (agent := _agent.running) and agent.log_level <= _INFO:
-            self._log(agent, _INFO, message, arguments, keywords)
+        if self._category.info and not is_compiling():
+            self._log(_INFO, message, arguments, keywords)
 
     def warning(self, message: object, /, *arguments: object, **keywords: Any) -> None:
-        if not is_compiling() and (agent := _agent.running) and agent.log_level <= _WARNING:
-            self._log(agent, _WARNING, message, arguments, keywords)
+        if self._category.warning and not is_compiling():
+            self._log(_WARNING, message, arguments, keywords)
 
     def error(self, message: object, /, *arguments: object, **keywords: Any) -> None:
-        if not is_compiling() and (agent := _agent.running) and agent.log_level <= _ERROR:
-            self._log(agent, _ERROR, message, arguments, keywords)
+        if self._category.error and not is_compiling():
+            self._log(_ERROR, message, arguments, keywords)
 
     def fatal(self, message: object, /, *arguments: object, **keywords: Any) -> None:
         """Record a failure that the process will not survive. This does not end the process."""
-        if not is_compiling() and (agent := _agent.running):
-            self._log(agent, _FATAL, message, arguments, keywords)
+        if not is_compiling():
+            self._log(_FATAL, message, arguments, keywords)
+
+    def _resolve(self) -> Category:
+        if self._category is _UNRESOLVED:
+            self._category = categories.category(None if self._name is None else text(self._name))
+        return self._category
 
     def _log(
         self,
-        agent: _agent.Agent,
         severity: Severity,
         message: object,
         arguments: tuple[object, ...],
         keywords: dict[str, Any],
     ) -> None:
         with guard:
-            caller = sys._getframe(2)
-            exc_info = keywords.pop("exc_info", None)
-            attributes = own_attributes(
-                keywords.pop("request_id", None), keywords.pop("attributes", None), keywords
-            )
-            if self.category is not None:
-                attributes[names.CATEGORY] = text(self.category)
-
-            error = _given_exception(exc_info)
-            if severity >= _ERROR:
-                if exc_info is None:
-                    error = _implied_exception((message, *arguments), caller)
-                if error is not None:
-                    attributes.update(failure.report(error).attributes())
-            elif error is not None:
-                attributes.update(failure.describe(error).attributes())
-
+            category = self._resolve()
+            sinks = category.sinks
+            if not (category.takes(severity) and is_heard(sinks)):
+                return
+            attributes, exc_info = {**self._bound}, None
+            if keywords:
+                exc_info = keywords.pop("exc_info", None)
+                attributes |= own_attributes(
+                    keywords.pop("request_id", None), keywords.pop("attributes", None), keywords
+                )
+            error = location = None
+            if exc_info is not None:
+                error = _given_exception(exc_info)
+            elif severity >= _ERROR:
+                error = _implied_exception((message, *arguments), sys._getframe(2))
+            if severity >= _WARNING or category.location or LOGGING in sinks:
+                location = of_frame(sys._getframe(2))
             body = format_message(message, arguments)
-            emit(agent, severity, body, attributes, caller, body)
+            emit(category, sinks, severity, body, attributes, location, error)
 
 
 def logger(category: str | None = None) -> Logger:

@@ -1,10 +1,13 @@
 """A log record, as it waits to be encoded."""
 
-from enum import IntEnum
-from typing import NamedTuple
+from __future__ import annotations
 
-from tensortap.profiler.context import Parent
-from tensortap.profiler.span import Attributes
+from enum import IntEnum
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from tensortap.profiler.context import Parent
+    from tensortap.profiler.span import Attributes
 
 
 class Severity(IntEnum):
