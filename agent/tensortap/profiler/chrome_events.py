@@ -93,6 +93,8 @@ def read_timeline(content: bytes, breathe: Callable[[], None]) -> Timeline:
     except ProfileError:
         raise
     except UnicodeDecodeError as error:
+        if error.reason in ("unexpected end of data", "truncated data"):
+            raise ProfileError("cut short: the text breaks off within a character") from None
         raise ProfileError(f"not a profile: byte {error.start:,} is not UTF-8 text") from None
     except (RecursionError, ValueError):
         raise ProfileError("not a profile: its nesting or a number is out of all range") from None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from io import BufferedReader
 
 from tensortap.profiler.chrome_events import ProfileError, TimedEvent, Timeline, read_timeline
-from tensortap.profiler.span import Attributes
+from tensortap.profiler.span import Attributes, SpanRecord, TreeSpan
 from tensortap_proto import attributes as names
 
 __all__ = [
@@ -63,6 +63,22 @@ class Profile:
     end_ns: int
     dated: bool  # False if times count from `start_ns` as given, because the file has no date
     rank: int | None
+
+    def tree(
+        self,
+        new_id: Callable[[], int],
+        *,
+        under: int | None = None,
+        shared: Attributes | None = None,
+        shift_ns: int = 0,
+    ) -> Iterator[TreeSpan]:
+        """Give the spans ids and `shared` attributes, and put the roots `under` a span's id."""
+        ids: list[int] = []
+        for span in self.spans:
+            ids.append(new_id())
+            start, end = span.start_ns + shift_ns, span.end_ns + shift_ns
+            record = SpanRecord(span.name, start, end, None, {**span.attributes, **(shared or {})})
+            yield TreeSpan(record, ids[-1], under if span.parent is None else ids[span.parent])
 
 
 def read_profile(

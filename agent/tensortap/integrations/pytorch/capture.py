@@ -1,0 +1,290 @@
+"""`capture`: torch.profiler around a block, turned into spans.
+
+torch's profiler belongs to the thread that started it, and both stopping it and saving its trace
+call CUDA, so that thread does both. A thread of the capture's own reads the trace.
+"""
+
+import math
+import os
+import sys
+import tempfile
+import threading
+import time
+from io import BufferedReader
+from types import TracebackType
+from typing import Any, Self
+
+from tensortap import _agent
+from tensortap._compiling import is_compiling
+from tensortap._guard import count, guard, warn_once
+from tensortap.profiler import clock, context
+from tensortap.profiler.chrome_trace import MAX_SPANS, ProfileError, parse_profile, read_content
+from tensortap.profiler.ids import random_bits
+from tensortap.profiler.span import SpanRecord, TreeSpan
+from tensortap_proto import attributes as names
+
+_MAX_TRACE_BYTES = 128 << 20
+_MAX_UNREAD = 4  # captures whose trace is still being read
+_SLICE_TIME = 0.0005
+
+_recording = threading.Lock()  # Kineto has one trace for the whole process.
+_unread: set["_Run"] = set()
+
+
+class Capture:
+    """A `with` block that is profiled. Made by `capture`."""
+
+    def __init__(self, name: str, seconds: float, max_spans: int, shapes: bool) -> None:
+        self._name, self._seconds, self._max_spans, self._shapes = name, seconds, max_spans, shapes
+        self._run: _Run | None = None
+        self._depth = 0
+
+    def __enter__(self) -> Self:
+        if is_compiling():
+            return self
+        self._depth += 1
+        if _agent.profiling and self._depth == 1:
+            with guard:
+                run = _Run(self._name, self._seconds, self._max_spans)
+                self._run = run if run.start(self._shapes) else None
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if is_compiling():
+            return
+        self._depth -= 1
+        if self._run and not self._depth:
+            run, self._run = self._run, None
+            with guard:
+                run.end()
+
+    def check(self) -> None:
+        """Stop profiling if the time is up. For a long loop over compiled code or no modules."""
+        if not is_compiling() and self._run:
+            self._run.check()
+
+
+def capture(
+    name: str = "torch.profiler",
+    *,
+    seconds: float = 2.0,
+    max_spans: int = MAX_SPANS,
+    shapes: bool = False,
+) -> Capture:
+    """Profile the torch operators that this thread runs in a `with` block, and their GPU work.
+
+    They become spans under one called `name`, under the open event. The end of the capture waits
+    for the GPU. While another profiler runs, the block runs without a capture.
+
+    seconds: profiling stops at the first module call, or `check()`, after this time.
+    max_spans: of more spans than this, the longest are kept.
+    shapes: also record the shapes and types of each operator's inputs.
+    """
+    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise ValueError(f"seconds must be a finite number above 0, not {seconds!r}")
+    if not (isinstance(max_spans, int) and max_spans >= 1):
+        raise ValueError(f"max_spans must be a whole number from 1, not {max_spans!r}")
+    return Capture(str(name), min(seconds, threading.TIMEOUT_MAX), max_spans, bool(shapes))
+
+
+class _Run:
+    """One run of the profiler, from its start until its spans are queued."""
+
+    def __init__(self, name: str, seconds: float, max_spans: int) -> None:
+        self._name, self._seconds, self._max_spans = name, seconds, max_spans
+        self._parent = context.current_parent()
+        model, version = context.model.get() or (None, None)
+        labels = {names.MODEL_NAME: model, names.MODEL_VERSION: version}
+        self._labels = {key: value for key, value in labels.items() if value is not None}
+        self._owner = (os.getpid(), threading.get_ident())
+        self._profiler: Any = None
+        self._trace: BufferedReader | None = None
+        self._stopped = threading.Event()
+        self._reader = threading.Thread(target=self._watch, name="tensortap-capture", daemon=True)
+        self._start_ns = self._end_ns = self._limit_ns = 0
+        self._slice_end = 0.0
+
+    def start(self, shapes: bool) -> bool:
+        torch = sys.modules.get("torch")
+        if torch is None:
+            return _skip("no_torch", "the program has not imported torch")
+        if torch.autograd.profiler._is_profiler_enabled or torch.autograd._profiler_enabled():
+            return _skip("busy", "another profiler or capture is running")
+        if len(_unread) >= _MAX_UNREAD:
+            return _skip("backlog", "earlier captures are still being read")
+        if _builds_cuda_graph(torch):
+            return _skip("cuda_graph", "a CUDA graph is being captured")
+        if not _recording.acquire(blocking=False):
+            return _skip("busy", "another profiler or capture is running")
+        try:
+            # Not torch.profiler.profile, its wrapper, which warns about schedules.
+            profiler = torch.autograd.profiler.profile(
+                use_kineto=True,
+                use_device="cuda" if torch.cuda.is_initialized() else None,
+                record_shapes=shapes,
+            )
+            profiler.__enter__()
+        except BaseException:
+            _recording.release()
+            raise
+        self._profiler = profiler
+        self._start_ns = clock.now_ns()
+        self._limit_ns = self._start_ns + int(self._seconds * 1e9)
+        try:
+            self._reader.start()
+        except BaseException:
+            self._stop()
+            raise
+        if self._parent and (agent := _agent.running):
+            # Now, since sampling decides when the request ends, before the trace has been read.
+            agent.record_tree((), self._parent, keep=True)
+        return True
+
+    def end(self) -> None:
+        if self._on_own_thread():
+            self._stop()
+        else:  # A generator went on elsewhere. The profiler's own thread has to stop it.
+            self._limit_ns = min(self._limit_ns, clock.now_ns())
+
+    def check(self, *hook_arguments: object) -> None:
+        if is_compiling() or clock.now_ns() < self._limit_ns or not self._on_own_thread():
+            return
+        with guard:
+            if not _builds_cuda_graph(sys.modules["torch"]):
+                self._stop()
+
+    def tick(self) -> None:
+        pass
+
+    def drain(self, deadline: float) -> bool:
+        self._slice_end = math.inf
+        self._reader.join(max(deadline - time.monotonic(), 0))
+        return not self._reader.is_alive()
+
+    def _on_own_thread(self) -> bool:
+        return self._owner == (os.getpid(), threading.get_ident())
+
+    def _stop(self) -> None:
+        profiler, self._profiler = self._profiler, None
+        if profiler is None:
+            return
+        torch = sys.modules["torch"]
+        self._end_ns = clock.now_ns()
+        try:
+            if not torch.autograd._profiler_enabled():
+                _skip("interrupted", "another profiler took over")
+                return
+            try:
+                profiler.__exit__(None, None, None)
+            except RuntimeError:
+                # It waits for the GPU first, which fails after a device error. The host's events
+                # then show what ran last.
+                if not torch.autograd._profiler_enabled():
+                    raise
+                profiler.use_device = None
+                profiler.__exit__(None, None, None)
+            with tempfile.TemporaryDirectory(prefix="tensortap-") as folder:
+                path = os.path.join(folder, "trace.json")
+                profiler.export_chrome_trace(path)
+                self._trace = open(path, "rb")  # noqa: SIM115  It outlives its name.
+            if self._reader.is_alive():
+                _unread.add(self)
+                _agent.add_source(self)
+        except OSError as error:
+            _skip("unsaved", f"its trace cannot be saved ({error.strerror})")
+        finally:
+            _recording.release()
+            self._stopped.set()
+
+    def _watch(self) -> None:
+        if not self._stopped.wait(self._seconds):
+            with guard:
+                self._interrupt()
+            self._stopped.wait()
+        with guard:
+            if self._trace:
+                with self._trace as file:
+                    self._record(file)
+        _agent.remove_source(self)
+        _unread.discard(self)
+
+    def _interrupt(self) -> None:
+        """Have the next module call stop the profiler. Until now, that has cost nothing."""
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        if dynamo and dynamo.counters["stats"].get("unique_graphs"):
+            return  # A new hook would make torch.compile compile again.
+        with sys.modules["torch"].nn.modules.module.register_module_forward_pre_hook(self.check):
+            self._stopped.wait()
+
+    def _record(self, file: BufferedReader) -> None:
+        agent = _agent.running
+        if agent is None:
+            return
+        shift = clock.now_ns() - time.time_ns()  # Events do not follow steps of the wall clock.
+        try:
+            profile = parse_profile(
+                read_content(file, max_bytes=_MAX_TRACE_BYTES),
+                start_ns=self._start_ns - shift,
+                # The other half of the queue is for the worker's own events.
+                max_spans=min(self._max_spans, agent.settings.traces.batching.capacity // 2),
+                until_ns=self._limit_ns - shift,
+                breathe=self._breathe,
+            )
+        except ProfileError as error:
+            _skip("unreadable", f"its trace is {error}")
+            return
+        if profile.dropped:
+            count("profile.spans_dropped", profile.dropped)
+        attributes = {
+            names.CATEGORY: "session",
+            names.PROFILE_RUNTIME: profile.runtime,
+            names.PROFILE_DROPPED: profile.dropped,
+            names.PROFILE_TIMED_OUT: self._end_ns >= self._limit_ns,
+            **self._labels,
+        }
+        end_ns = max(
+            [min(self._end_ns, self._limit_ns), *(s.end_ns + shift for s in profile.spans)]
+        )
+        record = SpanRecord(self._name, self._start_ns, end_ns, None, attributes)
+        top = TreeSpan(record, _new_id())
+        spans = [top]
+        for span in profile.tree(_new_id, under=top.span_id, shared=self._labels, shift_ns=shift):
+            self._breathe()
+            spans.append(span)
+        agent.record_tree(spans, self._parent, keep=True)
+
+    def _breathe(self) -> None:
+        """Offer the GIL after each slice of work, unless a flush is waiting."""
+        if time.monotonic() >= self._slice_end:
+            self._slice_end = time.monotonic() + _SLICE_TIME
+            time.sleep(0)
+
+
+def _new_id() -> int:
+    return random_bits(64) or 1
+
+
+def _builds_cuda_graph(torch: Any) -> bool:
+    """Waiting for the GPU would then spoil the graph."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def _skip(cause: str, reason: str) -> bool:
+    count(f"captures.{cause}")
+    warn_once(("capture", cause), f"tensortap recorded no profile: {reason}")
+    return False
+
+
+def _forget_parent() -> None:
+    global _recording
+    _recording = threading.Lock()
+    while _unread:
+        _agent.remove_source(_unread.pop())
+
+
+os.register_at_fork(after_in_child=_forget_parent)

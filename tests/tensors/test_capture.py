@@ -1,0 +1,174 @@
+"""Captures of the real torch.profiler, on the CPU."""
+
+import tempfile
+import threading
+import time
+
+import pytest
+import torch
+
+import tensortap as tap
+from tensortap.profiler import context
+from tensortap_proto import attributes as names
+from tests.support.otlp_sink import attributes
+
+X = torch.ones(4, 4)
+
+
+def is_profiling():
+    return torch.autograd._profiler_enabled()
+
+
+def path_to(sink, name):
+    by_id = {span.span_id: span for span in sink.spans}
+    span, found = sink.span(name), []
+    while span := by_id.get(span.parent_span_id):
+        found.insert(0, span.name)
+    return found
+
+
+def test_operators_become_spans_under_the_open_event(agent, tmp_path, monkeypatch):
+    layer = torch.nn.Linear(4, 4)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    token = context.model.set(("tiny", "7"))
+    with tap.event("session", "request"), tap.profiler.capture(shapes=True):
+        layer(X)
+    context.model.reset(token)
+    assert not list(tmp_path.glob("tensortap*"))
+    assert tap.flush(30)
+
+    assert path_to(agent, "aten::addmm") == ["request", "torch.profiler", "aten::linear"]
+    request, addmm = agent.span("request"), agent.span("aten::addmm")
+    assert addmm.trace_id == request.trace_id
+    slack = 5_000_000  # between the two clocks
+    assert request.start_time_unix_nano - slack < addmm.start_time_unix_nano
+    assert addmm.end_time_unix_nano < request.end_time_unix_nano + slack
+    assert attributes(addmm)[names.CATEGORY] == "op"
+    assert attributes(addmm)[names.MODEL_VERSION] == "7"
+    assert "[4,4]" in attributes(addmm)[names.PROFILE_DETAILS["input_shapes"]]
+
+
+def test_a_block_that_raises_is_recorded_and_its_exception_propagates(agent):
+    with pytest.raises(RuntimeError, match="cannot be multiplied"), tap.profiler.capture():
+        X.sin() @ torch.ones(3, 3)
+    assert tap.flush(30)
+    assert path_to(agent, "aten::sin") == ["torch.profiler"]
+    assert agent.named("aten::mm")
+    assert not is_profiling()
+
+
+def test_spans_over_the_bound_are_counted(agent):
+    with tap.profiler.capture(max_spans=10, seconds=60):
+        for _ in range(50):
+            X.sin()
+    assert tap.flush(30)
+    assert len(agent.named("aten::sin")) == 10
+    assert attributes(agent.span("torch.profiler"))[names.PROFILE_DROPPED] == 40
+    assert tap.counters()["profile.spans_dropped"] == 40
+
+
+def test_profiling_stops_at_a_module_call_once_the_time_is_up(agent, monkeypatch):
+    from torch._dynamo.utils import counters
+
+    monkeypatch.setitem(counters["stats"], "unique_graphs", 0)  # Other tests compile.
+    layer = torch.nn.ReLU()
+    with tap.profiler.capture(seconds=0.05):
+        give_up = time.monotonic() + 30
+        while is_profiling() and time.monotonic() < give_up:
+            layer(X)
+            time.sleep(0.005)
+        assert not is_profiling()
+        X.cos()
+    assert tap.flush(30)
+    assert attributes(agent.span("torch.profiler"))[names.PROFILE_TIMED_OUT]
+    assert not agent.named("aten::cos")
+    assert not torch.nn.modules.module._global_forward_pre_hooks
+
+
+def test_check_stops_a_loop_without_modules_and_late_operators_are_cut(agent):
+    with tap.profiler.capture(seconds=0.01) as capture:
+        time.sleep(0.05)
+        X.cos()
+        capture.check()
+        assert not is_profiling()
+    assert tap.flush(30)
+    assert not agent.named("aten::cos")
+    assert attributes(agent.span("torch.profiler"))[names.PROFILE_DROPPED] == 1
+
+
+def test_an_overdue_capture_does_not_make_a_model_compile_again(agent):
+    graphs = []
+    layer = torch.nn.ReLU()
+    compiled = torch.compile(
+        lambda x: layer(x), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    compiled(X)
+    with tap.profiler.capture(seconds=0.01):
+        time.sleep(0.1)
+        assert not torch.nn.modules.module._global_forward_pre_hooks
+        compiled(X)
+    assert len(graphs) == 1
+
+
+def test_another_profiler_is_left_alone(agent):
+    with torch.profiler.profile() as theirs:
+        with tap.profiler.capture():
+            X.sin()
+        X.cos()
+    assert tap.flush(30)
+    assert {"aten::sin", "aten::cos"} <= {event.name for event in theirs.events()}
+    assert not agent.spans
+    assert tap.counters()["captures.busy"] == 1
+
+
+def test_a_profiler_started_inside_a_capture_costs_only_the_capture(agent):
+    with tap.profiler.capture("lost"), torch.profiler.profile() as theirs:
+        X.sin()
+    with tap.profiler.capture("next"):
+        X.cos()
+    assert tap.flush(30)
+    assert "aten::sin" in {event.name for event in theirs.events()}
+    assert path_to(agent, "aten::cos") == ["next"]
+
+
+def test_a_capture_inside_another_or_beside_it_only_runs_its_block(agent):
+    def beside():
+        with tap.profiler.capture("beside"):
+            X.tan()
+
+    with tap.profiler.capture("outer", seconds=60):
+        with tap.profiler.capture("inner"):
+            X.sin()
+        thread = threading.Thread(target=beside)
+        thread.start()
+        thread.join()
+        X.cos()
+    assert tap.flush(30)
+    assert path_to(agent, "aten::sin") == path_to(agent, "aten::cos") == ["outer"]
+    assert tap.counters()["captures.busy"] == 2
+
+
+def test_a_capture_keeps_a_trace_that_sampling_would_drop(sink):
+    tap.init(endpoint=sink.endpoint, sample_ratio=0)
+    with tap.event("session", "request"), tap.profiler.capture():
+        X.sin()
+    assert tap.shutdown(30)
+    assert path_to(sink, "aten::sin") == ["request", "torch.profiler"]
+
+
+def test_a_trace_that_cannot_be_saved_is_counted(agent, tmp_path, monkeypatch):
+    with tap.profiler.capture():
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    assert tap.counters()["captures.unsaved"] == 1
+    assert not is_profiling()
+
+
+def test_without_an_agent_nothing_is_profiled():
+    with tap.profiler.capture():
+        assert not is_profiling()
+
+
+@pytest.mark.parametrize("bound", [{"seconds": 0}, {"seconds": float("inf")}, {"max_spans": 0}])
+def test_a_bad_bound_is_refused(bound):
+    with pytest.raises(ValueError, match=next(iter(bound))):
+        tap.profiler.capture(**bound)
