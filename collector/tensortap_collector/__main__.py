@@ -7,6 +7,10 @@ from tensortap_collector.cli.extras import explain_missing, missing_packages
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["run"]:
+        from tensortap_collector.cli.run import run
+
+        run(sys.argv[2:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # for a terminal that is not UTF-8
     try:

@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from tensortap_collector.cli import collector, issues, logs, status, tensors, trace
+from tensortap_collector.cli import (
+    collector,
+    import_,
+    issues,
+    logs,
+    models,
+    run,
+    status,
+    tensors,
+    trace,
+)
 from tensortap_collector.cli.demo import command as demo
 from tensortap_proto import __version__
 
@@ -49,5 +59,22 @@ for command, examples in (
     (logs.logs, logs.EXAMPLES),
     (trace.trace, trace.EXAMPLES),
     (tensors.tensors, tensors.EXAMPLES),
+    (models.models, models.EXAMPLES),
+    (import_.import_, import_.EXAMPLES),
 ):
-    app.command(epilog=_examples(examples))(command)
+    app.command(command.__name__.rstrip("_"), epilog=_examples(examples))(command)
+
+
+@app.command(
+    "run",
+    help=run.SUMMARY,
+    add_help_option=False,
+    context_settings={
+        "allow_extra_args": True,
+        "allow_interspersed_args": False,
+        "ignore_unknown_options": True,
+    },
+)
+def _run(context: typer.Context) -> None:
+    """It parses its own options, because it also has to work without Typer."""
+    run.run(context.args)
