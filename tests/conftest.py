@@ -7,6 +7,7 @@ import pytest
 
 import tensortap as tap
 from tensortap import _guard
+from tensortap.logs import categories
 from tests.support.otlp_sink import Sink
 
 
@@ -21,6 +22,7 @@ def pytest_configure():
 def _strict_agent():
     """Fail a test in which the guard swallowed an error, or which leaves a thread of ours."""
     _guard.reset()
+    categories.reset()
     yield
     left_running = _our_threads()
     tap.shutdown(timeout=0)

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Protocol
 
-from tensortap._guard import count, guard
+from tensortap._guard import guard
 from tensortap.logs.record import LogRecord, Severity
 from tensortap.profiler import clock
 from tensortap.profiler.context import Parent
 from tensortap.profiler.ids import random_bits
-from tensortap.profiler.span import FullSpan, SpanRecord, TreeSpan
+from tensortap.profiler.span import (
+    Attributes,
+    EndedEvent,
+    FullSpan,
+    QueuedSpan,
+    SpanRecord,
+    TreeSpan,
+)
+from tensortap.profiler.timings import Timings
+from tensortap.profiler.undecided import Undecided
 from tensortap_proto import attributes as names
 
 if TYPE_CHECKING:
@@ -33,8 +43,9 @@ class Source(Protocol):
         """
 
 
-# Hot paths read this directly, to save a call.
+# Hot paths read these directly, to save a call.
 running: Agent | None = None
+profiling: Agent | None = None  # the running agent, unless the profiler is stopped
 _sources: list[Source] = []
 
 
@@ -56,14 +67,6 @@ def remove_source(source: Source) -> None:
         _sources.remove(source)
 
 
-def tick_sources() -> bool:
-    """Tick every source, and return whether there are any."""
-    for source in tuple(_sources):
-        with guard:
-            source.tick()
-    return bool(_sources)
-
-
 class Agent:
     """Takes records from any thread, and routes each to its lane."""
 
@@ -71,25 +74,35 @@ class Agent:
         self.settings = settings
         self.pipeline = pipeline
         self.spans = pipeline.spans
-        self.log_level = settings.log_level
         self.sampler = settings.sampler
         self.keeps_every_root = settings.sampler.ratio == 1
+        self.undecided = Undecided(
+            capacity=settings.traces.batching.capacity,
+            slow=settings.slow_request,
+            send=self.spans.put,
+            wake=pipeline.wake,
+        )
+        self.timings = Timings(self._timings_changed)
+        # Whether the end of an event has nothing to do but queue it.
+        self.only_queues = not settings.log_events
+        self._ticking = False
+
+    def record_event(self, ended: EndedEvent) -> None:
+        self._route(ended.queued(), ended.trace_id, sampled=ended.sampled)
 
     def record_span(self, record: SpanRecord) -> None:
         """Queue a finished span. One that failed or has no parent is never sampled out."""
         parent, span_id = record.parent, random_bits(64).to_bytes(8)
         if parent is None:
-            self.record_full_span(FullSpan(record, random_bits(128).to_bytes(16), span_id, b""))
+            trace_id = random_bits(128).to_bytes(16)
+            self._route(FullSpan(record, trace_id, span_id, b""), trace_id, sampled=True)
             return
-        if record.error is None:
-            if not self.sampler.keeps(parent.trace_id, parent.sampled):
-                count("spans.sampled_out")
-                return
-        elif parent.request_id is not None:
+        if record.error is not None and parent.request_id is not None:
             attributes = {names.REQUEST_ID: parent.request_id, **record.attributes}
             record = dataclasses.replace(record, attributes=attributes)
         trace_id, parent_id = parent.trace_id.to_bytes(16), parent.span_id.to_bytes(8)
-        self.record_full_span(FullSpan(record, trace_id, span_id, parent_id, parent.trace_state))
+        span = FullSpan(record, trace_id, span_id, parent_id, parent.trace_state)
+        self._route(span, trace_id, sampled=self._is_sampled(parent))
 
     def record_tree(
         self,
@@ -108,38 +121,98 @@ class Agent:
         Like any spans they are dropped once `settings.traces.batching.capacity` are waiting:
         record a larger tree in parts, with a flush between them.
         """
-        top, state = b"", ""
+        top, state, sampled = b"", "", True
         if parent is not None:
             trace_id, top, state = parent.trace_id, parent.span_id.to_bytes(8), parent.trace_state
+            sampled = self._is_sampled(parent)
         elif trace_id is None:
             trace_id = random_bits(128)
         trace = trace_id.to_bytes(16)
+        if keep and not sampled:
+            self.undecided.keep(trace)
         for span in spans:
             above = top if span.parent_id is None else span.parent_id.to_bytes(8)
-            self.record_full_span(
-                FullSpan(span.record, trace, span.span_id.to_bytes(8), above, state)
-            )
+            full = FullSpan(span.record, trace, span.span_id.to_bytes(8), above, state)
+            self._route(full, trace, sampled=sampled)
         return trace_id
 
-    def record_full_span(self, span: FullSpan) -> None:
-        (self.spans if span.record.error is None else self.pipeline.failed_spans).put(span)
-
     def record_log(self, record: LogRecord) -> None:
-        urgent = record.severity >= Severity.ERROR
-        (self.pipeline.error_logs if urgent else self.pipeline.logs).put(record)
+        if record.severity < Severity.ERROR:
+            self.pipeline.logs.put(record)
+            return
+        self.pipeline.error_logs.put(record)
+        if record.parent is not None and not self._is_sampled(record.parent):
+            self.undecided.keep(record.parent.trace_id.to_bytes(16))
+        self._keep_requests(record.attributes)
 
     def record_warning(self, message: str) -> None:
         """Send a warning of the agent's own."""
         attributes = {names.CATEGORY: "tensortap"}
         self.record_log(LogRecord(clock.now_ns(), Severity.WARNING, message, attributes))
 
+    def tick(self) -> bool:
+        """Do the background thread's periodic work, and return whether there will be more."""
+        self._ticking = False
+        more = bool(_sources)
+        for source in tuple(_sources):
+            with guard:
+                source.tick()
+        with guard:
+            # After the sources, whose anomalies keep traces.
+            more |= self.timings.tick() | self.undecided.tick()
+        self._ticking = more
+        return more
+
     def flush(self, deadline: float) -> bool:
-        # Sources get at most half the time, so that a hung GPU cannot keep its own errors in.
-        halfway = (time.monotonic() + deadline) / 2
+        # Devices get at most half the time, so that a hung GPU cannot keep its own errors in.
+        drained = self.drain((time.monotonic() + deadline) / 2)
+        return self.pipeline.flush(deadline) and drained
+
+    def drain(self, deadline: float) -> bool:
+        """Queue all that is held back, and return whether that worked."""
+        began = time.monotonic()
         drained = True
         for source in tuple(_sources):
             finished = False
             with guard:
-                finished = source.drain(halfway)
+                finished = source.drain(deadline)
             drained &= finished
-        return self.pipeline.flush(deadline) and drained
+        with guard:
+            self.timings.drain(deadline)
+            if drained:
+                self.undecided.settle(began)
+        return drained
+
+    def stop(self, deadline: float) -> None:
+        self.pipeline.stop(deadline)
+        self.undecided.close()
+
+    def abandon(self) -> None:
+        """In a forked child, let inherited events end, whichever thread held a lock."""
+        self.undecided.lock, self.timings.lock = threading.RLock(), threading.RLock()
+
+    def _is_sampled(self, parent: Parent) -> bool:
+        return self.sampler.keeps(parent.trace_id, parent.sampled)
+
+    def _route(self, span: QueuedSpan, trace_id: bytes, *, sampled: bool) -> None:
+        if isinstance(span, FullSpan) and span.record.error is not None:
+            self.pipeline.failed_spans.put(span)
+            if not sampled:
+                self.undecided.keep(trace_id)
+            self._keep_requests(span.record.attributes)
+        elif sampled:
+            self.spans.put(span)
+        else:
+            self.undecided.add(trace_id, span)
+
+    def _keep_requests(self, attributes: Attributes) -> None:
+        """Keep the traces of the requests that a failure names."""
+        blamed = attributes.get(names.ANOMALY_REQUEST_IDS)
+        ids = [attributes.get(names.REQUEST_ID), *(blamed if isinstance(blamed, tuple) else ())]
+        self.undecided.keep_requests(one for one in ids if isinstance(one, str))
+
+    def _timings_changed(self) -> None:
+        self.only_queues = not (self.settings.log_events or self.timings.waiting)
+        if self.timings.waiting and not self._ticking:
+            self._ticking = True
+            self.pipeline.wake()

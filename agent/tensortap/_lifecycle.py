@@ -8,24 +8,33 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tensortap import _agent, _environment, _guard
 from tensortap._guard import guard
+from tensortap.errors import uncaught
+from tensortap.logs import setup
 from tensortap.profiler import clock, context
 from tensortap.profiler.event import Event
+from tensortap.profiler.log_lines import LEVEL_RULE
 from tensortap_proto import attributes as names
 
 if TYPE_CHECKING:
     from tensortap._resource import Identity
     from tensortap._settings import Settings
+    from tensortap.delivery.transport import Transport
 
+_SHUTDOWN_TIME = 2.0
 _STOPPING_TIME = 0.2  # The part of a shutdown's timeout that is kept for ending the threads.
 _LONGEST_WAIT = 1e6  # Locks refuse an infinite timeout.
 
 _lock = threading.RLock()
 _identity: Identity | None = None
+_log_level: str | None = None
+_transports: Mapping[str, Transport] = {}  # while `diverted`
+_set_aside: list[_agent.Agent] = []
 # A forked child must neither use nor finalise its parent's connections.
 _inherited: list[_agent.Agent] = []
 
@@ -38,21 +47,41 @@ def init(
     instance_id: str | None = None,
     resource: Mapping[str, object] | None = None,
     log_level: str | None = None,
+    max_buffered_events: int | None = None,
+    batch_size: int | None = None,
+    flush_interval: float | None = None,
+    sample_ratio: float | None = None,
+    slow_request: float | None = None,
+    log_events: bool | None = None,
 ) -> None:
     """Start the agent, in place of any that is running. This does not wait for the receiver.
 
     Arguments beat the OTEL_* and TENSORTAP_* variables. `version` is the service's, `instance_id`
     names this worker (a random id by default), and `resource` holds more attributes of it.
+
+    Up to `max_buffered_events` wait, and go out in batches of `batch_size` within `flush_interval`
+    seconds. `sample_ratio` is the share of ordinary traces to keep; one that fails, has an anomaly
+    or lasts `slow_request` seconds is always kept. `log_events` also logs each event.
+
     Raises ValueError, naming the setting, if one is invalid.
     """
-    global _identity
-    if _environment.flag("OTEL_SDK_DISABLED", default=False):
+    global _identity, _log_level
+    if not _transports and _environment.flag("OTEL_SDK_DISABLED", default=False):
         shutdown()
         return
     from tensortap._resource import detect_identity
     from tensortap._settings import read_settings
 
-    settings = read_settings(endpoint=endpoint, log_level=log_level)
+    settings = read_settings(
+        endpoint=endpoint,
+        in_memory=bool(_transports),
+        max_buffered_events=max_buffered_events,
+        batch_size=batch_size,
+        flush_interval=flush_interval,
+        sample_ratio=sample_ratio,
+        slow_request=slow_request,
+        log_events=log_events,
+    )
     named = {
         names.SERVICE_NAME: service,
         names.SERVICE_VERSION: version,
@@ -60,12 +89,16 @@ def init(
     }
     given = {key: str(value) for key, value in named.items() if value is not None}
     identity = detect_identity({**(resource or {}), **given})
+    if settings.log_events:
+        log_level = LEVEL_RULE if log_level is None else f"{LEVEL_RULE},{log_level}"
     with _lock:
-        shutdown()
+        setup.activate(log_level)
+        _stop(_SHUTDOWN_TIME)
         _install()
         clock.anchor()
-        _identity = identity
+        _identity, _log_level = identity, log_level
         _start(settings, identity)
+        uncaught.install()
 
 
 def flush(timeout: float = 5.0) -> bool:
@@ -81,31 +114,75 @@ def flush(timeout: float = 5.0) -> bool:
     return False
 
 
-def shutdown(timeout: float = 2.0) -> bool:
+def shutdown(timeout: float = _SHUTDOWN_TIME) -> bool:
     """Flush and stop the agent, within `timeout` seconds. Returns what `flush` would.
 
     This also runs when the process exits.
     """
-    deadline = time.monotonic() + min(timeout, _LONGEST_WAIT)
     with _lock:
-        agent = _agent.running
-        if agent is None:
-            return True
         try:
-            return flush(max(timeout - _STOPPING_TIME, timeout / 2))
+            return _stop(timeout)
         finally:
-            _agent.running = _guard.forward_warning = None
             with guard:
-                agent.pipeline.stop(deadline)
+                uncaught.uninstall()
+                setup.deactivate()
 
 
-def _start(settings: Settings, identity: Identity) -> None:
+def set_profiling(started: bool) -> None:
+    with _lock:
+        _agent.profiling = _agent.running if started else None
+
+
+@contextmanager
+def diverted(transports: Mapping[str, Transport]) -> Iterator[None]:
+    """Set the running agent aside. Until the block ends, `init` sends to `transports`."""
+    global _identity, _log_level, _transports
+    with _lock:
+        agent, profiling, pid = _agent.running, _agent.profiling is not None, os.getpid()
+        earlier = _identity, _log_level, _transports
+        if agent:
+            agent.drain(time.monotonic() + _SHUTDOWN_TIME)
+            _set_aside.append(agent)
+        _use(None)
+        _transports = transports
+    try:
+        yield
+    finally:
+        with _lock:
+            shutdown()
+            _identity, _log_level, _transports = earlier
+            if agent and pid == os.getpid():
+                _set_aside.remove(agent)
+                _use(agent, profiling=profiling)
+                setup.activate(_log_level)
+                uncaught.install()
+
+
+def _stop(timeout: float) -> bool:
+    deadline = time.monotonic() + min(timeout, _LONGEST_WAIT)
+    agent = _agent.running
+    if agent is None:
+        return True
+    try:
+        return flush(max(timeout - _STOPPING_TIME, timeout / 2))
+    finally:
+        _use(None)
+        with guard:
+            agent.stop(deadline)
+
+
+def _use(agent: _agent.Agent | None, *, profiling: bool = True) -> None:
+    _agent.running, _agent.profiling = agent, agent if profiling else None
+    _guard.forward_warning = agent.record_warning if agent else None
+
+
+def _start(settings: Settings, identity: Identity, *, profiling: bool = True) -> None:
     from tensortap.delivery.pipeline import Pipeline
 
-    pipeline = Pipeline(settings, identity.attributes(), tick=_agent.tick_sources)
-    agent = _agent.running = _agent.Agent(settings, pipeline)
-    _guard.forward_warning = agent.record_warning
-    pipeline.start()
+    pipeline = Pipeline(settings, identity.attributes(), _transports)
+    agent = _agent.Agent(settings, pipeline)
+    _use(agent, profiling=profiling)
+    pipeline.start(agent.tick)
     # multiprocessing ends a forked child with os._exit, which skips atexit, and before that it
     # forgets the finalisers made so far.
     if util := sys.modules.get("multiprocessing.util"):
@@ -130,13 +207,13 @@ def _install() -> None:
 
 
 def _before_fork() -> None:
-    if agent := _agent.running:
+    for agent in filter(None, (_agent.running, *_set_aside)):
         with guard:
             agent.pipeline.pause()
 
 
 def _after_fork_in_parent() -> None:
-    if agent := _agent.running:
+    for agent in filter(None, (_agent.running, *_set_aside)):
         with guard:
             agent.pipeline.resume()
 
@@ -144,8 +221,12 @@ def _after_fork_in_parent() -> None:
 def _start_in_child() -> None:
     global _lock
     _lock = threading.RLock()
-    agent, _agent.running = _agent.running, None
+    agent, profiling = _agent.running, _agent.profiling is not None
+    _use(None)
+    while _set_aside:
+        _inherited.append(_set_aside.pop())
     if agent and _identity:
         _inherited.append(agent)
         with guard:
-            _start(agent.settings, _identity)
+            agent.abandon()
+            _start(agent.settings, _identity, profiling=profiling)

@@ -1,15 +1,16 @@
 """Everything that `init` is told, from its arguments and the environment, checked up front."""
 
+import math
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 from tensortap import _environment as env
 from tensortap.delivery.attributes import Limits
 from tensortap.delivery.destination import Destination, Signal, read_destination
 from tensortap.delivery.lane import Batching
-from tensortap.logs.record import Severity
 from tensortap.profiler.sampling import Sampler
 
-_LEVELS = {severity.name.lower(): severity for severity in Severity}
+_LONGEST = 1_000_000  # seconds; locks refuse much longer waits
 _SAMPLERS = [
     prefix + kind
     for prefix in ("", "parentbased_")
@@ -31,30 +32,74 @@ class Settings:
     span_event_limits: Limits
     max_span_events: int
     sampler: Sampler
-    log_level: Severity
+    slow_request: float  # seconds
+    log_events: bool
 
 
-def read_settings(*, endpoint: str | None, log_level: str | None) -> Settings:
+def read_settings(
+    *,
+    endpoint: str | None,
+    in_memory: bool,
+    max_buffered_events: int | None,
+    batch_size: int | None,
+    flush_interval: float | None,
+    sample_ratio: float | None,
+    slow_request: float | None,
+    log_events: bool | None,
+) -> Settings:
     """Raises ValueError, naming the argument or variable that is wrong."""
-    level = env.first("TENSORTAP_LOG_LEVEL")
-    if log_level is not None:
-        level = env.Setting("log_level", str(log_level))
+    batching = _batching("BSP", queue=32768, delay_ms=5000)
+    batching = Batching(
+        capacity=_count("max_buffered_events", max_buffered_events, batching.capacity),
+        size=_count("batch_size", batch_size, batching.size),
+        delay=_number("flush_interval", flush_interval, batching.delay, most=_LONGEST),
+    )
+    slow_ms = env.integer("TENSORTAP_SLOW_REQUEST", default=5000)
+    if log_events is None:
+        log_events = env.flag("TENSORTAP_LOG_EVENTS", default=False)
+    elif not isinstance(log_events, bool):
+        raise ValueError(f"log_events must be True or False, not {log_events!r}")
     return Settings(
         traces=SignalSettings(
-            _destination("traces", endpoint, "BSP"),
-            _batching("BSP", queue=32768, delay_ms=5000),
+            _nowhere("traces") if in_memory else _destination("traces", endpoint, "BSP"),
+            batching,
             _limits("SPAN", "SPAN"),
         ),
         logs=SignalSettings(
-            _destination("logs", endpoint, "BLRP"),
+            _nowhere("logs") if in_memory else _destination("logs", endpoint, "BLRP"),
             _batching("BLRP", queue=16384, delay_ms=1000),
             _limits("LOGRECORD", "LOGRECORD"),
         ),
         span_event_limits=_limits("EVENT", "SPAN"),
         max_span_events=env.integer("OTEL_SPAN_EVENT_COUNT_LIMIT", default=128),
-        sampler=_sampler(),
-        log_level=_LEVELS[env.choice(level, _LEVELS, default="warning")],
+        sampler=(
+            _sampler()
+            if sample_ratio is None
+            else Sampler(_number("sample_ratio", sample_ratio, 1, most=1))
+        ),
+        slow_request=_number("slow_request", slow_request, slow_ms / 1000, most=math.inf),
+        log_events=log_events,
     )
+
+
+def _count(name: str, given: object, default: int) -> int:
+    if given is None:
+        return default
+    if isinstance(given, bool) or not isinstance(given, Integral) or not 1 <= int(given) < 2**31:
+        raise ValueError(f"{name} must be a whole number from 1 to {2**31 - 1}, not {given!r}")
+    return int(given)
+
+
+def _number(name: str, given: object, default: float, *, most: float) -> float:
+    if given is None:
+        return default
+    if isinstance(given, bool) or not isinstance(given, Real) or not 0 <= float(given) <= most:
+        raise ValueError(f"{name} must be a number from 0 to {most}, not {given!r}")
+    return float(given)
+
+
+def _nowhere(signal: Signal) -> Destination:
+    return Destination(signal, "grpc", "memory", 0)
 
 
 def _destination(signal: Signal, endpoint: str | None, processor: str) -> Destination | None:

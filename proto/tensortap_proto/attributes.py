@@ -17,6 +17,8 @@ CATEGORY = "tensortap.category"
 REQUEST_ID = "tensortap.request.id"
 MODEL_NAME = "tensortap.model.name"
 MODEL_VERSION = "tensortap.model.version"
+DEVICE_DURATION = "tensortap.device.duration_ns"  # of the GPU work in an event with device=True
+LOG_ID = "tensortap.log.id"  # the `logid` of an ONNX Runtime session or run
 CODE_FILE = "code.file.path"
 CODE_LINE = "code.line.number"
 CODE_FUNCTION = "code.function.name"

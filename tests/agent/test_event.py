@@ -163,7 +163,7 @@ def test_a_warning_has_its_trace_and_location_and_shows_on_the_span(agent):
     (log,), span = agent.logs, agent.span("schedule")
     assert (log.body.string_value, log.severity_number) == ("queue at 90", 13)
     assert (log.trace_id, log.span_id) == (span.trace_id, span.span_id)
-    assert attributes(log)[names.CODE_FILE] == __file__
+    assert attributes(log)[names.CODE_FILE].endswith("agent/test_event.py")
     assert [event.name for event in span.events] == ["queue at 90"]
 
 

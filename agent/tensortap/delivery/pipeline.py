@@ -10,7 +10,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensortap._guard import guard
@@ -18,6 +18,7 @@ from tensortap.delivery.attributes import Limits
 from tensortap.delivery.encoding import Envelope, LogEncoder, SpanEncoder
 from tensortap.delivery.lane import Batching, Encode, Lane, Record
 from tensortap.delivery.sender import Sender
+from tensortap.delivery.transport import Transport
 from tensortap.profiler.span import Attributes
 
 if TYPE_CHECKING:
@@ -32,12 +33,12 @@ _TIGHT = Limits(count=128, length=256)  # for a record that would not fit into a
 
 
 class Pipeline:
-    """`tick` runs every 200 ms for as long as it returns True, and again after a `wake`."""
+    """`transports`, by signal, take the place of the network."""
 
     def __init__(
-        self, settings: Settings, resource: Attributes, *, tick: Callable[[], bool]
+        self, settings: Settings, resource: Attributes, transports: Mapping[str, Transport]
     ) -> None:
-        self._tick = tick
+        self._transports = transports
         self._envelope = Envelope(resource)
         # None only wakes the thread; a lock is released once everything is encoded. Unlike a
         # condition, this queue may be used in a signal handler.
@@ -60,7 +61,9 @@ class Pipeline:
         self._lanes: list[Lane[Any]] = [self.error_logs, self.failed_spans, self.logs, self.spans]
         self._senders = [lane.sender for lane in self._lanes if lane.sender]
 
-    def start(self) -> None:
+    def start(self, tick: Callable[[], bool]) -> None:
+        """`tick` runs every 200 ms for as long as it returns True, and again after a `wake`."""
+        self._tick = tick
         # All at once, because Python refuses to start a thread at exit.
         for sender in self._senders:
             sender.start()
@@ -115,7 +118,10 @@ class Pipeline:
         encoders: Sequence[Encode[Record]],
         backlog: int,
     ) -> Lane[Record]:
-        sender = Sender(name, signal.destination, capacity=backlog) if signal.destination else None
+        sender = None
+        if destination := signal.destination:
+            transport = self._transports.get(destination.signal)
+            sender = Sender(name, destination, capacity=backlog, transport=transport)
         return Lane(name, batching, encoders, self._envelope, sender, self.wake)
 
     def _run(self) -> None:

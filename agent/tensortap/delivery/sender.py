@@ -31,11 +31,18 @@ class Batch:
 class Sender:
     """`name` prefixes its counters. It holds at most `capacity` bytes, and drops what is newer."""
 
-    def __init__(self, name: str, destination: Destination, *, capacity: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        destination: Destination,
+        *,
+        capacity: int,
+        transport: Transport | None = None,
+    ) -> None:
         self.lost = 0  # records
         self._name = name
         self._address = destination.address
-        self._transport = _transport(destination)
+        self._transport = transport or _transport(destination)
         self._capacity = capacity
         self._jitter = random.Random()
         self._thread = threading.Thread(target=self._run, name=f"tensortap-{name}", daemon=True)

@@ -8,11 +8,12 @@ from tensortap._guard import count, guard
 from tensortap._values import clean_attributes, text
 from tensortap.profiler import context
 from tensortap.profiler.context import Parent
+from tensortap.profiler.device_event import DeviceEvent
 from tensortap.profiler.event import NO_TRACE, Event, Function
 from tensortap.profiler.shape import Shape, shared_shape
 from tensortap_proto import attributes as names
 
-_OPTIONS = frozenset({"request_id", "parent", "traceparent", "attributes"})
+_OPTIONS = frozenset({"request_id", "parent", "traceparent", "attributes", "device"})
 
 
 class _CompiledEvent(Event):
@@ -36,11 +37,13 @@ def _compiled_event() -> Event:
 
 
 def event(category: str, name: str, /, **keywords: Any) -> Event:
-    """Time a `with` block, or each call of a decorated function, as a span.
+    """Time a `with` block, or each call of a decorated function or generator, as a span.
 
+    `category` is "session", "node", "op", "backend" or one of your own.
     Events and OpenTelemetry spans inside it become its children. An exception that leaves it is
     recorded and propagates. `request_id` reaches every log record and error under the event.
     `parent` (an event or span) or `traceparent` (a W3C header) replaces the open span as parent.
+    `device=True` also times the work queued on the current CUDA stream, without waiting for it.
     Other keywords are attributes; `attributes` takes those whose names are not identifiers.
     """
     if is_compiling():
@@ -79,8 +82,11 @@ def _event_with_options(
     parent: object = None,
     traceparent: str | bytes | None = None,
     attributes: Mapping[str, object] | None = None,
+    device: object = None,
     **more: object,
 ) -> Event:
+    if device is not None and type(device) is not bool:
+        more["device"] = device  # Such as "cuda:0", which is an attribute like any other.
     if attributes is not None:
         more.update(attributes if type(attributes) is dict else _cleaned(attributes))
     if request_id is not None:
@@ -89,9 +95,10 @@ def _event_with_options(
         shape = shared_shape(category, name, **more)
     except Exception:  # noqa: BLE001 - the cache calls the values' __hash__
         shape = Shape(text(category), text(name), _cleaned(more))
+    made = DeviceEvent() if device is True else Event()
     if parent is None and traceparent is None:
-        return Event()._prepare(shape, None)
-    return Event()._prepare(shape, _given_parent(parent, traceparent))
+        return made._prepare(shape, None)
+    return made._prepare(shape, _given_parent(parent, traceparent))
 
 
 def _cleaned(attributes: Mapping[str, object]) -> dict[str, Any]:

@@ -43,8 +43,9 @@ class OwnSpan:
     __slots__ = ("_span_id", "_trace")
 
     _span_id: bytes
-    # Trace id (empty until the start), sampled, trace state. A trace's events share one tuple.
-    _trace: tuple[bytes, bool, str]
+    # Trace id (empty until the start), sampled, trace state and, unless it is sampled, the id of
+    # its local root. A root and the events under it share one tuple.
+    _trace: tuple[bytes, bool, str, bytes]
 
 
 def connect(event_class: type) -> None:
@@ -79,7 +80,7 @@ def identify(span: Any, request_id: str | None) -> Parent | None:
     if span is None:
         return None
     if isinstance(span, OwnSpan):
-        trace_id, sampled, state = span._trace
+        trace_id, sampled, state, _ = span._trace
         if not trace_id:
             return None
         span_id = int.from_bytes(span._span_id)

@@ -1,4 +1,4 @@
-"""Which traces are kept. Failures are kept whatever is decided here."""
+"""Which ordinary traces are kept. `undecided` keeps the failed, anomalous and slow ones too."""
 
 from dataclasses import dataclass
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tensortap.profiler.context import Parent
 from tensortap.profiler.shape import Shape
+from tensortap_proto import attributes as names
 
 AttributeValue: TypeAlias = bool | int | float | str | Sequence[bool | int | float | str]
 Attributes: TypeAlias = Mapping[str, AttributeValue]
@@ -56,3 +57,28 @@ class FullSpan:
 # An event with no span events and no error, which is nearly every one, is a bare tuple because
 # nothing is cheaper to build: shape, trace id, span id, parent id (empty for a root), start, end.
 PlainSpan: TypeAlias = tuple[Shape, bytes, bytes, bytes, int, int]
+QueuedSpan: TypeAlias = PlainSpan | FullSpan
+
+
+class EndedEvent(NamedTuple):
+    """An event that needs more than a place in the queue. It begins as a `PlainSpan` does."""
+
+    shape: Shape
+    trace_id: bytes
+    span_id: bytes
+    parent_id: bytes
+    start_ns: int
+    end_ns: int
+    sampled: bool
+    trace_state: str
+    events: Sequence[SpanEvent]
+    error: str | None
+
+    def queued(self) -> QueuedSpan:
+        if self.error is None and not (self.events or self.trace_state):
+            return self[:6]
+        attributes = {names.CATEGORY: self.shape.category, **self.shape.attributes}
+        record = SpanRecord(
+            self.shape.name, self.start_ns, self.end_ns, None, attributes, self.events, self.error
+        )
+        return FullSpan(record, self.trace_id, self.span_id, self.parent_id, self.trace_state)

@@ -1,0 +1,163 @@
+"""Holds the traces that the sampler passed over, until it is clear that nothing went wrong."""
+
+import math
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+
+from tensortap._guard import count
+from tensortap.profiler.span import QueuedSpan
+
+# Seconds that a trace is held after its root, since a GPU reports an anomaly that much later.
+GRACE = 2.0
+_REMEMBERED = 16384  # kept traces
+
+
+class _Trace:
+    __slots__ = ("due", "id", "requests", "roots", "spans")
+
+    def __init__(self, trace_id: bytes) -> None:
+        self.id = trace_id
+        self.due = 0.0  # while open, when it counts as slow; afterwards, when it is dropped
+        self.roots = 0  # local roots that are open
+        self.requests: tuple[str, ...] = ()
+        self.spans: list[QueuedSpan] = []
+
+
+class Undecided:
+    """A trace is open, then ended, then dropped. Until then, `keep` passes its spans to `send`.
+
+    It holds at most `capacity` spans and open roots. `wake` asks for `tick` to be called.
+    """
+
+    def __init__(
+        self,
+        *,
+        capacity: int,
+        slow: float,
+        send: Callable[[QueuedSpan], None],
+        wake: Callable[[], None],
+    ) -> None:
+        self._capacity, self._slow, self._send, self._wake = capacity, slow, send, wake
+        self.lock = threading.RLock()  # Reentrant, since a signal handler may log an error.
+        # Both are in the order in which their traces are due.
+        self._open: OrderedDict[bytes, _Trace] = OrderedDict()
+        self._ended: OrderedDict[bytes, _Trace] = OrderedDict()
+        self._by_request: dict[str, set[bytes]] = {}
+        self._kept: OrderedDict[bytes, None] = OrderedDict()
+        self._size = 0
+        self._ticking = False
+
+    def open_root(self, trace_id: bytes, request_id: str | None) -> None:
+        with self.lock:
+            if trace_id in self._kept:
+                return
+            trace = self._open.get(trace_id)
+            if trace is None:
+                trace = self._ended.pop(trace_id, None) or _Trace(trace_id)
+                self._enqueue(trace, self._open, self._slow)
+            if request_id is not None and request_id not in trace.requests:
+                trace.requests += (request_id,)
+                self._by_request.setdefault(request_id, set()).add(trace_id)
+            trace.roots += 1
+            self._grow()
+
+    def close_root(self, trace_id: bytes, seconds: float) -> None:
+        with self.lock:
+            if seconds >= self._slow:
+                self.keep(trace_id)
+            elif trace := self._open.get(trace_id):
+                trace.roots -= 1
+                self._size -= 1
+                if not trace.roots:
+                    self._open.pop(trace_id, None)
+                    self._enqueue(trace, self._ended, GRACE)
+
+    def add(self, trace_id: bytes, span: QueuedSpan) -> None:
+        with self.lock:
+            trace = self._open.get(trace_id) or self._ended.get(trace_id)
+            if trace is None:
+                if trace_id in self._kept:
+                    self._kept.move_to_end(trace_id)
+                    self._send(span)
+                    return
+                trace = _Trace(trace_id)
+                self._enqueue(trace, self._ended, GRACE)
+            trace.spans.append(span)
+            self._grow()
+
+    def keep(self, trace_id: bytes) -> None:
+        """Send what is held of a trace, and its later spans as they come."""
+        with self.lock:
+            self._kept[trace_id] = None
+            if len(self._kept) > _REMEMBERED:
+                self._kept.popitem(last=False)
+            for span in self._remove(trace_id):
+                self._send(span)
+
+    def keep_requests(self, request_ids: Iterable[str]) -> None:
+        """Keep these requests' traces. A batched step fails in a trace of its own."""
+        with self.lock:
+            for request_id in request_ids:
+                for trace_id in tuple(self._by_request.get(request_id, ())):
+                    self.keep(trace_id)
+
+    def tick(self) -> bool:
+        """Decide what is due, and return whether anything is still held."""
+        now = time.monotonic()
+        self._decide(self._open, now, self.keep)
+        self._decide(self._ended, now, self._drop)
+        with self.lock:
+            self._ticking = bool(self._open or self._ended)
+            return self._ticking
+
+    def settle(self, ended_by: float) -> None:
+        """Drop the traces that had ended by a time, up to which every anomaly has been seen."""
+        self._decide(self._ended, ended_by + GRACE, self._drop)
+
+    def close(self) -> None:
+        for traces in (self._open, self._ended):
+            self._decide(traces, math.inf, self._drop)
+
+    def _enqueue(self, trace: _Trace, traces: OrderedDict[bytes, _Trace], wait: float) -> None:
+        trace.due = time.monotonic() + wait
+        traces[trace.id] = trace
+        if not self._ticking:
+            self._ticking = True
+            self._wake()
+
+    def _decide(
+        self, traces: OrderedDict[bytes, _Trace], now: float, verdict: Callable[[bytes], None]
+    ) -> None:
+        while True:
+            with self.lock:  # For each trace, so that the worker's threads get their turn.
+                oldest = next(iter(traces.values()), None)
+                if oldest is None or oldest.due > now:
+                    return
+                verdict(oldest.id)
+
+    def _grow(self) -> None:
+        self._size += 1
+        while self._size > self._capacity and (self._ended or self._open):
+            if self._ended:
+                count("traces.decided_early")
+                self._drop(next(iter(self._ended)))
+            else:
+                self._drop(next(iter(self._open)), "spans.hold_full")
+
+    def _drop(self, trace_id: bytes, counter: str = "spans.sampled_out") -> None:
+        if spans := self._remove(trace_id):
+            count(counter, len(spans))
+
+    def _remove(self, trace_id: bytes) -> list[QueuedSpan]:
+        trace = self._open.pop(trace_id, None) or self._ended.pop(trace_id, None)
+        if trace is None:
+            return []
+        self._size -= len(trace.spans) + trace.roots
+        for request_id in trace.requests:
+            traces = self._by_request[request_id]
+            traces.discard(trace_id)
+            if not traces:
+                del self._by_request[request_id]
+        return trace.spans
