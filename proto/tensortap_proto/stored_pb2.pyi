@@ -40,7 +40,7 @@ class IssueHead(_message.Message):
     def __init__(self, title: _Optional[str] = ..., kind: _Optional[str] = ..., service: _Optional[str] = ...) -> None: ...
 
 class Occurrence(_message.Message):
-    __slots__ = ("time_unix_micro", "worker", "host", "type", "message", "stack", "context", "trace_id", "span_id", "request_ids", "anomaly")
+    __slots__ = ("time_unix_micro", "worker", "host", "type", "message", "stack", "context", "trace_id", "span_id", "request_ids", "anomaly", "error_status")
     TIME_UNIX_MICRO_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class Occurrence(_message.Message):
     SPAN_ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
     ANOMALY_FIELD_NUMBER: _ClassVar[int]
+    ERROR_STATUS_FIELD_NUMBER: _ClassVar[int]
     time_unix_micro: int
     worker: str
     host: str
@@ -63,7 +64,32 @@ class Occurrence(_message.Message):
     span_id: bytes
     request_ids: _containers.RepeatedScalarFieldContainer[str]
     anomaly: Anomaly
-    def __init__(self, time_unix_micro: _Optional[int] = ..., worker: _Optional[str] = ..., host: _Optional[str] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., stack: _Optional[str] = ..., context: _Optional[str] = ..., trace_id: _Optional[bytes] = ..., span_id: _Optional[bytes] = ..., request_ids: _Optional[_Iterable[str]] = ..., anomaly: _Optional[_Union[Anomaly, _Mapping]] = ...) -> None: ...
+    error_status: ErrorStatus
+    def __init__(self, time_unix_micro: _Optional[int] = ..., worker: _Optional[str] = ..., host: _Optional[str] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., stack: _Optional[str] = ..., context: _Optional[str] = ..., trace_id: _Optional[bytes] = ..., span_id: _Optional[bytes] = ..., request_ids: _Optional[_Iterable[str]] = ..., anomaly: _Optional[_Union[Anomaly, _Mapping]] = ..., error_status: _Optional[_Union[ErrorStatus, _Mapping]] = ...) -> None: ...
+
+class ErrorStatus(_message.Message):
+    __slots__ = ("code", "description", "file", "line", "function", "node_index", "node_name", "operator", "input_name", "function_stack")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    NODE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    NODE_NAME_FIELD_NUMBER: _ClassVar[int]
+    OPERATOR_FIELD_NUMBER: _ClassVar[int]
+    INPUT_NAME_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_STACK_FIELD_NUMBER: _ClassVar[int]
+    code: str
+    description: str
+    file: str
+    line: int
+    function: str
+    node_index: int
+    node_name: str
+    operator: str
+    input_name: str
+    function_stack: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, code: _Optional[str] = ..., description: _Optional[str] = ..., file: _Optional[str] = ..., line: _Optional[int] = ..., function: _Optional[str] = ..., node_index: _Optional[int] = ..., node_name: _Optional[str] = ..., operator: _Optional[str] = ..., input_name: _Optional[str] = ..., function_stack: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Anomaly(_message.Message):
     __slots__ = ("kind", "model", "version", "tensor", "block", "limit", "rows", "attributed", "statistics", "preceding")

@@ -120,7 +120,6 @@ def _stand_in(error: BaseException, made: dict[int, BaseException]) -> BaseExcep
         return made[id(error)]
     kind = type(error)
     naming = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    copy: BaseException
     if isinstance(error, BaseExceptionGroup):
         members = [_stand_in(member, made) for member in error.exceptions]
         copy = type(kind.__name__, (BaseExceptionGroup,), naming)(error.message, members)
@@ -134,7 +133,7 @@ def _stand_in(error: BaseException, made: dict[int, BaseException]) -> BaseExcep
             copy.__context__ = _stand_in(error.__context__, made)
     if hasattr(error, "__notes__"):
         copy.__notes__ = error.__notes__
-    return copy
+    return made[id(error)]
 
 
 # `raise B from A` is the same failure as A, and a group is the same as its members. An exception

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import atexit
 import functools
+import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from tensortap import _agent
@@ -42,9 +44,8 @@ def install() -> None:
     for patch in _patches:
         patch.apply()
     atexit.register(_report_forgotten_tasks)
-    if "multiprocessing.util" in sys.modules:
-        _watch_process()
-        _watch_forked_processes()
+    _watch_process()
+    _watch_forks()
 
 
 def uninstall() -> None:
@@ -88,23 +89,40 @@ def _report_forgotten_tasks() -> None:
                 _report(task._exception, Severity.ERROR, "asyncio")
 
 
-@functools.cache
-def _watch_forked_processes() -> None:
-    from multiprocessing import util
-
-    util.register_after_fork(_watch_process, lambda watch: watch())
-
-
 def _watch_process() -> None:
-    """multiprocessing prints its child's exception itself, after running the finalisers."""
-    from multiprocessing import parent_process, util
+    """A child of multiprocessing never calls `sys.excepthook`: it prints its exception itself."""
+    util = sys.modules.get("multiprocessing.util")
+    if not _patches or util is None or util.process.parent_process() is None:
+        return
+    # Up to Python 3.12.3 the finalisers, which stop the agent, run before that. Later, after.
+    util.Finalize(None, lambda: _report(sys.exception(), Severity.FATAL, "main"), exitpriority=100)
+    if _printing not in _patches:
+        _patches.append(_printing)
+        _printing.apply()
 
-    if _patches and parent_process() is not None:
-        util.Finalize(None, _report_dying_process, exitpriority=100)
+
+def _in_print_exc(earlier: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
+    if sys._getframe(2).f_globals.get("__name__") == "multiprocessing.process":
+        _report(sys.exception(), Severity.FATAL, "main")
+    earlier(*arguments, **keywords)
 
 
-def _report_dying_process() -> None:
-    _report(sys.exception(), Severity.FATAL, "main")
+_printing = Patch(traceback, "print_exc", _in_print_exc)
+
+
+@functools.cache
+def _watch_forks() -> None:
+    def in_child() -> None:
+        # Not at once: multiprocessing has yet to forget its parent's finalisers.
+        if util := sys.modules.get("multiprocessing.util"):
+            _watch_when_started(util)
+
+    os.register_at_fork(after_in_child=in_child)
+
+
+@functools.cache
+def _watch_when_started(util: ModuleType) -> None:
+    util.register_after_fork(_watch_process, lambda watch: watch())
 
 
 def _report(error: object, severity: Severity, place: str) -> bool:

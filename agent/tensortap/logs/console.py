@@ -16,7 +16,14 @@ _COLOURS = {
     Severity.FATAL: "1;31",
 }
 # The rest of the line says these already.
-_SHOWN_ELSEWHERE = (names.CATEGORY, names.ERROR_ECHO, "code.", "exception.", "tensortap.status.")
+_SHOWN_ELSEWHERE = (
+    names.CATEGORY,
+    names.ERROR_ECHO,
+    names.ERROR_TYPE,
+    "code.",
+    "exception.",
+    "tensortap.status.",
+)
 
 
 def write(record: LogRecord, *, timestamp: bool) -> None:

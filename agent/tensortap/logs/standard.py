@@ -60,8 +60,10 @@ def _call_handlers(
     record: logging.LogRecord,
 ) -> None:
     # A handler may pass its record on to another logger, and our own sink passes ours.
-    is_new = crossing.latest is None or crossing.latest() is not record
-    crossing.latest = weakref.ref(record)
+    is_new = False
+    with guard:
+        is_new = crossing.latest is None or crossing.latest() is not record
+        crossing.latest = weakref.ref(record)
     try:
         earlier(logger, record)
     finally:
@@ -71,7 +73,8 @@ def _call_handlers(
                 _capture(record)
 
 
-_patch = Patch(logging.Logger, "callHandlers", _call_handlers)
+# Handlers, such as loguru's, take the first frame outside `logging` for the caller.
+_patch = Patch(logging.Logger, "callHandlers", _call_handlers, in_file=logging.__file__)
 
 
 def _capture(record: logging.LogRecord) -> None:

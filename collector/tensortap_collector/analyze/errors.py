@@ -11,9 +11,10 @@ from tensortap_collector.analyze.findings import Finding
 from tensortap_collector.analyze.origin import Origin
 from tensortap_collector.analyze.values import MAX_MESSAGE, MAX_STACK, Attributes, by_key, text
 from tensortap_proto import attributes as names
-from tensortap_proto.stored_pb2 import Occurrence
+from tensortap_proto.stored_pb2 import ErrorStatus, Occurrence
 
 _MAX_TITLE = 200
+_MAX_FUNCTIONS = 32
 
 
 def is_echo(attributes: Attributes) -> bool:
@@ -97,18 +98,44 @@ def _occurrence(attributes: Attributes, time: int, record: LogRecord | Span) -> 
         trace_id=record.trace_id[:16],
         span_id=record.span_id[:8],
         request_ids=values.texts(get(names.REQUEST_ID)),
+        error_status=_status(attributes),
+    )
+
+
+def _status(attributes: Attributes) -> ErrorStatus | None:
+    get = attributes.get
+    if not (code := text(get(names.STATUS_CODE))):
+        return None
+    return ErrorStatus(
+        code=code,
+        description=text(get(names.STATUS_DESCRIPTION), MAX_MESSAGE),
+        file=text(get(names.STATUS_FILE)),
+        line=values.integer(get(names.STATUS_LINE)),
+        function=text(get(names.STATUS_FUNCTION)),
+        node_index=values.integer(get(names.STATUS_NODE_INDEX)),
+        node_name=text(get(names.STATUS_NODE_NAME)),
+        operator=text(get(names.STATUS_OPERATOR)),
+        input_name=text(get(names.STATUS_INPUT_NAME)),
+        function_stack=values.texts(get(names.STATUS_FUNCTION_STACK))[:_MAX_FUNCTIONS],
     )
 
 
 def _finding(occurrence: Occurrence, attributes: Attributes, origin: Origin) -> Finding:
     worker = origin.worker
     occurrence.worker, occurrence.host = worker.id, worker.host
-    error_type, message = occurrence.type, occurrence.message
+    if occurrence.HasField("error_status"):
+        status = occurrence.error_status
+        error_type = f"{status.code} in {status.operator}" if status.operator else status.code
+        message = status.description
+        issue_id = grouping.status_issue_id(worker.service, status)
+    else:
+        error_type, message = occurrence.type, occurrence.message
+        issue_id = grouping.error_issue_id(worker.service, error_type, message)
     summary = message.strip().partition("\n")[0].rstrip()
     if error_type and not summary.startswith(f"{error_type}:") and summary != error_type:
         summary = f"{error_type}: {summary}" if summary else error_type
     return Finding(
-        issue_id=grouping.error_issue_id(worker.service, error_type, message),
+        issue_id=issue_id,
         kind="error",
         title=values.clip(summary, _MAX_TITLE) or "Error without a message",
         worker=worker,

@@ -81,4 +81,5 @@ def _dimensions(finding: Finding) -> tuple[tuple[str, str], ...]:
         ("rank", worker.rank),
         ("model_version", finding.model_version),
         ("tensor", finding.occurrence.anomaly.tensor),
+        ("node", finding.occurrence.error_status.node_name),
     )

@@ -6,6 +6,8 @@ import re
 
 import xxhash
 
+from tensortap_proto.stored_pb2 import ErrorStatus
+
 VERSION = 1
 
 # Applied in order. What varies between occurrences of one cause becomes a placeholder.
@@ -26,6 +28,15 @@ _RULES = [
 
 def error_issue_id(service: str, error_type: str, message: str) -> str:
     return _issue_id("error", service, error_type, _normalise(message))
+
+
+def status_issue_id(service: str, status: ErrorStatus) -> str:
+    """Not by node, since a model repeats one fault in each layer, nor by exception type."""
+    description = status.description
+    # The operator goes too, because a node may be named after it.
+    for name in filter(None, (status.node_name, status.operator)):
+        description = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "<node>", description)
+    return _issue_id("status", service, status.code, status.operator, _normalise(description))
 
 
 def tensor_issue_id(service: str, model: str, block: str) -> str:

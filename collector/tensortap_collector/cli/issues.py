@@ -110,6 +110,7 @@ def _show_recent(terminal: Terminal, samples: list[Document]) -> None:
 
 def _show_occurrence(terminal: Terminal, sample: Document, title: str) -> None:
     anomaly = sample["anomaly"] or {}
+    message = (sample["error_status"] or {}).get("description") or sample["message"]
     requests = ", ".join(sample["request_ids"])
     if len(sample["request_ids"]) > 1 and anomaly and not anomaly["attributed"]:
         requests += " (all of the step's)"
@@ -122,6 +123,7 @@ def _show_occurrence(terminal: Terminal, sample: Document, title: str) -> None:
             ("model", anomaly.get("model")),
             ("version", anomaly.get("version")),
             ("layer", anomaly.get("tensor")),
+            *_status_fields(sample["error_status"]),
             ("limit", anomaly.get("limit") and formats.number(anomaly["limit"])),
             ("rows", ", ".join(map(str, anomaly.get("rows") or ()))),
             ("requests", requests),
@@ -134,9 +136,24 @@ def _show_occurrence(terminal: Terminal, sample: Document, title: str) -> None:
     elif sample["stack"]:
         terminal.heading("Stack")
         terminal.write(text(sample["stack"].rstrip(), lines=True))
-    elif sample["message"] and sample["message"] not in title:
+    elif message and message not in title:
         terminal.heading("Message")
-        terminal.write(text(sample["message"], lines=True))
+        terminal.write(text(message, lines=True))
+
+
+def _status_fields(status: Document | None) -> list[tuple[str, Cell]]:
+    if status is None:
+        return []
+    source = ":".join(str(part) for part in (status["file"], status["line"]) if part)
+    return [
+        ("code", status["code"]),
+        ("node", status["node_name"]),
+        ("node index", status["node_index"]),
+        ("operator", status["operator"]),
+        ("input", status["input_name"]),
+        ("functions", " > ".join(status["function_stack"])),
+        ("found at", " in ".join(filter(None, (source, status["function"])))),
+    ]
 
 
 def _show_layers(terminal: Terminal, anomaly: Document) -> None:

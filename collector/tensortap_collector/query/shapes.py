@@ -8,11 +8,11 @@ from typing import Any
 from tensortap_collector.analyze import logs, tensors, values
 from tensortap_collector.batch import Signal
 from tensortap_collector.query.records import FoundLog, FoundTensor
-from tensortap_collector.store.fleet import SeenModel, SeenWorker
+from tensortap_collector.store.fleet import Location, SeenModel, SeenWorker
 from tensortap_collector.store.issues import Issue, IssueDetails
 from tensortap_collector.store.status import Status
 from tensortap_proto import attributes as names
-from tensortap_proto.stored_pb2 import Anomaly, Occurrence, TensorSummary, Worker
+from tensortap_proto.stored_pb2 import Anomaly, ErrorStatus, Occurrence, TensorSummary, Worker
 
 Json = dict[str, Any]
 
@@ -111,7 +111,20 @@ def model(found: SeenModel) -> Json:
         "name": found.name,
         "version": found.version or None,
         "service": found.service,
-        "workers": found.workers,
+        "workers": len(found.locations),
+        "outputs": list(max((place.model.outputs for place in found.locations), key=len)),
+        "last_seen": _time(max(place.last_seen for place in found.locations)),
+        "locations": [_location(place) for place in found.locations],
+    }
+
+
+def _location(found: Location) -> Json:
+    since = found.model.since
+    return {
+        "worker": found.worker.id,
+        **_texts(found.worker, "host", "pod", "rank", "gpu"),
+        "providers": list(found.model.providers),
+        "loaded_at": None if since is None else _time(since),
         "last_seen": _time(found.last_seen),
     }
 
@@ -125,6 +138,16 @@ def _occurrence(found: Occurrence) -> Json:
         "span_id": _id(found.span_id),
         "request_ids": list(found.request_ids),
         "anomaly": _anomaly(found.anomaly) if found.HasField("anomaly") else None,
+        "error_status": _error(found.error_status) if found.HasField("error_status") else None,
+    }
+
+
+def _error(found: ErrorStatus) -> Json:
+    return {
+        **_texts(found, "code", "description", "file", "function"),
+        **_texts(found, "node_name", "operator", "input_name"),
+        **_optionals(found, "line", "node_index"),
+        "function_stack": list(found.function_stack),
     }
 
 

@@ -1,0 +1,213 @@
+import logging
+import logging.handlers
+import queue
+import subprocess
+import sys
+
+import pytest
+
+import tensortap as tap
+from tensortap import _guard
+from tensortap.logs import categories, standard
+from tensortap_proto import attributes as names
+from tests.support.otlp_sink import attributes
+
+APPLICATION = """
+import logging, logging.config, sys
+import tensortap as tap
+
+if len(sys.argv) > 1:
+    tap.init(endpoint=sys.argv[1])
+logging.getLogger("early").warning("by the last resort")
+logging.basicConfig(format="basic %(message)s")
+logging.getLogger("app").warning("by basicConfig")
+logging.config.dictConfig({
+    "version": 1,
+    "handlers": {"own": {"class": "logging.StreamHandler", "stream": "ext://sys.stdout"}},
+    "loggers": {"engine": {"handlers": ["own"], "propagate": False, "level": "INFO"}},
+})
+logging.getLogger("engine.core").info("below the threshold")
+logging.getLogger("engine.core").error("by dictConfig")
+logging.basicConfig(format="forced %(message)s", force=True)
+logging.critical("by force")
+"""
+
+
+@pytest.fixture(autouse=True)
+def _default_configuration(monkeypatch):
+    monkeypatch.setattr(standard, "_chosen", None)
+    yield
+    categories.reset()
+
+
+@pytest.fixture
+def log(request):
+    """A standard logger of this test's own."""
+    found = logging.getLogger(request.node.name)
+    found.setLevel(logging.DEBUG)
+    found.propagate = False
+    found.addHandler(logging.handlers.BufferingHandler(100))
+    return found
+
+
+def delivered(sink):
+    assert tap.flush(20)
+    return sorted(sink.logs, key=lambda log: log.time_unix_nano)
+
+
+def messages(sink):
+    return [log.body.string_value for log in delivered(sink)]
+
+
+def test_any_setup_of_logging_is_captured_and_prints_what_it_would_have(sink):
+    command = [sys.executable, "-c", APPLICATION]
+    alone = subprocess.run(command, capture_output=True, check=True, timeout=60)
+    tapped = subprocess.run([*command, sink.endpoint], capture_output=True, check=True, timeout=60)
+    assert alone.stderr == b"by the last resort\nbasic by basicConfig\nforced by force\n"
+    assert (tapped.stdout, tapped.stderr) == (alone.stdout, alone.stderr)
+    found = [
+        (attributes(log)[names.CATEGORY], log.severity_text, log.body.string_value)
+        for log in delivered(sink)
+    ]
+    assert found == [
+        ("early", "WARNING", "by the last resort"),
+        ("app", "WARNING", "by basicConfig"),
+        ("engine.core", "ERROR", "by dictConfig"),
+        ("root", "FATAL", "by force"),
+    ]
+
+
+def test_a_record_has_its_extras_trace_and_location(agent, log):
+    with tap.event("session", "generate"):
+        log.warning("queue at %(n)d", {"n": 90}, extra={"pool": "a", "request_id": "r1"})
+        line = sys._getframe().f_lineno - 1
+    (record,) = delivered(agent)
+    found = attributes(record)
+    assert record.body.string_value == "queue at 90"
+    assert record.span_id == agent.span("generate").span_id
+    assert (found["pool"], found[names.REQUEST_ID], found[names.CODE_LINE]) == ("a", "r1", line)
+
+
+def test_the_loggers_name_is_a_category_with_its_own_threshold_and_sinks(agent, log, capsys):
+    tap.logs.configure(log.name, level="verbose", sinks="collector,console")
+    tap.logs.configure(f"{log.name}.noisy", sinks="none")
+    log.debug("wanted")
+    log.getChild("noisy").error("unwanted")
+    assert messages(agent) == ["wanted"]
+    assert capsys.readouterr().err == ""
+
+
+def test_a_logged_exception_counts_once(agent, log):
+    try:
+        raise ValueError("bad")
+    except ValueError as error:
+        log.error("failed")
+        log.exception("failed")
+        log.error("failed: %s", error)
+        tap.capture_exception()
+    found = [attributes(record) for record in delivered(agent)]
+    assert [each.get(names.ERROR_ECHO) for each in found] == [None, True, True, True]
+    assert found[0][names.EXCEPTION_STACKTRACE].endswith("ValueError: bad\n")
+
+
+def test_what_a_filter_drops_or_redacts_stays_so(agent, log):
+    def redact(record):
+        record.args = ("***",)
+        return True
+
+    log.addFilter(lambda record: "health" not in record.msg)
+    log.handlers[0].addFilter(redact)
+    log.warning("health check")
+    log.warning("token %s", "secret")
+    assert messages(agent) == ["token ***"]
+
+
+def test_capturing_can_be_turned_off_in_code_or_by_a_variable(sink, log, monkeypatch):
+    untouched = logging.Logger.callHandlers
+    monkeypatch.setenv("TENSORTAP_CAPTURE_LOGGING", "false")
+    tap.init(endpoint=sink.endpoint)
+    log.error("off by the variable")
+    tap.logs.capture_logging(True)
+    log.error("on")
+    tap.logs.capture_logging(False)
+    log.error("off")
+    assert logging.Logger.callHandlers is untouched
+    assert messages(sink) == ["on"]
+    tap.logs.capture_logging(True)
+    tap.shutdown()
+    assert logging.Logger.callHandlers is untouched
+
+
+def test_the_logging_sink_gives_each_side_each_record_once(agent, log):
+    tap.logs.configure(sinks=["collector", "logging"], level="info")
+    error = ValueError("bad")
+    tap.logger(log.name).info("at 100%", pool="a", name="not the logger's")
+    line = sys._getframe().f_lineno - 1
+    tap.logger(log.name).error("ours", exc_info=error)
+    log.warning("theirs")
+    first, second, _ = records = log.handlers[0].buffer
+    assert [record.getMessage() for record in records] == ["at 100%", "ours", "theirs"]
+    assert messages(agent) == ["at 100%", "ours", "theirs"]
+    assert (first.levelname, first.name, first.pool) == ("INFO", log.name, "a")
+    assert (first.pathname, first.lineno) == (__file__, line)
+    assert second.exc_info[1] is error
+
+
+def test_a_handler_that_logs_to_tensortap_makes_no_loop(agent, log):
+    class Back(logging.Handler):
+        def emit(self, record):
+            tap.logger(log.name).warning("again")
+
+    log.addHandler(Back())
+    tap.logs.configure(sinks="logging")
+    tap.logger(log.name).warning("once")
+    assert [record.getMessage() for record in log.handlers[0].buffer] == ["once"]
+    assert messages(agent) == []
+
+
+def test_a_record_that_is_passed_on_or_replayed_arrives_once(agent, log):
+    other = logging.getLogger("replaying")
+    other.propagate = False
+    other.addHandler(logging.NullHandler())
+    relay = logging.Handler()
+    relay.emit = other.handle
+    listener = logging.handlers.QueueListener(waiting := queue.Queue(), other)
+    log.addHandler(relay)
+    log.addHandler(logging.handlers.QueueHandler(waiting))
+    listener.start()
+    log.warning("once")
+    listener.stop()
+    assert messages(agent) == ["once"]
+
+
+def test_a_handler_that_walks_the_stack_still_finds_the_caller(agent, log):
+    callers = []
+
+    class Walker(logging.Handler):
+        def emit(self, record):
+            frame = sys._getframe(1)
+            while frame.f_code.co_filename == logging.__file__:
+                frame = frame.f_back
+            callers.append(frame)
+
+    log.addHandler(Walker())
+    log.warning("here")
+    assert callers == [sys._getframe()]
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")  # how to trace `logging`
+def test_logging_from_a_compiled_function_arrives_and_only_describes_its_tensor(agent, log):
+    torch = pytest.importorskip("torch")
+
+    def forward(x):
+        log.warning("got %s", x)
+        return x + 1
+
+    assert torch.compile(forward, backend="eager")(torch.ones(1)).tolist() == [2]
+    assert messages(agent) == ["got Tensor(shape=[1], dtype=float32, device=cpu)"]
+
+
+def test_the_agents_own_warnings_are_not_sent_twice(agent):
+    _guard.warn_once("forwarded", "forwarded")
+    _guard.warn_once("local", "local", forward=False)
+    assert messages(agent) == ["forwarded"]
