@@ -3,9 +3,10 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 GPU_PYTHON := $(or $(PYTHON),python3)
+VLLM_VERSION := 0.35.0
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test lint format bench gpu-check constraints redis
+.PHONY: help demo test lint format bench gpu-check vllm-check constraints redis
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -39,6 +40,14 @@ gpu-check: ## Test and measure on a GPU, with PYTHON's own torch, Triton, transf
 	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)
 	$(GPU_PYTHON) -m benchmarks.gpu_kernel
 	$(GPU_PYTHON) -m benchmarks.gpu_watch
+
+# The wheel is only read, never installed, so any machine can check the one for Linux.
+vllm-check: .venv/dev.installed ## Check the vLLM plugin against the source of VLLM_VERSION (215 MB)
+	$(BIN)/python -m pip download --quiet --disable-pip-version-check --no-deps \
+		--only-binary :all: --platform manylinux_2_28_x86_64 \
+		--dest .tools/vllm-$(VLLM_VERSION) vllm==$(VLLM_VERSION)
+	VLLM_WHEEL="$$(echo .tools/vllm-$(VLLM_VERSION)/*.whl)" \
+		$(BIN)/python -m pytest tests/vllm/test_wheel.py $(ARGS)
 
 constraints: ## Pin the versions that .venv holds now
 	$(BIN)/python scripts/pin_versions.py

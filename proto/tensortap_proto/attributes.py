@@ -47,6 +47,11 @@ STATUS_OPERATOR = "tensortap.status.operator"
 STATUS_INPUT_NAME = "tensortap.status.input.name"
 STATUS_FUNCTION_STACK = "tensortap.status.function_stack"  # array of strings
 
+# An engine's step.
+STEP_REQUESTS = "tensortap.step.requests"
+STEP_TOKENS = "tensortap.step.tokens"
+STEP_NEW_REQUEST_IDS = "tensortap.step.new_request_ids"  # array: those whose first step this is
+
 # A `tensor.stats` span. It also carries the model's name and version.
 TENSOR_STATS_SPAN = "tensor.stats"
 STEPS = "tensortap.steps"  # how many steps a window summarises

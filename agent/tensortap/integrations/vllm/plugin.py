@@ -1,0 +1,82 @@
+"""Starts the agent in one of vLLM's processes, and attaches to the worker if it gets one."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tensortap import _agent, _environment, _lifecycle
+from tensortap._patch import Patch
+from tensortap.integrations.vllm import fatal
+from tensortap.integrations.vllm.patching import Feature
+from tensortap.integrations.vllm.steps import Steps
+from tensortap_proto import attributes as names
+
+# vLLM runs this module as a short-lived process, to learn what a model class supports.
+_INSPECTION = "vllm.model_executor.models.registry"
+
+_workers, _identity = Feature("step spans and tensor probes"), Feature("the worker's identity")
+_own_settings: object = None  # those of the agent that we started, which a fork keeps
+
+
+def enable(*, layers: bool) -> None:
+    """Raises ValueError, having changed nothing, if a setting of the agent is invalid."""
+    if getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None) == _INSPECTION:
+        return
+    if _agent.running is None:
+        _start_agent({})
+    if _agent.running is None:  # OTEL_SDK_DISABLED
+        return
+    if layers:
+        # The cache's key ignores hooks, so it would serve graphs without probes to us, and
+        # graphs with probes to others. A key of our own would not do: a graph that is loaded
+        # skips the tracing which defines the probes' operators and makes their token.
+        os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
+    fatal.attach()
+    with _workers:
+        from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+        # Patching the instance that this holds serves any platform's subclass of the worker,
+        # and keeps the GPU's modules out of the front end.
+        Patch(WorkerWrapperBase, "init_device", functools.partial(_init_device, layers)).apply()
+
+
+def _init_device(
+    layers: bool, original: Callable[..., Any], wrapper: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    result = original(wrapper, *arguments, **keywords)
+    with _workers:
+        _attach(wrapper.worker, layers=layers)
+    return result
+
+
+def _attach(worker: Any, *, layers: bool) -> None:
+    model = None
+    with _identity:
+        config = worker.vllm_config.model_config
+        model = config.served_model_name, config.revision
+    with _identity:
+        if _agent.running and _agent.running.settings is _own_settings:
+            _start_agent({names.RANK: worker.rank, **_gpu(worker.device)})
+    from tensortap.integrations.vllm.probes import Probes
+
+    # In this order, so that a step's span is open around its probes.
+    Probes(worker, model).attach(layers=layers)
+    Steps(model).attach(worker)
+
+
+def _start_agent(resource: dict[str, object]) -> None:
+    global _own_settings
+    attributes = _environment.pairs(_environment.first("OTEL_RESOURCE_ATTRIBUTES"))
+    named = names.SERVICE_NAME in attributes or _environment.first("OTEL_SERVICE_NAME")
+    _lifecycle.init(service=None if named else "vllm", resource=resource)
+    _own_settings = _agent.running and _agent.running.settings
+
+
+def _gpu(device: Any) -> dict[str, object]:
+    """vLLM's workers all see every GPU and have no LOCAL_RANK, so only they know their own."""
+    if getattr(device, "type", None) != "cuda":
+        return {}
+    found = sys.modules["torch"].cuda.get_device_properties(device)
+    return {names.GPU_ID: f"GPU-{found.uuid}", names.GPU_MODEL: found.name}

@@ -1,0 +1,44 @@
+import logging.config
+import sys
+
+import pytest
+
+import tensortap as tap
+from tensortap.integrations import vllm as plugin
+from tensortap.integrations.vllm import fatal, request_ids
+
+
+@pytest.fixture
+def enable(monkeypatch, sink):
+    """Installs the stand-in. The value loads the plugin in a mode, and returns the sink."""
+    from tests.vllm import standin
+
+    for name, module in standin.modules().items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://{sink.endpoint}")
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "0")
+    # dictConfig would close the handlers of every other test.
+    monkeypatch.setattr(logging.config, "_clearExistingHandlers", lambda: None)
+    standin.configure_logging()
+    engines, start = [], standin.Engine.__init__
+
+    def start_and_remember(self, **options):
+        start(self, **options)
+        engines.append(self)
+
+    monkeypatch.setattr(standin.Engine, "__init__", start_and_remember)
+
+    def load(mode="1"):
+        monkeypatch.setenv("TENSORTAP_VLLM", mode)
+        plugin.register()
+        return sink
+
+    yield load
+    for engine in engines:
+        if hasattr(engine.worker.model_runner, "model"):
+            engine.worker.shutdown()
+    tap.shutdown()
+    plugin._enable.cache_clear()
+    request_ids.external.cache_clear()
+    for name in fatal.LOGGERS:
+        vars(logging.getLogger(name)).pop("handle", None)
