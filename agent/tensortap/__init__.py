@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tensortap import models
 from tensortap._guard import counters
 from tensortap._lifecycle import flush, init, shutdown
 from tensortap.errors.capture import capture_exception
@@ -47,6 +48,7 @@ __all__ = [
     "flush",
     "init",
     "logger",
+    "models",
     "observe",
     "shutdown",
     "stats",

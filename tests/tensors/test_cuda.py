@@ -50,7 +50,7 @@ def test_the_background_thread_reports_without_calling_cuda(agent, gpu, watch, m
     with watch.step(["a", "b"]):
         model(batch(2, nan_rows=[1]))
     assert not tap.flush(timeout=0.3)
-    assert agent.spans == []
+    assert agent.named("tensor.stats") == []
     gpu.run()
     agent.wait_for(lambda: agent.named("tensor.stats"))
     assert gpu.callers == {threading.current_thread()}

@@ -170,7 +170,7 @@ def test_a_watch_records_only_while_the_agent_runs(sink):
         tap.init(endpoint=sink.endpoint)
         model(batch(nan_rows=[0]))
         tap.shutdown()
-    assert len(seen) == len(sink.spans) == 1
+    assert len(seen) == len(sink.named("tensor.stats")) == 1
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])

@@ -10,6 +10,7 @@ from tensortap import _agent
 from tensortap._guard import count, guard, warn_once
 from tensortap.profiler.clock import now_ns
 from tensortap.profiler.context import current_parent
+from tensortap.profiler.context import model as model_in_use
 from tensortap.tensors.aftermath import Aftermath
 from tensortap.tensors.anomaly import Anomaly, Finding
 from tensortap.tensors.backlog import Backlog
@@ -31,8 +32,8 @@ _UNDELIVERED = 1024
 # steps in which no probe flagged a row wait for others, or for this many seconds.
 _JUDGED_TOGETHER, _JUDGED_WITHIN = 32, 1.0
 
-# The monitor of the innermost open step, which `observe` joins.
-innermost: ContextVar["Monitor | None"] = ContextVar("tensortap.monitor", default=None)
+# The latest step of any watch to begin here, which `observe` joins. It leads to those around it.
+innermost: ContextVar[Step | None] = ContextVar("tensortap.step", default=None)
 
 
 class Monitor:
@@ -40,7 +41,7 @@ class Monitor:
 
     def __init__(
         self,
-        name: str,
+        model: tuple[str, str | None],
         *,
         capacity: int,
         has_layers: bool,
@@ -50,10 +51,9 @@ class Monitor:
         every: int,
         on_anomaly: Callable[[Anomaly], object] | None,
     ) -> None:
-        self.name = name
+        self.model, self.name = model, model[0]
         self.slots = Slots(capacity)
         self.devices = Devices(self.slots)
-        self.open_step: ContextVar[Step | None] = ContextVar("tensortap.step", default=None)
         # The runtime's adapter sets this, to probe inside one module (or, given None, stop).
         self.look_inside: Callable[[str | None], None] = lambda module: None
         self.closed = False
@@ -74,8 +74,10 @@ class Monitor:
         self._awaiting_step_since: float | None = time.monotonic()
 
     def current_step(self) -> Step | None:
-        step = self.open_step.get()
-        return None if step is None or step.ended or self.closed else step
+        step = innermost.get()
+        while step and (step.monitor is not self or step.ended):
+            step = step.outer
+        return None if self.closed else step
 
     def begin(self, step: Step) -> None:
         if step.checked:
@@ -85,9 +87,12 @@ class Monitor:
             step.start_ns, step.parent = now_ns(), current_parent()
             if not step.request_ids and step.parent and step.parent.request_id is not None:
                 step.request_ids = (step.parent.request_id,)
-        step.outer = self.open_step.get(), innermost.get()
-        self.open_step.set(step)
-        innermost.set(self)
+        outer = innermost.get()
+        while outer and outer.ended:
+            outer = outer.outer
+        step.monitor, step.outer, step.outer_model = self, outer, model_in_use.get()
+        innermost.set(step)
+        model_in_use.set(self.model)
         if self._suspect != self._inspected:
             self._move_inspection()
         for device in self.devices.opened.values():
@@ -109,10 +114,12 @@ class Monitor:
 
     def end(self, step: Step, *, failed: bool = False) -> None:
         step.ended = True
-        if self.open_step.get() is step:
-            self.open_step.set(step.outer[0])
-            innermost.set(step.outer[1])
-        step.outer = None, None
+        if innermost.get() is step:
+            innermost.set(step.outer)
+            if model_in_use.get() is self.model:  # unless an interrupted call outlived its scope
+                model_in_use.set(step.outer_model)
+        else:
+            _unlink(step)
         readbacks = self.devices.end(step, self.slots.used) if step.tables else []
         if step.captured:
             self._awaiting_step_since = time.monotonic()
@@ -256,3 +263,13 @@ class Monitor:
             f"the watch on {self.name!r} has seen no step. If the model has run, call watch() "
             "before it is compiled or captured, and replay graphs inside watch.step().",
         )
+
+
+def _unlink(step: Step) -> None:
+    """Take out a step that ends before one inside it, which an interrupted call leaves open."""
+    inner = innermost.get()
+    while inner and inner.outer is not step:
+        inner = inner.outer
+    if inner:
+        inner.outer, inner.outer_model = step.outer, step.outer_model
+        model_in_use.set(step.outer_model)

@@ -24,8 +24,11 @@ _TITLES = {
 class Report:
     """`statistics` chooses what healthy spans hold. An anomaly always goes in full."""
 
-    def __init__(self, attributes: Attributes, statistics: Iterable[str] | None) -> None:
-        self._attributes = attributes
+    def __init__(
+        self, model: tuple[str, str | None] | None, statistics: Iterable[str] | None
+    ) -> None:
+        named = zip((names.MODEL_NAME, names.MODEL_VERSION), model or (), strict=False)
+        self._attributes: Attributes = {key: value for key, value in named if value is not None}
         chosen = [statistics] if isinstance(statistics, str) else statistics
         self._statistics = list(names.TENSOR_STATISTICS if chosen is None else chosen)
 

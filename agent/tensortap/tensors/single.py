@@ -11,7 +11,7 @@ from tensortap import _agent
 from tensortap._compiling import is_compiling
 from tensortap._guard import guard
 from tensortap.profiler.clock import now_ns
-from tensortap.profiler.context import current_parent
+from tensortap.profiler.context import current_parent, model
 from tensortap.tensors.anomaly import Finding
 from tensortap.tensors.backlog import Backlog
 from tensortap.tensors.baseline import Baseline, Thresholds
@@ -71,11 +71,12 @@ def observe(name: str, tensor: Any, *, statistics: Iterable[str] | None = None) 
     elif _agent.running:
         with guard:
             name, tensor = str(name), _as_array(tensor)
-            if (monitor := innermost.get()) and (step := monitor.current_step()):
+            latest = innermost.get()
+            if latest and (monitor := latest.monitor) and (step := monitor.current_step()):
                 monitor.probe(step, Point(name, name, name, Role.OBSERVED), tensor)
                 return
             try:
-                _observe_alone(name, view_of(tensor), Report({}, statistics))
+                _observe_alone(name, view_of(tensor), Report(model.get(), statistics))
             except UnsupportedError as error:
                 error.skip()
 

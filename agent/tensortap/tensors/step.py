@@ -3,10 +3,13 @@
 import bisect
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensortap.profiler.context import Parent
 from tensortap.tensors.kernels.record import ALL_ROWS, LAST_ROW
+
+if TYPE_CHECKING:
+    from tensortap.tensors.monitor import Monitor
 
 
 @dataclass(slots=True, eq=False)
@@ -23,7 +26,9 @@ class Step:
     captured: bool = False  # its probes went into a CUDA graph instead of running
     reached_layers: bool = False  # a layer's probe was launched, and not by graph replay
     owner: str | None = None  # the module whose plain call this is
-    outer: tuple[Any, Any] = (None, None)  # the step and the monitor that were open around it
+    monitor: "Monitor | None" = None
+    outer: "Step | None" = None  # the step of any watch that was open around it
+    outer_model: tuple[str, str | None] | None = None
     tables: dict[Hashable, Any] = field(default_factory=dict)  # each device's own business
     # Stand-ins for the caches that the call took or gave, which carry a NaN into later steps.
     state: Sequence[object] = ()

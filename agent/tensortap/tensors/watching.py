@@ -1,9 +1,9 @@
 """`watch`: a model's layers, checked in every step."""
 
+import functools
 import inspect
 import itertools
 import operator
-import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -12,12 +12,13 @@ from typing import Any, Self
 
 from tensortap import _agent
 from tensortap._guard import count, guard, warn_once
+from tensortap.models.model import Key, Model, is_module, is_session, uncompiled
+from tensortap.models.registry import registry
 from tensortap.tensors.anomaly import Anomaly
 from tensortap.tensors.baseline import Thresholds
 from tensortap.tensors.monitor import Monitor
 from tensortap.tensors.report import Report
 from tensortap.tensors.step import Step
-from tensortap_proto import attributes as names
 
 _CLOSE_SECONDS = 2.0
 # Monitors whose memory a GPU may still write to.
@@ -52,8 +53,16 @@ class _Scope:
 class Watch:
     """A watched model. It stays watched until `close`, or until a `with` block over it ends."""
 
-    def __init__(self, model: object, monitor: Monitor, detach: Callable[[], None]) -> None:
-        self._monitor, self._detach = monitor, detach
+    def __init__(
+        self,
+        model: object,
+        monitor: Monitor,
+        detach: Callable[[], None],
+        profile: Callable[[int], None] | None = None,
+    ) -> None:
+        self._monitor, self._detach, self._profile = monitor, detach, profile
+        self._entry = Model(monitor.model, model, owned=False, release=self.close)
+        registry.add(self._entry)
         self._on_collection = weakref.finalize(model, _orphans.append, self)
         _agent.add_source(monitor)
 
@@ -87,11 +96,21 @@ class Watch:
         with guard:
             self._monitor.poll()
 
+    def profile(self, *, runs: int = 1) -> None:
+        """Give each of an ONNX Runtime session's next `runs` runs a span for each node.
+
+        This loads the model a second time, until those runs are over.
+        """
+        if self._profile is None:
+            raise TypeError("profile() is for ONNX Runtime; for torch, use tap.profiler.capture()")
+        self._profile(runs)
+
     def close(self) -> None:
-        """Remove every hook and send what is left."""
+        """Leave the model as it was, take back its registration and send what is left."""
         if not self._monitor.closed:
             with guard:
                 self._on_collection.detach()
+                registry.discard(self._entry)
                 self._detach()
                 _agent.remove_source(self._monitor)
                 if not self._monitor.close(time.monotonic() + _CLOSE_SECONDS):
@@ -111,6 +130,7 @@ def watch(
     version: str | None = None,
     leaves: bool = False,
     modules: Iterable[str] | None = None,
+    intermediates: Iterable[str] | None = None,
     every: int = 1,
     statistics: Iterable[str] | None = None,
     on_anomaly: Callable[[Anomaly], object] | None = None,
@@ -118,12 +138,15 @@ def watch(
     overflow: float | None = 0.75,
     window: float = 10.0,
 ) -> Watch:
-    """Check a torch module's repeated blocks and its outputs, in every step.
+    """Check a torch module's blocks and outputs, or an ONNX Runtime session's, in every step.
 
     Call it before the model is compiled or captured. It compiles the kernels, so no step does.
+    `model` may also be what `models.load` returned.
 
+    name, version: what it is registered as; by default, what `models.load` registered it as.
     leaves: also probe every leaf module.
     modules: probe the modules whose names match these shell patterns, instead of the blocks.
+    intermediates: also probe a session's inner values whose names match these shell patterns.
     every: check only every Nth step.
     statistics: the names of those to send for healthy steps; all by default.
     on_anomaly: gets each `Anomaly`, on a thread that ends a step or calls `poll`.
@@ -131,35 +154,67 @@ def watch(
     overflow: the fraction of the largest fp16 or fp8 value that a layer may reach, or None.
     window: the seconds of healthy steps that one span summarises.
     """
-    torch = sys.modules.get("torch")
-    if not (torch and isinstance(model, torch.nn.Module)):
-        raise TypeError(f"watch() takes a torch.nn.Module, not {type(model).__name__}")
+    loaded = model if isinstance(model, Model) else None
+    model = uncompiled(loaded.instance if loaded else model)
+    if is_session(model):
+        if leaves or modules is not None:
+            raise TypeError("leaves and modules are for torch; a session takes intermediates")
+    elif not is_module(model):
+        raise TypeError(
+            "watch() takes a torch.nn.Module or an onnxruntime.InferenceSession, "
+            f"not {type(model).__name__}"
+        )
+    elif intermediates is not None:
+        raise TypeError("intermediates is for ONNX Runtime; a torch module takes modules")
     if not (isinstance(every, int) and every >= 1):
         raise ValueError(f"every must be a whole number from 1, not {every!r}")
     if not window > 0:
         raise ValueError(f"window must be above 0 seconds, not {window!r}")
     if on_anomaly and (not callable(on_anomaly) or inspect.iscoroutinefunction(on_anomaly)):
         raise TypeError(f"on_anomaly must be a plain function, not {on_anomaly!r}")
+    while _orphans:
+        _orphans.pop().close()
+    loaded = loaded or registry.owner_of(model)
+
+    def new_monitor(default_name: str, capacity: int, *, has_layers: bool) -> Monitor:
+        key = _identity(name, version, loaded, default_name)
+        return Monitor(
+            key,
+            capacity=capacity,
+            has_layers=has_layers,
+            report=Report(key, statistics),
+            thresholds=Thresholds(explosion=explosion, overflow=overflow),
+            window=window,
+            every=every,
+            on_anomaly=on_anomaly,
+        )
+
+    if is_session(model):
+        from tensortap.integrations.onnxruntime import plan as session_plan
+        from tensortap.integrations.onnxruntime.runs import attach
+
+        values = session_plan.Plan(model, patterns=_listed(intermediates))
+        monitor = new_monitor(values.model_name, values.capacity, has_layers=False)
+        runs = attach(model, values, monitor)
+        return Watch(model, monitor, functools.partial(runs.detach, monitor), runs.profile)
+
     from tensortap.integrations.pytorch.hooks import Hooks
     from tensortap.integrations.pytorch.plan import Plan
 
-    while _orphans:
-        _orphans.pop().close()
-    plan = Plan(model, leaves=leaves, patterns=[modules] if isinstance(modules, str) else modules)
-    attributes = {names.MODEL_NAME: str(name or plan.model_name)}
-    if version is not None:
-        attributes[names.MODEL_VERSION] = str(version)
-    monitor = Monitor(
-        attributes[names.MODEL_NAME],
-        capacity=plan.capacity,
-        has_layers=bool(plan.layers),
-        report=Report(attributes, statistics),
-        thresholds=Thresholds(explosion=explosion, overflow=overflow),
-        window=window,
-        every=every,
-        on_anomaly=on_anomaly,
-    )
-    return Watch(getattr(model, "_orig_mod", model), monitor, Hooks(plan, monitor).remove)
+    plan = Plan(model, leaves=leaves, patterns=_listed(modules))
+    monitor = new_monitor(plan.model_name, plan.capacity, has_layers=bool(plan.layers))
+    return Watch(model, monitor, Hooks(plan, monitor).remove)
+
+
+def _identity(name: object, version: object, loaded: Model | None, default_name: str) -> Key:
+    name = str(name or (loaded.name if loaded else default_name))
+    if version not in (None, ""):
+        return name, str(version)
+    return name, loaded.version if loaded and loaded.name == name else None
+
+
+def _listed(patterns: Iterable[str] | None) -> Iterable[str] | None:
+    return [patterns] if isinstance(patterns, str) else patterns
 
 
 def _assign_rows(step: Step, live_rows: int | None, counts: Iterable[int] | None) -> None:

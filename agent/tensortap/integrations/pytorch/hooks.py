@@ -12,7 +12,7 @@ from tensortap._guard import guard
 from tensortap.integrations.pytorch import sites
 from tensortap.integrations.pytorch.outputs import activations
 from tensortap.integrations.pytorch.plan import Plan, is_leaf
-from tensortap.tensors.monitor import Monitor
+from tensortap.tensors.monitor import Monitor, innermost
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.views import UnsupportedError
 
@@ -44,14 +44,14 @@ class _Layer(_SiteHook):
 
             compiled.visit(self.key, "probe", self.device, activations(output))
         elif _agent.running:
-            site = self.site
-            step = site.monitor.open_step.get()
-            whole = step is not None and step.owner in _WHOLE and not step.ended
+            site, step = self.site, innermost.get()
+            monitor = site.monitor
+            whole = step and step.monitor is monitor and step.owner in _WHOLE and not step.ended
             with guard:
                 # The usual case skips two calls, which cost ten times more with cold caches.
                 if step and whole and type(output) is torch.Tensor:
                     if output.is_floating_point():
-                        site.monitor.probe(step, site.point, output)
+                        monitor.probe(step, site.point, output)
                 else:
                     site.probe(activations(output))
 

@@ -32,9 +32,11 @@ class Site:
         self.point = Point(module, module, block, Role.LAYER)
         self._points: dict[tuple[int, str], Point] = {}
 
-    def probe(self, activations: Activations, *, compiled: bool = False) -> None:
+    def probe(
+        self, activations: Activations, step: Step | None = None, *, compiled: bool = False
+    ) -> None:
         monitor = self.monitor
-        step = monitor.current_step()
+        step = step or monitor.current_step()
         if step is None or step.owner == self.module != MODEL:
             step = self.enter()
         step.eager &= not compiled
@@ -63,7 +65,7 @@ class Site:
         """`state` is what the model's call took and gave."""
         if step := self.monitor.current_step():
             try:
-                self.probe(outputs)
+                self.probe(outputs, step)
                 step.state = [
                     weakref.ref(value)
                     for value in state

@@ -1,0 +1,1 @@
+"""Loads and watches ONNX Runtime sessions."""

@@ -1,0 +1,208 @@
+"""Stands in for the run methods of a watched session."""
+
+import contextvars
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tensortap import _agent
+from tensortap._guard import guard
+from tensortap.integrations.onnxruntime import native_logs
+from tensortap.integrations.onnxruntime.failures import Explained, error_from
+from tensortap.integrations.onnxruntime.loading import warn_of_fallback
+from tensortap.integrations.onnxruntime.methods import PARAMETERS, Method
+from tensortap.integrations.onnxruntime.node_profile import MOST_RUNS, NodeProfile
+from tensortap.integrations.onnxruntime.plan import FLOATING, Plan
+from tensortap.integrations.onnxruntime.steps import Steps
+from tensortap.integrations.onnxruntime.twin import Blueprint
+from tensortap.models.registry import registry
+from tensortap.profiler import context
+from tensortap.profiler.api import begin, event
+from tensortap.tensors.kernels.dtypes import DTYPES
+from tensortap.tensors.monitor import Monitor
+from tensortap.tensors.views import UnsupportedError
+
+_SPAN = "session", "onnxruntime.run"
+_CLOSE_SECONDS = 2.0
+
+_lock = threading.RLock()
+_watched: "weakref.WeakKeyDictionary[Any, Runs]" = weakref.WeakKeyDictionary()
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+def attach(session: Any, plan: Plan, monitor: Monitor) -> "Runs":
+    """Have every run of `session` checked by `monitor`, until `Runs.detach`."""
+    with _lock:
+        runs = _watched[session] = _watched.get(session) or Runs(session)
+    with runs.lock:  # its own, since a twin may be slow to load
+        runs.add(session, plan, monitor)
+    return runs
+
+
+class Runs:
+    """The watches of one session, which share a span for each run and one twin."""
+
+    def __init__(self, session: Any) -> None:
+        self.lock = threading.RLock()
+        self._session = weakref.ref(session)
+        self._blueprint = Blueprint(session)
+        self._outputs = [output.name for output in session.get_outputs()]
+        self._providers = session.get_providers()
+        self._plans: dict[Monitor, Plan] = {}  # replaced, never changed
+        self._twin: tuple[Any, list[str]] = None, []  # with the values that only it gives
+        self._profile: tuple[NodeProfile | None, list[str]] = None, []
+        self._methods: weakref.WeakSet[Method] = weakref.WeakSet()
+        self._stop_following: Callable[[], None] = lambda: None
+
+    def add(self, session: Any, plan: Plan, monitor: Monitor) -> None:
+        known = self._twin[1]
+        if new := [name for name in plan.intermediates if name not in known]:
+            self._load_twin(session, known + new)
+        dtypes = set(plan.dtypes)
+        if twin := self._twin[0]:
+            dtypes |= {DTYPES[FLOATING[o.type]] for o in twin.get_outputs() if o.type in FLOATING}
+        with guard:
+            monitor.devices.open("cpu").prepare(dtypes)
+        first, self._plans = not self._plans, {**self._plans, monitor: plan}
+        if first:
+            self._stop_following = native_logs.follow()
+            self._methods.update(
+                Method(session, name, self._call) for name in PARAMETERS if hasattr(session, name)
+            )
+
+    def detach(self, monitor: Monitor) -> None:
+        with self.lock:
+            self._plans = {one: plan for one, plan in self._plans.items() if one is not monitor}
+            if not any(plan.intermediates for plan in self._plans.values()):
+                self._twin = None, []
+            if self._plans:
+                return
+            self._stop_following()
+            while self._methods:
+                self._methods.pop().remove()
+        self._end_profile()
+
+    def profile(self, runs: int) -> None:
+        if not (isinstance(runs, int) and 1 <= runs <= MOST_RUNS):
+            raise ValueError(f"runs must be a whole number from 1 to {MOST_RUNS}, not {runs!r}")
+        session, extra = self._session(), self._twin[1]
+        if session is None or not self._plans:
+            raise ValueError("this watch is closed")
+        self._end_profile()
+
+        def build(prefix: str) -> Any:
+            return self._blueprint.build(session, extra, profile_prefix=prefix)
+
+        self._profile = NodeProfile(build, runs), extra
+
+    def _call(self, method: Method, arguments: Arguments, keywords: Keywords) -> Any:
+        plans, session = self._plans, method.session
+        if not plans or _agent.running is None:
+            return method.original(*arguments, **keywords)
+        if session.get_providers() != self._providers:
+            self._follow_providers(session)
+        providers, token = self._providers, context.model.set(next(iter(plans)).model)
+        try:
+            if method.name == "run_async":
+                return self._start(method, plans, arguments, keywords)
+            with event(*_SPAN), Steps(plans) as steps, Explained():
+                if method.name != "run_with_iobinding":
+                    return self._fetch(method, steps, arguments, keywords)
+                result = method.original(*arguments, **keywords)
+                with guard:
+                    steps.probe(self._bound(arguments[0]))
+                return result
+        finally:
+            with guard:
+                # When a provider fails, a session replaces it and runs again.
+                if session.get_providers() != self._providers:
+                    warn_of_fallback(providers, session.get_providers())
+                    self._follow_providers(session)
+                if profile := self._profile[0]:
+                    profile.send_if_complete()
+            context.model.reset(token)
+
+    def _fetch(self, method: Method, steps: Steps, arguments: Arguments, keywords: Keywords) -> Any:
+        wanted = arguments[0] or self._outputs
+        (twin, extra), (profile, profiled) = self._twin, self._profile
+        borrowed = None
+        if not (isinstance(wanted, list | tuple) and all(one in self._outputs for one in wanted)):
+            twin = None  # The session's own refusal must stand.
+        elif profile and (borrowed := profile.borrow()):
+            twin, extra = borrowed, profiled
+        elif not steps.checked:
+            twin = None
+        try:
+            if twin is None:
+                extra, results = [], method.original(*arguments, **keywords)
+            else:
+                results = getattr(twin, method.name)([*wanted, *extra], *arguments[1:], **keywords)
+        finally:
+            if profile and borrowed:
+                profile.give_back()
+        with guard:
+            steps.probe(dict(zip((*wanted, *extra), results, strict=False)))
+        return results[: len(wanted)] if extra else results
+
+    def _start(
+        self,
+        method: Method,
+        plans: Mapping[Monitor, Plan],
+        arguments: Arguments,
+        keywords: Keywords,
+    ) -> Any:
+        """An asynchronous run is a step of its own, on the thread that gets its results."""
+        wanted, feed, callback, *rest = arguments
+        span, caller = begin(*_SPAN), contextvars.copy_context()
+        outer = {monitor: monitor.current_step() for monitor in plans}
+
+        def check(results: Sequence[Any], message: str) -> None:
+            with guard, span:
+                if message:
+                    span.record_exception(error_from(message))
+                else:
+                    with Steps(plans, like=outer) as steps:
+                        steps.probe(dict(zip(wanted or self._outputs, results, strict=False)))
+
+        def finish(results: Sequence[Any], user_data: object, message: str) -> Any:
+            caller.run(check, results, message)
+            return callback(results, user_data, message)
+
+        try:
+            with Explained():
+                return method.original(wanted, feed, finish, *rest, **keywords)
+        except BaseException as error:
+            span.end(error=error)
+            raise
+
+    def _bound(self, binding: Any) -> dict[str, Any]:
+        # Values come in the order of binding, which has no public record.
+        names = getattr(binding, "_bound_outputs", self._outputs if len(self._outputs) == 1 else ())
+        if not names:
+            UnsupportedError("cannot tell which outputs an IOBinding holds").skip()
+        return dict(zip(names, binding.get_outputs(), strict=False))
+
+    def _load_twin(self, session: Any, values: list[str]) -> None:
+        twin = self._blueprint.build(session, values)
+        floating = {output.name for output in twin.get_outputs() if output.type in FLOATING}
+        if floating.isdisjoint(values):
+            raise ValueError(f"intermediates must be floating-point tensors, unlike {values[0]!r}")
+        self._twin = twin, [name for name in values if name in floating]
+
+    def _follow_providers(self, session: Any) -> None:
+        self._providers = session.get_providers()
+        with guard:
+            registry.describe_again(session)
+            self._end_profile()
+            (twin, values), self._twin = self._twin, (None, [])
+            if twin:
+                self._load_twin(session, values)
+
+    def _end_profile(self) -> None:
+        (profile, _), self._profile = self._profile, (None, [])
+        if profile:
+            profile.drain(time.monotonic() + _CLOSE_SECONDS)

@@ -1,0 +1,101 @@
+"""A second session of a model.
+
+A session cannot give values that were not outputs when it was made, nor start its profiler later.
+"""
+
+import contextlib
+import difflib
+import fnmatch
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import onnxruntime
+
+from tensortap.integrations.onnxruntime.failures import Explained
+
+_EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_options_lock = threading.Lock()
+
+
+class Blueprint:
+    """Where a session's model came from. ONNX Runtime has no public way to ask."""
+
+    def __init__(self, session: Any) -> None:
+        path = getattr(session, "_model_path", None)
+        self._path: str | None = os.path.abspath(path) if path else None
+        self._bytes: bytes | None = getattr(session, "_model_bytes", None)
+        self._stamp = self._file_stamp()
+
+    def matching(self, patterns: Iterable[str]) -> list[str]:
+        """The values that nodes give and that match a name or a shell pattern, in graph order."""
+        graph = self._model().graph
+        outputs = {output.name for output in graph.output}
+        values = [name for node in graph.node for name in node.output if name]
+        chosen: set[str] = set()
+        for pattern in patterns:
+            found = {one for one in values if one == pattern or fnmatch.fnmatchcase(one, pattern)}
+            if not found:
+                near = difflib.get_close_matches(pattern, values) or values[:3]
+                raise ValueError(f"no value matches {pattern!r}; names look like {', '.join(near)}")
+            chosen |= found
+        return [name for name in values if name in chosen and name not in outputs]
+
+    def build(self, session: Any, values: Sequence[str], *, profile_prefix: str = "") -> Any:
+        """Load a twin of `session` that also gives `values`."""
+        source = self._source()
+        if values:
+            model = self._model()
+            for name in values:
+                model.graph.output.add(name=name)
+            source = model.SerializeToString()
+        # Options cannot be copied, and only the caller's own object has its custom operators.
+        options = getattr(session, "_sess_options_initial", None) or session.get_session_options()
+        changes = {
+            "enable_profiling": bool(profile_prefix),
+            "profile_file_prefix": profile_prefix,
+            "optimized_model_filepath": "",  # or the twin would overwrite the session's
+        }
+        chosen = session.get_provider_options()
+        providers = [(name, chosen.get(name, {})) for name in session.get_providers()]
+        with _options_lock, contextlib.ExitStack() as undo, Explained():
+            for name, value in changes.items():
+                undo.callback(setattr, options, name, getattr(options, name))
+                setattr(options, name, value)
+            if values and self._path and _has_external_data(model):
+                options.add_session_config_entry(_EXTERNAL_DATA_FOLDER, os.path.dirname(self._path))
+            return onnxruntime.InferenceSession(source, options, providers, enable_fallback=0)
+
+    def _source(self) -> str | bytes:
+        source = self._path or self._bytes
+        if source is None:
+            raise ValueError("this session was not made from a file or bytes, so it has no twin")
+        if self._stamp is None or self._file_stamp() != self._stamp:
+            raise ValueError(f"{self._path} has changed or gone since the session was loaded")
+        return source
+
+    def _model(self) -> Any:
+        try:
+            import onnx
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                "intermediates need the onnx package: pip install 'tensortap[onnx]'"
+            ) from error
+        source = self._source()
+        if isinstance(source, bytes):
+            return onnx.load_model_from_string(source)
+        return onnx.load_model(source, format="protobuf", load_external_data=False)
+
+    def _file_stamp(self) -> tuple[int, ...] | None:
+        if self._path is None:
+            return ()
+        try:
+            status = os.stat(self._path)
+        except OSError:
+            return None
+        return status.st_size, status.st_mtime_ns
+
+
+def _has_external_data(model: Any) -> bool:
+    return any(tensor.data_location == tensor.EXTERNAL for tensor in model.graph.initializer)

@@ -1,0 +1,113 @@
+"""`load`, `get`, `loaded` and `unload`."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tensortap._guard import guard
+from tensortap.models.model import Key, Model, is_session
+from tensortap.models.registry import registry
+from tensortap.profiler import context
+from tensortap.profiler.api import event
+from tensortap.profiler.event import Event
+from tensortap_proto import attributes as names
+
+
+def load(
+    name: str,
+    source: str | os.PathLike[str] | Callable[[], Any],
+    *,
+    version: str | None = None,
+    providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+    session_options: Any = None,
+) -> Model:
+    """Load an ONNX file, or call a loader function, and register the result.
+
+    `providers` and `session_options` are those of `onnxruntime.InferenceSession`, for a file.
+    Raises DuplicateModelError, or whatever loading raises; then nothing is registered.
+    """
+    if not (isinstance(name, str) and name):
+        raise ValueError(f"a model's name must be text that is not empty, not {name!r}")
+    if not callable(source):
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"load() takes a path or a function, not {type(source).__name__}")
+    elif providers is not None or session_options is not None:
+        raise TypeError("providers and session_options are for a file; a loader sets its own")
+    elif inspect.iscoroutinefunction(source):
+        raise TypeError("a loader must be a plain function; use asyncio.to_thread around load()")
+
+    key = name, _text(version)
+    with registry.reserved(key), _span("model.load", key) as span:
+        if callable(source):
+            instance = _call(source)
+        else:
+            from tensortap.integrations.onnxruntime.loading import open_session
+
+            span.set_attribute(names.MODEL_PATH, os.fspath(source))
+            instance = open_session(source, providers, session_options)
+        model = Model(key, instance, owned=True, release=_follow_logs(instance))
+        span.set_attributes(
+            {names.MODEL_PROVIDERS: model.providers, names.MODEL_OUTPUTS: model.outputs}
+        )
+        registry.add(model)
+    return model
+
+
+def get(name: str, version: str | None = None) -> Model:
+    """Look a model up. The version may be left out if there is only one.
+
+    Raises UnknownModelError.
+    """
+    return registry.find(name, _text(version))
+
+
+def loaded() -> list[Model]:
+    """List the models that are loaded or watched, the earliest first."""
+    return registry.models()
+
+
+def unload(name: str, version: str | None = None) -> None:
+    """Close the watches of a model and let go of it. Raises UnknownModelError, as `get` does.
+
+    Whoever still holds the model can go on using it, and its memory is freed after that.
+    """
+    taken = registry.take(name, _text(version))
+    with _span("model.unload", taken[0]._key):
+        while taken:  # One by one, so that freeing the model is part of the span.
+            if release := taken.pop(0)._release:
+                with guard:
+                    release()
+
+
+@contextlib.contextmanager
+def _span(name: str, key: Key) -> Iterator[Event]:
+    token = context.model.set(key)
+    try:
+        with event("session", name) as span:
+            yield span
+    finally:
+        context.model.reset(token)
+
+
+def _call(loader: Callable[[], Any]) -> Any:
+    from tensortap.integrations.onnxruntime.failures import Explained  # It imports no runtime.
+
+    with Explained():
+        instance = loader()
+    if instance is None:
+        raise TypeError("the loader returned None, not a model")
+    return instance
+
+
+def _follow_logs(instance: object) -> Callable[[], None] | None:
+    if not is_session(instance):
+        return None
+    from tensortap.integrations.onnxruntime import native_logs
+
+    return native_logs.follow()
+
+
+def _text(version: object) -> str | None:
+    return None if version in (None, "") else str(version)
