@@ -44,6 +44,26 @@ class IssueFacts:
     workers: Set[str]
 
 
+class HeldModel(NamedTuple):
+    """Stored by its fields' names."""
+
+    name: str
+    version: str
+    providers: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    since: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    """All the models that a worker held at a time, by its own clock."""
+
+    service: str
+    worker: str
+    time: int
+    models: Sequence[HeldModel]
+
+
 @dataclass(frozen=True, slots=True)
 class Facts:
     received: int
@@ -52,4 +72,5 @@ class Facts:
     listings: Sequence[Listing]
     issues: Sequence[IssueFacts]
     workers: Sequence[Worker]
-    models: Set[Source]
+    models: Set[Source]  # those that were merely named
+    inventories: Sequence[Inventory]

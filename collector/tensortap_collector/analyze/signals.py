@@ -8,8 +8,9 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span
 
 from tensortap_collector.analyze import errors, logs, tensors
-from tensortap_collector.analyze.facts import SLICE, Facts, Listing, Source
+from tensortap_collector.analyze.facts import SLICE, Facts, Inventory, Listing, Source
 from tensortap_collector.analyze.findings import Finding, fold
+from tensortap_collector.analyze.inventory import inventory_in
 from tensortap_collector.analyze.origin import Origin, origin_of
 from tensortap_collector.analyze.values import believable_time, by_key
 from tensortap_collector.batch import Batch
@@ -40,6 +41,7 @@ def analyze(batch: Batch, now: int) -> Facts:
         issues=fold(found.findings),
         workers=list(found.workers.values()),
         models={source for source in found.sources if source.model},
+        inventories=list(found.inventories.values()),
     )
 
 
@@ -52,6 +54,7 @@ class _Pass:
         self.findings: list[Finding] = []
         self.workers: dict[tuple[str, str], Worker] = {}
         self.sources: set[Source] = set()
+        self.inventories: dict[tuple[str, str], Inventory] = {}
 
     def read_spans(self, spans: ResourceSpans) -> None:
         origin = self._meet(spans.resource)
@@ -61,10 +64,12 @@ class _Pass:
             self.items += len(scope.spans)
             for span in scope.spans:
                 note_trace(span.trace_id)
-                # Exceptions and tensors are both events, so an ordinary span costs two reads.
-                if not span.events:
+                # Exceptions and tensors are both events, so an ordinary span costs three reads.
+                if span.name == names.INVENTORY_SPAN:
+                    self._read_inventory(span, origin)
+                elif not span.events:
                     continue
-                if span.name == names.TENSOR_STATS_SPAN:
+                elif span.name == names.TENSOR_STATS_SPAN:
                     self._read_tensors(span, origin)
                 else:
                     exceptions += errors.in_span(span, self.received, origin)
@@ -96,6 +101,12 @@ class _Pass:
             self._list(source, time, 0)
         elif not errors.is_echo(attributes):
             self.findings.append(tensors.anomaly_in(span, attributes, time, origin))
+
+    def _read_inventory(self, span: Span, origin: Origin) -> None:
+        found = inventory_in(span, origin.source, self.received)
+        known = self.inventories.setdefault((found.service, found.worker), found)
+        if found.time > known.time:
+            self.inventories[found.service, found.worker] = found
 
     def _meet(self, resource: Resource) -> Origin:
         origin = origin_of(resource)

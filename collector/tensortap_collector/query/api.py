@@ -132,9 +132,13 @@ async def _workers(store: Store, request: Request) -> Json:
 
 
 async def _models(store: Store, request: Request) -> Json:
-    given = Parameters(request, "service", *_PAGING)
+    given = Parameters(request, "service", "model", "worker", *_PAGING)
     page = await store.fleet.models(
-        service=given.text("service"), limit=given.limit(), after=given.cursor()
+        service=given.text("service"),
+        model=given.text("model"),
+        worker=given.text("worker"),
+        limit=given.limit(),
+        after=given.cursor(),
     )
     return _listed("models", page, shapes.model)
 

@@ -112,7 +112,9 @@ def model(found: SeenModel) -> Json:
         "version": found.version or None,
         "service": found.service,
         "workers": len(found.locations),
-        "outputs": list(max((place.model.outputs for place in found.locations), key=len)),
+        "outputs": next(
+            (list(one.model.outputs) for one in found.locations if one.model.outputs), []
+        ),
         "last_seen": _time(max(place.last_seen for place in found.locations)),
         "locations": [_location(place) for place in found.locations],
     }

@@ -7,7 +7,7 @@ import zstandard
 
 from tensortap_collector.analyze.facts import Facts, IssueFacts
 from tensortap_collector.batch import Batch
-from tensortap_collector.store import timeline, worker_sketch
+from tensortap_collector.store import fleet, timeline, worker_sketch
 from tensortap_collector.store.batches import lookup_hash
 from tensortap_collector.store.shard import Argument
 from tensortap_proto.stored_pb2 import Occurrence
@@ -40,6 +40,10 @@ def encode(batch: Batch, facts: Facts, digest: bytes) -> tuple[int, list[Argumen
         updates += (json.dumps([worker.service, worker.id]), worker.SerializeToString())
     updates.append(len(facts.models))
     updates += (json.dumps([m.service, m.model, m.version, m.worker]) for m in facts.models)
+    updates.append(len(facts.inventories))
+    for inventory in facts.inventories:
+        member = json.dumps([inventory.service, inventory.worker])
+        updates += (member, fleet.pack_inventory(inventory, facts.received))
 
     size = int(len(data) * _ALLOCATOR_SLACK) + _BATCH + _ROW * len(rows)
     need = size + _LOOKUP * len(facts.trace_ids) + _ISSUE * len(facts.issues)

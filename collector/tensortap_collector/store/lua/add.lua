@@ -81,6 +81,16 @@ local function note_fleet()
     local model = take()
     grown = grown + call('ZADD', prefix .. 'models', now, model) * (#model + FLEET_OVERHEAD)
   end
+  local inventories = prefix .. 'workers:inventories'
+  for _ = 1, take_number() do
+    local worker, record = take(), take()
+    local known = call('HGET', inventories, worker)
+    -- A record begins with the worker's time, so a batch that comes late changes nothing.
+    if not known or struct.unpack('>I8', record) > struct.unpack('>I8', known) then
+      call('HSET', inventories, worker, record)
+      grown = grown + #record - (known and #known or -(#worker + FLEET_OVERHEAD))
+    end
+  end
   charge(grown, 'fleet_bytes')
 end
 

@@ -63,6 +63,10 @@ local function trim_fleet()
       call('HDEL', prefix .. 'workers:records', worker)
       call('ZREM', prefix .. 'workers', worker)
       charge(-(record + 2 * (#worker + FLEET_OVERHEAD)), 'fleet_bytes')
+      local inventory = call('HSTRLEN', prefix .. 'workers:inventories', worker)
+      if call('HDEL', prefix .. 'workers:inventories', worker) == 1 then
+        charge(-(inventory + #worker + FLEET_OVERHEAD), 'fleet_bytes')
+      end
     end
     work = work - 8
   end
