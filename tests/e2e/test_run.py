@@ -218,12 +218,12 @@ def test_run_imports_nothing_from_an_extra(run):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0
     assert "tensortap_collector.cli.program" in imported
-    assert not imported & {"typer", "rich", "httpx", "redis", "pydantic", "numpy"}
+    assert not imported & {"typer", "rich", "httpx", "redis", "pydantic", "numpy", "torch"}
 
 
 def test_watch_finds_torch_models_and_sessions_and_yields_to_the_program(run, sink):
     source = """
-        import numpy, onnxruntime, torch
+        import gc, numpy, onnxruntime, torch, weakref
         from onnx import TensorProto, helper, save
 
         class Found(torch.nn.Sequential): pass
@@ -249,12 +249,17 @@ def test_watch_finds_torch_models_and_sessions_and_yields_to_the_program(run, si
         opsets = [helper.make_opsetid("", 17)]
         save(helper.make_model(graph, ir_version=9, opset_imports=opsets), "sqrt.onnx")
         onnxruntime.InferenceSession("sqrt.onnx").run(None, {"x": numpy.float32([-1])})
-        print(sorted(model.name.split("/")[-1] for model in tensortap.models.loaded()))
+        print(sorted(model.name for model in tensortap.models.loaded()))
+        freed = [weakref.ref(found), weakref.ref(onnxruntime.InferenceSession("sqrt.onnx"))]
+        del found
+        gc.collect()
+        print([reference() for reference in freed])
     """
     done = run(source, options=["--watch"])
 
     assert (done.returncode, done.stderr.count("tensortap ignored")) == (0, 0), done.stderr
     assert "'Found', 'named'" in done.stdout
+    assert done.stdout.endswith("[None, None]\n")
     anomalies = [each for each in map(attributes, sink.spans) if names.ANOMALY_KIND in each]
-    blamed = [(a[names.MODEL_NAME].split("/")[-1], a[names.ANOMALY_TENSOR]) for a in anomalies]
+    blamed = [(a[names.MODEL_NAME], a[names.ANOMALY_TENSOR]) for a in anomalies]
     assert sorted(blamed) == [("Found", "1"), ("named", "1"), ("sqrt", "y")]

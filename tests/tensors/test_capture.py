@@ -3,6 +3,7 @@
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -121,14 +122,63 @@ def test_another_profiler_is_left_alone(agent):
     assert tap.counters()["captures.busy"] == 1
 
 
-def test_a_profiler_started_inside_a_capture_costs_only_the_capture(agent):
-    with tap.profiler.capture("lost"), torch.profiler.profile() as theirs:
-        X.sin()
-    with tap.profiler.capture("next"):
+def test_a_profiler_that_is_warming_up_is_left_alone(agent):
+    schedule = torch.profiler.schedule(wait=0, warmup=1, active=1)
+    with torch.profiler.profile(schedule=schedule, acc_events=True) as theirs:
+        with tap.profiler.capture():
+            X.sin()
+        theirs.step()
         X.cos()
+    assert "aten::cos" in {event.name for event in theirs.events()}
+    assert tap.counters()["captures.busy"] == 1
+
+
+def test_a_capture_ends_early_for_a_profiler_that_starts_inside_it(agent):
+    theirs = torch.profiler.profile()
+    with tap.profiler.capture(seconds=60):
+        X.sin()
+        theirs.start()
+    X.cos()
+    theirs.stop()
     assert tap.flush(30)
-    assert "aten::sin" in {event.name for event in theirs.events()}
-    assert path_to(agent, "aten::cos") == ["next"]
+    assert "aten::cos" in {event.name for event in theirs.events()}
+    assert {span.name for span in agent.spans} == {"torch.profiler", "aten::sin"}
+
+
+def test_a_capture_ends_early_for_a_profiler_on_another_thread(agent):
+    seen = set()
+
+    def profile():
+        with torch.profiler.profile() as theirs:
+            X.cos()
+        seen.update(event.name for event in theirs.events())
+
+    thread = threading.Thread(target=profile)
+    with tap.profiler.capture(seconds=60) as capture:
+        X.sin()
+        thread.start()
+        while thread.is_alive():
+            capture.check()
+            time.sleep(0.005)
+    assert tap.flush(30)
+    assert "aten::cos" in seen
+    assert {span.name for span in agent.spans} == {"torch.profiler", "aten::sin"}
+
+
+def test_a_capture_that_cannot_end_for_another_profiler_is_lost_alone(agent, monkeypatch):
+    monkeypatch.setattr("tensortap.integrations.pytorch.capture._GIVE_WAY_TIME", 0)
+    theirs = torch.profiler.profile()
+    with ThreadPoolExecutor(1) as elsewhere:
+        with tap.profiler.capture("lost"):
+            elsewhere.submit(theirs.start).result()
+        elsewhere.submit(X.cos).result()
+        elsewhere.submit(theirs.stop).result()
+    with tap.profiler.capture("next"):
+        X.sin()
+    assert tap.flush(30)
+    assert "aten::cos" in {event.name for event in theirs.events()}
+    assert {span.name for span in agent.spans} == {"next", "aten::sin"}
+    assert tap.counters()["captures.interrupted"] == 1
 
 
 def test_a_capture_inside_another_or_beside_it_only_runs_its_block(agent):

@@ -102,14 +102,14 @@ def read_timeline(content: bytes, breathe: Callable[[], None]) -> Timeline:
     header = document if isinstance(document, dict) else {"traceEvents": document}
     events = [each for each in _list(header.get("traceEvents")) if type(each) is TimedEvent]
     base = header.get("baseTimeNanoseconds", 0)
-    if type(base) is not int or not 0 <= base < _LATEST_US * 1000:
+    if type(base) not in (int, float) or not 0 <= base < _LATEST_US * 1000:
         raise ProfileError("damaged: baseTimeNanoseconds is not a time")
     if not isinstance(header.get("traceEvents"), list):
         raise ProfileError("not a PyTorch or ONNX Runtime profile: it has no list of trace events")
     devices = map(_dict, _list(header.get("deviceProperties")))
     gpus = {_key(each.get("id")): str(each["name"]) for each in devices if "name" in each}
     rank = _dict(header.get("distributedInfo")).get("rank")
-    return Timeline(events, base, gpus, rank if type(rank) is int else None)
+    return Timeline(events, int(base), gpus, rank if type(rank) is int else None)
 
 
 def _explain(error: json.JSONDecodeError) -> str:

@@ -185,13 +185,14 @@ def _attach_device_work(events: list[TimedEvent], breathe: Callable[[], None]) -
             continue
         elif event.correlation is None:
             event.parent = node  # ONNX Runtime writes kernels right after their node.
+        # Old files repeat the correlation as the external id.
+        elif event.external_id not in (None, event.correlation) and event.external_id in operators:
+            event.parent = operators[event.external_id]
         elif launch := calls.get(event.correlation):
             above = launch.parent
             while above and above.kind == "call":  # A runtime call wraps a driver call.
                 above = above.parent
             event.parent = above or launch
-        elif event.external_id not in (None, event.correlation):  # Old files repeat the latter.
-            event.parent = operators.get(event.external_id)
 
 
 def _depth_first(

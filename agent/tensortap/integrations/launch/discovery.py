@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
+import sys
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from tensortap._compiling import is_compiling
 from tensortap._guard import count, guard, warn_once
 from tensortap.integrations.launch.imports import after_import
+from tensortap.models.model import Model, uncompiled
 
 if TYPE_CHECKING:
     from tensortap.tensors.watching import Watch
@@ -59,7 +59,7 @@ def _after(owner: type, method: str, react: Callable[[Any], None]) -> None:
 
 
 def _consider(model: Any) -> None:
-    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    model = uncompiled(model)
     if not _is_hashable(model) or model in _found or not _placement(model):
         return
     inside = {id(module) for module in model.modules()}
@@ -78,20 +78,19 @@ def _follow_move(model: Any) -> None:
 
 
 def _consider_session(session: Any) -> None:
-    path = getattr(session, "_model_path", None)
-    # Nearly every exported file is called model.onnx, so its folder is part of the name.
-    file = Path(os.fsdecode(path)).absolute() if path else None
-    _watch(session, f"{file.parent.name}/{file.stem}" if file else None)
+    # Above this are the wrapper and the session's maker, which may be a watch that needs a twin.
+    if not sys._getframe(2).f_globals.get("__name__", "").startswith("tensortap."):
+        _watch(session)
 
 
-def _watch(model: Any, name: str | None = None) -> None:
+def _watch(model: Any) -> None:
     from tensortap.tensors import watching
 
     if len(_found) >= _MOST_MODELS:
         reason = f"{_MOST_MODELS} models are watched already"
     else:
         try:
-            watch = watching.watch.__wrapped__(model, name=name)  # type: ignore[attr-defined]
+            watch = watching.watch.__wrapped__(model)  # type: ignore[attr-defined]
         except (TypeError, ValueError) as error:
             reason = str(error)
         else:
@@ -107,7 +106,7 @@ def _yield_to_program(watching: Any) -> None:
 
     @functools.wraps(original)
     def watch(model: Any, **options: Any) -> Any:
-        target = getattr(model, "_orig_mod", model)
+        target = uncompiled(model.instance if isinstance(model, Model) else model)
         with guard:
             inside = {id(part) for part in _parts(target)}
             around = {id(outer) for outer in _found if id(target) in map(id, _parts(outer))}

@@ -12,7 +12,7 @@ import threading
 import time
 from io import BufferedReader
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 from tensortap import _agent
 from tensortap._compiling import is_compiling
@@ -20,14 +20,17 @@ from tensortap._guard import count, guard, warn_once
 from tensortap.profiler import clock, context
 from tensortap.profiler.chrome_trace import MAX_SPANS, ProfileError, parse_profile, read_content
 from tensortap.profiler.ids import random_bits
-from tensortap.profiler.span import SpanRecord, TreeSpan
+from tensortap.profiler.span import Attributes, SpanRecord, TreeSpan
 from tensortap_proto import attributes as names
+
+if TYPE_CHECKING:
+    from tensortap.integrations.pytorch.kineto import Turn
 
 _MAX_TRACE_BYTES = 128 << 20
 _MAX_UNREAD = 4  # captures whose trace is still being read
 _SLICE_TIME = 0.0005
+_GIVE_WAY_TIME = 5.0  # how long a profiler on another thread waits for a capture to stop
 
-_recording = threading.Lock()  # Kineto has one trace for the whole process.
 _unread: set["_Run"] = set()
 
 
@@ -102,37 +105,27 @@ class _Run:
         labels = {names.MODEL_NAME: model, names.MODEL_VERSION: version}
         self._labels = {key: value for key, value in labels.items() if value is not None}
         self._owner = (os.getpid(), threading.get_ident())
-        self._profiler: Any = None
+        self._turn: Turn | None = None
         self._trace: BufferedReader | None = None
+        self._due = threading.Event()  # set when it has to stop early, or has stopped
         self._stopped = threading.Event()
         self._reader = threading.Thread(target=self._watch, name="tensortap-capture", daemon=True)
         self._start_ns = self._end_ns = self._limit_ns = 0
         self._slice_end = 0.0
 
     def start(self, shapes: bool) -> bool:
-        torch = sys.modules.get("torch")
-        if torch is None:
+        if "torch" not in sys.modules:
             return _skip("no_torch", "the program has not imported torch")
-        if torch.autograd.profiler._is_profiler_enabled or torch.autograd._profiler_enabled():
-            return _skip("busy", "another profiler or capture is running")
+        from tensortap.integrations.pytorch import kineto
+
         if len(_unread) >= _MAX_UNREAD:
             return _skip("backlog", "earlier captures are still being read")
-        if _builds_cuda_graph(torch):
+        if kineto.builds_cuda_graph():
             return _skip("cuda_graph", "a CUDA graph is being captured")
-        if not _recording.acquire(blocking=False):
+        turn = kineto.Turn(self._give_way)
+        if not turn.start(shapes=shapes):
             return _skip("busy", "another profiler or capture is running")
-        try:
-            # Not torch.profiler.profile, its wrapper, which warns about schedules.
-            profiler = torch.autograd.profiler.profile(
-                use_kineto=True,
-                use_device="cuda" if torch.cuda.is_initialized() else None,
-                record_shapes=shapes,
-            )
-            profiler.__enter__()
-        except BaseException:
-            _recording.release()
-            raise
-        self._profiler = profiler
+        self._turn = turn
         self._start_ns = clock.now_ns()
         self._limit_ns = self._start_ns + int(self._seconds * 1e9)
         try:
@@ -148,14 +141,17 @@ class _Run:
     def end(self) -> None:
         if self._on_own_thread():
             self._stop()
-        else:  # A generator went on elsewhere. The profiler's own thread has to stop it.
+        else:  # A generator went on elsewhere, or another profiler is about to start.
             self._limit_ns = min(self._limit_ns, clock.now_ns())
+            self._due.set()
 
     def check(self, *hook_arguments: object) -> None:
         if is_compiling() or clock.now_ns() < self._limit_ns or not self._on_own_thread():
             return
         with guard:
-            if not _builds_cuda_graph(sys.modules["torch"]):
+            from tensortap.integrations.pytorch import kineto
+
+            if not kineto.builds_cuda_graph():
                 self._stop()
 
     def tick(self) -> None:
@@ -169,25 +165,22 @@ class _Run:
     def _on_own_thread(self) -> bool:
         return self._owner == (os.getpid(), threading.get_ident())
 
+    def _give_way(self) -> None:
+        with guard:
+            self.end()
+            if self._owner[0] == os.getpid():
+                self._stopped.wait(_GIVE_WAY_TIME)
+
     def _stop(self) -> None:
-        profiler, self._profiler = self._profiler, None
-        if profiler is None:
+        turn, self._turn = self._turn, None
+        if turn is None:
             return
-        torch = sys.modules["torch"]
         self._end_ns = clock.now_ns()
         try:
-            if not torch.autograd._profiler_enabled():
+            profiler = turn.stop()
+            if profiler is None:
                 _skip("interrupted", "another profiler took over")
                 return
-            try:
-                profiler.__exit__(None, None, None)
-            except RuntimeError:
-                # It waits for the GPU first, which fails after a device error. The host's events
-                # then show what ran last.
-                if not torch.autograd._profiler_enabled():
-                    raise
-                profiler.use_device = None
-                profiler.__exit__(None, None, None)
             with tempfile.TemporaryDirectory(prefix="tensortap-") as folder:
                 path = os.path.join(folder, "trace.json")
                 profiler.export_chrome_trace(path)
@@ -198,11 +191,12 @@ class _Run:
         except OSError as error:
             _skip("unsaved", f"its trace cannot be saved ({error.strerror})")
         finally:
-            _recording.release()
             self._stopped.set()
+            self._due.set()
 
     def _watch(self) -> None:
-        if not self._stopped.wait(self._seconds):
+        self._due.wait(self._seconds)
+        if not self._stopped.is_set():
             with guard:
                 self._interrupt()
             self._stopped.wait()
@@ -240,7 +234,7 @@ class _Run:
             return
         if profile.dropped:
             count("profile.spans_dropped", profile.dropped)
-        attributes = {
+        attributes: Attributes = {
             names.CATEGORY: "session",
             names.PROFILE_RUNTIME: profile.runtime,
             names.PROFILE_DROPPED: profile.dropped,
@@ -269,11 +263,6 @@ def _new_id() -> int:
     return random_bits(64) or 1
 
 
-def _builds_cuda_graph(torch: Any) -> bool:
-    """Waiting for the GPU would then spoil the graph."""
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
 def _skip(cause: str, reason: str) -> bool:
     count(f"captures.{cause}")
     warn_once(("capture", cause), f"tensortap recorded no profile: {reason}")
@@ -281,8 +270,6 @@ def _skip(cause: str, reason: str) -> bool:
 
 
 def _forget_parent() -> None:
-    global _recording
-    _recording = threading.Lock()
     while _unread:
         _agent.remove_source(_unread.pop())
 
