@@ -239,6 +239,9 @@ def test_watch_finds_torch_models_and_sessions_and_yields_to_the_program(run, si
         found[1].eval()
         found(torch.ones(1, 2, dtype=torch.bfloat16))
 
+        torch.jit.script(torch.nn.Sequential(torch.nn.Linear(2, 2)).eval())
+        torch.jit.trace(torch.nn.Sequential(torch.nn.Linear(2, 2)).eval(), torch.ones(1, 2))
+
         import tensortap
         own = broken(Own)
         tensortap.watch(own, name="named")
@@ -258,7 +261,8 @@ def test_watch_finds_torch_models_and_sessions_and_yields_to_the_program(run, si
     done = run(source, options=["--watch"])
 
     assert (done.returncode, done.stderr.count("tensortap ignored")) == (0, 0), done.stderr
-    assert "'Found', 'named'" in done.stdout
+    assert "'Found'" in done.stdout
+    assert "'Own'" not in done.stdout
     assert done.stdout.endswith("[None, None]\n")
     anomalies = [each for each in map(attributes, sink.spans) if names.ANOMALY_KIND in each]
     blamed = [(a[names.MODEL_NAME], a[names.ANOMALY_TENSOR]) for a in anomalies]

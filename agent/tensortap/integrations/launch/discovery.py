@@ -38,6 +38,15 @@ def install() -> None:
 def _find_modules(torch: ModuleType) -> None:
     _after(torch.nn.Module, "eval", _consider)
     _after(torch.nn.Module, "_apply", _follow_move)  # under to(), cuda() and half()
+    # TorchScript refuses hooks. Not jit.script itself, which looks at its caller's frame.
+    script = torch.jit._recursive.create_script_module
+
+    @functools.wraps(script)
+    def script_unwatched(module: Any, *args: Any, **kwargs: Any) -> Any:
+        _release_overlapping(module)
+        return script(module, *args, **kwargs)
+
+    torch.jit._recursive.create_script_module = script_unwatched
 
 
 def _find_sessions(onnxruntime: ModuleType) -> None:
@@ -107,16 +116,19 @@ def _yield_to_program(watching: Any) -> None:
     @functools.wraps(original)
     def watch(model: Any, **options: Any) -> Any:
         target = uncompiled(model.instance if isinstance(model, Model) else model)
-        with guard:
-            inside = {id(part) for part in _parts(target)}
-            around = {id(outer) for outer in _found if id(target) in map(id, _parts(outer))}
-            _release(inside | around)
+        _release_overlapping(target)
         result = original(model, **options)
         if _is_hashable(target):
             _programs_own.add(target)
         return result
 
     watching.watch = watch
+
+
+def _release_overlapping(model: Any) -> None:
+    with guard:
+        inside = {id(part) for part in _parts(model)}
+        _release(inside | {id(outer) for outer in _found if id(model) in map(id, _parts(outer))})
 
 
 def _release(ids: set[int]) -> None:
