@@ -49,10 +49,10 @@ def _bridged(endpoint: str, level: str) -> tuple[Log, Flush]:
 
 
 def _stock(endpoint: str, level: str) -> tuple[Log, Flush]:
-    from opentelemetry._logs import SeverityNumber
-    from opentelemetry.exporter.otlp.proto.grpc._log_exporter import OTLPLogExporter
-    from opentelemetry.sdk._logs import LoggerProvider
-    from opentelemetry.sdk._logs.export import BatchLogRecordProcessor
+    from opentelemetry.exporter.otlp.proto.grpc.log_exporter import OTLPLogExporter
+    from opentelemetry.logs import SeverityNumber
+    from opentelemetry.sdk.logs import LoggerProvider
+    from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
 
     provider = LoggerProvider()
     exporter = OTLPLogExporter(f"http://{endpoint}")

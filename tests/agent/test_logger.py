@@ -8,7 +8,6 @@ import tty
 import pytest
 
 import tensortap as tap
-from tensortap.logs import categories
 from tensortap.logs.location import Location
 from tensortap.logs.native import log_native
 from tensortap.logs.record import Severity
@@ -17,12 +16,6 @@ from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 
 LEVELS = ["verbose", "info", "warning", "error", "fatal"]
-
-
-@pytest.fixture(autouse=True)
-def _default_configuration():
-    yield
-    categories.reset()
 
 
 def delivered(sink):

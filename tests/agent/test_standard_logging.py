@@ -8,7 +8,7 @@ import pytest
 
 import tensortap as tap
 from tensortap import _guard
-from tensortap.logs import categories, standard
+from tensortap.logs import standard
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 
@@ -34,10 +34,8 @@ logging.critical("by force")
 
 
 @pytest.fixture(autouse=True)
-def _default_configuration(monkeypatch):
+def _no_choice_made(monkeypatch):
     monkeypatch.setattr(standard, "_chosen", None)
-    yield
-    categories.reset()
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ import pytest
 
 import tensortap as tap
 from tensortap.errors import ParserCode, RuntimeCode, failure
-from tensortap.logs import categories
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 
@@ -64,7 +63,6 @@ def test_a_report_has_every_field_whatever_the_level_and_success_is_no_error(age
     tap.logs.configure(level="fatal", sinks="none")
     tap.Status(RuntimeCode.SUCCESS).report()
     status.report(request_id="r1")
-    categories.reset()
     (found,) = counted(agent)
     assert found[names.REQUEST_ID] == "r1"
     assert {key: value for key, value in found.items() if ".status." in key} == {
@@ -266,7 +264,6 @@ def test_a_recorder_forwards_to_the_earlier_recorder_and_logger_and_restores_the
         tap.Status("FAIL", "between").report()
     inner.report("FAIL", "late")
     tap.Status("FAIL", "after").report()
-    categories.reset()
 
     assert [each.description for each in inner.statuses] == ["inside", "late"]
     assert [each.description for each in outer.statuses] == ["inside", "between"]
@@ -280,3 +277,16 @@ def test_a_recorder_forwards_to_the_earlier_recorder_and_logger_and_restores_the
         ("parser", "r1"),
         (None, None),
     ]
+
+
+def test_loggers_checks_and_reports_break_no_compiled_graph(agent):
+    torch = pytest.importorskip("torch")
+
+    def forward(x):
+        tap.logger("model").bind(request_id="r1").error("traced")
+        tap.errors.check_input(x.dim() == 1, "expected rank 1", name="x")
+        tap.Status("FAIL", "traced").report()
+        return x + 1
+
+    assert torch.compile(forward, fullgraph=True, backend="eager")(torch.ones(1)).tolist() == [2]
+    assert counted(agent) == []

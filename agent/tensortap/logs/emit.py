@@ -17,6 +17,7 @@ ONLY_COLLECTOR = frozenset({COLLECTOR})
 
 _MAX_EVENT_NAME = 1024
 _WARNING, _ERROR = Severity.WARNING, Severity.ERROR
+_new_tuple = tuple.__new__  # A named tuple's own constructor costs twice as much.
 
 
 def own_attributes(
@@ -58,7 +59,8 @@ def emit(
         if message is None:
             message, event_name = seen.summary, names.EXCEPTION_EVENT
 
-    span, request_id = context.current_span(), context.current_request_id()
+    around = context.variable.get()
+    span, request_id = around.get(context.span_key), around.get(context.REQUEST_KEY)
     if category.name is not None:
         attributes[names.CATEGORY] = category.name
     if request_id is not None:
@@ -74,7 +76,8 @@ def emit(
         if location.function:
             attributes[names.CODE_FUNCTION] = location.function
     now = clock.now_ns()
-    record = LogRecord(now, severity, message or "", attributes, context.identify(span, request_id))
+    parent = None if span is None else context.identify(span, request_id)
+    record = _new_tuple(LogRecord, (now, severity, message or "", attributes, parent))
 
     if agent:
         agent.record_log(record)

@@ -14,9 +14,15 @@ class Location(NamedTuple):
 
 
 def of_frame(frame: FrameType) -> Location:
-    module, function = frame.f_globals.get("__name__"), frame.f_code.co_qualname
-    function = f"{module}.{function}" if module else function
-    return Location(frame.f_code.co_filename, frame.f_lineno or 0, function)
+    code = frame.f_code
+    return _location(
+        code.co_filename, frame.f_lineno, frame.f_globals.get("__name__"), code.co_qualname
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _location(file: str, line: int | None, module: str | None, function: str) -> Location:
+    return Location(file, line or 0, f"{module}.{function}" if module else function)
 
 
 @functools.lru_cache(maxsize=1024)

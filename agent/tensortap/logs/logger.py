@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
+from tensortap import _agent
 from tensortap._compiling import is_compiling
 from tensortap._environment import Setting
 from tensortap._guard import guard
-from tensortap._values import text
+from tensortap._values import PLAIN_TYPES, text
 from tensortap.logs import categories
 from tensortap.logs.categories import LOGGING, Category, Options
 from tensortap.logs.emit import emit, is_heard, own_attributes
@@ -20,6 +21,8 @@ from tensortap.logs.record import Severity
 _VERBOSE, _INFO, _WARNING, _ERROR, _FATAL = Severity
 # torch.compile cannot trace the look-up, so a logger made there finds its category at first use.
 _UNRESOLVED = Category(None, Options(level=_VERBOSE))
+_are_plain = PLAIN_TYPES.issuperset
+_has_nothing_special = frozenset({"request_id", "attributes"}).isdisjoint
 
 
 class Logger:
@@ -98,17 +101,22 @@ class Logger:
         arguments: tuple[object, ...],
         keywords: dict[str, Any],
     ) -> None:
-        with guard:
-            category = self._resolve()
-            sinks = category.sinks
-            if not (category.takes(severity) and is_heard(sinks)):
+        try:
+            category = self._category
+            if category is _UNRESOLVED and not (category := self._resolve()).takes(severity):
                 return
-            attributes, exc_info = {**self._bound}, None
-            if keywords:
-                exc_info = keywords.pop("exc_info", None)
-                attributes |= own_attributes(
+            sinks = category.sinks
+            if not (sinks and (_agent.running or is_heard(sinks))):
+                return
+            exc_info = keywords.pop("exc_info", None)
+            if _are_plain(map(type, keywords.values())) and _has_nothing_special(keywords):
+                attributes = keywords
+            else:
+                attributes = own_attributes(
                     keywords.pop("request_id", None), keywords.pop("attributes", None), keywords
                 )
+            if self._bound:
+                attributes = {**self._bound, **attributes}
             error = location = None
             if exc_info is not None:
                 error = _given_exception(exc_info)
@@ -118,6 +126,9 @@ class Logger:
                 location = of_frame(sys._getframe(2))
             body = format_message(message, arguments)
             emit(category, sinks, severity, body, attributes, location, error)
+        except Exception:  # Unlike a `with`, this is free while nothing goes wrong.
+            with guard:
+                raise
 
 
 def logger(category: str | None = None) -> Logger:
