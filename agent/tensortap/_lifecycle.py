@@ -16,6 +16,7 @@ from tensortap import _agent, _environment, _guard
 from tensortap._guard import guard
 from tensortap.errors import uncaught
 from tensortap.logs import setup
+from tensortap.models.registry import registry
 from tensortap.profiler import clock, context
 from tensortap.profiler.event import Event
 from tensortap.profiler.log_lines import LEVEL_RULE
@@ -164,6 +165,8 @@ def _stop(timeout: float) -> bool:
     if agent is None:
         return True
     try:
+        with guard:
+            registry.inventory.leave()
         return flush(max(timeout - _STOPPING_TIME, timeout / 2))
     finally:
         _use(None)

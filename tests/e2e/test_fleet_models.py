@@ -61,3 +61,14 @@ def test_a_failure_that_onnx_runtime_logs_and_raises_is_one_occurrence(collector
     assert tap.shutdown(timeout=20)
     assert [issue["count"] for issue in collector.api("issues", service="embed")["issues"]] == [1]
     assert len(collector.api("logs", service="embed", severity="error")["logs"]) == 1
+
+
+def test_a_worker_that_shut_down_holds_no_model(collector):
+    tap.models.load("kept", object)
+    for worker in ("w1", "w2"):  # The second init shuts the first agent down.
+        tap.init(service="leaving", instance_id=worker, endpoint=collector.grpc)
+        (model,) = json.loads(models(collector, "leaving", "--json"))["models"]
+        assert [place["worker"] for place in model["locations"]] == [worker]
+    assert tap.shutdown(timeout=20)
+    tap.models.unload("kept")
+    assert models(collector, "leaving") == ""
