@@ -30,6 +30,7 @@ format: .venv/dev.installed ## Format the code and apply ruff's fixes
 
 bench: .venv/dev.installed redis ## Measure the agent beside its peers
 	$(BIN)/python -m benchmarks.spans
+	$(BIN)/python -m benchmarks.logs
 	$(BIN)/python -m benchmarks.cpu_kernel
 	$(BIN)/python -m benchmarks.cpu_watch
 

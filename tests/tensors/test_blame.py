@@ -230,7 +230,10 @@ def test_bad_rows_are_matched_to_requests(watch, model, seen, rows, nan_rows, op
     assert (anomaly.request_ids, anomaly.attributed) == (tuple(expected or "abc"), bool(expected))
 
 
-def test_a_plain_call_takes_the_request_of_its_event(watch, model, seen):
+@pytest.mark.parametrize("profiling", [True, False])
+def test_a_plain_call_takes_the_request_of_its_event(watch, model, seen, profiling):
+    if not profiling:
+        tap.profiler.stop()
     with tap.event("session", "generate", request_id="r1"):
         model(batch(nan_rows=[1]))
     assert seen[0].request_ids == ("r1",)

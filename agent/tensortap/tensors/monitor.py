@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from tensortap import _agent
 from tensortap._guard import count, guard, warn_once
 from tensortap.profiler.clock import now_ns
-from tensortap.profiler.context import current_parent
 from tensortap.profiler.context import model as model_in_use
 from tensortap.tensors.aftermath import Aftermath
 from tensortap.tensors.anomaly import Anomaly, Finding
@@ -84,9 +83,7 @@ class Monitor:
             step.checked = self._steps % self._every == 0 and _agent.running is not None
             self._steps += 1
         if step.checked:
-            step.start_ns, step.parent = now_ns(), current_parent()
-            if not step.request_ids and step.parent and step.parent.request_id is not None:
-                step.request_ids = (step.parent.request_id,)
+            step.start()
         outer = innermost.get()
         while outer and outer.ended:
             outer = outer.outer

@@ -11,7 +11,7 @@ from tensortap import _agent
 from tensortap._compiling import is_compiling
 from tensortap._guard import guard
 from tensortap.profiler.clock import now_ns
-from tensortap.profiler.context import current_parent, model
+from tensortap.profiler.context import model
 from tensortap.tensors.anomaly import Finding
 from tensortap.tensors.backlog import Backlog
 from tensortap.tensors.baseline import Baseline, Thresholds
@@ -84,9 +84,8 @@ def observe(name: str, tensor: Any, *, statistics: Iterable[str] | None = None) 
 def _observe_alone(name: str, view: View, report: Report) -> None:
     if _capturing(view):
         raise UnsupportedError("observe() in a CUDA graph needs the capture inside watch.step()")
-    parent = current_parent()
-    request_ids = (parent.request_id,) if parent and parent.request_id is not None else ()
-    step, slot = Step(now_ns(), parent=parent, request_ids=request_ids), _slot(name, view)
+    step, slot = Step(), _slot(name, view)
+    step.start()
     device = devices.open(view.device)
     device.probe(step, view, slot, next(ticks))
     readbacks = device.end(step, 1)

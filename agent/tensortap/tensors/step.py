@@ -5,7 +5,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tensortap.profiler.context import Parent
+from tensortap.profiler.clock import now_ns
+from tensortap.profiler.context import Parent, current_parent, current_request_id
 from tensortap.tensors.kernels.record import ALL_ROWS, LAST_ROW
 
 if TYPE_CHECKING:
@@ -32,6 +33,12 @@ class Step:
     tables: dict[Hashable, Any] = field(default_factory=dict)  # each device's own business
     # Stand-ins for the caches that the call took or gave, which carry a NaN into later steps.
     state: Sequence[object] = ()
+
+    def start(self) -> None:
+        """Take the time, the open event and, unless the step has its own, that event's request."""
+        self.start_ns, self.parent = now_ns(), current_parent()
+        if not self.request_ids and (request_id := current_request_id()) is not None:
+            self.request_ids = (request_id,)
 
     def requests_in(self, rows: Sequence[int], total: int) -> list[str] | None:
         """Whose `rows` these are, in a tensor with `total` rows; None if that would be a guess."""
