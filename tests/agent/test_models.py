@@ -68,6 +68,8 @@ def test_duplicate_unknown_and_ambiguous_models_get_clear_errors():
         (lambda: None, {}, "returned None"),
         (object, {"providers": ["CPUExecutionProvider"]}, "for a file"),
         (asyncio.sleep, {}, "plain function"),
+        (lambda: asyncio.sleep(0), {}, "plain function"),
+        (torch.nn.ReLU(), {}, "pass lambda: module"),
     ],
 )
 def test_a_bad_source_is_refused(source, options, message):

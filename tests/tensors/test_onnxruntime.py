@@ -139,6 +139,57 @@ def test_intermediates_work_with_bytes_and_with_external_data(agent, tmp_path):
     assert titles(agent) == ["NaN in logarithm"] * 2
 
 
+def test_a_twin_does_not_give_its_weights_to_the_next_model_with_those_options(
+    agent, tmp_path, capfd
+):
+    options = one_thread()
+    for factor in (1, 5):
+        (folder := tmp_path / str(factor)).mkdir()
+        path = save_graph(folder / "m.onnx", save_as_external_data=True, location="weights")
+        (np.eye(32, dtype=np.float32) * factor).tofile(folder / "weights")
+        made = ort.InferenceSession(path, options)
+        (plain,) = made.run(["y"], rows(2))
+        with tap.watch(made, intermediates="product"):
+            (watched,) = made.run(["y"], rows(2))
+        assert [plain[0, 0], watched[0, 0]] == pytest.approx([np.log(2 * factor)] * 2)
+    assert tap.flush()
+    assert (agent.logs, capfd.readouterr().err) == ([], "")
+
+
+def test_a_file_that_was_replaced_after_the_load_never_becomes_the_twin(tmp_path):
+    model = tap.models.load("m", save_graph(tmp_path / "m.onnx"))
+    save_graph(tmp_path / "m.onnx", unused=True)
+    with pytest.raises(ValueError, match="has changed"):
+        tap.watch(model, intermediates="product")
+    tap.models.unload("m")
+
+
+def test_a_run_goes_to_the_session_when_its_twins_provider_fails(agent, small, monkeypatch):
+    def fail(*arguments):
+        raise ort.capi._pybind_state.EPFail("the device was lost")
+
+    with tap.watch(small, intermediates="product"):
+        monkeypatch.setattr(ort.InferenceSession, "run", fail)  # The watch has the session's own.
+        (z,) = small.run(["z"], rows(2))
+    assert z[0, 0] == -2
+    assert counted(agent) == []
+
+
+def test_intermediates_of_a_model_in_ort_format_are_refused(tmp_path):
+    options, path = one_thread(), tmp_path / "small.ort"
+    options.optimized_model_filepath, options.log_severity_level = str(path), 3
+    ort.InferenceSession(save_graph(tmp_path / "small.onnx"), options)
+    for source in (path, path.read_bytes()):
+        with pytest.raises(ValueError, match="not in ORT format"):
+            tap.watch(ort.InferenceSession(source), intermediates="product")
+
+
+@pytest.mark.parametrize("providers", [[None], [(CPU,)], [[CPU, {}]], {CPU: {}}, iter([CPU])])
+def test_a_malformed_provider_list_is_refused(tmp_path, providers):
+    with pytest.raises(TypeError, match="providers must be a list"):
+        tap.models.load("m", save_graph(tmp_path / "m.onnx"), providers=providers)
+
+
 def test_a_bad_choice_is_refused_and_leaves_the_session_alone(small, tmp_path):
     with pytest.raises(ValueError, match="no value matches 'prodcut'; names look like product"):
         tap.watch(small, intermediates="prodcut")

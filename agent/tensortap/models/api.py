@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensortap._guard import guard
-from tensortap.models.model import Key, Model, is_session
+from tensortap.models.model import Key, Model, is_module, is_session
 from tensortap.models.registry import registry
 from tensortap.profiler import context
 from tensortap.profiler.api import event
 from tensortap.profiler.event import Event
 from tensortap_proto import attributes as names
+
+_NOT_PLAIN = "a loader must be a plain function; use asyncio.to_thread around load()"
 
 
 def load(
@@ -30,13 +32,15 @@ def load(
     """
     if not (isinstance(name, str) and name):
         raise ValueError(f"a model's name must be text that is not empty, not {name!r}")
+    if is_module(source):  # It is callable, but a call would run it.
+        raise TypeError("load() takes a path or a function; for a module, pass lambda: module")
     if not callable(source):
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"load() takes a path or a function, not {type(source).__name__}")
     elif providers is not None or session_options is not None:
         raise TypeError("providers and session_options are for a file; a loader sets its own")
     elif inspect.iscoroutinefunction(source):
-        raise TypeError("a loader must be a plain function; use asyncio.to_thread around load()")
+        raise TypeError(_NOT_PLAIN)
 
     key = name, _text(version)
     with registry.reserved(key), _span("model.load", key) as span:
@@ -47,7 +51,7 @@ def load(
 
             span.set_attribute(names.MODEL_PATH, os.fspath(source))
             instance = open_session(source, providers, session_options)
-        model = Model(key, instance, owned=True, release=_follow_logs(instance))
+        model = Model(key, instance, owned=True, release=_follow_session(instance))
         span.set_attributes(
             {names.MODEL_PROVIDERS: model.providers, names.MODEL_OUTPUTS: model.outputs}
         )
@@ -98,14 +102,19 @@ def _call(loader: Callable[[], Any]) -> Any:
         instance = loader()
     if instance is None:
         raise TypeError("the loader returned None, not a model")
+    if inspect.iscoroutine(instance):
+        instance.close()
+        raise TypeError(_NOT_PLAIN)
     return instance
 
 
-def _follow_logs(instance: object) -> Callable[[], None] | None:
+def _follow_session(instance: object) -> Callable[[], None] | None:
     if not is_session(instance):
         return None
-    from tensortap.integrations.onnxruntime import native_logs
+    from tensortap.integrations.onnxruntime import native_logs, twin
 
+    with guard:
+        twin.blueprint_of(instance)
     return native_logs.follow()
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from tensortap import _agent
-from tensortap.models.model import Key, Model
+from tensortap.models.model import Key, Model, labels
 from tensortap.profiler.clock import now_ns
 from tensortap.profiler.span import AttributeValue, SpanEvent, SpanRecord
 from tensortap_proto import attributes as names
@@ -72,9 +72,7 @@ class Inventory:
 
 
 def _event(model: Model) -> SpanEvent:
-    attributes: dict[str, AttributeValue] = {names.MODEL_NAME: model.name}
-    if model.version is not None:
-        attributes[names.MODEL_VERSION] = model.version
+    attributes: dict[str, AttributeValue] = {**labels(model._key)}
     attributes[names.MODEL_PROVIDERS] = model.providers
     attributes[names.MODEL_OUTPUTS] = model.outputs[:_LISTED_OUTPUTS]
     return SpanEvent(model.name, model._since_ns, attributes)

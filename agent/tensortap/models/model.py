@@ -9,6 +9,7 @@ from typing import Any, Self, TypeAlias
 from tensortap._guard import guard
 from tensortap.profiler import context
 from tensortap.profiler.clock import now_ns
+from tensortap_proto import attributes as names
 
 Key: TypeAlias = tuple[str, str | None]  # name and version
 
@@ -67,6 +68,12 @@ class Model:
 def title(key: Key) -> str:
     name, version = key
     return repr(name) if version is None else f"{name!r} version {version!r}"
+
+
+def labels(key: Key | None) -> dict[str, str]:
+    """The attributes that name a model."""
+    named = zip((names.MODEL_NAME, names.MODEL_VERSION), key or (), strict=False)
+    return {name: value for name, value in named if value is not None}
 
 
 def is_session(instance: object) -> bool:

@@ -18,6 +18,7 @@ from tensortap.logs.record import Severity
 from tensortap_proto import attributes as names
 
 CATEGORY = "onnxruntime"
+EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 _SEVERITIES = list(Severity)  # ONNX Runtime numbers the same five from 0
 _LOCATION = re.compile(r"(.+?):(\d+) ?(.*)")
@@ -84,6 +85,8 @@ def _set_callback(*arguments: object) -> None:
 
 
 def _on_line(severity: int, category: str, log_id: str, place: str, message: str) -> None:
+    if message.startswith(f"Config with key [{EXTERNAL_DATA_FOLDER}] already exists"):
+        return  # A twin's doing, and nothing that the user could act on.
     with guard:
         found = _LOCATION.fullmatch(place)
         line = Line(

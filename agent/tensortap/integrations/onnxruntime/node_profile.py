@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tensortap import _agent
 from tensortap._guard import count
+from tensortap.models.model import labels
 from tensortap.profiler import context
 from tensortap.profiler.chrome_trace import Profile, read_profile
 from tensortap.profiler.clock import now_ns
@@ -52,10 +53,7 @@ class NodeProfile:
         if self._twin is None or len(self._runs) == self._wanted:
             self._busy.release()
             return None
-        name, version = context.model.get() or (None, None)
-        named = {names.MODEL_NAME: name, names.MODEL_VERSION: version}
-        model = {key: value for key, value in named.items() if value is not None}
-        self._runs.append(_Run(now_ns(), context.current_parent(), model))
+        self._runs.append(_Run(now_ns(), context.current_parent(), labels(context.model.get())))
         return self._twin
 
     def give_back(self) -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from tensortap.integrations.onnxruntime.twin import Blueprint
+from tensortap.integrations.onnxruntime.twin import blueprint_of
 from tensortap.tensors.kernels.dtypes import DTYPES, DType
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap_proto.attributes import OUTPUT_BLOCK
@@ -19,7 +19,7 @@ class Plan:
         path = getattr(session, "_model_path", None)
         stem = os.path.splitext(os.path.basename(path or ""))[0]
         self.model_name: str = stem or session.get_modelmeta().graph_name or "InferenceSession"
-        self.intermediates = Blueprint(session).matching(patterns) if patterns else []
+        self.intermediates = blueprint_of(session).matching(patterns) if patterns else []
         readable = FLOATING | _OTHERS
         outputs = [output for output in session.get_outputs() if output.type in readable]
         self.dtypes: set[DType] = {DTYPES[readable[output.type]] for output in outputs}

@@ -1,11 +1,14 @@
 """Stands in for the run methods of a watched session."""
 
+import contextlib
 import contextvars
 import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from onnxruntime.capi.onnxruntime_pybind11_state import EPFail
 
 from tensortap import _agent
 from tensortap._guard import guard
@@ -16,7 +19,7 @@ from tensortap.integrations.onnxruntime.methods import PARAMETERS, Method
 from tensortap.integrations.onnxruntime.node_profile import MOST_RUNS, NodeProfile
 from tensortap.integrations.onnxruntime.plan import FLOATING, Plan
 from tensortap.integrations.onnxruntime.steps import Steps
-from tensortap.integrations.onnxruntime.twin import Blueprint
+from tensortap.integrations.onnxruntime.twin import blueprint_of
 from tensortap.models.registry import registry
 from tensortap.profiler import context
 from tensortap.profiler.api import begin, event
@@ -49,7 +52,7 @@ class Runs:
     def __init__(self, session: Any) -> None:
         self.lock = threading.RLock()
         self._session = weakref.ref(session)
-        self._blueprint = Blueprint(session)
+        self._blueprint = blueprint_of(session)
         self._outputs = [output.name for output in session.get_outputs()]
         self._providers = session.get_providers()
         self._plans: dict[Monitor, Plan] = {}  # replaced, never changed
@@ -136,14 +139,19 @@ class Runs:
             twin, extra = borrowed, profiled
         elif not steps.checked:
             twin = None
+        results = None
         try:
-            if twin is None:
-                extra, results = [], method.original(*arguments, **keywords)
-            else:
-                results = getattr(twin, method.name)([*wanted, *extra], *arguments[1:], **keywords)
+            if twin is not None:
+                run = getattr(twin, method.name)
+                with contextlib.suppress(
+                    EPFail
+                ):  # The session may have a provider to fall back to.
+                    results = run([*wanted, *extra], *arguments[1:], **keywords)
         finally:
             if profile and borrowed:
                 profile.give_back()
+        if results is None:
+            extra, results = [], method.original(*arguments, **keywords)
         with guard:
             steps.probe(dict(zip((*wanted, *extra), results, strict=False)))
         return results[: len(wanted)] if extra else results

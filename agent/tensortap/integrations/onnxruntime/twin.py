@@ -8,15 +8,22 @@ import difflib
 import fnmatch
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnxruntime
 
+from tensortap.integrations.onnxruntime import native_logs
 from tensortap.integrations.onnxruntime.failures import Explained
 
-_EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _options_lock = threading.Lock()
+_blueprints: "weakref.WeakKeyDictionary[Any, Blueprint]" = weakref.WeakKeyDictionary()
+
+
+def blueprint_of(session: Any) -> "Blueprint":
+    """The first call notes the state of the session's file, so make it right after the load."""
+    return _blueprints.setdefault(session, Blueprint(session))
 
 
 class Blueprint:
@@ -64,7 +71,7 @@ class Blueprint:
                 undo.callback(setattr, options, name, getattr(options, name))
                 setattr(options, name, value)
             if values and self._path and _has_external_data(model):
-                options.add_session_config_entry(_EXTERNAL_DATA_FOLDER, os.path.dirname(self._path))
+                _lend_folder(options, os.path.dirname(self._path), undo)
             return onnxruntime.InferenceSession(source, options, providers, enable_fallback=0)
 
     def _source(self) -> str | bytes:
@@ -83,6 +90,8 @@ class Blueprint:
                 "intermediates need the onnx package: pip install 'tensortap[onnx]'"
             ) from error
         source = self._source()
+        if source[4:8] == b"ORTM" or (isinstance(source, str) and source.endswith(".ort")):
+            raise ValueError("intermediates need a model in ONNX format, not in ORT format")
         if isinstance(source, bytes):
             return onnx.load_model_from_string(source)
         return onnx.load_model(source, format="protobuf", load_external_data=False)
@@ -95,6 +104,17 @@ class Blueprint:
         except OSError:
             return None
         return status.st_size, status.st_mtime_ns
+
+
+def _lend_folder(options: Any, folder: str, undo: contextlib.ExitStack) -> None:
+    """Say where the weights are. Left there, it would give the options' next model these ones."""
+    key = native_logs.EXTERNAL_DATA_FOLDER
+    with contextlib.suppress(RuntimeError):  # It has no such entry.
+        if options.get_session_config_entry(key):
+            return
+    undo.callback(native_logs.follow())
+    undo.callback(options.add_session_config_entry, key, "")  # An entry cannot be removed.
+    options.add_session_config_entry(key, folder)
 
 
 def _has_external_data(model: Any) -> bool:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Self
 from tensortap import _agent
 from tensortap._compiling import is_compiling
 from tensortap._guard import count, guard, warn_once
+from tensortap.models.model import labels
 from tensortap.profiler import clock, context
 from tensortap.profiler.chrome_trace import MAX_SPANS, ProfileError, parse_profile, read_content
 from tensortap.profiler.ids import random_bits
@@ -101,9 +102,7 @@ class _Run:
     def __init__(self, name: str, seconds: float, max_spans: int) -> None:
         self._name, self._seconds, self._max_spans = name, seconds, max_spans
         self._parent = context.current_parent()
-        model, version = context.model.get() or (None, None)
-        labels = {names.MODEL_NAME: model, names.MODEL_VERSION: version}
-        self._labels = {key: value for key, value in labels.items() if value is not None}
+        self._labels = labels(context.model.get())
         self._owner = (os.getpid(), threading.get_ident())
         self._turn: Turn | None = None
         self._trace: BufferedReader | None = None

@@ -9,6 +9,7 @@ from typing import Any
 from tensortap import _agent
 from tensortap._guard import count, guard
 from tensortap.integrations.tensorrt.bindings import trt
+from tensortap.models.model import labels
 from tensortap.profiler import clock, context
 from tensortap.profiler.api import event
 from tensortap.profiler.span import SpanRecord
@@ -61,11 +62,7 @@ class Profiler(trt.IProfiler):  # type: ignore[misc]
 def _record(layers: Sequence[tuple[str, int]]) -> None:
     if (agent := _agent.running) is None:
         return
-    attributes = {names.CATEGORY: "node"}
-    if model := context.model.get():
-        attributes[names.MODEL_NAME] = model[0]
-        if model[1] is not None:
-            attributes[names.MODEL_VERSION] = model[1]
+    attributes = {names.CATEGORY: "node", **labels(context.model.get())}
     parent = context.current_parent()
     start = clock.now_ns() - sum(duration for _, duration in layers)
     for name, duration in layers:
