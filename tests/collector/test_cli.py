@@ -173,9 +173,9 @@ def test_version_needs_no_collector(cli):
     assert cli("--version").stdout == f"tensortap {__version__}\n"
 
 
-@pytest.mark.parametrize("name", [command.callback.__name__ for command in app.registered_commands])
+@pytest.mark.parametrize("name", [command.name for command in app.registered_commands])
 def test_every_command_has_examples(cli, name):
-    assert f"Examples:\n    tensortap {name}" in cli(name, "--help").stdout
+    assert re.search(rf"Examples:\n +tensortap {name}", cli(name, "--help").stdout)
 
 
 def test_status_shows_the_totals(cli, collector):

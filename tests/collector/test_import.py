@@ -6,6 +6,7 @@ import socket
 from datetime import datetime
 from pathlib import Path
 
+import httpx
 import pytest
 from typer.testing import CliRunner
 
@@ -69,18 +70,33 @@ def test_an_onnx_runtime_profile_is_dated_by_its_name(cli, collector, tmp_path):
 
 
 def test_an_interrupted_import_is_finished_by_the_next(cli, collector, tmp_path, monkeypatch):
-    path, send = write_operators(tmp_path / "many.json", 1200), import_._Collector._send
+    path, send = write_operators(tmp_path / "many.json", 1200), import_._send
 
     def send_then_stop(*arguments):
         send(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(import_._Collector, "_send", send_then_stop)
+        patch.setattr(import_, "_send", send_then_stop)
         assert cli("import", path).exit_code
     (result,) = json.loads(cli("import", path, "--json").stdout)["imports"]
     assert result["sent"] == 701
     assert len(stored(collector, result["trace_id"])) == 1201
+
+
+@pytest.mark.parametrize(("refusal", "status", "posts"), [(503, 0, 2), (413, 1, 1)])
+def test_only_a_busy_collector_is_asked_again(cli, tmp_path, monkeypatch, refusal, status, posts):
+    send, seen = httpx.Client.send, []
+
+    def refuse_first_post(client, request, **options):
+        seen.append(request.method)
+        if request.method == "POST" and seen.count("POST") == 1:
+            return httpx.Response(refusal, request=request)
+        return send(client, request, **options)
+
+    monkeypatch.setattr(httpx.Client, "send", refuse_first_post)
+    result = cli("import", write_operators(tmp_path / f"{refusal}.json", 3))
+    assert (result.exit_code, seen.count("POST")) == (status, posts)
 
 
 def test_bad_files_are_named_with_their_cause_and_the_others_are_stored(cli, tmp_path):

@@ -1,6 +1,7 @@
 """The collector's JSON API, as commands see it: an answer, or a message and an exit status."""
 
 import re
+import time
 from typing import Any
 
 import httpx
@@ -10,6 +11,7 @@ from tensortap_collector.cli.failure import Exit, fail
 Document = dict[str, Any]
 
 _LARGEST_PAGE = 1000
+_ATTEMPTS = 5
 _TIMEOUT = httpx.Timeout(60, connect=5)
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _STATUSES = {400: Exit.USAGE, 404: Exit.NOT_FOUND, 503: Exit.UNREACHABLE}
@@ -75,6 +77,40 @@ class Api:
             cursor = page["next_cursor"]
             if cursor is None or len(items) >= limit:
                 return {name: items, "next_cursor": cursor}
+
+    def span_ids(self, trace_id: str) -> set[str]:
+        """Those of a trace's spans that are stored, which may be none."""
+        response = self._insist("GET", f"api/v1/traces/{trace_id}")
+        return {
+            span["spanId"]
+            for group in _parse(response).get("resourceSpans", ())
+            for scope in group.get("scopeSpans", ())
+            for span in scope.get("spans", ())
+        }
+
+    def send_spans(self, request: bytes) -> bytes:
+        """Post a serialised OTLP request, and return the serialised response."""
+        headers = {"content-type": "application/x-protobuf"}
+        return self._insist("POST", "v1/traces", content=request, headers=headers).content
+
+    def _insist(self, method: str, path: str, **details: Any) -> httpx.Response:
+        """A request of an import, which is worth repeating while the collector is busy."""
+        for attempt in range(_ATTEMPTS):
+            time.sleep(attempt / 2)
+            try:
+                response = self._client.request(method, path, **details)
+            except httpx.RequestError as error:
+                reason = str(error)
+                continue
+            if response.is_success or (method, response.status_code) == ("GET", 404):
+                return response
+            reason = f"HTTP {response.status_code} {response.reason_phrase}"
+            if response.status_code not in (429, 502, 503, 504):
+                fail(f"{self._shown_url} refused the import ({reason})")
+        fail(
+            f"{self._shown_url} stopped taking the import ({reason}). Run it again to finish.",
+            Exit.UNREACHABLE,
+        )
 
 
 def _parse(response: httpx.Response) -> Document:

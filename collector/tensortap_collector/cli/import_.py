@@ -1,12 +1,10 @@
 """`tensortap import`."""
 
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import httpx
 import typer
 
 from tensortap.delivery.attributes import Limits
@@ -27,8 +25,6 @@ tensortap import --service llm onnxruntime_profile_*.json
 
 _BATCH = 500  # spans, so that a batch of the largest ones stays under 3 MiB
 _LIMITS = Limits(count=128, length=512)
-_ATTEMPTS = 5
-_PROTOBUF = "application/x-protobuf"
 
 
 def import_(
@@ -47,7 +43,7 @@ def import_(
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Store profiles of PyTorch or ONNX Runtime as traces."""
-    collector, terminal = _Collector(url), Terminal()
+    api, terminal = Api(url), Terminal()
     results = []
     for path in files:
         try:
@@ -55,7 +51,7 @@ def import_(
         except (ProfileError, OSError) as error:
             _note(path, getattr(error, "strerror", None) or str(error))
             continue
-        sent = collector.store(trace)
+        sent = _store(api, trace)
         results.append(
             {
                 "file": str(path),
@@ -80,48 +76,20 @@ def _note(path: Path, message: str) -> None:
     print(printable(f"tensortap: {path}: {message}"), file=sys.stderr)
 
 
-class _Collector(Api):
-    def store(self, trace: ProfileTrace) -> int:
-        """Send the spans that the collector lacks, and return how many those were."""
-        self.get("status")  # Its messages explain a wrong URL.
-        stored = set(self._stored_ids(trace.id))
-        missing = [span for span in trace.spans if span.span_id.hex() not in stored]
-        for start in range(0, len(missing), _BATCH):
-            self._send(trace, missing[start : start + _BATCH])
-        return len(missing)
+def _store(api: Api, trace: ProfileTrace) -> int:
+    """Send the spans that the collector lacks, and return how many those were."""
+    api.get("status")  # Its messages explain a wrong URL.
+    # Batches are known again only by their bytes, which another version or file name changes.
+    stored = api.span_ids(trace.id)
+    missing = [span for span in trace.spans if span.span_id.hex() not in stored]
+    for start in range(0, len(missing), _BATCH):
+        _send(api, trace, missing[start : start + _BATCH])
+    return len(missing)
 
-    def _stored_ids(self, trace_id: str) -> Iterator[str]:
-        # Batches are known again only by their bytes, which another version or file name changes.
-        response = self._request("GET", f"api/v1/traces/{trace_id}")
-        if response.status_code != httpx.codes.NOT_FOUND:
-            for group in response.json()["resourceSpans"]:
-                for scope in group.get("scopeSpans", ()):
-                    yield from (span["spanId"] for span in scope.get("spans", ()))
 
-    def _send(self, trace: ProfileTrace, spans: Sequence[FullSpan]) -> None:
-        encoded = SpanEncoder(_LIMITS, _LIMITS, lambda: None).encode(spans)
-        body = Envelope(trace.resource).wrap(encoded, sum(map(len, encoded)))
-        response = self._request(
-            "POST", "v1/traces", content=body, headers={"content-type": _PROTOBUF}
-        )
-        accepted = read_response(response.content)
-        if accepted.rejected:
-            fail(f"the collector rejected {accepted.rejected:,} spans: {accepted.reason}")
-
-    def _request(self, method: str, path: str, **details: Any) -> httpx.Response:
-        for attempt in range(_ATTEMPTS):
-            time.sleep(attempt / 2)
-            try:
-                response = self._client.request(method, path, **details)
-            except httpx.RequestError as error:
-                reason = str(error)
-                continue
-            if response.is_success or (method, response.status_code) == ("GET", 404):
-                return response
-            reason = f"HTTP {response.status_code} {response.reason_phrase}"
-            if response.status_code not in (429, 502, 503, 504):
-                fail(f"{self._shown_url} refused the import ({reason})")
-        fail(
-            f"{self._shown_url} stopped taking the import ({reason}). Run it again to finish.",
-            Exit.UNREACHABLE,
-        )
+def _send(api: Api, trace: ProfileTrace, spans: Sequence[FullSpan]) -> None:
+    encoded = SpanEncoder(_LIMITS, _LIMITS, lambda: None).encode(spans)
+    request = Envelope(trace.resource).wrap(encoded, sum(map(len, encoded)))
+    accepted = read_response(api.send_spans(request))
+    if accepted.rejected:
+        fail(f"the collector rejected {accepted.rejected:,} spans: {accepted.reason}")
