@@ -74,6 +74,7 @@ class Agent:
         self.settings = settings
         self.pipeline = pipeline
         self.spans = pipeline.spans
+        self.heads_key = pipeline.heads_key
         self.sampler = settings.sampler
         self.keeps_every_root = settings.sampler.ratio == 1
         self.undecided = Undecided(

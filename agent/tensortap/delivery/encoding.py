@@ -3,29 +3,32 @@
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import cast
 
 from tensortap.delivery.attributes import AttributeEncoder, Limits, shorten
 from tensortap.delivery.wire import delimited, tag, utf8, varint
 from tensortap.logs.record import LogRecord, Severity
 from tensortap.profiler.shape import Shape
-from tensortap.profiler.span import Attributes, FullSpan, PlainSpan
+from tensortap.profiler.span import Attributes, FullSpan, PlainSpan, QueuedSpan
 from tensortap_proto import __version__
 from tensortap_proto import attributes as names
 
 _MAX_NAME = 1024
 _MAX_MESSAGE = 65536
+_LONGEST_COPIED_HEAD = 512  # Each queued span has a copy, and the queue is bounded only by count.
 
 # Traces and logs nest alike: request.1 > resource group (1, 2) > scope group (1, 2) > record.
 _FIRST, _SECOND = tag(1), tag(2)
 _RECORD = _SECOND
 
 # Fields of Span, Span.Event and Status. An id's constant is its tag and length, little-endian.
-_TRACE_ID, _SPAN_ID, _PARENT_ID = b"\x0a\x10", 0x0812, 0x0822
+_TRACE_ID, SPAN_ID, PARENT_ID = b"\x0a\x10", 0x0812, 0x0822
 _TRACE_STATE, _PARENT, _NAME, _SPAN_EVENT, _STATUS = tag(3), tag(4), tag(5), tag(11), tag(15)
-_START, _END, _EVENT_TIME = 0x39, 0x41, 0x09
+START, END, _EVENT_TIME = 0x39, 0x41, 0x09
 _INTERNAL_KIND, _ERROR_CODE = b"\x30\x01", b"\x18\x02"
 _root_tail = struct.Struct("<16sH8sBQBQ")
 _child_tail = struct.Struct("<16sH8sH8sBQBQ")
+root_tail, child_tail = _root_tail.pack, _child_tail.pack
 _times = struct.Struct("<BQBQ")
 _time = struct.Struct("<BQ")
 
@@ -55,39 +58,39 @@ class Envelope:
 
 
 class SpanEncoder:
+    """An event whose shape has heads under `key` encodes itself: a head, and then a tail."""
+
     def __init__(self, limits: Limits, event_limits: Limits, breathe: Callable[[], None]) -> None:
         self._attributes = AttributeEncoder(9, limits)
         self._event_attributes = AttributeEncoder(3, event_limits)
         self._breathe = breathe
-        self._key = object()  # Not self: shapes outlive the agent, and must not keep it alive.
+        self.key = object()  # Not self: shapes outlive the agent, and must not keep it alive.
+        self._key_of_long = object()
 
-    def encode(self, spans: Sequence[PlainSpan | FullSpan]) -> list[bytes]:
-        key, root_tail, child_tail = self._key, _root_tail.pack, _child_tail.pack
-        encoded = []
-        for span in spans:
-            if isinstance(span, tuple):
-                shape, trace_id, span_id, parent_id, start, end = span
-            else:
-                encoded.append(self._full(span))
-                continue
-            encoded_by, root_head, child_head = shape.heads
-            if encoded_by is not key:
-                _, root_head, child_head = shape.heads = self._heads(shape)
-            if parent_id:
-                tail = child_tail(
-                    trace_id, _SPAN_ID, span_id, _PARENT_ID, parent_id, _START, start, _END, end
-                )
-                encoded.append(child_head + tail)
-            else:
-                tail = root_tail(trace_id, _SPAN_ID, span_id, _START, start, _END, end)
-                encoded.append(root_head + tail)
-        return encoded
+    def encode(self, spans: Sequence[QueuedSpan]) -> list[bytes]:
+        try:
+            return [b"".join(cast("Sequence[bytes]", spans))]
+        except TypeError:  # Not all have encoded themselves.
+            return [span if isinstance(span, bytes) else self._span(span) for span in spans]
+
+    def _span(self, span: PlainSpan | FullSpan) -> bytes:
+        if not isinstance(span, tuple):
+            return self._full(span)
+        shape, trace_id, span_id, parent_id, start, end = span
+        encoded_by, root_head, child_head = shape.heads
+        if encoded_by is not self.key and encoded_by is not self._key_of_long:
+            _, root_head, child_head = shape.heads = self._heads(shape)
+        if parent_id:
+            return child_head + child_tail(
+                trace_id, SPAN_ID, span_id, PARENT_ID, parent_id, START, start, END, end
+            )
+        return root_head + root_tail(trace_id, SPAN_ID, span_id, START, start, END, end)
 
     def _heads(self, shape: Shape) -> tuple[object, bytes, bytes]:
         attributes = self._attributes.encode({names.CATEGORY: shape.category, **shape.attributes})
         fields = _name_and_kind(shape.name[:_MAX_NAME]) + attributes + _TRACE_ID
         return (
-            self._key,
+            self.key if len(fields) <= _LONGEST_COPIED_HEAD else self._key_of_long,
             _record_start(len(fields) + _root_tail.size) + fields,
             _record_start(len(fields) + _child_tail.size) + fields,
         )
@@ -97,7 +100,7 @@ class SpanEncoder:
         start, end = record.start_ns, record.end_ns
         parts = [
             _TRACE_ID,
-            _root_tail.pack(span.trace_id, _SPAN_ID, span.span_id, _START, start, _END, end),
+            root_tail(span.trace_id, SPAN_ID, span.span_id, START, start, END, end),
             _name_and_kind(record.name[:_MAX_NAME]),
             self._attributes.encode(record.attributes),
         ]

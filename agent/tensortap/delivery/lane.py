@@ -14,7 +14,7 @@ from tensortap.delivery.encoding import Envelope
 from tensortap.delivery.sender import Batch, Sender
 
 Record = TypeVar("Record")
-Encode: TypeAlias = Callable[[Sequence[Record]], list[bytes]]
+Encode: TypeAlias = Callable[[Sequence[Record]], list[bytes]]  # pieces of whole records
 
 # With the resource, a batch stays under gRPC's usual limit of 4 MiB.
 MAX_BATCH_BYTES = 3 << 20
@@ -60,7 +60,7 @@ class Lane(Generic[Record]):
         self._overflowed = False
         self._due: float | None = None  # None while the lane is empty, so that it needs no timer
         self._encoded: list[bytes] = []
-        self._encoded_bytes = 0
+        self._encoded_bytes = self._encoded_records = 0
 
     def put(self, record: Record) -> None:
         """Queue a record. This takes no lock, so that signal handlers may call it."""
@@ -93,7 +93,7 @@ class Lane(Generic[Record]):
         if due or len(self._waiting) >= self._plenty:
             remaining = len(self._waiting)
             while remaining:
-                size = min(remaining, _SLICE, self._batching.size - len(self._encoded))
+                size = min(remaining, _SLICE, self._batching.size - self._encoded_records)
                 self._encode(list(starmap(self._waiting.popleft, repeat((), size))))
                 remaining -= size
                 breathe()
@@ -112,7 +112,7 @@ class Lane(Generic[Record]):
     def close(self) -> None:
         """Count what is left, and take no more."""
         self._capacity = 0
-        if left := len(self._waiting) + len(self._encoded):
+        if left := len(self._waiting) + self._encoded_records:
             self._lose(left, "undelivered")
 
     def _turn_away(self) -> None:
@@ -131,7 +131,7 @@ class Lane(Generic[Record]):
             encoded = self._encoders[0](records)
             size = sum(map(len, encoded))
             if self._encoded_bytes + size <= MAX_BATCH_BYTES:
-                self._add(encoded, size)
+                self._add(encoded, size, len(records))
                 return
         for record in records:
             self._encode_alone(record)
@@ -143,18 +143,19 @@ class Lane(Generic[Record]):
                 if (size := len(encoded[0])) <= MAX_BATCH_BYTES:
                     if self._encoded_bytes + size > MAX_BATCH_BYTES:
                         self._seal()
-                    self._add(encoded, size)
+                    self._add(encoded, size, 1)
                     return
         self._lose(1, "unencodable")
 
-    def _add(self, encoded: list[bytes], size: int) -> None:
+    def _add(self, encoded: list[bytes], size: int, records: int) -> None:
         self._encoded += encoded
         self._encoded_bytes += size
-        if len(self._encoded) >= self._batching.size:
+        self._encoded_records += records
+        if self._encoded_records >= self._batching.size:
             self._seal()
 
     def _seal(self) -> None:
-        encoded, size = self._encoded, self._encoded_bytes
-        self._encoded, self._encoded_bytes = [], 0
+        encoded, size, records = self._encoded, self._encoded_bytes, self._encoded_records
+        self._encoded, self._encoded_bytes, self._encoded_records = [], 0, 0
         if encoded and self.sender:
-            self.sender.put(Batch(self._envelope.wrap(encoded, size), len(encoded)))
+            self.sender.put(Batch(self._envelope.wrap(encoded, size), records))

@@ -49,10 +49,9 @@ class Pipeline:
         self._reported_losses = 0
 
         traces, logs = settings.traces, settings.logs
-        span_encoders = [
-            SpanEncoder(traces.limits, settings.span_event_limits, self._breathe).encode,
-            SpanEncoder(_TIGHT, _TIGHT, self._breathe).encode,
-        ]
+        usual = SpanEncoder(traces.limits, settings.span_event_limits, self._breathe)
+        self.heads_key = usual.key
+        span_encoders = [usual.encode, SpanEncoder(_TIGHT, _TIGHT, self._breathe).encode]
         log_encoders = [LogEncoder(logs.limits).encode, LogEncoder(_TIGHT).encode]
         self.error_logs = self._lane("error_logs", logs, _URGENT, log_encoders, 4 * _MIB)
         self.failed_spans = self._lane("failed_spans", traces, _URGENT, span_encoders, 4 * _MIB)

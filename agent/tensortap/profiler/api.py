@@ -1,5 +1,6 @@
 """`event` and `begin`."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -46,8 +47,12 @@ def event(category: str, name: str, /, **keywords: Any) -> Event:
     `device=True` also times the work queued on the current CUDA stream, without waiting for it.
     Other keywords are attributes; `attributes` takes those whose names are not identifiers.
     """
-    if is_compiling():
-        return _compiled_event()
+    compiler = sys.modules.get("torch.compiler")
+    try:  # As is_compiling does, without the cost of a call.
+        if compiler is not None and compiler.is_dynamo_compiling():
+            return _compiled_event()
+    except AttributeError:
+        pass
     # The options are not parameters, because Python would compare every attribute's name to them.
     if not _OPTIONS.isdisjoint(keywords):
         return _event_with_options(category, name, **keywords)

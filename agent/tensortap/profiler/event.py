@@ -11,10 +11,17 @@ from typing import Any, Self, TypeVar, cast
 from tensortap import _agent
 from tensortap._compiling import is_compiling
 from tensortap._guard import count, guard
+from tensortap.delivery.encoding import END, PARENT_ID, SPAN_ID, START, child_tail, root_tail
 from tensortap.profiler import clock, context
 from tensortap.profiler.context import REQUEST_KEY, Parent
 from tensortap.profiler.decorators import decorate
-from tensortap.profiler.ids import random_bits
+from tensortap.profiler.ids import (
+    new_span_id,
+    new_trace_id,
+    random_bits,
+    take_span_id,
+    take_trace_id,
+)
 from tensortap.profiler.log_lines import log_event
 from tensortap.profiler.open_span import OpenSpan, time_or_now
 from tensortap.profiler.shape import Shape
@@ -61,12 +68,19 @@ class Event(OpenSpan):
                 return self
             if (model := context.model.get()) is not None:
                 self._shape = self._shape.under_model(model)
-            request_id = self._shape.request_id
-            self._request_id = outer.get(REQUEST_KEY) if request_id is None else request_id
-            self._span_id = random_bits(64).to_bytes(8)
-            span = outer.get(context.span_key)
+            request_id = self._request_id = self._shape.request_id
+            if request_id is None and REQUEST_KEY in outer:
+                self._request_id = outer[REQUEST_KEY]
+            try:
+                self._span_id = take_span_id()
+            except IndexError:
+                self._span_id = new_span_id()
+            span = outer.get(context.span_key) if outer else None
             if span is None and self._parent is None and agent.keeps_every_root:
-                self._trace = (random_bits(128).to_bytes(16), True, "", b"")
+                try:
+                    self._trace = (take_trace_id(), True, "", b"")
+                except IndexError:
+                    self._trace = (new_trace_id(), True, "", b"")
                 self._parent_id = b""
             elif (
                 type(span) is Event
@@ -114,9 +128,19 @@ class Event(OpenSpan):
             and not (self._events or state)
         ):
             self._agent = None
-            agent.spans.put(
-                (self._shape, trace_id, self._span_id, self._parent_id, self._start_ns, end_ns)
-            )
+            span_id, parent_id, start_ns = self._span_id, self._parent_id, self._start_ns
+            encoded_by, root_head, child_head = self._shape.heads
+            # Bytes cost less than a tuple, which the garbage collector and the encoder must visit.
+            if encoded_by is not agent.heads_key:
+                agent.spans.put((self._shape, trace_id, span_id, parent_id, start_ns, end_ns))
+            elif parent_id:
+                tail = child_tail(
+                    trace_id, SPAN_ID, span_id, PARENT_ID, parent_id, START, start_ns, END, end_ns
+                )
+                agent.spans.put(child_head + tail)
+            else:
+                tail = root_tail(trace_id, SPAN_ID, span_id, START, start_ns, END, end_ns)
+                agent.spans.put(root_head + tail)
         else:
             self._finish(end_ns)
         variable = context.variable
@@ -138,8 +162,9 @@ class Event(OpenSpan):
         """End the event, on any thread, as failed if `error` is given. Later calls do nothing."""
         if is_compiling():
             return
-        if isinstance(error, BaseException):
-            self._fail(error)
+        for given in (error, end_time):  # `end(error)` is an easy slip, and must not hide it.
+            if isinstance(given, BaseException):
+                self._fail(given)
         self._finish(time_or_now(end_time))
 
     def _name_request(self, outer: dict[str, Any]) -> None:
@@ -174,6 +199,7 @@ class Event(OpenSpan):
             return
         self._agent = None
         shape, span_id, start_ns = self._shape, self._span_id, self._start_ns
+        end_ns = max(end_ns, start_ns)  # The caller may have given it, from another clock.
         trace_id, sampled, state, root_id = self._trace
         plain = (shape, trace_id, span_id, self._parent_id, start_ns, end_ns)
         with guard:

@@ -57,7 +57,7 @@ class FullSpan:
 # An event with no span events and no error, which is nearly every one, is a bare tuple because
 # nothing is cheaper to build: shape, trace id, span id, parent id (empty for a root), start, end.
 PlainSpan: TypeAlias = tuple[Shape, bytes, bytes, bytes, int, int]
-QueuedSpan: TypeAlias = PlainSpan | FullSpan
+QueuedSpan: TypeAlias = bytes | PlainSpan | FullSpan  # Bytes are encoded already.
 
 
 class EndedEvent(NamedTuple):

@@ -1,0 +1,60 @@
+"""Once its name and attributes have been encoded, an event encodes itself."""
+
+import os
+
+import tensortap as tap
+from tensortap import testing
+
+
+def request(**attributes):
+    with tap.event("session", "root", **attributes), tap.event("op", "child", layer=1):
+        pass
+
+
+def test_later_events_arrive_as_the_first_did_each_with_ids_of_its_own():
+    with testing.record(batch_size=100) as seen:
+        request(batch=8)
+        assert tap.flush()
+        for number in range(600):
+            request(batch=8 if number % 7 else -number)
+    roots = {span.span_id: span for span in seen.spans if span.name == "root"}
+    children = [span for span in seen.spans if span.name == "child"]
+    assert len(roots) == len({root.trace_id for root in roots.values()}) == 601
+    assert len({child.span_id for child in children} - roots.keys()) == 601
+    assert sum(root.attributes["batch"] == 8 for root in roots.values()) == 515
+    for child in children:
+        root = roots[child.parent_id]
+        assert (child.trace_id, child.attributes) == (root.trace_id, children[0].attributes)
+        assert root.parent_id is None
+        assert root.start_ns <= child.start_ns <= child.end_ns <= root.end_ns
+
+
+def test_a_later_agent_applies_its_own_limits(monkeypatch):
+    for limit in (6, 3):
+        monkeypatch.setenv("OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", str(limit))
+        with testing.record() as seen:
+            for _ in range(2):
+                request(model="abcdefgh")
+                assert tap.flush()
+        models = [span.attributes["model"] for span in seen.spans if span.name == "root"]
+        assert models == ["abcdefgh"[:limit]] * 2
+
+
+def test_a_forked_child_repeats_no_id_of_its_parent():
+    def new_ids():
+        with tap.event("op", "step"):
+            return tap.traceparent().split("-")[1:3]
+
+    with testing.record():
+        new_ids()
+        reading, writing = os.pipe()
+        if not (child := os.fork()):
+            try:
+                os.write(writing, " ".join(new_ids()).encode())
+            finally:
+                os._exit(0)
+        os.close(writing)
+        with open(reading) as pipe:
+            theirs = pipe.read().split()
+        os.waitpid(child, 0)
+        assert len({*theirs, *new_ids()}) == 4
