@@ -42,7 +42,7 @@ class _Guard:
             self.swallowed.append(text)
             key = ("internal", type(error).__name__)
             warn_once(key, f"tensortap ignored an error of its own:\n{text}")
-        except (RecursionError, MemoryError):
+        except Exception:  # noqa: BLE001 - the stack may be full, or the error unprintable
             pass
         return True
 
@@ -68,7 +68,10 @@ def warn_once(key: Hashable, message: str, *, forward: bool = True) -> None:
         if key in _warned or len(_warned) >= _MAX_WARNINGS:
             return
         _warned.add(key)
-    _log.warning("%s", message)
+    try:
+        _log.warning("%s", message)
+    except Exception:  # noqa: BLE001 - the application's handlers and filters may raise anything
+        count("logs.unprinted")
     if forward and (send := forward_warning):
         send(message)
 

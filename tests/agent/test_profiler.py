@@ -1,5 +1,6 @@
 """Starting and stopping, the settings of batches, models, finished trees and log lines."""
 
+import logging
 import math
 import subprocess
 import sys
@@ -174,3 +175,25 @@ def test_a_verbose_level_alone_prints_no_events():
     with testing.record(log_level="verbose") as seen:
         tap.begin("op", "quiet").end()
     assert (len(seen.spans), seen.logs) == (1, [])
+
+
+def test_end_hides_no_error_and_makes_no_negative_duration():
+    with testing.record() as seen:
+        tap.begin("op", "failed").end(KeyError("cache"))
+        tap.begin("op", "early").end(5)
+    assert [error.type for error in seen.errors] == ["KeyError"]
+    assert seen.span("early").end_ns == seen.span("early").start_ns
+
+
+def test_a_logging_filter_that_raises_on_the_agents_warning_stops_no_delivery(monkeypatch):
+    def needs_a_request(record):
+        return record.request_id
+
+    monkeypatch.setattr(logging.getLogger("tensortap"), "filters", [needs_a_request])
+    with testing.record(max_buffered_events=4) as seen:
+        while "spans.queue_full" not in tap.counters():
+            tap.begin("op", "flood").end()
+        assert not tap.flush()
+        tap.begin("op", "after").end()
+        assert seen.span("after")
+    assert tap.counters()["logs.unprinted"] == 1
