@@ -274,3 +274,30 @@ def test_a_decorated_generator_is_compiled_without_a_graph_break(seen):
     compiled = torch.compile(lambda x: sum(parts(x)), fullgraph=True, backend="eager")
     assert compiled(torch.ones(1)).tolist() == [3]
     assert not seen.spans
+
+
+def test_static_and_class_methods_stay_what_they_are(seen):
+    class Engine:
+        @tap.event("op", "static")
+        @staticmethod
+        def double(x):
+            return 2 * x
+
+        @tap.event("op", "class")
+        @classmethod
+        def make(cls):
+            yield cls
+
+    assert (Engine().double(2), list(Engine().make())) == (4, [Engine])
+    assert [span.name for span in seen.spans] == ["static", "class"]
+
+
+def test_an_object_with_an_async_call_is_timed_until_it_finishes(seen):
+    class Handler:
+        async def __call__(self):
+            await asyncio.sleep(0)
+            raise KeyError("late")
+
+    with pytest.raises(KeyError):
+        asyncio.run(tap.event("session", "handle")(Handler())())
+    assert seen.span("handle").error == "KeyError: 'late'"

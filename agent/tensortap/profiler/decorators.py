@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from tensortap._compiling import is_compiling
 from tensortap.profiler import context
@@ -16,11 +16,14 @@ NewEvent: TypeAlias = Callable[[], AbstractContextManager[object, None]]
 
 
 def decorate(function: Function, new_event: NewEvent) -> Function:
-    if inspect.isasyncgenfunction(function):
+    if isinstance(function, staticmethod | classmethod):
+        return cast(Function, type(function)(decorate(function.__func__, new_event)))
+    forms = (function, type(function).__call__)  # An object is of the kind of its __call__.
+    if any(map(inspect.isasyncgenfunction, forms)):
         wrap = _async_generator
-    elif inspect.isgeneratorfunction(function):
+    elif any(map(inspect.isgeneratorfunction, forms)):
         wrap = _generator
-    elif inspect.iscoroutinefunction(function):
+    elif any(map(inspect.iscoroutinefunction, forms)):
         wrap = _coroutine
     else:
         wrap = _function
