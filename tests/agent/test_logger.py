@@ -253,3 +253,29 @@ def test_a_disabled_call_never_looks_at_its_arguments(agent):
     tap.logger().info("%s", Costly(), detail=Costly())
     assert not looked
     assert messages(agent) == []
+
+
+def test_a_new_threshold_neither_recompiles_nor_breaks_compiled_code(agent):
+    torch = pytest.importorskip("torch")
+    log, graphs = tap.logger("model"), []
+    info = log.info
+
+    def forward(x):
+        log.verbose("at %s", x, layer=1)
+        info("traced")
+        log.warning("traced", exc_info=True)
+        log.bind(request_id="r1").error("traced")
+        log.fatal("traced")
+        return x + log.is_enabled("verbose") + 1
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    compiled = torch.compile(forward, fullgraph=True, backend=backend)
+    for level in ("warning", *LEVELS, "warning"):
+        tap.logs.configure("model", level=level)
+        assert compiled(torch.ones(1)).tolist() == [2]
+    assert len(graphs) == 1
+    log.warning("eager")
+    assert [record.body.string_value for record in delivered(agent)] == ["eager"]

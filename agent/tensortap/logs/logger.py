@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any
 
 from tensortap import _agent
-from tensortap._compiling import is_compiling
+from tensortap._compiling import is_compiling, left_out_of_graphs
 from tensortap._environment import Setting
 from tensortap._guard import guard
 from tensortap._values import PLAIN_TYPES, text
@@ -68,18 +68,22 @@ class Logger:
         severity = categories.read_level(Setting("level", str(level)))
         return category.takes(severity) and is_heard(category.sinks)
 
+    @left_out_of_graphs
     def verbose(self, message: object, /, *arguments: object, **keywords: Any) -> None:
         if self._category.verbose and not is_compiling():
             self._log(_VERBOSE, message, arguments, keywords)
 
+    @left_out_of_graphs
     def info(self, message: object, /, *arguments: object, **keywords: Any) -> None:
         if self._category.info and not is_compiling():
             self._log(_INFO, message, arguments, keywords)
 
+    @left_out_of_graphs
     def warning(self, message: object, /, *arguments: object, **keywords: Any) -> None:
         if self._category.warning and not is_compiling():
             self._log(_WARNING, message, arguments, keywords)
 
+    @left_out_of_graphs
     def error(self, message: object, /, *arguments: object, **keywords: Any) -> None:
         if self._category.error and not is_compiling():
             self._log(_ERROR, message, arguments, keywords)
