@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from tensortap import _agent, _environment, _guard
 from tensortap._guard import guard
 from tensortap.errors import uncaught
-from tensortap.logs import setup
+from tensortap.logs import categories, setup, standard
 from tensortap.models.registry import registry
 from tensortap.profiler import clock, context
 from tensortap.profiler.event import Event
@@ -33,7 +33,6 @@ _LONGEST_WAIT = 1e6  # Locks refuse an infinite timeout.
 
 _lock = threading.RLock()
 _identity: Identity | None = None
-_log_level: str | None = None
 _transports: Mapping[str, Transport] = {}  # while `diverted`
 _set_aside: list[_agent.Agent] = []
 # A forked child must neither use nor finalise its parent's connections.
@@ -66,7 +65,7 @@ def init(
 
     Raises ValueError, naming the setting, if one is invalid.
     """
-    global _identity, _log_level
+    global _identity
     if not _transports and _environment.flag("OTEL_SDK_DISABLED", default=False):
         shutdown()
         return
@@ -97,7 +96,7 @@ def init(
         _stop(_SHUTDOWN_TIME)
         _install()
         clock.anchor()
-        _identity, _log_level = identity, log_level
+        _identity = identity
         _start(settings, identity)
         uncaught.install()
 
@@ -137,10 +136,11 @@ def set_profiling(started: bool) -> None:
 @contextmanager
 def diverted(transports: Mapping[str, Transport]) -> Iterator[None]:
     """Set the running agent aside. Until the block ends, `init` sends to `transports`."""
-    global _identity, _log_level, _transports
+    global _identity, _transports
     with _lock:
         agent, profiling, pid = _agent.running, _agent.profiling is not None, os.getpid()
-        earlier = _identity, _log_level, _transports
+        earlier = _identity, _transports
+        restore_levels, restore_capture = categories.checkpoint(), standard.checkpoint()
         if agent:
             agent.drain(time.monotonic() + _SHUTDOWN_TIME)
             _set_aside.append(agent)
@@ -151,11 +151,12 @@ def diverted(transports: Mapping[str, Transport]) -> Iterator[None]:
     finally:
         with _lock:
             shutdown()
-            _identity, _log_level, _transports = earlier
+            _identity, _transports = earlier
+            restore_levels()
             if agent and pid == os.getpid():
                 _set_aside.remove(agent)
                 _use(agent, profiling=profiling)
-                setup.activate(_log_level)
+                restore_capture()
                 uncaught.install()
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import logging
 import re
 import subprocess
 import sys
@@ -92,3 +93,21 @@ def test_the_manuals_example_passes_without_grpc():
     script = f"{example}\ntest_a_failed_request_is_reported()\nimport sys\n"
     script += "assert 'grpc' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
+
+
+@pytest.mark.parametrize("inside", [None, "verbose"])
+def test_log_levels_are_afterwards_as_they_were_before(sink, monkeypatch, inside):
+    tap.init(endpoint=sink.endpoint, log_level="error,kv=error,net=verbose")
+    tap.logs.configure(level="info")
+    with testing.record(log_level=inside):
+        assert tap.logger().is_enabled("verbose") is (inside == "verbose")
+        tap.logs.configure("new", level="verbose")
+        monkeypatch.setenv("TENSORTAP_LOG_LEVEL", "no level")
+    for category in (None, "kv", "net", "new"):
+        tap.logger(category).verbose("verbose %s", category)
+        tap.logger(category).info("info %s", category)
+    logging.getLogger("standard").error("captured")
+    assert tap.shutdown()
+    assert {log.body.string_value for log in sink.logs} == {
+        *("info None", "verbose net", "info net", "verbose new", "info new", "captured")
+    }

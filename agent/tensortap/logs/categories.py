@@ -6,7 +6,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from tensortap._environment import Setting
@@ -127,6 +127,20 @@ def set_initial(rules: Mapping[str, Options], *, overriding: Iterable[str] = ())
         for pattern in _configured.keys() & overriding:
             _configured[pattern] = dataclasses.replace(_configured[pattern], level=None)
         _refresh()
+
+
+def checkpoint() -> Callable[[], None]:
+    """Return a function that undoes every later `set_initial`. What `configure` sets stays."""
+    with _lock:
+        at_init, configured = dict(_at_init), dict(_configured)
+
+    def restore() -> None:
+        with _lock:
+            for pattern in configured.keys() & _configured.keys():
+                _configured[pattern] = _configured[pattern].over(configured[pattern])
+            set_initial(at_init)
+
+    return restore
 
 
 def reset() -> None:

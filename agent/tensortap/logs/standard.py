@@ -5,6 +5,7 @@ This wraps `Logger.callHandlers` and adds no handler. A handler on the root woul
 removed by `dictConfig`. So there is also nothing to attach again after an engine sets up logging.
 """
 
+import functools
 import logging
 import os
 import sys
@@ -45,6 +46,11 @@ def stop() -> None:
     global _by_default
     _by_default = None
     _update()
+
+
+def checkpoint() -> Callable[[], None]:
+    """Return a function that undoes every later `start` and `stop`."""
+    return stop if _by_default is None else functools.partial(start, by_default=_by_default)
 
 
 def _update() -> None:
