@@ -87,6 +87,15 @@ class Agent:
         # Whether the end of an event has nothing to do but queue it.
         self.only_queues = not settings.log_events
         self._ticking = False
+        self._closed = False
+        self.successor: Agent | None = None  # what a later `init` started in its place
+
+    def heir(self) -> Agent | None:
+        """Return the agent that can still deliver an event begun under this one, if any."""
+        agent: Agent | None = self
+        while agent is not None and agent._closed:
+            agent = agent.successor
+        return agent
 
     def record_event(self, ended: EndedEvent) -> None:
         self._route(ended.queued(), ended.trace_id, sampled=ended.sampled)
@@ -185,11 +194,13 @@ class Agent:
         return drained
 
     def stop(self, deadline: float) -> None:
+        self._closed, self.only_queues = True, False
         self.pipeline.stop(deadline)
         self.undecided.close()
 
     def abandon(self) -> None:
         """In a forked child, let inherited events end, whichever thread held a lock."""
+        self._closed = True  # With no successor, since the parent delivers those events.
         self.undecided.lock, self.timings.lock = threading.RLock(), threading.RLock()
 
     def _is_sampled(self, parent: Parent) -> bool:
@@ -213,7 +224,7 @@ class Agent:
         self.undecided.keep_requests(one for one in ids if isinstance(one, str))
 
     def _timings_changed(self) -> None:
-        self.only_queues = not (self.settings.log_events or self.timings.waiting)
+        self.only_queues = not (self.settings.log_events or self.timings.waiting or self._closed)
         if self.timings.waiting and not self._ticking:
             self._ticking = True
             self.pipeline.wake()

@@ -93,11 +93,14 @@ def init(
         log_level = LEVEL_RULE if log_level is None else f"{LEVEL_RULE},{log_level}"
     with _lock:
         setup.activate(log_level)
+        replaced = _agent.running
         _stop(_SHUTDOWN_TIME)
         _install()
         clock.anchor()
         _identity = identity
         _start(settings, identity)
+        if replaced:
+            replaced.successor = _agent.running
         uncaught.install()
 
 

@@ -197,3 +197,33 @@ def test_a_logging_filter_that_raises_on_the_agents_warning_stops_no_delivery(mo
         tap.begin("op", "after").end()
         assert seen.span("after")
     assert tap.counters()["logs.unprinted"] == 1
+
+
+def test_a_second_init_delivers_the_events_that_were_open():
+    @tap.event("session", "main")
+    def main():
+        with tap.event("session", "load"):
+            tap.init()
+            tap.init()
+        raise KeyError("cache")
+
+    with testing.record() as seen, pytest.raises(KeyError):
+        main()
+    assert seen.span("load").parent_id == seen.span("main").span_id
+    assert [error.type for error in seen.errors] == ["KeyError"]
+
+
+def test_a_forked_childs_crash_counts_though_it_leaves_an_inherited_event(sink):
+    script = f"""
+import os
+import tensortap as tap
+tap.init(endpoint={sink.endpoint!r})
+with tap.event("session", "main"):
+    if not (child := os.fork()):
+        raise KeyError("in the child")
+    os.waitpid(child, 0)
+"""
+    subprocess.run([sys.executable, "-c", script], timeout=60, check=True, capture_output=True)
+    (crash,) = sink.logs
+    assert names.ERROR_ECHO not in {pair.key for pair in crash.attributes}
+    assert [span.name for span in sink.spans] == ["main"]

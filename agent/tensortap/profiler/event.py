@@ -198,6 +198,7 @@ class Event(OpenSpan):
         if agent is None:
             return
         self._agent = None
+        agent = agent.heir() or agent
         shape, span_id, start_ns = self._shape, self._span_id, self._start_ns
         end_ns = max(end_ns, start_ns)  # The caller may have given it, from another clock.
         trace_id, sampled, state, root_id = self._trace

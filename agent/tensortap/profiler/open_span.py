@@ -75,7 +75,8 @@ class OpenSpan(OwnSpan):
         escaped: bool = False,
     ) -> None:
         """Mark the event as failed by `exception`, without ending it."""
-        if is_compiling() or self._agent is None:
+        # A span that will never be sent must leave the counting to a later report.
+        if is_compiling() or (agent := self._agent) is None or agent.heir() is None:
             return
         with guard:
             seen = failure.report(exception)
