@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Self
 
 from tensortap._compiling import is_compiling
@@ -54,10 +55,10 @@ def event(category: str, name: str, /, **keywords: Any) -> Event:
     except AttributeError:
         pass
     # The options are not parameters, because Python would compare every attribute's name to them.
-    if not _OPTIONS.isdisjoint(keywords):
+    if "request_id" in keywords:  # The usual one. Any other makes the cache miss, and raise.
         return _event_with_options(category, name, **keywords)
     try:
-        shape = shared_shape(category, name, **keywords)
+        shape = _shape_without_options(category, name, **keywords)
     except Exception:  # noqa: BLE001 - the cache calls the values' __hash__
         return _event_with_options(category, name, **keywords)
     made = Event()  # As _prepare does, without the cost of a call.
@@ -76,6 +77,13 @@ def begin(category: str, name: str, /, **keywords: Any) -> Event:
     if is_compiling():
         return _compiled_event()
     return event(category, name, **keywords).__enter__(False)  # Not made current.
+
+
+@lru_cache(maxsize=2048, typed=True)
+def _shape_without_options(category: str, name: str, /, **keywords: Any) -> Shape:
+    if not _OPTIONS.isdisjoint(keywords):
+        raise TypeError
+    return shared_shape.__wrapped__(category, name, **keywords)
 
 
 def _event_with_options(
