@@ -12,17 +12,13 @@ import logging
 import sys
 import time
 import timeit
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from subprocess import PIPE, Popen
+from collections.abc import Callable
 from typing import Any
 
-import grpc
-from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
-
 import tensortap as tap
+from benchmarks.receiver import Receiver, receiving
 from benchmarks.report import Result, print_table
+from benchmarks.turns import cpu_per_record
 from tensortap_proto import attributes as names
 
 # Records in a turn: whole batches, and roughly equal times.
@@ -80,63 +76,8 @@ def _work(library: str, level: str, endpoint: str) -> None:
         print(time.process_time(), flush=True)
 
 
-@contextmanager
-def _receiving() -> Iterator[tuple[str, list[bytes]]]:
-    """Yield the endpoint of a receiver in this process, and the list that gets its requests."""
-    payloads: list[bytes] = []
-
-    def export(payload: bytes, context: object) -> bytes:
-        payloads.append(payload)
-        return b""
-
-    handler = grpc.method_handlers_generic_handler(
-        "opentelemetry.proto.collector.logs.v1.LogsService",
-        {"Export": grpc.unary_unary_rpc_method_handler(export)},
-    )
-    server = grpc.server(ThreadPoolExecutor(2), [handler])
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    try:
-        yield f"127.0.0.1:{port}", payloads
-    finally:
-        server.stop(0).wait()
-
-
-def _messages(payloads: list[bytes]) -> list[str]:
-    return [
-        record.body.string_value
-        for payload in payloads
-        for resource in ExportLogsServiceRequest.FromString(payload).resource_logs
-        for scope in resource.scope_logs
-        for record in scope.log_records
-    ]
-
-
-def _delivered(level: str, turns: int) -> dict[str, float]:
-    """Return each library's CPU microseconds per record."""
-    clocks: dict[str, list[float]] = {library: [] for library in TURN}
-    with ExitStack() as stack:
-        receivers = {library: stack.enter_context(_receiving()) for library in TURN}
-        workers = {}
-        for library, (endpoint, _) in receivers.items():
-            command = [sys.executable, "-m", "benchmarks.logs", "--worker"]
-            workers[library] = stack.enter_context(
-                Popen([*command, library, level, endpoint], stdin=PIPE, stdout=PIPE, bufsize=0)
-            )
-        for _turn in range(turns + 1):  # The first turn warms up.
-            for library, worker in workers.items():
-                assert worker.stdin is not None
-                assert worker.stdout is not None
-                worker.stdin.write(b"\n")
-                clocks[library].append(float(worker.stdout.readline()))
-    for library, (_, payloads) in receivers.items():
-        found, expected = _messages(payloads), (turns + 1) * TURN[library]
-        if not len(found) == len(set(found)) == expected:
-            raise RuntimeError(f"{len(found)} records, {len(set(found))} distinct, of {expected}")
-    return {
-        library: (clock[-1] - clock[0]) / (turns * TURN[library]) * 1e6
-        for library, clock in clocks.items()
-    }
+def _messages(receiver: Receiver) -> list[str]:
+    return [record.body.string_value for record in receiver.logs()]
 
 
 def _disabled(turns: int) -> Result:
@@ -146,8 +87,8 @@ def _disabled(turns: int) -> Result:
         timeit.Timer('log.info("queue at %d", 90)', timer=time.thread_time, globals={"log": log})
         for log in loggers
     ]
-    with _receiving() as (endpoint, _payloads):
-        tap.init(service="benchmark", endpoint=endpoint)
+    with receiving() as receiver:
+        tap.init(service="benchmark", endpoint=receiver.endpoint)
         times = [[timer.timeit(calls) for timer in timers] for _ in range(turns)]
         tap.shutdown()
     ours, theirs = (min(column) / calls * 1e9 for column in zip(*times, strict=True))
@@ -157,7 +98,7 @@ def _disabled(turns: int) -> Result:
 def run(*, turns: int = 20) -> list[Result]:
     results = [_disabled(turns)]
     for level in ("info", "warning"):
-        cost = _delivered(level, turns)
+        cost = cpu_per_record("benchmarks.logs", level, TURN, turns, _messages)
         what, stock = f"{level} record, 2 attributes", cost["stock"]
         results += [
             Result(what, "µs", cost["tensortap"], "OpenTelemetry SDK", stock, 5),

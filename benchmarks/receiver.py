@@ -1,5 +1,6 @@
 """An OTLP receiver in a process of its own, so that its CPU time is not the worker's."""
 
+import functools
 import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,20 +9,28 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 
 import grpc
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 
 @dataclass
 class Receiver:
     endpoint: str
-    payloads: list[bytes] = field(default_factory=list)  # filled once it has stopped
+    payloads: dict[str, list[bytes]] = field(default_factory=dict)  # filled once it has stopped
 
     def spans(self) -> Iterator[Span]:
-        for payload in self.payloads:
+        for payload in self.payloads["trace"]:
             for resource in ExportTraceServiceRequest.FromString(payload).resource_spans:
                 for scope in resource.scope_spans:
                     yield from scope.spans
+
+    def logs(self) -> Iterator[LogRecord]:
+        for payload in self.payloads["logs"]:
+            for resource in ExportLogsServiceRequest.FromString(payload).resource_logs:
+                for scope in resource.scope_logs:
+                    yield from scope.log_records
 
 
 @contextmanager
@@ -38,17 +47,20 @@ def receiving() -> Iterator[Receiver]:
 
 
 def _serve(parent: Connection) -> None:
-    payloads: list[bytes] = []
+    payloads: dict[str, list[bytes]] = {"trace": [], "logs": []}
 
-    def export(payload: bytes, context: object) -> bytes:
-        payloads.append(payload)
+    def export(signal: str, payload: bytes, context: object) -> bytes:
+        payloads[signal].append(payload)
         return b""
 
-    handler = grpc.method_handlers_generic_handler(
-        "opentelemetry.proto.collector.trace.v1.TraceService",
-        {"Export": grpc.unary_unary_rpc_method_handler(export)},
-    )
-    server = grpc.server(ThreadPoolExecutor(2), [handler])
+    handlers = [
+        grpc.method_handlers_generic_handler(
+            f"opentelemetry.proto.collector.{signal}.v1.{signal.title()}Service",
+            {"Export": grpc.unary_unary_rpc_method_handler(functools.partial(export, signal))},
+        )
+        for signal in payloads
+    ]
+    server = grpc.server(ThreadPoolExecutor(2), handlers)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     parent.send(f"127.0.0.1:{port}")

@@ -11,13 +11,12 @@ import itertools
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
-from subprocess import PIPE, Popen
 from typing import Any
 
-from benchmarks.receiver import receiving
+from benchmarks.receiver import Receiver
 from benchmarks.report import Result, print_table
+from benchmarks.turns import cpu_per_record
 
 CHILDREN = 7  # of each root in the "nested" workload
 # Spans in a turn: whole batches, and roughly equal times.
@@ -107,38 +106,14 @@ def _work(library: str, workload: str, endpoint: str) -> None:
         print(time.process_time(), flush=True)
 
 
-def _measure(workload: str, turns: int) -> dict[str, float]:
-    """Return each library's CPU microseconds per span."""
-    clocks: dict[str, list[float]] = {library: [] for library in TURN}
-    with ExitStack() as stack:
-        receivers = {library: stack.enter_context(receiving()) for library in TURN}
-        workers = {}
-        for library in TURN:
-            endpoint = receivers[library].endpoint
-            command = [sys.executable, "-m", "benchmarks.spans", "--worker"]
-            workers[library] = stack.enter_context(
-                Popen([*command, library, workload, endpoint], stdin=PIPE, stdout=PIPE, bufsize=0)
-            )
-        for _ in range(turns + 1):  # The first turn warms up.
-            for library, worker in workers.items():
-                assert worker.stdin is not None
-                assert worker.stdout is not None
-                worker.stdin.write(b"\n")
-                clocks[library].append(float(worker.stdout.readline()))
-    for library, receiver in receivers.items():
-        ids, expected = [span.span_id for span in receiver.spans()], (turns + 1) * TURN[library]
-        if not len(ids) == len(set(ids)) == expected:
-            raise RuntimeError(f"{len(ids)} spans arrived, {len(set(ids))} distinct, of {expected}")
-    return {
-        library: (clock[-1] - clock[0]) / (turns * TURN[library]) * 1e6
-        for library, clock in clocks.items()
-    }
+def _ids(receiver: Receiver) -> list[bytes]:
+    return [span.span_id for span in receiver.spans()]
 
 
 def run(*, turns: int = 20) -> list[Result]:
     results = []
     for name, workload in WORKLOADS.items():
-        cost = _measure(name, turns)
+        cost = cpu_per_record("benchmarks.spans", name, TURN, turns, _ids)
         ours, stock = cost["tensortap"], cost["stock"]
         results.append(
             Result(workload.description, "µs", ours, "OpenTelemetry SDK", stock, workload.target)

@@ -1,6 +1,6 @@
 """Serves embeddings with ONNX Runtime, and refuses to answer with bad values.
 
-pip install 'tensortap[cpu]' onnxruntime tokenizers huggingface-hub
+pip install '.[cpu]' onnxruntime tokenizers huggingface-hub
 python examples/onnxruntime_server.py
 curl localhost:8000 -H 'X-Request-Id: r1' -d '{"text": "The harbour froze"}'
 """

@@ -1,6 +1,6 @@
 """Serves text generation with PyTorch, and refuses to answer with what a bad layer spoiled.
 
-pip install 'tensortap[demo]'
+pip install '.[demo]'
 python examples/pytorch_server.py
 curl localhost:8000 -H 'X-Request-Id: r1' -d '{"text": "The harbour froze"}'
 """

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from tensortap import _agent
 from tensortap._guard import count, warn_once
+from tensortap.models.model import labels
 from tensortap.profiler.context import Parent
-from tensortap.profiler.span import Attributes, AttributeValue, SpanEvent, SpanRecord
+from tensortap.profiler.span import AttributeValue, SpanEvent, SpanRecord
 from tensortap.tensors.anomaly import Anomaly, Finding
 from tensortap.tensors.readings import Reading
 from tensortap.tensors.statistics import NAMES
@@ -27,8 +28,7 @@ class Report:
     def __init__(
         self, model: tuple[str, str | None] | None, statistics: Iterable[str] | None
     ) -> None:
-        named = zip((names.MODEL_NAME, names.MODEL_VERSION), model or (), strict=False)
-        self._attributes: Attributes = {key: value for key, value in named if value is not None}
+        self._attributes: Attributes = labels(model)
         chosen = [statistics] if isinstance(statistics, str) else statistics
         self._statistics = list(names.TENSOR_STATISTICS if chosen is None else chosen)
 

@@ -214,7 +214,9 @@ def _identity(name: object, version: object, loaded: Model | None, default_name:
 
 
 def _listed(patterns: Iterable[str] | None) -> Iterable[str] | None:
-    return [patterns] if isinstance(patterns, str) else patterns
+    if patterns is None:
+        return None
+    return [patterns] if isinstance(patterns, str) else [str(pattern) for pattern in patterns]
 
 
 def _assign_rows(step: Step, live_rows: int | None, counts: Iterable[int] | None) -> None:

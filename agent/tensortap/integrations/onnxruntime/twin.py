@@ -87,7 +87,7 @@ class Blueprint:
             import onnx
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(
-                "intermediates need the onnx package: pip install 'tensortap[onnx]'"
+                "intermediates need the onnx package: pip install onnx"
             ) from error
         source = self._source()
         if source[4:8] == b"ORTM" or (isinstance(source, str) and source.endswith(".ort")):

@@ -1,0 +1,44 @@
+"""Worker processes that take short turns, so that a noisy machine slows them all alike."""
+
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import ExitStack
+from subprocess import PIPE, Popen
+
+from benchmarks.receiver import Receiver, receiving
+
+
+def cpu_per_record(
+    module: str,
+    workload: str,
+    records_per_turn: Mapping[str, int],
+    turns: int,
+    identities: Callable[[Receiver], Iterable[Hashable]],
+) -> dict[str, float]:
+    """Return each library's CPU microseconds per record. Fail unless each record arrived once.
+
+    A worker is `module --worker LIBRARY WORKLOAD ENDPOINT`. For each line of its input it delivers
+    one turn's records, and prints its CPU time so far.
+    """
+    clocks: dict[str, list[float]] = {library: [] for library in records_per_turn}
+    with ExitStack() as stack:
+        receivers = {library: stack.enter_context(receiving()) for library in clocks}
+        workers = {}
+        for library, receiver in receivers.items():
+            command = [sys.executable, "-m", module, "--worker", library, workload]
+            worker = Popen([*command, receiver.endpoint], stdin=PIPE, stdout=PIPE, bufsize=0)
+            workers[library] = stack.enter_context(worker)
+        for _ in range(turns + 1):  # The first turn warms up.
+            for library, worker in workers.items():
+                assert worker.stdin is not None
+                assert worker.stdout is not None
+                worker.stdin.write(b"\n")
+                clocks[library].append(float(worker.stdout.readline()))
+    for library, receiver in receivers.items():
+        found, expected = list(identities(receiver)), (turns + 1) * records_per_turn[library]
+        if not len(found) == len(set(found)) == expected:
+            raise RuntimeError(f"{len(found)} arrived, {len(set(found))} distinct, of {expected}")
+    return {
+        library: (clock[-1] - clock[0]) / (turns * records_per_turn[library]) * 1e6
+        for library, clock in clocks.items()
+    }
