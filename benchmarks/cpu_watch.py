@@ -18,7 +18,7 @@ import tensortap as tap
 from benchmarks.report import Result, print_table
 from benchmarks.watched import checking
 
-REQUESTS, TOKENS = 15, 40
+REQUESTS, TOKENS = 20, 40
 
 
 def decode(model: Any, prompt: torch.Tensor) -> Iterator[float]:
@@ -41,7 +41,7 @@ def run() -> Iterator[Result]:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
     twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-    pairs: list[tuple[float, float]] = []
+    pairs: list[tuple[float, ...]] = []
     others = 0.0
     with checking(2 * (1 + REQUESTS) * (1 + TOKENS)), torch.inference_mode():
         for watched, plain in ((model, twin), (twin, model)):
@@ -49,18 +49,19 @@ def run() -> Iterator[Result]:
                 list(decode(watched, _prompt()))  # connects, and learns the layers' ranges
                 tap.flush()
                 others += time.thread_time() - time.process_time()
-                for _ in range(REQUESTS):
+                for request in range(REQUESTS):
                     prompt = _prompt()
-                    steps = zip(decode(watched, prompt), decode(plain, prompt), strict=True)
-                    pairs += list(steps)[1:]
+                    order = 1 if request % 2 else -1  # going first costs something too
+                    both = (decode(watched, prompt), decode(plain, prompt))[::order]
+                    pairs += [pair[::order] for pair in zip(*both, strict=True)][1:]
                 tap.flush()
                 others += time.process_time() - time.thread_time()
     differences, cut = sorted(a - b for a, b in pairs), len(pairs) // 100
-    # Background work goes by the clock, and half of that time was the unwatched module's.
-    added = statistics.fmean(differences[cut:-cut]) + others * 1e3 / (2 * len(pairs))
+    background = others * 1e3 / len(pairs)  # also what ran during the unwatched steps
+    added = statistics.fmean(differences[cut:-cut]) + background
     base = statistics.fmean(sorted(without for _, without in pairs)[cut:-cut])
     error = statistics.stdev(differences[cut:-cut]) / len(pairs) ** 0.5
-    print(f"{len(pairs)} pairs; standard error {error / base:.2%} of a step")
+    print(f"{len(pairs)} pairs; standard error {error / base:.2%}; background {background:.3f} ms")
     yield Result.overhead("distilgpt2 decode step", "ms", base + added, "no watch", base, most=0.02)
 
 

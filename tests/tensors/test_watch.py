@@ -254,6 +254,18 @@ def test_an_async_callback_is_refused():
         tap.watch(net(), on_anomaly=abort)
 
 
+def test_a_layer_whose_output_changes_form_is_read_right_each_time(agent):
+    model, wide = nn.Sequential(nn.Identity()), torch.arange(12.0).reshape(3, 4)
+    inputs = [wide, wide + 1, wide[:2], wide.long(), wide.T.contiguous().T, wide[:, ::2], wide[:0]]
+    with tap.watch(model):
+        for x in inputs * 2:
+            model(x)
+    layer = summaries(agent)[0].tensors
+    everything = torch.cat([x.flatten().float() for x in inputs if x.dtype == torch.float32])
+    assert layer["0"]["count"] == 2 * everything.numel()
+    assert layer["0"]["mean"] == pytest.approx(everything.mean().item())
+
+
 def test_warm_up_data_is_ignored(agent):
     model = net()
     with tap.watch(model) as watch:

@@ -11,6 +11,7 @@ Kind: TypeAlias = Literal["nan", "inf", "explosion", "overflow"]
 
 LEARNING_STEPS = 16
 _WHILE_LEARNING = 100  # so many times more room, since a few steps show little of the range
+_SLACK = 1.25  # the peak may lag by this much, so that not every small new extreme is decoded
 _SUSPECT = 8  # times the peak: no anomaly by itself, but the likely cause of a later one
 # Needs no history: squares of such values are about to leave fp32, where norms are computed.
 _CEILING = 1e18
@@ -69,6 +70,12 @@ class Baseline:
         if self._overflow and not self._runs_hot:
             high = min(high, self._overflow)
         return -math.inf if self._masks else -high, high
+
+    def usual(self) -> float:
+        """A magnitude up to which a step holds nothing worth learning."""
+        if not self.slot.dtype.floating:
+            return 0.0
+        return min(self._peak * _SLACK, self.bounds()[1], self._overflow or math.inf)
 
     def magnitude(self, stats: Stats) -> float:
         """The largest finite magnitude, not counting what masks are filled with."""

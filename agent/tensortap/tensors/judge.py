@@ -81,12 +81,13 @@ class Judge:
         slot, baseline = reading.slot, self._of(reading)
         baseline.learn(reading.stats)
         self._learning_steps = max(self._learning_steps, LEARNING_STEPS - baseline.steps)
-        if familiar and baseline.steps >= LEARNING_STEPS:
-            known = self._familiar[slot.index]
-            for word in _EXTREMES:
-                known[word] = max(known[word], reading.words[word])
         if (bounds := baseline.bounds()) != (slot.low, slot.high):
             self._slots.set_bounds(slot, *bounds)
+        if familiar and baseline.steps >= LEARNING_STEPS:
+            known, usual = self._familiar[slot.index], baseline.usual()
+            room = record.key_of(-usual, slot.dtype) ^ record.ONES, record.key_of(usual, slot.dtype)
+            for word, key in zip(_EXTREMES, room, strict=True):
+                known[word] = max(int(known[word]), int(reading.words[word]), key)
 
     def _blame(
         self, noticed: Reading, symptom: Symptom, readings: list[Reading], bad: list[Reading]

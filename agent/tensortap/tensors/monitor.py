@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
+from typing import TypeAlias
 
 from tensortap import _agent
 from tensortap._guard import count, guard, warn_once
@@ -14,14 +15,14 @@ from tensortap.tensors.aftermath import Aftermath
 from tensortap.tensors.anomaly import Anomaly, Finding
 from tensortap.tensors.backlog import Backlog
 from tensortap.tensors.baseline import Thresholds
-from tensortap.tensors.devices import Devices, ticks
+from tensortap.tensors.devices import Device, Devices, ticks
 from tensortap.tensors.judge import Judge
 from tensortap.tensors.kernels import record
 from tensortap.tensors.kernels.record import Records
 from tensortap.tensors.report import Report
-from tensortap.tensors.slots import Point, Slots
+from tensortap.tensors.slots import Point, Slot, Slots
 from tensortap.tensors.step import Step
-from tensortap.tensors.views import UnsupportedError, view_of
+from tensortap.tensors.views import UnsupportedError, View, view_of
 from tensortap.tensors.window import Window
 
 _SUSPECT_STEPS = 64  # how long a block stays under a closer look, for faults that come and go
@@ -30,6 +31,8 @@ _UNDELIVERED = 1024
 # A model's step leaves the caches cold, which makes judging ten times dearer than in a loop. So
 # steps in which no probe flagged a row wait for others, or for this many seconds.
 _JUDGED_TOGETHER, _JUDGED_WITHIN = 32, 1.0
+
+Probed: TypeAlias = tuple[Device, View, Slot]
 
 # The latest step of any watch to begin here, which `observe` joins. It leads to those around it.
 innermost: ContextVar[Step | None] = ContextVar("tensortap.step", default=None)
@@ -95,7 +98,8 @@ class Monitor:
         for device in self.devices.opened.values():
             device.begin(step)
 
-    def probe(self, step: Step, point: Point, tensor: object) -> None:
+    def probe(self, step: Step, point: Point, tensor: object) -> Probed | None:
+        """Return what `repeat` needs, for a tensor in host memory."""
         step.reached_layers = step.reached_layers or point.in_layer
         try:
             view, tick = view_of(tensor), next(ticks)
@@ -108,6 +112,15 @@ class Monitor:
             device.probe(step, view, slot, tick)
         except UnsupportedError as error:
             error.skip()
+            return None
+        return (device, view, slot) if view.device == "cpu" else None
+
+    def repeat(self, step: Step, probed: Probed, address: int) -> None:
+        """Probe a layer's tensor that differs from an earlier one only in its address."""
+        device, view, slot = probed
+        step.reached_layers = True
+        if address:
+            device.probe(step, tuple.__new__(View, (address, *view[1:])), slot, next(ticks))
 
     def end(self, step: Step, *, failed: bool = False) -> None:
         step.ended = True

@@ -6,7 +6,7 @@ from tensortap import _agent
 from tensortap._guard import count, warn_once
 from tensortap.models.model import labels
 from tensortap.profiler.context import Parent
-from tensortap.profiler.span import AttributeValue, SpanEvent, SpanRecord
+from tensortap.profiler.span import Attributes, AttributeValue, SpanEvent, SpanRecord
 from tensortap.tensors.anomaly import Anomaly, Finding
 from tensortap.tensors.readings import Reading
 from tensortap.tensors.statistics import NAMES

@@ -100,7 +100,7 @@ def value_of(key: int, dtype: DType) -> float:
 
 
 def any_flagged(records: Records) -> bool:
-    return any(records[:, FIRST_FLAGGED].tolist())
+    return any(records.data.cast("B").cast("Q")[FIRST_FLAGGED::WORDS])  # NumPy costs more, cold
 
 
 def flagged_rows(record: NDArray[np.uint64]) -> list[int]:
