@@ -2,7 +2,7 @@
 
 Two modules that share their weights take turns, step by step: one watched and one not, with the
 roles swapped half-way. The added cost is the mean difference of the pairs, without the most extreme
-1% on either side, plus the CPU time of all other threads.
+1% on either side, plus the CPU time that all other threads use in the time of a step.
 """
 
 import copy
@@ -57,7 +57,8 @@ def run() -> Iterator[Result]:
                 tap.flush()
                 others += time.process_time() - time.thread_time()
     differences, cut = sorted(a - b for a, b in pairs), len(pairs) // 100
-    background = others * 1e3 / len(pairs)  # also what ran during the unwatched steps
+    # Background work goes by the clock, and a worker's step lasts half as long as a pair.
+    background = others * 1e3 / (2 * len(pairs))
     added = statistics.fmean(differences[cut:-cut]) + background
     base = statistics.fmean(sorted(without for _, without in pairs)[cut:-cut])
     error = statistics.stdev(differences[cut:-cut]) / len(pairs) ** 0.5
