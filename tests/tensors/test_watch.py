@@ -266,6 +266,14 @@ def test_a_layer_whose_output_changes_form_is_read_right_each_time(agent):
     assert layer["0"]["mean"] == pytest.approx(everything.mean().item())
 
 
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_tracing_a_watched_model_records_none_of_its_probes(agent):
+    model, x = net(), batch()
+    with tap.watch(model):
+        expected = model(x)
+        assert torch.equal(torch.jit.trace(model, x)(x), expected)
+
+
 def test_warm_up_data_is_ignored(agent):
     model = net()
     with tap.watch(model) as watch:

@@ -17,6 +17,8 @@ from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.views import UnsupportedError
 
 _watches = itertools.count()
+# Under torch.jit.trace, even reading a shape changes the traced graph.
+_is_tracing = torch._C._is_tracing
 _WHOLE = (None, MODEL)  # owners of steps that no layer has to open or end
 
 
@@ -50,7 +52,7 @@ class _Layer(_SiteHook):
             from tensortap.integrations.pytorch import compiled
 
             compiled.visit(self.key, "probe", self.device, activations(output))
-        elif _agent.running:
+        elif _agent.running and not _is_tracing():
             site, step = self.site, innermost.get()
             monitor = site.monitor
             whole = step and step.monitor is monitor and step.owner in _WHOLE and not step.ended
@@ -72,7 +74,7 @@ class _Enter(_SiteHook):
             from tensortap.integrations.pytorch import compiled
 
             compiled.visit(self.key, "enter", self.device, [])
-        elif _agent.running:
+        elif _agent.running and not _is_tracing():
             with guard:
                 self.site.enter()
 
@@ -85,6 +87,8 @@ class _Leave(_SiteHook):
             from tensortap.integrations.pytorch import compiled
 
             compiled.visit(self.key, "leave", self.device, activations(output))
+            return
+        if _is_tracing():
             return
         with guard:
             given = output.values() if isinstance(output, dict) else ()
@@ -99,7 +103,7 @@ class _Inner(_Hook):
         self.monitor, self.point = monitor, point
 
     def __call__(self, module: Any, arguments: Any, *output: Any) -> None:
-        if not is_dynamo_compiling() and (step := self.monitor.current_step()):
+        if not (is_dynamo_compiling() or _is_tracing()) and (step := self.monitor.current_step()):
             with guard:
                 for _, tensor in activations(output or arguments[:1])[:1]:
                     self.monitor.probe(step, self.point, tensor)
