@@ -274,6 +274,14 @@ def test_tracing_a_watched_model_records_none_of_its_probes(agent):
         assert torch.equal(torch.jit.trace(model, x)(x), expected)
 
 
+def test_a_window_gives_a_layers_latest_shape(agent):
+    model, wide = nn.Sequential(nn.Identity()), torch.ones(3, 4)
+    with tap.watch(model):
+        for x in (wide, wide[:, ::2], wide):
+            model(x)
+    assert summaries(agent)[0].tensors["0"]["shape"] == [3, 4]
+
+
 def test_warm_up_data_is_ignored(agent):
     model = net()
     with tap.watch(model) as watch:

@@ -118,7 +118,7 @@ class Monitor:
     def repeat(self, step: Step, probed: Probed, address: int) -> None:
         """Probe a layer's tensor that differs from an earlier one only in its address."""
         device, view, slot = probed
-        step.reached_layers = True
+        step.reached_layers, slot.shape = True, view.shape
         if address:
             device.probe(step, tuple.__new__(View, (address, *view[1:])), slot, next(ticks))
 
