@@ -39,6 +39,7 @@ def receiving() -> Iterator[Receiver]:
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs,), daemon=True)
     process.start()
+    theirs.close()  # so that a receiver which dies ends the wait below
     receiver = Receiver(ours.recv())
     yield receiver
     ours.send("stop")

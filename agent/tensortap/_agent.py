@@ -34,7 +34,7 @@ class Source(Protocol):
     """Something that holds telemetry back, such as a window of tensor statistics."""
 
     def tick(self) -> None:
-        """Record what is due. Runs on the background thread about every 200 ms; must not block."""
+        """Record what is due. Runs on the background thread about every 500 ms; must not block."""
 
     def drain(self, deadline: float) -> bool:
         """Record everything by a `time.monotonic` deadline, and return whether that worked.

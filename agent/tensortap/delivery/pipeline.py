@@ -24,7 +24,7 @@ from tensortap.profiler.span import Attributes
 if TYPE_CHECKING:
     from tensortap._settings import Settings, SignalSettings
 
-_TICK = 0.2  # Each wake-up finds cold caches and takes the GIL from the worker.
+_TICK = 0.5  # Each wake-up finds cold caches and takes the GIL from the worker.
 _SLICE_TIME = 0.0005
 _FORK_PATIENCE = 0.25
 _MIB = 1 << 20
@@ -61,7 +61,7 @@ class Pipeline:
         self._senders = [lane.sender for lane in self._lanes if lane.sender]
 
     def start(self, tick: Callable[[], bool]) -> None:
-        """`tick` runs every 200 ms for as long as it returns True, and again after a `wake`."""
+        """`tick` runs every 500 ms for as long as it returns True, and again after a `wake`."""
         self._tick = tick
         # All at once, because Python refuses to start a thread at exit.
         for sender in self._senders:

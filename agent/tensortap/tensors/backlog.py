@@ -24,8 +24,10 @@ class Backlog:
         self.lock = threading.RLock()
         _backlogs.add(self)
 
-    def add(self, readbacks: list[Readback], receive: Callable[[Records], None]) -> None:
+    def add(self, readbacks: list[Readback], receive: Callable[[Records], None]) -> int:
+        """Return how many steps are waiting."""
         self._waiting.append((readbacks, receive))
+        return len(self._waiting)
 
     def poll(self) -> bool:
         """Return whether nothing is left."""

@@ -15,7 +15,8 @@ from tensortap.tensors.aftermath import Aftermath
 from tensortap.tensors.anomaly import Anomaly, Finding
 from tensortap.tensors.backlog import Backlog
 from tensortap.tensors.baseline import Thresholds
-from tensortap.tensors.devices import Device, Devices, ticks
+from tensortap.tensors.devices import Devices, ticks
+from tensortap.tensors.devices.host import HostDevice
 from tensortap.tensors.judge import Judge
 from tensortap.tensors.kernels import record
 from tensortap.tensors.kernels.record import Records
@@ -29,10 +30,10 @@ _SUSPECT_STEPS = 64  # how long a block stays under a closer look, for faults th
 _SILENCE_SECONDS = 60.0
 _UNDELIVERED = 1024
 # A model's step leaves the caches cold, which makes judging ten times dearer than in a loop. So
-# steps in which no probe flagged a row wait for others, or for this many seconds.
-_JUDGED_TOGETHER, _JUDGED_WITHIN = 32, 1.0
+# steps in which no probe flagged a row wait for others, or for the next tick.
+_JUDGED_TOGETHER = 32
 
-Probed: TypeAlias = tuple[Device, View, Slot]
+Probed: TypeAlias = tuple[HostDevice, View, Slot]
 
 # The latest step of any watch to begin here, which `observe` joins. It leads to those around it.
 innermost: ContextVar[Step | None] = ContextVar("tensortap.step", default=None)
@@ -113,14 +114,14 @@ class Monitor:
         except UnsupportedError as error:
             error.skip()
             return None
-        return (device, view, slot) if view.device == "cpu" else None
+        return (device, view, slot) if isinstance(device, HostDevice) else None
 
     def repeat(self, step: Step, probed: Probed, address: int) -> None:
-        """Probe a layer's tensor that differs from an earlier one only in its address."""
+        """Probe a tensor that differs from an earlier one only in its address."""
         device, view, slot = probed
-        step.reached_layers, slot.shape = True, view.shape
+        step.reached_layers, slot.shape = step.reached_layers or slot.point.in_layer, view.shape
         if address:
-            device.probe(step, tuple.__new__(View, (address, *view[1:])), slot, next(ticks))
+            device.probe_at(address, step, view, slot, next(ticks))
 
     def end(self, step: Step, *, failed: bool = False) -> None:
         step.ended = True
@@ -139,7 +140,10 @@ class Monitor:
             step.end_ns = now_ns()
             excused = failed or step.captured or not (step.checked and self._has_layers)
             doubtful = not (step.reached_layers or excused)
-            self._backlog.add(readbacks, functools.partial(self._receive, step, doubtful))
+            waiting = self._backlog.add(readbacks, functools.partial(self._receive, step, doubtful))
+            quiet = len(readbacks) == 1 and readbacks[0].quiet and waiting < _JUDGED_TOGETHER
+            if quiet and not (doubtful or self._anomalies or self._suspect or self._judge.learning):
+                return
         self.poll()
 
     def poll(self) -> None:
@@ -158,8 +162,7 @@ class Monitor:
     def tick(self) -> None:
         with self._backlog.lock:
             self._backlog.poll()
-            if self._unjudged and now_ns() - self._unjudged[0][0].end_ns > _JUDGED_WITHIN * 1e9:
-                self._judge_steps()
+            self._judge_steps()
             if self._window.due:
                 self._send_window()
         since = self._awaiting_step_since

@@ -12,7 +12,7 @@ from tensortap._guard import guard
 from tensortap.integrations.pytorch import sites
 from tensortap.integrations.pytorch.outputs import activations
 from tensortap.integrations.pytorch.plan import Plan, is_leaf
-from tensortap.tensors.monitor import Monitor, Probed, innermost
+from tensortap.tensors.monitor import Monitor, innermost
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.views import UnsupportedError
 
@@ -40,13 +40,6 @@ class _SiteHook(_Hook):
 
 
 class _Layer(_SiteHook):
-    """A model's step leaves the CPU's caches cold, so each call here costs ten times the usual.
-
-    That is why a contiguous CPU tensor like the previous one repeats that one's probe.
-    """
-
-    last: tuple[object, Probed] | None = None  # one attribute, since threads share it
-
     def __call__(self, module: Any, arguments: Any, output: Any) -> None:
         if is_dynamo_compiling():
             from tensortap.integrations.pytorch import compiled
@@ -54,18 +47,12 @@ class _Layer(_SiteHook):
             compiled.visit(self.key, "probe", self.device, activations(output))
         elif _agent.running and not _is_tracing():
             site, step = self.site, innermost.get()
-            monitor = site.monitor
-            whole = step and step.monitor is monitor and step.owner in _WHOLE and not step.ended
+            ours = step and step.monitor is site.monitor and not step.ended
             with guard:
-                if not (step and whole and type(output) is torch.Tensor):
+                if step and ours and step.owner in _WHOLE and type(output) is torch.Tensor:
+                    site.probe_first(step, site.point, output)
+                else:
                     site.probe(activations(output))
-                elif not output.is_cpu or output.is_nested or not output.is_contiguous():
-                    site.probe(activations(output), step)
-                elif (last := self.last) and (output.shape, output.dtype) == last[0]:
-                    monitor.repeat(step, last[1], output.data_ptr())
-                elif output.is_floating_point():
-                    probed = monitor.probe(step, site.point, output)
-                    self.last = probed and ((output.shape, output.dtype), probed)
 
 
 class _Enter(_SiteHook):

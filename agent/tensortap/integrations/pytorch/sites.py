@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from tensortap.tensors.monitor import Monitor
+from tensortap.tensors.monitor import Monitor, Probed
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.step import Step
 from tensortap_proto.attributes import OUTPUT_BLOCK
@@ -31,6 +31,7 @@ class Site:
         self.monitor, self.module, self.ends_stack = monitor, module, ends_stack
         self.point = Point(module, module, block, Role.LAYER)
         self._points: dict[tuple[int, str], Point] = {}
+        self._last: tuple[object, Probed] | None = None  # one attribute, since threads share it
 
     def probe(
         self, activations: Activations, step: Step | None = None, *, compiled: bool = False
@@ -43,12 +44,30 @@ class Site:
         try:
             for index, (suffix, tensor) in enumerate(activations):
                 point = self._points.get((index, suffix)) or self._name(index, suffix)
-                monitor.probe(step, point, tensor)
+                if index or type(tensor) is not torch.Tensor:
+                    monitor.probe(step, point, tensor)
+                else:
+                    self.probe_first(step, point, tensor)
         finally:
             if self.ends_stack and step.owner not in (None, MODEL):
                 step.state = [object()]
                 _handed_over.set(step.state)
                 monitor.end(step)
+
+    def probe_first(self, step: Step, point: Point, tensor: torch.Tensor) -> None:
+        """A model's step leaves the CPU's caches cold, so each call here costs ten times the usual.
+
+        That is why a contiguous CPU tensor like the previous one repeats that one's probe.
+        """
+        form = None
+        if tensor.is_cpu and not tensor.is_nested and tensor.is_contiguous():
+            form = point, tensor.shape, tensor.dtype
+            if (last := self._last) and last[0] == form:
+                self.monitor.repeat(step, last[1], tensor.data_ptr())
+                return
+        if tensor.is_floating_point():
+            probed = self.monitor.probe(step, point, tensor)
+            self._last = (form, probed) if form and probed else None
 
     def enter(self) -> Step:
         """Open a step, unless the user has."""

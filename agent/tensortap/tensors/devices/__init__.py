@@ -19,6 +19,8 @@ ticks = itertools.count(1)
 
 
 class Readback(Protocol):
+    quiet: bool  # already known to hold no flagged row
+
     def records(self) -> Records | None:
         """None until they have arrived. Never calls CUDA, so any thread may ask."""
 

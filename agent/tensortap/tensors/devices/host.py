@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from tensortap._guard import guard
 from tensortap.tensors.kernels import record, reference
 from tensortap.tensors.kernels.dtypes import DType
@@ -13,6 +15,8 @@ from tensortap.tensors.kernels.record import Probe, Records
 from tensortap.tensors.slots import Slot, Slots
 from tensortap.tensors.step import Step
 from tensortap.tensors.views import View
+
+_RECORD_BYTES = record.WORDS * 8
 
 # A dtype's entry is the NumPy reference until Numba's kernel replaces it.
 _kernels: dict[DType, Probe] = {}
@@ -44,18 +48,31 @@ def _compile_in_background(dtype: DType) -> Probe:
     return meanwhile
 
 
+class _Table:
+    """Records that can be copied and cleared without NumPy, whose code is cold after a step."""
+
+    def __init__(self, capacity: int) -> None:
+        self.memory = bytearray(capacity * _RECORD_BYTES)
+        self.records = _as_records(self.memory)
+
+
 class _Ready:
-    def __init__(self, table: Records) -> None:
-        self.table = table
+    def __init__(self, memory: bytearray) -> None:
+        self._memory = memory
+        self.quiet = not any(memoryview(memory).cast("Q")[record.FIRST_FLAGGED :: record.WORDS])
 
     def records(self) -> Records:
-        return self.table
+        return _as_records(self._memory)
+
+
+def _as_records(memory: bytearray) -> Records:
+    return np.frombuffer(memory, np.uint64).reshape(-1, record.WORDS)
 
 
 class HostDevice:
     def __init__(self, slots: Slots) -> None:
         self._capacity = slots.capacity
-        self._free = [record.empty(slots.capacity)]  # a table for each step that is open at once
+        self._free = [_Table(slots.capacity)]  # a table for each step that is open at once
 
     def prepare(self, dtypes: Iterable[DType]) -> None:
         for dtype in dtypes:
@@ -65,6 +82,10 @@ class HostDevice:
         pass
 
     def probe(self, step: Step, view: View, slot: Slot, tick: int) -> None:
+        self.probe_at(view.address, step, view, slot, tick)
+
+    def probe_at(self, address: int, step: Step, view: View, slot: Slot, tick: int) -> None:
+        """Probe a tensor that is like `view`, but at `address`."""
         if not step.checked:
             return
         table = step.tables.get(self)
@@ -72,22 +93,29 @@ class HostDevice:
             try:
                 table = self._free.pop()
             except IndexError:
-                table = record.empty(self._capacity)
+                table = _Table(self._capacity)
             step.tables[self] = table
         kernel = _kernels.get(view.dtype) or _compile_in_background(view.dtype)
         kernel(
-            view.address, view.layout, table, slot.index, step.live_rows, slot.low, slot.high, tick
+            address,
+            view.layout,
+            table.records,
+            slot.index,
+            step.live_rows,
+            slot.low,
+            slot.high,
+            tick,
         )
 
     def end(self, step: Step, used: int) -> list[Any]:
         table = step.tables.pop(self, None)
         if table is None:
             return []
-        filled = table[:used]
-        records = filled.copy()
-        filled.fill(0)
+        size = used * _RECORD_BYTES
+        filled = table.memory[:size]
+        table.memory[:size] = bytes(size)
         self._free.append(table)
-        return [_Ready(records)]
+        return [_Ready(filled)]
 
     def wait(self) -> None:
         pass

@@ -12,6 +12,8 @@ _SEAL_STEP = 0x2545F4914F6CDD1D
 class Readback:
     """Records on their way. They have arrived once each one's words add up to the seal."""
 
+    quiet = False
+
     def __init__(self, pinned: Records, busy: NDArray[np.bool_], seal: int) -> None:
         self._pinned, self._busy, self._seal = pinned, busy, seal
         self._records: Records | None = None
