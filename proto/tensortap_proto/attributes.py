@@ -34,6 +34,17 @@ ERROR_TYPE = "error.type"
 ERROR_ECHO = "tensortap.error.echo"
 ERROR_UNCAUGHT = "tensortap.error.uncaught"  # where nothing caught it: main, thread or asyncio
 THREAD = "thread.name"
+# A record that stands for repeats which the agent folded: how many occurrences it counts as, and
+# the first one's Unix nanoseconds. Its own time is the last one's.
+ERROR_COUNT = "tensortap.error.count"
+ERROR_FIRST_TIME = "tensortap.error.first_time_unix_nano"
+
+# An error record can choose its issue: a string or an array, which replaces the computed grouping.
+FINGERPRINT = "tensortap.fingerprint"
+# With a fingerprint: stuck, vanished, crash, weights or divergence. The body is then the title.
+ISSUE_KIND = "tensortap.issue.kind"
+# The parameter or layer that a record of kind weights or divergence blames.
+ISSUE_TENSOR = "tensortap.issue.tensor"
 
 # A Status, on the log record or exception event that reports it. Only the code is always there.
 STATUS_CODE = "tensortap.status.code"  # its name, such as UNSUPPORTED_NODE

@@ -1,0 +1,153 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Heartbeat(_message.Message):
+    __slots__ = ("resource", "sequence", "started_unix_micro", "goodbye", "steps", "models", "counters", "dropped", "spool_bytes", "gpus", "settings", "relay")
+    class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    RESOURCE_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    STARTED_UNIX_MICRO_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    SPOOL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    RELAY_FIELD_NUMBER: _ClassVar[int]
+    resource: bytes
+    sequence: int
+    started_unix_micro: int
+    goodbye: bool
+    steps: int
+    models: _containers.RepeatedCompositeFieldContainer[Model]
+    counters: _containers.ScalarMap[str, int]
+    dropped: int
+    spool_bytes: int
+    gpus: _containers.RepeatedCompositeFieldContainer[Gpu]
+    settings: _containers.RepeatedScalarFieldContainer[str]
+    relay: str
+    def __init__(self, resource: _Optional[bytes] = ..., sequence: _Optional[int] = ..., started_unix_micro: _Optional[int] = ..., goodbye: bool = ..., steps: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., dropped: _Optional[int] = ..., spool_bytes: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., settings: _Optional[_Iterable[str]] = ..., relay: _Optional[str] = ...) -> None: ...
+
+class Model(_message.Message):
+    __slots__ = ("name", "version", "steps", "weights", "layers", "windows")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    WINDOWS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    version: str
+    steps: int
+    weights: Weights
+    layers: _containers.RepeatedCompositeFieldContainer[Layer]
+    windows: int
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., windows: _Optional[int] = ...) -> None: ...
+
+class Weights(_message.Message):
+    __slots__ = ("layout", "shard", "revision", "digest", "parameters", "updating")
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    UPDATING_FIELD_NUMBER: _ClassVar[int]
+    layout: int
+    shard: str
+    revision: str
+    digest: int
+    parameters: _containers.RepeatedCompositeFieldContainer[Parameter]
+    updating: bool
+    def __init__(self, layout: _Optional[int] = ..., shard: _Optional[str] = ..., revision: _Optional[str] = ..., digest: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., updating: bool = ...) -> None: ...
+
+class Parameter(_message.Message):
+    __slots__ = ("name", "checksum")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    checksum: int
+    def __init__(self, name: _Optional[str] = ..., checksum: _Optional[int] = ...) -> None: ...
+
+class Layer(_message.Message):
+    __slots__ = ("name", "rms")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RMS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    rms: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, name: _Optional[str] = ..., rms: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Gpu(_message.Message):
+    __slots__ = ("uuid", "model", "memory_used_bytes", "memory_total_bytes", "temperature_celsius", "ecc_corrected", "ecc_uncorrected", "xids")
+    UUID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_CELSIUS_FIELD_NUMBER: _ClassVar[int]
+    ECC_CORRECTED_FIELD_NUMBER: _ClassVar[int]
+    ECC_UNCORRECTED_FIELD_NUMBER: _ClassVar[int]
+    XIDS_FIELD_NUMBER: _ClassVar[int]
+    uuid: str
+    model: str
+    memory_used_bytes: int
+    memory_total_bytes: int
+    temperature_celsius: int
+    ecc_corrected: int
+    ecc_uncorrected: int
+    xids: _containers.RepeatedCompositeFieldContainer[Xid]
+    def __init__(self, uuid: _Optional[str] = ..., model: _Optional[str] = ..., memory_used_bytes: _Optional[int] = ..., memory_total_bytes: _Optional[int] = ..., temperature_celsius: _Optional[int] = ..., ecc_corrected: _Optional[int] = ..., ecc_uncorrected: _Optional[int] = ..., xids: _Optional[_Iterable[_Union[Xid, _Mapping]]] = ...) -> None: ...
+
+class Xid(_message.Message):
+    __slots__ = ("code", "time_unix_micro")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    TIME_UNIX_MICRO_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    time_unix_micro: int
+    def __init__(self, code: _Optional[int] = ..., time_unix_micro: _Optional[int] = ...) -> None: ...
+
+class HeartbeatReply(_message.Message):
+    __slots__ = ("interval_millis", "settings", "wanted_digests")
+    INTERVAL_MILLIS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    WANTED_DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    interval_millis: int
+    settings: _containers.RepeatedCompositeFieldContainer[Setting]
+    wanted_digests: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, interval_millis: _Optional[int] = ..., settings: _Optional[_Iterable[_Union[Setting, _Mapping]]] = ..., wanted_digests: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Setting(_message.Message):
+    __slots__ = ("id", "remaining_millis", "model", "log_level", "sample_ratio", "probe_depth", "profile_steps")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REMAINING_MILLIS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    LOG_LEVEL_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_RATIO_FIELD_NUMBER: _ClassVar[int]
+    PROBE_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_STEPS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    remaining_millis: int
+    model: str
+    log_level: LogLevel
+    sample_ratio: float
+    probe_depth: str
+    profile_steps: int
+    def __init__(self, id: _Optional[str] = ..., remaining_millis: _Optional[int] = ..., model: _Optional[str] = ..., log_level: _Optional[_Union[LogLevel, _Mapping]] = ..., sample_ratio: _Optional[float] = ..., probe_depth: _Optional[str] = ..., profile_steps: _Optional[int] = ...) -> None: ...
+
+class LogLevel(_message.Message):
+    __slots__ = ("pattern", "level")
+    PATTERN_FIELD_NUMBER: _ClassVar[int]
+    LEVEL_FIELD_NUMBER: _ClassVar[int]
+    pattern: str
+    level: str
+    def __init__(self, pattern: _Optional[str] = ..., level: _Optional[str] = ...) -> None: ...
