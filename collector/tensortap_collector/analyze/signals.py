@@ -1,5 +1,7 @@
 """The one pass over a batch. Its inner loops run for every record that the fleet sends."""
 
+from collections.abc import Sequence
+
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.logs.v1.logs_pb2 import ResourceLogs
@@ -12,6 +14,7 @@ from tensortap_collector.analyze.facts import SLICE, Facts, Inventory, Listing, 
 from tensortap_collector.analyze.findings import Finding, fold
 from tensortap_collector.analyze.inventory import inventory_in
 from tensortap_collector.analyze.origin import Origin, origin_of
+from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.analyze.values import believable_time, by_key
 from tensortap_collector.batch import Batch
 from tensortap_proto import attributes as names
@@ -20,7 +23,7 @@ from tensortap_proto.stored_pb2 import Worker
 MAX_LISTINGS = 10_000  # bounds the time for which one batch holds Redis
 
 
-def analyze(batch: Batch, now: int) -> Facts:
+def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
     """`now` is the time of arrival in Unix nanoseconds, as from `time.time_ns()`."""
     found = _Pass(int(now) // 1000)
     request = batch.request
