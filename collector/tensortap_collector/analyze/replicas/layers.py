@@ -1,0 +1,111 @@
+"""Finds the replica whose layer statistics stay far from its peers', and where that begins.
+
+Distances are between logarithms of rms. Traffic moves a layer as far as many faults do, so distance
+alone says little. But traffic moves every layer, and a fault leaves those before it untouched.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensortap_collector.analyze.replicas.records import QUORUM, Outlier, Replica, cohorts
+from tensortap_collector.analyze.values import clip
+
+WINDOWS = 3  # a layer must be far, on the same side, in so many of the latest windows
+_FAR_SCORE = 6.0
+_FAR_RATIO = 1.5  # however well the peers agree
+_USUAL_SCORE = 2.5
+_LEAST_SPREAD = 0.002
+# What it takes where no untouched layer shows that the traffic is the same as the peers'.
+_BEYOND_TRAFFIC_RATIO = 8.0
+_MAD_TO_DEVIATION = 1.4826
+_ZERO = 1e-12
+_MAX_LAYERS = 2048
+_MAX_PEERS = 256  # more add no accuracy, only memory
+
+_Array: TypeAlias = NDArray[np.float64]
+
+
+def diverging_layers(replicas: Iterable[Replica]) -> list[Outlier]:
+    """At most one outlier for each replica, which names the first layer to diverge."""
+    outliers: list[Outlier] = []
+    for cohort in cohorts(replica for replica in replicas if replica.model.layers):
+        for peers in _with_equal_weights(cohort):
+            parts = math.ceil(len(peers) / _MAX_PEERS)
+            for part in range(parts):
+                outliers += _compare(peers[part::parts])
+    return outliers
+
+
+def _with_equal_weights(cohort: Sequence[Replica]) -> list[list[Replica]]:
+    """Other weights explain other statistics, and are the checksums' to report."""
+    groups: dict[tuple[int, int], list[Replica]] = defaultdict(list)
+    for replica in cohort:
+        groups[replica.model.weights.layout, replica.model.weights.digest].append(replica)
+    unchecked = groups.pop((0, 0), [])
+    largest, *others = sorted(groups.values(), key=len, reverse=True) or [[]]
+    return [group for group in (largest + unchecked, *others) if len(group) >= QUORUM]
+
+
+def _compare(peers: Sequence[Replica]) -> Iterator[Outlier]:
+    histories = [_history(replica) for replica in peers]
+    holders = Counter(name for history in histories for name in history)
+    names = [name for name, count in holders.most_common(_MAX_LAYERS) if count >= QUORUM]
+    if not names:
+        return
+    absent = [math.nan] * WINDOWS
+    rms = np.array([[history.get(name, absent) for name in names] for history in histories])
+    logs = np.log(np.maximum(rms, _ZERO))  # by replica, layer and window
+    centre, spread = _centre_and_spread(logs)
+    shifts = logs - centre[:, None]
+    # The distance that all of the windows keep, or zero if they are on both sides.
+    kept = np.maximum(shifts.min(axis=2), 0) + np.minimum(shifts.max(axis=2), 0)
+    far = np.abs(kept) > np.maximum(_FAR_SCORE * spread, math.log(_FAR_RATIO))
+    far &= QUORUM * far.sum(axis=0) <= [holders[name] for name in names]  # or it is a second pool
+
+    columns = {name: column for column, name in enumerate(names)}
+    for row in np.flatnonzero(far.any(axis=1)):
+        order = [columns[name] for name in histories[row] if name in columns]
+        shift = np.median(shifts[row, order], axis=1)
+        first = _first_to_diverge(shift, spread[order], far[row, order])
+        if first is not None:
+            column = order[first]
+            score, others = abs(shift[first]) / spread[column], holders[names[column]] - 1
+            own, usual = np.median(rms[row, column]), math.exp(centre[column])
+            evidence = (
+                f"Its rms has been about {own:.3g} for {WINDOWS} windows, against {usual:.3g} "
+                f"among {others} replicas: a robust score of {score:.0f}."
+            )
+            yield _outlier(peers[row], clip(names[column]), evidence)
+
+
+def _history(replica: Replica) -> dict[str, list[float]]:
+    """The latest windows of each layer that has enough of them, in execution order."""
+    latest = ((layer.name, layer.rms[-WINDOWS:]) for layer in replica.model.layers[:_MAX_LAYERS])
+    return {name: rms for name, rms in latest if len(rms) == WINDOWS and math.isfinite(sum(rms))}
+
+
+def _centre_and_spread(logs: _Array) -> tuple[_Array, _Array]:
+    """Each layer's median, and how much it varies between replicas or between windows."""
+    levels = np.median(logs, axis=2)
+    centre = np.nanmedian(levels, axis=0)
+    between = _MAD_TO_DEVIATION * np.nanmedian(np.abs(levels - centre), axis=0)
+    within = np.nanmedian(logs.std(axis=2, ddof=1), axis=0)
+    return centre, np.maximum(np.maximum(between, within), _LEAST_SPREAD)
+
+
+def _first_to_diverge(shift: _Array, spread: _Array, far: NDArray[np.bool_]) -> int | None:
+    first = int(far.argmax())
+    if first and (np.abs(shift[:first]) < _USUAL_SCORE * spread[:first]).all():
+        return first
+    beyond = far & (np.abs(shift) > math.log(_BEYOND_TRAFFIC_RATIO))
+    return first if beyond.any() else None
+
+
+def _outlier(replica: Replica, layer: str, evidence: str) -> Outlier:
+    title = f"Layer {layer} of {clip(replica.model.name)} diverges from its replicas"
+    return Outlier(kind="divergence", replica=replica, tensor=layer, title=title, evidence=evidence)
