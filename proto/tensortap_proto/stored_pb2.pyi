@@ -30,17 +30,29 @@ class Worker(_message.Message):
     def __init__(self, id: _Optional[str] = ..., service: _Optional[str] = ..., service_version: _Optional[str] = ..., host: _Optional[str] = ..., pod: _Optional[str] = ..., pid: _Optional[str] = ..., rank: _Optional[str] = ..., gpu: _Optional[str] = ..., gpu_model: _Optional[str] = ..., gpu_driver: _Optional[str] = ...) -> None: ...
 
 class IssueHead(_message.Message):
-    __slots__ = ("title", "kind", "service")
+    __slots__ = ("title", "kind", "service", "grouped_by")
     TITLE_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     SERVICE_FIELD_NUMBER: _ClassVar[int]
+    GROUPED_BY_FIELD_NUMBER: _ClassVar[int]
     title: str
     kind: str
     service: str
-    def __init__(self, title: _Optional[str] = ..., kind: _Optional[str] = ..., service: _Optional[str] = ...) -> None: ...
+    grouped_by: str
+    def __init__(self, title: _Optional[str] = ..., kind: _Optional[str] = ..., service: _Optional[str] = ..., grouped_by: _Optional[str] = ...) -> None: ...
+
+class FailedRequest(_message.Message):
+    __slots__ = ("time_unix_micro", "worker", "trace_id")
+    TIME_UNIX_MICRO_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    TRACE_ID_FIELD_NUMBER: _ClassVar[int]
+    time_unix_micro: int
+    worker: str
+    trace_id: bytes
+    def __init__(self, time_unix_micro: _Optional[int] = ..., worker: _Optional[str] = ..., trace_id: _Optional[bytes] = ...) -> None: ...
 
 class Occurrence(_message.Message):
-    __slots__ = ("time_unix_micro", "worker", "host", "type", "message", "stack", "context", "trace_id", "span_id", "request_ids", "anomaly", "error_status")
+    __slots__ = ("time_unix_micro", "worker", "host", "type", "message", "stack", "context", "trace_id", "span_id", "request_ids", "anomaly", "error_status", "count", "tensor")
     TIME_UNIX_MICRO_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +65,8 @@ class Occurrence(_message.Message):
     REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
     ANOMALY_FIELD_NUMBER: _ClassVar[int]
     ERROR_STATUS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
     time_unix_micro: int
     worker: str
     host: str
@@ -65,7 +79,9 @@ class Occurrence(_message.Message):
     request_ids: _containers.RepeatedScalarFieldContainer[str]
     anomaly: Anomaly
     error_status: ErrorStatus
-    def __init__(self, time_unix_micro: _Optional[int] = ..., worker: _Optional[str] = ..., host: _Optional[str] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., stack: _Optional[str] = ..., context: _Optional[str] = ..., trace_id: _Optional[bytes] = ..., span_id: _Optional[bytes] = ..., request_ids: _Optional[_Iterable[str]] = ..., anomaly: _Optional[_Union[Anomaly, _Mapping]] = ..., error_status: _Optional[_Union[ErrorStatus, _Mapping]] = ...) -> None: ...
+    count: int
+    tensor: str
+    def __init__(self, time_unix_micro: _Optional[int] = ..., worker: _Optional[str] = ..., host: _Optional[str] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., stack: _Optional[str] = ..., context: _Optional[str] = ..., trace_id: _Optional[bytes] = ..., span_id: _Optional[bytes] = ..., request_ids: _Optional[_Iterable[str]] = ..., anomaly: _Optional[_Union[Anomaly, _Mapping]] = ..., error_status: _Optional[_Union[ErrorStatus, _Mapping]] = ..., count: _Optional[int] = ..., tensor: _Optional[str] = ...) -> None: ...
 
 class ErrorStatus(_message.Message):
     __slots__ = ("code", "description", "file", "line", "function", "node_index", "node_name", "operator", "input_name", "function_stack")

@@ -26,6 +26,15 @@ class Finding:
     model_version: str
     occurrence: Occurrence
     specificity: int = 0  # the occurrence with the highest gives the issue its title
+    count: int = 1  # more for a record that stands for folded repeats
+    first_time: int | None = None  # of those repeats; the occurrence's time is the last one's
+    grouped_by: str = ""
+    tensor: str = ""  # the parameter or layer to blame, when the occurrence has no anomaly
+    # Equal for the forms in which one failure shows, in any batch. Empty when it has only one.
+    failure_key: bytes = b""
+    # Findings with one key and one form are separate failures, so a key counts as often as its
+    # most frequent form. Findings with one key and no form count once.
+    failure_form: bytes = b""
 
 
 def fold(findings: Iterable[Finding]) -> list[IssueFacts]:
@@ -50,11 +59,16 @@ def _summarise(group: list[Finding]) -> IssueFacts:
     occurrences = (finding.occurrence for finding in group)
     return IssueFacts(
         id=best.issue_id,
-        count=len(group),
+        count=sum(finding.count for finding in group),
         first_seen=min(times),
         last_seen=max(times),
         rank=_rank(best),
-        head=IssueHead(title=best.title, kind=best.kind, service=best.worker.service),
+        head=IssueHead(
+            title=best.title,
+            kind=best.kind,
+            service=best.worker.service,
+            grouped_by=best.grouped_by,
+        ),
         best=best.occurrence,
         recent=heapq.nlargest(RECENT_SAMPLES, occurrences, key=lambda o: o.time_unix_micro),
         breakdowns=Counter(pair for f in group for pair in _dimensions(f) if pair[1]),
@@ -72,14 +86,23 @@ def _rank(finding: Finding) -> bytes:
     )
 
 
-def _dimensions(finding: Finding) -> tuple[tuple[str, str], ...]:
-    worker = finding.worker
+def worker_dimensions(worker: Worker) -> tuple[tuple[str, str], ...]:
+    """What a worker is counted under, in an issue's breakdowns and in the fleet's census."""
     return (
         ("worker", worker.id),
         ("host", worker.host),
         ("gpu", worker.gpu),
+        ("gpu_model", worker.gpu_model),
+        ("gpu_driver", worker.gpu_driver),
         ("rank", worker.rank),
+        ("service_version", worker.service_version),
+    )
+
+
+def _dimensions(finding: Finding) -> tuple[tuple[str, str], ...]:
+    return (
+        *worker_dimensions(finding.worker),
         ("model_version", finding.model_version),
-        ("tensor", finding.occurrence.anomaly.tensor),
+        ("tensor", finding.tensor or finding.occurrence.anomaly.tensor),
         ("node", finding.occurrence.error_status.node_name),
     )

@@ -33,16 +33,24 @@ class Api:
         )
 
     def get(self, *path: str, **filters: str | int | None) -> Document:
-        if not re.fullmatch("[0-9A-Za-z]+", path[-1]):
-            fail(f"'{path[-1]}' is not an id; ids are hex digits", Exit.USAGE)
-        route = "/".join(path)
         params = {
             name: str(value).encode(errors="replace").decode()  # An argument may not be UTF-8.
             for name, value in filters.items()
             if value is not None
         }
+        expected = {path[0], "id", "stored", "resourceSpans"}
+        return self._ask("GET", _route(path), expected, params=params)
+
+    def post(self, *path: str, body: Document) -> Document:
+        """The answer must have an `id`, or a field named like the path's first part."""
+        return self._ask("POST", _route(path), {path[0], "id"}, json=body)
+
+    def delete(self, *path: str) -> Document:
+        return self._ask("DELETE", _route(path), {path[0], "id"})
+
+    def _ask(self, method: str, route: str, expected: set[str], **details: Any) -> Document:
         try:
-            response = self._client.get(f"api/v1/{route}", params=params)
+            response = self._client.request(method, f"api/v1/{route}", **details)
         except (httpx.RemoteProtocolError, httpx.ReadError):
             fail(f"no HTTP answer from {self._shown_url}. Is that the HTTP port?", Exit.UNREACHABLE)
         except httpx.RequestError as error:
@@ -54,12 +62,7 @@ class Api:
         document = _parse(response)
         if response.is_error and "error" in document:
             fail(str(document["error"]), _STATUSES.get(response.status_code, Exit.FAILED))
-        if not response.is_success or not document.keys() & {
-            path[0],
-            "id",
-            "stored",
-            "resourceSpans",
-        }:
+        if not response.is_success or not document.keys() & expected:
             fail(
                 f"{self._shown_url} did not answer like a collector (HTTP {response.status_code})",
                 Exit.UNREACHABLE,
@@ -111,6 +114,13 @@ class Api:
             f"{self._shown_url} stopped taking the import ({reason}). Run it again to finish.",
             Exit.UNREACHABLE,
         )
+
+
+def _route(path: tuple[str, ...]) -> str:
+    for part in path:
+        if not re.fullmatch("[0-9A-Za-z]+", part):
+            fail(f"'{part}' is not an id; ids are hex digits", Exit.USAGE)
+    return "/".join(path)
 
 
 def _parse(response: httpx.Response) -> Document:

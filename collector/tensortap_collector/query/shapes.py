@@ -7,14 +7,12 @@ from typing import Any
 
 from tensortap_collector.analyze import logs, tensors, values
 from tensortap_collector.batch import Signal
+from tensortap_collector.query.answers import Json
 from tensortap_collector.query.records import FoundLog, FoundTensor
-from tensortap_collector.store.fleet import Location, SeenModel, SeenWorker
 from tensortap_collector.store.issues import Issue, IssueDetails
 from tensortap_collector.store.status import Status
 from tensortap_proto import attributes as names
-from tensortap_proto.stored_pb2 import Anomaly, ErrorStatus, Occurrence, TensorSummary, Worker
-
-Json = dict[str, Any]
+from tensortap_proto.stored_pb2 import Anomaly, ErrorStatus, Occurrence, TensorSummary
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _ITEMS = {Signal.TRACES: "spans", Signal.LOGS: "logs", Signal.METRICS: "metric_points"}
@@ -48,8 +46,8 @@ def issue(found: Issue) -> Json:
         "status": found.status,
         "count": found.count,
         "workers": found.workers,
-        "first_seen": _time(found.first_seen),
-        "last_seen": _time(found.last_seen),
+        "first_seen": timestamp(found.first_seen),
+        "last_seen": timestamp(found.last_seen),
     }
 
 
@@ -72,7 +70,7 @@ def log(found: FoundLog) -> Json:
     attributes = values.by_key(record.attributes)
     severity = logs.severity_of(record)
     return {
-        "time": _time(found.time),
+        "time": timestamp(found.time),
         "service": found.worker.service,
         "worker": found.worker.id,
         "host": found.worker.host or None,
@@ -89,8 +87,8 @@ def log(found: FoundLog) -> Json:
 def tensor(found: FoundTensor) -> Json:
     window = found.window
     return {
-        "time": _time(window.end),
-        "start": _time(window.start),
+        "time": timestamp(window.end),
+        "start": timestamp(window.start),
         **{part: value or None for part, value in window.source._asdict().items()},
         "steps": window.steps,
         "trace_id": _id(window.trace_id),
@@ -99,42 +97,10 @@ def tensor(found: FoundTensor) -> Json:
     }
 
 
-def worker(found: SeenWorker) -> Json:
-    return {
-        **_texts(found.worker, *(field.name for field in Worker.DESCRIPTOR.fields)),
-        "last_seen": _time(found.last_seen),
-    }
-
-
-def model(found: SeenModel) -> Json:
-    return {
-        "name": found.name,
-        "version": found.version or None,
-        "service": found.service,
-        "workers": len(found.locations),
-        "outputs": next(
-            (list(one.model.outputs) for one in found.locations if one.model.outputs), []
-        ),
-        "last_seen": _time(max(place.last_seen for place in found.locations)),
-        "locations": [_location(place) for place in found.locations],
-    }
-
-
-def _location(found: Location) -> Json:
-    since = found.model.since
-    return {
-        "worker": found.worker.id,
-        **_texts(found.worker, "host", "pod", "rank", "gpu"),
-        "providers": list(found.model.providers),
-        "loaded_at": None if since is None else _time(since),
-        "last_seen": _time(found.last_seen),
-    }
-
-
 def _occurrence(found: Occurrence) -> Json:
     return {
-        "time": _time(found.time_unix_micro),
-        **_texts(found, "worker", "host", "type", "stack", "context"),
+        "time": timestamp(found.time_unix_micro),
+        **texts(found, "worker", "host", "type", "stack", "context"),
         "message": found.message,
         "trace_id": _id(found.trace_id),
         "span_id": _id(found.span_id),
@@ -146,17 +112,17 @@ def _occurrence(found: Occurrence) -> Json:
 
 def _error(found: ErrorStatus) -> Json:
     return {
-        **_texts(found, "code", "description", "file", "function"),
-        **_texts(found, "node_name", "operator", "input_name"),
-        **_optionals(found, "line", "node_index"),
+        **texts(found, "code", "description", "file", "function"),
+        **texts(found, "node_name", "operator", "input_name"),
+        **optionals(found, "line", "node_index"),
         "function_stack": list(found.function_stack),
     }
 
 
 def _anomaly(found: Anomaly) -> Json:
     return {
-        **_texts(found, "kind", "model", "version", "tensor", "block"),
-        **_optionals(found, "limit", "attributed"),
+        **texts(found, "kind", "model", "version", "tensor", "block"),
+        **optionals(found, "limit", "attributed"),
         "rows": list(found.rows),
         "statistics": _summary(found.statistics),
         "preceding": [_summary(summary) for summary in found.preceding],
@@ -165,17 +131,17 @@ def _anomaly(found: Anomaly) -> Json:
 
 def _summary(found: TensorSummary) -> Json:
     return {
-        **_texts(found, "name", "dtype", "device"),
+        **texts(found, "name", "dtype", "device"),
         "shape": list(found.shape),
-        **_optionals(found, *names.TENSOR_STATISTICS),
+        **optionals(found, *names.TENSOR_STATISTICS),
     }
 
 
-def _texts(message: Any, *fields: str) -> Json:
+def texts(message: Any, *fields: str) -> Json:
     return {field: getattr(message, field) or None for field in fields}
 
 
-def _optionals(message: Any, *fields: str) -> Json:
+def optionals(message: Any, *fields: str) -> Json:
     return {
         field: values.json_number(getattr(message, field)) if message.HasField(field) else None
         for field in fields
@@ -190,5 +156,5 @@ def _id(raw: bytes) -> str | None:
     return raw.hex() if any(raw) else None
 
 
-def _time(microseconds: int) -> str:
+def timestamp(microseconds: int) -> str:
     return (_EPOCH + timedelta(microseconds=microseconds)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

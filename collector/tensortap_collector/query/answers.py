@@ -1,0 +1,63 @@
+"""What all the routes share: their prefix, their errors, and the envelope of a list."""
+
+import functools
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from tensortap_collector.query.parameters import BadParameter, cursor_for
+from tensortap_collector.store import Store, StoreError
+from tensortap_collector.store.page import Page
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Handler = Callable[[Store, Request], Awaitable[Json]]
+
+PAGING = ("limit", "cursor")
+_MAX_BODY = 16_384
+
+
+class NotFound(LookupError):
+    pass
+
+
+def route(store: Store, path: str, handler: Handler, *, method: str = "GET") -> Route:
+    answer = functools.partial(_answer, handler, store)
+    return Route(f"/api/v1/{path}", answer, name=path, methods=[method])
+
+
+def listed(name: str, page: Page[T], shape: Callable[[T], Json]) -> Json:
+    return {name: [shape(item) for item in page.items], "next_cursor": cursor_for(page.next)}
+
+
+async def json_body(request: Request) -> Json:
+    # A page on another site cannot make a browser send this type without the collector's consent.
+    if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
+        raise BadParameter("the Content-Type must be application/json")
+    body = b""
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _MAX_BODY:
+            raise BadParameter(f"the body must be at most {_MAX_BODY} bytes long")
+    try:
+        document = json.loads(body)
+    except (ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict):
+        raise BadParameter("the body must be a JSON object")
+    return document
+
+
+async def _answer(handler: Handler, store: Store, request: Request) -> JSONResponse:
+    try:
+        return JSONResponse(await handler(store, request))
+    except BadParameter as error:
+        return JSONResponse({"error": str(error)}, 400)
+    except NotFound as error:
+        return JSONResponse({"error": str(error)}, 404)
+    except StoreError as error:
+        return JSONResponse({"error": str(error)}, 503, {"Retry-After": "1"})
