@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import signal
+import socket
 from collections.abc import Coroutine
 
 import uvloop
@@ -12,8 +13,12 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 
 from tensortap_collector import query
 from tensortap_collector.export.exporter import exporting
+from tensortap_collector.export.webhook import notify
+from tensortap_collector.patrol.rounds import Patrol
 from tensortap_collector.private_redis import private_redis
+from tensortap_collector.receive.fleet_service import FleetService
 from tensortap_collector.receive.health import Health
+from tensortap_collector.receive.heartbeats import Heartbeats
 from tensortap_collector.receive.ingest import Ingest
 from tensortap_collector.receive.listen import (
     address_of,
@@ -72,24 +77,42 @@ async def _serve(settings: Settings) -> None:
         export_tasks = await stack.enter_async_context(
             exporting(store, settings.export, registry, alone=settings.redis is None)
         )
-        ingest = Ingest(store, registry)
+        ingest = Ingest(store, registry, rules=settings.grouping)
         receiver = Receiver(
             ingest,
             registry,
             max_request_bytes=settings.max_request_bytes,
             max_concurrent=settings.max_concurrent_requests,
         )
+        # The same after a restart, so that its workers are known to have somewhere to return to.
+        name = f"{socket.gethostname()}:{grpc_port.getsockname()[1]}"
+        interval = settings.heartbeat_seconds
+        heartbeats = Heartbeats(store, collector=name, interval_seconds=interval)
+        fleet = FleetService(heartbeats, registry, max_request_bytes=settings.max_request_bytes)
+        patrol = Patrol(
+            store,
+            ingest,
+            collector=name,
+            interval_seconds=interval,
+            misses=lambda: heartbeats.misses,
+        )
+        await patrol.announce()
         health = Health(ingest, registry)
         await health.refresh()
 
         server = grpc_server(receiver)
+        fleet.add_to(server)
         health.add_to(server)
         await stack.enter_async_context(serving_grpc(server, grpc_port))
-        routes = [*otlp_routes(receiver), *health.routes(), *query.routes(store)]
+        routes = [*otlp_routes(receiver), *fleet.routes(), *health.routes(), *query.routes(store)]
         await stack.enter_async_context(serving_http(routes, http_port))
         stack.push_async_callback(health.announce_stop)
 
-        chores = [asyncio.create_task(_keep_trimmed(store)), asyncio.create_task(health.watch())]
+        work = [_keep_trimmed(store), health.watch()]
+        work += [patrol.keep_checking_in(), patrol.keep_patrolling()]
+        if webhooks := [url.get_secret_value() for url in settings.webhook]:
+            work.append(notify(store, webhooks, public_url=settings.public_url))
+        chores = [asyncio.create_task(each) for each in work]
         for chore in chores:
             stack.callback(chore.cancel)
         gc.freeze()  # spares every later collection a walk over the imported modules

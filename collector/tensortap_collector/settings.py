@@ -30,9 +30,16 @@ from pydantic_settings import (
     SettingsConfigDict,
 )
 
+from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.batch import Signal
 
 MIB = 1 << 20
+
+_LISTS = {
+    "export": "a list of endpoints, or [[export]] tables",
+    "grouping": "[[grouping]] tables in the config file",
+    "webhook": "a URL, or a list of URLs",
+}
 
 
 class StartupError(Exception):
@@ -55,6 +62,17 @@ def _expand_home(path: Path) -> Path:
 
 def _default_data_dir() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "tensortap", "collector")
+
+
+def _check_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        valid = re.fullmatch(r"https?://[!-~]+", url) and parts.hostname and parts.port != 0
+    except ValueError:  # its message quotes the URL, which may be a secret
+        valid = False
+    if not valid:
+        raise ValueError("expected a URL that starts with http:// or https://")
+    return url
 
 
 Address = Annotated[str, AfterValidator(_check_address)]
@@ -163,6 +181,10 @@ class Settings(BaseSettings):
     retention_bytes: ByteSize = Field(default=ByteSize(512 * MIB), ge=MIB, lt=2**50)
     max_request_bytes: ByteSize = Field(default=ByteSize(16 * MIB), ge=1024, le=256 * MIB)
     max_concurrent_requests: int = Field(default=8, gt=0, le=1024)
+    heartbeat_seconds: float = Field(default=10, ge=0.05, le=600)
+    grouping: Annotated[tuple[Rule, ...], NoDecode] = Field(default=(), max_length=200)
+    webhook: Annotated[tuple[SecretStr, ...], NoDecode] = ()
+    public_url: str | None = None
 
     @classmethod
     def settings_customise_sources(
@@ -187,6 +209,26 @@ class Settings(BaseSettings):
         if re.match(r"rediss?://.*[/?#\[].*@", text):
             raise ValueError("percent-encode the password's special characters")
         return url
+
+    @field_validator("webhook", mode="before")
+    @classmethod
+    def _split_webhooks(cls, value: object) -> object:
+        # A URL may hold commas of its own.
+        return re.sub(r",(?=\s|https?://)", " ", value).split() if isinstance(value, str) else value
+
+    @field_validator("webhook")
+    @classmethod
+    def _check_webhooks(cls, urls: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
+        for url in urls:
+            _check_url(url.get_secret_value())
+        return tuple(dict.fromkeys(urls))
+
+    @field_validator("public_url")
+    @classmethod
+    def _check_public_url(cls, url: str | None) -> str | None:
+        if url and re.search("[@?#]", url):
+            raise ValueError("it goes into links, so it takes no credentials, query or fragment")
+        return _check_url(url).rstrip("/") if url else None
 
     @field_validator("export", mode="before")
     @classmethod
@@ -248,9 +290,9 @@ def _explain(problem: ErrorDetails, origins: dict[str, str]) -> str:
     key, *inner = problem["loc"]
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in inner)
     if problem["type"] == "extra_forbidden":
-        reason = _unknown(str(inner[-1]), Destination)
+        reason = _unknown(str(inner[-1]), Rule if key == "grouping" else Destination)
     elif problem["type"] == "tuple_type":
-        reason = "expected a list of endpoints, or [[export]] tables"
+        reason = f"expected {_LISTS[str(key)]}"
     elif problem["type"] == "frozen_set_type":
         reason = 'expected a list, such as ["traces", "logs"]'
     else:

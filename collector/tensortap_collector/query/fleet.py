@@ -1,24 +1,41 @@
-"""The routes about the fleet: its workers and their models."""
+"""The routes about the fleet: its workers, their models and their live settings."""
 
 from starlette.requests import Request
 from starlette.routing import Route
 
+from tensortap_collector.query import fleet_settings
 from tensortap_collector.query.answers import PAGING, Json, listed, route
-from tensortap_collector.query.parameters import Parameters
-from tensortap_collector.query.shapes import texts, timestamp
+from tensortap_collector.query.parameters import BadParameter, Parameters
+from tensortap_collector.query.shapes import optionals, texts, timestamp
 from tensortap_collector.store import Store
 from tensortap_collector.store.fleet import Location, SeenModel, SeenWorker
+from tensortap_collector.store.fleet_beats import Beat, State
+from tensortap_proto.fleet_pb2 import Gpu, Model
 from tensortap_proto.stored_pb2 import Worker
+
+_STATES = {state.name.lower(): state for state in State}
+_LATEST_TIME = 2**57  # microseconds, and within the years that a date can show
 
 
 def routes(store: Store) -> list[Route]:
-    return [route(store, "workers", _workers), route(store, "models", _models)]
+    return [
+        route(store, "workers", _workers),
+        route(store, "models", _models),
+        *fleet_settings.routes(store),
+    ]
 
 
 async def _workers(store: Store, request: Request) -> Json:
-    given = Parameters(request, "service", *PAGING)
+    given = Parameters(request, "service", "worker", "state", *PAGING)
+    state = given.text("state")
+    if state and state not in _STATES:
+        raise BadParameter(f"state must be one of {', '.join(_STATES)}")
     page = await store.fleet.workers(
-        service=given.text("service"), limit=given.limit(), after=given.cursor()
+        service=given.text("service"),
+        worker=given.text("worker"),
+        state=_STATES[state] if state else None,
+        limit=given.limit(),
+        after=given.cursor(),
     )
     return listed("workers", page, _worker)
 
@@ -39,7 +56,51 @@ def _worker(found: SeenWorker) -> Json:
     return {
         **texts(found.worker, *(field.name for field in Worker.DESCRIPTOR.fields)),
         "last_seen": timestamp(found.last_seen),
+        "state": found.beat and found.beat.pulse.state.name.lower(),
+        "heartbeat": found.beat and _heartbeat(found.beat),
     }
+
+
+def _heartbeat(found: Beat) -> Json:
+    heartbeat = found.heartbeat
+    return {
+        "started_at": _workers_time(heartbeat.started_unix_micro),
+        "steps": heartbeat.steps,
+        "models": [_watched(model) for model in heartbeat.models],
+        "dropped": heartbeat.dropped,
+        "counters": dict(sorted(heartbeat.counters.items())),
+        "spool_bytes": heartbeat.spool_bytes,
+        "gpus": [_gpu(gpu) for gpu in heartbeat.gpus],
+        "settings": list(heartbeat.settings),
+        "relay": heartbeat.relay or None,
+        "collector": found.pulse.collector,
+    }
+
+
+def _watched(model: Model) -> Json:
+    weights = model.weights
+    return {
+        **texts(model, "name", "version"),
+        "steps": model.steps,
+        "digest": f"{weights.digest:016x}" if weights.digest else None,
+        **texts(weights, "shard", "revision"),
+        "updating": weights.updating,
+    }
+
+
+def _gpu(gpu: Gpu) -> Json:
+    return {
+        **texts(gpu, "uuid", "model"),
+        **optionals(gpu, "memory_used_bytes", "memory_total_bytes", "temperature_celsius"),
+        **optionals(gpu, "ecc_corrected", "ecc_uncorrected"),
+        "xids": [
+            {"code": xid.code, "time": _workers_time(xid.time_unix_micro)} for xid in gpu.xids
+        ],
+    }
+
+
+def _workers_time(microseconds: int) -> str | None:
+    return timestamp(microseconds) if 0 < microseconds < _LATEST_TIME else None
 
 
 def _model(found: SeenModel) -> Json:

@@ -1,1 +1,1 @@
-"""OTLP in, over gRPC and HTTP. Only `ingest` knows that batches go to the store."""
+"""OTLP and heartbeats in, over gRPC and HTTP. Only `ingest` and `heartbeats` know the store."""

@@ -1,6 +1,7 @@
 """A collector's way to keep a batch: decode it, analyze it, and store it."""
 
 import time
+from collections.abc import Sequence
 
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
@@ -8,6 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client import CollectorRegistry, Counter
 
 from tensortap_collector.analyze import analyze
+from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.batch import Batch, Signal
 from tensortap_collector.otlp_services import SERVICES, Response
 from tensortap_collector.receive.ids import clear_invalid_log_ids, remove_spans_with_invalid_ids
@@ -18,8 +20,11 @@ _VALID_IDS = "a trace id is 16 bytes and a span id 8, not all zero"
 
 
 class Ingest:
-    def __init__(self, store: Store, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, store: Store, registry: CollectorRegistry, *, rules: Sequence[Rule] = ()
+    ) -> None:
         self._store = store
+        self._rules = rules
         self._items = Counter(
             "tensortap_receive_items",
             "Spans, log records and data points in accepted requests.",
@@ -55,7 +60,7 @@ class Ingest:
             raise Unavailable("Redis is away, or takes no writes")
 
     async def _add(self, batch: Batch) -> None:
-        facts = analyze(batch, time.time_ns())
+        facts = analyze(batch, time.time_ns(), self._rules)
         try:
             is_new = await self._store.add(batch, facts)
         except BatchTooLarge as error:

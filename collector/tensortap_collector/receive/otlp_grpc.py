@@ -1,6 +1,7 @@
 """OTLP/gRPC."""
 
 from functools import partial
+from typing import NoReturn
 
 import grpc
 
@@ -42,17 +43,22 @@ async def _export(
     _requests: object,
     context: grpc.aio.ServicerContext[bytes, bytes],
 ) -> bytes:
-    async def read() -> bytes:
-        payload = await context.read()
-        if not isinstance(payload, bytes):
-            # gRPC withholds a message over the limit and answers by itself. This gets it counted.
-            raise TooLarge("the call held no message within the size limit")
-        return payload
-
     try:
-        response = await receiver.receive(signal, "grpc", read)
+        response = await receiver.receive(signal, "grpc", partial(read_message, context))
     except Refusal as refusal:
-        status = refusal.to_status()
-        details = (("grpc-status-details-bin", status.SerializeToString()),)
-        await context.abort(refusal.grpc_code, status.message, details)
+        await abort(refusal, context)
     return response.SerializeToString()
+
+
+async def read_message(context: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
+    payload = await context.read()
+    if not isinstance(payload, bytes):
+        # gRPC withholds a message over the limit and answers by itself. This gets it counted.
+        raise TooLarge("the call held no message within the size limit")
+    return payload
+
+
+async def abort(refusal: Refusal, context: grpc.aio.ServicerContext[bytes, bytes]) -> NoReturn:
+    status = refusal.to_status()
+    details = (("grpc-status-details-bin", status.SerializeToString()),)
+    await context.abort(refusal.grpc_code, status.message, details)

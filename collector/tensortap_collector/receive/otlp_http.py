@@ -17,7 +17,7 @@ from tensortap_collector.otlp_json import from_json, to_json
 from tensortap_collector.receive.receiver import Receiver
 from tensortap_collector.receive.refusal import Malformed, Refusal, TooLarge, Unsupported
 
-_PROTOBUF = "application/x-protobuf"
+PROTOBUF = "application/x-protobuf"
 _JSON = "application/json"
 
 # A large JSON body takes seconds, which must not stall other requests and the probes.
@@ -33,37 +33,46 @@ def otlp_routes(receiver: Receiver) -> list[Route]:
 
 
 async def _export(receiver: Receiver, signal: Signal, request: Request) -> Response:
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    encoding = request.headers.get("content-encoding", "").lower() or "identity"
+    media_type, encoding = format_of(request)
     limit = receiver.max_request_bytes
 
     async def read() -> bytes:
-        if media_type not in (_PROTOBUF, _JSON):
-            raise Unsupported(f"Content-Type must be {_PROTOBUF} or {_JSON}")
+        if media_type not in (PROTOBUF, _JSON):
+            raise Unsupported(f"Content-Type must be {PROTOBUF} or {_JSON}")
         if encoding not in ("identity", "gzip"):
             raise Unsupported("Content-Encoding must be gzip or absent")
-        return await _read_body(request, limit)
+        return await read_body(request, limit)
 
     def convert(body: bytes) -> bytes:
         if encoding == "gzip":
-            body = _gunzip(body, limit)
+            body = gunzip(body, limit)
         return _json_to_protobuf(body, signal) if media_type == _JSON else body
 
     async def decode(body: bytes) -> bytes:
-        if (media_type, encoding) == (_PROTOBUF, "identity"):
+        if (media_type, encoding) == (PROTOBUF, "identity"):
             return body
         return await asyncio.get_running_loop().run_in_executor(_DECODER, convert, body)
 
     try:
         return _respond(await receiver.receive(signal, "http", read, decode), media_type, 200)
     except Refusal as refusal:
-        response = _respond(refusal.to_status(), media_type, refusal.http_status)
-        if refusal.retry_seconds is not None:
-            response.headers["retry-after"] = str(refusal.retry_seconds)
-        return response
+        return refuse(refusal, media_type)
 
 
-async def _read_body(request: Request, limit: int) -> bytes:
+def format_of(request: Request) -> tuple[str, str]:
+    """The body's media type and encoding."""
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    return media_type, request.headers.get("content-encoding", "").lower() or "identity"
+
+
+def refuse(refusal: Refusal, media_type: str) -> Response:
+    response = _respond(refusal.to_status(), media_type, refusal.http_status)
+    if refusal.retry_seconds is not None:
+        response.headers["retry-after"] = str(refusal.retry_seconds)
+    return response
+
+
+async def read_body(request: Request, limit: int) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)), limit)
     body = io.BytesIO()
     try:
@@ -82,7 +91,7 @@ def _json_to_protobuf(body: bytes, signal: Signal) -> bytes:
         raise Malformed(f"not OTLP/JSON {signal}: {error}") from None
 
 
-def _gunzip(compressed: bytes, limit: int) -> bytes:
+def gunzip(compressed: bytes, limit: int) -> bytes:
     try:
         with gzip.open(io.BytesIO(compressed)) as file:
             body = file.read(limit + 1)
@@ -100,4 +109,4 @@ def _check_size(size: int, limit: int) -> None:
 def _respond(message: Message, media_type: str, status: int) -> Response:
     if media_type == _JSON:
         return JSONResponse(to_json(message), status)
-    return Response(message.SerializeToString(), status, media_type=_PROTOBUF)
+    return Response(message.SerializeToString(), status, media_type=PROTOBUF)

@@ -1,15 +1,22 @@
-"""Reads the workers and models that batches have shown."""
+"""The fleet in the store: the workers and models that heartbeats and batches have shown."""
 
 import asyncio
 import json
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tensortap_collector.analyze.facts import HeldModel, Inventory
+from tensortap_collector.store import fleet_census
+from tensortap_collector.store.fleet_beats import Beat, Beats, Pulse, State, latest, members_of
+from tensortap_collector.store.fleet_census import Census
+from tensortap_collector.store.fleet_parameters import UNUSED_SECONDS, ParameterLists
+from tensortap_collector.store.fleet_patrol import REPORT_SECONDS, PatrolBook
+from tensortap_collector.store.fleet_settings import LiveSettings
+from tensortap_collector.store.options import Retention
 from tensortap_collector.store.page import Page
 from tensortap_collector.store.shard import Shard
 from tensortap_proto import attributes as names
@@ -18,12 +25,22 @@ from tensortap_proto.stored_pb2 import Worker
 # A worker that has missed so many repeats of its inventory is taken for dead.
 _SILENCE = 5 * names.INVENTORY_SECONDS * 10**6
 _TIMES = struct.Struct(">QQ")  # an inventory's own, and its arrival's
+_CENSUS_SECONDS = 2
+_CHUNK = 1000
+
+# Shares of a shard's bytes.
+_BEATS = 0.15
+_PARAMETERS = 0.04
+_REPORTS = 0.01
+
+_DEFAULT_RETENTION = Retention()
 
 
 @dataclass(frozen=True, slots=True)
 class SeenWorker:
     worker: Worker
     last_seen: int
+    beat: Beat | None  # None for one that sends no heartbeats
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,19 +64,63 @@ def pack_inventory(inventory: Inventory, received: int) -> bytes:
 
 
 class FleetReader:
-    def __init__(self, shards: Sequence[Shard]) -> None:
+    def __init__(self, shards: Sequence[Shard], retention: Retention = _DEFAULT_RETENTION) -> None:
         self._shards = shards
+        self._max_age = retention.max_age
+        self._budget = retention.max_bytes // len(shards)
+        self._censuses: dict[str, tuple[float, Census]] = {}
+        self._counting = asyncio.Lock()
+        self.beats = Beats(shards, int(self._budget * _BEATS))
+        self.parameters = ParameterLists(shards, int(self._budget * _PARAMETERS))
+        self.patrol = PatrolBook(shards, int(self._budget * _REPORTS))
+        self.settings = LiveSettings(shards[0])
 
     async def workers(
-        self, *, service: str | None, limit: int, after: bytes | None
+        self,
+        *,
+        service: str | None,
+        worker: str | None = None,
+        state: State | None = None,
+        limit: int,
+        after: bytes | None,
     ) -> Page[SeenWorker]:
-        latest = await self._latest("workers", service)
-        members = sorted(member for member in latest if member > (after or b""))[: limit + 1]
-        found = await self._records(members[:limit], latest)
-        return Page(
-            [SeenWorker(found[one], latest[one][0]) for one in members[:limit] if one in found],
-            members[limit - 1] if len(members) > limit else None,
+        batches = await self._latest("workers", service)
+        pulses = latest(await self.beats.pulses(service))
+        members = batches.keys() | pulses.keys()
+        if state is not None:
+            members = {member for member, pulse in pulses.items() if pulse.state is state}
+        if worker:
+            members = {member for member in members if json.loads(member)[1] == worker}
+        page = Page.first([(at, at) for at in sorted(members) if at > (after or b"")], limit)
+        found = await self._describe(page.items, batches, pulses)
+        return Page([found[member] for member in page.items if member in found], page.next)
+
+    async def census(self, service: str) -> Census:
+        """The service's live workers, as they were at most a few seconds ago.
+
+        One that sends no heartbeats is live for five minutes after a batch.
+        """
+        async with self._counting:
+            now = time.monotonic()
+            self._censuses = {name: kept for name, kept in self._censuses.items() if kept[0] > now}
+            if service not in self._censuses:
+                census = await self._count(service)
+                # Only what was dear to count is kept for long, so a small fleet's is never stale.
+                done = time.monotonic()
+                self._censuses[service] = (done + min(20 * (done - now), _CENSUS_SECONDS), census)
+            return self._censuses[service][1]
+
+    async def trim(self) -> None:
+        """Applies the retention to what heartbeats left. `Store.trim` does the rest."""
+        limits = (
+            *(int(self._max_age * 1000), int(self._budget * _BEATS * 0.7)),
+            *(int(self._max_age * 1000), int(self._budget * _BEATS * 0.9)),
+            *(UNUSED_SECONDS * 1000, int(self._budget * _PARAMETERS * 0.8)),
+            *(REPORT_SECONDS * 1000, int(self._budget * _REPORTS * 0.6)),
         )
+        for shard in self._shards:
+            while await shard.run("fleet_trim", *limits):
+                pass
 
     async def models(
         self,
@@ -71,15 +132,16 @@ class FleetReader:
         after: bytes | None,
     ) -> Page[SeenModel]:
         places: defaultdict[bytes, list[tuple[bytes, HeldModel, int]]] = defaultdict(list)
-        for member, held, seen in await self._holdings(service):
+        pulses = latest(await self.beats.pulses(service))
+        for member, held, seen in await self._holdings(service, pulses):
             owner, holder = json.loads(member)
             if model in (None, held.name) and worker in (None, holder):
                 at = json.dumps([owner, held.name, held.version]).encode()
                 places[at].append((member, held, seen))
         page = Page.first([(at, at) for at in sorted(places) if at > (after or b"")], limit)
         members = {member for at in page.items for member, _, _ in places[at]}
-        latest = await self._latest("workers", service)
-        workers = await self._records(members & latest.keys(), latest)
+        described = await self._describe(members, await self._latest("workers", service), pulses)
+        workers = {member: seen.worker for member, seen in described.items()}
         found = []
         for at in page.items:
             locations = [
@@ -90,12 +152,26 @@ class FleetReader:
             found.append(SeenModel(owner, name, version, locations))
         return Page(found, page.next)
 
-    async def _holdings(self, service: str | None) -> list[tuple[bytes, HeldModel, int]]:
+    async def _count(self, service: str) -> Census:
+        batches = await self._latest("workers", service)
+        pulses = latest(await self.beats.pulses(service))
+        recent = time.time_ns() // 1000 - _SILENCE
+        members = {member for member, pulse in pulses.items() if pulse.state is State.LIVE}
+        members |= {one for one, (seen, _) in batches.items() if seen > recent} - pulses.keys()
+        versions = defaultdict(set)
+        for member, held, _ in await self._holdings(service, pulses):
+            versions[member].add(held.version)
+        found = await self._describe(members, batches, pulses)
+        return fleet_census.count((seen.worker, versions[one]) for one, seen in found.items())
+
+    async def _holdings(
+        self, service: str | None, pulses: Mapping[bytes, Pulse]
+    ) -> list[tuple[bytes, HeldModel, int]]:
         """Each worker with each of its models, and when that was last heard."""
         inventories: dict[bytes, bytes] = {}
         for reply in await asyncio.gather(*(shard.run("inventories") for shard in self._shards)):
             for member, record in zip(reply[::2], reply[1::2], strict=True):
-                if member.startswith(_start(service)):
+                if member.startswith(members_of(service)):
                     inventories[member] = max(record, inventories.get(member, record))
         found, now = [], time.time_ns() // 1000
         for member, record in inventories.items():
@@ -103,44 +179,64 @@ class FleetReader:
             if now - received < _SILENCE:
                 models = json.loads(record[_TIMES.size :])
                 found += [(member, _held(fields), received) for fields in models]
-        # Other SDKs send no inventory, so for their workers a model's mention has to do.
+        # Without an inventory a heartbeat has to do, and for other SDKs a model's mention.
+        unlisted = {
+            pulse: member
+            for member, pulse in pulses.items()
+            if pulse.state is State.LIVE and member not in inventories
+        }
+        listed = set(inventories)
+        for beat in await self.beats.details(unlisted):
+            member = unlisted[beat.pulse]
+            for name, version in {(one.name, one.version) for one in beat.heartbeat.models}:
+                found.append((member, HeldModel(name, version), beat.pulse.seen * 1000))
+                listed.add(member)
         for mention, (seen, _) in (await self._latest("models", service)).items():
             owner, name, version, worker = json.loads(mention)
-            if (member := json.dumps([owner, worker]).encode()) not in inventories:
+            if (member := json.dumps([owner, worker]).encode()) not in listed:
                 found.append((member, HeldModel(name, version), seen))
-        return found
+        gone = {one for one, pulse in pulses.items() if pulse.state is State.VANISHED}
+        return [holding for holding in found if holding[0] not in gone]
 
-    async def _records(
-        self, members: Iterable[bytes], latest: Mapping[bytes, tuple[int, int]]
-    ) -> dict[bytes, Worker]:
+    async def _describe(
+        self,
+        members: Collection[bytes],
+        batches: Mapping[bytes, tuple[int, int]],
+        pulses: Mapping[bytes, Pulse],
+    ) -> dict[bytes, SeenWorker]:
+        """Leaves out a worker that has been trimmed in between."""
+        found = {}
+        beating = {pulses[member]: member for member in members if member in pulses}
+        for beat in await self.beats.details(beating):
+            member = beating[beat.pulse]
+            # Not its last batch's time: the record of a worker's vanishing is in its name.
+            found[member] = SeenWorker(beat.worker, beat.pulse.seen * 1000, beat)
         by_shard = defaultdict(list)
         for member in members:
-            by_shard[latest[member][1]].append(member)
-        found = {}
+            if member in batches and member not in found:
+                by_shard[batches[member][1]].append(member)
         for number, wanted in by_shard.items():
             shard = self._shards[number]
-            records = await shard.command("HMGET", f"{shard.prefix}workers:records", *wanted)
-            for member, record in zip(wanted, records, strict=True):
-                if record:  # unless it was trimmed in between
-                    found[member] = Worker.FromString(record)
+            for start in range(0, len(wanted), _CHUNK):
+                chunk = wanted[start : start + _CHUNK]
+                records = await shard.command("HMGET", f"{shard.prefix}workers:records", *chunk)
+                for member, record in zip(chunk, records, strict=True):
+                    if record:
+                        worker = Worker.FromString(record)
+                        found[member] = SeenWorker(worker, batches[member][0], None)
         return found
 
     async def _latest(self, key: str, service: str | None) -> dict[bytes, tuple[int, int]]:
         """Each member's latest time, and the shard that saw it then."""
-        start = _start(service)
+        start = members_of(service)
         replies = await asyncio.gather(*(shard.run("fleet", key) for shard in self._shards))
-        latest: dict[bytes, tuple[int, int]] = {}
+        found: dict[bytes, tuple[int, int]] = {}
         for number, reply in enumerate(replies):
             for member, milliseconds in zip(reply[::2], reply[1::2], strict=True):
                 if member.startswith(start):
                     seen = (int(milliseconds) * 1000, number)
-                    latest[member] = max(seen, latest.get(member, seen))
-        return latest
-
-
-def _start(service: str | None) -> bytes:
-    """Members are JSON arrays that begin with the service."""
-    return json.dumps([service]).encode()[:-1] if service else b""
+                    found[member] = max(seen, found.get(member, seen))
+        return found
 
 
 def _held(fields: Mapping[str, Any]) -> HeldModel:

@@ -1,0 +1,1 @@
+"""What collectors do about the fleet as a whole, one of them at a time."""

@@ -1,0 +1,104 @@
+"""A collector's way to take a heartbeat: store it, and answer with the worker's live settings."""
+
+import asyncio
+import logging
+import math
+import time
+
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+
+from tensortap_collector.analyze.origin import origin_of
+from tensortap_collector.analyze.values import clip
+from tensortap_collector.receive.refusal import Full, Malformed, TooLarge, Unavailable
+from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
+from tensortap_collector.store.fleet_settings import LiveSetting
+from tensortap_proto.fleet_pb2 import Heartbeat, HeartbeatReply
+from tensortap_proto.stored_pb2 import Worker
+
+log = logging.getLogger(__name__)
+
+_WARN_SECONDS = 600
+
+
+class Heartbeats:
+    def __init__(self, store: Store, *, collector: str, interval_seconds: float) -> None:
+        self._fleet = store.fleet
+        self._collector = collector
+        self._interval = interval_seconds
+        self._settings: list[LiveSetting] = []
+        self._settings_read = -math.inf
+        self._reading = asyncio.Lock()
+        self._warned = -math.inf
+        self.misses = 0  # heartbeats that were lost through no fault of their senders
+
+    async def beat(self, heartbeat: Heartbeat) -> HeartbeatReply:
+        worker = _sender(heartbeat)
+        heartbeat.relay = clip(heartbeat.relay)
+        for model in heartbeat.models:  # as `analyze` reads them from batches
+            model.name, model.version = clip(model.name), clip(model.version)
+        try:
+            return await self._keep(worker, heartbeat)
+        except BatchTooLarge as error:
+            raise TooLarge(str(error)) from None
+        except StoreFull as error:
+            self._warn(f"A heartbeat was refused: {error}")
+            raise Full(str(error)) from None
+        except StoreError as error:
+            self.missed()
+            raise Unavailable(str(error)) from None
+
+    def missed(self) -> None:
+        self.misses += 1
+
+    async def _keep(self, worker: Worker, heartbeat: Heartbeat) -> HeartbeatReply:
+        interval = round(self._interval * 1000)
+        reply = HeartbeatReply(interval_millis=interval)
+        if not await self._fleet.beats.add(
+            worker, heartbeat, interval=interval, collector=self._collector
+        ):
+            self._warn(
+                f"The layers of worker {worker.id!r} are not compared with its replicas':"
+                " there are too many, or retention_bytes is too small for this fleet"
+            )
+        if heartbeat.goodbye:
+            return reply
+        for weights in (model.weights for model in heartbeat.models if model.weights.digest):
+            if await self._fleet.parameters.offer(weights, trust_seconds=3 * self._interval):
+                reply.wanted_digests.append(weights.digest)
+
+        await self._refresh_settings()
+        age = round((time.monotonic() - self._settings_read) * 1000)
+        models = {"", *(model.name for model in heartbeat.models)}
+        for live in self._settings:
+            if (
+                live.service in ("", worker.service)
+                and live.worker in ("", worker.id)
+                and live.setting.model in models
+                and live.setting.remaining_millis > age
+            ):
+                reply.settings.append(live.setting)
+                reply.settings[-1].remaining_millis -= age
+        return reply
+
+    async def _refresh_settings(self) -> None:
+        # Were they read for each heartbeat, the whole fleet would call on one shard.
+        async with self._reading:
+            if time.monotonic() - self._settings_read > self._interval / 20:
+                self._settings = await self._fleet.settings.all()
+                self._settings_read = time.monotonic()
+
+    def _warn(self, message: str) -> None:
+        if time.monotonic() - self._warned > _WARN_SECONDS:
+            self._warned = time.monotonic()
+            log.warning("%s", message)
+
+
+def _sender(heartbeat: Heartbeat) -> Worker:
+    try:
+        resource = Resource.FromString(heartbeat.resource)
+    except DecodeError as error:
+        raise Malformed(f"a heartbeat's resource is not OTLP: {error}") from None
+    if not resource.attributes:
+        raise Malformed("a heartbeat needs the worker's resource")
+    return origin_of(resource).worker

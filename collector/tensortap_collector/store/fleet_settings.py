@@ -1,0 +1,68 @@
+"""Live settings: a short list on the first shard, which every collector reads for its replies."""
+
+import json
+import secrets
+import struct
+from dataclasses import dataclass
+
+from google.protobuf import json_format
+
+from tensortap_collector.store.shard import Argument, Shard
+from tensortap_proto.fleet_pb2 import Setting
+
+MAX_SETTINGS = 200
+
+_TIMES = struct.Struct(">QQ")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LiveSetting:
+    """It is for the workers that match all of `service`, `worker` and `setting.model` given."""
+
+    service: str
+    worker: str
+    setting: Setting
+    created: int  # in milliseconds
+    expires: int
+
+
+class LiveSettings:
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+
+    async def all(self) -> list[LiveSetting]:
+        """Oldest first."""
+        return await self._run("list")
+
+    async def add(
+        self, setting: Setting, *, service: str, worker: str, seconds: float
+    ) -> LiveSetting | None:
+        """Gives it an id. Returns None when there are MAX_SETTINGS already."""
+        fields = json_format.MessageToDict(setting, preserving_proto_field_name=True)
+        entry = json.dumps({"service": service, "worker": worker, "setting": fields})
+        lifetime = round(seconds * 1000)
+        added = await self._run("add", secrets.token_hex(4), MAX_SETTINGS, lifetime, entry)
+        return added[0] if added else None
+
+    async def remove(self, setting_id: str) -> LiveSetting | None:
+        removed = await self._run("remove", setting_id)
+        return removed[0] if removed else None
+
+    async def _run(self, *arguments: Argument) -> list[LiveSetting]:
+        now, fields = await self._shard.run("fleet_settings", *arguments)
+        found = []
+        for name, entry in zip(fields[::2], fields[1::2], strict=True):
+            created, expires = _TIMES.unpack_from(entry)
+            stored = json.loads(entry[_TIMES.size :])
+            setting = Setting(id=name.decode(), remaining_millis=expires - now)
+            json_format.ParseDict(stored["setting"], setting, ignore_unknown_fields=True)
+            found.append(
+                LiveSetting(
+                    service=stored["service"],
+                    worker=stored["worker"],
+                    setting=setting,
+                    created=created,
+                    expires=expires,
+                )
+            )
+        return sorted(found, key=lambda one: one.created)
