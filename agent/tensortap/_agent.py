@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from tensortap._guard import guard
@@ -13,6 +13,7 @@ from tensortap.logs.record import LogRecord, Severity
 from tensortap.profiler import clock
 from tensortap.profiler.context import Parent
 from tensortap.profiler.ids import random_bits
+from tensortap.profiler.sampling import Sampler
 from tensortap.profiler.span import (
     Attributes,
     EndedEvent,
@@ -28,6 +29,8 @@ from tensortap_proto import attributes as names
 if TYPE_CHECKING:
     from tensortap._settings import Settings
     from tensortap.delivery.pipeline import Pipeline
+
+_FORK_PATIENCE = 0.25
 
 
 class Source(Protocol):
@@ -70,7 +73,11 @@ def remove_source(source: Source) -> None:
 class Agent:
     """Takes records from any thread, and routes each to its lane."""
 
-    def __init__(self, settings: Settings, pipeline: Pipeline) -> None:
+    def __init__(
+        self, settings: Settings, pipeline: Pipeline, *, gpus: Sequence[str], forked: bool
+    ) -> None:
+        from tensortap.fleet.member import Member
+
         self.settings = settings
         self.pipeline = pipeline
         self.spans = pipeline.spans
@@ -89,6 +96,26 @@ class Agent:
         self._ticking = False
         self._closed = False
         self.successor: Agent | None = None  # what a later `init` started in its place
+        self.member = Member(self, gpus, forked=forked)
+
+    def start(self) -> None:
+        self.pipeline.start(self.tick)
+        self.member.start()
+
+    def pause(self) -> None:
+        """Leave no request in flight, before a fork."""
+        deadline = time.monotonic() + _FORK_PATIENCE
+        self.pipeline.pause(deadline)
+        self.member.pause(deadline)
+
+    def resume(self) -> None:
+        self.pipeline.resume()
+        self.member.resume()
+
+    def set_sample_ratio(self, ratio: float | None) -> None:
+        """None goes back to the sampler of the settings."""
+        self.sampler = self.settings.sampler if ratio is None else Sampler(ratio)
+        self.keeps_every_root = self.sampler.ratio == 1
 
     def heir(self) -> Agent | None:
         """Return the agent that can still deliver an event begun under this one, if any."""
@@ -168,6 +195,8 @@ class Agent:
             with guard:
                 source.tick()
         with guard:
+            more |= self.member.tick()
+        with guard:
             # After the sources, whose anomalies keep traces.
             more |= self.timings.tick() | self.undecided.tick()
         self._ticking = more
@@ -196,12 +225,14 @@ class Agent:
     def stop(self, deadline: float) -> None:
         self._closed, self.only_queues = True, False
         self.pipeline.stop(deadline)
+        self.member.stop(deadline)
         self.undecided.close()
 
     def abandon(self) -> None:
         """In a forked child, let inherited events end, whichever thread held a lock."""
         self._closed = True  # With no successor, since the parent delivers those events.
         self.undecided.lock, self.timings.lock = threading.RLock(), threading.RLock()
+        self.member.abandon()
 
     def _is_sampled(self, parent: Parent) -> bool:
         return self.sampler.keeps(parent.trace_id, parent.sampled)
@@ -219,8 +250,8 @@ class Agent:
 
     def _keep_requests(self, attributes: Attributes) -> None:
         """Keep the traces of the requests that a failure names."""
-        blamed = attributes.get(names.ANOMALY_REQUEST_IDS)
-        ids = [attributes.get(names.REQUEST_ID), *(blamed if isinstance(blamed, tuple) else ())]
+        named = (attributes.get(names.REQUEST_ID), attributes.get(names.ANOMALY_REQUEST_IDS))
+        ids = [one for some in named for one in (some if isinstance(some, tuple) else (some,))]
         self.undecided.keep_requests(one for one in ids if isinstance(one, str))
 
     def _timings_changed(self) -> None:

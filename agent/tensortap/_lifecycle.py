@@ -53,6 +53,9 @@ def init(
     sample_ratio: float | None = None,
     slow_request: float | None = None,
     log_events: bool | None = None,
+    heartbeats: bool | None = None,
+    live_settings: bool | None = None,
+    stuck_step: float | None = None,
 ) -> None:
     """Start the agent, in place of any that is running. This does not wait for the receiver.
 
@@ -62,6 +65,9 @@ def init(
     Up to `max_buffered_events` wait, and go out in batches of `batch_size` within `flush_interval`
     seconds. `sample_ratio` is the share of ordinary traces to keep; one that fails, has an anomaly
     or lasts `slow_request` seconds is always kept. `log_events` also logs each event.
+
+    `heartbeats` tell the collector that this worker lives, and bring back `live_settings`; both
+    are on by default. A watched step is stuck after `stuck_step` seconds, or never if that is 0.
 
     Raises ValueError, naming the setting, if one is invalid.
     """
@@ -81,6 +87,9 @@ def init(
         sample_ratio=sample_ratio,
         slow_request=slow_request,
         log_events=log_events,
+        heartbeats=heartbeats,
+        live_settings=live_settings,
+        stuck_step=stuck_step,
     )
     named = {
         names.SERVICE_NAME: service,
@@ -175,6 +184,8 @@ def _stop(timeout: float) -> bool:
     finally:
         _use(None)
         with guard:
+            agent.member.leave(deadline - min(_STOPPING_TIME, timeout) / 4)
+        with guard:
             agent.stop(deadline)
 
 
@@ -183,13 +194,15 @@ def _use(agent: _agent.Agent | None, *, profiling: bool = True) -> None:
     _guard.forward_warning = agent.record_warning if agent else None
 
 
-def _start(settings: Settings, identity: Identity, *, profiling: bool = True) -> None:
+def _start(
+    settings: Settings, identity: Identity, *, profiling: bool = True, forked: bool = False
+) -> None:
     from tensortap.delivery.pipeline import Pipeline
 
     pipeline = Pipeline(settings, identity.attributes(), _transports)
-    agent = _agent.Agent(settings, pipeline)
+    agent = _agent.Agent(settings, pipeline, gpus=identity.gpus, forked=forked)
     _use(agent, profiling=profiling)
-    pipeline.start(agent.tick)
+    agent.start()
     # multiprocessing ends a forked child with os._exit, which skips atexit, and before that it
     # forgets the finalisers made so far.
     if util := sys.modules.get("multiprocessing.util"):
@@ -216,13 +229,13 @@ def _install() -> None:
 def _before_fork() -> None:
     for agent in filter(None, (_agent.running, *_set_aside)):
         with guard:
-            agent.pipeline.pause()
+            agent.pause()
 
 
 def _after_fork_in_parent() -> None:
     for agent in filter(None, (_agent.running, *_set_aside)):
         with guard:
-            agent.pipeline.resume()
+            agent.resume()
 
 
 def _start_in_child() -> None:
@@ -236,4 +249,4 @@ def _start_in_child() -> None:
         _inherited.append(agent)
         with guard:
             agent.abandon()
-            _start(agent.settings, _identity, profiling=profiling)
+            _start(agent.settings, _identity, profiling=profiling, forked=True)

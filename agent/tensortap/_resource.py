@@ -27,6 +27,7 @@ class Identity:
     shared: Mapping[str, Any]
     instance_id: str | None  # None: a random one
     pid: int
+    gpus: tuple[str, ...] = ()  # the UUID of its own GPU, or else of each that it can see
 
     def attributes(self) -> dict[str, Any]:
         """Return the resource of the calling process."""
@@ -52,10 +53,12 @@ def detect_identity(arguments: Mapping[str, object]) -> Identity:
         names.POD_NAME: _pod_name(),
         names.RANK: _launcher_number(_RANKS),
     }
+    gpus: tuple[str, ...] = ()
     with guard:  # The bindings come in many versions, and none may stop the worker.
-        detected.update(_gpu())
+        own, gpus = _gpu()
+        detected.update(own)
     shared = clean_attributes({**Resource.create().attributes, **detected, **chosen})
-    return Identity(shared, chosen.get(names.SERVICE_INSTANCE_ID) or None, os.getpid())
+    return Identity(shared, chosen.get(names.SERVICE_INSTANCE_ID) or None, os.getpid(), gpus)
 
 
 def _pod_name() -> str | None:
@@ -70,12 +73,12 @@ def _launcher_number(variables: tuple[str, ...]) -> int | None:
     return int(setting.value) if setting and setting.value.isdecimal() else None
 
 
-def _gpu() -> dict[str, Any]:
+def _gpu() -> tuple[dict[str, Any], tuple[str, ...]]:
     """Identify the worker's GPU through NVML, which does not initialise CUDA."""
     try:
         import pynvml  # type: ignore[import-not-found, import-untyped, unused-ignore]
     except ImportError:
-        return {}
+        return {}, ()
     try:
         pynvml.nvmlInit()
         try:
@@ -83,10 +86,10 @@ def _gpu() -> dict[str, Any]:
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:  # No driver, or no such device.
-        return {}
+        return {}, ()
 
 
-def _describe_gpu(nvml: Any) -> dict[str, Any]:
+def _describe_gpu(nvml: Any) -> tuple[dict[str, Any], tuple[str, ...]]:
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         visible = [str(index) for index in range(nvml.nvmlDeviceGetCount())]
@@ -96,14 +99,22 @@ def _describe_gpu(nvml: Any) -> dict[str, Any]:
         visible = list(takewhile(lambda item: item and not item.startswith("-"), items))
     position = 0 if len(visible) == 1 else _launcher_number(_LOCAL_RANKS)
     if position is None or position >= len(visible):
-        return {}  # To name no GPU is better than to blame the wrong one.
-    device = visible[position]
-    if device.isdecimal():
-        handle = nvml.nvmlDeviceGetHandleByIndex(int(device))
-    else:
-        handle = nvml.nvmlDeviceGetHandleByUUID(device)
-    return {
-        names.GPU_ID: nvml.nvmlDeviceGetUUID(handle),
+        # To name no GPU is better than to blame the wrong one.
+        return {}, tuple(_uuid(nvml, _handle(nvml, device)) for device in visible)
+    handle = _handle(nvml, visible[position])
+    own = {
+        names.GPU_ID: _uuid(nvml, handle),
         names.GPU_MODEL: nvml.nvmlDeviceGetName(handle),
         names.GPU_DRIVER: nvml.nvmlSystemGetDriverVersion(),
     }
+    return own, (own[names.GPU_ID],)
+
+
+def _handle(nvml: Any, device: str) -> object:
+    if device.isdecimal():
+        return nvml.nvmlDeviceGetHandleByIndex(int(device))
+    return nvml.nvmlDeviceGetHandleByUUID(device)
+
+
+def _uuid(nvml: Any, handle: object) -> str:
+    return os.fsdecode(nvml.nvmlDeviceGetUUID(handle))  # Older bindings return bytes.

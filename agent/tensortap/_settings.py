@@ -34,6 +34,9 @@ class Settings:
     sampler: Sampler
     slow_request: float  # seconds
     log_events: bool
+    heartbeats: bool
+    live_settings: bool
+    stuck_step: float  # seconds; infinite for never
 
 
 def read_settings(
@@ -46,6 +49,9 @@ def read_settings(
     sample_ratio: float | None,
     slow_request: float | None,
     log_events: bool | None,
+    heartbeats: bool | None = None,
+    live_settings: bool | None = None,
+    stuck_step: float | None = None,
 ) -> Settings:
     """Raises ValueError, naming the argument or variable that is wrong."""
     batching = _batching("BSP", queue=32768, delay_ms=5000)
@@ -55,10 +61,7 @@ def read_settings(
         delay=_number("flush_interval", flush_interval, batching.delay, most=_LONGEST),
     )
     slow_ms = env.integer("TENSORTAP_SLOW_REQUEST", default=5000)
-    if log_events is None:
-        log_events = env.flag("TENSORTAP_LOG_EVENTS", default=False)
-    elif not isinstance(log_events, bool):
-        raise ValueError(f"log_events must be True or False, not {log_events!r}")
+    stuck_ms = env.integer("TENSORTAP_STUCK_STEP", default=60_000)
     return Settings(
         traces=SignalSettings(
             _nowhere("traces") if in_memory else _destination("traces", endpoint, "BSP"),
@@ -78,8 +81,19 @@ def read_settings(
             else Sampler(_number("sample_ratio", sample_ratio, 1, most=1))
         ),
         slow_request=_number("slow_request", slow_request, slow_ms / 1000, most=math.inf),
-        log_events=log_events,
+        log_events=_flag("log_events", log_events, default=False),
+        heartbeats=_flag("heartbeats", heartbeats, default=True) and not in_memory,
+        live_settings=_flag("live_settings", live_settings, default=True),
+        stuck_step=_number("stuck_step", stuck_step, stuck_ms / 1000, most=math.inf) or math.inf,
     )
+
+
+def _flag(name: str, given: object, *, default: bool) -> bool:
+    if given is None:
+        return env.flag(f"TENSORTAP_{name.upper()}", default=default)
+    if not isinstance(given, bool):
+        raise ValueError(f"{name} must be True or False, not {given!r}")
+    return given
 
 
 def _count(name: str, given: object, default: int) -> int:

@@ -1,38 +1,17 @@
 import socket
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 import tensortap as tap
 from tensortap import _guard, _resource
 from tensortap_proto import attributes as names
-
-GPUS = ["GPU-a", "GPU-b", "GPU-c"]
-
-
-class NVMLError(Exception):
-    pass
-
-
-def fail(*arguments):
-    raise NVMLError
+from tests.support.nvml import fail, fake_nvml
 
 
 @pytest.fixture
 def nvml(monkeypatch):
-    """A stand-in for nvidia-ml-py, on a host with three GPUs."""
-    module = SimpleNamespace(
-        NVMLError=NVMLError,
-        nvmlInit=lambda: None,
-        nvmlShutdown=lambda: None,
-        nvmlDeviceGetCount=lambda: len(GPUS),
-        nvmlDeviceGetHandleByIndex=lambda index: index if index < len(GPUS) else fail(),
-        nvmlDeviceGetHandleByUUID=lambda uuid: GPUS.index(uuid) if uuid in GPUS else fail(),
-        nvmlDeviceGetUUID=GPUS.__getitem__,
-        nvmlDeviceGetName=lambda handle: "H100",
-        nvmlSystemGetDriverVersion=lambda: "570.1",
-    )
+    module = fake_nvml()
     monkeypatch.setitem(sys.modules, "pynvml", module)
     return module
 

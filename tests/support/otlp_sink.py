@@ -12,6 +12,8 @@ import grpc
 from opentelemetry.proto.collector.logs.v1 import logs_service_pb2
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
 
+from tensortap_proto.fleet_pb2 import Heartbeat
+
 SERVICES = {
     "traces": "opentelemetry.proto.collector.trace.v1.TraceService",
     "logs": "opentelemetry.proto.collector.logs.v1.LogsService",
@@ -50,9 +52,15 @@ class Refusal:
 
 
 class Sink:
-    """`spans`, `logs` and `resources` hold what was accepted; `requests` holds every attempt."""
+    """`spans`, `logs` and `resources` hold what was accepted; `requests` holds every attempt.
 
-    def __init__(self, *, credentials=None):
+    Given a `fleet_reply` it has the Fleet service too, and keeps `heartbeats`. They are refused
+    and stalled with the rest, but are not among `requests`.
+    """
+
+    def __init__(self, *, credentials=None, fleet_reply=None):
+        self.fleet_reply, self.heartbeats = fleet_reply, []
+        self.heartbeat_requests = []  # every attempt, even without the service
         self.spans, self.logs, self.resources, self.requests = [], [], [], []
         self.reply = b""  # the serialised response to an accepted request
         self._changed = threading.Condition()
@@ -66,6 +74,10 @@ class Sink:
             self._grpc.add_generic_rpc_handlers(
                 [grpc.method_handlers_generic_handler(service, {"Export": export})]
             )
+        beat = {"Beat": grpc.unary_unary_rpc_method_handler(self._serve_grpc_heartbeat)}
+        self._grpc.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler("tensortap.fleet.v1.Fleet", beat)]
+        )
         if credentials:
             port = self._grpc.add_secure_port("127.0.0.1:0", credentials)
         else:
@@ -129,6 +141,26 @@ class Sink:
             context.abort(refusal.code, "refused by the test")
         return self.reply
 
+    def _serve_grpc_heartbeat(self, payload, context):
+        refusal, reply = self._receive_heartbeat("", payload, dict(context.invocation_metadata()))
+        if refusal:
+            context.abort(refusal.code, "refused by the test")
+        return reply
+
+    def _receive_heartbeat(self, path, payload, headers):
+        request = Request("heartbeat", path, payload, headers, time.monotonic())
+        with self._changed:
+            self.heartbeat_requests.append(request)
+            self._changed.notify_all()
+            if self.fleet_reply is None:
+                return Refusal(grpc.StatusCode.UNIMPLEMENTED, 404, ()), b""
+            self._changed.wait_for(lambda: not self._stalls(request))
+            if self._refusals_left:
+                return self._refusal, b""
+            self.heartbeats.append(Heartbeat.FromString(payload))
+            self._changed.notify_all()
+            return None, self.fleet_reply.SerializeToString()
+
     def _receive(self, signal, path, payload, headers):
         request = Request(signal, path, payload, headers, time.monotonic())
         with self._changed:
@@ -163,9 +195,12 @@ class _HttpHandler(BaseHTTPRequestHandler):
         if self.headers["Content-Encoding"] == "gzip":
             payload = gzip.decompress(payload)
         headers = {name.lower(): text for name, text in self.headers.items()}
-        signal = "logs" if "logs" in self.path else "traces"
-        refusal = self.server.sink._receive(signal, self.path, payload, headers)
-        body = b"" if refusal else self.server.sink.reply
+        if self.path.endswith("/v1/heartbeat"):
+            refusal, body = self.server.sink._receive_heartbeat(self.path, payload, headers)
+        else:
+            signal = "logs" if "logs" in self.path else "traces"
+            refusal = self.server.sink._receive(signal, self.path, payload, headers)
+            body = b"" if refusal else self.server.sink.reply
         try:
             self.send_response(refusal.status if refusal else 200)
             for name, text in refusal.metadata if refusal else ():

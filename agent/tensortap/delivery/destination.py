@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 from tensortap import _environment as env
 
-Signal: TypeAlias = Literal["traces", "logs"]
+Signal: TypeAlias = Literal["traces", "logs", "heartbeat"]
 
 _HEADER_NAME = re.compile(r"[0-9a-z_.-]+")
 _HEADER_VALUE = re.compile(r"[ -~]*")

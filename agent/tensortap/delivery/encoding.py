@@ -46,8 +46,8 @@ class Envelope:
     """Wraps encoded records, of either signal, into an export request."""
 
     def __init__(self, resource: Attributes) -> None:
-        attributes = AttributeEncoder(1, Limits(count=1024, length=4096)).encode(resource)
-        self._resource = delimited(_FIRST, attributes)
+        self.resource = AttributeEncoder(1, Limits(count=1024, length=4096)).encode(resource)
+        self._resource = delimited(_FIRST, self.resource)
         scope = delimited(_FIRST, b"tensortap") + delimited(_SECOND, __version__.encode())
         self._scope = delimited(_FIRST, scope)
 

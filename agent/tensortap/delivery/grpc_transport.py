@@ -16,6 +16,7 @@ from tensortap.delivery.transport import Outcome, Refused, TryAgain, read_respon
 _METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
     "logs": "/opentelemetry.proto.collector.logs.v1.LogsService/Export",
+    "heartbeat": "/tensortap.fleet.v1.Fleet/Beat",
 }
 _RETRYABLE = {
     grpc.StatusCode.CANCELLED,
@@ -60,7 +61,7 @@ class GrpcTransport:
             if delay is not None and code in {*_RETRYABLE, grpc.StatusCode.RESOURCE_EXHAUSTED}:
                 return TryAgain(reason, delay)
             if code not in _RETRYABLE:
-                return Refused(reason)
+                return Refused(reason, unknown_method=code == grpc.StatusCode.UNIMPLEMENTED)
             # A failed channel has a backoff of its own, of up to two minutes, and a connection
             # that timed out may be dead. The next attempt starts afresh.
             self.disconnect()

@@ -12,6 +12,7 @@ from tensortap.delivery.transport import Outcome, Refused, TryAgain, read_respon
 from tensortap_proto import __version__
 
 _RETRYABLE = {429, 502, 503, 504}
+_UNKNOWN_PATH = {404, 405, 501}
 _MAX_RESPONSE = 1 << 22
 
 
@@ -50,7 +51,7 @@ class HttpTransport:
         reason = f"HTTP {response.status} {response.reason}"
         if response.status in _RETRYABLE:
             return TryAgain(reason, _retry_after(response.getheader("Retry-After", "")))
-        return Refused(reason)
+        return Refused(reason, unknown_method=response.status in _UNKNOWN_PATH)
 
     def disconnect(self) -> None:
         connection, self._connection = self._connection, None

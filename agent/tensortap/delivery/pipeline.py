@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 _TICK = 0.5  # Each wake-up finds cold caches and takes the GIL from the worker.
 _SLICE_TIME = 0.0005
-_FORK_PATIENCE = 0.25
 _MIB = 1 << 20
 _URGENT = Batching(capacity=8192, size=1024, delay=0)
 _TIGHT = Limits(count=128, length=256)  # for a record that would not fit into a batch
@@ -40,6 +39,7 @@ class Pipeline:
     ) -> None:
         self._transports = transports
         self._envelope = Envelope(resource)
+        self.resource = self._envelope.resource  # as an encoded Resource
         # None only wakes the thread; a lock is released once everything is encoded. Unlike a
         # condition, this queue may be used in a signal handler.
         self._requests: queue.SimpleQueue[threading.Lock | None] = queue.SimpleQueue()
@@ -59,6 +59,20 @@ class Pipeline:
         self.spans = self._lane("spans", traces, traces.batching, span_encoders, 16 * _MIB)
         self._lanes: list[Lane[Any]] = [self.error_logs, self.failed_spans, self.logs, self.spans]
         self._senders = [lane.sender for lane in self._lanes if lane.sender]
+
+    @property
+    def lost(self) -> int:
+        """How many records have been dropped."""
+        return sum(lane.lost for lane in self._lanes) + sum(s.lost for s in self._senders)
+
+    @property
+    def has_sent(self) -> bool:
+        return any(sender.has_sent for sender in self._senders)
+
+    def errors_are_crowded(self) -> bool:
+        """Whether errors are piling up, as they do while the receiver is away."""
+        senders = (self.error_logs.sender, self.failed_spans.sender)
+        return any(sender.is_crowded for sender in senders if sender)
 
     def start(self, tick: Callable[[], bool]) -> None:
         """`tick` runs every 500 ms for as long as it returns True, and again after a `wake`."""
@@ -84,15 +98,13 @@ class Pipeline:
         marks = [(sender, sender.hurry(deadline)) for sender in self._senders]
         if not all(sender.wait(mark, deadline) for sender, mark in marks):
             return False
-        losses = sum(lane.lost for lane in self._lanes) + sum(s.lost for s in self._senders)
-        self._reported_losses = losses
+        losses = self._reported_losses = self.lost
         return losses == reported
 
-    def pause(self) -> None:
+    def pause(self, deadline: float) -> None:
         """Leave no request in flight: gRPC hangs or aborts a child forked in the middle of one."""
         for sender in self._senders:
             sender.pause()
-        deadline = time.monotonic() + _FORK_PATIENCE
         for sender in self._senders:
             sender.settle(deadline)
 

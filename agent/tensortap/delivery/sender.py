@@ -12,7 +12,14 @@ from dataclasses import dataclass
 
 from tensortap._guard import count, guard, warn_once
 from tensortap.delivery.destination import Destination
-from tensortap.delivery.transport import Accepted, Outcome, Refused, Transport, TryAgain
+from tensortap.delivery.transport import (
+    Accepted,
+    Outcome,
+    Refused,
+    Transport,
+    TryAgain,
+    transport_to,
+)
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 5.0
 _LONGEST_REQUESTED_DELAY = 60.0
@@ -42,7 +49,7 @@ class Sender:
         self.lost = 0  # records
         self._name = name
         self._address = destination.address
-        self._transport = transport or _transport(destination)
+        self._transport = transport or transport_to(destination)
         self._capacity = capacity
         self._jitter = random.Random()
         self._thread = threading.Thread(target=self._run, name=f"tensortap-{name}", daemon=True)
@@ -55,6 +62,15 @@ class Sender:
         self._pauses = 0
         self._sending = self._stopped = False
         self._on_idle: Callable[[], None] | None = None
+
+    @property
+    def has_sent(self) -> bool:
+        """Whether it has ever been given a batch."""
+        return self._queued > 0
+
+    @property
+    def is_crowded(self) -> bool:
+        return self._bytes > self._capacity // 4
 
     def call_when_idle(self, callback: Callable[[], None]) -> bool:
         """Call back once, when no batch is left. Returns False, and does not, if none is now."""
@@ -192,13 +208,3 @@ class Sender:
         count(counter, records)
         message = f"tensortap dropped {records} records ({counter}): {why}"
         warn_once(counter, message, forward=False)
-
-
-def _transport(destination: Destination) -> Transport:
-    if destination.protocol == "grpc":
-        from tensortap.delivery.grpc_transport import GrpcTransport
-
-        return GrpcTransport(destination)
-    from tensortap.delivery.http_transport import HttpTransport
-
-    return HttpTransport(destination)

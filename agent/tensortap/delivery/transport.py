@@ -1,10 +1,12 @@
 """What a transport does: one attempt to export one payload."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+from tensortap.delivery.destination import Destination
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +15,7 @@ class Accepted:
 
     rejected: int = 0
     reason: str = ""
+    body: bytes = field(default=b"", compare=False, repr=False)  # the answer as it came
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,7 @@ class TryAgain:
 @dataclass(frozen=True, slots=True)
 class Refused:
     reason: str
+    unknown_method: bool = False  # the receiver has no such service or path
 
 
 Outcome: TypeAlias = Accepted | TryAgain | Refused
@@ -37,10 +41,20 @@ class Transport(Protocol):
         """End the connection and any `send` in progress, from any thread."""
 
 
+def transport_to(destination: Destination) -> Transport:
+    if destination.protocol == "grpc":
+        from tensortap.delivery.grpc_transport import GrpcTransport
+
+        return GrpcTransport(destination)
+    from tensortap.delivery.http_transport import HttpTransport
+
+    return HttpTransport(destination)
+
+
 def read_response(body: bytes) -> Accepted:
     """Read the answer to a successful export. Every signal's has the same fields."""
     try:
         partial = ExportTraceServiceResponse.FromString(body).partial_success
     except DecodeError:  # Some receivers answer with plain text; their status is what counts.
-        return Accepted()
-    return Accepted(max(partial.rejected_spans, 0), partial.error_message)
+        return Accepted(body=body)
+    return Accepted(max(partial.rejected_spans, 0), partial.error_message, body)

@@ -71,6 +71,7 @@ class Category:
 _lock = threading.RLock()  # Reentrant, since a signal handler may log while it is held.
 _at_init: dict[str, Options] = {}  # from the environment and `init`, until `shutdown`
 _configured: dict[str, Options] = {}
+_live: dict[str, Options] = {}  # from the collector, over all the others
 _in_use: weakref.WeakValueDictionary[str | None, Category] = weakref.WeakValueDictionary()
 
 
@@ -129,6 +130,14 @@ def set_initial(rules: Mapping[str, Options], *, overriding: Iterable[str] = ())
         _refresh()
 
 
+def set_live(levels: Mapping[str, Severity]) -> None:
+    """Replace the levels that beat all of the worker's own rules, however narrow."""
+    with _lock:
+        _live.clear()
+        _live.update({pattern: Options(level=level) for pattern, level in levels.items()})
+        _refresh()
+
+
 def checkpoint() -> Callable[[], None]:
     """Return a function that undoes every later `set_initial`. What `configure` sets stays."""
     with _lock:
@@ -174,9 +183,14 @@ def _refresh() -> None:
 
 
 def _options_of(name: str | None) -> Options:
+    own = _combined(name, (*_at_init.items(), *_configured.items()))
+    return _combined(name, _live.items()).over(own) if _live else own
+
+
+def _combined(name: str | None, rules: Iterable[tuple[str, Options]]) -> Options:
     matching = [
         (pattern, options)
-        for pattern, options in (*_at_init.items(), *_configured.items())
+        for pattern, options in rules
         if pattern == DEFAULT or (name is not None and _matches(pattern, name))
     ]
     # The narrowest rule goes on top. The sort is stable, so `configure` beats the environment.

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from io import BufferedReader
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
@@ -38,7 +39,16 @@ _unread: set["_Run"] = set()
 class Capture:
     """A `with` block that is profiled. Made by `capture`."""
 
-    def __init__(self, name: str, seconds: float, max_spans: int, shapes: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        seconds: float,
+        max_spans: int,
+        shapes: bool,
+        *,
+        on_recorded: Callable[[context.Parent], None] = lambda span: None,
+    ) -> None:
+        self._on_recorded = on_recorded
         self._name, self._seconds, self._max_spans, self._shapes = name, seconds, max_spans, shapes
         self._run: _Run | None = None
         self._depth = 0
@@ -49,7 +59,7 @@ class Capture:
         self._depth += 1
         if _agent.profiling and self._depth == 1:
             with guard:
-                run = _Run(self._name, self._seconds, self._max_spans)
+                run = _Run(self._name, self._seconds, self._max_spans, self._on_recorded)
                 self._run = run if run.start(self._shapes) else None
         return self
 
@@ -96,10 +106,22 @@ def capture(
     return Capture(str(name), min(seconds, threading.TIMEOUT_MAX), max_spans, bool(shapes))
 
 
+def is_backlogged() -> bool:
+    """Whether a capture would be skipped now, because earlier ones are still being read."""
+    return len(_unread) >= _MAX_UNREAD
+
+
 class _Run:
     """One run of the profiler, from its start until its spans are queued."""
 
-    def __init__(self, name: str, seconds: float, max_spans: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        seconds: float,
+        max_spans: int,
+        on_recorded: Callable[[context.Parent], None],
+    ) -> None:
+        self._on_recorded = on_recorded
         self._name, self._seconds, self._max_spans = name, seconds, max_spans
         self._parent = context.current_parent()
         self._labels = labels(context.model.get())
@@ -117,7 +139,7 @@ class _Run:
             return _skip("no_torch", "the program has not imported torch")
         from tensortap.integrations.pytorch import kineto
 
-        if len(_unread) >= _MAX_UNREAD:
+        if is_backlogged():
             return _skip("backlog", "earlier captures are still being read")
         if kineto.builds_cuda_graph():
             return _skip("cuda_graph", "a CUDA graph is being captured")
@@ -249,7 +271,8 @@ class _Run:
         for span in profile.tree(_new_id, under=top.span_id, shared=self._labels, shift_ns=shift):
             self._breathe()
             spans.append(span)
-        agent.record_tree(spans, self._parent, keep=True)
+        trace_id = agent.record_tree(spans, self._parent, keep=True)
+        self._on_recorded(context.Parent(trace_id, top.span_id))
 
     def _breathe(self) -> None:
         """Offer the GIL after each slice of work, unless a flush is waiting."""

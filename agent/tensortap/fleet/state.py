@@ -1,0 +1,65 @@
+"""What a heartbeat says about this worker."""
+
+import itertools
+from collections.abc import Collection
+
+from tensortap._guard import counters, guard
+from tensortap.delivery.pipeline import Pipeline
+from tensortap.delivery.wire import utf8
+from tensortap.fleet import watched
+from tensortap.fleet.gpus import Gpus
+from tensortap.fleet.live import LiveSettings
+from tensortap.models.model import Key
+from tensortap.models.registry import registry
+from tensortap.profiler import clock
+from tensortap_proto.fleet_pb2 import Heartbeat, Model
+
+# Of the process, since a later `init` may take the same instance id.
+_sequence = itertools.count(1)
+
+
+class State:
+    def __init__(self, pipeline: Pipeline, gpus: Gpus, live: LiveSettings) -> None:
+        self.acknowledged = False  # whether any heartbeat has been
+        self._pipeline, self._gpus, self._live = pipeline, gpus, live
+        self._started = clock.now_ns() // 1000
+        self._sent: set[int] = set()  # the digests whose parameters the collector has
+
+    def heartbeat(self, *, goodbye: bool) -> Heartbeat:
+        models = self._models()
+        return Heartbeat(
+            resource=self._pipeline.resource,
+            sequence=next(_sequence),
+            started_unix_micro=self._started,
+            goodbye=goodbye,
+            steps=sum(model.steps for model in models),
+            models=models,
+            counters=counters(),
+            dropped=self._pipeline.lost,
+            gpus=self._gpus.latest(),
+            settings=self._live.ids(),
+        )
+
+    def acknowledge(self, heartbeat: Heartbeat, *, wanted: Collection[int]) -> bool:
+        """Return whether the collector wants parameters that this heartbeat left out."""
+        self.acknowledged = True
+        weights = [model.weights for model in heartbeat.models if model.HasField("weights")]
+        listed = {each.digest for each in weights if each.parameters}
+        left_out = {each.digest for each in weights} & self._sent - listed
+        self._sent = (listed | left_out).difference(wanted)
+        return not left_out.isdisjoint(wanted)
+
+    def _models(self) -> list[Model]:
+        models, watches = [], watched.current()
+        for watch in watches:
+            model = _named(watch.model)
+            with guard:
+                watch.describe(model, sent=self._sent)
+            models.append(model)
+        described = {watch.model for watch in watches}
+        loaded = ((model.name, model.version) for model in registry.models())
+        return models + [_named(key) for key in loaded if key not in described]
+
+
+def _named(key: Key) -> Model:
+    return Model(name=utf8(key[0]).decode(), version=utf8(key[1] or "").decode())
