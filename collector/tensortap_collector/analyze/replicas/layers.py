@@ -18,10 +18,13 @@ from tensortap_collector.analyze.values import clip
 WINDOWS = 3  # a layer must be far, on the same side, in so many of the latest windows
 _FAR_SCORE = 6.0
 _FAR_RATIO = 1.5  # however well the peers agree
-_USUAL_SCORE = 2.5
+_OFF_RATIO = 1.2  # enough to be named, if it leads up to a far layer
+# An earlier layer is untouched if it is within this score, and within this share of the far one.
+_USUAL_SCORE = 3.0
+_UNTOUCHED_SHARE = 0.15
+# Without untouched layers, it takes a leap between two layers that no traffic makes.
+_BEYOND_TRAFFIC_RATIO = 6.0
 _LEAST_SPREAD = 0.002
-# What it takes where no untouched layer shows that the traffic is the same as the peers'.
-_BEYOND_TRAFFIC_RATIO = 8.0
 _MAD_TO_DEVIATION = 1.4826
 _ZERO = 1e-12
 _MAX_LAYERS = 2048
@@ -86,7 +89,8 @@ def _compare(peers: Sequence[Replica]) -> Iterator[Outlier]:
 def _history(replica: Replica) -> dict[str, list[float]]:
     """The latest windows of each layer that has enough of them, in execution order."""
     latest = ((layer.name, layer.rms[-WINDOWS:]) for layer in replica.model.layers[:_MAX_LAYERS])
-    return {name: rms for name, rms in latest if len(rms) == WINDOWS and math.isfinite(sum(rms))}
+    whole = ((name, rms) for name, rms in latest if len(rms) == WINDOWS)
+    return {name: rms for name, rms in whole if math.isfinite(sum(rms)) and min(rms) >= 0}
 
 
 def _centre_and_spread(logs: _Array) -> tuple[_Array, _Array]:
@@ -99,11 +103,17 @@ def _centre_and_spread(logs: _Array) -> tuple[_Array, _Array]:
 
 
 def _first_to_diverge(shift: _Array, spread: _Array, far: NDArray[np.bool_]) -> int | None:
-    first = int(far.argmax())
-    if first and (np.abs(shift[:first]) < _USUAL_SCORE * spread[:first]).all():
+    """The position of the layer at fault, or None if other traffic could explain the shifts."""
+    distance = np.abs(shift)
+    off = distance > np.maximum(_FAR_SCORE * spread, math.log(_OFF_RATIO))
+    first = first_far = int(far.argmax())
+    while first and off[first - 1]:  # A fault may take a few layers to grow.
+        first -= 1
+    untouched = np.minimum(_USUAL_SCORE * spread, _UNTOUCHED_SHARE * distance[first_far])
+    if first and (distance < untouched)[:first].all():
         return first
-    beyond = far & (np.abs(shift) > math.log(_BEYOND_TRAFFIC_RATIO))
-    return first if beyond.any() else None
+    sudden = far & (np.diff(distance, prepend=0) > math.log(_BEYOND_TRAFFIC_RATIO))
+    return int(sudden.argmax()) if sudden.any() else None
 
 
 def _outlier(replica: Replica, layer: str, evidence: str) -> Outlier:
