@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 import numpy as np
 
 from tensortap.tensors.kernels import record, reference
+from tensortap.tensors.weights import checksum
 
 
 def _words(address, count):
@@ -25,10 +26,16 @@ def _recorded(method):
 class FakeGpu:
     """Its "device memory" is host memory, and nothing runs until `run` says so."""
 
+    bandwidth = 1e12
+
     def __init__(self):
         self.callers, self.prepared, self.failed = set(), set(), False
         self.current_stream = 0
         self._queues, self._graph = defaultdict(deque), None
+
+    @property
+    def pending(self):
+        return sum(map(len, self._queues.values()))
 
     def run(self, stream=None):
         for queue in self._queues.values() if stream is None else [self._queues[stream]]:
@@ -56,6 +63,21 @@ class FakeGpu:
     @_recorded
     def wait(self):
         self.run(self.current_stream)
+
+    @_recorded
+    def wait_for_all(self):
+        self.run()
+
+    @_recorded
+    def prepare_checksums(self):
+        pass
+
+    @_recorded
+    def checksum(self, region, start, stop, out, on):
+        def work():
+            _words(out, 1)[:] += np.uint64(checksum.reference(region, start, stop))
+
+        self._launch(on, work)
 
     @_recorded
     def allocate(self, words):

@@ -8,6 +8,7 @@ from torch import nn
 
 import tensortap as tap
 from tensortap_proto import attributes as names
+from tensortap_proto import fleet_pb2
 from tests.support.otlp_sink import attributes
 
 WIDTH = 32
@@ -55,6 +56,24 @@ def corrupted(model, parameter, value=torch.nan):
     weight[1, 2].fill_(value)
     yield
     weight.copy_(kept)
+
+
+def flip(weight, bit=0):
+    """Flip one bit of the first element, behind torch's back."""
+    weight.data.view(torch.uint8)[(0,) * weight.dim()] ^= 1 << bit
+
+
+def described(watch, sent=()):
+    """What a heartbeat would say of it."""
+    model = fleet_pb2.Model()
+    watch._monitor.describe(model, sent=sent)
+    return model
+
+
+def changed_weights(sink):
+    assert tap.flush(timeout=20)
+    found = map(attributes, sink.logs)
+    return [one[names.ISSUE_TENSOR] for one in found if one.get(names.ISSUE_KIND) == "weights"]
 
 
 def hooks_on(model):

@@ -98,6 +98,7 @@ def test_a_table_moves_to_another_stream_only_once_it_is_cleared(agent, gpu, wat
 def test_steps_beyond_the_ring_are_counted_and_spoil_nothing(agent, gpu, model, monkeypatch):
     monkeypatch.setattr(cuda, "_RING_RECORDS", 0)
     monkeypatch.setattr("tensortap.integrations.pytorch.plan._SPARE_SLOTS", 0)
+    monkeypatch.setattr("tensortap.integrations.pytorch.plan._MOST_LIVE_LEAVES", 0)
     with tap.watch(model):
         for _ in range(20):
             model(batch())

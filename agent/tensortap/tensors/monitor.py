@@ -3,12 +3,15 @@
 import functools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container, Hashable
 from contextvars import ContextVar
+from threading import get_ident
 from typing import TypeAlias
 
 from tensortap import _agent
 from tensortap._guard import count, guard, warn_once
+from tensortap.fleet import watched
+from tensortap.fleet.watched import OpenStep, StepObserver
 from tensortap.profiler.clock import now_ns
 from tensortap.profiler.context import model as model_in_use
 from tensortap.tensors.aftermath import Aftermath
@@ -21,10 +24,12 @@ from tensortap.tensors.judge import Judge
 from tensortap.tensors.kernels import record
 from tensortap.tensors.kernels.record import Records
 from tensortap.tensors.report import Report
-from tensortap.tensors.slots import Point, Slot, Slots
+from tensortap.tensors.slots import MODEL, Point, Slot, Slots
 from tensortap.tensors.step import Step
 from tensortap.tensors.views import UnsupportedError, View, view_of
+from tensortap.tensors.weights.audit import IDLE_SHARE, SHARE, Audit
 from tensortap.tensors.window import Window
+from tensortap_proto import fleet_pb2
 
 _SUSPECT_STEPS = 64  # how long a block stays under a closer look, for faults that come and go
 _SILENCE_SECONDS = 60.0
@@ -40,7 +45,10 @@ innermost: ContextVar[Step | None] = ContextVar("tensortap.step", default=None)
 
 
 class Monitor:
-    """Methods are for the model's threads, except `tick`, which never reaches a device."""
+    """Methods are for the model's threads, except `tick` and those of `fleet.watched.Watched`.
+
+    Those never reach a GPU.
+    """
 
     def __init__(
         self,
@@ -49,6 +57,7 @@ class Monitor:
         capacity: int,
         has_layers: bool,
         report: Report,
+        audit: Audit,
         thresholds: Thresholds,
         window: float,
         every: int,
@@ -57,9 +66,10 @@ class Monitor:
         self.model, self.name = model, model[0]
         self.slots = Slots(capacity)
         self.devices = Devices(self.slots)
-        # The runtime's adapter sets this, to probe inside one module (or, given None, stop).
-        self.look_inside: Callable[[str | None], None] = lambda module: None
-        self.closed = False
+        self.audit = audit
+        # The runtime's adapter sets this, to probe inside one module (or none), and all leaves.
+        self.look_inside: Callable[[str | None, bool], None] = lambda module, leaves: None
+        self.closed = self.orphaned = False
         self._report, self._every, self._on_anomaly = report, every, on_anomaly
         self._has_layers = has_layers
         self._judge = Judge(self.slots, thresholds)
@@ -68,7 +78,13 @@ class Monitor:
         self._backlog = Backlog(self._forget)
         self._anomalies: deque[Anomaly] = deque(maxlen=_UNDELIVERED)
         self._unjudged: deque[tuple[Step, Records]] = deque()
-        self._steps = 0
+        self._steps = self._steps_at_tick = 0
+        # A thread has one plain call at a time, so its next replaces one that was interrupted.
+        self._open: dict[Hashable, Step] = {}
+        self._unread: set[Step] = set()  # ended, but a device has yet to finish them
+        self._observer: StepObserver | None = None
+        self._eager: bool | None = None  # whether the layers have only ever run uncompiled
+        self._leaves_wanted = self._leaves = self._leaves_inspected = False
         self._suspect: str | None = None
         self._suspect_steps = 0
         self._inspected: str | None = None
@@ -86,15 +102,21 @@ class Monitor:
         if step.checked:
             step.checked = self._steps % self._every == 0 and _agent.running is not None
             self._steps += 1
-        if step.checked:
+            if observer := self._observer:
+                step.observer = observer
+                observer.before_step()
             step.start()
+            step.thread = get_ident()
+            # A step that a layer opened stays open if the call never reaches the last one.
+            if step.owner in (None, MODEL):
+                self._open[step.thread if step.owner else step] = step
         outer = innermost.get()
         while outer and outer.ended:
             outer = outer.outer
         step.monitor, step.outer, step.outer_model = self, outer, model_in_use.get()
         innermost.set(step)
         model_in_use.set(self.model)
-        if self._suspect != self._inspected:
+        if self._suspect != self._inspected or self._leaves != self._leaves_inspected:
             self._move_inspection()
         for device in self.devices.opened.values():
             device.begin(step)
@@ -120,11 +142,11 @@ class Monitor:
         """Probe a tensor that differs from an earlier one only in its address."""
         device, view, slot = probed
         step.reached_layers, slot.shape = step.reached_layers or slot.point.in_layer, view.shape
-        if address:
-            device.probe_at(address, step, view, slot, next(ticks))
+        device.probe_at(address, step, view, slot, next(ticks))
 
     def end(self, step: Step, *, failed: bool = False) -> None:
         step.ended = True
+        self._open.pop(step.thread if step.owner == MODEL else step, None)
         if innermost.get() is step:
             innermost.set(step.outer)
             if model_in_use.get() is self.model:  # unless an interrupted call outlived its scope
@@ -136,20 +158,29 @@ class Monitor:
             self._awaiting_step_since = time.monotonic()
         elif step.checked:
             self._awaiting_step_since = None
+        if step.observer:
+            step.observer.after_step()
+        step.end_ns = now_ns()
+        quiet = len(readbacks) == 1 and readbacks[0].quiet
         if readbacks or step.checked:
-            step.end_ns = now_ns()
+            if not quiet:
+                self._unread.add(step)
             excused = failed or step.captured or not (step.checked and self._has_layers)
             doubtful = not (step.reached_layers or excused)
             waiting = self._backlog.add(readbacks, functools.partial(self._receive, step, doubtful))
-            quiet = len(readbacks) == 1 and readbacks[0].quiet and waiting < _JUDGED_TOGETHER
-            if quiet and not (doubtful or self._anomalies or self._suspect or self._judge.learning):
-                return
-        self.poll()
+            quiet = quiet and waiting < _JUDGED_TOGETHER and not doubtful
+        if not quiet or self._anomalies or self._suspect or self._judge.learning:
+            self.poll(all_steps=False)
+        due = step.end_ns > self.audit.due_ns
+        if due and step.thread and _agent.running and not (failed or step.captured):
+            self.audit.slice()
 
-    def poll(self) -> None:
+    def poll(self, *, all_steps: bool = True) -> None:
         """Judge what has arrived, and call back on this thread, which may use the GPU."""
         with self._backlog.lock:
             self._backlog.poll()
+            if all_steps:
+                self._judge_steps()
             if not self._anomalies:
                 return
             anomalies = list(self._anomalies)
@@ -160,6 +191,8 @@ class Monitor:
                 self._on_anomaly(anomaly)
 
     def tick(self) -> None:
+        if self.orphaned:
+            watched.remove(self)
         with self._backlog.lock:
             self._backlog.poll()
             self._judge_steps()
@@ -168,6 +201,36 @@ class Monitor:
         since = self._awaiting_step_since
         if since is not None and time.monotonic() - since > _SILENCE_SECONDS:
             self._warn_of_no_steps()
+        idle, self._steps_at_tick = self._steps == self._steps_at_tick, self._steps
+        if self.audit.on_host and not self._open and now_ns() > self.audit.due_ns:
+            self.audit.slice(IDLE_SHARE if idle else SHARE, gpus=False)
+
+    def describe(self, model: fleet_pb2.Model, *, sent: Container[int]) -> None:
+        model.steps = self._steps
+        self._window.history.describe(model)
+        self.audit.describe(model, sent)
+
+    def open_steps(self) -> list[OpenStep]:
+        running = [(step, step.thread) for step in tuple(self._open.values())]
+        return [
+            OpenStep(step.start_ns, thread, step.parent, step.request_ids)
+            for step, thread in (*running, *((step, None) for step in tuple(self._unread)))
+        ]
+
+    def set_probe_depth(self, depth: str | None) -> None:
+        with self._backlog.lock:
+            self._leaves_wanted = depth == "leaves"
+            self._leaves = self._leaves_wanted and bool(self._eager)
+
+    def observe_steps(self, observer: StepObserver | None) -> None:
+        self._observer = observer
+
+    def forget_history(self) -> None:
+        """End the window, so that none mixes the layers of two revisions."""
+        with self._backlog.lock:
+            self._backlog.poll()
+            self._send_window()
+            self._window.history.clear()
 
     def drain(self, deadline: float) -> bool:
         complete = self._backlog.wait(deadline)
@@ -182,9 +245,10 @@ class Monitor:
         self.poll()
         if self._awaiting_step_since is not None and _agent.running:
             self._warn_of_no_steps()
-        return complete
+        return self.audit.close() and complete
 
     def _receive(self, step: Step, doubtful: bool, records: Records) -> None:
+        self._unread.discard(step)
         if doubtful and not self._any_layer_fired(records):
             self._warn_of_no_probes()
         if len(records):
@@ -198,6 +262,9 @@ class Monitor:
             self._judge_step(*self._unjudged.popleft())
 
     def _judge_step(self, step: Step, records: Records) -> None:
+        if step.reached_layers and self._eager is not False:
+            self._eager = step.eager
+            self._leaves = self._leaves_wanted and step.eager
         if (finding := self._judge.examine(records)) and finding.symptom.kind != "overflow":
             self._on_fault(finding, step, records)
         else:
@@ -245,9 +312,13 @@ class Monitor:
 
     def _move_inspection(self) -> None:
         with self._backlog.lock:
+            self._backlog.poll()  # Quiet steps wait there, with records of the slots that go now.
             self._judge_steps()
-            self._inspected = self._suspect
-            self.look_inside(self._inspected)
+            if self._leaves_inspected and not self._leaves:
+                self._send_window()
+            self._inspected, self._leaves_inspected = self._suspect, self._leaves
+            self._window.with_inner = self._leaves
+            self.look_inside(self._inspected, self._leaves)
             self._window.discard(self.slots.release_temporary())
 
     def _send_window(self) -> None:
@@ -258,7 +329,10 @@ class Monitor:
     def _forget(self) -> None:
         self._unjudged.clear()
         self._anomalies.clear()
+        self._open.clear()
+        self._unread.clear()
         self._window.reset()
+        self._window.history.clear()
 
     def _warn_of_no_probes(self) -> None:
         count("tensors.steps_without_probes")

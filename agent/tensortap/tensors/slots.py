@@ -19,7 +19,7 @@ class Role(StrEnum):
     LAYER = "layer"  # a module's first output
     EXTRA = "extra"  # its further outputs, which may be masks
     OBSERVED = "observed"  # given to `observe`
-    # These two exist only after an anomaly. They can take its blame, but cannot raise one.
+    # These two exist only for a closer look. They can take an anomaly's blame, but raise none.
     INNER = "inner"
     INPUT = "input"
 

@@ -10,6 +10,7 @@ from tensortap.profiler.context import Parent, current_parent, current_request_i
 from tensortap.tensors.kernels.record import ALL_ROWS, LAST_ROW
 
 if TYPE_CHECKING:
+    from tensortap.fleet.watched import StepObserver
     from tensortap.tensors.monitor import Monitor
 
 
@@ -27,6 +28,8 @@ class Step:
     captured: bool = False  # its probes went into a CUDA graph instead of running
     reached_layers: bool = False  # a layer's probe was launched, and not by graph replay
     owner: str | None = None  # the module whose plain call this is
+    thread: int | None = None  # where it began; None for warm-up
+    observer: "StepObserver | None" = None
     monitor: "Monitor | None" = None
     outer: "Step | None" = None  # the step of any watch that was open around it
     outer_model: tuple[str, str | None] | None = None

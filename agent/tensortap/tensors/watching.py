@@ -1,17 +1,19 @@
 """`watch`: a model's layers, checked in every step."""
 
+import contextlib
 import functools
 import inspect
 import itertools
 import operator
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
 from tensortap import _agent
 from tensortap._guard import count, guard, warn_once
+from tensortap.fleet import watched
 from tensortap.models.model import Key, Model, is_module, is_session, uncompiled
 from tensortap.models.registry import registry
 from tensortap.tensors.anomaly import Anomaly
@@ -19,6 +21,8 @@ from tensortap.tensors.baseline import Thresholds
 from tensortap.tensors.monitor import Monitor
 from tensortap.tensors.report import Report
 from tensortap.tensors.step import Step
+from tensortap.tensors.weights.audit import Audit
+from tensortap.tensors.weights.scan import Parameter
 
 _CLOSE_SECONDS = 2.0
 # Monitors whose memory a GPU may still write to.
@@ -63,8 +67,11 @@ class Watch:
         self._monitor, self._detach, self._profile = monitor, detach, profile
         self._entry = Model(monitor.model, model, owned=False, release=self.close)
         registry.add(self._entry)
-        self._on_collection = weakref.finalize(model, _orphans.append, self)
+        self._on_collection = weakref.finalize(model, _orphan, self)
+        with guard:
+            monitor.audit.read_all()
         _agent.add_source(monitor)
+        watched.add(monitor)
 
     def step(
         self,
@@ -91,6 +98,20 @@ class Watch:
         """Ignore the dummy data that runs in a `with` block. Graphs captured there get probes."""
         return _Scope(self._monitor, Step(checked=False))
 
+    @contextlib.contextmanager
+    def updating(self, revision: str | None = None) -> Iterator[None]:
+        """Announce that a `with` block changes weights. Its end reads them all, and waits for that.
+
+        Replicas are compared only within one `revision`. Without a name, an update is compared
+        only with those that had the same result.
+        """
+        with self._monitor.audit.updating(None if revision is None else str(revision)):
+            try:
+                yield
+            finally:
+                with guard:
+                    self._monitor.forget_history()
+
     def poll(self) -> None:
         """Call `on_anomaly` for the steps that the GPU has finished. Does not wait for it."""
         with guard:
@@ -111,6 +132,7 @@ class Watch:
             with guard:
                 self._on_collection.detach()
                 registry.discard(self._entry)
+                watched.remove(self._monitor)
                 self._detach()
                 _agent.remove_source(self._monitor)
                 if not self._monitor.close(time.monotonic() + _CLOSE_SECONDS):
@@ -137,6 +159,8 @@ def watch(
     explosion: float | None = 100.0,
     overflow: float | None = 0.75,
     window: float = 10.0,
+    checksums: Any = True,
+    shard: str | int | None = None,
 ) -> Watch:
     """Check a torch module's blocks and outputs, or an ONNX Runtime session's, in every step.
 
@@ -153,6 +177,10 @@ def watch(
     explosion: how many times its largest magnitude so far a layer may reach; None for no limit.
     overflow: the fraction of the largest fp16 or fp8 value that a layer may reach, or None.
     window: the seconds of healthy steps that one span summarises.
+    checksums: whether to keep checking a torch module's parameters, which are read once now;
+        or another module, whose parameters to check instead.
+    shard: which part of a split model this is, or "" for a whole one. Only equal shards are
+        compared. By default, the rank in torch.distributed.
     """
     loaded = model if isinstance(model, Model) else None
     model = uncompiled(loaded.instance if loaded else model)
@@ -172,17 +200,29 @@ def watch(
         raise ValueError(f"window must be above 0 seconds, not {window!r}")
     if on_anomaly and (not callable(on_anomaly) or inspect.iscoroutinefunction(on_anomaly)):
         raise TypeError(f"on_anomaly must be a plain function, not {on_anomaly!r}")
+    if not (isinstance(checksums, bool) or is_module(checksums)):
+        raise TypeError(f"checksums must be True, False or a torch module, not {checksums!r}")
+    if not isinstance(shard, str | int | None):
+        raise TypeError(f"shard must be text or a whole number, not {shard!r}")
     while _orphans:
         _orphans.pop().close()
     loaded = loaded or registry.owner_of(model)
 
-    def new_monitor(default_name: str, capacity: int, *, has_layers: bool) -> Monitor:
+    def new_monitor(
+        default_name: str,
+        capacity: int,
+        *,
+        has_layers: bool,
+        parameters: Iterable[Parameter] | None = None,
+        default_shard: Callable[[], str] = str,
+    ) -> Monitor:
         key = _identity(name, version, loaded, default_name)
         return Monitor(
             key,
             capacity=capacity,
             has_layers=has_layers,
             report=Report(key, statistics),
+            audit=Audit(key, parameters, default_shard if shard is None else lambda: str(shard)),
             thresholds=Thresholds(explosion=explosion, overflow=overflow),
             window=window,
             every=every,
@@ -199,11 +239,24 @@ def watch(
         return Watch(model, monitor, functools.partial(runs.detach, monitor), runs.profile)
 
     from tensortap.integrations.pytorch.hooks import Hooks
+    from tensortap.integrations.pytorch.parameters import Parameters, default_shard
     from tensortap.integrations.pytorch.plan import Plan
 
     plan = Plan(model, leaves=leaves, patterns=_listed(modules))
-    monitor = new_monitor(plan.model_name, plan.capacity, has_layers=bool(plan.layers))
+    weights = model if checksums is True else checksums
+    monitor = new_monitor(
+        plan.model_name,
+        plan.capacity,
+        has_layers=bool(plan.layers),
+        parameters=None if weights is False else Parameters(weights),
+        default_shard=default_shard,
+    )
     return Watch(model, monitor, Hooks(plan, monitor).remove)
+
+
+def _orphan(watch: Watch) -> None:
+    _orphans.append(watch)
+    watch._monitor.orphaned = True  # Garbage collection may interrupt the holder of any lock.
 
 
 def _identity(name: object, version: object, loaded: Model | None, default_name: str) -> Key:

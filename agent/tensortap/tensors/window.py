@@ -1,17 +1,20 @@
 """Healthy steps, folded into one summary."""
 
 from tensortap.profiler.clock import now_ns
+from tensortap.tensors.history import History
 from tensortap.tensors.kernels import record
 from tensortap.tensors.kernels.record import Records
 from tensortap.tensors.readings import read
 from tensortap.tensors.report import Report
-from tensortap.tensors.slots import Slots
+from tensortap.tensors.slots import Role, Slots
 from tensortap.tensors.step import Step
 
 
 class Window:
     def __init__(self, slots: Slots, report: Report, seconds: float) -> None:
         self._slots, self._report, self._length_ns = slots, report, seconds * 1e9
+        self.history = History()
+        self.with_inner = False  # whether the probes inside layers are sent too
         self.reset()
 
     @property
@@ -31,8 +34,10 @@ class Window:
 
     def send(self) -> None:
         if self._steps:
-            standing = [s if s and not s.temporary else None for s in self._slots.by_index]
-            if readings := read(self._total, standing):
+            hidden = (Role.INPUT,) if self.with_inner else (Role.INPUT, Role.INNER)
+            shown = [s if s and s.point.role not in hidden else None for s in self._slots.by_index]
+            if readings := read(self._total, shown):
+                self.history.add(readings)
                 self._report.healthy(readings, self._start_ns, self._end_ns, steps=self._steps)
         self.reset()
 

@@ -145,17 +145,20 @@ class Hooks:
     def remove(self) -> None:
         for key in self._keys.values():
             del sites.by_key[key]
-        self._monitor.look_inside = lambda module: None
-        self._look_inside(None)
+        self._monitor.look_inside = lambda module, leaves: None
+        self._look_inside(None, False)
         for handle in self._standing:
             handle.remove()
 
-    def _look_inside(self, suspect: str | None) -> None:
+    def _look_inside(self, suspect: str | None, leaves: bool) -> None:
         while self._inner:
             self._inner.pop().remove()
-        for name in self._plan.around(suspect) if suspect else ():
-            module, block = self._plan.modules[name], self._plan.block_of(name)
-            if is_leaf(module):
+        close = self._plan.around(suspect) if suspect else []
+        for name in dict.fromkeys(close + (self._plan.live_leaves if leaves else [])):
+            if (module := self._plan.modules.get(name)) is None:
+                continue
+            block = self._plan.block_of(name)
+            if name in close and is_leaf(module):
                 point = Point(f"the input of {name}", name, block, Role.INPUT)
                 self._inner.append(module.register_forward_pre_hook(_Inner(self._monitor, point)))
             if name not in self._plan.layers:

@@ -15,6 +15,7 @@ from tensortap_proto.attributes import OUTPUT_BLOCK
 
 _SPARE_SLOTS = 320  # for `observe`, and for a look inside one block
 _MOST_INNER, _MOST_OUTSIDE = 96, 32
+_MOST_LIVE_LEAVES = 512
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # these are never called
 
 
@@ -38,7 +39,10 @@ class Plan:
         if leaves:
             chosen.update(name for name, module in self.modules.items() if is_leaf(module))
         self.layers = [name for name in self.modules if name in chosen]
-        self.capacity = 2 * len(self.layers) + _SPARE_SLOTS
+        others = (name for name, m in self.modules.items() if name not in chosen and is_leaf(m))
+        # What a live setting can add. Tables cannot grow, so their slots are set aside now.
+        self.live_leaves = list(itertools.islice(others, _MOST_LIVE_LEAVES))
+        self.capacity = 2 * len(self.layers) + len(self.live_leaves) + _SPARE_SLOTS
 
     def block_of(self, name: str) -> str:
         if name == MODEL:

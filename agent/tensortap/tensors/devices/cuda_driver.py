@@ -13,6 +13,10 @@ from tensortap.tensors.kernels.dtypes import DType
 from tensortap.tensors.kernels.layout import layout_of
 from tensortap.tensors.kernels.record import WORDS
 from tensortap.tensors.views import View
+from tensortap.tensors.weights import gpu as gpu_checksum
+from tensortap.tensors.weights.checksum import BLOCK_BYTES, Region, regions
+
+_USUAL_BANDWIDTH = 1e12  # for a torch that does not tell
 
 
 class Driver:
@@ -20,7 +24,11 @@ class Driver:
 
     def __init__(self, index: int) -> None:
         self._index = index
-        self._multiprocessors = torch.cuda.get_device_properties(index).multi_processor_count
+        properties = torch.cuda.get_device_properties(index)
+        self._multiprocessors = properties.multi_processor_count
+        kilohertz = getattr(properties, "memory_clock_rate", 0)
+        peak = 2 * kilohertz * 1e3 * getattr(properties, "memory_bus_width", 0) / 8
+        self.bandwidth: float = 0.75 * peak or _USUAL_BANDWIDTH  # bytes a second
         self._current_stream = triton.runtime.driver.active.get_current_stream
         self._loaded: dict[object, Any] = {}
         self.prepared: set[DType] = set()
@@ -36,6 +44,9 @@ class Driver:
 
     def wait(self) -> None:
         torch.cuda.current_stream(self._index).record_event().synchronize()
+
+    def wait_for_all(self) -> None:
+        torch.cuda.synchronize(self._index)
 
     def allocate(self, words: int) -> tuple[object, int]:
         """Zeroed device memory: what keeps it alive, and its address."""
@@ -57,6 +68,18 @@ class Driver:
             self.probe(view, at, control, control, 0, stream)
         self.collect(at, control, 0, 0, 1, stream)
         self.prepared.add(dtype)
+
+    def prepare_checksums(self) -> None:
+        _scratch, at = self.allocate(BLOCK_BYTES // 8 + 2)
+        out, stream = at + BLOCK_BYTES + 8, self.stream()
+        for region in regions(at, [BLOCK_BYTES + 1], [1], 1):  # one for each kernel
+            self.checksum(region, 0, 1, out, stream)
+        self.collect(at, at + WORDS * 8, 0, 0, 1, stream)
+
+    def checksum(self, region: Region, start: int, stop: int, out: int, on: int) -> None:
+        launch = gpu_checksum.launch_of(region, start, stop, out, self._multiprocessors)
+        kernel, programs, arguments = launch
+        self._launch(kernel, ("checksum", bool(region.dimensions)), programs, arguments, on)
 
     def probe(self, view: View, out: int, live_rows: int, bounds: int, tick: int, on: int) -> None:
         """`out`, `live_rows` and `bounds` are device addresses, and `on` is a stream."""

@@ -21,17 +21,17 @@ _RECORD_BYTES = record.WORDS * 8
 # A dtype's entry is the NumPy reference until Numba's kernel replaces it.
 _kernels: dict[DType, Probe] = {}
 _attempted: set[DType] = set()
-_compiling = threading.Lock()
+compiling = threading.Lock()
 # A child that is forked in the middle of a compile would wait for ever on this and Numba's locks.
 os.register_at_fork(
-    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release
 )
 
 
 def _compile(dtype: DType) -> None:
     if dtype in _attempted:
         return
-    with _compiling:
+    with compiling:
         if dtype not in _attempted:
             _kernels[dtype] = reference.probe_for(dtype)
             if importlib.util.find_spec("numba"):

@@ -1,0 +1,1 @@
+"""Checksums of a model's parameters, which show corruption that no statistic would."""
