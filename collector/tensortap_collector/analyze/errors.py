@@ -1,91 +1,100 @@
-"""Finds errors in log records and in spans' exception events."""
+"""Finds errors in log records, in spans' exception events and in failed spans."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+import copy
+import dataclasses
+from collections.abc import Iterator, Sequence
 
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
-from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from tensortap_collector.analyze import grouping, values
+from tensortap_collector.analyze import copies, grouping, tracebacks, user_rules, values
+from tensortap_collector.analyze.causes import Cause, cause_of
+from tensortap_collector.analyze.copies import Sighting
 from tensortap_collector.analyze.findings import Finding
+from tensortap_collector.analyze.grouping import Group
 from tensortap_collector.analyze.origin import Origin
+from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.analyze.values import MAX_MESSAGE, MAX_STACK, Attributes, by_key, text
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import ErrorStatus, Occurrence
 
+MAX_COUNT = 10**9  # for one record, so that sums stay exact in Redis and Lua
+KINDS = frozenset({"stuck", "vanished", "crash", "weights", "divergence"})
+
 _MAX_TITLE = 200
+_MAX_CHOSEN_TITLE = 1_000  # it has to hold a parameter's full name
 _MAX_FUNCTIONS = 32
+_MAX_FINGERPRINT_PARTS = 16
 
 
 def is_echo(attributes: Attributes) -> bool:
     return bool(values.boolean(attributes.get(names.ERROR_ECHO)))
 
 
-def in_log(record: LogRecord, time: int, origin: Origin) -> Iterator[Finding]:
+def in_log(
+    record: LogRecord, time: int, origin: Origin, rules: Sequence[Rule]
+) -> Iterator[Finding]:
     """The error that a record of error severity reports, unless another record does."""
     attributes = by_key(record.attributes)
     if is_echo(attributes):
         return
     occurrence = _occurrence(attributes, time, record)
-    body = text(record.body, MAX_MESSAGE)
-    if not occurrence.message:
-        occurrence.message = body
-    elif body != occurrence.message:
-        occurrence.context = body
-    yield _finding(occurrence, attributes, origin)
+    body = text(record.body, MAX_STACK)
+    said = occurrence.message
+    if not said and not (occurrence.type and occurrence.stack):
+        said, occurrence.message = body, values.clip(body, MAX_MESSAGE)
+    elif body != said:
+        occurrence.context = values.clip(body, MAX_MESSAGE)
+    cause = cause_of(occurrence.type, said, occurrence.stack)
+    if cause.depth and not occurrence.stack:
+        occurrence.context = values.clip(tracebacks.before(said), MAX_MESSAGE)
+        occurrence.type = values.clip(cause.type)
+        occurrence.message, occurrence.stack = cause.message, said
+    finding = _finding(occurrence, cause, attributes, origin, rules, body=body)
+    if finding.kind == "error" and (key := copies.key_of(finding, cause.origin, origin)):
+        form = copies.log_form(cause.depth)
+        finding = dataclasses.replace(finding, failure_key=key, failure_form=form)
+    yield finding
 
 
-def in_span(span: Span, received: int, origin: Origin) -> Iterator[Finding]:
-    for event in span.events:
-        if event.name != names.EXCEPTION_EVENT:
-            continue
-        own, inherited = by_key(event.attributes), by_key(span.attributes)
-        if is_echo(own) or is_echo(inherited):
+def in_span(
+    span: Span, received: int, origin: Origin, rules: Sequence[Rule]
+) -> list[Sighting] | None:
+    """None when the span shows no failure, and empty when it only echoes one."""
+    events = [event for event in span.events if event.name == names.EXCEPTION_EVENT]
+    if not events and span.status.code != Status.STATUS_CODE_ERROR:
+        return None
+    inherited = by_key(span.attributes)
+    if is_echo(inherited):
+        return []
+    if not events:
+        return _in_status(span, inherited, received, origin, rules)
+    found = []
+    for event in events:
+        if is_echo(own := by_key(event.attributes)):
             continue
         attributes = {**inherited, **own}
         time = values.believable_time(event.time_unix_nano or span.end_time_unix_nano, received)
         occurrence = _occurrence(attributes, time, span)
         occurrence.context = values.clip(span.name)
-        yield _finding(occurrence, attributes, origin)
+        cause = cause_of(occurrence.type, occurrence.message, occurrence.stack)
+        finding = _finding(occurrence, cause, attributes, origin, rules)
+        found.append(Sighting(finding, span, cause.origin, is_status=False))
+    return found
 
 
-def innermost(findings: list[Finding], spans: ResourceSpans) -> Iterable[Finding]:
-    """Drops the copies that an SDK records on each span which an exception passes up through."""
-    alike: dict[tuple[bytes, str, str], list[Finding]] = defaultdict(list)
-    for finding in findings:
-        occurrence = finding.occurrence
-        alike[occurrence.trace_id, occurrence.type, occurrence.message].append(finding)
-    traces = {trace_id for (trace_id, _, _), group in alike.items() if len(group) > 1}
-    if not traces:
-        return findings
-    parents: dict[bytes, dict[bytes, bytes]] = defaultdict(dict)
-    for scope in spans.scope_spans:
-        for span in scope.spans:
-            if span.trace_id in traces and span.parent_span_id:
-                parents[span.trace_id][span.span_id] = span.parent_span_id
-    return [kept for key, group in alike.items() for kept in _leaves(group, parents[key[0]])]
-
-
-def _leaves(group: list[Finding], parents: dict[bytes, bytes]) -> list[Finding]:
-    by_span = {finding.occurrence.span_id: finding.occurrence for finding in group}
-    # The request ids at or above each ancestor. Each is visited once, which also ends a cycle.
-    ancestors: dict[bytes, list[str]] = {}
-    for span_id in by_span:
-        path = []
-        while (span_id := parents.get(span_id, b"")) and span_id not in ancestors:
-            ancestors[span_id] = []
-            path.append(span_id)
-        request_ids = ancestors.get(span_id, [])
-        for ancestor in reversed(path):
-            if ancestor in by_span and by_span[ancestor].request_ids:
-                request_ids = list(by_span[ancestor].request_ids)
-            ancestors[ancestor] = request_ids
-    leaves = [f for f in group if f.occurrence.span_id not in ancestors] or group[:1]
-    for leaf in leaves:
-        if not leaf.occurrence.request_ids:
-            parent = parents.get(leaf.occurrence.span_id, b"")
-            leaf.occurrence.request_ids.extend(ancestors.get(parent, ()))
-    return leaves
+def _in_status(
+    span: Span, attributes: Attributes, received: int, origin: Origin, rules: Sequence[Rule]
+) -> list[Sighting]:
+    if any(is_echo(by_key(event.attributes)) for event in span.events):
+        return []  # an error logged within the span is its failure
+    time = values.believable_time(span.end_time_unix_nano, received)
+    occurrence = _occurrence(attributes, time, span)
+    occurrence.context = values.clip(span.name)
+    occurrence.message = occurrence.message or values.clip(span.status.message, MAX_MESSAGE)
+    cause = cause_of(occurrence.type, occurrence.message, occurrence.stack)
+    finding = _finding(occurrence, cause, attributes, origin, rules, span_name=occurrence.context)
+    return [Sighting(finding, span, cause.origin, is_status=True)]
 
 
 def _occurrence(attributes: Attributes, time: int, record: LogRecord | Span) -> Occurrence:
@@ -120,25 +129,69 @@ def _status(attributes: Attributes) -> ErrorStatus | None:
     )
 
 
-def _finding(occurrence: Occurrence, attributes: Attributes, origin: Origin) -> Finding:
-    worker = origin.worker
+def _finding(
+    occurrence: Occurrence,
+    cause: Cause,
+    attributes: Attributes,
+    origin: Origin,
+    rules: Sequence[Rule],
+    *,
+    body: str = "",
+    span_name: str = "",
+) -> Finding:
+    get, worker = attributes.get, origin.worker
+    if gpu := text(get(names.GPU_ID)):  # a worker may have several, and an Xid names one
+        worker = copy.copy(worker)
+        worker.gpu = gpu
     occurrence.worker, occurrence.host = worker.id, worker.host
+    kind, title = "error", _title(occurrence, cause, span_name)
+    if parts := values.texts(get(names.FINGERPRINT))[:_MAX_FINGERPRINT_PARTS]:
+        group = grouping.by_fingerprint(worker.service, parts)
+        if (chosen := text(get(names.ISSUE_KIND))) in KINDS:
+            kind, title = chosen, values.clip(_first_line(body), _MAX_CHOSEN_TITLE) or title
+    elif matched := user_rules.first_match(
+        rules, worker.service, cause.type, occurrence.message, occurrence.stack
+    ):
+        rule, captured = matched
+        parts = [values.clip(part) for part in (rule.fingerprint, *captured)]
+        group = grouping.by_fingerprint(worker.service, parts, source="rule")
+        title = rule.title or title
+    else:
+        group = _computed_group(worker.service, occurrence, cause, span_name)
+    first = (values.integer(get(names.ERROR_FIRST_TIME)) or 0) // 1000
+    return Finding(
+        issue_id=group.issue_id,
+        kind=kind,
+        title=title,
+        worker=worker,
+        model_version=text(get(names.MODEL_VERSION)) or origin.source.version,
+        occurrence=occurrence,
+        specificity=bool(occurrence.stack) + 2 * occurrence.HasField("error_status"),
+        count=min(max(values.integer(get(names.ERROR_COUNT)) or 1, 1), MAX_COUNT),
+        first_time=first if 0 < first < occurrence.time_unix_micro else None,
+        grouped_by=group.grouped_by,
+        tensor=text(get(names.ISSUE_TENSOR), _MAX_CHOSEN_TITLE),
+    )
+
+
+def _computed_group(service: str, occurrence: Occurrence, cause: Cause, span_name: str) -> Group:
+    # Another SDK sends ONNX Runtime's exception without a Status, and it is the same issue.
+    if occurrence.HasField("error_status") and cause.library != "ONNX Runtime":
+        return grouping.by_status(service, occurrence.error_status)
+    return grouping.by_cause(service, cause, span_name=span_name)
+
+
+def _title(occurrence: Occurrence, cause: Cause, span_name: str) -> str:
+    error_type, summary = cause.type, _first_line(cause.message)
     if occurrence.HasField("error_status"):
         status = occurrence.error_status
         error_type = f"{status.code} in {status.operator}" if status.operator else status.code
-        message = status.description
-        issue_id = grouping.status_issue_id(worker.service, status)
-    else:
-        error_type, message = occurrence.type, occurrence.message
-        issue_id = grouping.error_issue_id(worker.service, error_type, message)
-    summary = message.strip().partition("\n")[0].rstrip()
-    if error_type and not summary.startswith(f"{error_type}:") and summary != error_type:
-        summary = f"{error_type}: {summary}" if summary else error_type
-    return Finding(
-        issue_id=issue_id,
-        kind="error",
-        title=values.clip(summary, _MAX_TITLE) or "Error without a message",
-        worker=worker,
-        model_version=text(attributes.get(names.MODEL_VERSION)) or origin.source.version,
-        occurrence=occurrence,
-    )
+        summary = _first_line(status.description).removeprefix(f"{error_type}: ")
+    elif span_name and not summary:
+        error_type, summary = f"{span_name} failed", error_type
+    title = ": ".join(filter(None, dict.fromkeys((error_type, summary))))
+    return values.clip(title, _MAX_TITLE) or "Error without a message"
+
+
+def _first_line(message: str) -> str:
+    return message.strip().partition("\n")[0].rstrip()

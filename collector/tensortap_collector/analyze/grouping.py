@@ -3,59 +3,77 @@
 import functools
 import json
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import xxhash
 
+from tensortap_collector.analyze.causes import Cause, cause_of
+from tensortap_collector.analyze.values import clip
 from tensortap_proto.stored_pb2 import ErrorStatus
 
 VERSION = 1
 
-# Applied in order. What varies between occurrences of one cause becomes a placeholder.
-_RULES = [
-    (re.compile(pattern), placeholder)
-    for pattern, placeholder in (
-        (r"\b[a-z][a-z0-9]{1,15}://[^\s'\"]+", "<url>"),
-        (r"(?<![\w/\\])(?:[A-Za-z]:\\|[~.]{0,2}/)[^\s'\",:()]+", "<path>"),
-        (r"\b[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\b", "#"),
-        (r"\b0[xX][0-9a-fA-F]+\b", "#"),
-        (r"\b(?=[a-fA-F]*\d)[0-9a-fA-F]{6,}\b", "#"),
-        (r"(?:(?<!\w)[-+])?\d+(?:\.\d+)*(?:[eE][-+]?\d+)?(?: ?(?:[kKMGT]i?B|bytes)\b)?", "#"),
-        (r"#(?:(?:, ?|x)#)+", "#"),  # shapes of any rank
-        (r"\s+", " "),
+_MAX_REASON = 600
+
+
+class Group(NamedTuple):
+    issue_id: str
+    grouped_by: str  # the same facts, for people to read
+
+
+def by_cause(service: str, cause: Cause, *, span_name: str = "") -> Group:
+    """`span_name` stands in for the stack, for a failed span that has none."""
+    # One error arrives under several types, or none, so a type counts only as a last resort.
+    error_type = place = ""
+    if cause.says_little:
+        error_type = re.split(r"\.|::", cause.type)[-1]
+        place = cause.place or (span_name and f"span {cause_of('', span_name).statement}")
+    return _group(
+        ("error", service, cause.library, cause.codes, cause.names, cause.words, error_type, place),
+        library=cause.library,
+        code=", ".join(cause.codes),
+        name=", ".join(cause.names),
+        type=error_type,
+        place=place,
+        message=cause.statement,
     )
-]
 
 
-def error_issue_id(service: str, error_type: str, message: str) -> str:
-    return _issue_id("error", service, error_type, _normalise(message))
-
-
-def status_issue_id(service: str, status: ErrorStatus) -> str:
+def by_status(service: str, status: ErrorStatus) -> Group:
     """Not by node, since a model repeats one fault in each layer, nor by exception type."""
     description = status.description
     # The operator goes too, because a node may be named after it.
-    for name in filter(None, (status.node_name, status.operator)):
-        description = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "<node>", description)
-    return _issue_id("status", service, status.code, status.operator, _normalise(description))
+    for name in filter(None, (status.node_name, status.input_name, status.operator)):
+        description = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "#", description)
+    cause = cause_of("", description)
+    return _group(
+        ("status", service, status.code, status.operator, cause.codes, cause.names, cause.words),
+        code=", ".join((status.code, *cause.codes)),
+        name=", ".join(filter(None, (status.operator, *cause.names))),
+        message=cause.statement,
+    )
 
 
-def tensor_issue_id(service: str, model: str, block: str) -> str:
+def by_tensor(service: str, model: str, block: str) -> Group:
     """Not by kind: one fault shows as an explosion, an Inf or a NaN, depending on the input."""
-    return _issue_id("tensor", service, model, block)
+    return _group(("tensor", service, model, block), model=model, block=block)
+
+
+def by_fingerprint(service: str, parts: Sequence[str], *, source: str = "fingerprint") -> Group:
+    """A rule and a record that give the same parts give the same issue."""
+    return _group(("fingerprint", service, *parts), **{source: ", ".join(parts)})
 
 
 def overflow_issue_id(service: str) -> str:
-    return _issue_id("overflow", service)
+    return _issue_id(("overflow", service))
+
+
+def _group(parts: tuple[object, ...], **reasons: str) -> Group:
+    said = "; ".join(f"{name}: {reason}" for name, reason in reasons.items() if reason)
+    return Group(_issue_id(parts), clip(said, _MAX_REASON) or "no message, type or stack")
 
 
 @functools.lru_cache(maxsize=512)
-def _normalise(message: str) -> str:
-    for pattern, placeholder in _RULES:
-        message = pattern.sub(placeholder, message)
-    # Long messages are clipped before their numbers are removed, so their middles differ.
-    return message.strip()[:500]
-
-
-@functools.lru_cache(maxsize=512)
-def _issue_id(*parts: str) -> str:
+def _issue_id(parts: tuple[object, ...]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps([VERSION, *parts]).encode())

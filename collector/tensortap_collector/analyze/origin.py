@@ -9,11 +9,14 @@ from tensortap_collector.analyze.values import Attributes, by_key, text
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import Worker
 
+_SDK_NAME = "telemetry.sdk.name"
+
 
 @dataclass(frozen=True, slots=True)
 class Origin:
     worker: Worker
     source: Source  # with the model that the resource names, if any
+    marks_echoes: bool = False  # our agent does, so its other records are all separate failures
 
     def source_of(self, attributes: Attributes) -> Source:
         """The source of a record, which may name a model of its own."""
@@ -43,4 +46,5 @@ def origin_of(resource: Resource) -> Origin:
         gpu_driver=text(get(names.GPU_DRIVER)),
     )
     model, version = text(get(names.MODEL_NAME)), text(get(names.MODEL_VERSION))
-    return Origin(worker, Source(service, worker.id, model, version))
+    source = Source(service, worker.id, model, version)
+    return Origin(worker, source, marks_echoes=text(get(_SDK_NAME)) == "tensortap")

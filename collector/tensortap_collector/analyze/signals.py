@@ -7,9 +7,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.logs.v1.logs_pb2 import ResourceLogs
 from opentelemetry.proto.metrics.v1.metrics_pb2 import ResourceMetrics
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
-from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span
+from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span, Status
 
-from tensortap_collector.analyze import errors, logs, tensors
+from tensortap_collector.analyze import copies, errors, logs, tensors
 from tensortap_collector.analyze.facts import SLICE, Facts, Inventory, Listing, Source
 from tensortap_collector.analyze.findings import Finding, fold
 from tensortap_collector.analyze.inventory import inventory_in
@@ -22,14 +22,18 @@ from tensortap_proto.stored_pb2 import Worker
 
 MAX_LISTINGS = 10_000  # bounds the time for which one batch holds Redis
 
+_FAILED = Status.STATUS_CODE_ERROR
+
 
 def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
     """`now` is the time of arrival in Unix nanoseconds, as from `time.time_ns()`."""
-    found = _Pass(int(now) // 1000)
+    found = _Pass(int(now) // 1000, rules)
     request = batch.request
     if isinstance(request, ExportTraceServiceRequest):
+        # One search of the bytes spares reading each span's name.
+        has_inventory = names.INVENTORY_SPAN.encode() in batch.data
         for spans in request.resource_spans:
-            found.read_spans(spans)
+            found.read_spans(spans, has_inventory=has_inventory)
     elif isinstance(request, ExportLogsServiceRequest):
         for records in request.resource_logs:
             found.read_logs(records)
@@ -49,8 +53,9 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
 
 
 class _Pass:
-    def __init__(self, received: int) -> None:
+    def __init__(self, received: int, rules: Sequence[Rule]) -> None:
         self.received = received
+        self.rules = rules
         self.items = 0
         self.trace_ids: set[bytes] = set()
         self.listings: dict[tuple[Source, int], Listing] = {}
@@ -59,24 +64,30 @@ class _Pass:
         self.sources: set[Source] = set()
         self.inventories: dict[tuple[str, str], Inventory] = {}
 
-    def read_spans(self, spans: ResourceSpans) -> None:
+    def read_spans(self, spans: ResourceSpans, *, has_inventory: bool) -> None:
         origin = self._meet(spans.resource)
         note_trace = self.trace_ids.add
-        exceptions: list[Finding] = []
+        sightings: list[copies.Sighting] = []
+        failed: list[Span] = []
         for scope in spans.scope_spans:
             self.items += len(scope.spans)
             for span in scope.spans:
                 note_trace(span.trace_id)
                 # Exceptions and tensors are both events, so an ordinary span costs three reads.
-                if span.name == names.INVENTORY_SPAN:
+                if has_inventory and span.name == names.INVENTORY_SPAN:
                     self._read_inventory(span, origin)
-                elif not span.events:
+                elif not (span.events or (span.HasField("status") and span.status.code == _FAILED)):
                     continue
                 elif span.name == names.TENSOR_STATS_SPAN:
-                    self._read_tensors(span, origin)
-                else:
-                    exceptions += errors.in_span(span, self.received, origin)
-        self.findings += errors.innermost(exceptions, spans)
+                    if span.events:
+                        self._read_tensors(span, origin)
+                    if span.status.code == _FAILED:
+                        failed.append(span)
+                elif (seen := errors.in_span(span, self.received, origin, self.rules)) is not None:
+                    sightings += seen
+                    failed.append(span)
+        if sightings:
+            self.findings += copies.distinct(sightings, failed, spans, origin)
 
     def read_logs(self, records: ResourceLogs) -> None:
         origin = self._meet(records.resource)
@@ -87,7 +98,7 @@ class _Pass:
                 time, severity = logs.time_of(record, self.received), logs.severity_of(record)
                 self._list(origin.source, time, severity)
                 if severity >= logs.ERROR:
-                    self.findings += errors.in_log(record, time, origin)
+                    self.findings += errors.in_log(record, time, origin, self.rules)
 
     def read_metrics(self, metrics: ResourceMetrics) -> None:
         for scope in metrics.scope_metrics:

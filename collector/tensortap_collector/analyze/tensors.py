@@ -66,14 +66,16 @@ def anomaly_in(span: Span, attributes: Attributes, time: int, origin: Origin) ->
     )
     if (attributed := values.boolean(get(names.ANOMALY_ATTRIBUTED))) is not None:
         occurrence.anomaly.attributed = attributed
+    group = grouping.by_tensor(source.service, source.model, block)
     return Finding(
-        issue_id=grouping.tensor_issue_id(source.service, source.model, block),
+        issue_id=group.issue_id,
         kind="tensor",
         title=title,
         worker=origin.worker,
         model_version=source.version,
         occurrence=occurrence,
         specificity=_specificity(tensor, block),
+        grouped_by=group.grouped_by,
     )
 
 

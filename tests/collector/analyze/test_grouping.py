@@ -1,38 +1,211 @@
-import pytest
+import itertools
+from pathlib import Path
 
-from tensortap_collector.analyze.grouping import error_issue_id, tensor_issue_id
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.grouping import our_groups, read_rows, score
+from tensortap_collector.analyze.causes import cause_of
+from tensortap_collector.analyze.grouping import by_cause, by_fingerprint, by_tensor
+
+LABELLED = Path(__file__).parents[4] / "shared/data/errors/errors.jsonl"
+NODE = "Non-zero status code returned while running {} node. Name:'{}' Status Message: {}"
+NCCL = "NCCL error in: a/b.cpp:1, {}, NCCL version 2.1\nncclSystemError: A call.\nLast error:\n{}"
+ILLEGAL = "an illegal memory access was encountered"
+
+
+def issue(message, error_type="RuntimeError", stack="", service="llm"):
+    return by_cause(service, cause_of(error_type, message, stack)).issue_id
+
+
+def stack(*frames, raised="KeyError: 'k'"):
+    lines = (
+        f'  File "{file}", line {line}, in {name}\n    call()\n' for file, line, name in frames
+    )
+    return f"Traceback (most recent call last):\n{''.join(lines)}{raised}\n"
+
+
+@pytest.mark.skipif(not LABELLED.exists(), reason="the labelled messages are absent")
+def test_labelled_messages_are_grouped_as_labelled():
+    rows = read_rows(LABELLED)
+    result = score(rows, our_groups(rows))
+    assert result.precision >= 0.99, result.mistakes
+    assert result.f1 >= 0.95, result.mistakes
 
 
 @pytest.mark.parametrize(
     ("one", "another"),
     [
-        ("Tried to allocate 20.00 MiB on GPU 0", "Tried to allocate 1.5 GiB on GPU 7"),
+        ("Tried to allocate 20.00 MiB on GPU 0", "Tried to allocate 0 bytes on GPU 7"),
         ("cannot open '/data/a/model.bin'", "cannot open '/mnt/weights.safetensors'"),
-        (r"cannot open C:\models\a.bin", r"cannot open D:\b.bin"),
+        (r"cannot open C:\models\a.bin", "cannot open b.onnx"),
         ("bad pointer 0x7f3a9c00", "bad pointer 0xdeadbeef"),
-        ("connect to 10.0.0.1:8000 failed", "connect to 192.168.17.200:443 failed"),
+        ("connect to 10.0.0.1:8000 failed", "connect to cache.internal:443 failed"),
         ("GET https://a.example/x?y=1 failed", "GET http://b.example/z failed"),
         ("request 3f2b8c1e-aaaa-4bbb-8ccc-0123456789ab died", "request 9f8e7d6c5b4a died"),
         ("shape [2, 3] is invalid", "shape [-1, 12, 64] is invalid"),
-        ("loss is 1e-05\r\nstop", "loss is -3.25\nstop"),
+        ("loss is 1e-05\r\nstop", "\ufeffloss is -3.25\nstop"),
+        ("wanted Float on cuda:1, got c10::Half", "wanted torch.int64 on cpu, got BFloat16"),
+        ('keys are missing: "a.weight"', 'keys are missing: "b", "c.bias", "d"'),
+        ("no kernel fits this shape", "no kernel fits this shape. Try a smaller batch."),
+        ("The engine failed.", "The engine failed. See the log above."),
+        (
+            NODE.format("Mul", "/a/Mul", "/src/x.h:5 void ort::F(int) a == b was false. No fit."),
+            "[ONNXRuntimeError] : 1 : FAIL : "
+            + NODE.format("Mul", "scale", r"D:\w\x.h:77 ort::F a == b was false. No fit."),
+        ),
+        (
+            NODE.format("Conv", "a", "CUDNN failure 3: BAD ; GPU=0 ; hostname=ada ; expr=f(x)"),
+            NODE.format("Conv", "b", "CUDNN failure 3: BAD ; GPU=1 ; hostname=bo ; file=c.cc"),
+        ),
+        (
+            NCCL.format("unhandled system error", "Connect to ada<1> failed : Connection refused"),
+            NCCL.format("unhandled system error", "Connect to ::1:2:3<9> failed : Broken pipe"),
+        ),
+        (
+            "[E] 4: [a.cpp::f::1] Error Code 4: Internal Error (ids: the profile lacks a size.)",
+            "I::g: Error Code 4: Internal Error (mask: the profile lacks a size. In g at a.cpp:2)",
+        ),
+        ("NVRM: Xid (PCI:0000:01:00): 31, pid=1, name=a, MMU Fault", "Xid 31 on GPU 3"),
+        (
+            "at 3:4:\ndef a(x):\n    x += 1\n    ^\nValueError('the range must be a power of 2')",
+            "at 9:0:\ndef b(y):\n^\nValueError('the range must be a power of 2')",
+        ),
     ],
 )
 def test_messages_that_differ_only_in_their_values_are_one_issue(one, another):
-    assert error_issue_id("llm", "RuntimeError", one) == error_issue_id(
-        "llm", "RuntimeError", another
-    )
+    assert issue(one) == issue(another)
 
 
-def test_another_service_type_or_wording_is_another_issue():
-    causes = [
-        ("llm", "KeyError", "read/write failed"),
-        ("asr", "KeyError", "read/write failed"),
-        ("llm", "OSError", "read/write failed"),
-        ("llm", "KeyError", "read/seek failed"),
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        "[rank3]: ValueError: {}",
+        "\x1b[1;36m(Worker_TP1 pid=7)\x1b[0;0m ERROR 01-02 03:04:05 [core.py:6] RuntimeError: {}",
+        "2026-01-02 03:04:05,678 - app.engine - ERROR - {}",
+        "2026-01-02T03:04:05.6Z stderr F ERROR:root:{}",
+        "api-1  | [rank0]:[E102 03:04:05.6 Group.cpp:7] [PG 1 Rank 0] {}",
+        "E0102 03:04:05.678 9 server.cc:1] {}",
+        "2026-01-02 03:04:05.6 [E:onnxruntime:a b, run.cc:7 Run] {}",
+        "[01/02/2026-03:04:05] [TRT] [E] {}",
+        "terminate called after throwing an instance of 'c10::Error'\n  what():  {}",
+        "Worker failed with error '{}', please check the stack trace above",
+        "backend='inductor' raised:\nRuntimeError: {}",
+        "step 7 was lost: torch.AcceleratorError: {}",
+        '{{"level": "error", "message": "{}", "user": "ada"}}',
+        "{}\nException raised from f at a.cpp:1 (most recent call first):\nframe #0: g()",
+        "it broke\n" + stack(("/app/a.py", 1, "f"), raised="ValueError: {}"),
+    ],
+)
+@pytest.mark.parametrize("message", ["the cache has no free blocks", f"CUDA error: {ILLEGAL}"])
+def test_prefixes_and_wrappers_do_not_split_an_issue(wrapped, message):
+    assert issue(wrapped.format(message), "") == issue(message)
+
+
+def test_another_library_code_operator_or_sentence_is_another_issue():
+    messages = [
+        f"CUDA error: {ILLEGAL}",
+        "CUDA error: misaligned address",
+        f"Triton Error [CUDA]: {ILLEGAL}",
+        f"Error Code 1: Cuda Runtime ({ILLEGAL})",
+        f"Error Code 2: Cuda Runtime ({ILLEGAL})",
+        *(f"[ONNXRuntimeError] : 1 : {code} : no good" for code in ("FAIL", "EP_FAIL")),
+        *(NODE.format(operator, "n", "no good") for operator in ("Add", "Mul")),
+        *(f"NVRM: Xid (PCI:0000:01:00): {code}, pid=1, Ch 8" for code in (43, 45)),
+        *(NCCL.format("internal error", last) for last in ("", "No socket", "Truncated")),
+        *(f"the worker died with exit code {code}" for code in (1, -9)),
+        *(f"the upstream answered with status {code}" for code in (404, 503)),
+        *(f"the call ended [StatusCode.{code}] early" for code in ("INTERNAL", "UNAVAILABLE")),
+        *(f"No module named '{name}'" for name in ("a", "b")),
+        *(f"the prompt is too {size}" for size in ("long", "short")),
+        *(f"the request was dropped, reason={why}" for why in ("timeout", "quota")),
+        *(f"Loading the model failed. {why}" for why in ("Disk full", "Access denied")),
+        *(f"Errors in the checkpoint of this model:\n {why}" for why in ("Missing", "Extra")),
+        *(f'{{"what": "the {part} is down"}}' for part in ("cache", "queue")),
+        "模型加载失败",
+        "显存不足",
     ]
-    assert len({error_issue_id(*cause) for cause in causes}) == len(causes)
+    alike = [(a, b) for a, b in itertools.combinations(messages, 2) if issue(a) == issue(b)]
+    assert not alike
+
+
+def test_a_short_message_is_split_by_service_type_and_wording():
+    causes = [
+        ("read/write failed", "KeyError", "", "llm"),
+        ("read/write failed", "KeyError", "", "asr"),
+        ("read/write failed", "OSError", "", "llm"),
+        ("read/seek failed", "KeyError", "", "llm"),
+    ]
+    assert len({issue(*cause) for cause in causes}) == len(causes)
+
+
+@pytest.mark.parametrize("message", ["'k'", "", "'NoneType' object has no attribute 'shape'"])
+def test_a_message_that_says_little_is_grouped_by_the_applications_frame(message):
+    def at(*frames):
+        return issue(message, "KeyError", stack(*frames, raised=f"KeyError: {message}"))
+
+    torch = ("/venv/lib/python3.12/site-packages/torch/nn/module.py", 5, "call")
+    standard = ("/usr/lib/python3.11/json/decoder.py", 5, "decode")
+    here = at(("/app/main.py", 1, "main"), ("/app/serve/cache.py", 10, "get"), torch)
+    assert here == at(("/v/lib/python3.11/site-packages/serve/cache.py", 99, "get"), standard)
+    assert here == at((r"C:\serve\cache.py", 7, "get"))
+    assert here != at(("/app/serve/cache.py", 10, "put"), torch)
+    assert here != at(("/app/serve/queue.py", 10, "get"), torch)
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        "E\n\tat java.base/java.util.Map.get(Map.java:1)\n\tat com.a.Cache.{}(Cache.java:{})",
+        "E\n    at parse (/a/node_modules/b/c.js:1:2)\n    at {} (/a/cache.js:{}:4)",
+    ],
+)
+def test_frames_of_other_languages_are_read(frames):
+    one, moved, other = (
+        issue("null", "E", frames.format(*at)) for at in (("get", 1), ("get", 2), ("put", 1))
+    )
+    assert one == moved != other
+
+
+@pytest.mark.parametrize("message", ["CUDA error: unknown", "the cache has no free blocks"])
+def test_the_stack_is_ignored_for_a_cuda_error_or_a_telling_message(message):
+    stacks = [stack((f"/app/{name}.py", 1, name), raised=f"E: {message}") for name in "ab"]
+    assert issue(message, stack=stacks[0]) == issue(message, stack=stacks[1]) == issue(message)
+
+
+def test_an_error_raised_from_a_librarys_error_is_that_error():
+    def chained(link):
+        first = stack(("/app/a.py", 1, "f"), raised=f"RuntimeError: CUDA error: {ILLEGAL}")
+        return f"{first}\n{link}\n\n" + stack(("/app/b.py", 1, "g"), raised="Dead: engine died")
+
+    caused = chained("The above exception was the direct cause of the following exception:")
+    during = chained("During handling of the above exception, another exception occurred:")
+    assert issue("engine died", "Dead", caused) == issue(f"CUDA error: {ILLEGAL}")
+    assert issue("engine died", "Dead", during) != issue(f"CUDA error: {ILLEGAL}")
 
 
 def test_each_block_of_each_model_is_its_own_issue():
     places = [("llm", "gpt2", "h.3"), ("llm", "gpt2", "h.4"), ("llm", "t5", "h.3")]
-    assert len({tensor_issue_id(*place) for place in places}) == len(places)
+    assert len({by_tensor(*place).issue_id for place in places}) == len(places)
+
+
+def test_ids_stay_the_same_within_a_version():
+    assert [
+        issue(f"CUDA error: {ILLEGAL}"),
+        issue("'k'", "KeyError", stack(("/app/a.py", 1, "f"))),
+        by_tensor("llm", "gpt2", "h.3").issue_id,
+        by_fingerprint("llm", ["stuck", "gpt2"]).issue_id,
+    ] == ["93f421512749c3ef", "6c7a989420d61dbe", "3813963924497361", "521980c7c6a85ceb"]
+
+
+PIECES = ["Traceback (most recent call last):\n", '  File "a", line 1, in f\n', "KeyError", ": "]
+PIECES += ["\n", "[", "'", "Error Code 1: A (", "NCCL error: ab", "a.cc:1 ", "what(): ", ". "]
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=4), max_size=12).map("".join))
+def test_any_text_gets_an_issue_and_a_reason(text):
+    group = by_cause("llm", cause_of("", text, text))
+    assert len(group.issue_id) == 16
+    assert group.grouped_by

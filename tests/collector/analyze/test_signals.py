@@ -152,7 +152,7 @@ def test_a_long_stack_keeps_its_cause():
 
 def test_a_flood_of_distinct_errors_overflows_visibly_and_is_all_counted():
     words = itertools.islice(itertools.product("ghijklmnopqrstuv", repeat=3), 2_100)
-    found = issues_in(*(error("".join(word)) for word in words))
+    found = issues_in(*(error("z" + "".join(word)) for word in words))
     assert len(found) == MAX_ISSUES_PER_BATCH + 1
     assert (found[-1].head.title, found[-1].count) == ("Too many distinct errors in one batch", 100)
 

@@ -1,0 +1,237 @@
+"""The table of rules that reduce an error message to its cause. `causes` applies them, in order.
+
+A rule describes a library's format, never one error. Any change here moves errors to other issues,
+so it needs a new `grouping.VERSION`. To keep time linear, a repeat that could start again at each
+character is bounded, or anchored to the start of its token.
+"""
+
+import re
+from typing import NamedTuple
+
+
+def _any(*patterns: str, flags: int = 0) -> re.Pattern[str]:
+    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns), flags)
+
+
+_LEVEL = r"(?:TRACE|DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)"
+_CLOCK = r"\d\d?:\d\d:\d\d(?:[.,]\d{1,9})?"
+_SOURCE = r"(?:[A-Za-z]:)?[\w./\\+~-]{1,300}\.(?:py|c|cc|cpp|cu|cuh|h|hpp|go|rs)"
+_ARGUMENTS = r"\((?:[^()]|\([^()]{0,200}+\)){0,800}+\)"
+_TEMPLATE = r"(?:<[^()]{0,80}?>)?"
+EXCEPTION_NAME = (
+    r"(?:\w{1,60}(?:\.|::)){0,8}(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt)(?<!^Error)"
+    r"|(?:[a-z_]\w{0,60}\.){1,8}[A-Z][a-z]\w{1,60}|std::\w{1,40}|OutOfResources|StopIteration"
+)
+
+COLOURS = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]|\ufeff")
+
+# 1. What loggers and launchers put before each line. These are removed for as long as one matches.
+PREFIX = _any(
+    r"\([^()\n]{0,60}pid=\d+[^()\n]{0,60}\) ?",  # vLLM, Ray
+    r"\[(?:rank|default)\d+\]: ?|\[\d+,\d+\]<std\w+>: ?",  # torchrun, mpirun
+    r"\[(?:Rank|RANK|PG) [^\]\n]{1,100}\]:? ?",  # c10d
+    rf"\[[EWIF](?:\d{{3,4}} {_CLOCK})? {_SOURCE}:\d+\] ?",  # c10
+    rf"[EWIF]\d{{4,8}} {_CLOCK} +\d+ (?:\d+ )?{_SOURCE}:\d+\] ?",  # glog
+    r"\[[EWIFV]:onnxruntime:[^\n]{0,300}?:\d+ [^\n]{0,200}?\] ",
+    r"\[(?:TRT|TensorRT(?:-LLM)?|[EWIFV])\] ?",
+    rf"\[[^\]\n]{{0,24}}{_CLOCK}[^\]\n]{{0,40}}\]:? ?|\[ *\d+\.\d+\] ?",  # a time in brackets
+    rf"(?:\d{{4}}[-/])?\d\d[-/]\d\d[ T]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?:? ?(?:std(?:out|err) [FP] )?",
+    rf"[A-Z][a-z]{{2}} +\d+ {_CLOCK} \S{{1,100}} [^\s:]{{1,60}}: |kernel: ",  # syslog
+    rf"- [\w.]{{1,100}} - {_LEVEL} - |[-|] {_LEVEL} *[-|] (?:[\w.:<>]{{1,100}} [-|] )?",  # logging
+    rf"{_LEVEL}:[\w.]{{1,100}}:(?!:)|\[ ?{_LEVEL} ?\]:? ?|{_LEVEL}(?:: ?| +)",
+    rf"\[?{_SOURCE}:\d+\]:? ?",  # vLLM's place in the source
+    r"[\w.-]{1,60} +\| ",  # docker compose
+    r"[\w.-]{1,100}:\d+:\d+ \[\d+\] ",  # NCCL's host, process, thread and device
+)
+
+# 2. Errors that only carry another. All up to the end of a match is dropped.
+WRAPPER = _any(
+    r"terminate called after throwing an instance of '[^'\n]{1,100}'\s{1,20}what\(\): *",
+    r"^what\(\): *",
+    r"(?:terminated|failed) with (?:exception|error):? (?:['\"](?=\w+[: ])|(?<=exception: ))",
+    r"backend='\w{1,40}' raised:\s*",
+    r"Exception during initialization: ",
+    r"^Error occurred when executing [^\n]{1,100}:\n+",
+    r"[{ ,]['\"](?:message|msg)['\"]: ?['\"]",  # a structured log record, or an API's answer
+    r"^(?:Error|error|Exception): +",
+)
+NAMED_EXCEPTION = re.compile(rf"(?:^|(?<=[:.] ))(?P<type>{EXCEPTION_NAME})(?::\s+|:?\Z)")
+
+
+class Format(NamedTuple):
+    """A library's way to report an error. The cause is in `text`, or else after the match."""
+
+    library: str
+    pattern: re.Pattern[str]  # may capture `code`, `operator` and `text`
+
+
+# 3. The first format found anywhere in the message decides. One that can hold another comes first.
+FORMATS = [
+    Format(library, re.compile(pattern))
+    for library, pattern in (
+        ("NVIDIA driver", r"\b(?P<code>S?Xid(?: \([^)\n]{1,60}\):)? \d+)\b(?P<text>)"),
+        # No code: the logged form of a node's failure has none, and the operator says more.
+        (
+            "ONNX Runtime",
+            r"Non-zero status code returned while running (?P<operator>\S{1,200}) node\. "
+            r"Name: ?'[^\n]{0,1000}?' ?Status Message:",
+        ),
+        (
+            "ONNX Runtime",
+            r"\[ONNXRuntimeError\] : \d+ : (?P<code>\w+) : "
+            r"(?:Load model from [^\n]{1,500}? failed: ?)?(?:Exception during \w+: )?",
+        ),
+        (
+            "TensorRT",
+            r"In node -?\d+ (?:with name: [^\n]{0,300}?and operator: (?P<operator>\S{0,100}) )?"
+            r"\(\w+\): (?P<code>[A-Z_]+):",
+        ),
+        # What comes first in the brackets may be the name of a layer or a tensor.
+        (
+            "TensorRT",
+            r"(?P<code>Error Code \d+: [\w ]{1,40}?) \("
+            r"(?:(?:I\w{1,40}Layer )?(?:\(Unnamed Layer[^:\n]{1,100}|[^\s:]{1,200}): )?",
+        ),
+        ("TensorRT", r"While parsing node number \d+ \[(?P<operator>\w+)(?P<text>)"),
+        (
+            "NCCL",
+            r"NCCL [Ee]rror(?: in: [^,\n]{1,300},|(?: \d+)?:) (?P<code>[a-z][a-zA-Z ]{1,80}[a-z])"
+            r"(?:[^\n]{0,300}+\n){0,4}?[^\n]{0,400}?Last error:\s*(?P<text>[^\n]*)",
+        ),
+        (
+            "NCCL",
+            r"NCCL [Ee]rror(?: in: [^,\n]{1,300},|(?: \d+)?:) (?P<code>[a-z][a-zA-Z ]{1,80}[a-z])"
+            r"(?P<text>)",
+        ),
+        ("NCCL", r"NCCL WARN "),
+        ("NCCL", r"(?P<text>Watchdog caught collective operation timeout)"),
+        ("Triton", r"Triton Error \[(?P<code>\w+)\]: (?:Code: \d+, Mess+age: )?(?P<text>[^\n]*)"),
+        ("Triton", r"(?P<text>out of resource: [\w ]+)"),
+        # The kernel's source stands between the place and the reason.
+        ("Triton", r"\Aat \d+:\d+:(?:[^\n]*+\n)+? *\^\n"),
+        ("CUDA", r"thread: \[[\d,]{1,30}\] (?P<text>Assertion [^\n]*)"),
+        ("CUDA", r"\b(?P<text>(?:CUDA|HIP|XPU|MPS backend) out of memory)(?=\.| \(|\Z)"),
+        (
+            "CUDA",
+            r"\b(?P<code>(?:CUDA|HIP|cuDNN|cuFFT|cusolver|CUDA driver) error): (?P<text>[^\n]*)",
+        ),
+    )
+]
+
+# 4. Where the statement of the failure ends, whatever the punctuation.
+END = _any(
+    r"Exception raised from |frame #\d|C\+\+ CapturedTraceback|Stack ?trace:",
+    r" ?; ?GPU=",  # ONNX Runtime's CUDA call
+    r" when calling `",  # cuBLAS
+    r"(?<= failed) : ",  # NCCL: one broken link gives each peer another errno
+    r"CUDA kernel errors might|Compile with `|Search for `| Please ",  # advice on the same line
+    r"(?<=[\w.!)])\\n(?=[A-Z])|['\"](?:, ?['\"]\w{1,60}['\"]:|\}+\Z)",  # of a quoted message
+    r" ?\(when checking argu",
+    r" In \w{1,100} at \S{1,300}:\d",  # TensorRT
+    r"[,;] (?:please|try|consider|see|you (?:can|may|might|should)) ",
+    r" \((?:function |Triggered internally|run with |see |try |hint|set )",
+)
+
+# 5. Where in the source a message came from, and what else is not part of its statement.
+NOISE = [
+    re.compile(pattern)
+    for pattern in (
+        # A file and line, then a C++ signature or a function's bare name.
+        rf"(?<![^\s:]){_SOURCE}:\d+ (?:"
+        rf"(?:[\w:<>,*& ]{{0,200}}?::)?[\w~]{{1,100}}{_TEMPLATE}(?:\(\))?{_ARGUMENTS}"
+        rf"(?:::<lambda{_ARGUMENTS}>)?(?: const)?(?: \[with [^\]]{{0,600}}\])?"
+        rf"|[\w:~<>]{{1,200}}(?: ?\(\))?) ",
+        # The condition that failed, when a sentence follows it.
+        r"\A[^\n]{1,400}? was false\. (?=\s*\w)",
+        r"\[enforce fail at [^\]]{1,200}\] [^\n]{0,200}?\. (?=\w)",
+        r"\AAssertion failed: (?=[^\n]{1,300} && \")",
+        r"(?<=check failed) at: \S{1,300}(?=, condition)",
+    )
+]
+
+# 6. Sentences. The next is read only if those so far say little, and if it is not advice.
+SENTENCE_END = re.compile(r"(?<=[^.\s])(?<!\be\.g)(?<!\bi\.e)(?<!\bvs) ?[.!?](?:\s+|\Z)|\s*\n\s*")
+ANNOUNCES = re.compile(r"(?i)\b(?:failed|failure|error|exception|occurred|invalid model)\b")
+ADVICE = re.compile(
+    r"(?i)(?:please|try|consider|see|if|for|to|use|make sure|ensure|you|set|check(?! failed)|note"
+    r"|hint|did you|perhaps|maybe|refer|visit|search for|compile with|run with|(?:re)?install"
+    r"|(?:in|de)crease|reduc(?:e|ing)|upgrade|contact|retry(?:ing)?"
+    r"|(?:this|it)(?: error)? (?:may|might|can|could|usually|often|typically|"
+    r"is (?:likely|probably|usually)))\b"
+)
+
+# 7. Numbers that name an error and do not measure anything.
+CODE = re.compile(
+    r"(?i)(?<!vendor )\b(?:errno|error|(?:error|exit|status|return) ?code|status|code|signal|HTTP"
+    r"|failure)(?:: ?| ?= ?| )(-?\d{1,5})(?![\w/]|\.\d)"
+)
+
+# Quoted names that say what is broken. Other quoted names are data.
+KEPT_NAME = _any(
+    r"(?:module named|no attribute|keyword argument|import name|\Aname|symbol:) '?([\w.]{1,100})",
+    r"\A[\"'`]([\w:.]{1,100})[\"'`] (?:not implemented for|object)",
+    r"\b(aten::\w{1,100})|\bStatusCode\.([A-Z_]+)",
+    r"\b(lib[\w+-]{1,60})\.so\b",
+    # ONNX operators
+    r"(?:\bOp \(|[Oo]p_?[Tt]ype: ?|operator \(|No [Oo]p registered for |registered for op: )(\w+)",
+    r"\b([A-Z]\w{1,60})\(-?\d+\) (?:node|is not a registered)|:([A-Z]\w{1,60})\(\d+\)",
+)
+
+_DTYPE = (
+    r"(?:(?:struct|unsigned|signed) )?(?:(?:c10|at|std)::|(?:torch|np|numpy|tl)\.(?:cuda\.)?"
+    r"|CPU|CUDA)?"
+    r"(?:(?i:b?float|half|double|long(?: long)?(?: int)?|short(?: int)?|[qu]{0,2}int|bool|char|byte"
+    r"|complex(?:float|double|half)?|(?:fp|bf)(?=\d))(?:\d{1,3}\w{0,12})?(?:Tensor|Type)?|__int64)"
+)
+_UNIT = r"(?:[kKMGTP]i?B|B|bytes?|[mun]?s|(?:milli|micro)?sec(?:ond)?s?|min(?:ute)?s?|hours?)"
+
+# 8. What varies between occurrences of one cause. Each match becomes PLACEHOLDER.
+PLACEHOLDER = "#"
+VALUES = [
+    re.compile(pattern)
+    for pattern in (
+        r"\b[a-z][a-z0-9+]{1,15}://[^\s'\"]+",
+        r"\{ForeignNode\[.*",
+        r"(?:(?<=[Nn]ode )|(?<=parameter ))\([^()]{0,200}\)|\(Unnamed Layer\* \d+\) \[\w+\]",
+        r"tensor\(\w{1,20}\)|torch\.Size",
+        r"(?<!\w)'[^'\s]{0,300}'(?!\w)|(?<!\w)\"[^\"\s]{0,300}\"(?!\w)",
+        r"(?<=[Nn]ame )'[^']{0,200}'|'(?:[A-Za-z]:\\|/)[^']{0,300}'",
+        # Lists and mappings, inner ones first.
+        *[r"\[[^\[\]]{0,400}+\]|(?!\A)\{[^{}]{0,400}+\}"] * 2,
+        r"(?!\A)[\[{][#\d'\"][^\]}]*\Z",  # one that was cut short
+        # Paths, files, dotted names and hosts.
+        r"(?<![\w/\\])(?:[A-Za-z]:[\\/]|[~.]{0,2}/)[^\s'\",:()]+",
+        r"(?<![\w./\\-])[\w.-]++(?:(?:[/\\][\w.-]++){2,}|[/\\](?=[\w.-]*?[\d._-]\w)[\w.-]++)",
+        r"(?<![\w.-])[\w-]++(?:\.[\w-]++)*?\.(?:onnx|ort|bin|pth?|ckpt|safetensors|gguf|engine|plan"
+        r"|trt|json|ya?ml|txt|model|py|cc|cpp|cu|h|so|dll|png|jpe?g|wav|weight|bias"
+        r"|com|net|org|io|local|internal|svc)\b",
+        r"(?<![\w.-])[\w.-]++(?:<\d+>|:\d{2,5}\b)|(?<![\w:])(?:[0-9a-f]{0,4}:){3,7}[\w%]+",
+        # Names of nodes, inputs and hosts, and ids.
+        r"(?i:(?<=\binput: )|(?<=\boutput: )|(?<=\bname: )|(?<=\bname:)|(?<=\bnode: )|(?<=\bnode:)"
+        r"|(?<=\btensor: )|(?<=\bhost: )|(?<=\bfor tensor )|(?<=\bfor node )|(?<=\bfor input )"
+        r"|(?<=\bfor output )|(?<=\bon host )|(?<=\bfor binding )|(?<=\bmissing input )"
+        r"|(?<=\bidentifier: )|(?<=\bid: )|(?<=\bkey: )|(?<=mismatch for )|(?<=state_dict for ))"
+        r"(?!of )[^\s,;()=:]+",
+        r"(?<=\w=)(?<!reason=)(?<!cause=)(?<!error=)(?<!err=)(?<!status=)(?<!code=)(?<!kind=)"
+        r"[^\s,;()=]+",
+        r"(?:(?<=\b[Ii]nput )|(?<=\b[Oo]utput )|(?<=\b[Tt]ensor )|(?<=\b[Nn]ode )|(?<=\blayer ))"
+        r"(?:[A-Za-z]++[_.]\w[\w.]*|\([^\s()]{1,100}\))",
+        rf"\b(?<!too ){_DTYPE}\b",
+        r"\b(?:cuda|cpu|mps|xpu|hip|meta)\b(?::\d+)?",
+        r"(?<!`)\b(?:nan|inf)\b",
+        # Any word with a digit, but for the likes of `conv2d` and `mat1`.
+        r"(?<![\w.-])(?![A-Za-z_]+[1-3][dD]\b|(?:mat|batch)[12]\b)"
+        rf"(?=[\w.-]*?\d)[\w.+-]*\w(?: ?{_UNIT}\b)?",
+        r"#(?:(?:,? and |,? or |[, ]+|x)#)+",  # lists of any length
+    )
+]
+
+# 9. Messages that any code can raise, so that the place has to tell their causes apart.
+GENERIC = _any(
+    r"object (?:has no attribute|is not|of type|cannot be|does not support)",
+    r"\A(?:list|tuple|string)(?: assignment)? (?:index|indices)|\Apop from|division (?:or|by)",
+    r"values to unpack|\Acannot unpack|unsupported operand|not supported between|unhashable type",
+    r"\Ainvalid literal|\Acould not convert|\Acan only concatenate|argument must be|is not in list",
+    r"empty sequence|argument is empty|maximum recursion depth|changed size during iteration",
+    r"\AExpecting value|\ACannot read propert|nil pointer dereference",
+)

@@ -1,0 +1,103 @@
+"""Reads stack traces, whether they came as an attribute or inside a message's text."""
+
+import re
+from typing import NamedTuple
+
+_HEADER = "Traceback (most recent call last):"
+_CAUSED = "The above exception was the direct cause"
+_DURING = "During handling of the above exception"
+_PYTHON_FRAME = re.compile(r' *File "([^"]+)", line \d+, in (\S+)')
+_RAISED = re.compile(r"([A-Za-z_][\w.<>]*)(?:: ?(.*)|\Z)")
+_GROUP_MARGIN = re.compile(r"(?m)^ *[|+](?: |-.*|$)")
+# Java, then JavaScript. Both print the innermost frame first.
+_OTHER_FRAME = re.compile(
+    r"\s+at (?:([\w.$/<>]+)\(([^():]+)(?::\d+)?\)|(?:async )?(\S+) \((\S+):\d+:\d+\))"
+)
+# Known by name and not by `site-packages`, where an application may be installed too.
+_LIBRARY = re.compile(
+    r"\A<|/(?:lib|Lib)(?:64)?/(?:python[\d.]+/)?(?!python|site-packages|dist-packages)"
+    r"(?:(?<=\d/)|(?<=Lib/))|node_modules|\Anode:"
+    r"|-packages/(?:torch|numpy|transformers|tokenizers|safetensors|onnx|onnxruntime|tensorrt"
+    r"|triton|numba|scipy|pandas|PIL|pydantic|starlette|fastapi|uvicorn|anyio|aiohttp|httpx"
+    r"|httpcore|requests|urllib3|grpc|ray|redis|opentelemetry|tensortap)/"
+)
+_JAVA_LIBRARY = ("java.", "javax.", "jdk.", "sun.", "kotlin.", "scala.", "io.opentelemetry.")
+
+
+class Frame(NamedTuple):
+    file: str  # without its directory
+    function: str
+    in_app: bool
+
+
+class Raised(NamedTuple):
+    type: str
+    message: str
+    frames: list[Frame]  # outermost first
+
+
+def chain_in(text: str) -> list[Raised]:
+    """The last Python exception in the text, after those that it was raised `from`.
+
+    An exception group gives its last member. The list is empty when no traceback is complete.
+    """
+    if "Exception Group Traceback" in text:
+        text = _GROUP_MARGIN.sub("", text)
+    chain: list[Raised] = []
+    linked = False
+    for section in text.split(_HEADER)[1:]:
+        own, caused, _ = section.partition(_CAUSED)
+        if raised := _raised(own.partition(_DURING)[0]):
+            if not linked:
+                chain.clear()
+            chain.append(raised)
+        linked = bool(caused)
+    return chain
+
+
+def before(text: str) -> str:
+    """What a message says ahead of its traceback."""
+    return text.partition(_HEADER)[0].strip()
+
+
+def frames_in(text: str) -> list[Frame]:
+    """The frames of a stack that is not a whole Python traceback, outermost first."""
+    python, others = [], []
+    for line in text.split("\n"):
+        if match := _PYTHON_FRAME.match(line):
+            python.append(_frame(*match.groups()))
+        elif match := _OTHER_FRAME.match(line):
+            method, file, function, path = match.groups()
+            others.append(
+                Frame(file, method, not method.startswith(_JAVA_LIBRARY))
+                if method
+                else _frame(path, function)
+            )
+    return python or others[::-1]
+
+
+def place(frames: list[Frame]) -> str:
+    """The application's innermost frame. Outer ones depend on where the error was caught."""
+    chosen = [frame for frame in frames if frame.in_app] or frames
+    return f"{chosen[-1].function} in {chosen[-1].file}" if chosen else ""
+
+
+def _raised(section: str) -> Raised | None:
+    frames = []
+    lines = section.split("\n")[1:]
+    is_source = False
+    for index, line in enumerate(lines):
+        if match := _PYTHON_FRAME.match(line):
+            frames.append(_frame(*match.groups()))
+            is_source = line.startswith("File")  # with no indents, source looks like an exception
+        elif (match := _RAISED.match(line)) and not (is_source and line[0].islower()):
+            message = "\n".join([match[2] or "", *lines[index + 1 :]])
+            return Raised(match[1], message.strip(), frames)
+        else:
+            is_source = False
+    return None
+
+
+def _frame(path: str, function: str) -> Frame:
+    path = path.replace("\\", "/")
+    return Frame(path.rpartition("/")[2], function, not _LIBRARY.search(path))
