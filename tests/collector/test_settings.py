@@ -139,3 +139,29 @@ def test_a_bad_variable_and_a_missing_file_are_named(monkeypatch, tmp_path):
     assert "none.toml: No such file" in complaint(tmp_path / "none.toml")
     monkeypatch.setenv("TENSORTAP_RETENTION_SECONDS", "-1")
     assert complaint(None).startswith("TENSORTAP_RETENTION_SECONDS: ")
+
+
+def test_webhooks_are_split_at_urls_and_kept_secret(monkeypatch):
+    monkeypatch.setenv("TENSORTAP_WEBHOOK", "https://a.example/hunter2?to=x,y,https://b.example/")
+    settings = load_settings()
+    assert [url.get_secret_value() for url in settings.webhook] == [
+        "https://a.example/hunter2?to=x,y",
+        "https://b.example/",
+    ]
+    assert "hunter2" not in repr(settings)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('webhook = "hooks.example/hunter2"', "webhook: expected a URL"),
+        ('webhook = ["https://hooks.example:hunter2/"]', "webhook: expected a URL"),
+        ('public_url = "https://me:hunter2@tap.example"', "no credentials"),
+        ("heartbeat_seconds = 0", "heartbeat_seconds"),
+        ('[[grouping]]\nfingerprint = "f"\nmessage = "("', "grouping[0].message: not an RE2"),
+        ('[[grouping]]\nfingerprint = "f"\nmesage = "x"', "did you mean message?"),
+        ('[grouping]\nfingerprint = "f"', "[[grouping]] tables"),
+    ],
+)
+def test_a_bad_fleet_setting_is_named(config, content, expected):
+    assert expected in complaint(config(content))

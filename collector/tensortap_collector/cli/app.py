@@ -9,12 +9,14 @@ from tensortap_collector.cli import (
     collector,
     import_,
     issues,
+    live_settings,
     logs,
     models,
     run,
     status,
     tensors,
     trace,
+    workers,
 )
 from tensortap_collector.cli.demo import command as demo
 from tensortap_proto import __version__
@@ -56,10 +58,17 @@ for command, examples in (
     (collector.collector, collector.EXAMPLES),
     (status.status, status.EXAMPLES),
     (issues.issues, issues.EXAMPLES),
+    (issues.resolve, issues.RESOLVE_EXAMPLES),
+    (issues.mute, issues.MUTE_EXAMPLES),
+    (issues.reopen, issues.REOPEN_EXAMPLES),
     (logs.logs, logs.EXAMPLES),
     (trace.trace, trace.EXAMPLES),
     (tensors.tensors, tensors.EXAMPLES),
+    (workers.workers, workers.EXAMPLES),
     (models.models, models.EXAMPLES),
+    (live_settings.settings, live_settings.EXAMPLES),
+    (live_settings.set_, live_settings.SET_EXAMPLES),
+    (live_settings.unset, live_settings.UNSET_EXAMPLES),
     (import_.import_, import_.EXAMPLES),
 ):
     app.command(command.__name__.rstrip("_"), epilog=_examples(examples))(command)

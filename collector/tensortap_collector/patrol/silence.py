@@ -63,7 +63,8 @@ def judge(
         expected = [peer for peer in peers if peer.state in (State.LIVE, State.UNREACHABLE)]
         if not (overdue := [peer for peer in expected if deadline(peer) < now]):
             continue
-        witnesses, unexplained = _Witnesses(peers), []
+        witnesses = _Witnesses(peers)
+        unexplained: list[Pulse] = []
         for pulse in overdue:
             (verdicts.vanished if witnesses.heard_without(pulse) else unexplained).append(pulse)
         fresh = [pulse for pulse in unexplained if pulse.state is State.LIVE]
@@ -99,6 +100,6 @@ class _Witnesses:
 
     def heard_without(self, pulse: Pulse) -> bool:
         """Whether the route carried on after this worker fell silent, or has long been back."""
-        earlier = bisect.bisect_right(self._starts, pulse.seen)
+        earlier = bisect.bisect_right(self._starts, pulse.seen + pulse.interval)
         carried_until = self._ends[earlier - 1] if earlier else 0
         return max(carried_until, self._steady_until) > pulse.seen + allowed_silence(pulse) * 2 // 3

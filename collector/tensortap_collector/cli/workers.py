@@ -1,0 +1,141 @@
+"""`tensortap workers`."""
+
+from typing import Annotated
+
+import typer
+
+from tensortap_collector.cli import formats, options
+from tensortap_collector.cli.api import Api, Document
+from tensortap_collector.cli.failure import Exit, fail
+from tensortap_collector.cli.terminal import Cell, Column, Terminal, text
+
+EXAMPLES = """\
+tensortap workers --service llm
+tensortap workers --state vanished
+tensortap workers WORKER
+"""
+
+_STYLES = {"live": "green", "left": "dim", "vanished": "red", "unreachable": "yellow"}
+_COLUMNS = [
+    *map(Column, ("WORKER", "SERVICE", "STATE", "HOST", "RANK", "SEEN")),
+    *(Column(title, "right") for title in ("STEPS", "DROPPED")),
+    *map(Column, ("GPU", "MODELS")),
+]
+
+
+def workers(
+    worker: Annotated[
+        str | None, typer.Argument(metavar="[WORKER]", help="Show this worker in full.")
+    ] = None,
+    service: options.Service = None,
+    state: Annotated[
+        str | None,
+        typer.Option("--state", metavar="STATE", help="Only live, left, vanished or unreachable."),
+    ] = None,
+    limit: options.Limit = 1000,
+    url: options.Url = options.DEFAULT_URL,
+    as_json: options.Json = False,
+) -> None:
+    """List the workers and their health, or show one."""
+    answer = Api(url).collect("workers", limit=limit, service=service, worker=worker, state=state)
+    terminal = Terminal()
+    if worker and not answer["workers"]:
+        fail("there is no such worker; it may have expired", Exit.NOT_FOUND)
+    if as_json:
+        terminal.json(answer)
+    elif worker:
+        for position, found in enumerate(answer["workers"]):  # services may share a worker's id
+            if position:
+                terminal.line()
+            _show(terminal, found)
+    else:
+        terminal.table(_COLUMNS, map(_row, answer["workers"]))
+        terminal.footer("workers", answer)
+
+
+def _row(worker: Document) -> list[Cell]:
+    row = [worker["id"], worker["service"], _state(worker), worker["host"], worker["rank"]]
+    row.append(formats.age(worker["last_seen"]))
+    if not (heartbeat := worker["heartbeat"]):
+        return [*row, None, None, None, None]
+    models = (":".join(filter(None, (m["name"], m["version"]))) for m in heartbeat["models"])
+    return [
+        *(*row, heartbeat["steps"], _alarming(heartbeat["dropped"])),
+        *(_gpu_summary(heartbeat["gpus"]), ", ".join(models) or None),
+    ]
+
+
+def _gpu_summary(gpus: list[Document]) -> Cell:
+    """The memory of them all, the hottest one's temperature, and any fault."""
+
+    def known(field: str) -> list[int]:
+        return [gpu[field] for gpu in gpus if gpu[field] is not None]
+
+    parts = []
+    if total := sum(known("memory_total_bytes")):
+        parts.append(f"{sum(known('memory_used_bytes')) / total:.0%} memory")
+    if temperatures := known("temperature_celsius"):
+        parts.append(f"{max(temperatures)} °C")
+    codes = sorted({xid["code"] for gpu in gpus for xid in gpu["xids"]})
+    faults = [f"Xid {code}" for code in codes]
+    if errors := sum(known("ecc_uncorrected")):
+        faults.append(formats.plural(errors, "ECC error"))
+    return text(", ".join(parts + faults), "red" if faults else "") if parts or faults else None
+
+
+def _show(terminal: Terminal, worker: Document) -> None:
+    terminal.write(text(worker["id"], "bold"))
+    plain = ("service", "service_version", "host", "pod", "pid", "rank")
+    fields: list[tuple[str, Cell]] = [
+        ("state", _state(worker) or "unknown: it sends no heartbeats"),
+        ("seen", formats.age(worker["last_seen"])),
+        *((name.replace("_", " "), worker[name]) for name in plain),
+        ("GPU", " ".join(filter(None, (worker["gpu"], worker["gpu_model"])))),
+        ("driver", worker["gpu_driver"]),
+    ]
+    if not (heartbeat := worker["heartbeat"]):
+        terminal.fields(fields)
+        return
+    fields += [
+        ("started", formats.clock(heartbeat["started_at"])),
+        ("steps", heartbeat["steps"]),
+        ("dropped", _alarming(heartbeat["dropped"])),
+        ("spool", formats.size(heartbeat["spool_bytes"]) if heartbeat["spool_bytes"] else None),
+        ("relay", heartbeat["relay"]),
+        ("live settings", ", ".join(heartbeat["settings"])),
+    ]
+    terminal.fields(fields)
+    if heartbeat["models"]:
+        terminal.heading("Models")
+        shown = ("name", "version", "shard", "revision", "digest", "steps")
+        terminal.table(
+            [Column(name.upper(), "right" if name == "steps" else "left") for name in shown],
+            ([model[name] for name in shown] for model in heartbeat["models"]),
+        )
+    for gpu in heartbeat["gpus"]:
+        terminal.heading(" ".join(filter(None, (gpu["uuid"], gpu["model"]))))
+        terminal.fields(_gpu_fields(gpu), indent=2)
+    if heartbeat["counters"]:
+        terminal.heading("Dropped or skipped")
+        terminal.fields(heartbeat["counters"].items(), indent=2)
+
+
+def _gpu_fields(gpu: Document) -> list[tuple[str, Cell]]:
+    memory = (gpu["memory_used_bytes"], gpu["memory_total_bytes"])
+    temperature, uncorrected = gpu["temperature_celsius"], gpu["ecc_uncorrected"]
+    xids = (f"{xid['code']} at {formats.clock(xid['time'])}" for xid in gpu["xids"])
+    return [
+        ("memory", " of ".join(formats.size(size) for size in memory if size is not None)),
+        ("temperature", None if temperature is None else f"{temperature} °C"),
+        ("ECC corrected", gpu["ecc_corrected"]),
+        ("ECC uncorrected", None if uncorrected is None else _alarming(uncorrected)),
+        ("Xid", text(", ".join(xids), "red") if gpu["xids"] else None),
+    ]
+
+
+def _state(worker: Document) -> Cell:
+    return text(worker["state"], _STYLES.get(worker["state"], "")) if worker["state"] else None
+
+
+def _alarming(count: int) -> Cell:
+    return text(f"{count:,}", "red" if count else "")

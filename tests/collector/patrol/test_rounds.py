@@ -1,0 +1,105 @@
+"""The patrol of real collectors, with heartbeats made here."""
+
+import contextlib
+import json
+import signal
+import threading
+import time
+
+import httpx
+import pytest
+
+from tests.support.collector import running_collector, wait_for
+from tests.support.heartbeats import beat, heartbeat, model
+from tests.support.redis_server import RedisServer
+
+QUICK = "heartbeat_seconds = 0.2"
+
+
+@contextlib.contextmanager
+def beating(collector, workers):
+    """Keeps sending a heartbeat for each of `workers`, which maps ids to heartbeats' fields."""
+    done = threading.Event()
+
+    def run():
+        while not done.wait(0.1):
+            for worker, fields in workers.items():
+                with contextlib.suppress(httpx.HTTPError):
+                    beat(collector, heartbeat(worker, **fields))
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def states(collector):
+    return {worker["id"]: worker["state"] for worker in collector.api("workers")["workers"]}
+
+
+def culprits(collector):
+    found = []
+    for issue in collector.api("issues")["issues"]:
+        workers = collector.api(f"issues/{issue['id']}")["breakdowns"]["worker"]["values"]
+        found += [(issue["kind"], one["value"], one["count"]) for one in workers]
+    return sorted(found)
+
+
+def test_two_collectors_report_each_fault_once_and_nothing_else():
+    replicas = {f"w{n}": {"models": [model(1, 2, 3 + (n == 3))]} for n in range(4)}
+    with RedisServer() as redis:
+        redis.client.set("tensortap:format", json.dumps({"version": 1, "shards": 4}))
+        with (
+            running_collector(redis=redis.url, config=QUICK) as first,
+            running_collector(redis=redis.url, config=QUICK) as second,
+            beating(second, replicas),
+        ):
+            wait_for(lambda: len(states(second)) == 4)
+            beat(second, heartbeat("dead", steps=1234))
+            beat(second, heartbeat("polite", goodbye=True))
+            beat(second, heartbeat("restarted", started_unix_micro=1))
+            beat(second, heartbeat("restarted", started_unix_micro=2, goodbye=True))
+            for n in range(20):
+                beat(second, heartbeat(f"behind-{n}", relay="rack-7"))
+            expected = [
+                ("vanished", "dead", 1),
+                ("vanished", "rack-7", 1),
+                ("vanished", "restarted", 1),
+                ("weights", "w3", 1),
+            ]
+            wait_for(lambda: len(culprits(second)) >= len(expected))
+
+            # The other collector takes over the lease, and finds the same outlier.
+            first.stop(signal.SIGKILL)
+            beat(second, heartbeat("last"))
+            wait_for(lambda: states(second)["last"] == "vanished")
+            assert culprits(second) == sorted([*expected, ("vanished", "last", 1)])
+            known = states(second)
+            assert [known[name] for name in ("w3", "dead", "polite", "behind-0")] == [
+                *("live", "vanished", "left", "unreachable")
+            ]
+            (record,) = second.api("logs", worker="dead")["logs"]
+            assert "1,234 steps" in record["message"]
+            beat(second, heartbeat("dead"))
+            assert states(second)["dead"] == "live"
+
+
+def test_a_redis_outage_makes_nobody_vanish():
+    with (
+        RedisServer("--appendonly", "yes", "--appendfsync", "always") as redis,
+        running_collector(redis=redis.url, config=QUICK) as collector,
+    ):
+        for worker in ("w1", "w2"):
+            beat(collector, heartbeat(worker))
+        redis.kill()
+        with pytest.raises(httpx.HTTPStatusError, match="503"):
+            beat(collector, heartbeat("w1"))
+        time.sleep(2.8)  # longer than a worker may be silent
+        redis.start()
+        wait_for(lambda: collector.client.get("/readyz").is_success)
+        time.sleep(0.5)  # several rounds, before any worker has returned
+        assert states(collector) == {"w1": "live", "w2": "live"}
+        assert culprits(collector) == []

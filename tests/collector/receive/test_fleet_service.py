@@ -1,0 +1,186 @@
+"""Heartbeats and live settings, from the wire to the API and the command line."""
+
+import gzip
+import json
+
+import grpc
+import pytest
+from typer.testing import CliRunner
+
+from tensortap_collector.cli.app import app
+from tensortap_proto import attributes as names
+from tensortap_proto.fleet_pb2 import Gpu, Heartbeat, Xid
+from tests.support.batches import batch, error, log
+from tests.support.collector import running_collector, wait_for
+from tests.support.heartbeats import beat, heartbeat, model
+from tests.support.otlp_client import send
+
+CONFIG = """
+heartbeat_seconds = 4
+
+[[grouping]]
+fingerprint = "storage"
+message = "bucket|volume"
+"""
+PROTOBUF = {"content-type": "application/x-protobuf"}
+
+
+@pytest.fixture(scope="module")
+def collector():
+    with running_collector(config=CONFIG) as running:
+        yield running
+
+
+def cli(collector, *arguments, status=0):
+    result = CliRunner().invoke(app, [*arguments, "--url", collector.url])
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def add(collector, **body):
+    return collector.client.post("/api/v1/settings", json=body).raise_for_status().json()["id"]
+
+
+def given(collector, worker, **fields):
+    return [setting.id for setting in beat(collector, heartbeat(worker, **fields)).settings]
+
+
+@pytest.mark.parametrize("over", ["grpc", "http"])
+def test_a_heartbeat_is_answered_and_listed(collector, over):
+    sent = heartbeat(service=over, resource={names.HOST_NAME: "gpu-17"}, steps=7, dropped=2)
+    sent.counters["spans_dropped"] = 2
+    assert beat(collector, sent, over=over).interval_millis == 4000
+    (worker,) = collector.api("workers", service=over)["workers"]
+    assert (worker["id"], worker["host"], worker["state"]) == ("w1", "gpu-17", "live")
+    assert (worker["heartbeat"]["steps"], worker["heartbeat"]["dropped"]) == (7, 2)
+    assert worker["heartbeat"]["counters"] == {"spans_dropped": 2}
+    assert collector.metric("tensortap_receive_heartbeats_total", transport=over) >= 1
+
+
+def test_a_late_heartbeat_does_not_undo_a_goodbye(collector):
+    late = heartbeat(service="late")
+    beat(collector, heartbeat(service="late", goodbye=True))
+    beat(collector, late)
+    assert len(collector.api("workers", service="late", state="left")["workers"]) == 1
+    assert collector.api("workers", service="late", state="live")["workers"] == []
+
+
+def test_parameters_are_asked_for_until_any_replica_has_sent_them(collector):
+    def wanted(worker, **options):
+        sent = heartbeat(worker, service="lists", models=[model(5, 6, **options)])
+        return list(beat(collector, sent).wanted_digests)
+
+    assert wanted("w1", listed=False) == [model(5, 6).weights.digest]
+    assert wanted("w1") == []
+    assert wanted("w2", listed=False) == []
+
+
+def test_bad_heartbeats_are_refused_and_odd_ones_break_no_list(collector):
+    def post(content, **headers):
+        headers = PROTOBUF | {name.replace("_", "-"): value for name, value in headers.items()}
+        return collector.client.post("/v1/heartbeat", content=content, headers=headers).status_code
+
+    assert post(b"\xff\xff") == post(b"") == 400
+    assert post(Heartbeat(resource=b"\xff").SerializeToString()) == 400
+    assert post(b"{}", content_type="application/json") == 415
+    assert post(heartbeat(settings=["x" * 70_000]).SerializeToString()) == 413
+    with pytest.raises(grpc.RpcError) as caught:
+        beat(collector, b"\xff\xff", over="grpc")
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+    odd = heartbeat("\x1b[2J", service="odd", sequence=2**64 - 1, started_unix_micro=2**63 - 1)
+    odd.gpus.add().xids.add(time_unix_micro=-(2**63))
+    assert post(gzip.compress(odd.SerializeToString()), content_encoding="gzip") == 200
+    shown = cli(collector, "workers", "--service", "odd") + cli(collector, "workers", "\x1b[2J")
+    assert shown.count(r"\x1b[2J") == 2
+
+
+def test_workers_shows_gpu_health_and_workers_of_other_sdks(collector):
+    gpu = Gpu(uuid="GPU-1", memory_used_bytes=20 << 30, memory_total_bytes=80 << 30)
+    gpu.temperature_celsius, gpu.ecc_uncorrected = 71, 2
+    gpu.xids.append(Xid(code=79, time_unix_micro=1_750_000_000 * 10**6))
+    beat(collector, heartbeat("ours", service="mixed", gpus=[gpu], models=[model()], steps=1234))
+    sent = batch(log(), service="mixed", worker="theirs")
+    send(collector, sent.data, signal=sent.signal)
+
+    _, ours, theirs = cli(collector, "workers", "--service", "mixed").splitlines()
+    for part in ("live", "1,234", "25% memory, 71 °C, Xid 79, 2 ECC errors", "gpt2:1"):
+        assert part in ours
+    assert theirs.split()[:3] == ["theirs", "mixed", "-"]
+    assert "20.0 GiB of 80.0 GiB" in cli(collector, "workers", "ours")
+    assert "no heartbeats" in cli(collector, "workers", "theirs")
+    assert "no such worker" in cli(collector, "workers", "nobody", status=4)
+    assert "state must be" in cli(collector, "workers", "--state", "dead", status=2)
+
+
+def test_a_setting_reaches_only_its_targets_and_the_newest_comes_last(collector):
+    everyone = add(collector, service="aim", sample_ratio=0)
+    holders = add(collector, model="aimed", probe_depth="leaves")
+    one = add(collector, service="aim", worker="w2", profile_steps=3)
+    fields = {"service": "aim", "models": [model(name="aimed")]}
+    wait_for(lambda: given(collector, "w2", **fields) == [everyone, holders, one])
+    assert given(collector, "w1", service="aim") == [everyone]
+    assert given(collector, "w2", service="other") == []
+    ratio, depth = beat(collector, heartbeat("w1", **fields)).settings
+    assert (ratio.WhichOneof("value"), depth.model) == ("sample_ratio", "aimed")
+    assert 0 < ratio.remaining_millis <= 900_000
+
+
+def test_a_setting_expires(collector):
+    brief = add(collector, service="brief", sample_ratio=1, seconds=1)
+    wait_for(lambda: brief not in [one["id"] for one in collector.api("settings")["settings"]])
+    assert given(collector, "w1", service="brief") == []
+
+
+def test_the_command_line_sets_lists_and_unsets(collector):
+    arguments = ("--service", "shell", "--log-level", "sched*=VERBOSE", "--for", "2m", "--json")
+    made = json.loads(cli(collector, "set", *arguments))["id"]
+    (setting,) = wait_for(lambda: beat(collector, heartbeat(service="shell")).settings)
+    assert (setting.log_level.pattern, setting.log_level.level) == ("sched*", "verbose")
+    assert setting.remaining_millis <= 120_000
+
+    beat(collector, heartbeat(service="shell", settings=[made]))
+    (row,) = [row for row in cli(collector, "settings").splitlines() if row.startswith(made)]
+    assert row.split()[-3:] == ["1", "service", "shell"]
+    assert "sched*=verbose" in cli(collector, "unset", made)
+    wait_for(lambda: given(collector, "w1", service="shell") == [])
+    cli(collector, "unset", made, status=4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("--sample-ratio 1", "whom it is for"),
+        ("--service s", "exactly one of --log-level"),
+        ("--service s --sample-ratio 2", "sample_ratio"),
+        ("--service s --sample-ratio nan", "0 to 1"),
+        ("--service s --log-level loud", "'verbose'"),
+        ("--service s --probe-depth all", "'leaves'"),
+        ("--service s --profile-steps 1 --for 2d", "24h"),
+        ("--service s --profile-steps 1 --for soon", "such as"),
+    ],
+)
+def test_a_bad_setting_is_explained(collector, arguments, complaint):
+    assert complaint in cli(collector, "set", *arguments.split(), status=2)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"service": "s", "command": "ls"}',
+        '{"service": "s", "sample_ratio": NaN}',
+        '{"service": "\\ud800", "sample_ratio": 1}',
+        '{"service": "s", "\\ud800": 1}',
+        '{"service": "s", "sample_ratio": 1, "profile_steps": 1}',
+    ],
+)
+def test_only_the_fixed_list_can_be_set(collector, body):
+    headers = {"content-type": "application/json"}
+    response = collector.client.post("/api/v1/settings", content=body, headers=headers)
+    assert response.status_code == 400
+
+
+def test_the_config_files_grouping_rules_apply(collector):
+    sent = batch(error("no such bucket"), error("the volume is gone"), service="ruled")
+    send(collector, sent.data, signal=sent.signal)
+    assert [issue["count"] for issue in collector.api("issues", service="ruled")["issues"]] == [2]
