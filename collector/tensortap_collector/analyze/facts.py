@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensortap_proto.stored_pb2 import IssueHead, Occurrence, Worker
+
+if TYPE_CHECKING:
+    from tensortap_collector.analyze.findings import Finding
 
 # A listing never spans two slices, so a search can resume at any time by going back one slice.
 SLICE = 10_000_000
@@ -42,6 +45,8 @@ class IssueFacts:
     recent: Sequence[Occurrence]
     breakdowns: Mapping[tuple[str, str], int]  # (dimension, value) -> occurrences
     workers: Set[str]
+    minutes: Mapping[int, int]  # Unix minute -> occurrences
+    findings: Sequence["Finding"]  # what all this was folded from
 
 
 class HeldModel(NamedTuple):

@@ -13,6 +13,7 @@ from tensortap_collector.analyze import grouping
 from tensortap_collector.analyze.facts import IssueFacts
 from tensortap_proto.stored_pb2 import IssueHead, Occurrence, Worker
 
+MINUTE = 60_000_000
 RECENT_SAMPLES = 5
 MAX_ISSUES_PER_BATCH = 2_000  # bounds the time for which one batch holds Redis
 
@@ -46,6 +47,7 @@ def fold(findings: Iterable[Finding]) -> list[IssueFacts]:
                 issue_id=grouping.overflow_issue_id(finding.worker.service),
                 kind="error",
                 title="Too many distinct errors in one batch",
+                grouped_by=f"the batch had more than {MAX_ISSUES_PER_BATCH:,} distinct issues",
             )
         groups[finding.issue_id].append(finding)
     return [_summarise(group) for group in groups.values()]
@@ -56,11 +58,20 @@ def _summarise(group: list[Finding]) -> IssueFacts:
     orders = [(-finding.specificity, time) for finding, time in zip(group, times, strict=True)]
     first = min(orders)
     best = min((f for f, order in zip(group, orders, strict=True) if order == first), key=_rank)
-    occurrences = (finding.occurrence for finding in group)
+    # A finding that counts for nothing is another form of a failure which has been counted.
+    counted = [finding for finding in group if finding.count]
+    recent = heapq.nlargest(RECENT_SAMPLES, counted, key=lambda f: f.occurrence.time_unix_micro)
+    breakdowns: Counter[tuple[str, str]] = Counter()
+    minutes: Counter[int] = Counter()
+    for finding in counted:
+        minutes[finding.occurrence.time_unix_micro // MINUTE] += finding.count
+        for pair in _dimensions(finding):
+            if pair[1]:
+                breakdowns[pair] += finding.count
     return IssueFacts(
         id=best.issue_id,
         count=sum(finding.count for finding in group),
-        first_seen=min(times),
+        first_seen=min(*times, *(f.first_time or times[0] for f in group)),
         last_seen=max(times),
         rank=_rank(best),
         head=IssueHead(
@@ -69,11 +80,21 @@ def _summarise(group: list[Finding]) -> IssueFacts:
             service=best.worker.service,
             grouped_by=best.grouped_by,
         ),
-        best=best.occurrence,
-        recent=heapq.nlargest(RECENT_SAMPLES, occurrences, key=lambda o: o.time_unix_micro),
-        breakdowns=Counter(pair for f in group for pair in _dimensions(f) if pair[1]),
-        workers={finding.worker.id for finding in group},
+        best=_sample(best),
+        recent=[_sample(finding) for finding in recent],
+        breakdowns=breakdowns,
+        workers={finding.worker.id for finding in counted},
+        minutes=minutes,
+        findings=group,
     )
+
+
+def _sample(finding: Finding) -> Occurrence:
+    if finding.count <= 1 and not finding.tensor:
+        return finding.occurrence
+    sample = Occurrence(count=finding.count if finding.count > 1 else 0, tensor=finding.tensor)
+    sample.MergeFrom(finding.occurrence)
+    return sample
 
 
 def _rank(finding: Finding) -> bytes:

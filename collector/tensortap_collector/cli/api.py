@@ -79,7 +79,7 @@ class Api:
             items += page[name]
             cursor = page["next_cursor"]
             if cursor is None or len(items) >= limit:
-                return {name: items, "next_cursor": cursor}
+                return {**page, name: items}
 
     def span_ids(self, trace_id: str) -> set[str]:
         """Those of a trace's spans that are stored, which may be none."""

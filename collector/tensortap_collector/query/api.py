@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from tensortap_collector import otlp_json
 from tensortap_collector.batch import Signal
-from tensortap_collector.query import fleet, records, shapes
+from tensortap_collector.query import fleet, issues, records, shapes
 from tensortap_collector.query.answers import PAGING, Json, NotFound, listed, route
 from tensortap_collector.query.parameters import Parameters, trace_id
 from tensortap_collector.store import Store
@@ -19,8 +19,7 @@ def routes(store: Store) -> list[Route]:
     """With their full paths, /api/v1 included."""
     return [
         route(store, "status", _status),
-        route(store, "issues", _issues),
-        route(store, "issues/{id}", _issue),
+        *issues.routes(store),
         route(store, "traces/{id}", _trace),
         route(store, "logs", _logs),
         route(store, "tensors", _tensors),
@@ -31,24 +30,6 @@ def routes(store: Store) -> list[Route]:
 async def _status(store: Store, request: Request) -> Json:
     Parameters(request)
     return shapes.status(await store.status())
-
-
-async def _issues(store: Store, request: Request) -> Json:
-    given = Parameters(request, "service", *PAGING)
-    page = await store.issues.page(
-        service=given.text("service"), limit=given.limit(), after=given.cursor()
-    )
-    return listed("issues", page, shapes.issue)
-
-
-async def _issue(store: Store, request: Request) -> Json:
-    Parameters(request)
-    issue_id = request.path_params["id"].lower()
-    # Anything else could name one of an issue's other keys.
-    details = await store.issues.details(issue_id) if issue_id.isalnum() else None
-    if details is None:
-        raise NotFound("there is no such issue; it may have expired")
-    return shapes.issue_details(details)
 
 
 async def _trace(store: Store, request: Request) -> Json:

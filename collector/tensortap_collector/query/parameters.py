@@ -4,6 +4,7 @@ import base64
 import re
 import time
 import zlib
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from starlette.requests import Request
@@ -36,6 +37,13 @@ class Parameters:
         if value and len(value) > _MAX_TEXT:
             raise BadParameter(f"{name} must be at most {_MAX_TEXT} characters long")
         return value or None
+
+    def choices(self, name: str, allowed: Sequence[str]) -> frozenset[str]:
+        """Of a list with commas between its values."""
+        chosen = frozenset((self.text(name) or "").lower().replace(",", " ").split())
+        if not chosen <= set(allowed):
+            raise BadParameter(f"{name} must be one or more of {', '.join(allowed)}")
+        return chosen
 
     def limit(self) -> int:
         value = self.text("limit") or str(_DEFAULT_LIMIT)

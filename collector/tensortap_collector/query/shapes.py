@@ -9,10 +9,9 @@ from tensortap_collector.analyze import logs, tensors, values
 from tensortap_collector.batch import Signal
 from tensortap_collector.query.answers import Json
 from tensortap_collector.query.records import FoundLog, FoundTensor
-from tensortap_collector.store.issues import Issue, IssueDetails
 from tensortap_collector.store.status import Status
 from tensortap_proto import attributes as names
-from tensortap_proto.stored_pb2 import Anomaly, ErrorStatus, Occurrence, TensorSummary
+from tensortap_proto.stored_pb2 import TensorSummary
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _ITEMS = {Signal.TRACES: "spans", Signal.LOGS: "logs", Signal.METRICS: "metric_points"}
@@ -25,6 +24,7 @@ def status(found: Status) -> Json:
         "held": _by_item(found.held),
         "repeated_batches": found.repeated_batches,
         "issues_evicted": found.issues_evicted,
+        "notices": {"sent": found.notices_sent, "dropped": found.notices_dropped},
         "abandoned": found.abandoned,
         "index_errors": found.index_errors,
         "storage": {
@@ -34,34 +34,6 @@ def status(found: Status) -> Json:
             "max_bytes": found.max_bytes,
         },
         "destinations": [dataclasses.asdict(destination) for destination in found.destinations],
-    }
-
-
-def issue(found: Issue) -> Json:
-    return {
-        "id": found.id,
-        "title": found.head.title,
-        "kind": found.head.kind,
-        "service": found.head.service,
-        "status": found.status,
-        "count": found.count,
-        "workers": found.workers,
-        "first_seen": timestamp(found.first_seen),
-        "last_seen": timestamp(found.last_seen),
-    }
-
-
-def issue_details(found: IssueDetails) -> Json:
-    return {
-        **issue(found.issue),
-        "samples": [_occurrence(sample) for sample in found.samples],
-        "breakdowns": {
-            dimension: {
-                "values": [{"value": value, "count": count} for value, count in breakdown.values],
-                "other": breakdown.other,
-            }
-            for dimension, breakdown in found.breakdowns.items()
-        },
     }
 
 
@@ -78,8 +50,8 @@ def log(found: FoundLog) -> Json:
         "severity_number": severity,
         "logger": values.text(attributes.get(names.CATEGORY)) or found.scope or None,
         "message": values.whole_text(record.body),
-        "trace_id": _id(record.trace_id),
-        "span_id": _id(record.span_id),
+        "trace_id": hex_id(record.trace_id),
+        "span_id": hex_id(record.span_id),
         "attributes": {key: values.plain(value) for key, value in attributes.items()},
     }
 
@@ -91,45 +63,13 @@ def tensor(found: FoundTensor) -> Json:
         "start": timestamp(window.start),
         **{part: value or None for part, value in window.source._asdict().items()},
         "steps": window.steps,
-        "trace_id": _id(window.trace_id),
+        "trace_id": hex_id(window.trace_id),
         "position": found.position,
-        **_summary(tensors.summary_of(found.event)),
+        **summary(tensors.summary_of(found.event)),
     }
 
 
-def _occurrence(found: Occurrence) -> Json:
-    return {
-        "time": timestamp(found.time_unix_micro),
-        **texts(found, "worker", "host", "type", "stack", "context"),
-        "message": found.message,
-        "trace_id": _id(found.trace_id),
-        "span_id": _id(found.span_id),
-        "request_ids": list(found.request_ids),
-        "anomaly": _anomaly(found.anomaly) if found.HasField("anomaly") else None,
-        "error_status": _error(found.error_status) if found.HasField("error_status") else None,
-    }
-
-
-def _error(found: ErrorStatus) -> Json:
-    return {
-        **texts(found, "code", "description", "file", "function"),
-        **texts(found, "node_name", "operator", "input_name"),
-        **optionals(found, "line", "node_index"),
-        "function_stack": list(found.function_stack),
-    }
-
-
-def _anomaly(found: Anomaly) -> Json:
-    return {
-        **texts(found, "kind", "model", "version", "tensor", "block"),
-        **optionals(found, "limit", "attributed"),
-        "rows": list(found.rows),
-        "statistics": _summary(found.statistics),
-        "preceding": [_summary(summary) for summary in found.preceding],
-    }
-
-
-def _summary(found: TensorSummary) -> Json:
+def summary(found: TensorSummary) -> Json:
     return {
         **texts(found, "name", "dtype", "device"),
         "shape": list(found.shape),
@@ -152,7 +92,7 @@ def _by_item(counts: Mapping[Signal, int]) -> Json:
     return {_ITEMS[signal]: count for signal, count in counts.items()}
 
 
-def _id(raw: bytes) -> str | None:
+def hex_id(raw: bytes) -> str | None:
     return raw.hex() if any(raw) else None
 
 

@@ -28,7 +28,6 @@ _POSITION = struct.Struct(">QHQQQ")
 
 _decompress = zstandard.ZstdDecompressor().decompress
 
-# Other kinds of id can share the lookup segments by hashing with a seed of their own.
 lookup_hash = xxhash.xxh3_64_digest
 
 

@@ -1,13 +1,14 @@
 """Turns a batch and its facts into the arguments of lua/add.lua, in its order."""
 
 import json
+from collections import defaultdict
 
 import xxhash
 import zstandard
 
 from tensortap_collector.analyze.facts import Facts, IssueFacts
 from tensortap_collector.batch import Batch
-from tensortap_collector.store import fleet, timeline, worker_sketch
+from tensortap_collector.store import failed_requests, fleet, timeline, trend, worker_sketch
 from tensortap_collector.store.batches import lookup_hash
 from tensortap_collector.store.shard import Argument
 from tensortap_proto.stored_pb2 import Occurrence
@@ -35,6 +36,13 @@ def encode(batch: Batch, facts: Facts, digest: bytes) -> tuple[int, list[Argumen
     updates: list[Argument] = [len(facts.issues)]
     for issue in facts.issues:
         updates += _issue_arguments(issue)
+    indexed = 0
+    if facts.issues:
+        requests = failed_requests.entries(facts.issues)
+        updates.append(len(requests))
+        for issue_id, record, hashes in requests:
+            updates += (issue_id, record, b"".join(hashes))
+            indexed += len(hashes) * (_LOOKUP + len(record))
     updates.append(len(facts.workers))
     for worker in facts.workers:
         updates += (json.dumps([worker.service, worker.id]), worker.SerializeToString())
@@ -46,7 +54,7 @@ def encode(batch: Batch, facts: Facts, digest: bytes) -> tuple[int, list[Argumen
         updates += (member, fleet.pack_inventory(inventory, facts.received))
 
     size = int(len(data) * _ALLOCATOR_SLACK) + _BATCH + _ROW * len(rows)
-    need = size + _LOOKUP * len(facts.trace_ids) + _ISSUE * len(facts.issues)
+    need = size + indexed + _LOOKUP * len(facts.trace_ids) + _ISSUE * len(facts.issues)
     need += sum(len(update) for update in updates if isinstance(update, bytes | str))
     lookups = b"".join(map(lookup_hash, facts.trace_ids))
     return need, [
@@ -62,13 +70,18 @@ def _issue_arguments(issue: IssueFacts) -> list[Argument]:
         *(issue.id, timeline.facet("service", issue.head.service)),
         *(issue.count, issue.first_seen, issue.last_seen),
         *(issue.rank, issue.head.SerializeToString(), best, worker_sketch.pack(issue.workers)),
+        trend.pack(issue.minutes),
         len(issue.recent),
     ]
     for sample in issue.recent:
         arguments += (sample.time_unix_micro, best if sample is issue.best else _pack(sample))
-    arguments.append(len(issue.breakdowns))
+    dimensions = defaultdict(list)
     for (dimension, value), count in issue.breakdowns.items():
-        arguments += (dimension, value, count)
+        dimensions[dimension].append((value, count))
+    arguments.append(len(dimensions))
+    for dimension, values in dimensions.items():
+        arguments += (dimension, sum(count for _, count in values), len(values))
+        arguments += (part for pair in values for part in pair)
     return arguments
 
 

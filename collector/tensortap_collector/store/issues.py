@@ -1,33 +1,57 @@
-"""Reads issues. Each shard counts the occurrences in its own batches, and these are merged here."""
+"""Lists issues, reads one in full, and sets its status."""
 
 import asyncio
+import dataclasses
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 import zstandard
 
+from tensortap_collector.analyze.blame import Blame, Spread, blame
 from tensortap_collector.analyze.findings import RECENT_SAMPLES
-from tensortap_collector.store import timeline, worker_sketch
+from tensortap_collector.store import failed_requests, timeline
+from tensortap_collector.store.fleet import FleetReader
+from tensortap_collector.store.issue_parts import (
+    Issue,
+    IssueState,
+    IssueStatus,
+    load_issues,
+    load_states,
+)
 from tensortap_collector.store.page import Page
 from tensortap_collector.store.shard import Shard
-from tensortap_proto.stored_pb2 import IssueHead, Occurrence
+from tensortap_proto.stored_pb2 import Occurrence
 
 _MAX_VALUES = 100
+_SCAN = 500  # issues in each later round of a search
 
 _decompress = zstandard.ZstdDecompressor().decompress
 
 
-@dataclass(frozen=True, slots=True)
-class Issue:
-    id: str
-    head: IssueHead
-    count: int
-    workers: int
-    first_seen: int
-    last_seen: int
-    status: str = "open"
+@dataclass(frozen=True, slots=True, kw_only=True)
+class IssueFilter:
+    """What is empty matches anything."""
+
+    service: str | None = None
+    statuses: Set[str] = frozenset()
+    kinds: Set[str] = frozenset()
+    words: Sequence[str] = ()  # casefolded; each is in the title, or begins the id
+    since: int = 0
+    request_id: str | None = None
+
+    def matches(self, issue_id: bytes, state: IssueState) -> bool:
+        head = state.head
+        title = head.title.casefold()
+        return (
+            self.service in (None, head.service)
+            and (not self.statuses or state.status in self.statuses)
+            and (not self.kinds or head.kind in self.kinds)
+            and state.last_seen >= self.since
+            and all(word in title or _names(word, issue_id) for word in self.words)
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,76 +65,134 @@ class IssueDetails:
     issue: Issue
     samples: Sequence[Occurrence]  # the most specific, then the recent ones
     breakdowns: Mapping[str, Breakdown]
+    fleet: Spread  # the service's live workers
+    blame: Blame
 
 
-class IssueReader:
-    def __init__(self, shards: Sequence[Shard]) -> None:
+class Issues:
+    def __init__(self, shards: Sequence[Shard], fleet: FleetReader) -> None:
         self._shards = shards
+        self._fleet = fleet
 
-    async def page(self, *, service: str | None, limit: int, after: bytes | None) -> Page[Issue]:
+    async def page(
+        self, wanted: IssueFilter, *, limit: int, after: bytes | None, period: str = "1h"
+    ) -> Page[Issue]:
         """The most recently seen first."""
         after = after or b"\xff"
-        within = timeline.facet("service", service) if service else timeline.EVERYTHING
-        found: list[tuple[bytes, Issue]] = []
-        met: set[bytes] = set()
-        waiting: dict[bytes, bytes] = {}  # id -> position
+        requests = {}
+        if wanted.request_id:
+            requests = await failed_requests.find(self._shards, wanted.request_id)
+            states = await load_states(self._shards, requests)
+            positions = {_position(key, state): key for key, state in states.items()}
+            found = [
+                (position, key)
+                for position, key in sorted(positions.items(), reverse=True)
+                if position < after and wanted.matches(key, states[key])
+            ]
+        else:
+            found = await self._search(wanted, limit, after)
+        page = Page.first(found, limit)
+        issues = await load_issues(self._shards, page.items, period)
+        rows = [
+            dataclasses.replace(issues[key], request=requests.get(key))
+            for key in page.items
+            if key in issues
+        ]
+        return Page(rows, page.next)
 
-        async def load_waiting() -> None:
-            issues = await self._load(waiting)
-            for issue_id, position in waiting.items():
-                issue = issues.get(issue_id)
-                # Another shard may have seen it later, which put it on an earlier page.
-                if issue and issue.last_seen.to_bytes(8) + issue_id < after:
-                    found.append((position, issue))
-            waiting.clear()
+    async def get(self, issue_id: str, *, period: str = "1h") -> Issue | None:
+        return (await load_issues(self._shards, [issue_id.encode()], period)).get(issue_id.encode())
 
-        async for position, _ in timeline.descend(
-            self._shards, "issues:timeline", within, below=after
-        ):
-            if (issue_id := position[8:]) not in met:
-                met.add(issue_id)
-                waiting[issue_id] = position
-            if len(waiting) > limit:
-                await load_waiting()
-                if len(found) > limit:
-                    break
-        if waiting:
-            await load_waiting()
-        return Page.first(found, limit)
-
-    async def details(self, issue_id: str) -> IssueDetails | None:
-        issue = (await self._load([issue_id.encode()])).get(issue_id.encode())
+    async def details(self, issue_id: str, *, period: str = "1h") -> IssueDetails | None:
         replies = await asyncio.gather(*(s.run("issue_details", issue_id) for s in self._shards))
+        issue = await self.get(issue_id, period=period)
         parts = [reply for reply in replies if reply]
         if issue is None or not parts:
             return None
         _, best = min((rank, best) for rank, best, _, _ in parts)
         others = {sample for _, _, recent, _ in parts for sample in recent} - {best}
         recent = sorted(map(_unpack, sorted(others)), key=lambda o: -o.time_unix_micro)
+        breakdowns = _merge_breakdowns(one for *_, breakdowns in parts for one in breakdowns)
+        census = await self._fleet.census(issue.state.head.service)
+        fleet = Spread(total=census.workers, counts=census.counts)
+        occurrences = Spread(
+            # Every occurrence names a worker, and this total is of the same moment as the values.
+            total=_total(breakdowns["worker"]) if "worker" in breakdowns else issue.count,
+            counts={name: dict(breakdown.values) for name, breakdown in breakdowns.items()},
+        )
         return IssueDetails(
             issue,
             [_unpack(best), *recent[:RECENT_SAMPLES]],
-            _merge_breakdowns(breakdown for *_, breakdowns in parts for breakdown in breakdowns),
+            breakdowns,
+            fleet,
+            blame(occurrences, fleet, kind=issue.state.head.kind, workers=issue.workers),
         )
 
-    async def _load(self, ids: Iterable[bytes]) -> dict[bytes, Issue]:
-        parts = defaultdict(list)
-        for reply in await asyncio.gather(*(shard.run("issues", *ids) for shard in self._shards)):
-            for issue_id, *part in reply:
-                parts[issue_id].append(part)
-        return {issue_id: _merge(issue_id, found) for issue_id, found in parts.items()}
+    async def set_status(self, issue_id: str, status: IssueStatus) -> Issue | None:
+        """On every shard, since each has to recognise a regression by itself."""
+        if (issue := await self.get(issue_id)) is None:
+            return None
+        now = max(time.time_ns() // 1000, issue.state.status_at + 1)  # collectors' clocks differ
+        await asyncio.gather(*(s.run("set_status", issue_id, status, now) for s in self._shards))
+        return await self.get(issue_id)
+
+    async def overflow(self) -> tuple[int, int]:
+        """How many issues were evicted to make room, and how many occurrences they had."""
+        replies = await asyncio.gather(
+            *(
+                s.command("HMGET", f"{s.prefix}state", "issues_evicted", "occurrences_evicted")
+                for s in self._shards
+            )
+        )
+        issues, occurrences = (sum(int(n or 0) for n in one) for one in zip(*replies, strict=True))
+        return issues, occurrences
+
+    async def _search(
+        self, wanted: IssueFilter, limit: int, after: bytes
+    ) -> list[tuple[bytes, bytes]]:
+        """Positions and ids: more than `limit`, if there are that many."""
+        found = []
+        async for positions in self._rounds(wanted, limit + 1, after):
+            states = await load_states(self._shards, positions)
+            for key, position in positions.items():
+                state = states.get(key)
+                # Another shard may have seen it later, which put it on an earlier page.
+                if state and _position(key, state) < after and wanted.matches(key, state):
+                    found.append((position, key))
+            if len(found) > limit:
+                break
+        return found
+
+    async def _rounds(
+        self, wanted: IssueFilter, size: int, after: bytes
+    ) -> AsyncIterator[dict[bytes, bytes]]:
+        within = (
+            timeline.facet("service", wanted.service) if wanted.service else timeline.EVERYTHING
+        )
+        met: set[bytes] = set()
+        positions: dict[bytes, bytes] = {}
+        async for position, _ in timeline.descend(
+            self._shards, "issues:timeline", within, below=after, since=wanted.since
+        ):
+            if (key := position[8:]) not in met:
+                met.add(key)
+                positions[key] = position
+            if len(positions) >= size:
+                yield positions
+                positions, size = {}, _SCAN
+        yield positions
 
 
-def _merge(issue_id: bytes, parts: list[list[bytes]]) -> Issue:
-    ranks, heads, counts, firsts, lasts, sketches = zip(*parts, strict=True)
-    return Issue(
-        id=issue_id.decode(),
-        head=IssueHead.FromString(heads[ranks.index(min(ranks))]),
-        count=sum(map(int, counts)),
-        workers=worker_sketch.count(sketches),
-        first_seen=min(map(int, firsts)),
-        last_seen=max(map(int, lasts)),
-    )
+def _position(issue_id: bytes, state: IssueState) -> bytes:
+    return state.last_seen.to_bytes(8) + issue_id
+
+
+def _names(word: str, issue_id: bytes) -> bool:
+    return len(word) >= 6 and issue_id.startswith(word.encode())  # less would match by chance
+
+
+def _total(breakdown: Breakdown) -> int:
+    return breakdown.other + sum(count for _, count in breakdown.values)
 
 
 def _merge_breakdowns(parts: Iterable[Any]) -> dict[str, Breakdown]:
@@ -119,7 +201,7 @@ def _merge_breakdowns(parts: Iterable[Any]) -> dict[str, Breakdown]:
     for name, total, pairs in parts:
         totals[name.decode()] += int(total)
         for value, count in zip(pairs[::2], pairs[1::2], strict=True):
-            counts[name.decode()][value.decode()] += int(float(count))
+            counts[name.decode()][value.decode()] += count
     breakdowns = {}
     for dimension, total in sorted(totals.items()):
         values = sorted(counts[dimension].items(), key=lambda v: (-v[1], v[0]))[:_MAX_VALUES]

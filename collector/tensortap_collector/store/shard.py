@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,11 +29,16 @@ def store_errors() -> Iterator[None]:
         raise StoreUnavailable(f"Redis is unavailable: {error}") from error
 
 
+def _source(name: str) -> str:
+    """Redis has no `require`, so a line `--include NAME` stands for that file."""
+    text = (resources.files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
+    return re.sub(r"(?m)^ *--include (\w+)$", lambda line: _source(line[1]), text)
+
+
 @functools.cache
 def _script(name: str) -> tuple[str, str]:
-    folder = resources.files(__package__) / "lua"
-    shebang, body = (folder / f"{name}.lua").read_text("utf-8").split("\n", 1)
-    source = "\n".join([shebang, (folder / "prelude.lua").read_text("utf-8"), body])
+    shebang, body = _source(name).split("\n", 1)
+    source = "\n".join([shebang, _source("prelude"), body])
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
 
 

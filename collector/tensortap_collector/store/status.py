@@ -29,6 +29,8 @@ class Status:
     held: Mapping[Signal, int]
     repeated_batches: int
     issues_evicted: int
+    notices_sent: int
+    notices_dropped: int
     abandoned: int
     index_errors: int
     format: int
@@ -53,6 +55,8 @@ async def read_status(shards: Sequence[Shard], retention: Retention) -> Status:
         held={s: totals[f"stored:{s}"] - totals[f"trimmed:{s}"] for s in Signal},
         repeated_batches=totals["repeats"],
         issues_evicted=totals["issues_evicted"],
+        notices_sent=totals["notices_sent"],
+        notices_dropped=totals["notices_dropped"],
         abandoned=totals["abandoned"],
         index_errors=totals["index_errors"],
         format=FORMAT_VERSION,

@@ -7,12 +7,13 @@ from typing import Self
 
 from tensortap_collector.analyze import Facts
 from tensortap_collector.batch import Batch
-from tensortap_collector.store import connection, ingest
+from tensortap_collector.store import connection, failures, ingest
 from tensortap_collector.store.batches import BatchReader
 from tensortap_collector.store.errors import BatchTooLarge, StoreError, StoreFull
 from tensortap_collector.store.export_queue import ExportQueue
 from tensortap_collector.store.fleet import FleetReader
-from tensortap_collector.store.issues import IssueReader
+from tensortap_collector.store.issues import Issues
+from tensortap_collector.store.notices import Notices
 from tensortap_collector.store.options import Destination, Retention
 from tensortap_collector.store.shard import Argument, Shard
 from tensortap_collector.store.status import Status, read_status
@@ -23,6 +24,7 @@ _PUSH_BACK_AT = 0.9  # the rest is the reserve for batches with errors
 _LARGEST_BATCH = 0.5
 _ISSUES = 0.25
 _FLEET = 0.1
+_FAILURES = 0.04
 
 _DEFAULT_RETENTION = Retention()
 
@@ -38,8 +40,11 @@ class Store:
         self._destinations = {destination.name: destination for destination in destinations}
         self._budget = retention.max_bytes // len(shards)
         self.batches = BatchReader(shards)
-        self.issues = IssueReader(shards)
-        self.fleet = FleetReader(shards)
+        self.fleet = FleetReader(shards, retention)
+        self.issues = Issues(shards, self.fleet)
+        self.notices = Notices(shards)
+        window = min(failures.WINDOW_SECONDS, retention.max_age)
+        self._failure_limits = (int(window * 1000), int(self._budget * _FAILURES))
 
     @classmethod
     async def open(
@@ -78,6 +83,11 @@ class Store:
                 f" {int(self._budget * _LARGEST_BATCH)} for one: send smaller batches"
             )
         limit = int(self._budget * (1 if facts.issues else _PUSH_BACK_AT))
+        if facts.issues:
+            # Only now: a batch that is refused for good must claim nothing.
+            counted = await failures.count_once(self._shards, facts, digest, self._failure_limits)
+            if counted is not facts:
+                size, arguments = ingest.encode(batch, counted, digest)
         segment = (self._budget // 32, int(self._retention.max_age * 1000 / 16))
         append = functools.partial(shard.run, "add", limit, *segment, *arguments)
         try:
@@ -146,6 +156,7 @@ class Store:
             *(target, int(retention.max_age * 1000)),
             *(int(self._budget * _ISSUES), int(retention.max_issue_age * 1000)),
             *(retention.max_issues, int(self._budget * _FLEET)),
+            *self._failure_limits,
         )
         # Each call does a bounded amount of work, so that ingest gets its turn in between.
         while await shard.run("trim", *limits):

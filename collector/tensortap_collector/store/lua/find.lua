@@ -1,5 +1,6 @@
 #!lua flags=no-writes
--- The ids of the batches that hold a hashed id: a space-separated string for each segment.
+-- What a hashed id leads to (a trace's batches, a request's issues):
+-- a space-separated string for each segment.
 
 local signal, hash = take(), take()
 local found = {}

@@ -1,10 +1,13 @@
 #!lua flags=no-writes
--- This shard's part of each of the given issues.
+-- Some fields of this shard's part of each of the given issues.
 
-local parts = {}
-for _, id in ipairs(ARGV) do
+local fields, parts = {}, {}
+for i = 1, take_number() do fields[i] = take() end
+while taken < #ARGV do
+  local id = take()
   local issue = prefix .. 'issue:' .. id
-  local part = call('HMGET', issue, 'rank', 'head', 'count', 'first', 'last', 'workers')
-  if part[1] then parts[#parts + 1] = {id, unpack(part)} end
+  if call('EXISTS', issue) == 1 then
+    parts[#parts + 1] = {id, call('HMGET', issue, unpack(fields))}
+  end
 end
 return parts

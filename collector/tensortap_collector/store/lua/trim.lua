@@ -1,9 +1,12 @@
 #!lua flags=allow-oom
 -- Removes what is past the retention. Returns 1 when it stopped early and should run again.
 
+--include failure_window
+--include outbox
+
 local target, max_age = take_number(), take_number()
 local issue_bytes, issue_age, max_issues = take_number(), take_number(), take_number()
-local fleet_bytes = take_number()
+local fleet_bytes, failure_window, failure_bytes = take_number(), take_number(), take_number()
 
 local now = now_ms()
 local work = 2000 -- roughly in Redis commands
@@ -25,7 +28,7 @@ local function least_recent(key)
 end
 
 local function trim_issues()
-  local touched = prefix .. 'issues:touched'
+  local touched, singles = prefix .. 'issues:touched', prefix .. 'issues:singles'
   while work > 0 do
     local id, time = least_recent(touched)
     if not id then return end
@@ -33,7 +36,13 @@ local function trim_issues()
       if call('ZCARD', touched) <= max_issues and counter('issue_bytes') <= issue_bytes then
         return
       end
-      call('HINCRBY', state, 'issues_evicted', 1)
+      -- A flood of errors that never repeat displaces its own kind, not the established issues.
+      if call('ZCARD', singles) > call('ZCARD', touched) / 2 then id = least_recent(singles) end
+      local count = call('HGET', prefix .. 'issue:' .. id, 'count')
+      if count then
+        call('HINCRBY', state, 'issues_evicted', 1)
+        call('HINCRBY', state, 'occurrences_evicted', count)
+      end
     end
     local issue = prefix .. 'issue:' .. id
     local service, last, size = unpack(call('HMGET', issue, 'service', 'last', 'bytes'))
@@ -41,11 +50,20 @@ local function trim_issues()
     for _, field in ipairs(call('HKEYS', issue)) do
       if field:sub(1, 3) == 'by:' then call('UNLINK', issue .. ':' .. field) end
     end
-    call('UNLINK', issue, issue .. ':recent')
-    call('ZREM', touched, id)
+    call('UNLINK', issue, issue .. ':recent', issue .. ':inherited')
+    for _, index in ipairs({touched, singles, prefix .. 'issues:news'}) do
+      call('ZREM', index, id)
+    end
     charge(-(size or 0), 'issue_bytes')
     work = work - 20
   end
+end
+
+-- Those that have been due for so long are for a webhook that no collector names any more.
+local function trim_notices()
+  local dropped = call('ZREMRANGEBYSCORE', outbox, '-inf', now - max_age)
+  if dropped > 0 then call('HINCRBY', state, 'notices_dropped', dropped) end
+  charge(-dropped * NOTICE_SIZE, 'issue_bytes')
 end
 
 local function trim_fleet()
@@ -156,6 +174,8 @@ local function trim_batches()
   end
 end
 
+age_claims(failure_window, failure_bytes)
+trim_notices()
 trim_issues()
 trim_fleet()
 trim_batches()

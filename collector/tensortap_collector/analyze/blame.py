@@ -1,0 +1,136 @@
+"""Compares where an issue happens with what the live fleet consists of."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+# In order of preference where they explain an issue equally well: a host outlasts its workers.
+_NOUNS = {
+    "host": "host",
+    "gpu": "GPU",
+    "worker": "worker",
+    "service_version": "service version",
+    "model_version": "model version",
+    "gpu_driver": "driver",
+    "gpu_model": "GPU model",
+    "rank": "rank",
+}
+# These are verdicts on one worker, so a single occurrence is evidence enough.
+_VERDICTS = frozenset({"stuck", "vanished", "crash", "weights", "divergence"})
+
+_MAX_CULPRITS = 3
+_MIN_SHARE = 0.5  # of the occurrences, for the culprits together
+_MIN_EXCESS = 0.3  # over their share of the fleet
+_COST_OF_A_NAME = 0.1  # of excess: one host is a better answer than two of its GPUs
+_CHANCE = 0.01  # the most often that luck may single out a value of one dimension
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Spread:
+    """How a population, of occurrences or of live workers, divides along each dimension."""
+
+    total: int
+    counts: Mapping[str, Mapping[str, int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Culprit:
+    dimension: str
+    values: Sequence[str]
+    share: float  # of the occurrences
+    fleet_share: float  # of the live workers
+
+
+@dataclass(frozen=True, slots=True)
+class Blame:
+    sentence: str
+    culprit: Culprit | None = None
+
+
+def blame(occurrences: Spread, fleet: Spread, *, kind: str, workers: int) -> Blame:
+    """`workers` is how many had the issue."""
+    verdict = kind in _VERDICTS
+    dimensions = sorted(_NOUNS, key=lambda name: not (verdict and name == "worker"))
+    candidates = [
+        candidate
+        for dimension in dimensions
+        for candidate in _candidates(dimension, occurrences, fleet)
+        if verdict or _beyond_chance(candidate, occurrences, fleet)
+    ]
+    if not candidates:
+        return Blame(_without_culprit(occurrences, fleet, workers))
+    culprit = max(candidates, key=_merit)
+    if verdict and workers == 1:  # its host explains no more, even if that has left the fleet
+        culprit = candidates[0]
+    return Blame(_accusation(culprit, fleet), culprit)
+
+
+def _candidates(dimension: str, occurrences: Spread, fleet: Spread) -> Iterator[Culprit]:
+    """The most overrepresented value, then the two most, and so on."""
+    if not (live := fleet.counts.get(dimension)):
+        return
+    shares = [
+        (value, count / occurrences.total, live.get(value, 0) / fleet.total)
+        for value, count in occurrences.counts.get(dimension, {}).items()
+    ]
+    shares.sort(key=lambda row: (row[2] - row[1], row[0]))
+    for size in range(1, min(len(shares), _MAX_CULPRITS) + 1):
+        values, of_issue, of_fleet = zip(*shares[:size], strict=True)
+        share, fleet_share = min(sum(of_issue), 1), min(sum(of_fleet), 1)
+        if share > _MIN_SHARE and share - fleet_share >= _MIN_EXCESS:
+            yield Culprit(dimension, values, share, fleet_share)
+
+
+def _beyond_chance(culprit: Culprit, occurrences: Spread, fleet: Spread) -> bool:
+    """Chernoff's bound for occurrences that fall on workers at random, over all the choices."""
+    share = culprit.share
+    expected = max(culprit.fleet_share, len(culprit.values) / (fleet.total + len(culprit.values)))
+    if share <= expected:
+        return False
+    divergence = share * math.log(share / expected)
+    if share < 1:
+        divergence += (1 - share) * math.log((1 - share) / (1 - expected))
+    choices = len(culprit.values) * math.log(len(fleet.counts[culprit.dimension]))
+    return occurrences.total * divergence >= choices - math.log(_CHANCE)
+
+
+def _merit(culprit: Culprit) -> float:
+    return round(culprit.share - culprit.fleet_share - _COST_OF_A_NAME * len(culprit.values), 9)
+
+
+def _accusation(culprit: Culprit, fleet: Spread) -> str:
+    *others, last = culprit.values
+    noun = _NOUNS[culprit.dimension]
+    names = f"{noun}s {', '.join(others)} and {last}" if others else f"{noun} {last}"
+    if culprit.dimension == "worker" and culprit.fleet_share:
+        clause = f"out of {_workers(fleet.total)}"
+    elif culprit.dimension == "worker":
+        clause = f"which {'are' if others else 'is'} no longer live"
+    elif culprit.fleet_share:
+        clause = f"which run{'' if others else 's'} {_percent(culprit.fleet_share)} of the workers"
+    else:
+        clause = f"which run{'' if others else 's'} none of the live workers"
+    return f"{_percent(culprit.share)} on {names}, {clause}"
+
+
+def _without_culprit(occurrences: Spread, fleet: Spread, workers: int) -> str:
+    names = list(occurrences.counts.get("worker", ()))
+    where = (
+        f"Only on worker {names[0]}" if workers == len(names) == 1 else f"On {workers:,} workers"
+    )
+    if not fleet.total:
+        return f"{where}; there is no live worker to compare with"
+    if workers == 1:
+        return f"{where} so far, with {_workers(fleet.total)} in the service"
+    return f"{where}, with {fleet.total:,} live; no host, GPU or version stands out"
+
+
+def _workers(count: int) -> str:
+    return f"{count:,} live worker{'' if count == 1 else 's'}"
+
+
+def _percent(share: float) -> str:
+    """Never rounded to none or to all."""
+    if share < 0.01:
+        return f"{share * 100:.1g}%"
+    return f"{min(round(share * 100), 100 if share > 1 - 1e-9 else 99)}%"

@@ -1,0 +1,187 @@
+"""The routes about issues, and their shapes."""
+
+import asyncio
+import dataclasses
+import functools
+
+from starlette.requests import Request
+from starlette.routing import Route
+
+from tensortap_collector.batch import Signal
+from tensortap_collector.query import records, shapes
+from tensortap_collector.query.answers import PAGING, Json, NotFound, json_body, listed, route
+from tensortap_collector.query.parameters import BadParameter, Parameters
+from tensortap_collector.query.shapes import hex_id, optionals, summary, texts, timestamp
+from tensortap_collector.store import Store, trend
+from tensortap_collector.store.issue_parts import Issue, IssueStatus
+from tensortap_collector.store.issues import IssueDetails, IssueFilter
+from tensortap_collector.store.timeline import Selector
+from tensortap_proto.stored_pb2 import Anomaly, ErrorStatus, FailedRequest, Occurrence
+
+_KINDS = ("error", "tensor", "stuck", "vanished", "crash", "weights", "divergence")
+_SETTABLE = (IssueStatus.OPEN, IssueStatus.RESOLVED, IssueStatus.MUTED)
+_MISSING = "there is no such issue; it may have expired"
+
+_PRECEDING_LOGS = 20
+_PRECEDING_TIME = 5 * 60 * 10**6
+
+
+def routes(store: Store) -> list[Route]:
+    return [
+        route(store, "issues", _list),
+        route(store, "issues/{id}", _read),
+        route(store, "issues/{id}/status", _set_status, method="POST"),
+    ]
+
+
+async def _list(store: Store, request: Request) -> Json:
+    filters = ("service", "status", "kind", "q", "since", "request_id")
+    given = Parameters(request, *filters, "trend", *PAGING)
+    wanted = IssueFilter(
+        service=given.text("service"),
+        statuses=given.choices("status", list(IssueStatus)),
+        kinds=given.choices("kind", _KINDS),
+        words=(given.text("q") or "").casefold().split(),
+        since=given.since(),
+        request_id=given.text("request_id"),
+    )
+    page = await store.issues.page(
+        wanted, limit=given.limit(), after=given.cursor(), period=_period(given)
+    )
+    issues, occurrences = await store.issues.overflow()
+    return {
+        **listed("issues", page, _issue),
+        "overflow": {"issues": issues, "occurrences": occurrences},
+    }
+
+
+async def _read(store: Store, request: Request) -> Json:
+    period = _period(Parameters(request, "trend"))
+    if (details := await store.issues.details(_issue_id(request), period=period)) is None:
+        raise NotFound(_MISSING)
+    service = details.issue.state.head.service
+    logs = await asyncio.gather(*(_logs_before(store, service, one) for one in details.samples))
+    culprit = details.blame.culprit
+    return {
+        **_issue(details.issue),
+        "grouped_by": details.issue.state.head.grouped_by or None,
+        "blame": details.blame.sentence,
+        "culprit": dataclasses.asdict(culprit) if culprit else None,
+        "live_workers": details.fleet.total,
+        "samples": [
+            {**_occurrence(sample), "logs": before}
+            for sample, before in zip(details.samples, logs, strict=True)
+        ],
+        "breakdowns": {name: _breakdown(details, name) for name in details.breakdowns},
+    }
+
+
+async def _set_status(store: Store, request: Request) -> Json:
+    Parameters(request)
+    body = await json_body(request)
+    if body.keys() != {"status"} or body["status"] not in _SETTABLE:
+        raise BadParameter('the body must be {"status": "open"}, or "resolved" or "muted"')
+    issue = await store.issues.set_status(_issue_id(request), IssueStatus(body["status"]))
+    if issue is None:
+        raise NotFound(_MISSING)
+    return _issue(issue)
+
+
+def _issue_id(request: Request) -> str:
+    issue_id: str = request.path_params["id"].lower()
+    if not issue_id.isalnum():  # it could name one of an issue's other keys
+        raise NotFound(_MISSING)
+    return issue_id
+
+
+def _period(given: Parameters) -> str:
+    period = given.text("trend") or "1h"
+    if period not in trend.PERIODS:
+        raise BadParameter(f"trend must be one of {', '.join(trend.PERIODS)}")
+    return period
+
+
+async def _logs_before(store: Store, service: str, sample: Occurrence) -> list[Json]:
+    """Oldest first. They are looked up now, since they travel in other batches than errors do."""
+    time = sample.time_unix_micro
+    selector = Selector(service=service, worker=sample.worker, since=max(time - _PRECEDING_TIME, 0))
+    matches = functools.partial(records.matching_logs, selector, None)
+    page = await store.batches.search(
+        Signal.LOGS, selector, matches, limit=_PRECEDING_LOGS, after=time.to_bytes(8)
+    )
+    return [shapes.log(found) for found in reversed(page.items)]
+
+
+def _issue(found: Issue) -> Json:
+    state = found.state
+    return {
+        "id": found.id,
+        "title": state.head.title,
+        "kind": state.head.kind,
+        "service": state.head.service,
+        "status": state.status,
+        "status_set_at": timestamp(state.status_at) if state.status_at else None,
+        "count": found.count,
+        "workers": found.workers,
+        "first_seen": timestamp(found.first_seen),
+        "last_seen": timestamp(state.last_seen),
+        "trend": {
+            "start": timestamp(found.trend.start),
+            "step_seconds": found.trend.step_seconds,
+            "counts": found.trend.counts,
+        },
+        **({} if found.request is None else {"request": _request(found.request)}),
+    }
+
+
+def _request(found: FailedRequest) -> Json:
+    return {
+        "time": timestamp(found.time_unix_micro),
+        "worker": found.worker,
+        "trace_id": hex_id(found.trace_id),
+    }
+
+
+def _breakdown(details: IssueDetails, dimension: str) -> Json:
+    breakdown, live = details.breakdowns[dimension], details.fleet.counts.get(dimension)
+    return {
+        "values": [{"value": value, "count": count} for value, count in breakdown.values],
+        "other": breakdown.other,
+        "live_workers": {value: live.get(value, 0) for value, _ in breakdown.values}
+        if live
+        else None,
+    }
+
+
+def _occurrence(found: Occurrence) -> Json:
+    return {
+        "time": timestamp(found.time_unix_micro),
+        **texts(found, "worker", "host", "type", "stack", "context"),
+        "message": found.message,
+        "count": found.count or 1,
+        "tensor": found.tensor or found.anomaly.tensor or None,
+        "trace_id": hex_id(found.trace_id),
+        "span_id": hex_id(found.span_id),
+        "request_ids": list(found.request_ids),
+        "anomaly": _anomaly(found.anomaly) if found.HasField("anomaly") else None,
+        "error_status": _error(found.error_status) if found.HasField("error_status") else None,
+    }
+
+
+def _error(found: ErrorStatus) -> Json:
+    return {
+        **texts(found, "code", "description", "file", "function"),
+        **texts(found, "node_name", "operator", "input_name"),
+        **optionals(found, "line", "node_index"),
+        "function_stack": list(found.function_stack),
+    }
+
+
+def _anomaly(found: Anomaly) -> Json:
+    return {
+        **texts(found, "kind", "model", "version", "tensor", "block"),
+        **optionals(found, "limit", "attributed"),
+        "rows": list(found.rows),
+        "statistics": summary(found.statistics),
+        "preceding": [summary(layer) for layer in found.preceding],
+    }

@@ -1,0 +1,103 @@
+"""Each shard counts the occurrences in its own batches. This merges their parts of an issue."""
+
+import asyncio
+import enum
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from tensortap_collector.store import trend, worker_sketch
+from tensortap_collector.store.shard import Shard
+from tensortap_proto.stored_pb2 import FailedRequest, IssueHead
+
+_STATE = ("rank", "head", "count", "last", "status", "status_at", "regressed", "announced")
+
+_Part = Mapping[str, bytes]
+
+
+class IssueStatus(enum.StrEnum):
+    OPEN = "open"
+    REGRESSED = "regressed"  # never set: a resolved issue becomes it by happening again
+    RESOLVED = "resolved"
+    MUTED = "muted"
+
+
+@dataclass(frozen=True, slots=True)
+class IssueState:
+    """What is cheap to read of an issue: enough to filter it, or to tell whether it is news."""
+
+    head: IssueHead
+    last_seen: int
+    status: IssueStatus
+    status_at: int  # when somebody last set the status, or 0
+    announced: int  # the latest episode that webhooks were told of, or -1
+
+
+@dataclass(frozen=True, slots=True)
+class Issue:
+    id: str
+    state: IssueState
+    count: int
+    workers: int
+    first_seen: int
+    trend: trend.Trend
+    request: FailedRequest | None = None  # when it was looked up by one
+
+
+async def load_states(shards: Sequence[Shard], ids: Collection[bytes]) -> dict[bytes, IssueState]:
+    return {key: _state(parts) for key, parts in (await _load(shards, ids, _STATE)).items()}
+
+
+async def load_issues(
+    shards: Sequence[Shard], ids: Collection[bytes], period: str = "1h"
+) -> dict[bytes, Issue]:
+    found = await _load(shards, ids, (*_STATE, "first", "workers", f"trend:{period}"))
+    return {
+        issue_id: Issue(
+            id=issue_id.decode(),
+            state=_state(parts),
+            count=sum(map(int, _each(parts, "count"))),
+            workers=worker_sketch.count(_each(parts, "workers")),
+            first_seen=min(map(int, _each(parts, "first"))),
+            trend=trend.merge(_each(parts, f"trend:{period}"), period),
+        )
+        for issue_id, parts in found.items()
+    }
+
+
+async def _load(
+    shards: Sequence[Shard], ids: Collection[bytes], fields: Sequence[str]
+) -> dict[bytes, list[_Part]]:
+    found: dict[bytes, list[_Part]] = defaultdict(list)
+    calls = (shard.run("issues", len(fields), *fields, *ids) for shard in shards if ids)
+    for reply in await asyncio.gather(*calls):
+        for issue_id, values in reply:
+            found[issue_id].append({f: v for f, v in zip(fields, values, strict=True) if v})
+    # Marks alone make no issue, nor does a failure whose counted form has yet to arrive.
+    return {key: parts for key, parts in found.items() if any(map(int, _each(parts, "count")))}
+
+
+def _each(parts: Sequence[_Part], field: str) -> list[bytes]:
+    return [part[field] for part in parts if field in part]
+
+
+def _state(parts: Sequence[_Part]) -> IssueState:
+    _, head = min((part["rank"], part.get("head", b"")) for part in parts if "rank" in part)
+    latest = max(parts, key=lambda part: int(part.get("status_at", 0)))
+    status = IssueStatus(latest.get("status", b"open").decode())
+    status_at = int(latest.get("status_at", 0))
+    if status is IssueStatus.RESOLVED and any(_is_back(part, status_at) for part in parts):
+        status = IssueStatus.REGRESSED
+    return IssueState(
+        head=IssueHead.FromString(head),
+        last_seen=max(map(int, _each(parts, "last"))),
+        status=status,
+        status_at=status_at,
+        announced=max(map(int, _each(parts, "announced")), default=-1),
+    )
+
+
+def _is_back(part: _Part, resolved_at: int) -> bool:
+    if int(part.get("status_at", 0)) == resolved_at:
+        return "regressed" in part
+    return int(part.get("last", 0)) > resolved_at  # this shard missed the change, or forgot it
