@@ -9,6 +9,9 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from tensortap._guard import guard
+from tensortap.errors import folding
+from tensortap.errors.fold import Sample
+from tensortap.errors.storm import Storm
 from tensortap.logs.record import LogRecord, Severity
 from tensortap.profiler import clock
 from tensortap.profiler.context import Parent
@@ -90,6 +93,9 @@ class Agent:
             send=self.spans.put,
             wake=pipeline.wake,
         )
+        self.storm = Storm(
+            send=self._record_fold, is_crowded=pipeline.errors_are_crowded, wake=pipeline.wake
+        )
         self.timings = Timings(self._timings_changed)
         # Whether the end of an event has nothing to do but queue it.
         self.only_queues = not settings.log_events
@@ -125,7 +131,8 @@ class Agent:
         return agent
 
     def record_event(self, ended: EndedEvent) -> None:
-        self._route(ended.queued(), ended.trace_id, sampled=ended.sampled)
+        if ended.error is None or folding.admits_failed_event(self.storm, ended):
+            self._route(ended.queued(), ended.trace_id, sampled=ended.sampled)
 
     def record_span(self, record: SpanRecord) -> None:
         """Queue a finished span. One that failed or has no parent is never sampled out."""
@@ -195,6 +202,8 @@ class Agent:
             with guard:
                 source.tick()
         with guard:
+            more |= self.storm.tick()
+        with guard:
             more |= self.member.tick()
         with guard:
             # After the sources, whose anomalies keep traces.
@@ -205,6 +214,11 @@ class Agent:
     def flush(self, deadline: float) -> bool:
         # Devices get at most half the time, so that a hung GPU cannot keep its own errors in.
         drained = self.drain((time.monotonic() + deadline) / 2)
+        if self.storm.has_repeats:
+            # Counts are safe where they are, and could be dropped from a full backlog.
+            if self.pipeline.errors_are_crowded() and not self.pipeline.flush(deadline):
+                return False
+            self.storm.release()
         return self.pipeline.flush(deadline) and drained
 
     def drain(self, deadline: float) -> bool:
@@ -224,6 +238,7 @@ class Agent:
 
     def stop(self, deadline: float) -> None:
         self._closed, self.only_queues = True, False
+        self.storm.release()
         self.pipeline.stop(deadline)
         self.member.stop(deadline)
         self.undecided.close()
@@ -232,7 +247,14 @@ class Agent:
         """In a forked child, let inherited events end, whichever thread held a lock."""
         self._closed = True  # With no successor, since the parent delivers those events.
         self.undecided.lock, self.timings.lock = threading.RLock(), threading.RLock()
+        self.storm.lock = threading.RLock()
         self.member.abandon()
+
+    def _record_fold(self, record: Sample) -> None:
+        if isinstance(record, LogRecord):
+            self.pipeline.error_logs.put(record)
+        else:
+            self.record_span(record)
 
     def _is_sampled(self, parent: Parent) -> bool:
         return self.sampler.keeps(parent.trace_id, parent.sampled)

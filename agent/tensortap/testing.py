@@ -29,7 +29,11 @@ class _Record:
 
     @property
     def request_id(self) -> str | None:
-        return self.attributes.get(names.REQUEST_ID)
+        return next(iter(self._request_ids()), None)
+
+    def _request_ids(self) -> tuple[str, ...]:
+        found = self.attributes.get(names.REQUEST_ID, ())
+        return found if isinstance(found, tuple) else (found,)
 
     @property
     def model(self) -> str | None:
@@ -57,13 +61,21 @@ class Log(_Record):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Error(_Record):
-    """One failure, however many records show it. An error log may have no exception's `type`."""
+    """One failure, however many records show it. An error log may have no exception's `type`.
+
+    In a storm, it stands for `count` failures.
+    """
 
     type: str | None
     message: str
     stacktrace: str | None
     code: str | None  # of its Status
     time_ns: int
+    count: int = 1
+
+    @property
+    def request_ids(self) -> tuple[str, ...]:
+        return self._request_ids()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -211,6 +223,7 @@ def _error(within: _Record, attributes: Mapping[str, Any], message: str, time_ns
         stacktrace=attributes.get(names.EXCEPTION_STACKTRACE),
         code=attributes.get(names.STATUS_CODE),
         time_ns=time_ns,
+        count=attributes.get(names.ERROR_COUNT, 1),
     )
 
 

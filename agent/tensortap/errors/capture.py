@@ -1,7 +1,7 @@
 """`capture_exception`."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tensortap._compiling import is_compiling
 from tensortap._guard import count, guard
@@ -17,12 +17,14 @@ def capture_exception(
     /,
     *,
     request_id: object = None,
+    fingerprint: str | Sequence[str] | None = None,
     attributes: Mapping[str, object] | None = None,
     **more: object,
 ) -> None:
     """Report an exception, by default the one being handled, whatever the log level.
 
-    It counts once, even if it also passes through events or is logged.
+    It counts once, even if it also passes through events or is logged. Errors with the same
+    `fingerprint` are one issue, whatever their messages.
     """
     if is_compiling():
         return
@@ -36,6 +38,8 @@ def capture_exception(
         count("captures.without_exception")
         return
     with guard:
+        if fingerprint is not None:
+            more["fingerprint"] = fingerprint
         found, caller = own_attributes(request_id, attributes, more), of_frame(sys._getframe(1))
         if isinstance(error, BaseException):
             emit(category, sinks, Severity.ERROR, None, found, caller, error)

@@ -12,6 +12,8 @@ from tensortap_proto import attributes as names
 if TYPE_CHECKING:
     from tensortap.errors.status import Status
 
+SENT, FOLDED = "sent", "folded"  # what became of an exception's first report
+
 _MARK = "_tensortap_reported"
 _STATUS = "_tensortap_status"
 _MAX_STACK = 32_000
@@ -51,10 +53,29 @@ class Failure:
 
 def report(error: BaseException) -> Failure:
     """Describe `error` for a record that counts. Only its first report is not an echo."""
-    if _is_reported(error, _MAX_DEPTH):
+    if mark_of(error):
         return Failure(type_name(error), text(error), None, status_of(error))
-    _mark(error, _MAX_DEPTH)
+    _mark(error, SENT, _MAX_DEPTH)
     return describe(error)
+
+
+def note_folded(error: BaseException) -> None:
+    """`error` has been counted without a record of its own."""
+    _mark(error, FOLDED, _MAX_DEPTH)
+
+
+def origin(error: BaseException) -> tuple[object, ...]:
+    """What the repeats of an exception share, found at a small part of the cost of its stack."""
+    found: list[object] = [type(error), type(error.__cause__)]
+    trace = error.__traceback__
+    while trace is not None:
+        found += (trace.tb_frame.f_code.co_filename, trace.tb_lasti)
+        trace = trace.tb_next
+    if (status := status_of(error)) is not None:
+        found += (status.code, status.operator, status.node_name)
+    if isinstance(error, BaseExceptionGroup):
+        found += map(type, error.exceptions)
+    return tuple(found)
 
 
 def describe(error: BaseException) -> Failure:
@@ -74,7 +95,7 @@ def attach(error: BaseException, status: Status) -> None:
     """
     vars(error)[_STATUS] = status
     if vars(status).pop(_MARK, False):
-        vars(error)[_MARK] = True
+        vars(error)[_MARK] = SENT
 
 
 def note_reported(status: Status) -> None:
@@ -138,23 +159,24 @@ def _stand_in(error: BaseException, made: dict[int, BaseException]) -> BaseExcep
 
 # `raise B from A` is the same failure as A, and a group is the same as its members. An exception
 # that was merely raised while handling another is a failure of its own.
-def _is_reported(error: BaseException, depth: int) -> bool:
-    if _MARK in vars(error):
-        return True
-    if depth == 0:
-        return False
+def mark_of(error: BaseException, depth: int = _MAX_DEPTH) -> str | None:
+    """Return SENT or FOLDED, or None for a failure that has not been counted."""
+    mark: str | None = vars(error).get(_MARK)
+    if mark or depth == 0:
+        return mark
     if isinstance(error, BaseExceptionGroup):
-        return all(_is_reported(member, depth - 1) for member in error.exceptions)
-    return error.__cause__ is not None and _is_reported(error.__cause__, depth - 1)
+        marks = {mark_of(member, depth - 1) for member in error.exceptions}
+        return None if None in marks else SENT if SENT in marks else FOLDED
+    return None if error.__cause__ is None else mark_of(error.__cause__, depth - 1)
 
 
-def _mark(error: BaseException, depth: int) -> None:
+def _mark(error: BaseException, mark: str, depth: int) -> None:
     # Exceptions take no weak references, and a frozen one takes no setattr.
-    vars(error)[_MARK] = True
+    vars(error)[_MARK] = mark
     if depth == 0:
         return
     if isinstance(error, BaseExceptionGroup):
         for member in error.exceptions:
-            _mark(member, depth - 1)
+            _mark(member, mark, depth - 1)
     elif error.__cause__ is not None:
-        _mark(error.__cause__, depth - 1)
+        _mark(error.__cause__, mark, depth - 1)

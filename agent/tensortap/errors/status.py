@@ -53,6 +53,7 @@ class Status:
         self,
         *,
         request_id: object = None,
+        fingerprint: str | Sequence[str] | None = None,
         attributes: Mapping[str, object] | None = None,
         **more: object,
     ) -> None:
@@ -60,6 +61,8 @@ class Status:
         if is_compiling():
             return
         with guard:
+            if fingerprint is not None:
+                more["fingerprint"] = fingerprint
             own = own_attributes(request_id, attributes, more)
             reporting.report(self, reporting.recorders.get(), of_frame(sys._getframe(1)), own)
 

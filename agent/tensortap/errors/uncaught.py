@@ -149,4 +149,5 @@ def _deliver() -> None:
     """An application's hook may end the process with `os._exit`, which skips our flush at exit."""
     if agent := _agent.running:
         with guard:
+            agent.storm.release()
             agent.pipeline.flush(time.monotonic() + _HOOK_PATIENCE)

@@ -17,7 +17,7 @@ from tensortap_proto.fleet_pb2 import HeartbeatReply, Setting
 _USUAL_INTERVAL = 10.0  # until a reply says otherwise
 _SHORTEST, _LONGEST = 0.05, 3600.0
 _ASKED_GAP = 0.5  # between heartbeats that were asked for
-_FIRST_BACKOFF = 0.5
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 4.0  # After an outage, a collector waits only 5 s more.
 _ABSENT_INTERVAL = 300.0  # The receiver may yet be replaced by one that has the service.
 _TIMEOUT = 5.0
 _GOODBYE_TIME, _DOUBTFUL_GOODBYE_TIME = 1.0, 0.25
@@ -137,7 +137,7 @@ class Heartbeats:
                 isinstance(outcome, Refused) and outcome.unknown_method
             )
             if self._state.acknowledged or not unknown:
-                backoff, self._backoff = self._backoff, min(2 * self._backoff, _LONGEST)
+                backoff, self._backoff = self._backoff, min(2 * self._backoff, _LONGEST_BACKOFF)
                 self._absent, self._failing = False, True
                 self._transports = [*self._transports[1:], self._transports[0]]
                 return min(backoff, self._interval)

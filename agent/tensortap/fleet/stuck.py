@@ -16,7 +16,7 @@ from tensortap.profiler import clock
 from tensortap_proto import attributes as names
 
 # A step that compiles its model may rightly take minutes.
-_COMPILERS = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "triton.compiler")
+_COMPILERS = ("torch._dynamo.convert_frame", "triton.compiler")
 _COMPILING_PATIENCE = 10
 _MAX_FRAMES = 64
 _MAX_STACKS = 32_000

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensortap import _agent
 from tensortap._values import clean_attributes, text
-from tensortap.errors import failure
+from tensortap.errors import failure, folding
 from tensortap.logs import console, forwarding
 from tensortap.logs.categories import COLLECTOR, CONSOLE, LOGGING, Category
 from tensortap.logs.location import Location, short_path
@@ -25,6 +25,8 @@ def own_attributes(
 ) -> dict[str, Any]:
     """Merge the three ways in which a call gives attributes."""
     found = clean_attributes(more) if more else {}
+    if "fingerprint" in found:
+        found[names.FINGERPRINT] = found.pop("fingerprint")
     if attributes is not None:
         found.update(clean_attributes(attributes))
     if request_id is not None:
@@ -51,6 +53,28 @@ def emit(
     From warning up, a record for the collector also shows on the open span.
     """
     agent = _agent.running if COLLECTOR in sinks else None
+    around = context.variable.get()
+    span, request_id = around.get(context.span_key), around.get(context.REQUEST_KEY)
+    model, fold = context.model.get(), None
+    if agent and severity >= _ERROR:
+        admitted, fold = folding.admit(
+            agent.storm,
+            (location.function or short_path(location.file))
+            if location
+            else category.name or "logs",
+            (category.name, severity, location, model),
+            message or "",
+            attributes,
+            error,
+            attributes.get(names.REQUEST_ID, request_id),
+        )
+        if span is not None and isinstance(span, context.OwnSpan) and span._trace[0]:
+            agent.storm.explain(span._span_id, folded=not admitted)
+        if not admitted:
+            if sinks <= ONLY_COLLECTOR:
+                return
+            agent = None
+
     event_name = message
     if error is not None:
         # What only reaches a console must leave the counting to a later report.
@@ -59,13 +83,11 @@ def emit(
         if message is None:
             message, event_name = seen.summary, names.EXCEPTION_EVENT
 
-    around = context.variable.get()
-    span, request_id = around.get(context.span_key), around.get(context.REQUEST_KEY)
     if category.name is not None:
         attributes[names.CATEGORY] = category.name
     if request_id is not None:
         attributes.setdefault(names.REQUEST_ID, request_id)
-    if (model := context.model.get()) and names.MODEL_NAME not in attributes:
+    if model and names.MODEL_NAME not in attributes:
         attributes[names.MODEL_NAME] = model[0]
         if model[1] is not None:
             attributes[names.MODEL_VERSION] = model[1]
@@ -80,6 +102,8 @@ def emit(
     record = _new_tuple(LogRecord, (now, severity, message or "", attributes, parent))
 
     if agent:
+        if severity >= _ERROR:
+            folding.note_sent(agent.storm, fold, record)
         agent.record_log(record)
         if severity >= _WARNING and span is not None and span.is_recording():
             mirrored = {**attributes, names.LOG_SEVERITY: severity.name}

@@ -22,15 +22,16 @@ _VERBOSE, _INFO, _WARNING, _ERROR, _FATAL = Severity
 # torch.compile cannot trace the look-up, so a logger made there finds its category at first use.
 _UNRESOLVED = Category(None, Options(level=_VERBOSE))
 _are_plain = PLAIN_TYPES.issuperset
-_has_nothing_special = frozenset({"request_id", "attributes"}).isdisjoint
+_has_nothing_special = frozenset({"request_id", "attributes", "fingerprint"}).isdisjoint
 
 
 class Logger:
     """Sends records of one category. It may be made before `init`.
 
     Each method takes a message and its `%` arguments, as `logging` does. The keywords `exc_info`
-    (an exception, or True for the one being handled), `request_id` and `attributes` (a mapping)
-    are special, and any other keyword is an attribute.
+    (an exception, or True for the one being handled), `request_id`, `attributes` (a mapping) and
+    `fingerprint` (text, or a list of it, that chooses an error's issue) are special, and any other
+    keyword is an attribute.
     """
 
     __slots__ = ("_bound", "_category", "_name")
@@ -113,7 +114,9 @@ class Logger:
             if not (sinks and (_agent.running or is_heard(sinks))):
                 return
             exc_info = keywords.pop("exc_info", None)
-            if _are_plain(map(type, keywords.values())) and _has_nothing_special(keywords):
+            if not keywords or (
+                _are_plain(map(type, keywords.values())) and _has_nothing_special(keywords)
+            ):
                 attributes = keywords
             else:
                 attributes = own_attributes(

@@ -15,7 +15,7 @@ from tensortap.profiler.event import NO_TRACE, Event, Function
 from tensortap.profiler.shape import Shape, shared_shape
 from tensortap_proto import attributes as names
 
-_OPTIONS = frozenset({"request_id", "parent", "traceparent", "attributes", "device"})
+_OPTIONS = frozenset({"request_id", "parent", "traceparent", "attributes", "device", "fingerprint"})
 
 
 class _CompiledEvent(Event):
@@ -46,6 +46,7 @@ def event(category: str, name: str, /, **keywords: Any) -> Event:
     recorded and propagates. `request_id` reaches every log record and error under the event.
     `parent` (an event or span) or `traceparent` (a W3C header) replaces the open span as parent.
     `device=True` also times the work queued on the current CUDA stream, without waiting for it.
+    `fingerprint` chooses the issue of an exception that this event is the first to record.
     Other keywords are attributes; `attributes` takes those whose names are not identifiers.
     """
     compiler = sys.modules.get("torch.compiler")
@@ -96,12 +97,15 @@ def _event_with_options(
     traceparent: str | bytes | None = None,
     attributes: Mapping[str, object] | None = None,
     device: object = None,
+    fingerprint: object = None,
     **more: object,
 ) -> Event:
     if device is not None and type(device) is not bool:
         more["device"] = device  # Such as "cuda:0", which is an attribute like any other.
     if attributes is not None:
         more.update(attributes if type(attributes) is dict else _cleaned(attributes))
+    if fingerprint is not None:
+        more[names.FINGERPRINT] = fingerprint
     if request_id is not None:
         more[names.REQUEST_ID] = text(request_id)
     try:

@@ -12,6 +12,7 @@ from tensortap import _agent
 from tensortap._compiling import is_compiling
 from tensortap._guard import count, guard
 from tensortap.delivery.encoding import END, PARENT_ID, SPAN_ID, START, child_tail, root_tail
+from tensortap.errors.folding import FOLDED
 from tensortap.profiler import clock, context
 from tensortap.profiler.context import REQUEST_KEY, Parent
 from tensortap.profiler.decorators import decorate
@@ -205,7 +206,10 @@ class Event(OpenSpan):
         plain = (shape, trace_id, span_id, self._parent_id, start_ns, end_ns)
         with guard:
             noted = self._error is not None or self._events or state
-            if noted or not agent.only_queues or type(self) is not Event:
+            if self._error is FOLDED:
+                if self._parent_id:
+                    agent.storm.explain(self._parent_id, folded=True)
+            elif noted or not agent.only_queues or type(self) is not Event:
                 ended = EndedEvent(*plain, sampled, state, self._events, self._error)
                 self._hand_over(agent, ended)
                 if agent.settings.log_events:

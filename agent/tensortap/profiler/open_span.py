@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from tensortap._compiling import is_compiling
 from tensortap._guard import count, guard
 from tensortap._values import clean_attributes, text
-from tensortap.errors import failure
+from tensortap.errors import failure, folding
 from tensortap.profiler import clock, context
 from tensortap.profiler.context import OwnSpan, Parent
 from tensortap.profiler.shape import Shape
-from tensortap.profiler.span import SpanEvent
+from tensortap.profiler.span import SpanEvent, SpanRecord
 from tensortap_proto import attributes as names
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tensortap._agent import Agent
 
 _MAX_ATTRIBUTES = 4096  # The encoder applies the configured limit; this one bounds memory.
+_LABELS = frozenset({names.FINGERPRINT, names.MODEL_NAME, names.MODEL_VERSION})
 
 
 class OpenSpan(OwnSpan):
@@ -76,25 +77,46 @@ class OpenSpan(OwnSpan):
     ) -> None:
         """Mark the event as failed by `exception`, without ending it."""
         # A span that will never be sent must leave the counting to a later report.
-        if is_compiling() or (agent := self._agent) is None or agent.heir() is None:
+        if is_compiling() or (agent := self._agent) is None or (heir := agent.heir()) is None:
             return
         with guard:
+            shape, given = self._shape, clean_attributes(attributes) if attributes else {}
+            # Not the event's own error type and echo, which are about an earlier exception.
+            labels = {key: shape.attributes[key] for key in shape.attributes.keys() & _LABELS}
+            admitted, fold = folding.admit(
+                heir.storm, shape.name, None, "", labels | given, exception, self._request_id
+            )
+            if not admitted:
+                if self._error is None:
+                    self._error = folding.FOLDED
+                else:
+                    heir.storm.explain(self._span_id, folded=True)
+                return
             seen = failure.report(exception)
-            found = {**clean_attributes(attributes or {}), **seen.attributes()}
+            found = {**given, **seen.attributes()}
             own: dict[str, Any] = {names.ERROR_TYPE: seen.type}
             if self._request_id is not None:
                 found[names.REQUEST_ID] = own[names.REQUEST_ID] = self._request_id
-            if seen.is_echo and self._error is None:
+            if seen.is_echo and (self._error is None or self._error is folding.FOLDED):
                 own[names.ERROR_ECHO] = True
             self._shape = self._shape.with_attributes(own)
+            if not seen.is_echo:  # An earlier echo must not hide this failure.
+                self._shape.attributes.pop(names.ERROR_ECHO, None)
             self._error = seen.summary
+            event = SpanEvent(names.EXCEPTION_EVENT, time_or_now(timestamp), found)
+            if not seen.is_echo:
+                shown = {names.CATEGORY: shape.category, **self._shape.attributes}
+                sample = SpanRecord(shape.name, 0, 0, None, shown, (event,), seen.summary)
+                folding.note_sent(heir.storm, fold, sample)
             # The one event that counts is kept even when warnings have used up the limit.
             if len(self._events) < _MAX_ATTRIBUTES:
-                self._events += (SpanEvent(names.EXCEPTION_EVENT, time_or_now(timestamp), found),)
+                self._events += (event,)
             else:
                 count("span_events.over_limit")
 
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
+        if self._error is folding.FOLDED:  # OpenTelemetry sets it after each exception.
+            return
         if getattr(getattr(status, "status_code", status), "name", None) == "ERROR":
             self._error = text(getattr(status, "description", description) or "")
 

@@ -1,0 +1,104 @@
+"""What an error costs a worker in a storm: `python -m benchmarks.storm`.
+
+The peer is the stock OpenTelemetry SDK, which sends each error. The cost is the CPU time of all a
+worker's threads. The run fails unless the counts that arrive add up exactly.
+"""
+
+import argparse
+import itertools
+import sys
+import time
+import traceback
+from collections.abc import Callable
+
+import tensortap as tap
+from benchmarks.receiver import Receiver
+from benchmarks.report import Result, print_table
+from benchmarks.turns import cpu_per_record
+from tensortap_proto import attributes as names
+
+TURN = {"tensortap": 8192, "stock": 512}
+WORKLOADS = {
+    "same": "error record in a storm",
+    "varied": "error record in a storm, with an id in its message",
+    "exception": "captured exception in a storm",
+}
+
+Report = Callable[[str | Exception], object]
+Flush = Callable[[], object]
+
+
+def _tensortap(endpoint: str) -> tuple[Report, Flush]:
+    tap.init(service="benchmark", endpoint=endpoint)
+    log = tap.logger("scheduler")
+
+    def report(error: str | Exception) -> None:
+        if isinstance(error, str):
+            log.error(error)
+        else:
+            tap.capture_exception(error)
+
+    return report, lambda: tap.flush(60)
+
+
+def _stock(endpoint: str) -> tuple[Report, Flush]:
+    from opentelemetry.exporter.otlp.proto.grpc.log_exporter import OTLPLogExporter
+    from opentelemetry.logs import SeverityNumber
+    from opentelemetry.sdk.logs import LoggerProvider
+    from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
+
+    provider = LoggerProvider()
+    exporter = OTLPLogExporter(f"http://{endpoint}")
+    provider.add_log_record_processor(BatchLogRecordProcessor(exporter))
+    emit = provider.get_logger("scheduler").emit
+
+    def report(error: str | Exception) -> None:
+        attributes = {}
+        if isinstance(error, Exception):
+            attributes[names.EXCEPTION_STACKTRACE] = "".join(traceback.format_exception(error))
+        emit(body=str(error), severity_number=SeverityNumber.ERROR, attributes=attributes)
+
+    return report, provider.force_flush
+
+
+def _work(library: str, workload: str, endpoint: str) -> None:
+    report, flush = {"tensortap": _tensortap, "stock": _stock}[library](endpoint)
+    requests = itertools.count(100_000)
+    for _ in sys.stdin:
+        for n in itertools.islice(requests, TURN[library]):
+            if workload != "exception":
+                report("no free block" if workload == "same" else f"request {n} has no free block")
+                continue
+            try:
+                raise MemoryError("no free block")
+            except MemoryError as error:
+                report(error)
+        flush()
+        print(time.process_time(), flush=True)
+
+
+def _occurrences(receiver: Receiver) -> range:
+    counts = (
+        next((a.value.int_value for a in record.attributes if a.key == names.ERROR_COUNT), 1)
+        for record in receiver.logs()
+    )
+    return range(sum(counts))
+
+
+def run(*, turns: int = 10) -> list[Result]:
+    results = []
+    for workload, what in WORKLOADS.items():
+        cost = cpu_per_record("benchmarks.storm", workload, TURN, turns, _occurrences)
+        results.append(Result(what, "µs", cost["tensortap"], "OpenTelemetry SDK", cost["stock"]))
+    return results
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=10, help="turns that each library takes")
+    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.worker:
+        _work(*arguments.worker)
+    else:
+        print_table(run(turns=arguments.turns))
