@@ -1,0 +1,51 @@
+import pytest
+
+import tensortap as tap
+from tensortap.fleet import watched
+from tensortap_proto.fleet_pb2 import HeartbeatReply
+from tests.support.otlp_sink import Sink
+
+
+@pytest.fixture
+def fleet():
+    """A receiver with the Fleet service, which asks for a heartbeat every 50 ms."""
+    with Sink(fleet_reply=HeartbeatReply(interval_millis=50)) as receiver:
+        yield receiver
+        receiver.accept()
+        tap.shutdown()
+
+
+class Stub:
+    """A watched model with no tensors."""
+
+    def __init__(self, name):
+        self.model = (name, "1")
+        self.digest, self.open, self.depth, self.observer = 1, [], None, None
+
+    def describe(self, model, *, sent):
+        model.steps, model.weights.digest = 7, self.digest
+        if self.digest not in sent:
+            model.weights.parameters.add(name="w", checksum=self.digest)
+
+    def open_steps(self):
+        return tuple(self.open)
+
+    def set_probe_depth(self, depth):
+        self.depth = depth
+
+    def observe_steps(self, observer):
+        self.observer = observer
+
+
+@pytest.fixture
+def watch_stub():
+    made = []
+
+    def add(name):
+        made.append(Stub(name))
+        watched.add(made[-1])
+        return made[-1]
+
+    yield add
+    for stub in made:
+        watched.remove(stub)
