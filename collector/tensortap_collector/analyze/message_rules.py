@@ -122,11 +122,12 @@ FORMATS = [
 END = _any(
     r"Exception raised from |frame #\d|C\+\+ CapturedTraceback|Stack ?trace:",
     r" ?; ?GPU=",  # ONNX Runtime's CUDA call
-    r" when calling `",  # cuBLAS
+    r" when calling ",  # cuBLAS
     r"(?<= failed) : ",  # NCCL: one broken link gives each peer another errno
     r"CUDA kernel errors might|Compile with `|Search for `| Please ",  # advice on the same line
     r"(?<=[\w.!)])\\n(?=[A-Z])|['\"](?:, ?['\"]\w{1,60}['\"]:|\}+\Z)",  # of a quoted message
     r" ?\(when checking argu",
+    r" \(\w{1,100} at \S{1,300}:\d",  # c10
     r" In \w{1,100} at \S{1,300}:\d",  # TensorRT
     r"[,;] (?:please|try|consider|see|you (?:can|may|might|should)) ",
     r" \((?:function |Triggered internally|run with |see |try |hint|set )",
@@ -162,8 +163,8 @@ ADVICE = re.compile(
 
 # 7. Numbers that name an error and do not measure anything.
 CODE = re.compile(
-    r"(?i)(?<!vendor )\b(?:errno|error|(?:error|exit|status|return) ?code|status|code|signal|HTTP"
-    r"|failure)(?:: ?| ?= ?| )(-?\d{1,5})(?![\w/]|\.\d)"
+    r"(?i)(?<!vendor )\b(?:errno|error|(?:error|exit|status|return) ?code|status|code|signal|HTTP)"
+    r"(?:: ?| ?= ?| )(-?\d{1,5})(?![\w/]|\.\d)"
 )
 
 # Quoted names that say what is broken. Other quoted names are data.
@@ -171,7 +172,6 @@ KEPT_NAME = _any(
     r"(?:module named|no attribute|keyword argument|import name|\Aname|symbol:) '?([\w.]{1,100})",
     r"\A[\"'`]([\w:.]{1,100})[\"'`] (?:not implemented for|object)",
     r"\b(aten::\w{1,100})|\bStatusCode\.([A-Z_]+)",
-    r"\b(lib[\w+-]{1,60})\.so\b",
     # ONNX operators
     r"(?:\bOp \(|[Oo]p_?[Tt]ype: ?|operator \(|No [Oo]p registered for |registered for op: )(\w+)",
     r"\b([A-Z]\w{1,60})\(-?\d+\) (?:node|is not a registered)|:([A-Z]\w{1,60})\(\d+\)",
@@ -191,7 +191,9 @@ VALUES = [
     re.compile(pattern)
     for pattern in (
         r"\b[a-z][a-z0-9+]{1,15}://[^\s'\"]+",
-        r"\{ForeignNode\[.*",
+        # What was found instead, and TensorRT's names for fused nodes, run to the end.
+        r"(?:(?<=but got )|(?<=but found )|(?<=but received )|(?<=, got )|(?<=, expecting )).*",
+        r"\{ForeignNode\[.*|(?<=implementation for node ).*",
         r"(?:(?<=[Nn]ode )|(?<=parameter ))\([^()]{0,200}\)|\(Unnamed Layer\* \d+\) \[\w+\]",
         r"tensor\(\w{1,20}\)|torch\.Size",
         r"(?<!\w)'[^'\s]{0,300}'(?!\w)|(?<!\w)\"[^\"\s]{0,300}\"(?!\w)",

@@ -23,6 +23,7 @@ from tensortap_proto.stored_pb2 import Worker
 MAX_LISTINGS = 10_000  # bounds the time for which one batch holds Redis
 
 _FAILED = Status.STATUS_CODE_ERROR
+_FAILED_BYTES = Status(code=_FAILED).SerializeToString()
 
 
 def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
@@ -30,10 +31,11 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
     found = _Pass(int(now) // 1000, rules)
     request = batch.request
     if isinstance(request, ExportTraceServiceRequest):
-        # One search of the bytes spares reading each span's name.
+        # A search of the bytes usually spares reading each span's name and status.
         has_inventory = names.INVENTORY_SPAN.encode() in batch.data
+        may_fail = _FAILED_BYTES in batch.data
         for spans in request.resource_spans:
-            found.read_spans(spans, has_inventory=has_inventory)
+            found.read_spans(spans, has_inventory=has_inventory, may_fail=may_fail)
     elif isinstance(request, ExportLogsServiceRequest):
         for records in request.resource_logs:
             found.read_logs(records)
@@ -64,7 +66,7 @@ class _Pass:
         self.sources: set[Source] = set()
         self.inventories: dict[tuple[str, str], Inventory] = {}
 
-    def read_spans(self, spans: ResourceSpans, *, has_inventory: bool) -> None:
+    def read_spans(self, spans: ResourceSpans, *, has_inventory: bool, may_fail: bool) -> None:
         origin = self._meet(spans.resource)
         note_trace = self.trace_ids.add
         sightings: list[copies.Sighting] = []
@@ -73,10 +75,10 @@ class _Pass:
             self.items += len(scope.spans)
             for span in scope.spans:
                 note_trace(span.trace_id)
-                # Exceptions and tensors are both events, so an ordinary span costs three reads.
+                # Exceptions and tensors are both events, so an ordinary span costs few reads.
                 if has_inventory and span.name == names.INVENTORY_SPAN:
                     self._read_inventory(span, origin)
-                elif not (span.events or (span.HasField("status") and span.status.code == _FAILED)):
+                elif not (span.events or (may_fail and span.status.code == _FAILED)):
                     continue
                 elif span.name == names.TENSOR_STATS_SPAN:
                     if span.events:

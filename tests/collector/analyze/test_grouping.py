@@ -49,6 +49,8 @@ def test_labelled_messages_are_grouped_as_labelled():
         ("wanted Float on cuda:1, got c10::Half", "wanted torch.int64 on cpu, got BFloat16"),
         ('keys are missing: "a.weight"', 'keys are missing: "b", "c.bias", "d"'),
         ("no kernel fits this shape", "no kernel fits this shape. Try a smaller batch."),
+        ("the input must be a tensor, but got list", "the input must be a tensor, but got str"),
+        ("CUDA error: no device (f at /a/b.cpp:5)", "CUDA error: no device when calling g(1)"),
         ("The engine failed.", "The engine failed. See the log above."),
         (
             NODE.format("Mul", "/a/Mul", "/src/x.h:5 void ort::F(int) a == b was false. No fit."),
