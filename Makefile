@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 GPU_PYTHON := $(or $(PYTHON),python3)
 VLLM_VERSION := 0.35.0
+# Many tests wait for other processes, so even two cores keep this many busy.
+JOBS := 4
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: help demo test lint format bench gpu-check vllm-check constraints redis
@@ -16,7 +18,7 @@ demo: .venv/demo.installed redis ## Find the faults in three workers that serve 
 	@$(BIN)/tensortap demo $(ARGS)
 
 test: .venv/dev.installed redis ## Run the tests
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 lint: .venv/dev.installed ## Check style, types and the rules on imports
 	$(BIN)/ruff check
