@@ -166,7 +166,7 @@ def _finding(
         worker=worker,
         model_version=text(get(names.MODEL_VERSION)) or origin.source.version,
         occurrence=occurrence,
-        specificity=bool(occurrence.stack) + 2 * occurrence.HasField("error_status"),
+        specificity=0 if span_name else 1,  # a failed span says less than an exception or a log
         count=min(max(values.integer(get(names.ERROR_COUNT)) or 1, 1), MAX_COUNT),
         first_time=first if 0 < first < occurrence.time_unix_micro else None,
         grouped_by=group.grouped_by,
