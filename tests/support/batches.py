@@ -136,6 +136,10 @@ class OpenStore:
         assert response.status_code == 200, response.text
         return response.json()
 
+    async def set_status(self, issue_id, status):
+        response = await self.http.post(f"issues/{issue_id}/status", json={"status": status})
+        return response.raise_for_status().json()
+
     async def all(self, name, /, **parameters):
         """Every page of a list."""
         items = []

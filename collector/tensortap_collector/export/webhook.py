@@ -40,7 +40,8 @@ async def notify(
 
 
 async def _repeat(work: Callable[[], Awaitable[None]], pause: float) -> None:
-    while True:
+    # Before Python 3.12, the Redis client can swallow a cancellation.
+    while (task := asyncio.current_task()) and not task.cancelling():
         try:
             await work()
         except StoreError as error:  # what was left undone is still in Redis
@@ -116,7 +117,7 @@ def _entry(notice: Notice, details: IssueDetails, public_url: str | None) -> dic
         "count": issue.count,
         "workers": issue.workers,
         "blame": details.blame.sentence,
-        "url": f"{public_url.rstrip('/')}/issues/{issue.id}" if public_url else None,
+        "url": f"{public_url.rstrip('/')}/api/v1/issues/{issue.id}" if public_url else None,
     }
 
 

@@ -26,7 +26,7 @@ LISTS = ("issues", "logs", "tensors", "workers", "models")
 
 async def test_an_empty_store_answers_with_empty_lists(api):
     for name in LISTS:
-        assert await api.get(name) == {name: [], "next_cursor": None}
+        assert (await api.get(name)).items() >= {name: [], "next_cursor": None}.items()
     assert (await api.get("status"))["stored"] == {"spans": 0, "logs": 0, "metric_points": 0}
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from tensortap_collector.batch import Signal
 from tensortap_collector.store import Destination, StoreFull
+from tensortap_proto.attributes import FINGERPRINT
 from tests.support.batches import (
     anomaly,
     batch,
@@ -105,6 +106,18 @@ async def test_past_the_issue_limit_the_longest_silent_go_and_are_counted(server
         await api.store.trim()
         assert {issue["title"] for issue in await api.all("issues")} == {"old but active", "new"}
         assert (await api.get("status"))["issues_evicted"] == 1
+
+
+async def test_a_flood_of_one_off_errors_displaces_no_established_issue(server):
+    async with opened(server.url, max_issues=10) as api:
+        for _ in range(2):
+            await api.send(error("established"))
+        await asyncio.sleep(0.002)
+        await api.send(*(error("flood", attributes={FINGERPRINT: f"f{n // 2}"}) for n in range(80)))
+        await api.store.trim()
+        page = await api.get("issues")
+    assert sorted(issue["title"] for issue in page["issues"]) == ["established", *["flood"] * 9]
+    assert page["overflow"] == {"issues": 31, "occurrences": 62}
 
 
 async def test_only_what_every_destination_has_acknowledged_is_trimmed(server):

@@ -1,0 +1,95 @@
+import asyncio
+import dataclasses
+import itertools
+import json
+
+import pytest
+
+from tensortap_collector.analyze.findings import fold
+from tensortap_collector.store import StoreUnavailable
+from tensortap_collector.store.shard import Shard
+from tensortap_proto import attributes as names
+from tests.support.batches import batch, error, exception, facts_of, opened, span
+
+pytestmark = pytest.mark.anyio
+
+DESCRIBED = {names.EXCEPTION_TYPE: "ValueError", names.EXCEPTION_MESSAGE: "boom"}
+
+
+@pytest.fixture
+async def api(server):
+    server.client.set("tensortap:format", json.dumps({"version": 1, "shards": 4}))
+    async with opened(server.url) as store:
+        yield store
+        assert (await store.get("status"))["index_errors"] == 0
+
+
+def keyed(key, form=b"", *, times=1, message="boom"):
+    sent = batch(*(error(message) for _ in range(times)))
+    facts = facts_of(sent)
+    findings = (
+        dataclasses.replace(finding, failure_key=key, failure_form=form)
+        for finding in facts.issues[0].findings
+    )
+    return sent, dataclasses.replace(facts, issues=fold(findings))
+
+
+async def counts(api):
+    return [issue["count"] for issue in await api.all("issues")]
+
+
+async def test_a_stock_sdks_log_and_exception_event_count_once_in_either_order(api):
+    for trace, step in enumerate([1, -1] * 4, 1):
+        failed = span(trace=trace, events=[exception()])
+        described = DESCRIBED | {names.REQUEST_ID: f"r{trace}"}
+        logged = error("failed", trace=trace, span_id=failed.span_id, attributes=described)
+        for record in (failed, logged)[::step]:
+            await api.send(record)
+        assert len(await api.all("issues", request_id=f"r{trace}")) == 1
+    assert await counts(api) == [8]
+
+
+async def test_a_key_counts_as_often_as_its_most_frequent_form_in_any_order(api):
+    forms = [(b"log", 2), (b"log", 1), (b"event", 2), (b"parent", 1)]
+    for n, order in enumerate(itertools.permutations(forms), 1):
+        for form, times in order:
+            await api.store.add(*keyed(b"%d" % n, form, times=times))
+        assert await counts(api) == [3 * n]
+
+
+async def test_forms_that_arrive_at_once_count_once(api):
+    forms = [keyed(b"%d" % (n % 10), times=2) for n in range(40)]
+    await asyncio.gather(*(api.store.add(*form) for form in forms))
+    assert await counts(api) == [10]
+
+
+async def test_a_form_with_another_message_opens_no_second_issue(api):
+    await api.store.add(*keyed(b"k"))
+    await api.store.add(*keyed(b"k", message="the request failed"))
+    assert await counts(api) == [1]
+
+
+async def test_a_retry_after_a_crash_between_the_claim_and_the_batch_counts_once(api, monkeypatch):
+    first, second, run = keyed(b"k", b"log"), keyed(b"k", b"event"), Shard.run
+
+    async def crash_before_adding(shard, script, *arguments):
+        if script == "add":
+            raise StoreUnavailable("gone")
+        return await run(shard, script, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Shard, "run", crash_before_adding)
+        with pytest.raises(StoreUnavailable):
+            await api.store.add(*first)
+    await api.store.add(*second)
+    assert await counts(api) == []
+    assert [await api.store.add(*first) for _ in range(2)] == [True, False]
+    assert await counts(api) == [1]
+
+
+async def test_claims_stay_within_their_share_of_the_budget(server):
+    async with opened(server.url, max_bytes=200_000) as api:
+        for n in range(300):
+            await api.store.add(*keyed(b"%d" % n))
+        assert await counts(api) == [300]
+    assert 0 < sum(map(server.client.hlen, server.client.scan_iter("*failures:*"))) < 80

@@ -1,0 +1,53 @@
+"""An issue's life from the command line, against a real collector with a webhook."""
+
+import json
+import time
+
+from typer.testing import CliRunner
+
+from tensortap_collector.cli.app import app
+from tensortap_proto import attributes as names
+from tests.support.batches import SECOND, batch, error, log, trace_id
+from tests.support.collector import running_collector, wait_for
+from tests.support.webhook import Webhook
+
+
+def test_an_issue_is_found_explained_resolved_and_announced_when_it_regresses():
+    with Webhook() as hook, running_collector(config=f'webhook = ["{hook.url}"]') as collector:
+
+        def cli(*arguments, status=0):
+            result = CliRunner().invoke(app, [*arguments, "--url", collector.url])
+            assert result.exit_code == status, result.output
+            return result.stdout
+
+        def send(*records, worker="w0"):
+            sent = batch(*records, worker=worker, resource={names.HOST_NAME: f"host-{worker}"})
+            headers = {"content-type": "application/x-protobuf"}
+            collector.client.post("/v1/logs", content=sent.data, headers=headers).raise_for_status()
+
+        now = time.time_ns()
+        for n in range(4):
+            send(log("warming up", at=now - SECOND), worker=f"w{n}")
+        send(error("disk full", at=now, trace=9, attributes={names.REQUEST_ID: "r9"}))
+        send(*(error("disk full", at=now + n * 1000) for n in range(9)))
+        wait_for(hook.issues)
+        issue_id = hook.issues()[0]["id"]
+
+        shown = cli("issues", issue_id)
+        assert "100% on host host-w0, which runs 25% of the workers" in shown
+        assert "warming up" in shown
+        assert "█" in cli("issues", "--search", "disk", "--since", "1h", "--kind", "error")
+        assert trace_id(9).hex() in cli("issues", "--request", "r9")
+
+        assert cli("resolve", issue_id) == f"{issue_id} is resolved: disk full\n"
+        assert cli("issues") == ""
+        assert issue_id in cli("issues", "--status", "all")
+        send(error("disk full", at=time.time_ns()))
+        assert "regressed" in cli("issues")
+        wait_for(lambda: [one["event"] for one in hook.issues()] == ["new", "regressed"])
+
+        assert json.loads(cli("mute", issue_id, "--json"))["issues"][0]["status"] == "muted"
+        assert " is open" in cli("reopen", issue_id)
+        cli("resolve", "0" * 16, status=4)
+        cli("issues", "--status", "closed", status=2)
+        assert "secret" not in collector.output()
