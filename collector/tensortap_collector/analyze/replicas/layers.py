@@ -71,7 +71,7 @@ def _compare(peers: Sequence[Replica]) -> Iterator[Outlier]:
     far &= QUORUM * far.sum(axis=0) <= [holders[name] for name in names]  # or it is a second pool
 
     columns = {name: column for column, name in enumerate(names)}
-    for row in np.flatnonzero(far.any(axis=1)):
+    for row in map(int, np.flatnonzero(far.any(axis=1))):
         order = [columns[name] for name in histories[row] if name in columns]
         shift = np.median(shifts[row, order], axis=1)
         first = _first_to_diverge(shift, spread[order], far[row, order])

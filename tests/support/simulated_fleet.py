@@ -1,0 +1,120 @@
+"""A seeded fleet of simulated workers that talks to a real collector over gRPC.
+
+    with SimulatedFleet(collector.grpc, size=200, seed=1) as fleet:
+        fleet.run(rounds=4)
+        planted = plant_faults(fleet)  # from simulated_events
+        fleet.run(rounds=4)
+
+The seed fixes everything but the times. Nothing is sent except inside `round` and `run`.
+"""
+
+import random
+import time
+from collections import Counter, deque
+
+import grpc
+
+from tensortap_collector.batch import Signal
+from tensortap_collector.otlp_services import SERVICES
+from tensortap_proto.fleet_pb2 import DESCRIPTOR, HeartbeatReply
+from tests.support.simulated_worker import Deployment, SimulatedWorker
+
+MAIN = Deployment()
+CANARY = Deployment(version="2")
+SHARDED = Deployment(service="llm-large", shards=4)
+_BEAT = f"/{DESCRIPTOR.services_by_name['Fleet'].full_name}/Beat"
+_IN_FLIGHT = 16
+_CALL_SECONDS = 60
+
+
+class SimulatedFleet:
+    """`sent` counts the "spans", "logs" and "heartbeats" that the collector has acknowledged."""
+
+    def __init__(self, address, *, size=200, seed=0):
+        self.chance = random.Random(seed)
+        self.workers = [SimulatedWorker(n, _deployment(n, size), seed) for n in range(size)]
+        self.sent = Counter()
+        self._free = self.chance.sample(self.workers, size)
+        self._channel = grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)])
+        self._beat = self._channel.unary_unary(_BEAT, None, HeartbeatReply.FromString)
+        self._export = {
+            signal: self._channel.unary_unary(f"/{service.name}/Export")
+            for signal, service in SERVICES.items()
+        }
+        self._calls = deque()
+        self._interval = self._next_round = 0.0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._channel.close()
+
+    def pick(self, count=1, deployment=MAIN):
+        """Workers that no earlier call has returned, so that no two stories share a worker."""
+        picked = [worker for worker in self._free if self._runs(worker, deployment)][:count]
+        assert len(picked) == count, "the fleet is too small for this story"
+        self._free = [worker for worker in self._free if worker not in picked]
+        return picked
+
+    def live(self, deployment=MAIN):
+        return [w for w in self.workers if w.alive and self._runs(w, deployment)]
+
+    def run(self, *, rounds, traffic=True):
+        for _ in range(rounds):
+            self.round(traffic=traffic)
+
+    def round(self, *, traffic=True):
+        """Each live worker ends a window and sends a heartbeat, at the pace the collector sets.
+
+        Without `traffic`, a window's spans and logs stay unsent. It returns when all is
+        acknowledged, and raises if anything is refused.
+        """
+        time.sleep(max(0, self._next_round - time.monotonic()))
+        start = time.monotonic()
+        for worker in self.workers:
+            if worker.alive:
+                self._act(worker, traffic)
+        while self._calls:
+            self._finish_call()
+        self._next_round = start + self._interval
+
+    def _act(self, worker, traffic):
+        logs, spans = len(worker.logs), len(worker.spans)
+        if worker.serving:
+            worker.serve()
+        if not traffic:
+            del worker.logs[logs:], worker.spans[spans:]
+        items = {
+            Signal.LOGS: {"logs": len(worker.logs)},
+            Signal.TRACES: {"spans": len(worker.spans)},
+        }
+        if worker.logs or worker.spans:
+            for signal, request in worker.take_batches():
+                self._call(self._export[signal], request, worker, items[signal])
+        self._call(self._beat, worker.heartbeat(), worker, {"heartbeats": 1})
+        worker.alive = not worker.leaving
+
+    def _call(self, method, message, worker, items):
+        if len(self._calls) == _IN_FLIGHT:
+            self._finish_call()
+        future = method.future(message.SerializeToString(), timeout=_CALL_SECONDS)
+        self._calls.append((future, worker, items))
+
+    def _finish_call(self):
+        future, worker, items = self._calls.popleft()
+        if isinstance(reply := future.result(), HeartbeatReply):
+            self._interval = reply.interval_millis / 1000
+            worker.sent_digests -= set(reply.wanted_digests)
+        self.sent.update(items)
+
+    @staticmethod
+    def _runs(worker, deployment):
+        return (worker.service, worker.version) == (deployment.service, deployment.version)
+
+
+def _deployment(number, size):
+    """The last 12% of the hosts serve a split model. Of the rest, each tenth worker is a canary."""
+    if number >= size * 0.88:
+        return SHARDED
+    return CANARY if number % 10 == 9 else MAIN
