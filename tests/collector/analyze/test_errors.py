@@ -46,7 +46,7 @@ def test_a_logged_exception_group_is_the_issue_of_its_member():
         raise ValueError("the cache has no free blocks")
     except ValueError as member:
         text = traceback_of(ExceptionGroup("tasks failed", [member]))
-    (issue,) = issues_in(error(text), error("the cache has no free blocks"))
+    (issue,) = issues_in(error(text), error("the cache has no free blocks", at=START + SECOND))
     assert issue.head.title == "ValueError: the cache has no free blocks"
 
 
