@@ -60,11 +60,14 @@ class Site:
         That is why a contiguous CPU tensor like the previous one repeats that one's probe.
         """
         form = None
-        if tensor.is_cpu and not tensor.is_nested and tensor.is_contiguous():
-            form = point, tensor.shape, tensor.dtype
-            if (last := self._last) and last[0] == form:
-                self.monitor.repeat(step, last[1], tensor.data_ptr())
-                return
+        try:
+            if tensor.is_cpu and tensor.is_contiguous() and (address := tensor.data_ptr()):
+                form = point, tensor.shape, tensor.dtype, tensor.is_neg()
+        except RuntimeError:  # sparse, nested or under vmap, which `probe` knows how to treat
+            pass
+        if form and (last := self._last) and last[0] == form:
+            self.monitor.repeat(step, last[1], address)
+            return
         if tensor.is_floating_point():
             probed = self.monitor.probe(step, point, tensor)
             self._last = (form, probed) if form and probed else None

@@ -1,0 +1,130 @@
+"""What a watch gives to heartbeats, and takes from live settings."""
+
+import threading
+
+import pytest
+import torch
+
+import tensortap as tap
+from tensortap.fleet import watched
+from tests.tensors.models import batch, described, hooks_on, net, summaries
+from tests.tensors.test_cuda import gpu  # noqa: F401
+
+BLOCKS = [f"blocks.{n}" for n in range(4)]
+
+
+def test_a_watch_is_known_to_the_fleet_until_it_closes(agent):
+    model = net()
+    with tap.watch(model, every=2, shard=1) as watch:
+        assert watch._monitor in watched.current()
+        with watch.warmup():
+            model(batch())
+        for _ in range(5):
+            model(batch())
+        assert (described(watch).steps, described(watch).weights.shard) == (5, "1")
+    assert watch._monitor not in watched.current()
+
+
+def test_layers_have_the_rms_of_their_last_healthy_windows_until_an_update(agent):
+    model, expected = net(), []
+    with tap.watch(model) as watch:
+        for window in range(10):
+            outputs = torch.cat([model(batch(rows) * (1 + window)) for rows in (2, 7)])
+            expected.append(outputs.square().mean().sqrt().item())
+            model(batch(nan_rows=[0]))
+            assert tap.flush()
+        found = described(watch)
+        assert found.windows == 10
+        assert [layer.name for layer in found.layers] == [*BLOCKS, "output"]
+        assert list(found.layers[-1].rms) == pytest.approx(expected[-8:], rel=1e-4)
+        with watch.updating():
+            model(batch())
+        assert tap.flush()
+        assert not described(watch).layers
+
+
+def test_a_step_is_open_while_it_runs_and_warm_up_never_is(agent):
+    model, during = net(), []
+    with tap.watch(model, every=2) as watch:
+        model.head.register_forward_hook(lambda *_: during.append(watch._monitor.open_steps()))
+        with watch.step(["a"]):
+            model(batch(1))
+        model(batch())
+        with watch.warmup():
+            model(batch())
+        model.blocks[0](batch())  # which never reaches the last block
+        assert watch._monitor.open_steps() == []
+    (explicit,), (plain,), warmup = during
+    assert (explicit.request_ids, explicit.thread) == (("a",), threading.get_ident())
+    assert plain.start_ns > explicit.start_ns
+    assert warmup == []
+
+
+def test_a_step_stays_open_until_its_gpu_has_finished(agent, gpu):  # noqa: F811
+    model = net()
+    with tap.watch(model) as watch:
+        model(batch())
+        assert [step.thread for step in watch._monitor.open_steps()] == [None]
+        gpu.run()
+        watch.poll()
+        assert watch._monitor.open_steps() == []
+
+
+def test_an_observer_surrounds_steps_until_it_withdraws(agent):
+    model, calls = net(), []
+
+    class Once:
+        def before_step(self):
+            calls.append("before")
+            watch._monitor.observe_steps(None)
+
+        def after_step(self):
+            calls.append("after")
+
+    with tap.watch(model) as watch:
+        model.head.register_forward_hook(lambda *_: calls.append("step"))
+        watch._monitor.observe_steps(Once())
+        model(batch())
+        model(batch())
+    assert calls == ["before", "step", "after", "step"]
+
+
+def test_the_probe_depth_adds_leaves_and_takes_them_away_again(agent):
+    model = net()
+    with tap.watch(model) as watch:
+        standing = hooks_on(model)
+        model(batch())
+        assert tap.flush()
+        watch._monitor.set_probe_depth("leaves")
+        for _ in range(25):  # The last ones are quiet, and still wait when the depth changes.
+            model(batch())
+        watch._monitor.set_probe_depth(None)
+        model(batch())
+        assert hooks_on(model) == standing
+    before, deep, after = summaries(agent)
+    assert list(before.tensors) == list(after.tensors) == [*BLOCKS, "output"]
+    assert list(deep.tensors)[:3] == ["stem", "blocks.0.up", "blocks.0.act"]
+    assert deep.tensors["head"]["count"] == deep.tensors["output"]["count"] == 25 * 4 * 5
+
+
+def test_poll_calls_back_for_a_fault_that_flags_no_row(agent):
+    model, seen = torch.nn.Identity(), []
+    masked = torch.tensor([[1.0, -torch.inf]])
+    with tap.watch(model, on_anomaly=seen.append) as watch:
+        for _ in range(20):
+            model(masked)
+        model(torch.full((1, 2), -torch.inf))
+        watch.poll()
+        assert [anomaly.kind for anomaly in seen] == ["inf"]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_an_output_without_plain_memory_is_skipped_and_the_others_are_checked(agent):
+    model, dense = torch.nn.Identity(), torch.eye(3)
+    with tap.watch(model):
+        model((dense, dense))
+        model((dense.to_sparse_csr(), dense))
+        torch.vmap(model)(torch.ones(2, 3, 3))
+        model((torch._neg_view(dense), dense))
+    assert tap.counters() == {"tensors.skipped": 3}
+    assert [one["count"] for one in summaries(agent)[0].tensors.values()] == [9, 27]
