@@ -225,7 +225,7 @@ def test_a_distributed_weight_is_its_local_part_and_ranks_are_shards(agent):
         torch.distributed.destroy_process_group()
 
 
-def test_a_pass_that_is_half_done_keeps_no_weight_alive(agent):
+def test_a_pass_keeps_no_weight_alive(agent):
     model = net()
     reading = scan.Scan(parameters.Parameters(model))
     reading.advance(1)
@@ -237,6 +237,12 @@ def test_a_pass_that_is_half_done_keeps_no_weight_alive(agent):
         watch._monitor.tick()
         assert watch._monitor not in watched.current()
     assert reading.collect() == []
+
+
+def test_a_model_that_is_gone_has_no_parameters():
+    found = parameters.Parameters(net())
+    gc.collect()
+    assert list(found) == []
 
 
 @pytest.fixture

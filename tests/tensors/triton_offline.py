@@ -12,6 +12,7 @@ import numpy as np
 
 from tensortap.tensors.kernels import record
 from tensortap.tensors.kernels.dtypes import DTYPES
+from tests.tensors.checksums import checksum_of, views
 
 
 @contextlib.contextmanager
@@ -47,13 +48,27 @@ def interpret(case, multiprocessors=1):
     return host[0]
 
 
+def checksums(array):
+    """Those of the array's `views`, each in two slices."""
+    from tensortap.tensors.weights import gpu
+
+    def kernel(region, start, stop):
+        out = np.zeros(1, np.uint64)
+        launched, programs, arguments = gpu.launch_of(region, start, stop, out.ctypes.data, 1)
+        launched[(min(programs, 2),)](*arguments)
+        return int(out[0])
+
+    return [checksum_of(view, kernel, parts=2, on_host=False) for view in views(array)]
+
+
 def ptx(kernel_name, capability, dtype=None, dense=None):
     import triton
     from triton.backends.compiler import GPUTarget
 
     from tensortap.tensors.kernels import gpu, gpu_plan
+    from tensortap.tensors.weights import gpu as gpu_checksum
 
-    kernel = getattr(gpu, kernel_name)
+    kernel = getattr(gpu, kernel_name, None) or getattr(gpu_checksum, kernel_name)
     chosen = gpu_plan.constants(DTYPES[dtype], dense) if dtype else ()
     constants = dict(zip(filter(str.isupper, kernel.arg_names), chosen, strict=True))
     signature = {name: "constexpr" if name in constants else "i64" for name in kernel.arg_names}

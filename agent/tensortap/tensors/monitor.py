@@ -173,7 +173,7 @@ class Monitor:
             self.poll(all_steps=False)
         due = step.end_ns > self.audit.due_ns
         if due and step.thread and _agent.running and not (failed or step.captured):
-            self.audit.slice()
+            self.audit.slice(SHARE)
 
     def poll(self, *, all_steps: bool = True) -> None:
         """Judge what has arrived, and call back on this thread, which may use the GPU."""

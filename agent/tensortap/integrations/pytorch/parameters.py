@@ -21,8 +21,8 @@ class Parameters:
         stack, seen = [("", self._model)], set()
         while stack:
             prefix, module = stack.pop()
-            if module not in seen and module() is not None:
-                seen.add(module)
+            if (identity := id(module())) not in seen:
+                seen.add(identity)
                 stack += reversed(_children(prefix, module()))
                 yield from _own(prefix, module)
 

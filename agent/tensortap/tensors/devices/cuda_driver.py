@@ -72,7 +72,7 @@ class Driver:
     def prepare_checksums(self) -> None:
         _scratch, at = self.allocate(BLOCK_BYTES // 8 + 2)
         out, stream = at + BLOCK_BYTES + 8, self.stream()
-        for region in regions(at, [BLOCK_BYTES + 1], [1], 1):  # one for each kernel
+        for region in regions(at, [BLOCK_BYTES + 1], [1], 1, on_host=False):  # one for each kernel
             self.checksum(region, 0, 1, out, stream)
         self.collect(at, at + WORDS * 8, 0, 0, 1, stream)
 

@@ -18,7 +18,7 @@ from tensortap.tensors.weights.scan import Checksum, Parameter, Scan
 from tensortap_proto import attributes as names
 from tensortap_proto import fleet_pb2
 
-SHARE, IDLE_SHARE = 0.002, 0.005  # of the time that passes
+SHARE, IDLE_SHARE = 0.0025, 0.005  # of the time that passes
 INTERVAL_NS = 400_000_000  # Rare slices, since each starts with cold caches. Under one tick.
 _LONGEST_SLICE = 0.01
 _MOST_REPORTED = 8  # More is an update that nobody announced, not as many faults.
@@ -62,7 +62,7 @@ class Audit:
                 self._sliced_ns = now_ns()
                 self.due_ns = self._sliced_ns + INTERVAL_NS
 
-    def slice(self, share: float = SHARE, *, gpus: bool = True) -> None:
+    def slice(self, share: float, *, gpus: bool = True) -> None:
         """Read for `share` of the time since the last slice. Waits for no device or thread."""
         if not self._lock.acquire(blocking=False):
             return

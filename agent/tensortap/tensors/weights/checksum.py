@@ -47,7 +47,7 @@ class Region(NamedTuple):
 
 
 def regions(
-    address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int
+    address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int, *, on_host: bool
 ) -> list[Region]:
     """Cover a tensor whose strides are in bytes."""
     size = math.prod(shape) * itemsize
@@ -55,7 +55,9 @@ def regions(
         return []
     unit = min(itemsize, 4)
     dimensions = _merged((*shape, itemsize // unit), (*strides, unit), unit)
-    if dimensions == [(size // unit, unit, unit)] and size >= BLOCK_BYTES and address % 16 == 0:
+    # Only a GPU needs aligned blocks. Weights that are mapped from a file seldom are.
+    aligned = on_host or address % 16 == 0
+    if dimensions == [(size // unit, unit, unit)] and size >= BLOCK_BYTES and aligned:
         blocks, rest = divmod(size, BLOCK_BYTES)
         body, tail = size - rest, [Dimension(rest // unit, unit, unit)]
         whole = Region(address, 0, BLOCK_BYTES, blocks)
@@ -90,10 +92,11 @@ def _strided(address: int, position: int, unit: int, dimensions: list[Dimension]
 
 
 def _mixed(index: Words) -> Words:
-    x = (index + np.uint64(1)) * np.uint64(SEED)
+    x: Words = (index + np.uint64(1)) * np.uint64(SEED)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(MIX_1)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(MIX_2)
-    return x ^ (x >> np.uint64(31))
+    x ^= x >> np.uint64(31)
+    return x
 
 
 LANE_KEYS = (_mixed(np.arange(LANES, dtype=np.uint64)) >> np.uint64(32)) | np.uint64(1)
@@ -123,7 +126,7 @@ def _of_units(region: Region, start: int, stop: int) -> int:
         positions += index * step
     low, high = int(offsets.min()), int(offsets.max()) + region.unit
     memory = (ctypes.c_char * (high - low)).from_address(region.address + low)
-    units = np.frombuffer(memory, f"<u{region.unit}")[(offsets - low) // region.unit]
+    units = np.frombuffer(memoryview(memory), f"<u{region.unit}")[(offsets - low) // region.unit]
     words = units.astype(np.uint64) << (positions % 4 * 8).astype(np.uint64)
     blocks = _mixed((positions // BLOCK_BYTES).astype(np.uint64)) | np.uint64(1)
     return int((words * LANE_KEYS[positions // 4 % LANES]) @ blocks)

@@ -16,7 +16,8 @@ from tensortap.tensors.weights.checksum import MODULUS, Region
 if TYPE_CHECKING:
     from tensortap.tensors.devices.cuda_driver import Driver
 
-_HOST_BLOCKS, _HOST_UNITS = 512, 1 << 15  # about 0.1 ms of either
+_HOST_BLOCKS, _HOST_UNITS = 2.5e6, 2.5e8  # that a core reads in a second, roughly
+_LONGEST_READ = 0.002  # seconds, since it holds the GIL
 _FIRST_WORD = SEAL + 1
 # A strided unit takes three 64-bit divisions, so it is charged as reading this many bytes.
 _STRIDED_BYTES = 64
@@ -61,7 +62,8 @@ class HostReader:
                 self._kernel = cpu.kernel()
 
     def read(self, total: Sum, region: Region, start: int, seconds: float) -> tuple[int, float]:
-        stop = min(start + (_HOST_UNITS if region.dimensions else _HOST_BLOCKS), region.units)
+        units = min(seconds, _LONGEST_READ) * (_HOST_UNITS if region.dimensions else _HOST_BLOCKS)
+        stop = min(start + 64 + int(units), region.units)
         total.add(self._kernel(region, start, stop))
         return stop, 0.0
 

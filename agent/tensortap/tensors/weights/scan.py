@@ -122,7 +122,8 @@ class Scan:
             if located is None or (place := located[0]) in self._places:  # or tied to another
                 return 0.0
             self._places.add(place)
-            parts = regions(place.address, place.shape, place.strides, place.itemsize)
+            form = place.address, place.shape, place.strides, place.itemsize
+            parts = regions(*form, on_host=place.device == "cpu")
             reading = self._reading = _Reading(parameter, place, parts)
         elif located is None or located[0] != reading.place:
             self._reading, self.disturbed = None, True
