@@ -199,6 +199,7 @@ class GPUModelRunner:
 class Worker:
     def __init__(self, vllm_config, rank):
         self.vllm_config, self.rank, self.device = vllm_config, rank, None
+        self._updating = False
 
     def init_device(self):
         self.device, self.model_runner = torch.device("cpu"), GPUModelRunner(self.vllm_config)
@@ -225,6 +226,26 @@ class Worker:
     @torch.inference_mode()
     def sample_tokens(self, grammar_output):
         return self.model_runner.sample_tokens(grammar_output)
+
+    def sleep(self, level=1):
+        pass
+
+    def reset_weights(self):
+        pass
+
+    def discard(self, tags):
+        pass
+
+    checkpoint_prepare = reload_weights = start_draft_weight_update = reset_weights
+
+    def start_weight_update(self):
+        self._updating = True
+
+    def finish_weight_update(self):
+        self._updating = False
+
+    def has_incomplete_weight_update(self):
+        return self._updating
 
     def execute_dummy_batch(self):
         self.model_runner._dummy_run(PADDED_TO)
@@ -311,10 +332,15 @@ class Engine:
             "use_ubatching": False,
             "use_sequence_parallel_moe": False,
             "prefill_context_parallel_size": 1,
+            "tensor_parallel_size": 4,
+            "pipeline_parallel_size": 1,
+            "data_parallel_size": 1,
+            "enable_eplb": False,
         }
         config = SimpleNamespace(
             model_config=SimpleNamespace(served_model_name="tiny", revision="v2"),
             parallel_config=SimpleNamespace(**{**usual, **parallel}),
+            offload_config=SimpleNamespace(prefetch=SimpleNamespace(offload_group_size=0)),
             architecture=architecture,
             compile_cache=compile_cache,
             pooling=pooling,

@@ -27,6 +27,14 @@ METHODS = {
     f"{WORKER}.execute_model": ["scheduler_output"],
     f"{WORKER}.sample_tokens": [],
     f"{WORKER}.shutdown": [],
+    f"{WORKER}.sleep": [],
+    f"{WORKER}.discard": [],
+    f"{WORKER}.checkpoint_prepare": [],
+    f"{WORKER}.reset_weights": [],
+    f"{WORKER}.reload_weights": [],
+    f"{WORKER}.start_weight_update": [],
+    f"{WORKER}.start_draft_weight_update": [],
+    f"{WORKER}.has_incomplete_weight_update": [],
     f"{RUNNER}._dummy_run": [],
     f"{RUNNER}.capture_model": [],
     f"{RUNNER}.prepare_inputs": [],
@@ -48,10 +56,13 @@ ATTRIBUTES = {
     ),
     "v1/core/sched/output.py:SchedulerOutput": "num_scheduled_tokens scheduled_new_reqs",
     "v1/core/sched/output.py:NewRequestData": "req_id",
-    "config/vllm.py:VllmConfig": "model_config parallel_config",
+    "config/vllm.py:VllmConfig": "model_config parallel_config offload_config",
+    "config/offload.py:OffloadConfig": "prefetch",
+    "config/offload.py:PrefetchOffloadConfig": "offload_group_size",
     "config/model.py:ModelConfig": "served_model_name revision",
     "config/parallel.py:ParallelConfig": (
-        "use_ubatching use_sequence_parallel_moe prefill_context_parallel_size"
+        "use_ubatching use_sequence_parallel_moe prefill_context_parallel_size enable_eplb "
+        "tensor_parallel_size pipeline_parallel_size data_parallel_size data_parallel_rank"
     ),
 }
 # A wrapper on an instance works only if vLLM calls through that instance.
@@ -168,4 +179,5 @@ def test_every_name_that_the_plugin_wraps_is_checked_here(enable, monkeypatch):
     enable("layers")
     Engine()
     checked = {place.replace(":", ".").rpartition(".")[2] for place in METHODS}
-    assert wrapped == checked - {"get_model", "get_language_model", "init_device", "__init__"}
+    called = {"get_model", "get_language_model", "has_incomplete_weight_update"}
+    assert wrapped == checked - called - {"init_device", "__init__"}

@@ -10,6 +10,7 @@ from tensortap._guard import warn_once
 from tensortap.integrations.vllm import watched
 from tensortap.integrations.vllm.patching import Feature
 from tensortap.integrations.vllm.request_ids import external
+from tensortap.integrations.vllm.weights import Weights
 from tensortap.tensors.single import observe
 from tensortap.tensors.watching import Watch, watch
 
@@ -27,6 +28,7 @@ class Probes:
     def __init__(self, worker: Any, model: tuple[str, str | None] | None) -> None:
         self._worker, self._model = worker, model
         self._layers = False
+        self._weights = Weights(worker)
         self._watch: Watch | None = None
         self._watched: nn.Module | None = None  # The watch holds it only weakly.
         self._step: ExitStack | None = None
@@ -37,6 +39,7 @@ class Probes:
         wrap(worker, "load_model", after=self._loaded)
         wrap(worker, "shutdown", before=self._close)
         wrap(worker, "compile_or_warm_up_model", before=self._warm_up, after=self._warmed_up)
+        self._weights.attach()
         with _probes:
             runner = worker.model_runner
             wrap(runner, "sample", before=self._sample, after=self._end)
@@ -71,7 +74,10 @@ class Probes:
         self._layers = layers is not None
         self._watched = watched.no_layers(model) if layers is None else layers
         name, version = self._model or (type(model).__name__, None)
-        self._watch = watch(self._watched, name=name, version=version)
+        self._watch = watch(
+            self._watched, name=name, version=version, **self._weights.options(model)
+        )
+        self._weights.follow(self._watch)
         if layers is None:
             with self._watch.step():  # or the watch would complain of vLLM's slow start
                 pass
@@ -86,6 +92,7 @@ class Probes:
         if self._watch:
             self._watch.close()
         self._watch = self._watched = None
+        self._weights.follow(None)
 
     def _warm_up(self, *_: Any, **__: Any) -> None:
         self._end()
@@ -124,6 +131,7 @@ class Probes:
     def _begin(self, batch: Any) -> None:
         if self._watch is None or self._warmups:
             return
+        self._weights.resume()
         request_ids: list[str] = []
         rows = None
         with _rows:
