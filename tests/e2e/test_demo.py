@@ -18,6 +18,7 @@ from tests.support.collector import wait_for
 
 COMMAND = [sys.executable, "-m", "tensortap_collector", "demo"]
 LAYER = "transformer.h.3.mlp.c_fc"
+FLIPPED = "transformer.h.1.mlp.c_fc.weight"
 
 
 class Demo:
@@ -75,25 +76,28 @@ def running_demo(*arguments):
                 demo.process.terminate()
 
 
-def assert_names_both_faults(output):
-    heading, tensor, error, *_ = output[output.index("4. ") :].split("\n\n")
-    assert "2 issues" in heading
+def assert_names_every_fault(output):
+    heading, tensor, error, bit, *_ = output[output.index("4. ") :].split("\n\n")
+    assert re.search("[34] issues", heading)  # The NaN's checksum may have been read by now.
     assert re.search(rf"✗ .*{LAYER}.*\n +worker +worker-2, .*\n +request +req-11\n", tensor)
     assert re.search(r"✗ IndexError.*\n +worker +worker-3, 3 times\n +request +req-12\n", error)
+    assert re.search(rf"✗ .*{FLIPPED} .* replicas\n +worker +worker-1$", bit, re.MULTILINE)
 
 
-def test_with_distilgpt2_it_names_the_layer_the_worker_and_the_request():
+def test_with_distilgpt2_it_names_the_layer_the_request_and_the_flipped_bit():
     with running_demo() as demo:
         status, output, errors = demo.finish()
     assert (status, errors) == (0, "")
-    assert_names_both_faults(output)
+    assert_names_every_fault(output)
     assert re.search(r"worker-2 +req-11 +!!!", output)
+    before, after = re.findall(r"worker-1 +req-\d+ +(.*)", output)
+    assert before == after  # Nothing else would have shown the bit.
 
 
 def test_keep_serves_until_ctrl_c_and_the_suggested_commands_work():
     with running_demo("--model", "random", "--keep") as demo:
         output = demo.read_until("tensortap status")
-        assert_names_both_faults(output)
+        assert_names_every_fault(output)
         url = re.search(r"TENSORTAP_URL=(\S+)", output)[1]
         suggestions = re.findall(r"^ +tensortap (.*)", output, re.MULTILINE)
         for suggestion in suggestions:

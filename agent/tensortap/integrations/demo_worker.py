@@ -5,7 +5,7 @@ OTEL_* variables, so it reports to any collector:
 
     echo '{"id": "r1", "prompt": "Hello"}' | python -m tensortap.integrations.demo_worker random
 
-A line {"fault": "weight"} or {"fault": "tokenizer"} breaks the server as production would,
+A line {"fault": "bit"}, or "weight" or "tokenizer", breaks the server as production would,
 and {"flush": "now"} waits until the collector has everything.
 """
 
@@ -27,9 +27,10 @@ log = tap.logger("server")
 
 class Server:
     def __init__(self, model_name: str) -> None:
+        self.model_name = model_name
         with tap.event("session", "load_model"):
             self.model, self.tokenizer = load(model_name)
-        # From here on, every call of the model is checked, layer by layer.
+        # From here on, every call of the model is checked, layer by layer, and so are its weights.
         self.watch = tap.watch(self.model, name=model_name, version="1")
         log.info("serving %s", model_name)
 
@@ -88,23 +89,37 @@ def untrained_gpt2() -> tuple[Any, Any]:
     return model, transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
-def corrupt_a_weight(server: Server) -> str:
-    """Turn one weight into NaN, as bad memory does. Nothing raises: the text just goes wrong."""
+def large_matrix(model: Any, depth: float) -> tuple[str, torch.Tensor]:
+    """The name and data of a weight in the block that is so far, from 0 to 1, through the model."""
     lists = [
         (name, module)
-        for name, module in server.model.named_modules()
+        for name, module in model.named_modules()
         if isinstance(module, torch.nn.ModuleList)
     ]
-    prefix, blocks = max(lists, key=lambda item: len(item[1]), default=("", [server.model]))
-    middle = len(blocks) // 2
+    prefix, blocks = max(lists, key=lambda item: len(item[1]), default=("", [model]))
+    block = int(len(blocks) * depth)
     matrices = [
-        (name, weight)
-        for name, weight in blocks[middle].named_parameters(prefix and f"{prefix}.{middle}")
+        (name, weight.data)
+        for name, weight in blocks[block].named_parameters(prefix and f"{prefix}.{block}")
         if weight.dim() >= 2
     ]
     # In a transformer's block, the first of the largest matrices opens the feed-forward part.
-    name, weight = max(matrices, key=lambda item: item[1].numel())
-    weight.data[(0,) * weight.dim()] = float("nan")
+    return max(matrices, key=lambda item: item[1].numel())
+
+
+def flip_a_bit(server: Server) -> str:
+    """Start afresh with one weight's lowest bit flipped, which only the replicas can reveal."""
+    server.watch.close()
+    name, weight = large_matrix(server.model, 0.25)
+    weight.view(torch.int32)[(-1,) * weight.dim()] ^= 1
+    server.watch = tap.watch(server.model, name=server.model_name, version="1")
+    return f"it starts afresh with one bit of {name} flipped"
+
+
+def corrupt_a_weight(server: Server) -> str:
+    """Turn one weight into NaN. Nothing raises: the text just goes wrong."""
+    name, weight = large_matrix(server.model, 0.5)
+    weight[(0,) * weight.dim()] = float("nan")
     return f"one value of {name} becomes NaN"
 
 
@@ -116,7 +131,7 @@ def outgrow_the_embeddings(server: Server) -> str:
     return "its tokenizer gets a token that the model does not have"
 
 
-FAULTS = {"weight": corrupt_a_weight, "tokenizer": outgrow_the_embeddings}
+FAULTS = {"bit": flip_a_bit, "weight": corrupt_a_weight, "tokenizer": outgrow_the_embeddings}
 
 
 def reply(message: dict[str, str]) -> None:

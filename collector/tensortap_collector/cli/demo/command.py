@@ -1,4 +1,4 @@
-"""The demo's story: healthy requests, two faults, more requests, and what the collector found."""
+"""The demo's story: healthy requests, three faults, more requests, and what the collector found."""
 
 import contextlib
 import itertools
@@ -26,7 +26,10 @@ tensortap demo --model ./my-causal-lm
 """
 
 # Each worker's name and fault.
-_WORKERS = {"worker-1": None, "worker-2": "weight", "worker-3": "tokenizer"}
+_WORKERS = {"worker-1": "bit", "worker-2": "weight", "worker-3": "tokenizer"}
+# The kind and worker of each issue to wait for, in the order of showing. The NaN also changes a
+# checksum, which makes a fourth issue once the worker's slices have come round to it.
+_EXPECTED = (("tensor", "worker-2"), ("error", "worker-3"), ("weights", "worker-1"))
 # Each holds " the", which is the token that the tokenizer fault adds.
 _PROMPTS = (
     "Scientists at the university say",
@@ -34,6 +37,8 @@ _PROMPTS = (
     "When the storm had passed,",
 )
 _PAUSE_SECONDS = 2
+_POLL_SECONDS = 0.25
+_PATIENCE_SECONDS = 60
 
 
 def demo(
@@ -48,7 +53,7 @@ def demo(
         bool, typer.Option("--keep", help="Keep serving afterwards, until Ctrl-C.")
     ] = False,
 ) -> None:
-    """Break two of three local workers, and find out why."""
+    """Break three local workers in three ways, and find out why."""
     if missing_packages("demo"):
         raise SystemExit(explain_missing("demo"))
     if model.startswith((".", "/", "~")) and not Path(model).is_dir():
@@ -74,20 +79,19 @@ def _run(fleet: Fleet, terminal: Terminal, *, model: str, keep: bool) -> None:
     terminal.heading("2. They answer requests")
     _serve_prompts(terminal, workers, numbers)
 
-    terminal.heading("3. Two of them break")
+    terminal.heading("3. Each of them breaks")
     for worker in workers:
-        if fault := _WORKERS[worker.name]:
-            worker.send(fault=fault)
-            terminal.paragraph(text(f"   {worker.name}  "), text(worker.receive().text, "yellow"))
+        worker.send(fault=_WORKERS[worker.name])
+        terminal.paragraph(text(f"   {worker.name}  "), text(worker.receive().text, "yellow"))
     terminal.line()
     _serve_prompts(terminal, workers, numbers)
 
     with _waiting(terminal, "asking the collector"):
-        issues = _find_issues(Api(url), workers)
+        issues = _await_issues(Api(url), workers)
     terminal.heading(f"4. The collector has found {formats.plural(len(issues), 'issue')}")
     for issue in issues:
         _show_issue(terminal, issue)
-    if len(issues) < sum(map(bool, _WORKERS.values())):
+    if not _complete(issues):
         raise FleetError("a fault went unreported")
 
     terminal.line()
@@ -136,25 +140,49 @@ def _serve_prompts(terminal: Terminal, workers: list[Worker], numbers: Iterator[
         terminal.paragraph(Text.assemble(f"   {name}  ", (f"{request_id}  ", "dim")), answer)
 
 
-def _find_issues(api: Api, workers: list[Worker]) -> list[Document]:
+def _await_issues(api: Api, workers: list[Worker]) -> list[Document]:
+    """Errors are there after a flush. The comparison of replicas takes a heartbeat or two."""
+    _flush(workers)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        issues = [api.get("issues", issue["id"]) for issue in api.get("issues")["issues"]]
+        if _complete(issues) or time.monotonic() > deadline:
+            return sorted(issues, key=_position)
+        time.sleep(_POLL_SECONDS)
+
+
+def _flush(workers: list[Worker]) -> None:
     for worker in workers:
         worker.send(flush="now")
     for worker in workers:
         if error := worker.receive().error:
             raise FleetError(f"{worker.name}: {error}")
-    issues = [api.get("issues", issue["id"]) for issue in api.get("issues")["issues"]]
-    return sorted(issues, key=lambda issue: issue["kind"] != "tensor")
+
+
+def _culprits(issue: Document) -> list[str]:
+    return [entry["value"] for entry in issue["breakdowns"]["worker"]["values"]]
+
+
+def _complete(issues: list[Document]) -> bool:
+    found = {(issue["kind"], worker) for issue in issues for worker in _culprits(issue)}
+    return found.issuperset(_EXPECTED)
+
+
+def _position(issue: Document) -> int:
+    key = issue["kind"], _culprits(issue)[0]
+    return _EXPECTED.index(key) if key in _EXPECTED else len(_EXPECTED)
 
 
 def _show_issue(terminal: Terminal, issue: Document) -> None:
     sample = issue["samples"][0]
-    workers = ", ".join(entry["value"] for entry in issue["breakdowns"]["worker"]["values"])
-    count = formats.plural(issue["count"], "step" if sample["anomaly"] else "time")
+    where = _culprits(issue)
+    if issue["kind"] != "weights":  # whose count is of the checks that noticed, not of failures
+        where.append(formats.plural(issue["count"], "step" if sample["anomaly"] else "time"))
     terminal.line()
     terminal.paragraph(text("   ✗ ", "bold red"), text(issue["title"], "bold red"))
     terminal.fields(
         [
-            ("worker", f"{workers}, {count}"),
+            ("worker", ", ".join(where)),
             ("request", ", ".join(sample["request_ids"])),
             ("layer", sample["anomaly"] and sample["anomaly"]["tensor"]),
             ("trace", sample["trace_id"]),
@@ -174,6 +202,7 @@ def _suggest_commands(terminal: Terminal, url: str, issue: Document) -> None:
         f"tensortap issues {issue['id']}",
         f"tensortap trace {issue['samples'][0]['trace_id']}",
         "tensortap tensors --worker worker-1",
+        "tensortap workers",
         "tensortap logs --limit 10",
         "tensortap status",
     ]

@@ -16,6 +16,7 @@ from pathlib import Path
 _READY = re.compile(r"ready: gRPC on (\S+), HTTP on (http://\S+)\n")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _STOP_SECONDS = 15
+_HEARTBEAT_SECONDS = 2  # so that the replicas are compared soon
 
 
 class FleetError(Exception):
@@ -58,7 +59,9 @@ class Fleet:
         log = self._folder / "collector.log"
         arguments = ["collector", "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0"]
         arguments += ["--data-dir", str(self._folder)]
-        process = self._start(f"{__package__}.collector_process", arguments, log, {}, piped=False)
+        variables = {"TENSORTAP_HEARTBEAT_SECONDS": str(_HEARTBEAT_SECONDS)}
+        module = f"{__package__}.collector_process"
+        process = self._start(module, arguments, log, variables, piped=False)
         while not (ready := _READY.search(log.read_text(errors="replace"))):
             if process.poll() is not None:
                 raise FleetError(_why_stopped(process, log).removeprefix("tensortap: "))
