@@ -194,7 +194,7 @@ def test_in_a_pipe_an_issue_is_one_line(cli, collector):
     _header, *rows = cli("issues", "--service", "llm").stdout.splitlines()
     (row,) = [row for row in rows if row.endswith(f"NaN in {LAYER}")]
     assert len(rows) == 2
-    assert row.split()[:4] == [issue_id(collector, "llm", "tensor"), "llm", "1", "1"]
+    assert row.split()[:5] == [issue_id(collector, "llm", "tensor"), "llm", "open", "1", "1"]
 
 
 def test_a_tensor_issue_shows_the_layers_the_request_and_the_trace(cli, collector):

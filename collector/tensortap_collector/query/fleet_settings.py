@@ -16,6 +16,7 @@ from tensortap_collector.store.fleet_settings import MAX_SETTINGS, LiveSetting
 from tensortap_proto.fleet_pb2 import Setting
 
 _VALUES = ("log_level", "sample_ratio", "probe_depth", "profile_steps")
+_MAX_WILDCARDS = 4  # agents ignore a pattern with more
 _Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
 
 
@@ -26,6 +27,12 @@ class _Strict(BaseModel):
 class _LogLevel(_Strict):
     pattern: _Name = "*"
     level: Literal["verbose", "info", "warning", "error", "fatal"]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.pattern.count("*") > _MAX_WILDCARDS:
+            raise ValueError(f"a pattern takes at most {_MAX_WILDCARDS} wildcards")
+        return self
 
 
 class _Wanted(_Strict):

@@ -1,6 +1,5 @@
 """What collectors share to patrol the fleet: who is up, who patrols, and what has been reported."""
 
-import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -26,7 +25,6 @@ class PatrolBook:
     def __init__(self, shards: Sequence[Shard], limit: int) -> None:
         self._shards = shards
         self._limit = limit
-        self._token = secrets.token_hex(8)
 
     async def check_in(self, collector: str, *, lapse: int, disturbed: bool) -> CheckIn:
         """A collector that does not call again within `lapse` ms has been away.
@@ -34,7 +32,7 @@ class PatrolBook:
         `disturbed` says that it has had to turn heartbeats away since its last call.
         """
         now, leads, fields = await self._shards[0].run(
-            "fleet_check_in", collector, self._token, lapse, int(disturbed)
+            "fleet_check_in", collector, lapse, int(disturbed)
         )
         up_since = {}
         for name, times in zip(fields[::2], fields[1::2], strict=True):

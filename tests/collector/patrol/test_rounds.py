@@ -87,19 +87,33 @@ def test_two_collectors_report_each_fault_once_and_nothing_else():
             assert states(second)["dead"] == "live"
 
 
-def test_a_redis_outage_makes_nobody_vanish():
+def test_an_outage_of_redis_or_of_the_collector_makes_nobody_vanish():
+    @contextlib.contextmanager
+    def without_redis():
+        redis.kill()
+        with pytest.raises(httpx.HTTPStatusError, match="503"):
+            beat(collector, heartbeat("w1"))
+        yield
+        redis.start()
+
+    @contextlib.contextmanager
+    def frozen():
+        collector.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            collector.process.send_signal(signal.SIGCONT)
+
     with (
         RedisServer("--appendonly", "yes", "--appendfsync", "always") as redis,
         running_collector(redis=redis.url, config=QUICK) as collector,
     ):
-        for worker in ("w1", "w2"):
-            beat(collector, heartbeat(worker))
-        redis.kill()
-        with pytest.raises(httpx.HTTPStatusError, match="503"):
-            beat(collector, heartbeat("w1"))
-        time.sleep(2.8)  # longer than a worker may be silent
-        redis.start()
-        wait_for(lambda: collector.client.get("/readyz").is_success)
-        time.sleep(0.5)  # several rounds, before any worker has returned
-        assert states(collector) == {"w1": "live", "w2": "live"}
+        for outage in (without_redis, frozen):
+            for worker in ("w1", "w2"):
+                beat(collector, heartbeat(worker))
+            with outage():
+                time.sleep(2.8)  # longer than a worker may be silent
+            wait_for(lambda: collector.client.get("/readyz").is_success)
+            time.sleep(0.4)  # several rounds, before any worker has returned
+            assert states(collector) == {"w1": "live", "w2": "live"}
         assert culprits(collector) == []

@@ -155,6 +155,7 @@ def test_the_command_line_sets_lists_and_unsets(collector):
         ("--service s --sample-ratio 2", "sample_ratio"),
         ("--service s --sample-ratio nan", "0 to 1"),
         ("--service s --log-level loud", "'verbose'"),
+        ("--service s --log-level *a*b*c*d*=info", "4 wildcards"),
         ("--service s --probe-depth all", "'leaves'"),
         ("--service s --profile-steps 1 --for 2d", "24h"),
         ("--service s --profile-steps 1 --for soon", "such as"),

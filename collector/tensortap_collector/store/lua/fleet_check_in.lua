@@ -1,8 +1,9 @@
 #!lua flags=allow-oom
 -- Notes that a collector can take heartbeats, and gives it the patrol's lease if that is free.
--- Returns the time, whether it has the lease, and each collector's "since last lapse".
+-- Returns the time, whether it has the lease, and for each collector: since when it has been up,
+-- its last check-in, and the gap between check-ins that makes a lapse.
 
-local name, token, lapse, disturbed = take(), take(), take_number(), take() == '1'
+local name, lapse, disturbed = take(), take_number(), take() == '1'
 local FORGET_AFTER = 3600 * 1000
 
 local now, key, lease = now_ms(), prefix .. 'patrol:collectors', prefix .. 'patrol:lease'
@@ -19,6 +20,7 @@ for other, times in pairs(known) do
   end
 end
 
-local leads = (call('GET', lease) or token) == token
-if leads then call('SET', lease, token, 'PX', 2 * lapse) end
+-- Held by name, so that a collector which restarts need not wait for its own lease to run out.
+local leads = (call('GET', lease) or name) == name
+if leads then call('SET', lease, name, 'PX', 2 * lapse) end
 return {now, leads and 1 or 0, call('HGETALL', key)}
