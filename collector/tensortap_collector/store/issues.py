@@ -20,10 +20,11 @@ from tensortap_collector.store.issue_parts import (
     IssueStatus,
     load_issues,
     load_states,
+    with_head,
 )
 from tensortap_collector.store.page import Page
 from tensortap_collector.store.shard import Shard
-from tensortap_proto.stored_pb2 import Occurrence
+from tensortap_proto.stored_pb2 import IssueHead, Occurrence
 
 _MAX_VALUES = 100
 _SCAN = 500  # issues in each later round of a search
@@ -43,13 +44,17 @@ class IssueFilter:
     request_id: str | None = None
 
     def matches(self, issue_id: bytes, state: IssueState) -> bool:
-        head = state.head
+        return (
+            (not self.statuses or state.status in self.statuses)
+            and state.last_seen >= self.since
+            and self.matches_head(issue_id, state.head)
+        )
+
+    def matches_head(self, issue_id: bytes, head: IssueHead) -> bool:
         title = head.title.casefold()
         return (
             self.service in (None, head.service)
-            and (not self.statuses or state.status in self.statuses)
             and (not self.kinds or head.kind in self.kinds)
-            and state.last_seen >= self.since
             and all(word in title or _names(word, issue_id) for word in self.words)
         )
 
@@ -153,7 +158,10 @@ class Issues:
         """Positions and ids: more than `limit`, if there are that many."""
         found = []
         async for positions in self._rounds(wanted, limit + 1, after):
-            states = await load_states(self._shards, positions)
+            ids = set(positions)
+            if wanted.words or wanted.kinds:
+                ids = await with_head(self._shards, ids, wanted.matches_head)
+            states = await load_states(self._shards, ids)
             for key, position in positions.items():
                 state = states.get(key)
                 # Another shard may have seen it later, which put it on an earlier page.

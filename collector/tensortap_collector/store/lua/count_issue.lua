@@ -1,7 +1,7 @@
 -- Part of add.lua: adds a batch's occurrences of one issue to this shard's part of it.
 
 -- Estimates of what Redis spends beside the payload.
-local ISSUE_OVERHEAD, SAMPLE_OVERHEAD, VALUE_OVERHEAD, DIMENSION_OVERHEAD = 2600, 140, 64, 260
+local ISSUE_OVERHEAD, SAMPLE_OVERHEAD, VALUE_OVERHEAD, DIMENSION_OVERHEAD = 1800, 140, 64, 160
 local MAX_SKETCH, MAX_RECENT, MAX_VALUES = 2048, 5, 100
 -- As in trend.py: a field, the minutes in each of its buckets, and how many buckets it keeps.
 local TRENDS = {{'trend:1h', 1, 60}, {'trend:24h', 60, 24}, {'trend:30d', 1440, 30}}
