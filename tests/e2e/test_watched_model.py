@@ -30,7 +30,8 @@ def worker(collector, monkeypatch):
         tap.init(service=service, endpoint=collector.grpc)
         try:
             model = net()
-            with tap.watch(model, **{"name": "net"} | options) as watch:
+            # A corrupted weight would at times be a second issue, if a slice happened to read it.
+            with tap.watch(model, checksums=False, **{"name": "net"} | options) as watch:
                 yield model, watch
             assert tap.flush(timeout=20)
         finally:
