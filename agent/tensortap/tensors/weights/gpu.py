@@ -28,7 +28,7 @@ def launch_of(
     return of_units, programs, (*arguments, region.position, region.unit, *dimensions)
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _mixed(index: tl.tensor) -> tl.tensor:
     x = (index + 1).to(tl.uint64) * tl.full([], _SEED, tl.uint64)
     x = (x ^ (x >> 30)) * tl.full([], _MIX_1, tl.uint64)

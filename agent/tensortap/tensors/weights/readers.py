@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -54,7 +55,7 @@ class HostReader:
     ready = True
 
     def __init__(self) -> None:
-        self._kernel = checksum.reference
+        self._kernel: Callable[[Region, int, int], int] = checksum.reference
         if importlib.util.find_spec("numba"):
             with guard, host.compiling:
                 from tensortap.tensors.weights import cpu
