@@ -85,12 +85,18 @@ def _without_prefixes(text: str) -> str:
 
 
 def _unwrapped(raised: Raised) -> Raised:
-    error_type, message = raised.type, _LONG_SPACE.sub(" ", raised.message[:_MAX_TEXT])
+    error_type, message = raised.type, raised.message
+    frames = rules.FRAMES.search(message)
+    if frames and (match := rules.ERROR_AFTER_FRAMES.search(message, frames.end())):
+        message = message[match.start() :]
+    message = _LONG_SPACE.sub(" ", message[:_MAX_TEXT])
     for _ in range(_MAX_DEPTH):
         line_end = len(message.partition("\n")[0])
         match = rules.WRAPPER.search(message, 0, line_end + 40)
         if match is None or match.start() > line_end or match.end() == len(message):
             match = rules.NAMED_EXCEPTION.search(message, 0, line_end + 1)
+            if match is None and (match := rules.EXCEPTION_REPR.search(message, 0, line_end)):
+                message = rules.REPR_END.sub("", message)
             # Further in, a name without a message of its own is the detail and not the error.
             if match is None or (match.start() and match.end() == len(message)):
                 break

@@ -33,7 +33,8 @@ PREFIX = _any(
     rf"\[[EWIF](?:\d{{3,4}} {_CLOCK})? {_SOURCE}:\d+\] ?",  # c10
     rf"[EWIF]\d{{4,8}} {_CLOCK} +\d+ (?:\d+ )?{_SOURCE}:\d+\] ?",  # glog
     r"\[[EWIFV]:onnxruntime:[^\n]{0,300}?:\d+ [^\n]{0,200}?\] ",
-    r"\[(?:TRT|TensorRT(?:-LLM)?|[EWIFV])\] ?",
+    # Before a bare code, the tag is all that shows TensorRT's format.
+    r"\[(?:TRT|TensorRT(?:-LLM)?)\](?!:? (?:\[E\] )?\d{1,2}: ):? ?|\[[EWIFV]\] ?",
     rf"\[[^\]\n]{{0,24}}{_CLOCK}[^\]\n]{{0,40}}\]:? ?|\[ *\d+\.\d+\] ?",  # a time in brackets
     rf"(?:\d{{4}}[-/])?\d\d[-/]\d\d[ T]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?:? ?(?:std(?:out|err) [FP] )?",
     rf"[A-Z][a-z]{{2}} +\d+ {_CLOCK} \S{{1,100}} [^\s:]{{1,60}}: |kernel: ",  # syslog
@@ -51,11 +52,25 @@ WRAPPER = _any(
     r"(?:terminated|failed) with (?:exception|error):? (?:['\"](?=\w+[: ])|(?<=exception: ))",
     r"backend='\w{1,40}' raised:\s*",
     r"Exception during initialization: ",
+    r"\[TensorRT-LLM\]\[ERROR\] ",
+    # Only before a whole sentence: "Permission denied" needs what was being done.
+    r"\A(?:Error|Exception|Encountered an (?:error|exception)) (?:in|while|when|during) "
+    r"[^:\n]{1,200}: (?=[A-Z](?:[^\s:]{0,60} ){5}\S)",
+    r"INTERNAL ASSERT FAILED at \S{1,300} please report a bug to PyTorch\. (?=\S)",
+    r"\A\"(?=[^\n]* [^\n]*\"\Z)",  # Triton's server quotes each line of its log
     r"^Error occurred when executing [^\n]{1,100}:\n+",
     r"[{ ,]['\"](?:message|msg)['\"]: ?['\"]",  # a structured log record, or an API's answer
     r"^(?:Error|error|Exception): +",
 )
 NAMED_EXCEPTION = re.compile(rf"(?:^|(?<=[:.] ))(?P<type>{EXCEPTION_NAME})(?::\s+|:?\Z)")
+# As `repr` prints it. A quoted word alone is a value, such as a KeyError's key.
+EXCEPTION_REPR = re.compile(
+    rf"(?:^|(?<=[:.] ))(?P<type>{EXCEPTION_NAME})\((['\"])(?=[^\s'\"]{{0,200}} )"
+)
+REPR_END = re.compile(r"['\"],?\)\Z")
+# Ray and TorchScript open every error alike. The real one follows frames without Python's header.
+FRAMES = re.compile(r'(?m)^ *File "[^"\n]{1,500}", line \d|Traceback of TorchScript')
+ERROR_AFTER_FRAMES = re.compile(rf"(?m)^(?:{EXCEPTION_NAME}): ")
 
 
 class Format(NamedTuple):
@@ -71,11 +86,13 @@ FORMATS = [
     for library, pattern in (
         ("NVIDIA driver", r"\b(?P<code>S?Xid(?: \([^)\n]{1,60}\):)? \d+)\b(?P<text>)"),
         # No code: the logged form of a node's failure has none, and the operator says more.
+        # An If or a Loop only carries the failure of a node in its subgraph.
         (
             "ONNX Runtime",
             r"Non-zero status code returned while running (?P<operator>\S{1,200}) node\. "
-            r"Name: ?'[^\n]{0,1000}?' ?Status Message:",
+            r"(?>Name: ?'[^\n]{0,1000}?' ?Status Message:)(?! ?Non-zero status code)",
         ),
+        ("ONNX Runtime", r"\b(?P<text>CU(?:DA|DNN|BLAS|RAND|FFT) failure \d+: [^\n]*)"),
         (
             "ONNX Runtime",
             r"\[ONNXRuntimeError\] : \d+ : (?P<code>\w+) : "
@@ -87,11 +104,13 @@ FORMATS = [
             r"\(\w+\): (?P<code>[A-Z_]+):",
         ),
         # What comes first in the brackets may be the name of a layer or a tensor.
+        # The words for a code differ between versions, and some lines have only its number.
         (
             "TensorRT",
-            r"(?P<code>Error Code \d+: [\w ]{1,40}?) \("
+            r"Error Code (?P<code>\d+): [\w ]{1,40}? \("
             r"(?:(?:I\w{1,40}Layer )?(?:\(Unnamed Layer[^:\n]{1,100}|[^\s:]{1,200}): )?",
         ),
+        ("TensorRT", r"\A(?:Error\[|\[(?:TRT|TensorRT)\]:? (?:\[E\] )?)(?P<code>\d{1,2})\]?: "),
         ("TensorRT", r"While parsing node number \d+ \[(?P<operator>\w+)(?P<text>)"),
         (
             "NCCL",
@@ -115,6 +134,11 @@ FORMATS = [
             "CUDA",
             r"\b(?P<code>(?:CUDA|HIP|cuDNN|cuFFT|cusolver|CUDA driver) error): (?P<text>[^\n]*)",
         ),
+        (
+            "gRPC",
+            r"RPC that terminated with:\s+status = StatusCode\.(?P<code>\w+)\s+"
+            r"details = \"(?P<text>[^\n]*?)(?:\"?\n|\" debug_error_string|\"?\Z)",
+        ),
     )
 ]
 
@@ -125,7 +149,7 @@ END = _any(
     r" when calling ",  # cuBLAS
     r"(?<= failed) : ",  # NCCL: one broken link gives each peer another errno
     r"CUDA kernel errors might|Compile with `|Search for `| Please ",  # advice on the same line
-    r"(?<=[\w.!)])\\n(?=[A-Z])|['\"](?:, ?['\"]\w{1,60}['\"]:|\}+\Z)",  # of a quoted message
+    r"(?<=[\w.!)'])\\n(?=[A-Z]|\\n)|['\"](?:\}*, ?['\"]\w{1,60}['\"]:|\}+\Z)",  # of a quotation
     r" ?\(when checking argu",
     r" \(\w{1,100} at \S{1,300}:\d",  # c10
     r" In \w{1,100} at \S{1,300}:\d",  # TensorRT
@@ -146,6 +170,9 @@ NOISE = [
         r"\A[^\n]{1,400}? was false\. (?=\s*\w)",
         r"\[enforce fail at [^\]]{1,200}\] [^\n]{0,200}?\. (?=\w)",
         r"\AAssertion failed: (?=[^\n]{1,300} && \")",
+        r"(?<=\. )(?:Did|Do|Have|Are) you [^.?\n]{1,200}\? ",  # advice, ahead of the reason
+        r"\A\w{1,60}Error\(['\"]",  # Triton's compiler
+        r"\bin ensemble '[^'\n]{1,200}', |\[request id: [^\]\n]{0,200}\] ",  # Triton's server
         r"(?<=check failed) at: \S{1,300}(?=, condition)",
     )
 ]
@@ -224,7 +251,7 @@ VALUES = [
         # Any word with a digit, but for the likes of `conv2d` and `mat1`.
         r"(?<![\w.-])(?![A-Za-z_]+[1-3][dD]\b|(?:mat|batch)[12]\b)"
         rf"(?=[\w.-]*?\d)[\w.+-]*\w(?: ?{_UNIT}\b)?",
-        r"#(?:(?:,? and |,? or |[, ]+|x)#)+",  # lists of any length
+        r"#(?:(?:,? and |,? or | [x*+=] |[, ]+|x)#)+",  # lists and sums of any length
     )
 ]
 

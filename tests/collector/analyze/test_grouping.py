@@ -12,6 +12,7 @@ from tensortap_collector.analyze.grouping import by_cause, by_fingerprint, by_te
 LABELLED = Path(__file__).parents[4] / "shared/data/errors/errors.jsonl"
 NODE = "Non-zero status code returned while running {} node. Name:'{}' Status Message: {}"
 NCCL = "NCCL error in: a/b.cpp:1, {}, NCCL version 2.1\nncclSystemError: A call.\nLast error:\n{}"
+RPC = '<{} of RPC that terminated with:\n\tstatus = StatusCode.UNAVAILABLE\n\tdetails = "{}"\n>'
 ILLEGAL = "an illegal memory access was encountered"
 
 
@@ -69,6 +70,29 @@ def test_labelled_messages_are_grouped_as_labelled():
             "[E] 4: [a.cpp::f::1] Error Code 4: Internal Error (ids: the profile lacks a size.)",
             "I::g: Error Code 4: Internal Error (mask: the profile lacks a size. In g at a.cpp:2)",
         ),
+        (
+            "[01/02/2026-03:04:05] [TRT] [E] 6: The plan is for another device.",
+            "I::f: Error Code 6: API Usage Error (The plan is for another device.)",
+        ),
+        (
+            "[E] Error[4]: The network has no output.",
+            "I::f: Error Code 4: Internal Error (The network has no output.)",
+        ),
+        (
+            NODE.format("If", "a", NODE.format("Mul", "b", "bad allocation")),
+            NODE.format("Mul", "c", "bad allocation"),
+        ),
+        (
+            f"[ONNXRuntimeError] : 1 : FAIL : CUDA failure 700: {ILLEGAL} ; GPU=0",
+            f"[E:onnxruntime:Default, call.cc:1 Call] CUDA failure 700: {ILLEGAL} ; GPU=1",
+        ),
+        (
+            RPC.format("_InactiveRpcError", "Socket closed"),
+            RPC.format("AioRpcError", "Socket closed"),
+        ),
+        ("cannot assign 2 x 3 = 6 tokens", "cannot assign 7 tokens"),
+        ("Error in a step (of 3): The cache has no free blocks", "The cache has no free blocks"),
+        ("Lost it: KeyError('ada')", "Lost it: KeyError('bo')"),
         ("NVRM: Xid (PCI:0000:01:00): 31, pid=1, name=a, MMU Fault", "Xid 31 on GPU 3"),
         (
             "at 3:4:\ndef a(x):\n    x += 1\n    ^\nValueError('the range must be a power of 2')",
@@ -94,6 +118,20 @@ def test_messages_that_differ_only_in_their_values_are_one_issue(one, another):
         "terminate called after throwing an instance of 'c10::Error'\n  what():  {}",
         "Worker failed with error '{}', please check the stack trace above",
         "backend='inductor' raised:\nRuntimeError: {}",
+        "step 7 was lost: RuntimeError('{}')",
+        'ray::Worker.run() (pid=1, ip=10.0.0.2)\n  File "a.py", line 3, in f\nValueError: {}',
+        "could not enqueue: [TensorRT-LLM][ERROR] {}",
+        '{{"fields": {{"message": "{}"}}, "target": "launcher"}}',
+        "in ensemble 'chat', [request id: abc] {}",
+        'E0102 03:04:05.678 9 server.cc:1] "{}"',
+        'false INTERNAL ASSERT FAILED at "a.cpp":7, please report a bug to PyTorch. {}',
+        pytest.param(
+            "The following operation failed in the TorchScript interpreter.\n"
+            "Traceback of TorchScript (most recent call last):\n"
+            + '  File "a.py", line 1, in forward\n    x = f(x)\n' * 60
+            + "RuntimeError: {}",
+            id="TorchScript",
+        ),
         "step 7 was lost: torch.AcceleratorError: {}",
         '{{"level": "error", "message": "{}", "user": "ada"}}',
         "{}\nException raised from f at a.cpp:1 (most recent call first):\nframe #0: g()",
@@ -130,6 +168,19 @@ def test_another_library_code_operator_or_sentence_is_another_issue():
     ]
     alike = [(a, b) for a, b in itertools.combinations(messages, 2) if issue(a) == issue(b)]
     assert not alike
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        RPC.format("AioRpcError", "{}"),
+        NODE.format("Loop", "a", NODE.format("Mul", "b", "{}")),
+        "Error while checking if {}: No such file or directory",
+        "Unexpected error from count(). Did you call it too early? Error: {}",
+    ],
+)
+def test_an_opening_that_many_errors_share_does_not_join_them(opening):
+    assert issue(opening.format("the queue is full")) != issue(opening.format("the peer is gone"))
 
 
 def test_a_short_message_is_split_by_service_type_and_wording():
