@@ -52,6 +52,8 @@ WRAPPER = _any(
     r"(?:terminated|failed) with (?:exception|error):? (?:['\"](?=\w+[: ])|(?<=exception: ))",
     r"backend='\w{1,40}' raised:\s*",
     r"Exception during initialization: ",
+    r"\A1 validation error for \w{1,100}\s+(?:Value error|Assertion failed), ",  # pydantic
+    r"\b(?:User|Runtime)Warning: |\ACUDA initialization: ",
     r"\[TensorRT-LLM\]\[ERROR\] ",
     # Only before a whole sentence: "Permission denied" needs what was being done.
     r"\A(?:Error|Exception|Encountered an (?:error|exception)) (?:in|while|when|during) "
@@ -151,6 +153,7 @@ END = _any(
     r"CUDA kernel errors might|Compile with `|Search for `| Please ",  # advice on the same line
     r"(?<=[\w.!)'])\\n(?=[A-Z]|\\n)|['\"](?:\}*, ?['\"]\w{1,60}['\"]:|\}+\Z)",  # of a quotation
     r" ?\(when checking argu",
+    r" \[type=\w{1,60}[,\]]",  # pydantic
     r" \(\w{1,100} at \S{1,300}:\d",  # c10
     r" In \w{1,100} at \S{1,300}:\d",  # TensorRT
     r"[,;] (?:please|try|consider|see|you (?:can|may|might|should)) ",
@@ -235,6 +238,7 @@ VALUES = [
         r"|trt|json|ya?ml|txt|model|py|cc|cpp|cu|h|so|dll|png|jpe?g|wav|weight|bias"
         r"|com|net|org|io|local|internal|svc)\b",
         r"(?<![\w.-])[\w.-]++(?:<\d+>|:\d{2,5}\b)|(?<![\w:])(?:[0-9a-f]{0,4}:){3,7}[\w%]+",
+        r"(?<= to )\([\w.#-]{1,200}, \d{1,5}\)",  # a host and its port
         # Names of nodes, inputs and hosts, and ids.
         r"(?i:(?<=\binput: )|(?<=\boutput: )|(?<=\bname: )|(?<=\bname:)|(?<=\bnode: )|(?<=\bnode:)"
         r"|(?<=\btensor: )|(?<=\bhost: )|(?<=\bfor tensor )|(?<=\bfor node )|(?<=\bfor input )"

@@ -92,6 +92,7 @@ def test_labelled_messages_are_grouped_as_labelled():
         ),
         ("cannot assign 2 x 3 = 6 tokens", "cannot assign 7 tokens"),
         ("Error in a step (of 3): The cache has no free blocks", "The cache has no free blocks"),
+        ("cannot connect to (head, 29500)", "cannot connect to (10.0.0.1, 80)"),
         ("Lost it: KeyError('ada')", "Lost it: KeyError('bo')"),
         ("NVRM: Xid (PCI:0000:01:00): 31, pid=1, name=a, MMU Fault", "Xid 31 on GPU 3"),
         (
@@ -122,6 +123,8 @@ def test_messages_that_differ_only_in_their_values_are_one_issue(one, another):
         'ray::Worker.run() (pid=1, ip=10.0.0.2)\n  File "a.py", line 3, in f\nValueError: {}',
         "could not enqueue: [TensorRT-LLM][ERROR] {}",
         '{{"fields": {{"message": "{}"}}, "target": "launcher"}}',
+        "1 validation error for Config\n  Value error, {} [type=value_error, input_value=3]",
+        "/lib/torch/cuda.py:138: UserWarning: CUDA initialization: {}",
         "in ensemble 'chat', [request id: abc] {}",
         'E0102 03:04:05.678 9 server.cc:1] "{}"',
         'false INTERNAL ASSERT FAILED at "a.cpp":7, please report a bug to PyTorch. {}',
