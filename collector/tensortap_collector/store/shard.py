@@ -1,8 +1,10 @@
 """One shard: a family of keys in one Cluster slot, and the scripts that run on them."""
 
+import asyncio
 import functools
 import hashlib
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,13 +22,21 @@ Argument = bytes | str | int | float
 
 @contextmanager
 def store_errors() -> Iterator[None]:
-    """Turns the client's exceptions into the store's."""
+    """Turns the client's exceptions into the store's, and keeps it from losing a cancellation."""
+    task = asyncio.current_task()
+    cancellations = task.cancelling() if task else 0
     try:
         yield
     except exceptions.OutOfMemoryError as error:
         raise StoreFull("Redis has reached its maxmemory") from error
     except (exceptions.RedisError, exceptions.RedisClusterException, OSError) as error:
         raise StoreUnavailable(f"Redis is unavailable: {error}") from error
+    finally:
+        # The client uses asyncio.wait_for, which before Python 3.12 drops a cancellation that
+        # arrives just as the wait ends. The caller's loop would then outlive a shutdown.
+        is_cancelled = task and task.cancelling() > cancellations
+        if is_cancelled and not isinstance(sys.exception(), asyncio.CancelledError):
+            raise asyncio.CancelledError
 
 
 def _source(name: str) -> str:

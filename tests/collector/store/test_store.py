@@ -128,3 +128,21 @@ async def test_a_cluster_spreads_batches_evenly_and_answers_as_one():
             status = await api.get("status")
             assert (status["storage"]["shards"], status["destinations"][0]["backlog"]) == (16, 0)
         assert sorted(len(master.client.keys("*:state")) for master in masters) == [5, 5, 6]
+
+
+async def test_a_cancellation_ends_a_loop_over_the_store_at_any_moment(server):
+    async with opened(server.url) as api:
+        for turns in range(60):
+            cancelled = asyncio.Event()
+
+            async def poll(cancelled=cancelled):
+                while not cancelled.is_set():
+                    await api.store.fleet.settings.all()
+
+            task = asyncio.create_task(poll())
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            task.cancel()
+            cancelled.set()
+            await asyncio.wait([task])
+            assert task.cancelled(), turns
