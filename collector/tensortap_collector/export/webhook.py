@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 
 from tensortap_collector.store import Store, StoreError
+from tensortap_collector.store.issue_parts import IssueStatus
 from tensortap_collector.store.issues import IssueDetails
 from tensortap_collector.store.notices import Notice
 
@@ -40,8 +41,7 @@ async def notify(
 
 
 async def _repeat(work: Callable[[], Awaitable[None]], pause: float) -> None:
-    # Before Python 3.12, the Redis client can swallow a cancellation.
-    while (task := asyncio.current_task()) and not task.cancelling():
+    while True:
         try:
             await work()
         except StoreError as error:  # what was left undone is still in Redis
@@ -68,7 +68,7 @@ class _Webhook:
         notices, entries, pointless = [], [], []
         for notice in await queue.take(self._url, count=_PER_MESSAGE, lease=_LEASE):
             details = await self._store.issues.details(notice.issue_id)
-            if details and time.time() - notice.queued_at < _GIVE_UP_AFTER:
+            if details and _is_wanted(notice, details):
                 notices.append(notice)
                 entries.append(_entry(notice, details, self._public_url))
             else:
@@ -103,6 +103,11 @@ class _Webhook:
         self._failures += 1
         await self._store.notices.settle(notices, "postponed", delay=delay)
         await asyncio.sleep(delay)
+
+
+def _is_wanted(notice: Notice, details: IssueDetails) -> bool:
+    is_muted = details.issue.state.status is IssueStatus.MUTED  # since the notice was queued
+    return not is_muted and time.time() - notice.queued_at < _GIVE_UP_AFTER
 
 
 def _entry(notice: Notice, details: IssueDetails, public_url: str | None) -> dict[str, Any]:

@@ -143,3 +143,13 @@ async def test_notices_for_a_webhook_that_is_gone_expire_with_all_their_bytes(se
         status = await api.get("status")
     assert (status["storage"]["bytes"], status["notices"]["dropped"]) == (0, 1)
     assert not list(server.client.scan_iter("*issue*"))
+
+
+async def test_muting_an_issue_silences_a_notice_that_was_waiting(api, hook):
+    await recur(api)
+    await api.store.notices.queue([hook.url])
+    (issue,) = await api.all("issues")
+    await api.set_status(issue["id"], "muted")
+    async with notifying(api, hook):
+        await settled(api, dropped=1)
+    assert hook.attempts == 0
