@@ -15,9 +15,10 @@ _NOUNS = {
     "gpu_model": "GPU model",
     "rank": "rank",
 }
-# These are verdicts on one worker, so a single occurrence is evidence enough.
+# These are verdicts on one worker, so a culprit that has them all needs no more evidence.
 _VERDICTS = frozenset({"stuck", "vanished", "crash", "weights", "divergence"})
 
+_ALL = 1 - 1e-9  # as a sum of shares
 _MAX_CULPRITS = 3
 _MIN_SHARE = 0.5  # of the occurrences, for the culprits together
 _MIN_EXCESS = 0.3  # over their share of the fleet
@@ -55,7 +56,7 @@ def blame(occurrences: Spread, fleet: Spread, *, kind: str, workers: int) -> Bla
         candidate
         for dimension in dimensions
         for candidate in _candidates(dimension, occurrences, fleet)
-        if verdict or _beyond_chance(candidate, occurrences, fleet)
+        if (verdict and candidate.share > _ALL) or _beyond_chance(candidate, occurrences, fleet)
     ]
     if not candidates:
         return Blame(_without_culprit(occurrences, fleet, workers))
@@ -67,7 +68,7 @@ def blame(occurrences: Spread, fleet: Spread, *, kind: str, workers: int) -> Bla
 
 def _candidates(dimension: str, occurrences: Spread, fleet: Spread) -> Iterator[Culprit]:
     """The most overrepresented value, then the two most, and so on."""
-    if not (live := fleet.counts.get(dimension)):
+    if not (live := fleet.counts.get(dimension)) or not occurrences.total:
         return
     shares = [
         (value, count / occurrences.total, live.get(value, 0) / fleet.total)
@@ -77,6 +78,10 @@ def _candidates(dimension: str, occurrences: Spread, fleet: Spread) -> Iterator[
     for size in range(1, min(len(shares), _MAX_CULPRITS) + 1):
         values, of_issue, of_fleet = zip(*shares[:size], strict=True)
         share, fleet_share = min(sum(of_issue), 1), min(sum(of_fleet), 1)
+        # Workers get new ids when they restart, so being gone does not set some apart from others.
+        runner_up = shares[size][1] if size < len(shares) else 0
+        if dimension == "worker" and not of_fleet[-1] and runner_up > of_issue[-1] / 2:
+            continue
         if share > _MIN_SHARE and share - fleet_share >= _MIN_EXCESS:
             yield Culprit(dimension, values, share, fleet_share)
 
@@ -133,4 +138,4 @@ def _percent(share: float) -> str:
     """Never rounded to none or to all."""
     if share < 0.01:
         return f"{share * 100:.1g}%"
-    return f"{min(round(share * 100), 100 if share > 1 - 1e-9 else 99)}%"
+    return f"{min(round(share * 100), 100 if share > _ALL else 99)}%"

@@ -69,3 +69,15 @@ def test_vanished_workers_blame_their_host_only_when_it_took_several():
 def test_a_fleet_of_one_or_none_has_no_culprit():
     assert judge([0] * 50, live=FLEET[:1]).culprit is None
     assert "no live worker" in judge([0] * 50, live=[]).sentence
+
+
+def test_scattered_verdicts_single_nobody_out():
+    hits = [0, 41, 82, 123, 164]
+    live = [worker for n, worker in enumerate(FLEET) if n not in hits]
+    assert judge(hits, live=live, kind="vanished").culprit is None
+    assert judge(hits, kind="stuck").culprit is None
+
+
+def test_a_restart_does_not_blame_some_workers_for_what_they_all_had():
+    restarted = [worker | {"worker": f"new-{worker['worker']}"} for worker in FLEET[:4]]
+    assert judge([0, 1, 2, 3] * 50, live=restarted).culprit is None
