@@ -30,7 +30,7 @@ def workers(
     service: options.Service = None,
     state: Annotated[
         str | None,
-        typer.Option("--state", metavar="STATE", help="Only live, left, vanished or unreachable."),
+        typer.Option("--state", metavar="LIST", help="Of live, left, vanished and unreachable."),
     ] = None,
     limit: options.Limit = 1000,
     url: options.Url = options.DEFAULT_URL,

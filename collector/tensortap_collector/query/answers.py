@@ -2,12 +2,12 @@
 
 import functools
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse
-from starlette.routing import Route
+from starlette.routing import Match, Route
 
 from tensortap_collector.query.parameters import BadParameter, cursor_for
 from tensortap_collector.store import Store, StoreError
@@ -30,6 +30,18 @@ def route(store: Store, path: str, handler: Handler, *, method: str = "GET") -> 
     return Route(f"/api/v1/{path}", answer, name=path, methods=[method])
 
 
+def fallback(routes: Sequence[Route]) -> Route:
+    """Answers for any other path or method in the API's own form. Mount it after `routes`."""
+
+    async def refuse(request: Request) -> JSONResponse:
+        near = [one for one in routes if one.matches(request.scope)[0] is Match.PARTIAL]
+        if allowed := ", ".join(sorted({method for one in near for method in one.methods or ()})):
+            return JSONResponse({"error": f"this route takes {allowed}"}, 405, {"Allow": allowed})
+        return JSONResponse({"error": "there is no such route"}, 404)
+
+    return Route("/api/v1/{path:path}", refuse, methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
+
+
 def listed(name: str, page: Page[T], shape: Callable[[T], Json]) -> Json:
     return {name: [shape(item) for item in page.items], "next_cursor": cursor_for(page.next)}
 
@@ -45,8 +57,10 @@ async def json_body(request: Request) -> Json:
             raise BadParameter(f"the body must be at most {_MAX_BODY} bytes long")
     try:
         document = json.loads(body)
-    except (ValueError, RecursionError):
-        document = None
+    except ValueError as error:
+        raise BadParameter(f"the body is not JSON: {error}") from None
+    except RecursionError:
+        raise BadParameter("the body is nested too deeply") from None
     if not isinstance(document, dict):
         raise BadParameter("the body must be a JSON object")
     return document

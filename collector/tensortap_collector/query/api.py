@@ -9,7 +9,7 @@ from starlette.routing import Route
 from tensortap_collector import otlp_json
 from tensortap_collector.batch import Signal
 from tensortap_collector.query import fleet, issues, records, shapes
-from tensortap_collector.query.answers import PAGING, Json, NotFound, listed, route
+from tensortap_collector.query.answers import PAGING, Json, NotFound, fallback, listed, route
 from tensortap_collector.query.parameters import Parameters, trace_id
 from tensortap_collector.store import Store
 from tensortap_collector.store.timeline import Selector
@@ -17,7 +17,7 @@ from tensortap_collector.store.timeline import Selector
 
 def routes(store: Store) -> list[Route]:
     """With their full paths, /api/v1 included."""
-    return [
+    known = [
         route(store, "status", _status),
         *issues.routes(store),
         route(store, "traces/{id}", _trace),
@@ -25,6 +25,7 @@ def routes(store: Store) -> list[Route]:
         route(store, "tensors", _tensors),
         *fleet.routes(store),
     ]
+    return [*known, fallback(known)]
 
 
 async def _status(store: Store, request: Request) -> Json:

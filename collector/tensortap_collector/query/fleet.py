@@ -5,7 +5,7 @@ from starlette.routing import Route
 
 from tensortap_collector.query import fleet_settings
 from tensortap_collector.query.answers import PAGING, Json, listed, route
-from tensortap_collector.query.parameters import BadParameter, Parameters
+from tensortap_collector.query.parameters import Parameters
 from tensortap_collector.query.shapes import optionals, texts, timestamp
 from tensortap_collector.store import Store
 from tensortap_collector.store.fleet import Location, SeenModel, SeenWorker
@@ -27,13 +27,10 @@ def routes(store: Store) -> list[Route]:
 
 async def _workers(store: Store, request: Request) -> Json:
     given = Parameters(request, "service", "worker", "state", *PAGING)
-    state = given.text("state")
-    if state and state not in _STATES:
-        raise BadParameter(f"state must be one of {', '.join(_STATES)}")
     page = await store.fleet.workers(
         service=given.text("service"),
         worker=given.text("worker"),
-        state=_STATES[state] if state else None,
+        states={_STATES[name] for name in given.choices("state", list(_STATES))},
         limit=given.limit(),
         after=given.cursor(),
     )

@@ -17,6 +17,10 @@ from tensortap_proto.fleet_pb2 import Setting
 
 _VALUES = ("log_level", "sample_ratio", "probe_depth", "profile_steps")
 _MAX_WILDCARDS = 4  # agents ignore a pattern with more
+_REASONS = {  # where pydantic's own would speak of Python
+    "extra_forbidden": "unknown field",
+    "model_type": 'must be an object such as {"pattern": "*", "level": "info"}',
+}
 _Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
 
 
@@ -79,7 +83,7 @@ async def _add(store: Store, request: Request) -> Json:
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
-        reason = problem["msg"].removeprefix("Value error, ")
+        reason = _REASONS.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
         raise BadParameter(f"{where!a}: {reason}" if where else reason) from None
     added = await store.fleet.settings.add(
         Setting(**wanted.model_dump(include={"model", *_VALUES}, exclude_none=True)),

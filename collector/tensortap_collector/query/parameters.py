@@ -31,6 +31,9 @@ class Parameters:
             raise BadParameter(
                 f"unknown parameter {unknown[0]!r}; this route takes {', '.join(known) or 'none'}"
             )
+        # Only the last value would count.
+        if repeated := [name for name in self._values if len(self._values.getlist(name)) > 1]:
+            raise BadParameter(f"{repeated[0]} must be given only once")
 
     def text(self, name: str) -> str | None:
         value = self._values.get(name)
@@ -81,7 +84,8 @@ class Parameters:
             seconds = time.time() - float(age[1]) * _SECONDS[age[2]]
         else:
             try:
-                moment = datetime.fromisoformat(value)
+                # In a URL, an offset's + reads as a space unless it was escaped.
+                moment = datetime.fromisoformat(re.sub(r"(?<=:\d\d)(\.\d+)? ", r"\1+", value))
             except ValueError:
                 raise BadParameter(
                     "since must be an age such as 15m, or a time such as 2026-03-01T10:00:00Z"

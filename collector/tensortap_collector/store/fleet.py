@@ -80,15 +80,15 @@ class FleetReader:
         *,
         service: str | None,
         worker: str | None = None,
-        state: State | None = None,
+        states: Collection[State] = (),
         limit: int,
         after: bytes | None,
     ) -> Page[SeenWorker]:
         batches = await self._latest("workers", service)
         pulses = latest(await self.beats.pulses(service))
         members = batches.keys() | pulses.keys()
-        if state is not None:
-            members = {member for member, pulse in pulses.items() if pulse.state is state}
+        if states:
+            members = {member for member, pulse in pulses.items() if pulse.state in states}
         if worker:
             members = {member for member in members if json.loads(member)[1] == worker}
         page = Page.first([(at, at) for at in sorted(members) if at > (after or b"")], limit)

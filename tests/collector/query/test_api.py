@@ -63,6 +63,10 @@ async def test_a_bad_request_gets_a_message_that_names_the_cause(server):
             ("logs?trace=12", 400, "trace id"),
             ("tensors?layer=h.0", 400, "'layer'"),
             (f"logs?text={'a' * 1001}", 400, "text"),
+            ("issues?status=open&status=muted", 400, "status must be given only once"),
+            ("workers?state=live,dead", 400, "state"),
+            ("issue", 404, "no such route"),
+            (f"issues/{issue['id']}/status", 405, "POST"),
             ("traces/xyz", 400, "trace id"),
             (f"traces/{trace_id(5).hex()}", 404, "no such trace"),
             ("issues/0123456789abcdef", 404, "no such issue"),
@@ -123,3 +127,26 @@ async def test_no_value_or_time_breaks_a_script_a_query_or_the_json(api):
         response = await api.http.get(path)
         assert response.status_code == 200
         json.loads(response.text, parse_constant=pytest.fail)
+
+
+async def test_a_bad_body_gets_a_message_that_names_the_cause(server):
+    async with opened(server.url) as api:
+        for body, words in [
+            ('{"service": "llm",}', "not JSON"),
+            ("[" * 16_000, "nested"),
+            ("[]", "JSON object"),
+            ('{"service": "llm", "ratio": 1}', "'ratio': unknown field"),
+            ('{"service": "llm", "log_level": "info"}', "'log_level': must be an object"),
+        ]:
+            headers = {"content-type": "application/json"}
+            response = await api.http.post("settings", content=body, headers=headers)
+            assert response.status_code == 400
+            assert words in response.json()["error"]
+
+
+async def test_a_times_offset_needs_no_escaping(server):
+    async with opened(server.url) as api:
+        await api.send(error())  # at 15:06:40 UTC
+        for since, count in [("17:06:39.5+02:00", 1), ("17:06:41+02:00", 0)]:
+            response = await api.http.get(f"issues?since=2025-06-15T{since}")
+            assert len(response.json()["issues"]) == count

@@ -63,6 +63,7 @@ def test_a_late_heartbeat_does_not_undo_a_goodbye(collector):
     beat(collector, late)
     assert len(collector.api("workers", service="late", state="left")["workers"]) == 1
     assert collector.api("workers", service="late", state="live")["workers"] == []
+    assert len(collector.api("workers", service="late", state="live,left")["workers"]) == 1
 
 
 def test_parameters_are_asked_for_until_any_replica_has_sent_them(collector):
