@@ -43,10 +43,15 @@ _SEVERITY = {
 
 
 class Envelope:
-    """Wraps encoded records, of either signal, into an export request."""
+    """Wraps encoded records, of either signal, into an export request.
 
-    def __init__(self, resource: Attributes) -> None:
-        self.resource = AttributeEncoder(1, Limits(count=1024, length=4096)).encode(resource)
+    `resource` may be an encoded Resource already.
+    """
+
+    def __init__(self, resource: Attributes | bytes) -> None:
+        if not isinstance(resource, bytes):
+            resource = AttributeEncoder(1, Limits(count=1024, length=4096)).encode(resource)
+        self.resource = resource
         self._resource = delimited(_FIRST, self.resource)
         scope = delimited(_FIRST, b"tensortap") + delimited(_SECOND, __version__.encode())
         self._scope = delimited(_FIRST, scope)
