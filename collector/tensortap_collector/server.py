@@ -12,6 +12,7 @@ import uvloop
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 
 from tensortap_collector import query
+from tensortap_collector.access import Gate
 from tensortap_collector.export.exporter import exporting
 from tensortap_collector.export.webhook import notify
 from tensortap_collector.patrol.rounds import Patrol
@@ -105,7 +106,9 @@ async def _serve(settings: Settings) -> None:
         health.add_to(server)
         await stack.enter_async_context(serving_grpc(server, grpc_port))
         routes = [*otlp_routes(receiver), *fleet.routes(), *health.routes(), *query.routes(store)]
-        await stack.enter_async_context(serving_http(routes, http_port))
+        await stack.enter_async_context(
+            serving_http(routes, http_port, gate=Gate(settings, registry))
+        )
         stack.push_async_callback(health.announce_stop)
 
         work = [_keep_trimmed(store), health.watch()]

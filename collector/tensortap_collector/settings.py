@@ -1,17 +1,21 @@
 """The collector's settings. Flags beat TENSORTAP_* variables, which beat the TOML file."""
 
 import difflib
+import enum
+import itertools
 import os
 import re
 import ssl
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
@@ -35,7 +39,12 @@ from tensortap_collector.batch import Signal
 
 MIB = 1 << 20
 
+_SECRET = re.compile(r"(.*_)?(token|password)|redis|webhook")
+_MAX_SECRET_BYTES = 65_536
+
 _LISTS = {
+    "allowed_hosts": "a list of host names",
+    "roles": 'a list, such as ["ingest", "query"]',
     "export": "a list of endpoints, or [[export]] tables",
     "grouping": "[[grouping]] tables in the config file",
     "webhook": "a URL, or a list of URLs",
@@ -46,10 +55,52 @@ class StartupError(Exception):
     """The collector cannot start. The message says why, is fit to print, and holds no secret."""
 
 
+class Role(enum.StrEnum):
+    INGEST = "ingest"
+    EXPORT = "export"
+    QUERY = "query"
+
+
+def read_secret(path: Path) -> str:
+    """The text of a file that holds a secret. Raise `ValueError`, which never quotes it."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_SECRET_BYTES + 1)
+        text = content.decode("utf-8-sig").strip()
+    except OSError as error:
+        # Without the path, in case the secret itself was given in its place.
+        raise ValueError(f"cannot read the file: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError("the file is not UTF-8 text; save it as UTF-8") from None
+    if len(content) > _MAX_SECRET_BYTES:
+        raise ValueError(f"the file is longer than {_MAX_SECRET_BYTES} bytes")
+    if not text:
+        raise ValueError("the file is empty")
+    return text
+
+
+def _split(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _check_token(token: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"\s*[!-~][\s!-~]*", token.get_secret_value(), re.ASCII):
+        raise ValueError("expected printable ASCII, such as `openssl rand -hex 32` prints")
+    return token
+
+
+def _check_host_name(name: str) -> str:
+    if not re.fullmatch(r"(\*\.)?[\w-]+(\.[\w-]+)*", name):
+        raise ValueError("expected a name with no scheme or port, or *.DOMAIN")
+    return name.lower()
+
+
 def _check_address(address: str) -> str:
+    if re.fullmatch(r"unix:[^\0]+", address):
+        return address
     match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):([0-9]{1,5})", address)
     if not match or int(match[2]) > 65535:
-        raise ValueError("expected HOST:PORT, such as 127.0.0.1:4317")
+        raise ValueError("expected HOST:PORT, such as 127.0.0.1:4317, or unix:PATH")
     return address
 
 
@@ -76,6 +127,8 @@ def _check_url(url: str) -> str:
 
 
 Address = Annotated[str, AfterValidator(_check_address)]
+Token = Annotated[SecretStr, AfterValidator(_check_token)]
+_HostName = Annotated[str, AfterValidator(_check_host_name)]
 
 
 class Destination(BaseModel):
@@ -163,8 +216,8 @@ class Destination(BaseModel):
         return self
 
 
-class Settings(BaseSettings):
-    """Everything that a collector can be told. `load_settings` reads it from its sources."""
+class ListenerSettings(BaseSettings):
+    """What a collector and a relay share: their ports, and who may send how much to them."""
 
     model_config = SettingsConfigDict(
         env_prefix="TENSORTAP_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
@@ -172,19 +225,23 @@ class Settings(BaseSettings):
 
     grpc: Address = "127.0.0.1:4317"
     http: Address = "127.0.0.1:4318"
-    data_dir: Annotated[Path, AfterValidator(_expand_home)] = Field(
-        default_factory=_default_data_dir
-    )
-    redis: SecretStr | None = None
-    export: Annotated[tuple[Destination, ...], NoDecode] = ()
-    retention_seconds: int = Field(default=24 * 3600, gt=0, le=10**9)
-    retention_bytes: ByteSize = Field(default=ByteSize(512 * MIB), ge=MIB, lt=2**50)
+    tls_cert_file: FilePath | None = None
+    tls_key_file: FilePath | None = None
+    tls_client_ca_file: FilePath | None = None
+    ingest_token: Token | None = None
+    read_token: Token | None = None
+    admin_token: Token | None = None
+    insecure: bool = False
+    allowed_hosts: Annotated[tuple[_HostName, ...], NoDecode, BeforeValidator(_split)] = ()
+    public_url: str | None = None
     max_request_bytes: ByteSize = Field(default=ByteSize(16 * MIB), ge=1024, le=256 * MIB)
     max_concurrent_requests: int = Field(default=8, gt=0, le=1024)
-    heartbeat_seconds: float = Field(default=10, ge=0.05, le=600)
-    grouping: Annotated[tuple[Rule, ...], NoDecode] = Field(default=(), max_length=200)
-    webhook: Annotated[tuple[SecretStr, ...], NoDecode] = ()
-    public_url: str | None = None
+    max_requests_per_second: float | None = Field(default=None, gt=0, le=10**9)
+
+    def tokens(self, permission: str) -> list[str]:
+        """A setting may hold several, so that one can be replaced without a gap."""
+        secret: SecretStr | None = getattr(self, f"{permission}_token")
+        return secret.get_secret_value().split() if secret else []
 
     @classmethod
     def settings_customise_sources(
@@ -196,6 +253,43 @@ class Settings(BaseSettings):
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         # `load_settings` merges the sources itself, to say which of them holds a mistake.
         return (init_settings,)
+
+    @field_validator("public_url")
+    @classmethod
+    def _check_public_url(cls, url: str | None) -> str | None:
+        if url and re.search("[@?#]", url):
+            raise ValueError("it goes into links, so it takes no credentials, query or fragment")
+        return _check_url(url).rstrip("/") if url else None
+
+    @model_validator(mode="after")
+    def _check_access(self) -> Self:
+        if (self.tls_cert_file is None) != (self.tls_key_file is None):
+            raise ValueError("tls_cert_file and tls_key_file go together")
+        if self.tls_client_ca_file and not self.tls_cert_file:
+            raise ValueError("tls_client_ca_file needs tls_cert_file and tls_key_file")
+        for one, other in itertools.combinations(("ingest", "read", "admin"), 2):
+            if set(self.tokens(one)) & set(self.tokens(other)):
+                raise ValueError(f"{one}_token and {other}_token must differ")
+        return self
+
+
+class Settings(ListenerSettings):
+    """Everything that a collector can be told. `load_settings` reads it from its sources."""
+
+    data_dir: Annotated[Path, AfterValidator(_expand_home)] = Field(
+        default_factory=_default_data_dir
+    )
+    redis: SecretStr | None = None
+    export: Annotated[tuple[Destination, ...], NoDecode, BeforeValidator(_split)] = ()
+    retention_seconds: int = Field(default=24 * 3600, gt=0, le=10**9)
+    retention_bytes: ByteSize = Field(default=ByteSize(512 * MIB), ge=MIB, lt=2**50)
+    heartbeat_seconds: float = Field(default=10, ge=0.05, le=600)
+    grouping: Annotated[tuple[Rule, ...], NoDecode] = Field(default=(), max_length=200)
+    webhook: Annotated[tuple[SecretStr, ...], NoDecode] = ()
+    roles: Annotated[tuple[Role, ...], NoDecode, BeforeValidator(_split)] = Field(
+        default=tuple(Role), min_length=1
+    )
+    workers: int = Field(default=1, ge=1, le=64)
 
     @field_validator("redis")
     @classmethod
@@ -223,18 +317,6 @@ class Settings(BaseSettings):
             _check_url(url.get_secret_value())
         return tuple(dict.fromkeys(urls))
 
-    @field_validator("public_url")
-    @classmethod
-    def _check_public_url(cls, url: str | None) -> str | None:
-        if url and re.search("[@?#]", url):
-            raise ValueError("it goes into links, so it takes no credentials, query or fragment")
-        return _check_url(url).rstrip("/") if url else None
-
-    @field_validator("export", mode="before")
-    @classmethod
-    def _split_endpoints(cls, value: object) -> object:
-        return value.replace(",", " ").split() if isinstance(value, str) else value
-
     @field_validator("export")
     @classmethod
     def _check_names(cls, destinations: tuple[Destination, ...]) -> tuple[Destination, ...]:
@@ -244,16 +326,34 @@ class Settings(BaseSettings):
                 raise ValueError(f"two destinations are named {name}; give each its own `name`")
         return destinations
 
+    @model_validator(mode="after")
+    def _check_workers(self) -> Self:
+        if self.workers > 1 and any(each.startswith("unix:") for each in (self.grpc, self.http)):
+            raise ValueError("several workers cannot share a unix: address")
+        return self
+
+
+S = TypeVar("S", bound=ListenerSettings)
+
 
 def load_settings(config: Path | None = None, **flags: object) -> Settings:
+    return load(Settings, config, **flags)
+
+
+def load(model: type[S], config: Path | None = None, **flags: object) -> S:
     """Merge the TOML file, the environment and `flags`, in which None means not given.
 
-    Raise `StartupError`, naming the setting and where it came from, if one is unknown or bad.
+    A secret setting may be given as NAME_file instead. Raise `StartupError`, naming the setting
+    and where it came from, if one is unknown or bad.
     """
+    secrets = [name for name in model.model_fields if _SECRET.fullmatch(name)]
+    files = {
+        f"{name}_file": os.getenv(f"TENSORTAP_{name.upper()}_FILE") or None for name in secrets
+    }
     # Each source, weakest first, with the way that its user spells a setting's name.
     sources = [
         (_read_toml(config) if config else {}, lambda key: f"{config}: {key}"),
-        (EnvSettingsSource(Settings)(), lambda key: f"TENSORTAP_{key.upper()}"),
+        (EnvSettingsSource(model)() | files, lambda key: f"TENSORTAP_{key.upper()}"),
         (flags, lambda key: f"--{key.replace('_', '-')}"),
     ]
     values: dict[str, Any] = {}
@@ -261,16 +361,26 @@ def load_settings(config: Path | None = None, **flags: object) -> Settings:
     for source, spell in sources:
         given = {key: value for key, value in source.items() if value is not None}
         origins |= {key: spell(key) for key in given}  # type: ignore[no-untyped-call]
+        for name in secrets:
+            if (path := given.pop(f"{name}_file", None)) is None:
+                continue
+            if name in given:
+                raise StartupError(f"{origins[name]} and {origins[f'{name}_file']}: give only one")
+            origins[name] = origins[f"{name}_file"]
+            try:
+                given[name] = read_secret(Path(str(path)))
+            except ValueError as error:
+                raise StartupError(f"{origins[name]}: {error}") from None
         if "redis" in given and "data_dir" in given:
             raise StartupError(f"{origins['redis']} and {origins['data_dir']}: give only one")
         if "data_dir" in given:
             values.pop("redis", None)
         values |= given
     # Not left to pydantic-settings, which takes some underscored keywords as its own options.
-    for key in values.keys() - Settings.model_fields.keys():
-        raise StartupError(f"{origins[key]}: {_unknown(key, Settings)}")
+    for key in values.keys() - model.model_fields.keys():
+        raise StartupError(f"{origins[key]}: {_unknown(key, [*model.model_fields, *files])}")
     try:
-        return Settings(**values)
+        return model(**values)
     except ValidationError as error:
         raise StartupError(_explain(error.errors()[0], origins)) from None
 
@@ -287,12 +397,14 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def _explain(problem: ErrorDetails, origins: dict[str, str]) -> str:
+    if not problem["loc"]:  # about several settings, which it names
+        return problem["msg"].removeprefix("Value error, ")
     key, *inner = problem["loc"]
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in inner)
     if problem["type"] == "extra_forbidden":
-        reason = _unknown(str(inner[-1]), Rule if key == "grouping" else Destination)
+        reason = _unknown(str(inner[-1]), (Rule if key == "grouping" else Destination).model_fields)
     elif problem["type"] == "tuple_type":
-        reason = f"expected {_LISTS[str(key)]}"
+        reason = f"expected {_LISTS.get(str(key), 'a list')}"
     elif problem["type"] == "frozen_set_type":
         reason = 'expected a list, such as ["traces", "logs"]'
     else:
@@ -300,6 +412,6 @@ def _explain(problem: ErrorDetails, origins: dict[str, str]) -> str:
     return f"{origins.get(str(key), key)}{path}: {reason}"
 
 
-def _unknown(key: str, model: type[BaseModel]) -> str:
-    near = difflib.get_close_matches(key, model.model_fields, n=1)
+def _unknown(key: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(key, known, n=1)
     return f"unknown setting; did you mean {near[0]}?" if near else "unknown setting"

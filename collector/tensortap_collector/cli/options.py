@@ -1,5 +1,6 @@
-"""The options that the query commands share."""
+"""The options that commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,4 +18,21 @@ Worker = Annotated[str | None, typer.Option(metavar="ID", help="Only this worker
 Since = Annotated[
     str | None,
     typer.Option(metavar="AGE", help="Only since an age (90s, 15m, 2h, 7d) or an RFC 3339 time."),
+]
+
+# For the commands that listen. None means not given, so that a variable or the file applies.
+Config = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.toml", help="Read settings from a file. Options override it."),
+]
+Insecure = Annotated[
+    bool | None, typer.Option("--insecure", help="Listen beyond loopback without tokens.")
+]
+TlsCertFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Serve TLS with this PEM certificate.")
+]
+TlsKeyFile = Annotated[Path | None, typer.Option(metavar="FILE", help="The certificate's key.")]
+TlsClientCaFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Require a client certificate from these authorities."),
 ]

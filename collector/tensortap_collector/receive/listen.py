@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import errno
 import os
+import signal
 import socket
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import grpc
@@ -12,6 +15,7 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.routing import BaseRoute
 
+from tensortap_collector.access import Certificates, Gate, HttpGate
 from tensortap_collector.settings import StartupError
 
 _GRACE_SECONDS = 5
@@ -19,9 +23,11 @@ _EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
 def reserve(address: str, setting: str) -> socket.socket:
-    """Listen on HOST:PORT, or raise a `StartupError` that names the setting to change."""
+    """Listen on HOST:PORT or unix:PATH, or raise a `StartupError` that names the setting."""
     host, _, port = address.rpartition(":")
     try:
+        if address.startswith("unix:"):
+            return _reserve_path(Path(address.removeprefix("unix:").removeprefix("//")))
         # Resolved first, since `create_server` hides why a name could not be.
         family, *_, resolved = socket.getaddrinfo(
             host.strip("[]"), port, socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -30,17 +36,39 @@ def reserve(address: str, setting: str) -> socket.socket:
     except (socket.gaierror, UnicodeError):
         reason = "Unknown host"
     except OSError as error:
-        reason = os.strerror(error.errno or 0)
+        reason = os.strerror(error.errno) if error.errno else str(error)
     raise StartupError(f"Cannot listen on {address}: {reason}. Choose another with --{setting}.")
 
 
+def _reserve_path(path: Path) -> socket.socket:
+    """The folder's permissions say who may connect, since a sidecar's user is seldom ours."""
+    if path.is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+                path.unlink()  # its server has ended
+    listener = socket.create_server(str(path.absolute()), family=socket.AF_UNIX)
+    path.chmod(0o666)
+    return listener
+
+
+def url_of(listener: socket.socket, *, tls: Certificates | None) -> str:
+    if listener.family == socket.AF_UNIX:
+        return address_of(listener)
+    return f"{'https' if tls else 'http'}://{address_of(listener)}"
+
+
 def address_of(listener: socket.socket) -> str:
+    if listener.family == socket.AF_UNIX:
+        return f"unix:{listener.getsockname()}"
     host, port, *_ = listener.getsockname()
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def leads_to(endpoint: str, listener: socket.socket) -> bool:
     """Whether the URL plainly names this socket. Names are not resolved, which could hang."""
+    if listener.family == socket.AF_UNIX:
+        return False
     host, port, *_ = listener.getsockname()
     hosts = {host}
     if host in _EVERY_ADDRESS:
@@ -51,14 +79,33 @@ def leads_to(endpoint: str, listener: socket.socket) -> bool:
     return url.port == port and url.hostname in hosts
 
 
+async def until_signalled(work: Coroutine[None, None, None]) -> None:
+    """Run `work`, and cancel it at SIGINT or SIGTERM."""
+    task = asyncio.create_task(work)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # Only once: a second signal must not cut short the shutdown, which is bounded anyway.
+        asyncio.get_running_loop().add_signal_handler(
+            number, lambda: task.cancelling() or task.cancel()
+        )
+    with contextlib.suppress(asyncio.CancelledError):
+        await task
+
+
 @contextlib.asynccontextmanager
-async def serving_grpc(server: grpc.aio.Server, reserved: socket.socket) -> AsyncIterator[None]:
+async def serving_grpc(
+    server: grpc.aio.Server, reserved: socket.socket, *, tls: Certificates | None = None
+) -> AsyncIterator[None]:
     address = address_of(reserved)
     reserved.close()  # gRPC cannot take over a socket
     try:
-        server.add_insecure_port(address)
+        if tls:
+            server.add_secure_port(address, tls.for_grpc())
+        else:
+            server.add_insecure_port(address)
     except RuntimeError:
         raise StartupError(f"Cannot listen on {address}. Choose another with --grpc.") from None
+    if address.startswith("unix:"):
+        os.chmod(address.removeprefix("unix:"), 0o666)  # gRPC has made it anew
     await server.start()
     try:
         yield
@@ -67,10 +114,16 @@ async def serving_grpc(server: grpc.aio.Server, reserved: socket.socket) -> Asyn
 
 
 @contextlib.asynccontextmanager
-async def serving_http(routes: Sequence[BaseRoute], listener: socket.socket) -> AsyncIterator[None]:
+async def serving_http(
+    routes: Sequence[BaseRoute],
+    listener: socket.socket,
+    *,
+    gate: Gate,
+    tls: Certificates | None = None,
+) -> AsyncIterator[None]:
     server = _HttpServer(
         uvicorn.Config(
-            Starlette(routes=routes),
+            HttpGate(Starlette(routes=routes), gate),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -82,6 +135,8 @@ async def serving_http(routes: Sequence[BaseRoute], listener: socket.socket) -> 
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
     )
+    server.config.load()
+    server.config.ssl = tls.for_http() if tls else None
     serving = asyncio.create_task(server.serve([listener]))
     try:
         while not server.started:

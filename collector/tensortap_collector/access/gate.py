@@ -1,0 +1,120 @@
+"""Which token allows what, on either port."""
+
+import enum
+import hashlib
+import ipaddress
+import logging
+import math
+import socket
+import time
+from typing import ClassVar
+
+import grpc
+from prometheus_client import CollectorRegistry, Counter
+
+from tensortap_collector.settings import ListenerSettings, StartupError
+
+log = logging.getLogger(__name__)
+
+_LOG_SECONDS = 60
+
+
+class Permission(enum.StrEnum):
+    INGEST = "ingest"
+    READ = "read"
+    ADMIN = "admin"  # includes the other two
+
+
+class Denial(Exception):
+    """The message goes to the client and the log, so it quotes nothing of the request."""
+
+    reason: ClassVar[str]  # its label in /metrics
+    grpc_code: ClassVar[grpc.StatusCode] = grpc.StatusCode.PERMISSION_DENIED
+    http_status: ClassVar[int] = 403
+
+
+class Unauthenticated(Denial):
+    reason = "unauthenticated"
+    grpc_code = grpc.StatusCode.UNAUTHENTICATED
+    http_status = 401
+
+
+class Forbidden(Denial):
+    reason = "forbidden"
+
+
+class Gate:
+    """Sending needs a token once `ingest_token` is set, and all else once any token is."""
+
+    def __init__(self, settings: ListenerSettings, registry: CollectorRegistry) -> None:
+        self.settings = settings
+        # Looked up by digest, so that the time of a comparison says nothing about a token.
+        self._permissions = {
+            _digest(token): permission
+            for permission in Permission
+            for token in settings.tokens(permission)
+        }
+        self._configured = set(self._permissions.values())
+        self._logged: dict[tuple[str, str], float] = {}
+        self._denials = Counter(
+            "tensortap_access_denials",
+            "Requests that were turned away for their token, origin or host name.",
+            ["transport", "reason"],
+            registry=registry,
+        )
+
+    def guards(self, needed: Permission) -> bool:
+        return needed in self._configured if needed is Permission.INGEST else bool(self._configured)
+
+    def check(self, needed: Permission, authorization: str) -> None:
+        """Raise a `Denial` unless this value of the `authorization` header is enough."""
+        if not self.guards(needed):
+            return
+        scheme, _, token = authorization.strip().partition(" ")
+        bearer = scheme.lower() == "bearer"
+        held = self._permissions.get(_digest(token.strip())) if bearer else None
+        if held in (needed, Permission.ADMIN):
+            return
+        if not self._configured & {needed, Permission.ADMIN}:
+            raise Forbidden(f"this needs the {needed} token, and the server has no {needed}_token")
+        if held:
+            raise Forbidden(f"this needs the {needed} token, not the {held} token")
+        if bearer:
+            raise Unauthenticated(f"the token is not valid; this needs the {needed} token")
+        raise Unauthenticated(f"this needs the {needed} token, as `Authorization: Bearer TOKEN`")
+
+    def record(self, denial: Denial, *, transport: str, peer: str) -> None:
+        self._denials.labels(transport, denial.reason).inc()
+        key = (transport, denial.reason)
+        if time.monotonic() - self._logged.get(key, -math.inf) > _LOG_SECONDS:
+            self._logged[key] = time.monotonic()
+            log.warning("Denied a request from %s over %s: %s", peer, transport, denial)
+
+    def check_exposure(self, *listeners: socket.socket, ingests: bool = True) -> None:
+        """Raise `StartupError` if other machines would get in unchecked, without `insecure`."""
+        exposed = [each.getsockname()[0] for each in listeners if not _is_local(each)]
+        if not exposed:
+            return
+        needed = Permission.INGEST if ingests else Permission.READ
+        if self.guards(needed):
+            if not self.settings.tls_cert_file:
+                log.warning("Tokens cross the network unencrypted; set tls_cert_file for TLS")
+        elif self.settings.insecure:
+            allowed = "send data" if self._configured else "use it"
+            log.warning("Listening on %s: anyone who can connect may %s", exposed[0], allowed)
+        else:
+            raise StartupError(
+                f"Other machines can reach {exposed[0]}, so it needs tokens: set "
+                f"TENSORTAP_{needed.upper()}_TOKEN. On a network that you trust, pass --insecure."
+            )
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def _is_local(listener: socket.socket) -> bool:
+    """By the address that was bound, since a name may resolve to anything."""
+    if listener.family == socket.AF_UNIX:
+        return True
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
