@@ -20,19 +20,27 @@ def to_json(message: Message) -> dict[str, Any]:
     return document
 
 
-def from_json(data: bytes, message_type: type[M]) -> M:
-    """Parse an OTLP/JSON document, ignoring unknown keys. Raise `ValueError` if it is not one."""
+def from_json(data: bytes, message_type: type[M], *, keep_bad_ids: bool = False) -> M:
+    """Parse an OTLP/JSON document, ignoring unknown keys. Raise `ValueError` if it is not one.
+
+    With `keep_bad_ids`, an id that is not hexadecimal becomes one of an invalid length.
+    """
+    recode = _hex_to_base64_or_invalid if keep_bad_ids else _hex_to_base64
     try:
         document = json.loads(data)
         if not isinstance(document, dict):
             raise ValueError("the document is not a JSON object")
         message = message_type()
-        _recode_ids(document, message.DESCRIPTOR, _hex_to_base64)
+        _recode_ids(document, message.DESCRIPTOR, recode)
         return json_format.ParseDict(document, message, ignore_unknown_fields=True)
     except RecursionError:
         raise ValueError("the document is nested too deeply") from None
+    except SystemError:  # what protobuf raises for a name that it cannot encode
+        raise ValueError("a key holds an unpaired surrogate") from None
     except (json_format.ParseError, OverflowError) as error:
-        raise ValueError(str(error)) from None
+        # Protobuf says so only after the name of every field on the way down.
+        too_deep = "Message too deep" in str(error)
+        raise ValueError("the document is nested too deeply" if too_deep else str(error)) from None
 
 
 def _recode_ids(node: object, schema: Any, recode: Callable[[str], str]) -> None:
@@ -60,3 +68,10 @@ def _hex_to_base64(text: str) -> str:
         return base64.b64encode(bytes.fromhex(text)).decode()
     except ValueError:
         raise ValueError(f"the id {text[:40]!r} is not hexadecimal") from None
+
+
+def _hex_to_base64_or_invalid(text: str) -> str:
+    try:
+        return _hex_to_base64(text)
+    except ValueError:
+        return base64.b64encode(b"?").decode()

@@ -10,7 +10,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from tensortap_collector.analyze import copies, grouping, tracebacks, user_rules, values
 from tensortap_collector.analyze.causes import Cause, cause_of
 from tensortap_collector.analyze.copies import Sighting
-from tensortap_collector.analyze.findings import Finding
+from tensortap_collector.analyze.findings import Finding, check_count
 from tensortap_collector.analyze.grouping import Group
 from tensortap_collector.analyze.origin import Origin
 from tensortap_collector.analyze.user_rules import Rule
@@ -69,6 +69,7 @@ def in_span(
         return []
     if not events:
         return _in_status(span, inherited, received, origin, rules)
+    check_count(len(events))
     found = []
     for event in events:
         if is_echo(own := by_key(event.attributes)):

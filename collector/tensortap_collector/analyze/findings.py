@@ -16,6 +16,17 @@ from tensortap_proto.stored_pb2 import IssueHead, Occurrence, Worker
 MINUTE = 60_000_000
 RECENT_SAMPLES = 5
 MAX_ISSUES_PER_BATCH = 2_000  # bounds the time for which one batch holds Redis
+MAX_FINDINGS = 50_000  # each takes kilobytes, though its record may be a few bytes
+
+
+class TooManyErrors(Exception):
+    def __init__(self) -> None:
+        super().__init__(f"a request holds at most {MAX_FINDINGS:,} errors; send smaller batches")
+
+
+def check_count(findings: int) -> None:
+    if findings > MAX_FINDINGS:
+        raise TooManyErrors
 
 
 @dataclass(frozen=True, slots=True)

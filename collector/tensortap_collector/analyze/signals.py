@@ -11,7 +11,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span, Status
 
 from tensortap_collector.analyze import copies, errors, logs, tensors
 from tensortap_collector.analyze.facts import SLICE, Facts, Inventory, Listing, Source
-from tensortap_collector.analyze.findings import Finding, fold
+from tensortap_collector.analyze.findings import Finding, check_count, fold
 from tensortap_collector.analyze.inventory import inventory_in
 from tensortap_collector.analyze.origin import Origin, origin_of
 from tensortap_collector.analyze.user_rules import Rule
@@ -27,7 +27,10 @@ _FAILED_BYTES = Status(code=_FAILED).SerializeToString()
 
 
 def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
-    """`now` is the time of arrival in Unix nanoseconds, as from `time.time_ns()`."""
+    """`now` is the time of arrival in Unix nanoseconds, as from `time.time_ns()`.
+
+    Raises `TooManyErrors`.
+    """
     found = _Pass(int(now) // 1000, rules)
     request = batch.request
     if isinstance(request, ExportTraceServiceRequest):
@@ -88,6 +91,7 @@ class _Pass:
                 elif (seen := errors.in_span(span, self.received, origin, self.rules)) is not None:
                     sightings += seen
                     failed.append(span)
+                check_count(len(self.findings) + len(sightings))
         if sightings:
             self.findings += copies.distinct(sightings, failed, spans, origin)
 
@@ -101,6 +105,7 @@ class _Pass:
                 self._list(origin.source, time, severity)
                 if severity >= logs.ERROR:
                     self.findings += errors.in_log(record, time, origin, self.rules)
+                    check_count(len(self.findings))
 
     def read_metrics(self, metrics: ResourceMetrics) -> None:
         for scope in metrics.scope_metrics:

@@ -6,15 +6,15 @@ from functools import partial
 from typing import Protocol
 
 import grpc
-from google.protobuf.message import DecodeError
 from prometheus_client import CollectorRegistry, Counter
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tensortap_collector.receive import otlp_grpc, otlp_http
+from tensortap_collector.receive import otlp_grpc, otlp_http, shape
 from tensortap_collector.receive.otlp_http import PROTOBUF
-from tensortap_collector.receive.refusal import Malformed, Overloaded, Refusal, Unsupported
+from tensortap_collector.receive.quotas import Room
+from tensortap_collector.receive.refusal import Overloaded, Refusal, Unsupported
 from tensortap_proto import fleet_pb2
 from tensortap_proto.fleet_pb2 import Heartbeat, HeartbeatReply
 
@@ -22,6 +22,7 @@ _NAME = fleet_pb2.DESCRIPTOR.services_by_name["Fleet"].full_name
 _MAX_CONCURRENT = 32
 _MAX_IN_PROGRESS = 4096
 _SECONDS = 10
+_DECODED_AT_ONCE = 4 << 20
 
 
 class Listener(Protocol):
@@ -43,6 +44,7 @@ class FleetService:
         self._listener = listener
         self._max_request_bytes = max_request_bytes
         self._slots = asyncio.Semaphore(_MAX_CONCURRENT)
+        self._room = Room(_DECODED_AT_ONCE)
         self._in_progress = 0
         self._requests = Counter(
             "tensortap_receive_heartbeats",
@@ -90,7 +92,10 @@ class FleetService:
         try:
             await self._take_slot()
             try:
-                reply = await self._listener.beat(await _decoded(read))
+                body = await _in_time(read)
+                async with self._room.holding(len(body)):
+                    heartbeat = await shape.decode(body, Heartbeat, "a heartbeat")
+                    reply = await self._listener.beat(heartbeat)
             finally:
                 self._slots.release()
         except Refusal as refusal:
@@ -113,11 +118,9 @@ class FleetService:
                 self._listener.missed()
 
 
-async def _decoded(read: Callable[[], Awaitable[bytes]]) -> Heartbeat:
+async def _in_time(read: Callable[[], Awaitable[bytes]]) -> bytes:
     try:
         async with asyncio.timeout(_SECONDS):
-            return Heartbeat.FromString(await read())
+            return await read()
     except TimeoutError:
         raise Overloaded(f"the body did not arrive in {_SECONDS} s") from None
-    except DecodeError as error:
-        raise Malformed(f"not a heartbeat: {error}") from None

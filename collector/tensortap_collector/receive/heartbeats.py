@@ -12,6 +12,7 @@ from tensortap_collector.analyze.origin import origin_of
 from tensortap_collector.analyze.values import clip
 from tensortap_collector.receive.refusal import Full, Malformed, TooLarge, Unavailable
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
+from tensortap_collector.store.fleet_beats import MAX_STATUS_BYTES
 from tensortap_collector.store.fleet_settings import LiveSetting
 from tensortap_proto.fleet_pb2 import Heartbeat, HeartbeatReply
 from tensortap_proto.stored_pb2 import Worker
@@ -95,6 +96,8 @@ class Heartbeats:
 
 
 def _sender(heartbeat: Heartbeat) -> Worker:
+    if len(heartbeat.resource) > MAX_STATUS_BYTES:  # before it is decoded to many times that
+        raise TooLarge(f"a heartbeat's resource holds at most {MAX_STATUS_BYTES} bytes")
     try:
         resource = Resource.FromString(heartbeat.resource)
     except DecodeError as error:

@@ -1,43 +1,82 @@
 """Invalid trace and span ids, for one of which a destination may refuse a whole batch."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from tensortap_collector.batch import Request, Signal
+from tensortap_collector.otlp_services import SERVICES, Response
 
 _NO_TRACE = bytes(16)
 _NO_SPAN = bytes(8)
+_VALID = "a trace id is 16 bytes and a span id 8, not all zero, and hexadecimal in JSON"
 
 
-def remove_spans_with_invalid_ids(request: ExportTraceServiceRequest) -> int:
-    """Return how many were removed."""
+def remove_invalid_ids(signal: Signal, request: Request) -> Response:
+    """Change the request in place. The response has a `partial_success` if anything changed."""
+    rejected = 0
+    if isinstance(request, ExportTraceServiceRequest):
+        rejected, links = _remove_spans(request)
+        cleared, owners = _clear(iter(links)), "links"
+    elif isinstance(request, ExportLogsServiceRequest):
+        scopes = (scope for resource in request.resource_logs for scope in resource.scope_logs)
+        cleared, owners = _clear(r for scope in scopes for r in scope.log_records), "log records"
+    else:
+        cleared, owners = _clear(_exemplars(request)), "exemplars"
+    response = SERVICES[signal].response_type()
+    if rejected or cleared:
+        setattr(response.partial_success, SERVICES[signal].rejected_field, rejected)
+        action = "rejected spans" if rejected else f"cleared {owners}' ids"
+        response.partial_success.error_message = f"{action} because {_VALID}"
+    return response
+
+
+def _remove_spans(request: ExportTraceServiceRequest) -> tuple[int, list[Any]]:
+    """Return how many were removed, and the links of the others."""
     removed = 0
+    links: list[Any] = []
     for resource in request.resource_spans:
         for scope in resource.scope_spans:
-            invalid = [
-                index
-                for index, span in enumerate(scope.spans)
-                if len(trace_id := span.trace_id) != 16
-                or len(span_id := span.span_id) != 8
-                or trace_id == _NO_TRACE
-                or span_id == _NO_SPAN
-                or len(span.parent_span_id) not in (0, 8)
-            ]
+            invalid, linked = set(), False
+            for index, span in enumerate(scope.spans):
+                if (
+                    len(trace_id := span.trace_id) != 16
+                    or len(span_id := span.span_id) != 8
+                    or trace_id == _NO_TRACE
+                    or span_id == _NO_SPAN
+                    or len(span.parent_span_id) not in (0, 8)
+                ):
+                    invalid.add(index)
+                elif span.links:
+                    linked = True
             if invalid:
                 # Rebuilt, since deleting one by one takes quadratic time.
-                skip = set(invalid)
-                valid = [span for index, span in enumerate(scope.spans) if index not in skip]
+                valid = [span for index, span in enumerate(scope.spans) if index not in invalid]
                 del scope.spans[:]
                 scope.spans.extend(valid)
                 removed += len(invalid)
-    return removed
+            if linked:
+                links += (link for span in scope.spans for link in span.links)
+    return removed, links
 
 
-def clear_invalid_log_ids(request: ExportLogsServiceRequest) -> int:
-    """OTLP keeps such a record, as one outside any trace. Return how many were changed."""
+def _clear(owners: Iterator[Any]) -> int:
+    """OTLP keeps what only refers to a span, as referring to none. Return how many changed."""
     cleared = 0
-    for resource in request.resource_logs:
-        for scope in resource.scope_logs:
-            for record in scope.log_records:
-                if len(record.trace_id) not in (0, 16) or len(record.span_id) not in (0, 8):
-                    record.trace_id = record.span_id = b""
-                    cleared += 1
+    for owner in owners:
+        if len(owner.trace_id) not in (0, 16) or len(owner.span_id) not in (0, 8):
+            owner.trace_id = owner.span_id = b""
+            cleared += 1
     return cleared
+
+
+def _exemplars(request: ExportMetricsServiceRequest) -> Iterator[Any]:
+    for resource in request.resource_metrics:
+        for scope in resource.scope_metrics:
+            for metric in scope.metrics:
+                if (kind := metric.WhichOneof("data")) and kind != "summary":
+                    for point in getattr(metric, kind).data_points:
+                        yield from point.exemplars

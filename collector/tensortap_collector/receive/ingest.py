@@ -1,22 +1,21 @@
 """A collector's way to keep a batch: decode it, analyze it, and store it."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 
-from google.protobuf.message import DecodeError
-from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client import CollectorRegistry, Counter
 
-from tensortap_collector.analyze import analyze
+from tensortap_collector.analyze import Facts, TooManyErrors, analyze
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.batch import Batch, Signal
 from tensortap_collector.otlp_services import SERVICES, Response
-from tensortap_collector.receive.ids import clear_invalid_log_ids, remove_spans_with_invalid_ids
-from tensortap_collector.receive.refusal import Full, Malformed, TooLarge, Unavailable
+from tensortap_collector.receive import shape
+from tensortap_collector.receive.ids import remove_invalid_ids
+from tensortap_collector.receive.refusal import Full, TooLarge, Unavailable
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
 
-_VALID_IDS = "a trace id is 16 bytes and a span id 8, not all zero"
+_ANALYZED_IN_PLACE = 512 << 10  # more, if all errors, would hold up heartbeats and probes
 
 
 class Ingest:
@@ -33,37 +32,33 @@ class Ingest:
         )
 
     async def keep(self, signal: Signal, payload: bytes) -> Response:
-        try:
-            batch = Batch.decode(signal, payload)
-        except DecodeError as error:
-            raise Malformed(f"not OTLP {signal}: {error}") from None
-        response = SERVICES[signal].response_type()
-        request, rejected, cleared = batch.request, 0, 0
-        if isinstance(request, ExportTraceServiceRequest):
-            rejected = remove_spans_with_invalid_ids(request)
-        elif isinstance(request, ExportLogsServiceRequest):
-            cleared = clear_invalid_log_ids(request)
-        if rejected or cleared:
+        request = await shape.decode(payload, signal.request_type, f"OTLP {signal}")
+        response = remove_invalid_ids(signal, request)
+        if response.HasField("partial_success"):
             # The only case in which the stored bytes are not the ones received.
-            batch = Batch(signal, request.SerializeToString(), request)
-            setattr(response.partial_success, SERVICES[signal].rejected_field, rejected)
-            action = "rejected spans" if rejected else "cleared log records' ids"
-            response.partial_success.error_message = f"{action} because {_VALID_IDS}"
-
-        await self._add(batch)
-        if rejected:
+            payload = request.SerializeToString()
+        await self._add(Batch(signal, payload, request))
+        if rejected := getattr(response.partial_success, SERVICES[signal].rejected_field):
             self._items.labels(signal, "rejected").inc(rejected)
         return response
 
     async def check(self) -> None:
-        if not await self._store.ready():
-            raise Unavailable("Redis is away, or takes no writes")
+        try:
+            await self._store.check()
+        except StoreError as error:
+            raise Unavailable(str(error)) from None
+
+    async def _analyze(self, batch: Batch) -> Facts:
+        arguments = (batch, time.time_ns(), self._rules)
+        if len(batch.data) <= _ANALYZED_IN_PLACE:
+            return analyze(*arguments)
+        return await asyncio.get_running_loop().run_in_executor(shape.DECODER, analyze, *arguments)
 
     async def _add(self, batch: Batch) -> None:
-        facts = analyze(batch, time.time_ns(), self._rules)
         try:
+            facts = await self._analyze(batch)
             is_new = await self._store.add(batch, facts)
-        except BatchTooLarge as error:
+        except (BatchTooLarge, TooManyErrors) as error:
             raise TooLarge(str(error)) from None
         except StoreFull as error:
             raise Full(str(error)) from None

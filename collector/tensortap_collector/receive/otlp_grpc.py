@@ -1,5 +1,6 @@
 """OTLP/gRPC."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NoReturn
 
@@ -11,20 +12,26 @@ from tensortap_collector.receive.receiver import Receiver
 from tensortap_collector.receive.refusal import Refusal, TooLarge
 
 
-def grpc_server(receiver: Receiver) -> grpc.aio.Server:
+def grpc_server(
+    receiver: Receiver,
+    *,
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+    reuse_port: bool = False,
+) -> grpc.aio.Server:
     """Return a server for the three OTLP services, with no port yet and not started."""
     server = grpc.aio.server(
+        interceptors=interceptors,
         options=[
             # gRPC applies this limit after decompression too.
             ("grpc.max_receive_message_length", receiver.max_request_bytes),
             # Otherwise a second server binds the same port and silently takes half the traffic.
-            ("grpc.so_reuseport", 0),
+            ("grpc.so_reuseport", int(reuse_port)),
             # Otherwise flow-control windows grow until waiting requests are buffered whole.
             ("grpc.http2.bdp_probe", 0),
             # Otherwise senders that probe idle connections are cut off for "too many pings".
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.min_ping_interval_without_data_ms", 5000),
-        ]
+        ],
     )
     for signal, service in SERVICES.items():
         # The same as a unary method on the wire, but the body stays unread until it is admitted.

@@ -4,7 +4,6 @@ import asyncio
 import gzip
 import io
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from google.protobuf.message import Message
@@ -14,15 +13,12 @@ from starlette.routing import Route
 
 from tensortap_collector.batch import Signal
 from tensortap_collector.otlp_json import from_json, to_json
+from tensortap_collector.receive import shape
 from tensortap_collector.receive.receiver import Receiver
 from tensortap_collector.receive.refusal import Malformed, Refusal, TooLarge, Unsupported
 
 PROTOBUF = "application/x-protobuf"
 _JSON = "application/json"
-
-# A large JSON body takes seconds, which must not stall other requests and the probes.
-# One thread, since a parsed document is many times the size of its text.
-_DECODER = ThreadPoolExecutor(1, thread_name_prefix="otlp-decode")
 
 
 def otlp_routes(receiver: Receiver) -> list[Route]:
@@ -51,7 +47,7 @@ async def _export(receiver: Receiver, signal: Signal, request: Request) -> Respo
     async def decode(body: bytes) -> bytes:
         if (media_type, encoding) == (PROTOBUF, "identity"):
             return body
-        return await asyncio.get_running_loop().run_in_executor(_DECODER, convert, body)
+        return await asyncio.get_running_loop().run_in_executor(shape.DECODER, convert, body)
 
     try:
         return _respond(await receiver.receive(signal, "http", read, decode), media_type, 200)
@@ -85,8 +81,9 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 
 def _json_to_protobuf(body: bytes, signal: Signal) -> bytes:
+    shape.check_json(body)
     try:
-        return from_json(body, signal.request_type).SerializeToString()
+        return from_json(body, signal.request_type, keep_bad_ids=True).SerializeToString()
     except ValueError as error:
         raise Malformed(f"not OTLP/JSON {signal}: {error}") from None
 

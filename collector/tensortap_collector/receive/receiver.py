@@ -9,7 +9,11 @@ from google.protobuf.message import Message
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from tensortap_collector.batch import Signal
-from tensortap_collector.receive.refusal import Overloaded, Refusal, Unavailable
+from tensortap_collector.receive.quotas import Rate, Room
+from tensortap_collector.receive.refusal import Overloaded, RateLimited, Refusal, Unavailable
+
+# Decoded and analyzed, a batch takes 5 to 30 times its size.
+_DECODED_AT_ONCE = 4 << 20
 
 
 class Keeper(Protocol):
@@ -23,7 +27,7 @@ class Keeper(Protocol):
 
 
 class Receiver:
-    """Bounds memory by reading at most `max_concurrent` bodies at once.
+    """Bounds memory by reading at most `max_concurrent` bodies at once, and keeping fewer if large.
 
     Other requests wait, unread, for `wait_seconds`; then they are told to come back.
     """
@@ -35,6 +39,7 @@ class Receiver:
         *,
         max_request_bytes: int,
         max_concurrent: int,
+        max_per_second: float | None = None,
         max_waiting: int = 512,
         wait_seconds: float = 3,
         read_seconds: float = 15,
@@ -42,6 +47,8 @@ class Receiver:
         self.max_request_bytes = max_request_bytes
         self._keeper = keeper
         self._slots = asyncio.Semaphore(max_concurrent)
+        self._rate = Rate(max_per_second) if max_per_second else None
+        self._room = Room(_DECODED_AT_ONCE)
         self._max_in_progress = max_concurrent + max_waiting
         self._in_progress = 0
         self._wait_seconds = wait_seconds
@@ -90,7 +97,8 @@ class Receiver:
                 payload = await self._read_in_time(read)
                 if decode:
                     payload = await decode(payload)
-                response = await self._keeper.keep(signal, payload)
+                async with self._room.holding(len(payload)):
+                    response = await self._keeper.keep(signal, payload)
             finally:
                 self._slots.release()
         except Refusal as refusal:
@@ -104,6 +112,8 @@ class Receiver:
         return response
 
     async def _take_slot(self) -> None:
+        if self._rate and not self._rate.admit():
+            raise RateLimited(f"the limit is {self._rate.per_second:g} requests a second")
         if self._in_progress > self._max_in_progress:
             raise Overloaded("too many requests are waiting")
         try:

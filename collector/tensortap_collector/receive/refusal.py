@@ -58,6 +58,13 @@ class Overloaded(Unavailable):
     reason = "overloaded"
 
 
+class RateLimited(Unavailable):
+    """Not RESOURCE_EXHAUSTED, which some senders take as final."""
+
+    reason = "rate_limited"
+    http_status = 429
+
+
 class Full(Unavailable):
     reason = "full"
     retry_seconds = 2

@@ -1,0 +1,109 @@
+"""Limits on a message's shape, checked on its bytes.
+
+Size alone does not bound memory: an empty span is 2 bytes on the wire and 150 once decoded.
+"""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from tensortap_collector.receive.refusal import Malformed, TooLarge
+
+M = TypeVar("M", bound=Message)
+
+MAX_PARTS = 1_000_000  # messages within a request: records, events, attributes and their values
+MAX_DEPTH = 100  # protobuf's own limit
+
+# Slow work on large bodies, which must not stall other requests and the probes.
+# One thread, since a parsed document is many times the size of its text.
+DECODER = ThreadPoolExecutor(1, thread_name_prefix="otlp-decode")
+
+_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_NOT_A_MESSAGES_TAG = bytes(byte for byte in range(256) if byte & 7 != _DELIMITED)
+
+_Schema = dict[int, "_Schema"]  # of each field that holds messages, by its tag
+
+
+async def decode(data: bytes, message_type: type[M], what: str) -> M:
+    """Raise `TooLarge` or `Malformed`, which says that the data is not `what`."""
+    # Every part begins with such a byte, so few requests need an exact count.
+    if len(data) > 2 * MAX_PARTS and len(data.translate(None, _NOT_A_MESSAGES_TAG)) > MAX_PARTS:
+        await asyncio.get_running_loop().run_in_executor(DECODER, check, data, message_type)
+    try:
+        return message_type.FromString(data)
+    except DecodeError as error:
+        reason = str(error)
+    # Protobuf does not always say that the depth was the cause.
+    await asyncio.get_running_loop().run_in_executor(DECODER, check, data, message_type)
+    raise Malformed(f"not {what}: {reason}")
+
+
+def check_json(text: bytes) -> None:
+    if text.count(b"{") + text.count(b"[") > MAX_PARTS:
+        raise TooLarge(
+            f"a JSON request holds at most {MAX_PARTS:,} opening brackets; send smaller batches"
+        )
+
+
+def check(data: bytes, message_type: type[Message]) -> None:
+    """Refuse too many parts, or too deep a nesting. Anything else is left to the real parser."""
+    schema, end, at, parts = _schema_of(message_type), len(data), 0, 0
+    above: list[tuple[_Schema, int]] = []
+    try:
+        while True:
+            while at >= end:
+                if not above:
+                    return
+                schema, end = above.pop()
+            tag, at = (data[at], at + 1) if data[at] < 128 else _varint(data, at)
+            kind = tag & 7
+            if kind == _DELIMITED:
+                size, at = (data[at], at + 1) if data[at] < 128 else _varint(data, at)
+                if tag not in schema:
+                    at += size
+                    continue
+                above.append((schema, end))
+                schema, end = schema[tag], at + size
+                parts += 1
+                if parts > MAX_PARTS:
+                    raise TooLarge(
+                        f"a request holds at most {MAX_PARTS:,} records, events, attributes and"
+                        " values in all; send smaller batches"
+                    )
+                if len(above) > MAX_DEPTH:
+                    raise Malformed(f"messages are nested more than {MAX_DEPTH} deep")
+            elif kind == _VARINT:
+                _, at = _varint(data, at)
+            elif kind in (_FIXED64, _FIXED32):
+                at += 8 if kind == _FIXED64 else 4
+            # What remains marks a group, which has no length and whose fields follow.
+    except IndexError:
+        return
+
+
+def _varint(data: bytes, start: int) -> tuple[int, int]:
+    number = 0
+    for offset in range(10):
+        byte = data[start + offset]
+        number |= (byte & 127) << 7 * offset
+        if byte < 128:
+            break
+    return number, start + offset + 1
+
+
+@cache
+def _schema_of(message_type: type[Message]) -> _Schema:
+    known: dict[str, _Schema] = {}
+
+    def visit(descriptor: Any) -> _Schema:
+        if descriptor.full_name not in known:
+            schema = known[descriptor.full_name] = {}
+            for field in descriptor.fields:
+                if field.message_type:
+                    schema[field.number << 3 | _DELIMITED] = visit(field.message_type)
+        return known[descriptor.full_name]
+
+    return visit(message_type.DESCRIPTOR)

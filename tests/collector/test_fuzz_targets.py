@@ -1,0 +1,25 @@
+"""Keeps the fuzzer's targets working, and the inputs that once broke one."""
+
+import pytest
+
+from fuzz.targets import TARGETS
+from tensortap_collector.batch import Signal
+from tensortap_collector.otlp_json import from_json
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_seed_raises_nothing_unexpected_wherever_it_is_cut(name):
+    target = TARGETS[name]
+    assert (seeds := target.seeds())
+    for seed in seeds:
+        for end in range(len(seed), 0, -len(seed) // 10):
+            target.parse(seed[:end])
+
+
+@pytest.mark.parametrize(
+    "document",
+    [rb'{"\ud800": 1}', rb'{"resourceLogs": [{"resource": {"attributes": [{"\ud800": 1}]}}]}'],
+)
+def test_a_json_key_that_is_not_unicode_is_a_bad_document(document):
+    with pytest.raises(ValueError, match="surrogate"):
+        from_json(document, Signal.LOGS.request_type)
