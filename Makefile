@@ -17,7 +17,10 @@ help: ## List the targets
 demo: .venv/demo.installed redis ## Find the faults in three workers that serve a real model
 	@$(BIN)/tensortap demo $(ARGS)
 
+# Compiled first, since the tests start hundreds of processes that may not write bytecode.
 test: .venv/dev.installed redis ## Run the tests
+	@sh scripts/install-test-tools.sh
+	@$(BIN)/python -m compileall -q agent collector proto
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 lint: .venv/dev.installed ## Check style, types and the rules on imports

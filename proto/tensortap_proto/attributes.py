@@ -18,6 +18,7 @@ REQUEST_ID = "tensortap.request.id"
 MODEL_NAME = "tensortap.model.name"
 MODEL_VERSION = "tensortap.model.version"
 DEVICE_DURATION = "tensortap.device.duration_ns"  # of the GPU work in an event with device=True
+UNFINISHED = "tensortap.unfinished"  # True on an event that was still open when its agent stopped
 LOG_ID = "tensortap.log.id"  # the `logid` of an ONNX Runtime session or run
 CODE_FILE = "code.file.path"
 CODE_LINE = "code.line.number"
