@@ -46,7 +46,7 @@ def status(url: options.Url = options.DEFAULT_URL, as_json: options.Json = False
     if not answer["destinations"]:
         return
     terminal.line()
-    counts = ("exported", "backlog", "lost", "dropped")
+    counts = ("exported", "backlog", "parked", "lost", "dropped")
     terminal.table(
         [Column("DESTINATION"), *[Column(n.upper(), "right") for n in counts], Column("SIGNALS")],
         [

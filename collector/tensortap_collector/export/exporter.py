@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from prometheus_client import CollectorRegistry
 
+from tensortap_collector.export.backlog import publish_backlog
 from tensortap_collector.export.otlp_grpc import GrpcTransport
 from tensortap_collector.export.otlp_http import HttpTransport
 from tensortap_collector.export.outcome import Transport
@@ -28,6 +29,7 @@ async def exporting(
     `alone` says that no other collector uses this store, so unfinished batches resume at once.
     """
     counters = Counters(registry)
+    abandoned = 0 if alone else _ABANDONED_SECONDS
     async with contextlib.AsyncExitStack() as stack:
         pumps = []
         for destination in destinations:
@@ -37,16 +39,18 @@ async def exporting(
             stack.push_async_callback(transport.close)
             reports = {s: Report(destination, s, counters) for s in destination.signals}
             for queue in store.export_queues(destination.name):
-                sender = Sender(transport, queue.signal, reports[queue.signal])
-                pumps.append(
-                    Pump(queue, sender, abandoned_seconds=0 if alone else _ABANDONED_SECONDS)
-                )
+                report = reports[queue.signal]
+                sender = Sender(transport, queue.signal, report)
+                pumps.append(Pump(queue, sender, report, abandoned_seconds=abandoned))
         tasks = {pump: asyncio.create_task(pump.run()) for pump in pumps}
+        running = list(tasks.values())
+        if destinations:
+            running.append(asyncio.create_task(publish_backlog(store, registry)))
         try:
-            yield list(tasks.values())
+            yield running
         finally:
             if finishing := [task for pump, task in tasks.items() if pump.finish()]:
                 await asyncio.wait(finishing, timeout=_FINISH_SECONDS)
-            for task in tasks.values():
+            for task in running:
                 task.cancel()
-            await asyncio.gather(*tasks.values(), return_exceptions=True)
+            await asyncio.gather(*running, return_exceptions=True)

@@ -2,11 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
-from tensortap_collector.export.sender import Sender
-from tensortap_collector.store import ExportQueue, QueuedBatch, StoreError
+from tensortap_collector.export.outcome import Objection, Refused
+from tensortap_collector.export.report import Report
+from tensortap_collector.export.sender import Answered, Sender
+from tensortap_collector.store import ExportQueue, Parking, QueuedBatch, StoreError
+
+T = TypeVar("T")
 
 _READ_BYTES = 4 << 20
 _MAX_READ_COUNT = 256
@@ -15,14 +21,20 @@ _LINGER_SECONDS = 0.2
 _RECLAIM_EVERY_SECONDS = 2
 _HOLD_EVERY_SECONDS = 2
 _STORE_RETRY_SECONDS = 0.5
+_CREDENTIALS_RETRY_SECONDS = 5
+# A destination that lacks a signal refuses it without end, and must leave room for the others.
+_UNSUPPORTED_SHARE = 0.5
 
 
 class Pump:
     """Also takes over batches that some collector read and then left for `abandoned_seconds`."""
 
-    def __init__(self, queue: ExportQueue, sender: Sender, *, abandoned_seconds: float) -> None:
+    def __init__(
+        self, queue: ExportQueue, sender: Sender, report: Report, *, abandoned_seconds: float
+    ) -> None:
         self._queue = queue
         self._sender = sender
+        self._report = report
         self._abandoned_seconds = abandoned_seconds
         self._next_reclaim = 0.0
         self._count = 8
@@ -64,10 +76,44 @@ class Pump:
     async def _deliver(self, batches: Sequence[QueuedBatch]) -> None:
         holding = asyncio.create_task(self._hold(batches))
         try:
-            async for settled, lost in self._sender.send(batches):
-                await self._acknowledge(settled, lost)
+            while batches := await self._send(batches):
+                await asyncio.sleep(_CREDENTIALS_RETRY_SECONDS)
         finally:
             holding.cancel()
+
+    async def _send(self, batches: Sequence[QueuedBatch]) -> list[QueuedBatch]:
+        """Return those that have to be sent again."""
+        waiting = []
+        async for answered in self._sender.send(batches):
+            if answered.refusal:
+                waiting += await self._park(answered, answered.refusal)
+            else:
+                settle = self._queue.acknowledge
+                await _insist(functools.partial(settle, answered.batches, lost=answered.rejected))
+        return waiting
+
+    async def _park(self, answered: Answered, refusal: Refused) -> list[QueuedBatch]:
+        """Return those that stay in the queue."""
+        park = functools.partial(
+            self._queue.park,
+            reason=self._report.quote(refusal.reason),
+            part=answered.part,
+            lost=answered.rejected,
+            share=_UNSUPPORTED_SHARE if refusal.objection is Objection.SIGNAL else 1,
+            # Nothing is wrong with the data, so an expired token is an outage rather than a loss.
+            may_wait=refusal.objection is Objection.CREDENTIALS and not answered.part,
+        )
+        waiting = []
+        for batch in answered.batches:
+            outcome = await _insist(functools.partial(park, batch))
+            if outcome is Parking.WAITING:
+                waiting.append(batch)
+            else:
+                items = (answered.part or batch).items
+                self._report.refused(items, refusal, parked=outcome is not Parking.LOST)
+        if waiting:
+            self._report.retrying(refusal.reason)
+        return waiting
 
     async def _pace(self, batches: Sequence[QueuedBatch]) -> None:
         caught_up = len(batches) < self._count
@@ -83,9 +129,10 @@ class Pump:
             with contextlib.suppress(StoreError):
                 await self._queue.hold(batches)
 
-    async def _acknowledge(self, batches: Sequence[QueuedBatch], lost: int) -> None:
-        # Giving up here would send the batches a second time.
-        while True:
-            with contextlib.suppress(StoreError):
-                return await self._queue.acknowledge(batches, lost=lost)
-            await asyncio.sleep(_STORE_RETRY_SECONDS)
+
+async def _insist(settle: Callable[[], Awaitable[T]]) -> T:
+    # Giving up here would send the batches a second time.
+    while True:
+        with contextlib.suppress(StoreError):
+            return await settle()
+        await asyncio.sleep(_STORE_RETRY_SECONDS)

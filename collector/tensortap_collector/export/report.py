@@ -59,13 +59,20 @@ class Report:
         self._retries.inc()
         self._outage_was_logged |= self._warn("retry", "failed and will be retried", reason)
 
-    def refused(self, items: int, refusal: Refused) -> None:
+    def refused(self, items: int, refusal: Refused, *, parked: bool) -> None:
         self._refused.inc(items)
         if refusal.objection is Objection.SIGNAL:
             news = "is not supported there; check the endpoint, or set the destination's `signals`"
             self._warn(refusal.objection, news, refusal.reason, quiet_seconds=math.inf)
         else:
-            self._warn(refusal.objection, f"was refused for good, losing {items}", refusal.reason)
+            fate = "see `tensortap parked`" if parked else f"no room to park it, losing {items}"
+            self._warn((refusal.objection, parked), f"was refused for good; {fate}", refusal.reason)
+
+    def quote(self, answer: str) -> str:
+        """A destination's words, fit to be logged or stored."""
+        for secret in self._secrets:
+            answer = answer.replace(secret, "***")
+        return answer[:300]
 
     def _warn(
         self, topic: Hashable, news: str, answer: str, *, quiet_seconds: float = _QUIET_SECONDS
@@ -75,7 +82,5 @@ class Report:
         if now < self._quiet_until.get(topic, now):
             return False
         self._quiet_until[topic] = now + quiet_seconds
-        for secret in self._secrets:
-            answer = answer.replace(secret, "***")
-        log.warning("%s %s: %r", self._subject, news, answer[:300])
+        log.warning("%s %s: %r", self._subject, news, self.quote(answer))
         return True

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
 
@@ -11,7 +12,7 @@ from tensortap_collector.export.outcome import Accepted, Objection, Refused, Tra
 from tensortap_collector.export.report import Report
 from tensortap_collector.export.resize import group, halve
 from tensortap_collector.otlp_services import SERVICES
-from tensortap_collector.store import QueuedBatch
+from tensortap_collector.store import Part, QueuedBatch
 
 # Well under the 4 MiB that most gRPC servers take.
 _MERGED_BYTES = 1 << 20
@@ -23,6 +24,16 @@ _MAX_BACKOFF_SECONDS = 10
 _MAX_REQUESTED_DELAY_SECONDS = 300
 
 
+@dataclass(frozen=True, slots=True)
+class Answered:
+    """What became of some batches. The items that it does not mention were accepted."""
+
+    batches: Sequence[QueuedBatch]
+    rejected: int = 0  # items, by a partial success, which does not say which
+    refusal: Refused | None = None
+    part: Part | None = None  # what the refusal is of, if only of some halves of one batch
+
+
 class Sender:
     def __init__(self, transport: Transport, signal: Signal, report: Report) -> None:
         self._transport = transport
@@ -30,10 +41,7 @@ class Sender:
         self._report = report
         self.retrying = False
 
-    async def send(
-        self, batches: Sequence[QueuedBatch]
-    ) -> AsyncIterator[tuple[Sequence[QueuedBatch], int]]:
-        """Yield batches as they are settled, with how many of their items were refused for good."""
+    async def send(self, batches: Sequence[QueuedBatch]) -> AsyncIterator[Answered]:
         waiting = list(group(batches, _MERGED_BYTES))
         while waiting:
             merged = waiting.pop(0)
@@ -48,7 +56,10 @@ class Sender:
                 middle = len(merged) // 2
                 waiting[:0] = merged[:middle], merged[middle:]
             else:
-                yield merged, await self._settle(answer, payload, sum(b.items for b in merged))
+                whole = Part(payload, sum(batch.items for batch in merged))
+                refused: list[tuple[Refused, Part]] = []
+                rejected = await self._settle(answer, whole, refused)
+                yield _answered(merged, whole, rejected, refused)
 
     async def _answer(self, payload: bytes) -> Accepted | Refused:
         """Retry for as long as it takes: the store bounds the backlog."""
@@ -62,21 +73,25 @@ class Sender:
         self.retrying = False
         return outcome
 
-    async def _settle(self, answer: Accepted | Refused, payload: bytes, items: int) -> int:
-        """Return how many items are lost."""
+    async def _settle(
+        self, answer: Accepted | Refused, sent: Part, refused: list[tuple[Refused, Part]]
+    ) -> int:
+        """Return how many items a partial success rejected, and add to what was `refused`."""
         if isinstance(answer, Accepted):
             rejected, message = self._partial_success(answer)
-            rejected = max(0, min(rejected, items))
-            self._report.accepted(items, rejected=rejected, message=message)
+            rejected = max(0, min(rejected, sent.items))
+            self._report.accepted(sent.items, rejected=rejected, message=message)
             return rejected
         if (
             answer.objection is Objection.SIZE
-            and len(payload) > _SMALLEST_HALVED_BYTES
-            and (halves := halve(self._signal, payload))
+            and len(sent.data) > _SMALLEST_HALVED_BYTES
+            and (halves := halve(self._signal, sent.data))
         ):
-            return sum([await self._settle(await self._answer(h), h, n) for h, n in halves])
-        self._report.refused(items, answer)
-        return items
+            return sum(
+                [await self._settle(await self._answer(h), Part(h, n), refused) for h, n in halves]
+            )
+        refused.append((answer, sent))
+        return 0
 
     def _partial_success(self, answer: Accepted) -> tuple[int, str]:
         service = SERVICES[self._signal]
@@ -85,3 +100,16 @@ class Sender:
         except DecodeError:  # some receivers answer a success with text
             return 0, ""
         return getattr(partial, service.rejected_field), partial.error_message
+
+
+def _answered(
+    batches: Sequence[QueuedBatch], whole: Part, rejected: int, refused: list[tuple[Refused, Part]]
+) -> Answered:
+    if not refused:
+        return Answered(batches, rejected)
+    items = sum(part.items for _, part in refused)
+    if items == whole.items:
+        return Answered(batches, refusal=refused[0][0])
+    # Only this is parked, so that a retry does not repeat the halves that were accepted.
+    part = Part(b"".join(part.data for _, part in refused), items)
+    return Answered(batches, rejected, refused[0][0], part)

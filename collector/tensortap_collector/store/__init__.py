@@ -7,7 +7,7 @@ from tensortap_collector.store.errors import (
     StoreIncompatible,
     StoreUnavailable,
 )
-from tensortap_collector.store.export_queue import ExportQueue, QueuedBatch
+from tensortap_collector.store.export_queue import ExportQueue, Parking, Part, QueuedBatch
 from tensortap_collector.store.options import Destination, Retention
 from tensortap_collector.store.store import Store
 
@@ -15,6 +15,8 @@ __all__ = [
     "BatchTooLarge",
     "Destination",
     "ExportQueue",
+    "Parking",
+    "Part",
     "QueuedBatch",
     "Retention",
     "Store",

@@ -1,36 +1,30 @@
-"""Connects to a server or a Cluster, and agrees on the format and the shards with what is there."""
+"""Connects, and agrees on the format and the shards with what Redis holds."""
 
 import binascii
 import itertools
 import json
-import logging
-from typing import Any
 
-from redis.asyncio import Redis, RedisCluster
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
+from redis.asyncio import RedisCluster
 
+from tensortap_collector.store.client import close_client, open_client
 from tensortap_collector.store.errors import StoreIncompatible
 from tensortap_collector.store.shard import Client, Shard, store_errors
 
 FORMAT_VERSION = 1
-SOCKET_TIMEOUT = 10.0
 
 _FORMAT_KEY = "tensortap:format"
 _CLUSTER_SHARDS = 16
 _SLOTS = 16384
 
-_log = logging.getLogger(__name__)
-
 
 async def connect(url: str) -> list[Shard]:
-    client = await _open_client(url)
+    client = await open_client(url)
     try:
         count = await agree_on_format(
             client, _CLUSTER_SHARDS if isinstance(client, RedisCluster) else 1
         )
     except BaseException:
-        await client.aclose()
+        await close_client(client)
         raise
     return [Shard(client, n, f"tensortap:{{{shard_tag(n, count)}}}:") for n in range(count)]
 
@@ -62,46 +56,3 @@ def shard_tag(number: int, count: int) -> int:
         for tag in itertools.count()
         if abs(binascii.crc_hqx(b"%d" % tag, 0) % _SLOTS - middle) <= 16
     )
-
-
-async def _open_client(url: str) -> Client:
-    options: dict[str, Any] = {
-        "protocol": 2,
-        "socket_timeout": SOCKET_TIMEOUT,
-        "socket_connect_timeout": 2,
-        # Each export queue blocks on a connection of its own.
-        "max_connections": 4096,
-        # One immediate retry replaces a stale connection. The sender waits out an outage.
-        "retry": Retry(NoBackoff(), 1),
-    }
-    try:
-        server: Redis = Redis.from_url(url, **options)
-    except ValueError as error:
-        raise StoreIncompatible(
-            "the Redis URL must be redis://HOST:PORT, rediss://HOST:PORT or unix://PATH"
-        ) from error
-    try:
-        # Only here does redis-py read the URL's options.
-        server.connection_pool.make_connection()  # type: ignore[no-untyped-call]
-    except TypeError:
-        raise StoreIncompatible("the Redis URL has an unknown option after its `?`") from None
-    try:
-        with store_errors():
-            info = await server.info()
-        _check_server(info)
-    except BaseException:
-        await server.aclose()
-        raise
-    if not info.get("cluster_enabled"):
-        return server
-    await server.aclose()
-    with store_errors():
-        return RedisCluster.from_url(url, **options)
-
-
-def _check_server(info: dict[str, Any]) -> None:
-    version = str(info["redis_version"])
-    if int(version.split(".")[0]) < 7:
-        raise StoreIncompatible(f"tensortap needs Redis 7 or later, or Valkey; this is {version}")
-    if info.get("maxmemory") and info.get("maxmemory_policy", "").startswith("allkeys"):
-        _log.warning("Redis may evict acknowledged data: set its maxmemory-policy to noeviction")

@@ -1,13 +1,15 @@
 """What one destination has yet to receive of one signal, in one shard."""
 
+import enum
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import xxhash
 import zstandard
 
 from tensortap_collector.batch import Signal
-from tensortap_collector.store.connection import SOCKET_TIMEOUT
+from tensortap_collector.store.client import SOCKET_TIMEOUT
 from tensortap_collector.store.errors import StoreUnavailable
 from tensortap_collector.store.shard import Shard
 
@@ -30,6 +32,21 @@ class QueuedBatch:
         return _decompress(self.compressed)
 
 
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Some of a batch's items, as an OTLP request."""
+
+    data: bytes = field(repr=False)
+    items: int
+
+
+class Parking(enum.Enum):
+    PARKED = b"parked"
+    LOST = b"lost"  # for want of room
+    WAITING = b"waiting"  # for want of room, it is still in the queue
+    SETTLED = b"settled"  # by an earlier call, or by trimming
+
+
 class ExportQueue:
     """At least once: a batch that was read stays stored until it is acknowledged.
 
@@ -42,11 +59,14 @@ class ExportQueue:
         destination: str,
         signal: Signal,
         register: Callable[[], Awaitable[None]],
+        *,
+        parking_bytes: int,
     ) -> None:
         self.destination = destination
         self.signal = signal
         self._shard = shard
         self._register = register
+        self._parking_bytes = parking_bytes
         self._stream = f"{shard.prefix}batches:{signal}"
 
     async def read(self, *, count: int = 16, wait: float = 1.0) -> list[QueuedBatch]:
@@ -60,15 +80,24 @@ class ExportQueue:
         return _batches(reply[0][1]) if reply else []
 
     async def reclaim(self, *, idle: float, count: int = 16) -> list[QueuedBatch]:
-        """Takes batches that were read but neither acknowledged nor held for `idle` seconds."""
+        """Takes batches that were read but neither acknowledged nor held for `idle` seconds.
+
+        After those come the parked batches that someone has asked to retry.
+        """
         start = b"0-0"
         while True:
             start, entries, *_ = await self._group_command(
                 *("XAUTOCLAIM", self._stream, self.destination, _CONSUMER),
                 *(int(idle * 1000), start, "COUNT", count),
             )
-            if entries or start == b"0-0":
+            if entries:
                 return _batches(entries)
+            if start == b"0-0":
+                break
+        retries = await self._shard.run(
+            "retries_take", self.signal, self.destination, int(idle * 1000), count
+        )
+        return _batches([(key, {b"items": items, b"data": data}) for key, items, data in retries])
 
     async def hold(self, batches: Sequence[QueuedBatch]) -> None:
         """Restarts the idle time of batches still being sent, so that nobody reclaims them."""
@@ -84,6 +113,35 @@ class ExportQueue:
         """
         pairs = (value for batch in batches for value in (batch.id, batch.items))
         await self._shard.run("acknowledge", self.signal, self.destination, lost, *pairs)
+
+    async def park(
+        self,
+        batch: QueuedBatch,
+        reason: str,
+        *,
+        part: Part | None = None,
+        lost: int = 0,
+        share: float = 1,
+        may_wait: bool = False,
+    ) -> Parking:
+        """Releases a refused batch for trimming, and keeps a copy of it or of its refused `part`.
+
+        `lost` of the other items were rejected for good. The copy must fit in `share` of the room
+        for parking; otherwise it is lost or, with `may_wait`, nothing changes.
+        Repeating the call counts nothing twice.
+        """
+        copy = batch.id
+        if b"-" in copy:  # not a retry, which keeps its id
+            place = f"{self._stream}:{self.destination}:".encode()
+            copy = xxhash.xxh3_64_hexdigest(place + batch.id).encode()
+        outcome = await self._shard.run(
+            "park",
+            *(self.signal, self.destination, batch.id, batch.items, lost),
+            *(int(self._parking_bytes * share), int(may_wait)),
+            *(copy, (part or batch).items, reason.encode(errors="replace")),
+            zstandard.compress(part.data, 1) if part else batch.compressed,
+        )
+        return Parking(outcome)
 
     async def _group_command(self, *arguments: Any) -> Any:
         try:

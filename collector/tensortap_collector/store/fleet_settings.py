@@ -54,7 +54,8 @@ class LiveSettings:
         for name, entry in zip(fields[::2], fields[1::2], strict=True):
             created, expires = _TIMES.unpack_from(entry)
             stored = json.loads(entry[_TIMES.size :])
-            setting = Setting(id=name.decode(), remaining_millis=expires - now)
+            remaining = min(expires - now, 2**32 - 1)  # Redis's clock may have been set back
+            setting = Setting(id=name.decode(), remaining_millis=remaining)
             json_format.ParseDict(stored["setting"], setting, ignore_unknown_fields=True)
             found.append(
                 LiveSetting(

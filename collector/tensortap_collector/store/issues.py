@@ -24,6 +24,7 @@ from tensortap_collector.store.issue_parts import (
 )
 from tensortap_collector.store.page import Page
 from tensortap_collector.store.shard import Shard
+from tensortap_collector.store.status import evicted_issues
 from tensortap_proto.stored_pb2 import IssueHead, Occurrence
 
 _MAX_VALUES = 100
@@ -142,15 +143,11 @@ class Issues:
         return await self.get(issue_id)
 
     async def overflow(self) -> tuple[int, int]:
-        """How many issues were evicted to make room, and how many occurrences they had."""
-        replies = await asyncio.gather(
-            *(
-                s.command("HMGET", f"{s.prefix}state", "issues_evicted", "occurrences_evicted")
-                for s in self._shards
-            )
+        """How many distinct issues were evicted to make room, and how many occurrences."""
+        occurrences = await asyncio.gather(
+            *(s.command("HGET", f"{s.prefix}state", "occurrences_evicted") for s in self._shards)
         )
-        issues, occurrences = (sum(int(n or 0) for n in one) for one in zip(*replies, strict=True))
-        return issues, occurrences
+        return await evicted_issues(self._shards), sum(int(n or 0) for n in occurrences)
 
     async def _search(
         self, wanted: IssueFilter, limit: int, after: bytes

@@ -13,6 +13,7 @@ from typing import Any
 
 from redis import exceptions
 from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.sentinel import MasterNotFoundError
 
 from tensortap_collector.store.errors import StoreFull, StoreUnavailable
 
@@ -29,6 +30,13 @@ def store_errors() -> Iterator[None]:
         yield
     except exceptions.OutOfMemoryError as error:
         raise StoreFull("Redis has reached its maxmemory") from error
+    except MasterNotFoundError:  # its message describes the clients, with their options
+        raise StoreUnavailable(
+            "no Sentinel names a live master: unless a failover is under way, check the Sentinels'"
+            " addresses, their sentinel_password and the master's name"
+        ) from None
+    except (exceptions.TryAgainError, exceptions.AskError) as error:
+        raise StoreUnavailable("the Redis Cluster is moving a slot") from error
     except (exceptions.RedisError, exceptions.RedisClusterException, OSError) as error:
         raise StoreUnavailable(f"Redis is unavailable: {error}") from error
     finally:
@@ -63,13 +71,16 @@ class Shard:
             return await self._execute(*arguments)
 
     async def run(self, script: str, *arguments: Argument) -> Any:
-        """Runs lua/<script>.lua. Its one declared key is the prefix, which routes the call."""
+        """Runs lua/<script>.lua. Its first declared key is the prefix, which routes the call."""
         source, digest = _script(script)
+        # While a slot moves, each of its two nodes has only some of the shard's keys. Both refuse
+        # a call that declares two keys which do not exist, so no script sees half a shard.
+        keys = (2, self.prefix, f"{self.prefix}absent")
         with store_errors():
             try:
-                return await self._execute("EVALSHA", digest, 1, self.prefix, *arguments)
+                return await self._execute("EVALSHA", digest, *keys, *arguments)
             except exceptions.NoScriptError:
-                return await self._execute("EVAL", source, 1, self.prefix, *arguments)
+                return await self._execute("EVAL", source, *keys, *arguments)
 
     async def _execute(self, *arguments: Argument) -> Any:
         client: Any = self.client  # redis-py leaves execute_command untyped

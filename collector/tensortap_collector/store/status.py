@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensortap_collector.batch import Signal
+from tensortap_collector.store import worker_sketch
 from tensortap_collector.store.connection import FORMAT_VERSION
 from tensortap_collector.store.options import Retention
 from tensortap_collector.store.shard import Shard
@@ -19,6 +20,7 @@ class DestinationStatus:
     signals: Sequence[Signal]
     backlog: int
     exported: int
+    parked: int
     lost: int
     dropped: int
 
@@ -40,6 +42,14 @@ class Status:
     destinations: Sequence[DestinationStatus]
 
 
+async def evicted_issues(shards: Sequence[Shard]) -> int:
+    """How many distinct issues have lost occurrences to make room."""
+    sketches = await asyncio.gather(
+        *(shard.command("GET", f"{shard.prefix}issues:evicted") for shard in shards)
+    )
+    return worker_sketch.count([sketch for sketch in sketches if sketch])
+
+
 async def read_status(shards: Sequence[Shard], retention: Retention) -> Status:
     totals: Counter[str] = Counter()
     signals = defaultdict(set)
@@ -54,7 +64,7 @@ async def read_status(shards: Sequence[Shard], retention: Retention) -> Status:
         stored={signal: totals[f"stored:{signal}"] for signal in Signal},
         held={s: totals[f"stored:{s}"] - totals[f"trimmed:{s}"] for s in Signal},
         repeated_batches=totals["repeats"],
-        issues_evicted=totals["issues_evicted"],
+        issues_evicted=await evicted_issues(shards),
         notices_sent=totals["notices_sent"],
         notices_dropped=totals["notices_dropped"],
         abandoned=totals["abandoned"],

@@ -7,7 +7,7 @@ from typing import Self
 
 from tensortap_collector.analyze import Facts
 from tensortap_collector.batch import Batch
-from tensortap_collector.store import connection, failures, ingest
+from tensortap_collector.store import client, connection, failures, ingest
 from tensortap_collector.store.batches import BatchReader
 from tensortap_collector.store.errors import BatchTooLarge, StoreError, StoreFull
 from tensortap_collector.store.export_queue import ExportQueue
@@ -15,16 +15,23 @@ from tensortap_collector.store.fleet import FleetReader
 from tensortap_collector.store.issues import Issues
 from tensortap_collector.store.notices import Notices
 from tensortap_collector.store.options import Destination, Retention
+from tensortap_collector.store.parked import Parked
 from tensortap_collector.store.shard import Argument, Shard
 from tensortap_collector.store.status import Status, read_status
 
 # Shares of a shard's bytes.
 _TRIM_TO = 0.8
 _PUSH_BACK_AT = 0.9  # the rest is the reserve for batches with errors
+_ERRORS_UP_TO = 0.97  # the rest keeps heartbeats coming and refused batches parked
+_COUNTED = 0.99  # the rest is for the few keys that every shard has, which are not counted
 _LARGEST_BATCH = 0.5
 _ISSUES = 0.25
 _FLEET = 0.1
 _FAILURES = 0.04
+_PARKED = 0.1
+
+_SMALL_ERROR_BYTES = 8_000
+_FULL = "the store is full of data that has not been exported yet"
 
 _DEFAULT_RETENTION = Retention()
 
@@ -33,16 +40,18 @@ class Store:
     """Use it from one event loop. Every call that reaches Redis may raise StoreUnavailable."""
 
     def __init__(
-        self, shards: list[Shard], retention: Retention, destinations: Sequence[Destination]
+        self, shards: list[Shard], retention: Retention, destinations: Sequence[Destination] | None
     ) -> None:
         self._shards = shards
         self._retention = retention
-        self._destinations = {destination.name: destination for destination in destinations}
+        self._destinations = {destination.name: destination for destination in destinations or ()}
+        self._knows_destinations = destinations is not None
         self._budget = retention.max_bytes // len(shards)
         self.batches = BatchReader(shards)
         self.fleet = FleetReader(shards, retention)
         self.issues = Issues(shards, self.fleet)
         self.notices = Notices(shards)
+        self.parked = Parked(shards)
         window = min(failures.WINDOW_SECONDS, retention.max_age)
         self._failure_limits = (int(window * 1000), int(self._budget * _FAILURES))
 
@@ -52,10 +61,11 @@ class Store:
         url: str,
         *,
         retention: Retention = _DEFAULT_RETENTION,
-        destinations: Sequence[Destination] = (),
+        destinations: Sequence[Destination] | None = (),
     ) -> Self:
-        """Connects to redis://, rediss:// or unix://; any node of a Cluster stands for all of it.
+        """Connects to a server, through Sentinels, or to a Cluster by any of its nodes.
 
+        With `destinations` of None, it waits for those that Redis knows and forgets none.
         Raises StoreIncompatible when trying again cannot help.
         """
         store = cls(await connection.connect(url), retention, destinations)
@@ -82,7 +92,7 @@ class Store:
                 f"the batch needs {size} bytes in Redis, and the retention budget allows"
                 f" {int(self._budget * _LARGEST_BATCH)} for one: send smaller batches"
             )
-        limit = int(self._budget * (1 if facts.issues else _PUSH_BACK_AT))
+        limit = int(self._budget * (_ERRORS_UP_TO if facts.issues else _PUSH_BACK_AT))
         if facts.issues:
             # Only now: a batch that is refused for good must claim nothing.
             counted = await failures.count_once(self._shards, facts, digest, self._failure_limits)
@@ -101,7 +111,7 @@ class Store:
             await self._trim(shard, min(int(self._budget * _TRIM_TO), limit - size))
             outcome = await append()
         if outcome == b"full":
-            raise StoreFull("the store is full of data that has not been exported yet")
+            raise StoreFull(_FULL)
         return bool(outcome == b"added")
 
     async def trim(self) -> None:
@@ -115,24 +125,40 @@ class Store:
             await self._register(shard)
             await self._trim(shard, target)
 
-        # One unreachable shard must not stop the trimming of the others.
-        for outcome in await asyncio.gather(*map(maintain, self._shards), return_exceptions=True):
+        # One unreachable shard, or Sentinel, must not stop the trimming of the others.
+        work = [client.follow_master(self._shards[0].client), *map(maintain, self._shards)]
+        for outcome in await asyncio.gather(*work, return_exceptions=True):
             if outcome is not None:
                 raise outcome
         await connection.agree_on_format(self._shards[0].client, len(self._shards))
 
     async def ready(self) -> bool:
-        """Whether every shard takes writes. A spent budget still counts: errors get through."""
+        """Whether every shard takes writes, however much of the budget is spent."""
         try:
             await asyncio.gather(*(shard.run("writable") for shard in self._shards))
         except StoreError:
             return False
         return True
 
+    async def check(self) -> None:
+        """Raises StoreError, with the reason, unless batches can be kept.
+
+        Pushing back is no reason while errors get through: a load balancer would stop those too.
+        """
+        used = await asyncio.gather(*(shard.run("writable") for shard in self._shards))
+        if min(used) + _SMALL_ERROR_BYTES > self._budget * _ERRORS_UP_TO:
+            raise StoreFull(_FULL)
+
     def export_queues(self, destination: str) -> list[ExportQueue]:
         """The named destination's queues, one per shard and signal. Give each its own task."""
         return [
-            ExportQueue(shard, destination, signal, functools.partial(self._register, shard))
+            ExportQueue(
+                shard,
+                destination,
+                signal,
+                functools.partial(self._register, shard),
+                parking_bytes=int(self._budget * _PARKED),
+            )
             for shard in self._shards
             for signal in sorted(self._destinations[destination].signals)
         ]
@@ -141,14 +167,15 @@ class Store:
         return await read_status(self._shards, self._retention)
 
     async def close(self) -> None:
-        await self._shards[0].client.aclose()
+        await client.close_client(self._shards[0].client)
 
     async def _register(self, shard: Shard) -> None:
         routes: list[Argument] = []
         for destination in self._destinations.values():
             for signal in destination.signals:
                 routes += (signal, destination.name, int(destination.drop_when_full))
-        await shard.run("register", int(self._retention.destination_grace * 1000), *routes)
+        grace = int(self._retention.destination_grace * 1000) if self._knows_destinations else ""
+        await shard.run("register", int(self._budget * _COUNTED), grace, *routes)
 
     async def _trim(self, shard: Shard, target: int) -> None:
         retention = self._retention

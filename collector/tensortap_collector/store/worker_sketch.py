@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import xxhash
 
-_SIZE = 2048  # MAX_SKETCH in lua/add.lua
+_SIZE = 2048  # MAX_SKETCH in lua/sketch.lua
 _BITS = 52  # a Lua number holds them all
 
 

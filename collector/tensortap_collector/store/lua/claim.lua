@@ -26,7 +26,7 @@ while taken < #ARGV do
   end
   if not granted then
     granted = math.max(0, math.min(in_form - counted, occurrences))
-    if #record < MAX_ENTRIES * ENTRY_SIZE then
+    if #record < MAX_ENTRIES * ENTRY_SIZE and has_room(grown + #record + ENTRY_SIZE + OVERHEAD) then
       record = record .. struct.pack(ENTRY, batch, form, occurrences, granted)
       call('HSET', claims, key, record)
       grown = grown + #record - (current and #current or -OVERHEAD)

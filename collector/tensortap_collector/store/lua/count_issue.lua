@@ -2,7 +2,7 @@
 
 -- Estimates of what Redis spends beside the payload.
 local ISSUE_OVERHEAD, SAMPLE_OVERHEAD, VALUE_OVERHEAD, DIMENSION_OVERHEAD = 1800, 140, 64, 160
-local MAX_SKETCH, MAX_RECENT, MAX_VALUES = 2048, 5, 100
+local MAX_RECENT, MAX_VALUES = 5, 100
 -- As in trend.py: a field, the minutes in each of its buckets, and how many buckets it keeps.
 local TRENDS = {{'trend:1h', 1, 60}, {'trend:24h', 60, 24}, {'trend:30d', 1440, 30}}
 local BUCKET, BUCKET_SIZE = '>I4d', 12
@@ -15,26 +15,7 @@ local function precedes(a, b)
   return false
 end
 
--- A sketch is the smallest hashes of an issue's workers, sorted and packed.
-local function add_to_sketch(sketch, hashes)
-  for at = 1, #hashes, HASH do
-    local hash = struct.unpack('>I8', hashes, at)
-    local low, high = 0, #sketch / HASH
-    while low < high do
-      local middle = math.floor((low + high) / 2)
-      if struct.unpack('>I8', sketch, middle * HASH + 1) < hash then
-        low = middle + 1
-      else
-        high = middle
-      end
-    end
-    local packed, cut = hashes:sub(at, at + HASH - 1), low * HASH
-    if low < MAX_SKETCH and sketch:sub(cut + 1, cut + HASH) ~= packed then
-      sketch = sketch:sub(1, cut) .. packed .. sketch:sub(cut + 1, (MAX_SKETCH - 1) * HASH)
-    end
-  end
-  return sketch
-end
+--include sketch
 
 local function add_samples(key)
   local grown = 0

@@ -5,7 +5,8 @@
 local PULSE, LIVE, LEFT = '>I8I8I8I4B', 0, 1
 
 local limit, overhead, member = take_number(), take_number(), take()
-local sequence, goodbye, interval, lapse = take_number(), take() == '1', take_number(), take_number()
+local sequence, goodbye = take_number(), take() == '1'
+local interval, lapse = take_number(), take_number()
 local route, worker, status, whole = take(), take(), take(), take()
 
 local key, now = prefix .. 'beat:' .. member, now_ms()
@@ -22,9 +23,9 @@ end
 local outcome, others = 'kept', counter('beat_bytes') - (old_size or 0)
 local size = overhead + 3 * #member + #route + #worker + #status
 -- Layers give way first, so that there is still room to know who is alive.
-if others + size + #whole > limit * 0.75 then
+if others + size + #whole > limit * 0.75 or not has_room(size + #whole - (old_size or 0)) then
   outcome, whole = 'lean', ''
-  if not pulse and others + size > limit then return 'full' end
+  if not pulse and (others + size > limit or not has_room(size)) then return 'full' end
 end
 size = size + #whole
 

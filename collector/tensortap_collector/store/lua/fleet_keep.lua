@@ -7,7 +7,7 @@ local entries, share = prefix .. name, name .. '_bytes'
 
 if call('HEXISTS', entries, field) == 0 then
   local size = 2 * #field + #(value or '') + FLEET_OVERHEAD
-  if counter(share) + size > limit then return -2 end
+  if counter(share) + size > limit or not has_room(size) then return -2 end
   if not value then return -1 end
   call('HSET', entries, field, value)
   charge(size, share)

@@ -37,6 +37,12 @@ local function charge(size, share)
   if share then call('HINCRBY', state, share, size) end
 end
 
+-- For what has a share of its own: the shares are limits, and reserve nothing from batches.
+local function has_room(size)
+  local budget = counter('budget')
+  return size <= 0 or budget == 0 or counter('bytes') + size <= budget
+end
+
 local function as_table(pairs_list)
   local fields = {}
   for i = 1, #pairs_list, 2 do fields[pairs_list[i]] = pairs_list[i + 1] end
@@ -73,7 +79,8 @@ end
 local function backlog(signal, destination)
   local left = counter('stored:' .. signal)
   local key = export_key(signal, destination)
-  for _, settled in ipairs(call('HMGET', key, 'skipped', 'exported', 'lost', 'dropped')) do
+  local counts = call('HMGET', key, 'skipped', 'exported', 'lost', 'dropped', 'parked')
+  for _, settled in ipairs(counts) do
     left = left - (settled or 0)
   end
   return left

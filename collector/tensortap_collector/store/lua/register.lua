@@ -1,7 +1,11 @@
 #!lua flags=allow-oom
 -- Creates or renews the caller's destinations, and forgets those that nobody renews any more.
 
-local grace = take_number()
+--include parking
+
+local budget, grace = take(), take_number()
+call('HSET', state, 'budget', budget)
+if not grace then return end -- the caller does not know which destinations there should be
 
 -- This clock runs only while some collector does, so an outage of them all forgets nothing.
 local MAX_TICK = 5000
@@ -22,9 +26,25 @@ while taken < #ARGV do
   call('HSET', export, 'renewed', clock, 'drops', drops)
 end
 
+-- A part in each call, so as not to hold Redis for long. Returns whether none is left.
+local function drop_refused(signal, name)
+  for _, member in ipairs(call('ZRANGE', parked_key(signal, name), 0, 499)) do
+    unpark(signal, name, member, true)
+  end
+  local retries = retries_key(signal, name)
+  for _, id in ipairs(call('ZRANGE', retries, 0, 499)) do
+    local items = call('HGET', refused_key(id), 'items') or 0
+    call('HINCRBY', state, 'abandoned', items)
+    call('HINCRBY', export_key(signal, name), 'lost', items)
+    settle(signal, name, id)
+  end
+  return call('EXISTS', parked_key(signal, name), retries) == 0
+end
+
 for _, signal in ipairs(SIGNALS) do
   for name in pairs(destinations(signal)) do
-    if clock - (call('HGET', export_key(signal, name), 'renewed') or 0) > grace then
+    local renewed = call('HGET', export_key(signal, name), 'renewed') or 0
+    if clock - renewed > grace and drop_refused(signal, name) then
       call('HINCRBY', state, 'abandoned', backlog(signal, name))
       call('XGROUP', 'DESTROY', prefix .. 'batches:' .. signal, name)
       call('DEL', export_key(signal, name))

@@ -4,7 +4,7 @@
 local exports = {}
 for _, signal in ipairs(SIGNALS) do
   for name in pairs(destinations(signal)) do
-    local counts = call('HMGET', export_key(signal, name), 'exported', 'lost', 'dropped')
+    local counts = call('HMGET', export_key(signal, name), 'exported', 'parked', 'lost', 'dropped')
     exports[#exports + 1] = {name, signal, backlog(signal, name), unpack(counts)}
   end
 end

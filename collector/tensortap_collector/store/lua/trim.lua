@@ -3,6 +3,8 @@
 
 --include failure_window
 --include outbox
+--include parking
+--include sketch
 
 local target, max_age = take_number(), take_number()
 local issue_bytes, issue_age, max_issues = take_number(), take_number(), take_number()
@@ -27,6 +29,17 @@ local function least_recent(key)
   return member, tonumber(time)
 end
 
+-- In a sketch, so that an issue counts once however many shards evict their parts of it.
+local function note_evicted(id)
+  local key, digest = prefix .. 'issues:evicted', redis.sha1hex(id)
+  -- 52 bits, as worker_sketch.py expects.
+  local hash = struct.pack('>I4I4', tonumber(digest:sub(1, 5), 16), tonumber(digest:sub(6, 13), 16))
+  local old = call('GET', key) or ''
+  local sketch = add_to_sketch(old, hash)
+  if sketch ~= old then call('SET', key, sketch) end
+  charge(#sketch - #old)
+end
+
 local function trim_issues()
   local touched, singles = prefix .. 'issues:touched', prefix .. 'issues:singles'
   while work > 0 do
@@ -40,7 +53,7 @@ local function trim_issues()
       if call('ZCARD', singles) > call('ZCARD', touched) / 2 then id = least_recent(singles) end
       local count = call('HGET', prefix .. 'issue:' .. id, 'count')
       if count then
-        call('HINCRBY', state, 'issues_evicted', 1)
+        note_evicted(id)
         call('HINCRBY', state, 'occurrences_evicted', count)
       end
     end
@@ -64,6 +77,21 @@ local function trim_notices()
   local dropped = call('ZREMRANGEBYSCORE', outbox, '-inf', now - max_age)
   if dropped > 0 then call('HINCRBY', state, 'notices_dropped', dropped) end
   charge(-dropped * NOTICE_SIZE, 'issue_bytes')
+end
+
+local function trim_parked()
+  if counter('parked_bytes') == 0 then return end
+  local before = '(' .. parked_member(math.max(0, now - max_age), '')
+  for _, queue in ipairs(queues('', '')) do
+    local signal, name = unpack(queue)
+    local key = parked_key(signal, name)
+    while work > 0 do
+      local member = call('ZRANGE', key, '-', before, 'BYLEX', 'LIMIT', 0, 1)[1]
+      if not member then break end
+      unpark(signal, name, member, false)
+      work = work - 10
+    end
+  end
 end
 
 local function trim_fleet()
@@ -177,6 +205,7 @@ end
 age_claims(failure_window, failure_bytes)
 trim_notices()
 trim_issues()
+trim_parked()
 trim_fleet()
 trim_batches()
 return work <= 0 and 1 or 0

@@ -1,4 +1,4 @@
 #!lua
 -- Redis refuses a script with this shebang whenever it would refuse a write. PING still answers.
 
-return 1
+return counter('bytes')
