@@ -1,7 +1,10 @@
 """Fixtures for every test. Imports only pytest and the agent's own dependencies."""
 
 import os
+import shutil
+import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -11,15 +14,26 @@ from tensortap.logs import categories
 from tests.support.otlp_sink import Sink
 
 
-def pytest_configure():
+def pytest_configure(config):
     # Here and not in a fixture, so that session-wide fixtures start clean too.
     for name in list(os.environ):
         if name.startswith(("OTEL_", "TENSORTAP_")):
             del os.environ[name]
+    spool = os.environ["TENSORTAP_SPOOL_DIR"] = tempfile.mkdtemp(prefix="tensortap-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(spool, ignore_errors=True))
 
 
 @pytest.fixture(autouse=True)
-def _strict_agent():
+def spool_dir():
+    """Each test has its own spool, so that none delivers what another left."""
+    shared = os.environ["TENSORTAP_SPOOL_DIR"]
+    own = os.environ["TENSORTAP_SPOOL_DIR"] = tempfile.mkdtemp(dir=shared)
+    yield Path(own)
+    os.environ["TENSORTAP_SPOOL_DIR"] = shared
+
+
+@pytest.fixture(autouse=True)
+def _strict_agent(spool_dir):
     """Fail a test in which the guard swallowed an error, or which leaves a thread of ours."""
     _guard.reset()
     categories.reset()

@@ -216,7 +216,7 @@ class Agent:
         drained = self.drain((time.monotonic() + deadline) / 2)
         if self.storm.has_repeats:
             # Counts are safe where they are, and could be dropped from a full backlog.
-            if self.pipeline.errors_are_crowded() and not self.pipeline.flush(deadline):
+            if self.pipeline.errors_are_crowded() and not self.pipeline.send_all(deadline):
                 return False
             self.storm.release()
         return self.pipeline.flush(deadline) and drained
@@ -248,6 +248,7 @@ class Agent:
         self._closed = True  # With no successor, since the parent delivers those events.
         self.undecided.lock, self.timings.lock = threading.RLock(), threading.RLock()
         self.storm.lock = threading.RLock()
+        self.pipeline.close_journals()
         self.member.abandon()
 
     def _record_fold(self, record: Sample) -> None:

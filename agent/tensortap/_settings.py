@@ -1,16 +1,21 @@
 """Everything that `init` is told, from its arguments and the environment, checked up front."""
 
 import math
+import os
 from dataclasses import dataclass
 from numbers import Integral, Real
+from pathlib import Path
 
 from tensortap import _environment as env
 from tensortap.delivery.attributes import Limits
 from tensortap.delivery.destination import Destination, Signal, read_destination
 from tensortap.delivery.lane import Batching
+from tensortap.delivery.spool.directory import Root
+from tensortap.delivery.spool.space import DEFAULT_BYTES
 from tensortap.profiler.sampling import Sampler
 
 _LONGEST = 1_000_000  # seconds; locks refuse much longer waits
+_SMALLEST_SPOOL = 65536
 _SAMPLERS = [
     prefix + kind
     for prefix in ("", "parentbased_")
@@ -37,6 +42,12 @@ class Settings:
     heartbeats: bool
     live_settings: bool
     stuck_step: float  # seconds; infinite for never
+    spool_root: Root | None  # None for no spool
+    spool_bytes: int
+
+    @property
+    def destinations(self) -> list[Destination]:
+        return [signal.destination for signal in (self.logs, self.traces) if signal.destination]
 
 
 def read_settings(
@@ -52,6 +63,9 @@ def read_settings(
     heartbeats: bool | None = None,
     live_settings: bool | None = None,
     stuck_step: float | None = None,
+    token: str | None = None,
+    spool_dir: str | os.PathLike[str] | None = None,
+    spool_bytes: int | None = None,
 ) -> Settings:
     """Raises ValueError, naming the argument or variable that is wrong."""
     batching = _batching("BSP", queue=32768, delay_ms=5000)
@@ -62,14 +76,15 @@ def read_settings(
     )
     slow_ms = env.integer("TENSORTAP_SLOW_REQUEST", default=5000)
     stuck_ms = env.integer("TENSORTAP_STUCK_STEP", default=60_000)
+    spool_root, spool_bytes = _spool_root(spool_dir), _spool_bytes(spool_bytes)
     return Settings(
         traces=SignalSettings(
-            _nowhere("traces") if in_memory else _destination("traces", endpoint, "BSP"),
+            _nowhere("traces") if in_memory else _destination("traces", endpoint, token, "BSP"),
             batching,
             _limits("SPAN", "SPAN"),
         ),
         logs=SignalSettings(
-            _nowhere("logs") if in_memory else _destination("logs", endpoint, "BLRP"),
+            _nowhere("logs") if in_memory else _destination("logs", endpoint, token, "BLRP"),
             _batching("BLRP", queue=16384, delay_ms=1000),
             _limits("LOGRECORD", "LOGRECORD"),
         ),
@@ -85,6 +100,34 @@ def read_settings(
         heartbeats=_flag("heartbeats", heartbeats, default=True) and not in_memory,
         live_settings=_flag("live_settings", live_settings, default=True),
         stuck_step=_number("stuck_step", stuck_step, stuck_ms / 1000, most=math.inf) or math.inf,
+        spool_root=spool_root if spool_bytes and not in_memory else None,
+        spool_bytes=spool_bytes,
+    )
+
+
+def _spool_root(given: object) -> Root:
+    if given is None:
+        if (variable := env.first("TENSORTAP_SPOOL_DIR")) is None:
+            return Root.default()
+        given = variable.value
+    if not isinstance(given, str | os.PathLike) or not str(given) or "\0" in str(given):
+        raise ValueError(f"spool_dir must be a path, not {given!r}")
+    return Root(Path(os.path.expanduser(given)).absolute())
+
+
+def _spool_bytes(given: object) -> int:
+    name = "spool_bytes"
+    if given is None:
+        if (variable := env.first("TENSORTAP_SPOOL_BYTES")) is None:
+            return DEFAULT_BYTES
+        name, text = variable
+        given = int(text) if text.isdecimal() and len(text) < 19 else text
+    if isinstance(given, Integral) and not isinstance(given, bool):
+        size = int(given)
+        if size == 0 or _SMALLEST_SPOOL <= size < 2**63:
+            return size
+    raise ValueError(
+        f"{name} must be 0, or a whole number from {_SMALLEST_SPOOL} up, not {given!r}"
     )
 
 
@@ -116,13 +159,15 @@ def _nowhere(signal: Signal) -> Destination:
     return Destination(signal, "grpc", "memory", 0)
 
 
-def _destination(signal: Signal, endpoint: str | None, processor: str) -> Destination | None:
+def _destination(
+    signal: Signal, endpoint: str | None, token: str | None, processor: str
+) -> Destination | None:
     # Any other exporter named here is the business of the application's own SDK.
     exporter = env.first(f"OTEL_{signal.upper()}_EXPORTER")
     if exporter and exporter.value.lower() == "none":
         return None
     longest_ms = env.integer(f"OTEL_{processor}_EXPORT_TIMEOUT", default=0)
-    return read_destination(signal, endpoint, longest_ms=longest_ms)
+    return read_destination(signal, endpoint, token=token, longest_ms=longest_ms)
 
 
 def _batching(processor: str, *, queue: int, delay_ms: int) -> Batching:

@@ -10,8 +10,9 @@ from itertools import repeat, starmap
 from typing import Generic, TypeAlias, TypeVar
 
 from tensortap._guard import count, guard, warn_once
+from tensortap.delivery.batch import Batch
 from tensortap.delivery.encoding import Envelope
-from tensortap.delivery.sender import Batch, Sender
+from tensortap.delivery.sender import Sender
 
 Record = TypeVar("Record")
 Encode: TypeAlias = Callable[[Sequence[Record]], list[bytes]]  # pieces of whole records
@@ -103,7 +104,14 @@ class Lane(Generic[Record]):
             warn_once(f"{self._name}.queue_full", message, forward=False)
         if due:
             # While the sender is busy the batch grows, so a storm makes few, large requests.
-            if not flushing and self.sender and self.sender.call_when_idle(self._wake):
+            # In an outage it goes to the disk on time.
+            sender = self.sender
+            if (
+                not flushing
+                and sender
+                and sender.call_when_idle(self._wake)
+                and not (delay and sender.is_spooling)
+            ):
                 return None
             self._seal()
             self._due = now + delay

@@ -16,8 +16,12 @@ from typing import TYPE_CHECKING, Any
 from tensortap._guard import guard
 from tensortap.delivery.attributes import Limits
 from tensortap.delivery.encoding import Envelope, LogEncoder, SpanEncoder
+from tensortap.delivery.error_lane import ErrorLane
 from tensortap.delivery.lane import Batching, Encode, Lane, Record
 from tensortap.delivery.sender import Sender
+from tensortap.delivery.spool.files import Rank
+from tensortap.delivery.spool.journal import Journal
+from tensortap.delivery.spool.own import open_spool
 from tensortap.delivery.transport import Transport
 from tensortap.profiler.span import Attributes
 
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
 _TICK = 0.5  # Each wake-up finds cold caches and takes the GIL from the worker.
 _SLICE_TIME = 0.0005
 _MIB = 1 << 20
+_LEAST_SPOOLING_TIME = 0.1  # at shutdown, even with no time left
 _URGENT = Batching(capacity=8192, size=1024, delay=0)
 _TIGHT = Limits(count=128, length=256)  # for a record that would not fit into a batch
 
@@ -46,18 +51,27 @@ class Pipeline:
         self._thread = threading.Thread(target=self._run, name="tensortap", daemon=True)
         self._stopped = False
         self._slice_end = 0.0
-        self._reported_losses = 0
+        self._persisting = False
+        self.spool = open_spool(settings)
 
         traces, logs = settings.traces, settings.logs
         usual = SpanEncoder(traces.limits, settings.span_event_limits, self._breathe)
         self.heads_key = usual.key
         span_encoders = [usual.encode, SpanEncoder(_TIGHT, _TIGHT, self._breathe).encode]
         log_encoders = [LogEncoder(logs.limits).encode, LogEncoder(_TIGHT).encode]
-        self.error_logs = self._lane("error_logs", logs, _URGENT, log_encoders, 4 * _MIB)
-        self.failed_spans = self._lane("failed_spans", traces, _URGENT, span_encoders, 4 * _MIB)
-        self.logs = self._lane("logs", logs, logs.batching, log_encoders, 4 * _MIB)
-        self.spans = self._lane("spans", traces, traces.batching, span_encoders, 16 * _MIB)
-        self._lanes: list[Lane[Any]] = [self.error_logs, self.failed_spans, self.logs, self.spans]
+        self._lanes: list[Lane[Any]] = []
+        # Errors are encoded on the worker's threads, which have no need to breathe.
+        at_once = [
+            SpanEncoder(traces.limits, settings.span_event_limits, lambda: None).encode,
+            SpanEncoder(_TIGHT, _TIGHT, lambda: None).encode,
+        ]
+        error_encoders = [LogEncoder(logs.limits).encode, LogEncoder(_TIGHT).encode]
+        self.error_logs = self._error_lane("error_logs", logs, error_encoders)
+        self.failed_spans = self._error_lane("failed_spans", traces, at_once)
+        self.logs = self._lane("logs", logs, logs.batching, log_encoders, Rank.LOGS)
+        self.spans = self._lane("spans", traces, traces.batching, span_encoders, Rank.BULK)
+        self._error_lanes: list[ErrorLane[Any]] = [self.error_logs, self.failed_spans]
+        self._journals = [lane.journal for lane in self._error_lanes if lane.journal]
         self._senders = [lane.sender for lane in self._lanes if lane.sender]
 
     @property
@@ -71,7 +85,7 @@ class Pipeline:
 
     def errors_are_crowded(self) -> bool:
         """Whether errors are piling up, as they do while the receiver is away."""
-        senders = (self.error_logs.sender, self.failed_spans.sender)
+        senders = (self.error_logs.lane.sender, self.failed_spans.lane.sender)
         return any(sender.is_crowded for sender in senders if sender)
 
     def start(self, tick: Callable[[], bool]) -> None:
@@ -86,40 +100,73 @@ class Pipeline:
         self._requests.put(None)
 
     def flush(self, deadline: float) -> bool:
-        """Return whether all was acknowledged in time, with no loss since the previous flush."""
-        reported = self._reported_losses  # Read first, so that overlapping flushes all see a loss.
+        """Return whether everything so far was acknowledged in time. A dropped record never is."""
+        return self.send_all(deadline) and not self.lost
+
+    def send_all(self, deadline: float) -> bool:
+        """Return whether nothing recorded so far still waits. What does goes to the spool."""
+        if self._encode_all(deadline):
+            marks = [(sender, sender.hurry(deadline)) for sender in self._senders]
+            if all(sender.wait(mark, deadline) for sender, mark in marks):
+                return True
+        self._persisting = True
+        self.wake()
+        return False
+
+    def persist(self, deadline: float) -> bool:
+        """Put all that waits into the spool, as far as it takes it. Returns False if too late."""
+        if not self._encode_all(deadline):
+            return False
+        self._persisting = True
+        return self._take_turn(deadline)
+
+    def pause(self, deadline: float) -> None:
+        """Leave no request in flight: gRPC hangs or aborts a child forked in the middle of one."""
+        for sender in self._senders:
+            sender.line.pause()
+        for sender in self._senders:
+            sender.line.settle(deadline)
+
+    def resume(self) -> None:
+        for sender in self._senders:
+            sender.line.resume()
+
+    def stop(self, deadline: float) -> None:
+        """Spool what is left. The background thread does that, since a disk may hang."""
+        spooled_by = max(deadline, time.monotonic() + _LEAST_SPOOLING_TIME)
+        self._stopped = True
+        self.close_journals()
+        self.wake()
+        for sender in self._senders:
+            sender.stop(deadline)
+        self._thread.join(max(spooled_by - time.monotonic(), 0))
+        for lane in self._lanes:
+            lane.close()
+        for sender in self._senders:
+            sender.close()
+
+    def close_journals(self) -> None:
+        for journal in self._journals:
+            journal.close()
+
+    def _encode_all(self, deadline: float) -> bool:
+        marks = [(journal, journal.cut()) for journal in self._journals]
+        while self._take_turn(deadline):
+            if all(journal.is_taken(mark) for journal, mark in marks):
+                return True
+            if time.monotonic() >= deadline:
+                break
+            time.sleep(0.001)  # Another thread is adding to a file that holds an earlier error.
+        return False
+
+    def _take_turn(self, deadline: float) -> bool:
+        """Have the background thread encode everything, and return whether it did in time."""
         encoded = threading.Lock()
         encoded.acquire()
         self._requests.put(encoded)
         if self._stopped or not encoded.acquire(timeout=max(deadline - time.monotonic(), 0)):
             return False
-        if self._stopped:  # Released by `stop`, with nothing encoded.
-            return False
-        marks = [(sender, sender.hurry(deadline)) for sender in self._senders]
-        if not all(sender.wait(mark, deadline) for sender, mark in marks):
-            return False
-        losses = self._reported_losses = self.lost
-        return losses == reported
-
-    def pause(self, deadline: float) -> None:
-        """Leave no request in flight: gRPC hangs or aborts a child forked in the middle of one."""
-        for sender in self._senders:
-            sender.pause()
-        for sender in self._senders:
-            sender.settle(deadline)
-
-    def resume(self) -> None:
-        for sender in self._senders:
-            sender.resume()
-
-    def stop(self, deadline: float) -> None:
-        self._stopped = True
-        self.wake()
-        for sender in self._senders:
-            sender.stop(deadline)
-        self._thread.join(max(deadline - time.monotonic(), 0))
-        for lane in self._lanes:
-            lane.close()
+        return not self._stopped
 
     def _lane(
         self,
@@ -127,13 +174,30 @@ class Pipeline:
         signal: SignalSettings,
         batching: Batching,
         encoders: Sequence[Encode[Record]],
-        backlog: int,
+        rank: Rank,
     ) -> Lane[Record]:
         sender = None
         if destination := signal.destination:
-            transport = self._transports.get(destination.signal)
-            sender = Sender(name, destination, capacity=backlog, transport=transport)
-        return Lane(name, batching, encoders, self._envelope, sender, self.wake)
+            sender = Sender(
+                name,
+                destination,
+                capacity=(16 if rank == Rank.BULK else 4) * _MIB,
+                spool=self.spool,
+                rank=rank,
+                transport=self._transports.get(destination.signal),
+            )
+        lane = Lane(name, batching, encoders, self._envelope, sender, self.wake)
+        self._lanes.append(lane)
+        return lane
+
+    def _error_lane(
+        self, name: str, signal: SignalSettings, encoders: Sequence[Encode[Record]]
+    ) -> ErrorLane[Record]:
+        journal = None
+        if self.spool and (to := signal.destination):
+            journal = Journal(self.spool, to.signal, self._envelope.wrap([], 0), self.wake)
+        lane = self._lane(name, signal, _URGENT, encoders, Rank.ERRORS)
+        return ErrorLane(lane, journal, encoders, self.wake)
 
     def _run(self) -> None:
         next_tick, next_work = 0.0, math.inf
@@ -146,15 +210,26 @@ class Pipeline:
                 next_work = self._work(flushing=any(requests))
                 _release(requests)
             requests = self._wait(min(next_tick, next_work))
+        if self.spool:
+            self._persisting = True
+            self._work(flushing=True)
         _release(requests + self._wait(0))
 
     def _work(self, *, flushing: bool) -> float:
         """Give each lane its turn. Returns the time at which one needs another."""
         self._slice_end = time.monotonic() + _SLICE_TIME
         earliest = math.inf
+        if persisting := self._persisting:
+            self._persisting = False
+        for errors in self._error_lanes:
+            with guard:
+                errors.work(flushing=flushing)
         for lane in self._lanes:
             with guard:
                 earliest = min(earliest, lane.work(self._breathe, flushing=flushing) or math.inf)
+        for sender in self._senders if persisting else ():
+            with guard:
+                sender.persist()
         return earliest
 
     def _wait(self, until: float) -> list[threading.Lock | None]:
@@ -169,7 +244,9 @@ class Pipeline:
     def _breathe(self) -> None:
         """Offer the GIL after each slice of work, which Python would only do after 5 ms."""
         # A busy worker then keeps the GIL for those 5 ms, so a lane that is behind cannot offer.
-        if time.monotonic() >= self._slice_end and not any(lane.is_behind for lane in self._lanes):
+        if time.monotonic() < self._slice_end or self._stopped:
+            return
+        if not any(lane.is_behind for lane in self._lanes):
             time.sleep(0)
             self._slice_end = time.monotonic() + _SLICE_TIME
 

@@ -28,6 +28,8 @@ class TryAgain:
 class Refused:
     reason: str
     unknown_method: bool = False  # the receiver has no such service or path
+    unauthorized: bool = False  # the credentials are at fault, and not the payload
+    too_large: bool = False
 
 
 Outcome: TypeAlias = Accepted | TryAgain | Refused

@@ -1,6 +1,5 @@
 """Sends heartbeats from a thread of its own, and hands on the settings that come back."""
 
-import dataclasses
 import random
 import threading
 import time
@@ -12,14 +11,13 @@ from tensortap._guard import guard
 from tensortap.delivery.destination import Destination
 from tensortap.delivery.transport import Accepted, Refused, Transport, transport_to
 from tensortap.fleet.state import State
-from tensortap_proto.fleet_pb2 import HeartbeatReply, Setting
+from tensortap_proto.fleet_pb2 import Heartbeat, HeartbeatReply, Setting
 
 _USUAL_INTERVAL = 10.0  # until a reply says otherwise
 _SHORTEST, _LONGEST = 0.05, 3600.0
 _ASKED_GAP = 0.5  # between heartbeats that were asked for
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 4.0  # After an outage, a collector waits only 5 s more.
 _ABSENT_INTERVAL = 300.0  # The receiver may yet be replaced by one that has the service.
-_TIMEOUT = 5.0
 _GOODBYE_TIME, _DOUBTFUL_GOODBYE_TIME = 1.0, 0.25
 
 
@@ -36,11 +34,14 @@ class Heartbeats:
         *,
         is_worker: Callable[[], bool],
         on_settings: Callable[[Sequence[Setting]], None],
+        before_sending: Callable[[Heartbeat], None],
     ) -> None:
         self.wanted = threading.Event()
         self.began = threading.Event()
         self._state, self._is_worker, self._on_settings = state, is_worker, on_settings
-        self._transports = list(map(transport_to, dict.fromkeys(map(_beside, destinations))))
+        self._transports = list(map(transport_to, destinations))
+        self._before_sending = before_sending
+        self._has_left = False
         self._interval, self._backoff = _USUAL_INTERVAL, _FIRST_BACKOFF
         self._absent = self._failing = False
         self._jitter = random.Random()
@@ -82,6 +83,12 @@ class Heartbeats:
         self._end_attempt(deadline)
         self._thread.join(max(deadline - time.monotonic(), 0))
 
+    def unsent_goodbye(self) -> bytes | None:
+        """After `stop`, return the goodbye that a collector may still be waiting for."""
+        if self._has_left or self._absent or not self.began.is_set():
+            return None
+        return self._state.heartbeat(goodbye=True).SerializeToString()
+
     def _run(self) -> None:
         while not (self._is_worker() or self.wanted.wait(_ASKED_GAP)):
             pass
@@ -120,10 +127,13 @@ class Heartbeats:
     def _beat(self, goodbye: bool) -> float:
         heartbeat = self._state.heartbeat(goodbye=goodbye)
         payload = heartbeat.SerializeToString()
+        if not goodbye:
+            self._before_sending(heartbeat)
         for transport in tuple(self._transports):
             outcome = transport.send(payload)
             if isinstance(outcome, Accepted) and (reply := _read(outcome.body)) is not None:
                 self._absent, self._failing, self._backoff = False, False, _FIRST_BACKOFF
+                self._has_left = goodbye
                 self._prefer(transport)
                 if self._state.acknowledge(heartbeat, wanted=reply.wanted_digests):
                     self.wanted.set()
@@ -164,16 +174,6 @@ class Heartbeats:
     def _disconnect(self) -> None:
         for transport in self._transports:
             transport.disconnect()
-
-
-def _beside(destination: Destination) -> Destination:
-    prefix, found, _ = destination.path.rpartition("/v1/")
-    return dataclasses.replace(
-        destination,
-        signal="heartbeat",
-        path=f"{prefix if found else ''}/v1/heartbeat",
-        timeout=min(destination.timeout, _TIMEOUT),
-    )
 
 
 def _read(body: bytes) -> HeartbeatReply | None:

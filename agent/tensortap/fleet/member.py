@@ -1,10 +1,13 @@
-"""Wires heartbeats, GPU health, live settings and stuck steps to one agent."""
+"""Wires heartbeats, GPU health, live settings, stuck steps and crash reports to one agent."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tensortap.delivery.spool.own import adopter_of, heartbeat_destinations
+from tensortap.errors.crash import CrashFiles
 from tensortap.fleet import watched
 from tensortap.fleet.gpus import Gpus
 from tensortap.fleet.heartbeat import Heartbeats
@@ -14,6 +17,8 @@ from tensortap.fleet.stuck import StuckSteps
 
 if TYPE_CHECKING:
     from tensortap._agent import Agent
+
+_LINGERING, _STOPPING_TIME = 1.0, 0.2
 
 
 class Member:
@@ -28,13 +33,15 @@ class Member:
         self._stuck = StuckSteps(settings.stuck_step, agent.record_log)
         self._live = LiveSettings(agent.set_sample_ratio, pipeline.wake)
         self._gpus = Gpus(gpus, agent.record_log)
-        self._heartbeats = None
-        signals = (settings.logs, settings.traces)
-        destinations = [signal.destination for signal in signals if signal.destination]
-        if settings.heartbeats and destinations:
+        self._heartbeats = self._adopter = self._crash_files = None
+        if spool := pipeline.spool:
+            self._adopter = adopter_of(spool, settings)
+            self._crash_files = CrashFiles(spool.directory.path, pipeline.resource, forked=forked)
+        if settings.heartbeats and settings.destinations:
             self._heartbeats = Heartbeats(
-                destinations,
-                State(pipeline, self._gpus, self._live),
+                heartbeat_destinations(settings.destinations),
+                State(pipeline, self._adopter, self._gpus, self._live),
+                before_sending=self._crash_files.note if self._crash_files else lambda beat: None,
                 is_worker=self._is_worker,
                 on_settings=self._live.replace if settings.live_settings else lambda ignored: None,
             )
@@ -44,6 +51,10 @@ class Member:
             watched.wanted = self._heartbeats.wanted
             self._heartbeats.start()
         self._gpus.start(self._is_worker)
+        if self._adopter and (spool := self._pipeline.spool):
+            self._adopter.start(
+                is_wanted=self._is_worker, chore=lambda: spool.directory.renew(spool.root)
+            )
 
     def tick(self) -> bool:
         """Return whether more ticks are needed. A watch asks for its own."""
@@ -53,24 +64,43 @@ class Member:
     def pause(self, deadline: float) -> None:
         if self._heartbeats:
             self._heartbeats.pause(deadline)
+        if self._adopter:
+            self._adopter.pause()
+            self._adopter.settle(deadline)
 
     def resume(self) -> None:
         if self._heartbeats:
             self._heartbeats.resume()
+        if self._adopter:
+            self._adopter.resume()
 
     def leave(self, deadline: float) -> None:
         if self._heartbeats:
             self._heartbeats.leave(deadline)
 
     def stop(self, deadline: float) -> None:
-        if self._heartbeats:
-            self._heartbeats.stop(deadline)
-        self._live.close()
-        self._gpus.stop(deadline)
+        """After the pipeline has stopped. Lets go of the spool."""
+        try:
+            if self._heartbeats:
+                self._heartbeats.stop(deadline)
+            if self._adopter:
+                self._adopter.linger(min(deadline - _STOPPING_TIME, time.monotonic() + _LINGERING))
+                self._adopter.stop(deadline)
+            self._live.close()
+            self._gpus.stop(deadline)
+        finally:
+            self._leave_spool()
 
     def abandon(self) -> None:
         watched.wanted = None  # Another thread may have held its lock.
         self._live.abandon()
+
+    def _leave_spool(self) -> None:
+        if self._crash_files and (spool := self._pipeline.spool):
+            self._crash_files.close()
+            if self._heartbeats and (goodbye := self._heartbeats.unsent_goodbye()):
+                spool.write_goodbye(goodbye)
+            spool.close()
 
     def _is_worker(self) -> bool:
         began = self._heartbeats is not None and self._heartbeats.began.is_set()

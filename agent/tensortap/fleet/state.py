@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from tensortap._guard import counters, guard
 from tensortap.delivery.pipeline import Pipeline
+from tensortap.delivery.spool.adoption import Adopter
 from tensortap.delivery.wire import utf8
 from tensortap.fleet import watched
 from tensortap.fleet.gpus import Gpus
@@ -19,14 +20,17 @@ _sequence = itertools.count(1)
 
 
 class State:
-    def __init__(self, pipeline: Pipeline, gpus: Gpus, live: LiveSettings) -> None:
+    def __init__(
+        self, pipeline: Pipeline, adopter: Adopter | None, gpus: Gpus, live: LiveSettings
+    ) -> None:
+        self._adopter = adopter
         self.acknowledged = False  # whether any heartbeat has been
         self._pipeline, self._gpus, self._live = pipeline, gpus, live
         self._started = clock.now_ns() // 1000
         self._sent: set[int] = set()  # the digests whose parameters the collector has
 
     def heartbeat(self, *, goodbye: bool) -> Heartbeat:
-        models = self._models()
+        models, spool = self._models(), self._pipeline.spool
         return Heartbeat(
             resource=self._pipeline.resource,
             sequence=next(_sequence),
@@ -35,7 +39,8 @@ class State:
             steps=sum(model.steps for model in models),
             models=models,
             counters=counters(),
-            dropped=self._pipeline.lost,
+            dropped=self._pipeline.lost + (self._adopter.lost if self._adopter else 0),
+            spool_bytes=spool.used if spool else 0,
             gpus=self._gpus.latest(),
             settings=self._live.ids(),
         )

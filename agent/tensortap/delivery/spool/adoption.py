@@ -1,0 +1,256 @@
+"""Delivers what dead processes left in a spool, and reports those that crashed.
+
+A directory is delivered where it lies, under its own lock, and is let go at the first failure. So
+two processes never send it at once, and one that cannot reach its receiver keeps it from no other.
+"""
+
+import contextlib
+import math
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from tensortap._guard import count, guard, warn_once
+from tensortap.delivery.batch import Batch
+from tensortap.delivery.destination import Destination
+from tensortap.delivery.line import Delivery, Line
+from tensortap.delivery.spool import files, pruning
+from tensortap.delivery.spool.directory import Directory, Found, Root, directories, route_of
+from tensortap.delivery.spool.files import BatchFile, Rank
+from tensortap.delivery.spool.space import DEFAULT_BYTES
+from tensortap.delivery.transport import Refused, TryAgain
+from tensortap.errors import crash
+
+_INTERVAL = 2.0
+_LONGEST_REQUESTED_DELAY = 60.0
+_PRUNING_INTERVAL = 30.0
+_TURN = 2.0  # seconds of other batches, after which it looks for new errors again
+
+
+class Adopter:
+    """`destinations` has one for each signal that it may send, and any number for "heartbeat".
+
+    While they cannot be delivered, dead processes' batches are together kept within `limit`.
+    """
+
+    def __init__(
+        self, root: Root, destinations: Iterable[Destination], *, limit: int = DEFAULT_BYTES
+    ) -> None:
+        self.lost = 0  # records
+        self.waiting_bytes = 0  # as of the last half minute
+        self._root, self._limit = root, limit
+        self._lines = [Line(destination) for destination in destinations]
+        self._route = route_of(line.destination for line in self._lines)
+        self._unfinished: dict[str, tuple[Path, Delivery]] = {}  # by signal
+        self._failed: set[str] = set()  # the signals that are not tried again in this sweep
+        self._not_before = self._next_pruning = 0.0
+        self._stopped, self._rested = threading.Event(), threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(
+        self, *, is_wanted: Callable[[], bool] = lambda: True, chore: Callable[[], None] = bool
+    ) -> None:
+        """Sweep now and every two seconds, whenever `is_wanted`. `chore` runs as often."""
+        self._thread = threading.Thread(
+            target=self._run, args=(is_wanted, chore), name="tensortap-adopter", daemon=True
+        )
+        self._thread.start()
+
+    def linger(self, deadline: float) -> None:
+        """Wait for a sweep in progress, so that short programs deliver too."""
+        self._rested.wait(max(deadline - time.monotonic(), 0))
+
+    def pause(self) -> None:
+        for line in self._lines:
+            line.pause()
+
+    def settle(self, deadline: float) -> None:
+        for line in self._lines:
+            line.settle(deadline)
+
+    def resume(self) -> None:
+        for line in self._lines:
+            line.resume()
+
+    def stop(self, deadline: float) -> None:
+        self._stopped.set()
+        for line in self._lines:
+            line.stop(deadline)
+        if self._thread:
+            self._thread.join(max(deadline - time.monotonic(), 0))
+
+    def sweep(self) -> bool:
+        """Try each dead process's batches once, errors first. Returns whether none failed."""
+        self._failed.clear()
+        while True:
+            for found in self._ours():
+                self._visit(found, Rank.ERRORS, math.inf)
+            until = time.monotonic() + _TURN
+            for found in self._ours():
+                self._visit(found, Rank.BULK, until)
+            if time.monotonic() < until or self._failed or self._stopped.is_set():
+                break
+        for line in self._lines:
+            line.disconnect()
+        if not self._failed:
+            self.waiting_bytes = 0
+        if time.monotonic() >= self._next_pruning and not self._stopped.is_set():
+            self._next_pruning = time.monotonic() + _PRUNING_INTERVAL
+            self._prune()
+        return not self._failed
+
+    def _run(self, is_wanted: Callable[[], bool], chore: Callable[[], None]) -> None:
+        jitter = random.Random()
+        while not self._stopped.is_set():
+            with guard:
+                chore()
+                if is_wanted() and time.monotonic() >= self._not_before:
+                    if not self._failed:
+                        self._rested.clear()
+                    self.sweep()
+            self._rested.set()
+            self._stopped.wait(_INTERVAL * jitter.uniform(0.5, 1))
+
+    def _everyone(self) -> list[Found]:
+        try:
+            return directories(self._root.path)
+        except OSError:
+            return []
+
+    def _is_ours(self, found: Found) -> bool:
+        return self._root.chosen or found.route == self._route
+
+    def _ours(self) -> list[Found]:
+        return list(filter(self._is_ours, self._everyone()))
+
+    def _visit(self, found: Found, last: Rank, until: float) -> None:
+        def is_over() -> bool:
+            return self._stopped.is_set() or time.monotonic() >= until
+
+        if is_over() or {"logs", "traces", "heartbeat"} <= self._failed:
+            return
+        if (directory := Directory.claim(found.path)) is None:
+            return
+        is_empty = False
+        try:
+            with contextlib.suppress(OSError):
+                is_reported = self._report_crash(found.path)
+                for file in files.listed(found.path):
+                    if file.rank <= last and not is_over() and self._can_send(file.signal):
+                        self._deliver_file(file)
+                is_empty = is_reported and not files.listed(found.path)
+        finally:
+            directory.release(remove=is_empty)
+
+    def _report_crash(self, path: Path) -> bool:
+        """Return whether nothing is left to report."""
+        if not (path / crash.WORKER).exists():
+            return True
+        if "logs" in self._failed:
+            return False
+        from tensortap.errors.crash_report import last_words
+
+        words, reported = last_words(path), path / "crash.reported"
+        # Without an exporter for logs, the collector learns of it as of a vanished worker.
+        if words.record and not self._can_send("logs"):
+            return not self._root.chosen
+        if words.record and not reported.exists():
+            if not self._deliver("logs", path / crash.REPORT, Batch(words.record, 1)):
+                return False
+            crash.write(reported, b"")
+        if words.goodbye and not self._say_goodbye(words.goodbye):
+            return False
+        return self._remove(path / crash.WORKER, "logs")
+
+    def _can_send(self, signal: str) -> bool:
+        has_line = signal == "heartbeat" or bool(self._lines_of(signal))
+        return has_line and signal not in self._failed
+
+    def _lines_of(self, signal: str) -> list[Line]:
+        return [line for line in self._lines if line.destination.signal == signal]
+
+    def _deliver_file(self, file: BatchFile) -> None:
+        batch = files.read(file.path)
+        if batch is None:
+            is_done = True
+        elif file.signal == "heartbeat":
+            is_done = self._say_goodbye(batch.payload)
+        else:
+            is_done = self._deliver(file.signal, file.path, batch)
+        if is_done:
+            self._remove(file.path, file.signal)
+
+    def _deliver(self, signal: str, path: Path, batch: Batch) -> bool:
+        line = self._lines_of(signal)[0]
+        begun_at, delivery = self._unfinished.pop(signal, (None, None))
+        if delivery is None or begun_at != path:
+            delivery = Delivery([batch])
+        if again := line.deliver(delivery):
+            self._unfinished[signal] = path, delivery
+            self._note_failure(signal, again)
+            return False
+        if delivery.refused:
+            why = f"{line.destination.address} answered {delivery.reason!r}"
+            self._lose(delivery.refused, "refused", why)
+        return True
+
+    def _say_goodbye(self, heartbeat: bytes) -> bool:
+        if "heartbeat" in self._failed:
+            return False
+        for line in self._lines_of("heartbeat"):
+            outcome = line.send(heartbeat)
+            if isinstance(outcome, TryAgain):
+                self._note_failure("heartbeat", outcome)
+                return False
+            if not isinstance(outcome, Refused):
+                break
+        return True
+
+    def _remove(self, path: Path, signal: str) -> bool:
+        if not (is_gone := files.remove(path)):  # It would be sent again at every sweep.
+            self._note_failure(signal, TryAgain("", after=_LONGEST_REQUESTED_DELAY))
+        return is_gone
+
+    def _note_failure(self, signal: str, again: TryAgain) -> None:
+        self._failed.add(signal)
+        delay = min(again.after, _LONGEST_REQUESTED_DELAY)
+        self._not_before = max(self._not_before, time.monotonic() + delay)
+
+    def _prune(self) -> None:
+        everyone = self._everyone()
+        if expired := pruning.expire(everyone):
+            self._lose(expired, "expired", "no process delivered them within a week")
+        if self._failed:
+            ours = filter(self._is_ours, everyone)
+            dropped, self.waiting_bytes = pruning.trim(ours, self._limit)
+            if dropped:
+                self._lose(dropped, "spool_full", "dead processes left more than the spool holds")
+
+    def _lose(self, records: int, cause: str, why: str) -> None:
+        self.lost += records
+        counter = f"adopted.{cause}"
+        count(counter, records)
+        warn_once(counter, f"tensortap dropped {records} records ({counter}): {why}", forward=False)
+
+
+def adopt(root: Root, destinations: Iterable[Destination], *, limit: int, deadline: float) -> bool:
+    """Deliver what dead processes left, and return whether that was done by `deadline`."""
+    try:
+        root.prepare()
+    except OSError:
+        return False
+    adopter = Adopter(root, destinations, limit=limit)
+    timer = threading.Timer(max(deadline - time.monotonic(), 0), adopter.stop, [deadline + 1])
+    timer.daemon = True
+    timer.start()
+    try:
+        while not adopter.sweep():
+            pause = max(adopter._not_before - time.monotonic(), 0.2)
+            if adopter._stopped.wait(pause):
+                return False
+        return not adopter._stopped.is_set()
+    finally:
+        timer.cancel()
+        timer.join()
