@@ -18,6 +18,8 @@ demo: .venv/demo.installed redis ## Find the faults in three workers that serve 
 	@$(BIN)/tensortap demo $(ARGS)
 
 # Compiled first, since the tests start hundreds of processes that may not write bytecode.
+# One thread each, since OpenMP threads spin while they wait for a busy core.
+test: export OMP_NUM_THREADS := 1
 test: .venv/dev.installed redis ## Run the tests
 	@sh scripts/install-test-tools.sh
 	@$(BIN)/python -m compileall -q agent collector proto
