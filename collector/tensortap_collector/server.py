@@ -4,19 +4,24 @@ import asyncio
 import contextlib
 import gc
 import logging
-import signal
 import socket
+import sys
 from collections.abc import Coroutine
 
+import grpc
 import uvloop
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
+from pydantic import SecretStr
+from starlette.routing import Route
 
-from tensortap_collector import query
-from tensortap_collector.access import Gate
+from tensortap_collector import processes, query
+from tensortap_collector.access import Certificates, Gate, GrpcGate
 from tensortap_collector.export.exporter import exporting
 from tensortap_collector.export.webhook import notify
 from tensortap_collector.patrol.rounds import Patrol
 from tensortap_collector.private_redis import private_redis
+from tensortap_collector.process_metrics import metrics_route, offering_metrics
+from tensortap_collector.processes import Assignment
 from tensortap_collector.receive.fleet_service import FleetService
 from tensortap_collector.receive.health import Health
 from tensortap_collector.receive.heartbeats import Heartbeats
@@ -27,11 +32,13 @@ from tensortap_collector.receive.listen import (
     reserve,
     serving_grpc,
     serving_http,
+    until_signalled,
+    url_of,
 )
 from tensortap_collector.receive.otlp_grpc import grpc_server
 from tensortap_collector.receive.otlp_http import otlp_routes
 from tensortap_collector.receive.receiver import Receiver
-from tensortap_collector.settings import MIB, Settings, StartupError
+from tensortap_collector.settings import MIB, Role, Settings, StartupError
 from tensortap_collector.store import Destination, Retention, Store, StoreError
 
 __all__ = ["StartupError", "run"]
@@ -44,49 +51,141 @@ def run(settings: Settings) -> None:
 
     Raise `StartupError` if the collector cannot start. Call it from the main thread.
     """
+    _run(_serve_as_first(settings))
+
+
+def run_extra() -> None:
+    """The program of each process of `--workers N` but the first."""
+    try:
+        _run(_serve_as_extra(processes.read_assignment()))
+    except StartupError as error:
+        sys.exit(f"tensortap: {error}")
+
+
+def _run(work: Coroutine[None, None, None]) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger(__package__).setLevel(logging.INFO)
     disable_created_metrics()  # type: ignore[no-untyped-call]
-    uvloop.run(_until_signalled(_serve(settings)))
+    uvloop.run(until_signalled(work))
 
 
-async def _until_signalled(work: Coroutine[None, None, None]) -> None:
-    task = asyncio.create_task(work)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        # Only once: a second signal must not cut short the shutdown, which is bounded anyway.
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: task.cancelling() or task.cancel()
-        )
-    with contextlib.suppress(asyncio.CancelledError):
-        await task
-
-
-async def _serve(settings: Settings) -> None:
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
+async def _serve_as_first(settings: Settings) -> None:
+    """Besides serving, the first process does all that a collector needs to do only once."""
     # The stack unwinds in the order that loses nothing: receivers, export, store, Redis.
     async with contextlib.AsyncExitStack() as stack:
+        process = _Process(settings, stack)
+        # Not shared at first, so that another collector on these ports is noticed.
         grpc_port = stack.enter_context(reserve(settings.grpc, "grpc"))
         http_port = stack.enter_context(reserve(settings.http, "http"))
-        addresses = f"gRPC on {address_of(grpc_port)}, HTTP on http://{address_of(http_port)}"
+        process.gate.check_exposure(grpc_port, http_port, ingests=Role.INGEST in settings.roles)
         for each in settings.export:
             # Export joins batches, so they would come back as new ones and count again.
             if leads_to(each.endpoint, grpc_port) or leads_to(each.endpoint, http_port):
                 raise StartupError(f"Cannot export to {each.endpoint}: that is this collector.")
+        http_url = url_of(http_port, tls=process.tls)
 
-        store = await _open_store(settings, stack)
-        export_tasks = await stack.enter_async_context(
-            exporting(store, settings.export, registry, alone=settings.redis is None)
+        redis = settings.redis or await _start_redis(settings, stack)
+        actual = {"grpc": address_of(grpc_port), "http": address_of(http_port), "redis": redis}
+        folder = stack.enter_context(processes.shared_folder()) if settings.workers > 1 else None
+        assignment = Assignment(settings.model_copy(update=actual), folder)
+        store = await _open_store(assignment.settings, stack)
+
+        if Role.EXPORT in settings.roles:
+            process.tasks += await stack.enter_async_context(
+                exporting(store, settings.export, process.registry, alone=settings.redis is None)
+            )
+            if webhooks := [url.get_secret_value() for url in settings.webhook]:
+                process.keep(notify(store, webhooks, public_url=settings.public_url))
+        # One that only reads must not apply its retention, or age the others' destinations.
+        if set(settings.roles) != {Role.QUERY}:
+            process.keep(_keep_trimmed(store))
+        if folder:
+            http_port.close()
+            http_port = stack.enter_context(reserve(assignment.settings.http, "http", shared=True))
+        await process.serve(assignment, store, grpc_port, http_port)
+        process.tasks += await stack.enter_async_context(processes.extra_processes(assignment))
+        print(
+            f"tensortap collector ready: gRPC on {actual['grpc']}, HTTP on {http_url}", flush=True
         )
-        ingest = Ingest(store, registry, rules=settings.grouping)
+        await process.wait()
+
+
+async def _serve_as_extra(assignment: Assignment) -> None:
+    settings = assignment.settings
+    processes.stop_with_first_process(assignment)
+    async with contextlib.AsyncExitStack() as stack:
+        process = _Process(settings, stack)
+        store = await _open_store(settings, stack)
+        # Only now, since the kernel gives a socket its share of the connections at once.
+        grpc_port = stack.enter_context(reserve(settings.grpc, "grpc", shared=True))
+        http_port = stack.enter_context(reserve(settings.http, "http", shared=True))
+        await process.serve(assignment, store, grpc_port, http_port)
+        await process.wait()
+
+
+class _Process:
+    """What every process of a collector does: serve both ports, as far as its roles go."""
+
+    def __init__(self, settings: Settings, stack: contextlib.AsyncExitStack) -> None:
+        self._stack = stack
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.gate = Gate(settings, self.registry)
+        self.tls = Certificates.of(settings)
+        self.tasks: list[asyncio.Task[None]] = []
+
+    def keep(self, chore: Coroutine[None, None, None]) -> None:
+        self.tasks.append(asyncio.create_task(chore))
+        self._stack.callback(self.tasks[-1].cancel)
+
+    async def serve(
+        self,
+        assignment: Assignment,
+        store: Store,
+        grpc_port: socket.socket,
+        http_port: socket.socket,
+    ) -> None:
+        settings, sockets = assignment.settings, assignment.sockets
+        enter = self._stack.enter_async_context
+        ingest = Ingest(store, self.registry, rules=settings.grouping)
+        if Role.INGEST in settings.roles:
+            server, routes = await self._receiving(assignment, store, ingest)
+        else:
+            server, routes = grpc.aio.server(options=[("grpc.so_reuseport", bool(sockets))]), []
+        if sockets:
+            routes.append(metrics_route(sockets))  # before the route for one process's
+        health = Health(ingest, self.registry)
+        await health.refresh()
+        health.add_to(server)
+        routes += health.routes()
+        routes += query.routes(store) if Role.QUERY in settings.roles else [query.absent()]
+
+        await enter(serving_grpc(server, grpc_port, tls=self.tls))
+        await enter(serving_http(routes, http_port, gate=self.gate, tls=self.tls))
+        if sockets:
+            await enter(offering_metrics(self.registry, sockets[assignment.number]))
+        self._stack.push_async_callback(health.announce_stop)
+        self.keep(health.watch())
+
+    async def wait(self) -> None:
+        gc.freeze()  # spares every later collection a walk over the imported modules
+        # None of these ends unless it has a bug, and a collector must not carry on without it.
+        ended, _ = await asyncio.wait(self.tasks, return_when=asyncio.FIRST_COMPLETED)
+        ended.pop().result()
+
+    async def _receiving(
+        self, assignment: Assignment, store: Store, ingest: Ingest
+    ) -> tuple[grpc.aio.Server, list[Route]]:
+        settings, registry = assignment.settings, self.registry
         receiver = Receiver(
             ingest,
             registry,
             max_request_bytes=settings.max_request_bytes,
             max_concurrent=settings.max_concurrent_requests,
+            max_per_second=settings.max_requests_per_second,
         )
         # The same after a restart, so that its workers are known to have somewhere to return to.
-        name = f"{socket.gethostname()}:{grpc_port.getsockname()[1]}"
+        name = f"{socket.gethostname()}:{settings.grpc.rpartition(':')[2]}"
         interval = settings.heartbeat_seconds
         heartbeats = Heartbeats(store, collector=name, interval_seconds=interval)
         fleet = FleetService(heartbeats, registry, max_request_bytes=settings.max_request_bytes)
@@ -98,50 +197,38 @@ async def _serve(settings: Settings) -> None:
             misses=lambda: heartbeats.misses,
         )
         await patrol.announce()
-        health = Health(ingest, registry)
-        await health.refresh()
+        # Each process checks in, since only it knows of the heartbeats that it turned away.
+        self.keep(patrol.keep_checking_in())
+        if assignment.number == 0:
+            self.keep(patrol.keep_patrolling())
 
-        server = grpc_server(receiver)
-        fleet.add_to(server)
-        health.add_to(server)
-        await stack.enter_async_context(serving_grpc(server, grpc_port))
-        routes = [*otlp_routes(receiver), *fleet.routes(), *health.routes(), *query.routes(store)]
-        await stack.enter_async_context(
-            serving_http(routes, http_port, gate=Gate(settings, registry))
+        server = grpc_server(
+            receiver, interceptors=[GrpcGate(self.gate)], reuse_port=settings.workers > 1
         )
-        stack.push_async_callback(health.announce_stop)
+        fleet.add_to(server)
+        return server, [*otlp_routes(receiver), *fleet.routes()]
 
-        work = [_keep_trimmed(store), health.watch()]
-        work += [patrol.keep_checking_in(), patrol.keep_patrolling()]
-        if webhooks := [url.get_secret_value() for url in settings.webhook]:
-            work.append(notify(store, webhooks, public_url=settings.public_url))
-        chores = [asyncio.create_task(each) for each in work]
-        for chore in chores:
-            stack.callback(chore.cancel)
-        gc.freeze()  # spares every later collection a walk over the imported modules
-        print(f"tensortap collector ready: {addresses}", flush=True)
 
-        # None of these ends unless it has a bug, and a collector must not carry on without it.
-        ended, _ = await asyncio.wait([*chores, *export_tasks], return_when=asyncio.FIRST_COMPLETED)
-        ended.pop().result()
+async def _start_redis(settings: Settings, stack: contextlib.AsyncExitStack) -> SecretStr:
+    # The retention budget does the bounding; this is a backstop with room for buffers.
+    max_memory = 2 * settings.retention_bytes + 128 * MIB
+    return SecretStr(
+        await stack.enter_async_context(private_redis(settings.data_dir, max_memory=max_memory))
+    )
 
 
 async def _open_store(settings: Settings, stack: contextlib.AsyncExitStack) -> Store:
-    if settings.redis:
-        url = settings.redis.get_secret_value()
-    else:
-        # The retention budget does the bounding; this is a backstop with room for buffers.
-        max_memory = 2 * settings.retention_bytes + 128 * MIB
-        url = await stack.enter_async_context(
-            private_redis(settings.data_dir, max_memory=max_memory)
-        )
+    assert settings.redis
+    url = settings.redis.get_secret_value()
     retention = Retention(max_bytes=settings.retention_bytes, max_age=settings.retention_seconds)
+    # Also without the export role: their backlog is then kept while no exporter runs.
     destinations = [
         Destination(name=each.name, signals=each.signals, drop_when_full=each.drop_when_full)
         for each in settings.export
     ]
+    known = destinations if destinations or Role.EXPORT in settings.roles else None
     try:
-        store = await Store.open(url, retention=retention, destinations=destinations)
+        store = await Store.open(url, retention=retention, destinations=known)
     except StoreError as error:
         raise StartupError(f"Cannot open the store: {error}") from None
     stack.push_async_callback(store.close)

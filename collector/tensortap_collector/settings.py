@@ -36,11 +36,11 @@ from pydantic_settings import (
 
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.batch import Signal
+from tensortap_collector.secret_file import read_secret as read_secret
 
 MIB = 1 << 20
 
 _SECRET = re.compile(r"(.*_)?(token|password)|redis|webhook")
-_MAX_SECRET_BYTES = 65_536
 
 _LISTS = {
     "allowed_hosts": "a list of host names",
@@ -59,24 +59,6 @@ class Role(enum.StrEnum):
     INGEST = "ingest"
     EXPORT = "export"
     QUERY = "query"
-
-
-def read_secret(path: Path) -> str:
-    """The text of a file that holds a secret. Raise `ValueError`, which never quotes it."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_SECRET_BYTES + 1)
-        text = content.decode("utf-8-sig").strip()
-    except OSError as error:
-        # Without the path, in case the secret itself was given in its place.
-        raise ValueError(f"cannot read the file: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ValueError("the file is not UTF-8 text; save it as UTF-8") from None
-    if len(content) > _MAX_SECRET_BYTES:
-        raise ValueError(f"the file is longer than {_MAX_SECRET_BYTES} bytes")
-    if not text:
-        raise ValueError("the file is empty")
-    return text
 
 
 def _split(value: object) -> object:
@@ -297,10 +279,13 @@ class Settings(ListenerSettings):
         if url is None:
             return None
         text = url.get_secret_value()
-        if not text.startswith(("redis://", "rediss://", "unix://")):
-            raise ValueError("expected redis://HOST:PORT, rediss://HOST:PORT or unix:///PATH")
+        if not re.match(r"(rediss?(\+sentinel)?|unix)://", text):
+            raise ValueError(
+                "expected redis://HOST:PORT, rediss://HOST:PORT, unix:///PATH"
+                " or redis+sentinel://HOST:PORT/MASTER"
+            )
         # Such a password would be read as the host or port, and quoted in connection errors.
-        if re.match(r"rediss?://.*[/?#\[].*@", text):
+        if re.match(r"rediss?(\+sentinel)?://.*[/?#\[].*@", text):
             raise ValueError("percent-encode the password's special characters")
         return url
 

@@ -1,6 +1,7 @@
 import signal
 import socket
 import subprocess
+import tempfile
 
 import grpc
 import pytest
@@ -8,6 +9,10 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tensortap_collector.batch import Signal
+from tensortap_collector.cli.api import Api
+from tensortap_collector.receive.listen import reserve
+from tensortap_collector.settings import StartupError
+from tests.support.certificates import Certificates
 from tests.support.collector import COMMAND, clean_environment, running_collector, wait_for
 from tests.support.otlp_client import logs_request, send, spans_request
 from tests.support.redis_server import RedisServer
@@ -128,3 +133,27 @@ def test_a_restarted_collector_exports_what_a_killed_one_had_in_flight(sink, tmp
         assert send(collector, spans_request("last")).status == OK
         assert collector.stop() == 0  # which finishes the export first
     assert [span.name for span in sink.spans] == ["in flight", "unread", "last"]
+
+
+def test_an_address_beyond_loopback_is_refused_without_tokens(tmp_path):
+    message = failure_to_start("--http", "0.0.0.0:0", "--data-dir", tmp_path)
+    assert "needs tokens" in message
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_certificate_with_anothers_key_is_an_error(tmp_path):
+    files = Certificates(tmp_path)
+    tls = ["--tls-cert-file", files.server_cert, "--tls-key-file", files.client_key]
+    assert "PEM certificate and its" in failure_to_start(*tls, "--data-dir", tmp_path)
+
+
+def test_it_serves_on_unix_sockets_and_takes_over_only_dead_ones():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        socket.create_server(f"{folder}/http", family=socket.AF_UNIX).close()
+        addresses = ["--grpc", f"unix:{folder}/grpc", "--http", f"unix:{folder}/http"]
+        with running_collector(*addresses) as collector:
+            for address in addresses[1::2]:
+                with pytest.raises(StartupError, match="already in use"):
+                    reserve(address, "grpc")
+            assert send(collector, spans_request("a")).status == OK
+            assert Api(collector.http).get("status")["stored"]["spans"] == 1

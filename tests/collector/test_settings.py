@@ -165,3 +165,57 @@ def test_webhooks_are_split_at_urls_and_kept_secret(monkeypatch):
 )
 def test_a_bad_fleet_setting_is_named(config, content, expected):
     assert expected in complaint(config(content))
+
+
+@pytest.mark.parametrize("content", [b"hunter2", b"hunter2\n", b"\xef\xbb\xbfhunter2\r\n\r\n"])
+def test_a_token_comes_from_a_file_however_it_was_saved(content, config, tmp_path, monkeypatch):
+    (tmp_path / "token").write_bytes(content)
+    monkeypatch.setenv("TENSORTAP_READ_TOKEN_FILE", str(tmp_path / "token"))
+    settings = load_settings(config('read_token = "overridden"'))
+    assert settings.tokens("read") == ["hunter2"]
+    assert "hunter2" not in repr(settings)
+
+
+def test_the_redis_url_comes_from_a_file_too(config, tmp_path):
+    url = "rediss+sentinel://:hunter2@a:26379,b:26379/main"
+    (tmp_path / "url").write_text(f"{url}\n")
+    assert load_settings(config(f'redis_file = "{tmp_path}/url"')).redis.get_secret_value() == url
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b" \n", "empty"),
+        ("hunter2".encode("utf-16"), "UTF-8"),
+        ("hunter2\u200b".encode(), "ASCII"),
+        (b"hunter2" * 10_000, "longer than"),
+    ],
+    ids=["empty", "utf-16", "invisible", "huge"],
+)
+def test_a_bad_token_file_stops_the_start(content, cause, tmp_path, monkeypatch):
+    (tmp_path / "token").write_bytes(content)
+    monkeypatch.setenv("TENSORTAP_ADMIN_TOKEN_FILE", str(tmp_path / "token"))
+    assert complaint().startswith("TENSORTAP_ADMIN_TOKEN_FILE: ")
+    assert cause in complaint()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('read_token = "hunter2"\nadmin_token = "new hunter2"', "must differ"),
+        ('read_token = "hunter2"\nread_token_file = "x"', "give only one"),
+        ('read_token = ""', "read_token: expected"),
+        ('read_token_file = "hunter2"', "cannot read the file"),
+        ('read_tokenfile = "x"', "did you mean read_token_file"),
+        ('redis = "redis+sentinel://:hunter2/@a:26379/main"', "percent-encode"),
+        (f'tls_cert_file = "{__file__}"', "go together"),
+        (f'tls_client_ca_file = "{__file__}"', "needs tls_cert_file"),
+        ('allowed_hosts = ["https://a.example"]', "no scheme or port"),
+        ('roles = "ingest,qeury"', "'query'"),
+        ("roles = []", "roles: "),
+        ("workers = 0", "workers: "),
+        ('workers = 2\ngrpc = "unix:/a"', "cannot share"),
+    ],
+)
+def test_a_mistake_in_access_or_scale_is_named(text, cause, config):
+    assert cause in complaint(config(text))

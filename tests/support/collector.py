@@ -14,7 +14,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-m", "tensortap_collector", "collector"]
-READY = re.compile(r"ready: gRPC on (\S+), HTTP on http://(\S+)\n")
+READY = re.compile(r"ready: gRPC on (\S+), HTTP on (?:https?://)?(\S+)\n")
 
 
 def wait_for(condition, *, timeout=30):
@@ -36,12 +36,19 @@ def clean_environment(**variables):
 class Collector:
     """A running collector: `grpc` and `http` are HOST:PORT, and `url` is the HTTP base URL."""
 
-    def __init__(self, process, log_path):
+    def __init__(self, process, log_path, *, token=None, tls=None):
         self.process = process
         self._log_path = log_path
         self.grpc, self.http = wait_for(self._ready_line, timeout=60).groups()
-        self.url = f"http://{self.http}"
-        self.client = httpx.Client(base_url=self.url, trust_env=False, timeout=30)
+        self.url = f"{'https' if tls else 'http'}://{self.http}"
+        socket = self.http.removeprefix("unix:") if self.http.startswith("unix:") else None
+        self.client = httpx.Client(
+            base_url="http://localhost" if socket else self.url,
+            headers={"authorization": f"Bearer {token}"} if token else {},
+            transport=httpx.HTTPTransport(uds=socket, verify=tls or False),
+            trust_env=False,
+            timeout=30,
+        )
 
     def _ready_line(self):
         assert self.process.poll() is None, f"the collector exited:\n{self.output()}"
@@ -72,11 +79,14 @@ class Collector:
 
 
 @contextlib.contextmanager
-def running_collector(*arguments, data_dir=None, redis=None, config=None, env=None):
+def running_collector(
+    *arguments, data_dir=None, redis=None, config=None, env=None, token=None, tls=None
+):
     """Run `tensortap collector ARGUMENTS` until the block ends, and yield a `Collector`.
 
     It runs a private Redis, in a temporary folder unless `data_dir` or a `redis` URL is given.
-    `config` is the text of a TOML file; `env` adds environment variables.
+    `config` is the text of a TOML file; `env` adds environment variables. Its `client` sends
+    `token`, and speaks TLS if `tls` is an SSL context.
     """
     with tempfile.TemporaryDirectory(prefix="collector-") as scratch:
         command = [*COMMAND, "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0", *arguments]
@@ -90,7 +100,7 @@ def running_collector(*arguments, data_dir=None, redis=None, config=None, env=No
                 command, stdout=log, stderr=log, env=clean_environment(**(env or {}))
             )
         try:
-            collector = Collector(process, log_path)
+            collector = Collector(process, log_path, token=token, tls=tls)
             with contextlib.closing(collector.client):
                 yield collector
         finally:

@@ -104,7 +104,7 @@ class Gate:
             log.warning("Listening on %s: anyone who can connect may %s", exposed[0], allowed)
         else:
             raise StartupError(
-                f"Other machines can reach {exposed[0]}, so it needs tokens: set "
+                f"Other machines can reach {exposed[0]}, so it needs tokens: set at least "
                 f"TENSORTAP_{needed.upper()}_TOKEN. On a network that you trust, pass --insecure."
             )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import httpx
 
+from tensortap_collector.cli import credentials
 from tensortap_collector.cli.failure import Exit, fail
 
 Document = dict[str, Any]
@@ -19,16 +20,29 @@ _STATUSES = {400: Exit.USAGE, 404: Exit.NOT_FOUND, 503: Exit.UNREACHABLE}
 
 class Api:
     def __init__(self, url: str) -> None:
+        socket = url.removeprefix("unix:") if url.startswith("unix:") else None
+        url = "http://localhost" if socket else url
         try:
             base = httpx.URL(url if "://" in url else f"http://{url}")
         except httpx.InvalidURL:
             base = httpx.URL()
         if base.scheme not in ("http", "https") or not base.host or (base.port or 0) > 65535:
             fail("--url (or TENSORTAP_URL) must look like http://HOST:PORT", Exit.USAGE)
-        self._shown_url = str(base.copy_with(userinfo=b"", query=None))
+        # A password with an unencoded / or # would otherwise be shown as the port or the path.
+        if "@" in f"{base.raw_path.decode()}{base.fragment}":
+            fail("percent-encode the special characters of the password in --url", Exit.USAGE)
+        shown = base.copy_with(userinfo=b"", query=None)
+        self._shown_url = f"unix:{socket}" if socket else str(shown)
+        self._uses_tls = base.scheme == "https"
+        given = credentials.given.get()
+        if given.tls and not self._uses_tls:
+            fail("certificates need a --url that starts with https://", Exit.USAGE)
         self._client = httpx.Client(
             base_url=base,
             timeout=_TIMEOUT,
+            headers={"authorization": f"Bearer {given.token}"} if given.token else {},
+            verify=given.tls or True,
+            transport=httpx.HTTPTransport(uds=socket) if socket else None,
             trust_env=base.host not in _LOOPBACK,  # A proxy's loopback is not ours.
         )
 
@@ -51,14 +65,9 @@ class Api:
     def _ask(self, method: str, route: str, expected: set[str], **details: Any) -> Document:
         try:
             response = self._client.request(method, f"api/v1/{route}", **details)
-        except (httpx.RemoteProtocolError, httpx.ReadError):
-            fail(f"no HTTP answer from {self._shown_url}. Is that the HTTP port?", Exit.UNREACHABLE)
         except httpx.RequestError as error:
-            fail(
-                f"cannot reach a collector at {self._shown_url} ({error}). "
-                "Start one with `tensortap collector`, or set --url.",
-                Exit.UNREACHABLE,
-            )
+            fail(self._explain(error), Exit.UNREACHABLE)
+        _fail_if_denied(response)
         document = _parse(response)
         if response.is_error and "error" in document:
             fail(str(document["error"]), _STATUSES.get(response.status_code, Exit.FAILED))
@@ -68,6 +77,20 @@ class Api:
                 Exit.UNREACHABLE,
             )
         return document
+
+    def _explain(self, error: httpx.RequestError) -> str:
+        url = self._shown_url
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return f"cannot trust {url} ({error}). Give its authority with --ca-file."
+        if "WRONG_VERSION_NUMBER" in str(error):
+            return f"{url} does not speak TLS. Try http://."
+        if isinstance(error, httpx.RemoteProtocolError | httpx.ReadError | httpx.WriteError):
+            needs = "a client certificate (--cert-file)" if self._uses_tls else "https://"
+            return f"no HTTP answer from {url}. Is that the HTTP port? Does it need {needs}?"
+        return (
+            f"cannot reach a collector at {url} ({error}). "
+            "Start one with `tensortap collector`, or set --url."
+        )
 
     def collect(self, name: str, /, *, limit: int, **filters: str | None) -> Document:
         """Up to `limit` items of a list, from as many pages as it takes, as one page."""
@@ -105,6 +128,7 @@ class Api:
             except httpx.RequestError as error:
                 reason = str(error)
                 continue
+            _fail_if_denied(response)
             if response.is_success or (method, response.status_code) == ("GET", 404):
                 return response
             reason = f"HTTP {response.status_code} {response.reason_phrase}"
@@ -114,6 +138,17 @@ class Api:
             f"{self._shown_url} stopped taking the import ({reason}). Run it again to finish.",
             Exit.UNREACHABLE,
         )
+
+
+def _fail_if_denied(response: httpx.Response) -> None:
+    if response.status_code not in (401, 403):
+        return
+    reason = str(_parse(response).get("error", f"HTTP {response.status_code}"))
+    if response.url.path.endswith("/v1/traces"):
+        reason = "an import both reads and sends, so it needs the admin token"
+    if response.status_code == 401:
+        reason = f"{reason.partition(', as `')[0]}. Set TENSORTAP_TOKEN or --token-file."
+    fail(f"denied: {reason}", Exit.DENIED)
 
 
 def _route(path: tuple[str, ...]) -> str:

@@ -1,5 +1,6 @@
 """The commands, in the order that `tensortap --help` lists them."""
 
+import inspect
 import textwrap
 from typing import Annotated
 
@@ -12,12 +13,15 @@ from tensortap_collector.cli import (
     live_settings,
     logs,
     models,
+    parked,
+    relay,
     run,
     status,
     tensors,
     trace,
     workers,
 )
+from tensortap_collector.cli.credentials import with_credentials
 from tensortap_collector.cli.demo import command as demo
 from tensortap_proto import __version__
 
@@ -56,7 +60,9 @@ def _options(
 for command, examples in (
     (demo.demo, demo.EXAMPLES),
     (collector.collector, collector.EXAMPLES),
+    (relay.relay, relay.EXAMPLES),
     (status.status, status.EXAMPLES),
+    (parked.parked, parked.EXAMPLES),
     (issues.issues, issues.EXAMPLES),
     (issues.resolve, issues.RESOLVE_EXAMPLES),
     (issues.mute, issues.MUTE_EXAMPLES),
@@ -71,7 +77,9 @@ for command, examples in (
     (live_settings.unset, live_settings.UNSET_EXAMPLES),
     (import_.import_, import_.EXAMPLES),
 ):
-    app.command(command.__name__.rstrip("_"), epilog=_examples(examples))(command)
+    app.command(command.__name__.rstrip("_"), epilog=_examples(examples))(
+        with_credentials(command) if "url" in inspect.signature(command).parameters else command
+    )
 
 
 @app.command(

@@ -13,6 +13,7 @@ class Exit(IntEnum):
     USAGE = 2
     UNREACHABLE = 3
     NOT_FOUND = 4
+    DENIED = 5
 
 
 def fail(message: str, status: Exit = Exit.FAILED) -> NoReturn:

@@ -42,7 +42,10 @@ def import_(
     ] = 50_000,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Store profiles of PyTorch or ONNX Runtime as traces."""
+    """Store profiles of PyTorch or ONNX Runtime as traces.
+
+    It both reads and sends, so with tokens it needs the admin token.
+    """
     api, terminal = Api(url), Terminal()
     results = []
     for path in files:

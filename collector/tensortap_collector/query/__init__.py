@@ -1,5 +1,6 @@
 """The JSON API of docs/api.md."""
 
+from tensortap_collector.query.answers import absent
 from tensortap_collector.query.api import routes
 
-__all__ = ["routes"]
+__all__ = ["absent", "routes"]

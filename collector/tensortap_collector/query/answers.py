@@ -19,6 +19,7 @@ Handler = Callable[[Store, Request], Awaitable[Json]]
 
 PAGING = ("limit", "cursor")
 _MAX_BODY = 16_384
+_METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
 class NotFound(LookupError):
@@ -39,7 +40,16 @@ def fallback(routes: Sequence[Route]) -> Route:
             return JSONResponse({"error": f"this route takes {allowed}"}, 405, {"Allow": allowed})
         return JSONResponse({"error": "there is no such route"}, 404)
 
-    return Route("/api/v1/{path:path}", refuse, methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
+    return Route("/api/v1/{path:path}", refuse, methods=_METHODS)
+
+
+def absent() -> Route:
+    """Stands for the whole API in a collector that does not serve it."""
+
+    async def refuse(_: Request) -> JSONResponse:
+        return JSONResponse({"error": "this collector lacks the query role; ask another"}, 501)
+
+    return Route("/api/v1/{path:path}", refuse, methods=_METHODS)
 
 
 def listed(name: str, page: Page[T], shape: Callable[[T], Json]) -> Json:

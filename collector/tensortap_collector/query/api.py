@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from tensortap_collector import otlp_json
 from tensortap_collector.batch import Signal
-from tensortap_collector.query import fleet, issues, records, shapes
+from tensortap_collector.query import fleet, issues, parked, records, shapes
 from tensortap_collector.query.answers import PAGING, Json, NotFound, fallback, listed, route
 from tensortap_collector.query.parameters import Parameters, trace_id
 from tensortap_collector.store import Store
@@ -24,6 +24,7 @@ def routes(store: Store) -> list[Route]:
         route(store, "logs", _logs),
         route(store, "tensors", _tensors),
         *fleet.routes(store),
+        *parked.routes(store),
     ]
     return [*known, fallback(known)]
 

@@ -22,8 +22,11 @@ _GRACE_SECONDS = 5
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
-def reserve(address: str, setting: str) -> socket.socket:
-    """Listen on HOST:PORT or unix:PATH, or raise a `StartupError` that names the setting."""
+def reserve(address: str, setting: str, *, shared: bool = False) -> socket.socket:
+    """Listen on HOST:PORT or unix:PATH, or raise a `StartupError` that names the setting.
+
+    The kernel spreads connections over the sockets that have a port `shared`.
+    """
     host, _, port = address.rpartition(":")
     try:
         if address.startswith("unix:"):
@@ -32,7 +35,9 @@ def reserve(address: str, setting: str) -> socket.socket:
         family, *_, resolved = socket.getaddrinfo(
             host.strip("[]"), port, socket.AF_INET6 if ":" in host else socket.AF_INET
         )[0]
-        return socket.create_server(resolved, family=family, dualstack_ipv6=host == "[::]")
+        return socket.create_server(
+            resolved, family=family, dualstack_ipv6=host == "[::]", reuse_port=shared
+        )
     except (socket.gaierror, UnicodeError):
         reason = "Unknown host"
     except OSError as error:
