@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 from google.protobuf.any_pb2 import Any as AnyMessage
@@ -16,6 +17,7 @@ from tensortap.delivery.transport import Outcome, Refused, TryAgain, read_respon
 _METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
     "logs": "/opentelemetry.proto.collector.logs.v1.LogsService/Export",
+    "metrics": "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
     "heartbeat": "/tensortap.fleet.v1.Fleet/Beat",
 }
 _RETRYABLE = {
@@ -26,6 +28,7 @@ _RETRYABLE = {
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DATA_LOSS,
 }
+_UNAUTHORIZED = {grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED}
 _OPTIONS = (
     # In a forked child, the shared pool would hand out the parent's connections.
     ("grpc.use_local_subchannel_pool", 1),
@@ -38,19 +41,17 @@ class GrpcTransport:
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
         self._channel: grpc.Channel | None = None
-        self._credentials = None
-        if tls := destination.tls:
-            files = (tls.certificate, tls.client_key, tls.client_certificate)
-            self._credentials = grpc.ssl_channel_credentials(
-                *(path.read_bytes() if path else None for path in files)
-            )
 
     def send(self, payload: bytes) -> Outcome:
         destination = self._destination
-        channel = self._channel = self._channel or self._connect()
+        try:
+            channel = self._channel = self._channel or self._connect()
+        except OSError as error:  # A certificate is being replaced.
+            return TryAgain(f"{type(error).__name__}: {error}")
+        headers = destination.current_headers()
         try:
             export: Any = channel.unary_unary(_METHODS[destination.signal])
-            body = export(payload, timeout=destination.timeout, metadata=destination.headers)
+            body = export(payload, timeout=destination.timeout, metadata=headers)
         except ValueError:
             if self._channel is channel:
                 raise
@@ -61,7 +62,12 @@ class GrpcTransport:
             if delay is not None and code in {*_RETRYABLE, grpc.StatusCode.RESOURCE_EXHAUSTED}:
                 return TryAgain(reason, delay)
             if code not in _RETRYABLE:
-                return Refused(reason, unknown_method=code == grpc.StatusCode.UNIMPLEMENTED)
+                return Refused(
+                    reason,
+                    unknown_method=code == grpc.StatusCode.UNIMPLEMENTED,
+                    unauthorized=code in _UNAUTHORIZED,
+                    too_large=code == grpc.StatusCode.RESOURCE_EXHAUSTED,
+                )
             # A failed channel has a backoff of its own, of up to two minutes, and a connection
             # that timed out may be dead. The next attempt starts afresh.
             self.disconnect()
@@ -77,10 +83,16 @@ class GrpcTransport:
         destination = self._destination
         target = f"dns:///{destination.address}"
         options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(destination.host))))
+        if destination.socket is not None:
+            target = f"unix:{quote(destination.socket)}"
         compression = grpc.Compression.Gzip if destination.gzip else None
-        if self._credentials is None:
+        if (tls := destination.tls) is None:
             return grpc.insecure_channel(target, options, compression)
-        return grpc.secure_channel(target, self._credentials, options, compression)
+        files = (tls.certificate, tls.client_key, tls.client_certificate)
+        credentials = grpc.ssl_channel_credentials(
+            *(path.read_bytes() if path else None for path in files)
+        )
+        return grpc.secure_channel(target, credentials, options, compression)
 
 
 def _retry_delay(error: grpc.RpcError) -> float | None:
