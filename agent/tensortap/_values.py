@@ -10,6 +10,7 @@ import sys
 from collections import deque
 from collections.abc import ItemsView, Mapping, ValuesView
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 from tensortap._guard import count
@@ -32,10 +33,12 @@ class _Verbatim(str):
 
 def clean_attributes(attributes: Mapping[Any, Any]) -> dict[str, Any]:
     """Return a copy with text keys and plain values. A value of None is left out."""
-    if not isinstance(attributes, Mapping):
+    try:
+        pairs = attributes.items()
+        return {text(key): clean_value(value) for key, value in pairs if value is not None}
+    except Exception:  # noqa: BLE001 - it may be no mapping, or one that raises anything
         count("attributes.unprintable")
         return {}
-    return {text(key): clean_value(value) for key, value in attributes.items() if value is not None}
 
 
 def clean_value(value: Any) -> Any:
@@ -43,7 +46,10 @@ def clean_value(value: Any) -> Any:
     if type(value) in PLAIN_TYPES:
         return value
     if issubclass(type(value), list | tuple | range):
-        items = tuple(map(_scalar, islice(value, _MAX_ITEMS + 1)))
+        try:
+            items = tuple(map(_scalar, islice(value, _MAX_ITEMS + 1)))
+        except Exception:  # noqa: BLE001 - the user's __iter__ may raise anything
+            return text(value)
         if len(items) > _MAX_ITEMS:
             count("attributes.truncated")
         return items[:_MAX_ITEMS]
@@ -61,18 +67,20 @@ def text(value: object) -> str:
         return f"<unprintable {type(value).__name__}>"
 
 
-def without_tensors(value: Any, depth: int = _MAX_DEPTH) -> Any:
-    """Return `value`, or a stand-in that only describes the torch tensors in it.
+def without_tensors(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """Return `value`, or a stand-in that only describes the tensors and arrays in it.
 
     Printing a tensor would wait for its GPU, and would put its contents into telemetry.
     """
-    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-    if tensor is None or type(value) in PLAIN_TYPES:
+    kind = type(value)
+    if kind in PLAIN_TYPES or value is None:
         return value
-    if isinstance(value, tensor):
+    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
         dtype = str(value.dtype).removeprefix("torch.")
         shape = "nested" if value.is_nested else list(value.shape)
         return _Verbatim(f"Tensor(shape={shape}, dtype={dtype}, device={value.device})")
+    if _is_array(kind):
+        return _Verbatim(f"{kind.__name__}(shape={list(value.shape)}, dtype={value.dtype})")
 
     if isinstance(value, Mapping):
         keys, parts = list(value), list(value.values())
@@ -80,14 +88,19 @@ def without_tensors(value: Any, depth: int = _MAX_DEPTH) -> Any:
         keys, parts = None, list(value)
     elif isinstance(value, BaseException):
         keys, parts = None, list(value.args)
-    elif dataclasses.is_dataclass(type(value)):
+    elif isinstance(value, SimpleNamespace):
+        keys, parts = list(vars(value)), list(vars(value).values())
+    elif dataclasses.is_dataclass(kind):
         keys = [field.name for field in dataclasses.fields(value) if field.repr]
         parts = [getattr(value, key, None) for key in keys]
     else:
         return value
-    if depth == 0:
+    if PLAIN_TYPES.issuperset(map(type, parts)):
+        return value
+    if len(within) == _MAX_DEPTH or id(value) in within:
         return _Verbatim("...")
-    safe = [without_tensors(part, depth - 1) for part in parts]
+    within = (*within, id(value))
+    safe = [without_tensors(part, within) for part in parts]
     if all(new is old for new, old in zip(safe, parts, strict=True)):
         return value
     if isinstance(value, BaseExceptionGroup):  # Its `str` leaves the members out.
@@ -97,6 +110,11 @@ def without_tensors(value: Any, depth: int = _MAX_DEPTH) -> Any:
     if keys is not None:
         return dict(zip(keys, safe, strict=True))
     return tuple(safe) if isinstance(value, tuple) else safe
+
+
+def _is_array(kind: type) -> bool:
+    """NumPy's, CuPy's, JAX's and the like. NumPy's scalars have no DLPack, and stay numbers."""
+    return hasattr(kind, "__dlpack__") and hasattr(kind, "dtype") and hasattr(kind, "shape")
 
 
 def _scalar(value: Any) -> Any:

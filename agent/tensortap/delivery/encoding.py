@@ -3,9 +3,11 @@
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import cast
 
-from tensortap.delivery.attributes import AttributeEncoder, Limits, shorten
+from tensortap._redaction import may_need_redaction
+from tensortap.delivery.attributes import AttributeEncoder, Limits, safe_text
 from tensortap.delivery.wire import delimited, tag, utf8, varint
 from tensortap.logs.record import LogRecord, Severity
 from tensortap.profiler.shape import Shape
@@ -36,6 +38,7 @@ _time = struct.Struct("<BQ")
 _LOG_TIME, _OBSERVED_TIME, _BODY = 0x09, 0x59, tag(5)
 _LOG_TRACE_ID, _LOG_SPAN_ID = tag(9), tag(10)
 _LOG_FLAGS = (b"", b"\x45\x01\x00\x00\x00")  # by whether the trace is sampled
+_message = itemgetter(LogRecord._fields.index("message"))
 _SEVERITY = {
     severity: b"\x10" + varint(severity) + delimited(tag(3), severity.name.encode())
     for severity in Severity
@@ -69,6 +72,7 @@ class SpanEncoder:
         self._attributes = AttributeEncoder(9, limits)
         self._event_attributes = AttributeEncoder(3, event_limits)
         self._breathe = breathe
+        self._known_name = lru_cache(maxsize=1024)(_name)
         self.key = object()  # Not self: shapes outlive the agent, and must not keep it alive.
         self._key_of_long = object()
 
@@ -93,7 +97,7 @@ class SpanEncoder:
 
     def _heads(self, shape: Shape) -> tuple[object, bytes, bytes]:
         attributes = self._attributes.encode({names.CATEGORY: shape.category, **shape.attributes})
-        fields = _name_and_kind(shape.name[:_MAX_NAME]) + attributes + _TRACE_ID
+        fields = self._name_and_kind(shape.name) + attributes + _TRACE_ID
         return (
             self.key if len(fields) <= _LONGEST_COPIED_HEAD else self._key_of_long,
             _record_start(len(fields) + _root_tail.size) + fields,
@@ -106,7 +110,7 @@ class SpanEncoder:
         parts = [
             _TRACE_ID,
             root_tail(span.trace_id, SPAN_ID, span.span_id, START, start, END, end),
-            _name_and_kind(record.name[:_MAX_NAME]),
+            self._name_and_kind(record.name),
             self._attributes.encode(record.attributes),
         ]
         if span.parent_id:
@@ -116,15 +120,21 @@ class SpanEncoder:
         for event in record.events:
             fields = (
                 _time.pack(_EVENT_TIME, event.time_ns)
-                + delimited(_SECOND, utf8(event.name[:_MAX_NAME]))
+                + delimited(_SECOND, self._name(event.name))
                 + self._event_attributes.encode(event.attributes)
             )
             parts.append(delimited(_SPAN_EVENT, fields))
             self._breathe()
         if record.error is not None:
-            message = delimited(_SECOND, utf8(record.error[:_MAX_MESSAGE]))
+            message = delimited(_SECOND, utf8(safe_text(record.error, _MAX_MESSAGE)))
             parts.append(delimited(_STATUS, message + _ERROR_CODE))
         return delimited(_RECORD, b"".join(parts))
+
+    def _name(self, name: str) -> bytes:
+        return self._known_name(name) if len(name) <= _MAX_NAME else _name(name)
+
+    def _name_and_kind(self, name: str) -> bytes:
+        return delimited(_NAME, self._name(name)) + _INTERNAL_KIND
 
 
 class LogEncoder:
@@ -133,17 +143,24 @@ class LogEncoder:
         self._observed_ns = 0
 
     def encode(self, records: Sequence[LogRecord]) -> list[bytes]:
-        return [self._record(record) for record in records]
+        # One look at all the messages costs far less than a look at each.
+        messages = list(map(_message, records))
+        plain = sum(map(len, messages)) <= _MAX_MESSAGE and not may_need_redaction(
+            " ".join(messages)
+        )
+        return [self._record(record, plain) for record in records]
 
-    def _record(self, record: LogRecord) -> bytes:
+    def _record(self, record: LogRecord, plain: bool) -> bytes:
         time_ns, severity, message, attributes, parent = record
+        if not plain:
+            message = safe_text(message, _MAX_MESSAGE)
         # The collector takes identical batches for retries, so no two records may be identical,
         # however coarse the clock.
         self._observed_ns = max(time_ns, self._observed_ns + 1)
         fields = (
             _times.pack(_LOG_TIME, time_ns, _OBSERVED_TIME, self._observed_ns)
             + _SEVERITY[severity]
-            + delimited(_BODY, delimited(_FIRST, utf8(shorten(message, _MAX_MESSAGE))))
+            + delimited(_BODY, delimited(_FIRST, utf8(message)))
             + self._attributes.encode(attributes)
         )
         if parent is not None:
@@ -158,6 +175,5 @@ def _record_start(size: int) -> bytes:
     return _RECORD + varint(size)
 
 
-@lru_cache(maxsize=1024)
-def _name_and_kind(name: str) -> bytes:
-    return delimited(_NAME, utf8(name)) + _INTERNAL_KIND
+def _name(name: str) -> bytes:
+    return utf8(safe_text(name, _MAX_NAME))

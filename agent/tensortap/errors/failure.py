@@ -127,7 +127,10 @@ def _holds_tensor(error: BaseException) -> bool:
         if id(error) in seen:
             continue
         seen.add(id(error))
-        if without_tensors(error) is not error:
+        try:
+            if without_tensors(error) is not error:
+                return True
+        except Exception:  # noqa: BLE001 - an argument may raise anything when it is walked
             return True
         waiting += (link for link in (error.__cause__, error.__context__) if link is not None)
         if isinstance(error, BaseExceptionGroup):
