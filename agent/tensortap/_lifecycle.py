@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import atexit
 import functools
+import importlib
 import os
+import re
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from tensortap import _agent, _environment, _guard
+from tensortap import _agent, _environment, _guard, _redaction
 from tensortap._guard import guard
 from tensortap.errors import uncaught
 from tensortap.logs import categories, setup, standard
 from tensortap.models.registry import registry
 from tensortap.profiler import clock, context
-from tensortap.profiler.event import Event
+from tensortap.profiler.event import Event, end_open_events
 from tensortap.profiler.log_lines import LEVEL_RULE
 from tensortap_proto import attributes as names
 
@@ -56,6 +58,10 @@ def init(
     heartbeats: bool | None = None,
     live_settings: bool | None = None,
     stuck_step: float | None = None,
+    token: str | None = None,
+    spool_dir: str | os.PathLike[str] | None = None,
+    spool_bytes: int | None = None,
+    redact: Iterable[str | re.Pattern[str]] | str | None = None,
 ) -> None:
     """Start the agent, in place of any that is running. This does not wait for the receiver.
 
@@ -68,6 +74,11 @@ def init(
 
     `heartbeats` tell the collector that this worker lives, and bring back `live_settings`; both
     are on by default. A watched step is stuck after `stuck_step` seconds, or never if that is 0.
+
+    `token` is the collector's ingest token. What cannot be sent waits in `spool_dir`, up to
+    `spool_bytes`; 0 turns the spool off.
+
+    What the regular expressions in `redact` match is never sent, and nor are common credentials.
 
     Raises ValueError, naming the setting, if one is invalid.
     """
@@ -90,7 +101,12 @@ def init(
         heartbeats=heartbeats,
         live_settings=live_settings,
         stuck_step=stuck_step,
+        token=token,
+        spool_dir=spool_dir,
+        spool_bytes=spool_bytes,
     )
+    patterns = _redaction.read_patterns(redact)
+    _environment.flag("TENSORTAP_FAULTHANDLER", default=True)
     named = {
         names.SERVICE_NAME: service,
         names.SERVICE_VERSION: version,
@@ -103,8 +119,9 @@ def init(
     with _lock:
         setup.activate(log_level)
         replaced = _agent.running
-        _stop(_SHUTDOWN_TIME)
+        _stop(_SHUTDOWN_TIME, replaced=True)
         _install()
+        _redaction.patterns = patterns
         clock.anchor()
         _identity = identity
         _start(settings, identity)
@@ -116,7 +133,8 @@ def init(
 def flush(timeout: float = 5.0) -> bool:
     """Wait up to `timeout` seconds for the receiver to acknowledge everything recorded so far.
 
-    Returns False if it did not, or if records were dropped since the previous flush.
+    Returns False if it did not, or if this agent has ever dropped a record. What is only in the
+    spool is not acknowledged.
     """
     agent = _agent.running
     if agent is None:
@@ -129,15 +147,25 @@ def flush(timeout: float = 5.0) -> bool:
 def shutdown(timeout: float = _SHUTDOWN_TIME) -> bool:
     """Flush and stop the agent, within `timeout` seconds. Returns what `flush` would.
 
-    This also runs when the process exits.
+    Open events end now. This also runs when the process exits, and when SIGTERM ends it.
     """
-    with _lock:
-        try:
-            return _stop(timeout)
-        finally:
-            with guard:
-                uncaught.uninstall()
-                setup.deactivate()
+    timeout = min(max(0, timeout), _LONGEST_WAIT)
+    deadline, lock = time.monotonic() + timeout, _lock
+    if not lock.acquire(timeout=timeout):  # Another thread is at it, with more patience.
+        return False
+    try:
+        return _stop(max(deadline - time.monotonic(), 0))
+    finally:
+        with guard:
+            uncaught.uninstall()
+            setup.deactivate()
+            if termination := sys.modules.get("tensortap._termination"):
+                termination.uninstall()
+        lock.release()
+
+
+# Now, so that it runs after the exit handlers that the application registers, even before `init`.
+atexit.register(shutdown)
 
 
 def set_profiling(started: bool) -> None:
@@ -151,7 +179,7 @@ def diverted(transports: Mapping[str, Transport]) -> Iterator[None]:
     global _identity, _transports
     with _lock:
         agent, profiling, pid = _agent.running, _agent.profiling is not None, os.getpid()
-        earlier = _identity, _transports
+        earlier = _identity, _transports, _redaction.patterns
         restore_levels, restore_capture = categories.checkpoint(), standard.checkpoint()
         if agent:
             agent.drain(time.monotonic() + _SHUTDOWN_TIME)
@@ -163,24 +191,28 @@ def diverted(transports: Mapping[str, Transport]) -> Iterator[None]:
     finally:
         with _lock:
             shutdown()
-            _identity, _transports = earlier
+            _identity, _transports, _redaction.patterns = earlier
             restore_levels()
             if agent and pid == os.getpid():
                 _set_aside.remove(agent)
                 _use(agent, profiling=profiling)
                 restore_capture()
                 uncaught.install()
+                _watch_termination()
 
 
-def _stop(timeout: float) -> bool:
-    deadline = time.monotonic() + min(timeout, _LONGEST_WAIT)
+def _stop(timeout: float, *, replaced: bool = False) -> bool:
+    deadline = time.monotonic() + timeout
     agent = _agent.running
     if agent is None:
         return True
     try:
         with guard:
             registry.inventory.leave()
-        return flush(max(timeout - _STOPPING_TIME, timeout / 2))
+        if not replaced:
+            with guard:
+                end_open_events(agent)
+        return flush(max(deadline - min(_STOPPING_TIME, timeout / 2) - time.monotonic(), 0))
     finally:
         _use(None)
         with guard:
@@ -203,11 +235,29 @@ def _start(
     agent = _agent.Agent(settings, pipeline, gpus=identity.gpus, forked=forked)
     _use(agent, profiling=profiling)
     agent.start()
+    _watch_termination()
     # multiprocessing ends a forked child with os._exit, which skips atexit, and before that it
     # forgets the finalisers made so far.
     if util := sys.modules.get("multiprocessing.util"):
         _stop_with_multiprocessing(agent)
         util.register_after_fork(agent, _stop_with_multiprocessing)
+
+
+def _watch_termination() -> None:
+    with guard:
+        from tensortap import _termination
+
+        if not _transports:
+            _termination.install(stop=shutdown, before_exec=_before_exec)
+
+
+def _before_exec(timeout: float) -> Callable[[], None]:
+    """The agent keeps running, since an exec may fail."""
+    from tensortap.errors import crash
+
+    flush(timeout)
+    crash.expect_end(True)
+    return functools.partial(crash.expect_end, False)
 
 
 def _stop_with_multiprocessing(agent: _agent.Agent) -> None:
@@ -220,7 +270,8 @@ def _stop_with_multiprocessing(agent: _agent.Agent) -> None:
 @functools.cache
 def _install() -> None:
     context.connect(Event)
-    atexit.register(shutdown)
+    with guard:  # First, so that a child has parted from its parent's signals when it starts.
+        importlib.import_module("tensortap._termination")
     os.register_at_fork(
         before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_start_in_child
     )

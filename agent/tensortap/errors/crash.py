@@ -86,10 +86,10 @@ class CrashFiles:
                     (directory / WORKER).unlink()
 
 
-def note_exit(status: int) -> None:
-    """This process is about to end without stopping its agent."""
+def expect_end(expected: bool) -> None:
+    """Say whether this process is about to end on purpose, without stopping its agent."""
     if _current is not None and (directory := _current._directory) is not None:
-        write(directory / STATUS, b"%d" % status)
+        write(directory / STATUS, b"0" if expected else b"")
 
 
 def write(path: Path, content: bytes) -> None:

@@ -53,7 +53,7 @@ def last_words(directory: Path) -> LastWords:
 
 def note_child_exit(spool: Path, pid: int, status: int) -> None:
     """Record how a child of this process ended: its exit status, or minus its signal."""
-    for path in spool.glob(f"**/{crash.WORKER}"):
+    for path in spool.glob(f"*/{crash.WORKER}"):
         found = {pair.key: pair.value for pair in _worker(path.parent)[1].attributes}
         with contextlib.suppress(KeyError):
             who = found[names.HOST_NAME].string_value, found[names.PROCESS_PID].int_value

@@ -128,9 +128,10 @@ class Logger:
             if exc_info is not None:
                 error = _given_exception(exc_info)
             elif severity >= _ERROR:
-                error = _implied_exception((message, *arguments), sys._getframe(2))
+                error = _implied_exception((message, *arguments), sys._getframe(1).f_back)
             if severity >= _WARNING or category.location or LOGGING in sinks:
-                location = of_frame(sys._getframe(2))
+                caller = sys._getframe(1).f_back  # None for an exit handler, or a native callback.
+                location = caller and of_frame(caller)
             body = format_message(message, arguments)
             emit(category, sinks, severity, body, attributes, location, error)
         except Exception:  # Unlike a `with`, this is free while nothing goes wrong.
@@ -151,7 +152,9 @@ def _given_exception(exc_info: object) -> BaseException | None:
     return exc_info if isinstance(exc_info, BaseException) else None
 
 
-def _implied_exception(values: tuple[object, ...], caller: FrameType) -> BaseException | None:
+def _implied_exception(
+    values: tuple[object, ...], caller: FrameType | None
+) -> BaseException | None:
     """Return the exception that an error record is about, though `exc_info` does not name it."""
     for value in values:
         if isinstance(value, BaseException):

@@ -37,6 +37,10 @@ class DeviceEvent(Event):
             self.end(error=error)
         super().__exit__(None, None, None)
 
+    def _cut_short(self) -> None:
+        self._timer = None  # Only its own thread may touch its stream.
+        super()._cut_short()
+
     def _hand_over(self, agent: Agent, ended: EndedEvent) -> None:
         timer, self._timer = self._timer, None
         # A failure goes out at once, and may have left the GPU unusable.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextvars import Token
 from time import monotonic_ns
@@ -27,10 +28,16 @@ from tensortap.profiler.log_lines import log_event
 from tensortap.profiler.open_span import OpenSpan, time_or_now
 from tensortap.profiler.shape import Shape
 from tensortap.profiler.span import EndedEvent
+from tensortap_proto import attributes as names
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 NO_TRACE = (b"", False, "", b"")
+
+_MAX_OPEN = 16384  # A `begin` whose `end` is forgotten would stay for ever.
+_open: set[Event] = set()
+_opened, _closed = _open.add, _open.discard
+os.register_at_fork(after_in_child=_open.clear)  # The parent delivers those.
 
 
 class Event(OpenSpan):
@@ -97,6 +104,8 @@ class Event(OpenSpan):
             self._error = None
             self._agent = agent
             self._start_ns = monotonic_ns() + clock.offset_ns
+            if make_current or len(_open) < _MAX_OPEN:
+                _opened(self)
         if make_current:
             inner = outer.copy()
             inner[context.span_key] = self
@@ -129,6 +138,7 @@ class Event(OpenSpan):
             and not (self._events or state)
         ):
             self._agent = None
+            _closed(self)
             span_id, parent_id, start_ns = self._span_id, self._parent_id, self._start_ns
             encoded_by, root_head, child_head = self._shape.heads
             # Bytes cost less than a tuple, which the garbage collector and the encoder must visit.
@@ -199,6 +209,7 @@ class Event(OpenSpan):
         if agent is None:
             return
         self._agent = None
+        _closed(self)
         agent = agent.heir() or agent
         shape, span_id, start_ns = self._shape, self._span_id, self._start_ns
         end_ns = max(end_ns, start_ns)  # The caller may have given it, from another clock.
@@ -224,6 +235,19 @@ class Event(OpenSpan):
 
     def _hand_over(self, agent: _agent.Agent, ended: EndedEvent) -> None:
         agent.record_event(ended)
+
+    def _cut_short(self) -> None:
+        self._shape = self._shape.with_attributes({names.UNFINISHED: True})
+        self._finish(clock.now_ns())
+
+
+def end_open_events(agent: _agent.Agent) -> None:
+    """End what `agent` could no longer deliver later, innermost first."""
+    for event in sorted(_open.copy(), key=lambda event: -event._start_ns):
+        if (owner := event._agent) is None:  # Another thread has just ended it.
+            _closed(event)
+        elif owner.heir() in (agent, None):
+            event._cut_short()
 
 
 def _outer_context(token: Token[dict[str, Any]]) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class Program:
         signal.signal(signal.SIGCHLD, lambda *_: None)  # An ignored one would never be pending.
         blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         # Unlike subprocess, this restores the mask. Open descriptors are inherited.
-        self._pid = os.posix_spawnp(
+        self.pid = os.posix_spawnp(
             command[0],
             list(command),
             os.environ,
@@ -59,7 +59,7 @@ class Program:
         self._witness: subprocess.Popen[bytes] | None = None
         with contextlib.suppress(OSError):  # Without it, every signal is passed on.
             self._witness = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _WITNESS, str(self._pid)],
+                [sys.executable, "-I", "-S", "-c", _WITNESS, str(self.pid)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -72,7 +72,7 @@ class Program:
             number = signal.sigwait(_AWAITED)
             if number != signal.SIGCHLD and not self._has_got(number):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(self._pid, number)
+                    os.kill(self.pid, number)
         if self._witness:
             self._witness.kill()
             self._witness.communicate()
@@ -81,7 +81,7 @@ class Program:
     def _reap(self) -> int | None:
         # Any child: as a container's first process, this one inherits every orphan.
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] == self._pid:
+            if ended[0] == self.pid:
                 return os.waitstatus_to_exitcode(ended[1])
         return None
 
@@ -90,7 +90,7 @@ class Program:
         if witness and witness.stdin and witness.stdout:
             with contextlib.suppress(OSError):
                 witness.stdin.write(bytes([number]))
-                if witness.stdout.read(1) == b"y" and os.getpgid(self._pid) == os.getpgrp():
+                if witness.stdout.read(1) == b"y" and os.getpgid(self.pid) == os.getpgrp():
                     if number in signal.sigpending():  # The witness saw two as one.
                         signal.sigwait([number])
                     return True

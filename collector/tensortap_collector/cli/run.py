@@ -1,12 +1,13 @@
 """`tensortap run`. It runs in a worker's environment, so it needs nothing from an extra."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from tensortap.integrations.launch.environment import prepare
+from tensortap.integrations.launch.environment import deliver_what_is_left, prepare
 from tensortap_collector.cli.program import Program, exit_like
 
 SUMMARY = "Run a Python program with telemetry, without editing it."
@@ -16,6 +17,7 @@ Examples:
   tensortap run --service llm --endpoint collector:4317 --watch -- uvicorn app:app
 """
 _USAGE, _NOT_EXECUTABLE, _NOT_FOUND = 2, 126, 127
+_FIRST_TRY, _SECOND_TRY = 5.0, 2.0  # seconds to deliver what the program left
 
 
 def run(arguments: Sequence[str]) -> NoReturn:
@@ -38,7 +40,10 @@ def run(arguments: Sequence[str]) -> NoReturn:
     except OSError as error:
         status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
         _fail(f"cannot run {command[0]!r}: {error.strerror}", status)
-    exit_like(program.wait())
+    status = program.wait()
+    has_tried = status >= 0 or -status in (signal.SIGTERM, signal.SIGINT)
+    deliver_what_is_left(program.pid, status, timeout=_SECOND_TRY if has_tried else _FIRST_TRY)
+    exit_like(status)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,7 +61,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--endpoint",
         metavar="HOST:PORT",
-        help="The collector's gRPC port. Else OTEL_EXPORTER_OTLP_ENDPOINT, else 127.0.0.1:4317.",
+        help="The collector's gRPC port, or unix:PATH."
+        " Else OTEL_EXPORTER_OTLP_ENDPOINT, else 127.0.0.1:4317.",
     )
     parser.add_argument(
         "--watch",

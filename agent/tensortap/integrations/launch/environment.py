@@ -1,12 +1,20 @@
 """The environment through which `tensortap run` reaches a program and its children."""
 
+from __future__ import annotations
+
 import inspect
 import os
+import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensortap import _environment as env
+from tensortap import _redaction
+from tensortap._guard import guard
 from tensortap_proto import attributes as names
+
+if TYPE_CHECKING:
+    from tensortap._settings import Settings
 
 WATCH = "TENSORTAP_RUN_WATCH"
 
@@ -30,23 +38,47 @@ def prepare(*, service: str | None, program: str, endpoint: str | None, watch: b
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
+def deliver_what_is_left(pid: int, status: int, *, timeout: float) -> None:
+    """Send the spools, and report the crashes, of the program that has ended and its children."""
+    with guard:  # Nothing here may change the program's exit status.
+        if env.flag("OTEL_SDK_DISABLED", default=False):
+            return
+        from tensortap.delivery.spool.own import deliver_orphans
+        from tensortap.errors.crash_report import note_child_exit
+
+        settings = _settings()
+        if settings.spool_root is not None:
+            _redaction.patterns = _redaction.read_patterns(None)
+            note_child_exit(settings.spool_root.path, pid, status)
+            deliver_orphans(settings, time.monotonic() + timeout)
+
+
 def _as_url(endpoint: str) -> str:
     """In the variable, a bare host:port means TLS. The option means what `init`'s argument does."""
     from tensortap.delivery.destination import read_destination
 
     destination = read_destination("traces", endpoint)
+    if destination.socket is not None:
+        return destination.address
     if endpoint.startswith(("http://", "https://")):
         return endpoint
     scheme = "https" if destination.tls else "http"
     return f"{scheme}://{destination.address}{destination.path.removesuffix('/v1/traces')}"
 
 
-def _check() -> None:
+def _settings() -> Settings:
     from tensortap._settings import read_settings
+
+    no_arguments: dict[str, Any] = dict.fromkeys(inspect.signature(read_settings).parameters)
+    return read_settings(**no_arguments)
+
+
+def _check() -> None:
     from tensortap.logs import setup
 
     env.flag(WATCH, default=False)
-    no_arguments: dict[str, Any] = dict.fromkeys(inspect.signature(read_settings).parameters)
-    read_settings(**no_arguments)
+    env.flag("TENSORTAP_FAULTHANDLER", default=True)
+    _settings()
+    _redaction.read_patterns(None)
     setup.activate(None)
     setup.deactivate()
