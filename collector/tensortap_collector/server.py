@@ -38,6 +38,7 @@ from tensortap_collector.receive.listen import (
 from tensortap_collector.receive.otlp_grpc import grpc_server
 from tensortap_collector.receive.otlp_http import otlp_routes
 from tensortap_collector.receive.receiver import Receiver
+from tensortap_collector.receive.refusal import Unavailable
 from tensortap_collector.settings import MIB, Role, Settings, StartupError
 from tensortap_collector.store import Destination, Retention, Store, StoreError
 
@@ -96,9 +97,6 @@ async def _serve_as_first(settings: Settings) -> None:
             )
             if webhooks := [url.get_secret_value() for url in settings.webhook]:
                 process.keep(notify(store, webhooks, public_url=settings.public_url))
-        # One that only reads must not apply its retention, or age the others' destinations.
-        if set(settings.roles) != {Role.QUERY}:
-            process.keep(_keep_trimmed(store))
         if folder:
             http_port.close()
             http_port = stack.enter_context(reserve(assignment.settings.http, "http", shared=True))
@@ -147,10 +145,12 @@ class _Process:
     ) -> None:
         settings, sockets = assignment.settings, assignment.sockets
         enter = self._stack.enter_async_context
-        ingest = Ingest(store, self.registry, rules=settings.grouping)
+        ingest: Ingest
         if Role.INGEST in settings.roles:
+            ingest = Ingest(store, self.registry, rules=settings.grouping)
             server, routes = await self._receiving(assignment, store, ingest)
         else:
+            ingest = _NoIngest(store, self.registry)
             server, routes = grpc.aio.server(options=[("grpc.so_reuseport", bool(sockets))]), []
         if sockets:
             routes.append(metrics_route(sockets))  # before the route for one process's
@@ -166,6 +166,9 @@ class _Process:
             await enter(offering_metrics(self.registry, sockets[assignment.number]))
         self._stack.push_async_callback(health.announce_stop)
         self.keep(health.watch())
+        # In every process, since it is also how each notices that Sentinel has moved the master.
+        if set(settings.roles) != {Role.QUERY}:
+            self.keep(_keep_trimmed(store))
 
     async def wait(self) -> None:
         gc.freeze()  # spares every later collection a walk over the imported modules
@@ -209,6 +212,15 @@ class _Process:
         return server, [*otlp_routes(receiver), *fleet.routes()]
 
 
+class _NoIngest(Ingest):
+    async def check(self) -> None:
+        """Ready while Redis answers: a full store is when people most need to look at it."""
+        try:
+            await self._store.status()
+        except StoreError as error:
+            raise Unavailable(str(error)) from None
+
+
 async def _start_redis(settings: Settings, stack: contextlib.AsyncExitStack) -> SecretStr:
     # The retention budget does the bounding; this is a backstop with room for buffers.
     max_memory = 2 * settings.retention_bytes + 128 * MIB
@@ -221,11 +233,11 @@ async def _open_store(settings: Settings, stack: contextlib.AsyncExitStack) -> S
     assert settings.redis
     url = settings.redis.get_secret_value()
     retention = Retention(max_bytes=settings.retention_bytes, max_age=settings.retention_seconds)
-    # Also without the export role: their backlog is then kept while no exporter runs.
     destinations = [
         Destination(name=each.name, signals=each.signals, drop_when_full=each.drop_when_full)
         for each in settings.export
     ]
+    # Without the export role, having none is no reason to forget other collectors' destinations.
     known = destinations if destinations or Role.EXPORT in settings.roles else None
     try:
         store = await Store.open(url, retention=retention, destinations=known)

@@ -108,3 +108,8 @@ def test_each_role_does_its_part_and_no_other(sink):
         for collector in (ingest, query, export):
             assert collector.client.get("/readyz").status_code == 200
             assert collector.metric("tensortap_export_items_total") == (collector is export)
+
+        redis.client.config_set("maxmemory", 1)
+        assert [each.client.get("/readyz").status_code for each in (ingest, query)] == [503, 200]
+        redis.kill()
+        assert query.client.get("/readyz").status_code == 503

@@ -29,7 +29,12 @@ def wait_for(condition, *, timeout=30):
 
 def clean_environment(**variables):
     """This process's environment without the developer's own telemetry settings."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("TENSORTAP_", "OTEL_"))}
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        # The tests' spool directory stays, or a worker would use the developer's.
+        if name == "TENSORTAP_SPOOL_DIR" or not name.startswith(("TENSORTAP_", "OTEL_"))
+    }
     return kept | variables
 
 
