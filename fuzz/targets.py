@@ -11,7 +11,9 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
 from tensortap.delivery.attributes import Limits
+from tensortap.delivery.batch import halves
 from tensortap.delivery.encoding import SpanEncoder
+from tensortap.delivery.spool import files
 from tensortap.profiler.chrome_trace import ProfileError, parse_profile
 from tensortap.profiler.span import FullSpan
 from tensortap_collector.analyze import analyze, tracebacks
@@ -25,6 +27,7 @@ from tensortap_collector.store import ingest
 from tensortap_proto import attributes as names
 
 _DATA = Path(__file__).parents[1] / "tests" / "data"
+_FRAME_BREAK = b"<frame>"
 _TRACEBACK = """\
 Traceback (most recent call last):
   File "/app/model.py", line 7, in forward
@@ -100,6 +103,21 @@ def _profile(data: bytes) -> None:
     SpanEncoder(limits, limits, lambda: None).encode(spans)
 
 
+def _spool(data: bytes) -> None:
+    # Also with checksums that hold, which a fuzzer would not find by itself.
+    framed = files.MAGIC + b"".join(files.frame(part, 1) for part in data.split(_FRAME_BREAK))
+    for content in (data, framed):
+        batch, _ = files.parse(content)
+        if batch:
+            halves(batch.payload)
+
+
+def _spool_files() -> list[bytes]:
+    payloads = [request.SerializeToString() for request in _requests()]
+    whole = [files.MAGIC + files.frame(payload, 1) for payload in payloads]
+    return whole + [payload + _FRAME_BREAK + b"\x12\x02\x10\x11" for payload in payloads]
+
+
 def _requests() -> list[Request]:
     values = {
         names.EXCEPTION_STACKTRACE: AnyValue(string_value=_TRACEBACK),
@@ -133,6 +151,7 @@ TARGETS = {
     "otlp_json": Target(_otlp_json, lambda: [json.dumps(to_json(r)).encode() for r in _requests()]),
     "traceback": Target(_traceback, _texts),
     "message": Target(_message, _texts),
+    "spool": Target(_spool, _spool_files),
     "profile": Target(
         _profile, lambda: [(_DATA / f"{n}.json").read_bytes() for n in ("kineto", "onnxruntime")]
     ),

@@ -10,7 +10,8 @@ from tensortap_collector.otlp_json import from_json
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_seed_raises_nothing_unexpected_wherever_it_is_cut(name):
     target = TARGETS[name]
-    assert (seeds := target.seeds())
+    seeds = target.seeds()
+    assert seeds
     for seed in seeds:
         for end in range(len(seed), 0, -len(seed) // 10):
             target.parse(seed[:end])

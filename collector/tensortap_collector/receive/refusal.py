@@ -39,6 +39,12 @@ class Unsupported(Refusal):
     http_status = 415
 
 
+class Unimplemented(Refusal):
+    reason = "unimplemented"
+    grpc_code = grpc.StatusCode.UNIMPLEMENTED
+    http_status = 501
+
+
 class TooLarge(Refusal):
     reason = "too_large"
     grpc_code = grpc.StatusCode.RESOURCE_EXHAUSTED

@@ -1,0 +1,143 @@
+"""The relay's spool, and the threads that empty it and dead processes' towards upstream."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tensortap.delivery.batch import Batch
+from tensortap.delivery.destination import Signal
+from tensortap.delivery.sender import Sender
+from tensortap.delivery.spool.adoption import Adopter, adopt
+from tensortap.delivery.spool.directory import route_of
+from tensortap.delivery.spool.files import Rank
+from tensortap.delivery.spool.space import Spool
+from tensortap_collector.receive.refusal import Full, TooLarge, Unavailable
+from tensortap_collector.relay.leftovers import Leftovers
+from tensortap_collector.relay.settings import RelaySettings
+from tensortap_collector.settings import StartupError
+
+log = logging.getLogger(__name__)
+
+# Errors have their own, so that they pass while the collector pushes back on the rest.
+_LANES: dict[tuple[Signal, bool], Rank] = {
+    ("logs", True): Rank.ERRORS,
+    ("traces", True): Rank.ERRORS,
+    ("heartbeat", True): Rank.ERRORS,
+    ("logs", False): Rank.LOGS,
+    ("traces", False): Rank.BULK,
+    ("metrics", False): Rank.BULK,
+}
+_STOP_SECONDS = 2
+
+
+class Outbox(Collector):
+    """`routes` are those of the workers that send to this relay. Raises `StartupError`."""
+
+    def __init__(self, settings: RelaySettings, *, routes: Iterable[str]) -> None:
+        self._settings, self._routes = settings, set(routes)
+        self._root, self._limit = settings.spool_root, settings.spool_bytes
+        self._upstreams = {signal: settings.upstream_for(signal) for signal, _ in _LANES}
+        route = route_of(self._upstreams.values())
+        try:
+            self._root.prepare()
+            self._leftovers = Leftovers(self._root, route)
+            self._spool = Spool(self._root, route, limit=self._limit, durable=True)
+        except OSError as error:
+            raise StartupError(
+                f"Cannot keep a spool in {self._root.path}: {error.strerror}. "
+                "Choose another with --spool-dir."
+            ) from None
+        self._left_batches = self._left_bytes = 0
+        self._look_after_disk()
+        self._senders = {
+            (signal, is_urgent): Sender(
+                signal, self._upstreams[signal], spool=self._spool, rank=rank
+            )
+            for (signal, is_urgent), rank in _LANES.items()
+        }
+        self._adopter = Adopter(self._root, self._upstreams.values(), limit=self._limit)
+        for sender in self._senders.values():
+            sender.start()
+        self._adopter.start()
+
+    async def put(self, signal: Signal, batch: Batch, *, is_urgent: bool) -> None:
+        """Return once the batch is synced to the disk, or raise `Refusal`."""
+        if len(batch.payload) > self._limit // 2:  # It might wait for room for ever.
+            raise TooLarge(
+                f"a request holds at most {self._limit // 2} bytes, half of the relay's spool;"
+                " send smaller batches"
+            )
+        if await asyncio.to_thread(self._senders[signal, is_urgent].store, batch):
+            return
+        if self._spool.is_broken:
+            raise Unavailable("the relay cannot write to its disk")
+        raise Full("the relay's spool is full, because its upstream is away or slow")
+
+    def check(self) -> None:
+        """Raise `Unavailable` if the spool is of no use. Being full is upstream's doing."""
+        if not os.access(self._spool.directory.path, os.W_OK):
+            raise Unavailable("the relay's spool directory is gone or read-only")
+
+    async def watch(self) -> None:
+        """Run until cancelled."""
+        was_failing = False
+        while True:
+            await asyncio.sleep(0.5)
+            await asyncio.to_thread(self._look_after_disk)
+            if self._is_failing != was_failing:
+                if was_failing := not was_failing:
+                    log.warning("%s takes no batches, so they wait", self._settings.upstream)
+                else:
+                    log.info("%s takes batches again", self._settings.upstream)
+
+    def close(self) -> None:
+        """Deliver what can be within `drain_seconds`: in a pod, the disk goes with the relay."""
+        deadline = time.monotonic() + self._settings.drain_seconds
+        marks = [(sender, sender.hurry(deadline)) for sender in self._senders.values()]
+        self._adopter.linger(deadline)
+        self._adopter.stop(time.monotonic() + _STOP_SECONDS)
+        if time.monotonic() < deadline:  # A worker may have died just before.
+            upstreams = self._upstreams.values()
+            adopt(self._root, upstreams, limit=self._limit, deadline=deadline)
+        for sender, mark in marks:
+            sender.wait(mark, deadline)
+        for sender in self._senders.values():
+            sender.stop(time.monotonic() + _STOP_SECONDS)
+        self._look_after_disk()
+        if self._waiting:
+            log.warning("%d batches stay in %s for the next relay", self._waiting, self._root.path)
+        self._spool.close()
+
+    def collect(self) -> Iterator[Metric]:
+        for name, meaning, value in (
+            ("waiting_batches", "Acknowledged batches that upstream lacks.", self._waiting),
+            ("spool_bytes", "What those take of the disk.", self._spool.used + self._left_bytes),
+            ("spool_limit_bytes", "The most that they may take.", self._limit),
+            ("upstream_failing", "1 while a batch has to be sent again.", self._is_failing),
+        ):
+            yield GaugeMetricFamily(f"tensortap_relay_{name}", meaning, value)
+        yield CounterMetricFamily(
+            "tensortap_relay_lost_records",
+            "Records that upstream refused for good, or that were lost from the disk.",
+            sum(sender.lost for sender in self._senders.values()) + self._adopter.lost,
+        )
+
+    @property
+    def _waiting(self) -> int:
+        return sum(sender.waiting for sender in self._senders.values()) + self._left_batches
+
+    @property
+    def _is_failing(self) -> bool:
+        return any(sender.is_failing for sender in self._senders.values())
+
+    def _look_after_disk(self) -> None:
+        self._spool.directory.renew(self._root)
+        with contextlib.suppress(OSError):
+            self._left_batches, self._left_bytes = self._leftovers.measure()
+        self._spool.limit = max(self._limit - self._left_bytes, 0)
