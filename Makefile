@@ -8,7 +8,7 @@ VLLM_VERSION := 0.35.0
 JOBS := 4
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test lint format bench gpu-check vllm-check constraints redis
+.PHONY: help demo test lint format bench chaos gpu-check vllm-check constraints redis
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -40,6 +40,9 @@ bench: .venv/dev.installed redis ## Measure the agent beside its peers
 	$(BIN)/python -m benchmarks.logs
 	$(BIN)/python -m benchmarks.cpu_kernel
 	$(BIN)/python -m benchmarks.cpu_watch
+
+chaos: .venv/dev.installed redis ## Count every record through long faults, beside the stock SDK
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 # Installs nothing and needs no network or Redis, so that it runs as it is on a GPU node.
 gpu-check: export PYTHONPATH := $(CURDIR)/agent:$(CURDIR)/proto$(if $(PYTHONPATH),:$(PYTHONPATH))
