@@ -51,6 +51,10 @@ class RedisServer:
     def is_master(self):
         return self.client.info("replication")["role"] == "master"
 
+    def spent(self):
+        """Bytes, by Redis's own account of every key."""
+        return sum(self.client.memory_usage(key, samples=0) for key in self.client.scan_iter())
+
     def start(self):
         program = shutil.which(self._program or "redis-server") or shutil.which("valkey-server")
         assert program, "the tests need redis-server on PATH"
@@ -173,6 +177,26 @@ def fail_over(master, *, replicated=False):
     master.kill()
     _wait_until(lambda: any(replica.is_master for replica in master.replicas))
     return next(replica for replica in master.replicas if replica.is_master)
+
+
+@contextlib.contextmanager
+def moving_slot(slot, source, target):
+    """Moves a slot as `redis-cli --cluster reshard` does. The block runs with half of it moved."""
+
+    def move(count):
+        keys = _cluster(source, "GETKEYSINSLOT", slot, count)
+        source.client.execute_command(
+            "MIGRATE", "127.0.0.1", target.port, "", 0, 5000, "KEYS", *keys
+        )
+
+    count, target_id = _cluster(source, "COUNTKEYSINSLOT", slot), _cluster(target, "MYID")
+    _cluster(target, "SETSLOT", slot, "IMPORTING", _cluster(source, "MYID"))
+    _cluster(source, "SETSLOT", slot, "MIGRATING", target_id)
+    move(count // 2)
+    yield
+    move(count)
+    for node in (target, source):
+        _cluster(node, "SETSLOT", slot, "NODE", target_id)
 
 
 def free_port():

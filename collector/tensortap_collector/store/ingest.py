@@ -14,7 +14,7 @@ from tensortap_collector.store.shard import Argument
 from tensortap_proto.stored_pb2 import Occurrence
 
 # Estimates of what Redis spends, in bytes.
-_ALLOCATOR_SLACK = 1.15
+_STREAM_NODE = 4096  # smaller batches share a node
 _BATCH = 400  # its two stream entries and its repeat marker
 _ROW = 200  # in the timeline, and again in the catalog
 _LOOKUP = 100
@@ -53,7 +53,7 @@ def encode(batch: Batch, facts: Facts, digest: bytes) -> tuple[int, list[Argumen
         member = json.dumps([inventory.service, inventory.worker])
         updates += (member, fleet.pack_inventory(inventory, facts.received))
 
-    size = int(len(data) * _ALLOCATOR_SLACK) + _BATCH + _ROW * len(rows)
+    size = _allocated(len(data)) + _BATCH + _ROW * len(rows)
     need = size + indexed + _LOOKUP * len(facts.trace_ids) + _ISSUE * len(facts.issues)
     need += sum(len(update) for update in updates if isinstance(update, bytes | str))
     lookups = b"".join(map(lookup_hash, facts.trace_ids))
@@ -62,6 +62,14 @@ def encode(batch: Batch, facts: Facts, digest: bytes) -> tuple[int, list[Argumen
         *(facts.items, facts.received, data, lookups, b"".join(rows)),
         *updates,
     ]
+
+
+def _allocated(size: int) -> int:
+    """The allocator has four sizes between powers of two, so it may round up by a quarter."""
+    if size < _STREAM_NODE:
+        return size * 5 // 4
+    size += 100  # the node's own fields
+    return size + -size % (1 << (size.bit_length() - 3))
 
 
 def _issue_arguments(issue: IssueFacts) -> list[Argument]:

@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from tensortap_collector.batch import Signal
-from tensortap_collector.store import Destination, StoreFull
+from tensortap_collector.store import Destination, Retention, Store, StoreFull
 from tensortap_proto.attributes import FINGERPRINT
 from tests.support.batches import (
     anomaly,
@@ -19,6 +19,7 @@ from tests.support.batches import (
     trace_id,
     window,
 )
+from tests.support.redis_load import mixed_load
 
 pytestmark = pytest.mark.anyio
 
@@ -27,11 +28,11 @@ JAEGER = Destination(name="jaeger", signals=TRACES)
 WORDS = ["".join(letters) for letters in itertools.product("ghijklmnop", repeat=3)]
 
 
-async def fill(api):
+async def fill(api, size=5_000, **options):
     """Returns how many batches got in."""
     for sent in range(1_000):
         try:
-            await api.send(bulky_span())
+            await api.send(bulky_span(size, **options))
         except StoreFull:
             return sent
     pytest.fail("the store never pushed back")
@@ -61,9 +62,8 @@ async def test_what_redis_really_spends_stays_within_the_budget(server, records)
         for n in range(250):
             await api.send(*records(n), worker=f"worker-{n}")
         status = await api.get("status")
-    spent = sum(server.client.memory_usage(key, samples=0) for key in server.client.scan_iter())
     assert status["held"] != status["stored"]
-    assert 100_000 < spent < 400_000
+    assert 100_000 < server.spent() < 400_000
 
 
 async def test_the_oldest_batches_make_room_and_the_newest_stay(server):
@@ -184,6 +184,77 @@ async def test_a_removed_destination_blocks_only_for_its_grace(server):
         assert await api.send(bulky_span())
         status = await api.get("status")
         assert (status["destinations"], status["abandoned"]) == ([], accepted)
+
+
+async def test_a_collector_that_does_not_export_waits_for_destinations_and_forgets_none(server):
+    async with opened(server.url, JAEGER, max_bytes=200_000) as api:
+        accepted = await fill(api)
+        retention = Retention(max_bytes=200_000, destination_grace=0.001)
+        other = await Store.open(server.url, retention=retention, destinations=None)
+        await asyncio.sleep(0.01)
+        await other.trim()
+        await other.close()
+        assert (await api.get("status"))["destinations"][0]["backlog"] == accepted
+
+
+async def test_the_store_is_unready_only_once_errors_are_refused_too(server):
+    async with opened(server.url, JAEGER, max_bytes=200_000) as api:
+        await fill(api)
+        await api.store.check()
+        await fill(api, 500, events=[exception()])
+        with pytest.raises(StoreFull, match="not been exported"):
+            await api.store.check()
+        (queue,) = api.store.export_queues("jaeger")
+        await queue.acknowledge(await queue.read(count=1000))
+        await api.store.trim()
+        await api.store.check()
+
+
+@pytest.mark.parametrize("stalled", [False, True], ids=["exporting", "stalled"])
+async def test_every_kind_of_key_together_stays_within_the_budget(server, stalled):
+    budget, peak = 400_000, 0
+    async with opened(server.url, Destination(name="d"), max_bytes=budget) as api:
+        for n in range(60):
+            await mixed_load(api, n)
+            for queue in api.store.export_queues("d"):
+                taken = [] if stalled and n > 10 else await queue.read(wait=0)
+                if taken and n % 2:
+                    await queue.park(taken.pop(), "refused")
+                await queue.acknowledge(taken)
+            if n % 10 == 9:
+                peak = max(peak, server.spent())
+                await api.store.trim()
+                await api.store.fleet.trim()
+        estimate = (await api.get("status"))["storage"]["bytes"]
+    assert budget / 2 < peak < budget
+    assert 0.6 < server.spent() / estimate < 1.02
+
+
+async def test_batches_of_the_size_that_the_allocator_wastes_most_on_stay_within_the_budget(server):
+    async with opened(server.url, JAEGER, max_bytes=4_000_000) as api:
+        await fill(api, 65_600, events=[exception()])
+    assert 3_500_000 < server.spent() < 4_000_000
+
+
+async def test_an_issue_that_many_shards_evict_is_counted_once(server):
+    server.client.set("tensortap:format", '{"version": 1, "shards": 4}')
+    async with opened(server.url, max_issues=1) as api:
+        for message in ("old", "new"):
+            for _ in range(60):
+                await api.send(error(message))
+            await asyncio.sleep(0.002)
+        await api.store.trim()
+        assert (await api.get("issues"))["overflow"] == {"issues": 1, "occurrences": 60}
+        assert (await api.get("status"))["issues_evicted"] == 1
+
+
+async def test_past_the_sketchs_size_evicted_issues_are_estimated(server):
+    async with opened(server.url, max_issues=1) as api:
+        for start in range(0, 3_000, 1_000):
+            keys = range(start, start + 1_000)
+            await api.send(*(error(attributes={FINGERPRINT: f"f{n}"}) for n in keys))
+        await api.store.trim()
+        assert (await api.get("status"))["issues_evicted"] == pytest.approx(3_000, rel=0.08)
 
 
 async def test_time_without_any_collector_does_not_count_against_a_destination(server):
