@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import email.utils
 import shutil
 import ssl
@@ -15,10 +16,12 @@ from prometheus_client import CollectorRegistry
 
 from tensortap_collector import store as storage
 from tensortap_collector.batch import Signal
+from tensortap_collector.export import exporter
 from tensortap_collector.export.exporter import exporting
 from tensortap_collector.receive.ingest import Ingest
 from tensortap_collector.receive.refusal import Unavailable
 from tensortap_collector.settings import Destination
+from tests.support.batches import batch, bulky_span
 from tests.support.otlp_client import logs_request, spans_of, spans_request
 from tests.support.otlp_sink import Sink
 from tests.support.redis_server import RedisServer
@@ -29,12 +32,12 @@ both_transports = pytest.mark.parametrize("over", ["grpc", "http"])
 class Pipeline:
     """A store and its exporters, on an event loop that runs only inside these methods."""
 
-    def __init__(self, runner, url, destinations):
+    def __init__(self, runner, url, destinations, retention):
         self._run = runner.run
         self._destinations = destinations
         self._registry = CollectorRegistry()
         routes = [storage.Destination(name=d.name, signals=d.signals) for d in destinations]
-        self.store = self._run(storage.Store.open(url, destinations=routes))
+        self.store = self._run(storage.Store.open(url, retention=retention, destinations=routes))
 
     def add(self, request, signal=Signal.TRACES):
         self._run(Ingest(self.store, CollectorRegistry()).keep(signal, request.SerializeToString()))
@@ -58,6 +61,22 @@ class Pipeline:
 
         self._run(scenario())
 
+    def status(self):
+        """The destination's figures that are not zero."""
+        (found,) = self._run(self.store.status()).destinations
+        return {name: n for name, n in dataclasses.asdict(found).items() if type(n) is int and n}
+
+    def parked(self):
+        page = self.store.parked.page(destination=None, signal=None, limit=100, after=None)
+        return self._run(page).items
+
+    def retry_parked(self):
+        self._run(self.store.parked.release("retry"))
+
+    def gauge(self, state):
+        labels = {"destination": self._destinations[0].name, "state": state}
+        return self._registry.get_sample_value("tensortap_destination_items", labels)
+
     def count(self, outcome, signal="traces"):
         labels = {"destination": self._destinations[0].name, "signal": signal, "outcome": outcome}
         return self._registry.get_sample_value("tensortap_export_items_total", labels)
@@ -67,8 +86,8 @@ class Pipeline:
 def pipeline():
     with RedisServer() as redis, asyncio.Runner() as runner, contextlib.ExitStack() as stack:
 
-        def make(*destinations):
-            made = Pipeline(runner, redis.url, destinations)
+        def make(*destinations, **retention):
+            made = Pipeline(runner, redis.url, destinations, storage.Retention(**retention))
             stack.callback(lambda: runner.run(made.store.close()))
             return made
 
@@ -176,12 +195,13 @@ class PickySink(Sink):
 def test_a_refused_batch_does_not_take_its_neighbours_with_it(pipeline, over, caplog):
     with PickySink(lambda data: b"poison" in data, grpc.StatusCode.INTERNAL, 500) as sink:
         export = pipeline(to(sink, over))
-        for batch in [["a"], ["b"], ["poison", "same batch"], ["c"], ["d"]]:
-            export.add(spans_request(*batch))
+        for spans in [["a"], ["b"], ["poison", "same batch"], ["c"], ["d"]]:
+            export.add(spans_request(*spans))
         export.export_until(lambda: export.count("accepted") == 4)
     assert names(sink) == ["a", "b", "c", "d"]
     assert export.count("refused") == 2
     assert "refused for good" in caplog.text
+    assert export.status() == {"exported": 4, "parked": 2}
 
 
 @both_transports
@@ -193,6 +213,75 @@ def test_a_batch_too_large_for_the_destination_is_split(pipeline, over):
         export.add(request)
         export.export_until(lambda: export.count("accepted") == 5)
     assert sink.spans == spans_of(request)
+
+
+def test_only_the_refused_part_of_a_split_batch_is_parked_and_retried(pipeline):
+    request = spans_request(*"abcd", padding=100_000)
+    spans_of(request)[2].name = "poison"
+    disliked = [b"poison"]
+
+    def dislikes(data):
+        return len(data) > 250_000 or any(word in data for word in disliked)
+
+    with PickySink(dislikes, grpc.StatusCode.RESOURCE_EXHAUSTED, 413) as sink:
+        export = pipeline(to(sink))
+        export.add(request)
+        export.export_until(lambda: export.count("refused"))
+        assert export.status() == {"exported": 3, "parked": 1}
+        disliked.clear()
+        export.retry_parked()
+        export.export_until(lambda: export.count("accepted"))
+        assert export.status() == {"exported": 4}
+    assert names(sink) == ["a", "b", "d", "poison"]
+
+
+def test_refused_credentials_lose_nothing_even_with_no_room_to_park(pipeline, sink, caplog):
+    export = pipeline(to(sink), max_bytes=200_000)
+    sink.refuse(grpc.StatusCode.UNAUTHENTICATED)
+    for _ in range(10):
+        export.add(batch(bulky_span()).request)
+    export.export_until(lambda: "will be retried" in caplog.text)
+    assert export.status() == {"parked": 2, "backlog": 8}
+    sink.accept()
+    export.retry_parked()
+    export.export_until(lambda: export.count("accepted") == 10)
+    assert len({span.span_id for span in sink.spans}) == len(sink.spans) == 10
+
+
+def test_a_signal_that_the_destination_lacks_leaves_room_to_park_and_blocks_nothing(pipeline, sink):
+    export = pipeline(to(sink), max_bytes=200_000)
+    sink.refuse(grpc.StatusCode.UNIMPLEMENTED)
+    for _ in range(5):
+        export.add(batch(bulky_span()).request)
+    export.export_until(lambda: export.count("refused") == 5)
+    assert export.status() == {"parked": 1, "lost": 4}
+
+
+def test_a_parked_batchs_reason_cannot_leak_a_header(pipeline, sink):
+    export = pipeline(to(sink, headers={"authorization": "Bearer INVALID_ARGUMENT"}))
+    sink.refuse(grpc.StatusCode.INVALID_ARGUMENT)  # its answer begins with the code's name
+    export.add(spans_request("a"))
+    export.export_until(lambda: export.count("refused"))
+    (parked,) = export.parked()
+    assert parked.reason.startswith("***: ")
+
+
+def test_a_dead_collectors_batch_is_taken_over_once_it_has_been_idle(pipeline, sink, monkeypatch):
+    monkeypatch.setattr(exporter, "_ABANDONED_SECONDS", 0.05)
+    export = pipeline(to(sink, signals=["traces"]))
+    export.add(spans_request("theirs"))
+    assert export.abandon()
+    time.sleep(0.06)
+    export.export_until(lambda: export.count("accepted"), alone=False)
+    assert (names(sink), export.status()) == (["theirs"], {"exported": 1})
+
+
+def test_a_destinations_backlog_is_a_metric(pipeline, sink):
+    export = pipeline(to(sink))
+    sink.refuse()
+    export.add(spans_request(*"abc"))
+    export.export_until(lambda: export.gauge("backlog"))
+    assert (export.gauge("backlog"), export.gauge("lost")) == (3, 0)
 
 
 def test_a_signal_that_the_destination_lacks_is_logged_once(pipeline, sink, caplog):
@@ -214,6 +303,7 @@ def test_a_partial_success_is_counted_not_retried_and_cannot_leak_a_header(pipel
     export.export_until(lambda: export.count("accepted"))
     assert (export.count("accepted"), export.count("refused"), len(sink.requests)) == (2, 1, 1)
     assert "over quota: ***" in caplog.text
+    assert export.status() == {"exported": 2, "lost": 1}
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")

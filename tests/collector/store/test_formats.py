@@ -1,0 +1,52 @@
+"""Every version opens the Redis data of every earlier one."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tensortap_collector.store.connection import FORMAT_VERSION
+from tests.support.batches import error, opened
+from tests.support.redis_fixture import DESTINATION, FOLDER, FOR_EVER, answers, load
+
+pytestmark = pytest.mark.anyio
+
+DOCS = Path(__file__).parents[3] / "docs"
+
+
+def fixture(version):
+    return json.loads((FOLDER / f"redis-{version}.json").read_text())
+
+
+async def test_format_1_gives_the_same_answers_and_goes_on_counting_and_exporting(server):
+    stored = fixture(1)
+    load(stored, server)
+    async with opened(server.url, DESTINATION, **FOR_EVER) as api:
+        await api.store.trim()
+        assert await answers(api) == stored["answers"]
+
+        await api.send(error("crowded"))
+        assert [one["count"] for one in await api.all("issues", q="crowded")] == [102]
+
+        await api.store.parked.release("retry")
+        items = 0
+        for queue in api.store.export_queues(DESTINATION.name):
+            while taken := await queue.reclaim(idle=0) or await queue.read(wait=0):
+                assert all(queue.signal.request_type.FromString(b.data()).ByteSize() for b in taken)
+                items += sum(each.items for each in taken)
+                await queue.acknowledge(taken)
+        status = await api.get("status")
+    (destination,) = status["destinations"]
+    assert 0 < items < destination["exported"] == sum(status["stored"].values())
+    assert (destination["backlog"], destination["parked"], status["index_errors"]) == (0, 0, 0)
+
+
+def test_the_current_formats_fixture_has_every_documented_kind_of_key():
+    layout = (DOCS / "storage.md").read_text().partition("\n## Layout")[2]
+    layout += (DOCS / "fleet.md").read_text().partition("\n## Storage")[2]
+    kinds = re.findall(r"`(.+?)`", " ".join(re.findall(r"(?m)^\| (`.+?) \|", layout)))
+    patterns = {kind: re.sub("[A-Z]+", "[^:]+", kind) for kind in kinds}
+    keys = [key.partition("}:")[2] for key in fixture(FORMAT_VERSION)["keys"] if "}:" in key]
+    assert [k for k, p in patterns.items() if not any(re.fullmatch(p, key) for key in keys)] == []
+    assert [k for k in keys if not any(re.fullmatch(p, k) for p in patterns.values())] == []
