@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import functools
-import importlib
 import os
 import re
 import sys
@@ -125,6 +124,7 @@ def init(
         clock.anchor()
         _identity = identity
         _start(settings, identity)
+        _watch_forks()
         if replaced:
             replaced.successor = _agent.running
         uncaught.install()
@@ -270,8 +270,11 @@ def _stop_with_multiprocessing(agent: _agent.Agent) -> None:
 @functools.cache
 def _install() -> None:
     context.connect(Event)
-    with guard:  # First, so that a child has parted from its parent's signals when it starts.
-        importlib.import_module("tensortap._termination")
+
+
+@functools.cache
+def _watch_forks() -> None:
+    """After the agent's modules are imported, so that their hooks reset a child first."""
     os.register_at_fork(
         before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_start_in_child
     )
