@@ -61,17 +61,12 @@ class Line:
 
     def send(self, payload: bytes) -> Outcome:
         """Make one attempt, once the line is not paused."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._stopped or not self._pauses)
-            if self._stopped:
-                return TryAgain("stopped")
-            self._sending = True
+        if not self._begin_attempt():
+            return TryAgain("stopped")
         outcome: Outcome = Refused("an error in the agent")
         with guard:
             outcome = self._transport.send(payload)
-        with self._changed:
-            self._sending = False
-            self._changed.notify_all()
+        self._finish_attempt()
         if isinstance(outcome, Refused) and outcome.unauthorized:
             return TryAgain(outcome.reason)  # Someone will mend the token, and want the data.
         return outcome
@@ -97,8 +92,24 @@ class Line:
             self._changed.notify_all()
         self._end_attempt(deadline)
 
-    def disconnect(self) -> None:
-        self._transport.disconnect()
+    def hang_up(self) -> None:
+        """For the sending thread. Like an attempt, this must not meet a fork."""
+        began = self._begin_attempt()
+        with guard:
+            self._transport.disconnect()
+        if began:
+            self._finish_attempt()
+
+    def _begin_attempt(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopped or not self._pauses)
+            self._sending = not self._stopped
+            return self._sending
+
+    def _finish_attempt(self) -> None:
+        with self._changed:
+            self._sending = False
+            self._changed.notify_all()
 
     def _wait_for_attempt(self, timeout: float) -> bool:
         with self._changed:
@@ -106,6 +117,6 @@ class Line:
 
     def _end_attempt(self, deadline: float) -> None:
         # Repeated, because an attempt that was just starting connects again.
-        self.disconnect()
+        self._transport.disconnect()
         while not self._wait_for_attempt(0.01) and time.monotonic() < deadline:
-            self.disconnect()
+            self._transport.disconnect()

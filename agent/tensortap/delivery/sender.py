@@ -233,7 +233,7 @@ class Sender:
                 continue
             self._lose(entry.records, "refused", "an error in the agent")
             self._dequeue(entry)
-        self.line.disconnect()
+        self.line.hang_up()
 
     def _next_entry(self) -> _Entry | None:
         with self._changed:

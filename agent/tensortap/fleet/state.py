@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection
 
 from tensortap._guard import counters, guard
+from tensortap._redaction import redact
 from tensortap.delivery.pipeline import Pipeline
 from tensortap.delivery.spool.adoption import Adopter
 from tensortap.delivery.wire import utf8
@@ -67,4 +68,4 @@ class State:
 
 
 def _named(key: Key) -> Model:
-    return Model(name=utf8(key[0]).decode(), version=utf8(key[1] or "").decode())
+    return Model(name=utf8(redact(key[0])).decode(), version=utf8(redact(key[1] or "")).decode())

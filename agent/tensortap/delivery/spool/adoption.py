@@ -22,35 +22,47 @@ from tensortap.delivery.spool.files import BatchFile, Rank
 from tensortap.delivery.spool.space import DEFAULT_BYTES
 from tensortap.delivery.transport import Refused, TryAgain
 from tensortap.errors import crash
+from tensortap.errors.crash_report import last_words
 
-_INTERVAL = 2.0
+_INTERVAL, _HURRIED_INTERVAL = 2.0, 0.2
 _LONGEST_REQUESTED_DELAY = 60.0
 _PRUNING_INTERVAL = 30.0
+_REST_PER_WORK, _LONGEST_REST = 50, 30.0  # Failed sweeps take at most 2% of a core.
 _TURN = 2.0  # seconds of other batches, after which it looks for new errors again
 
 
 class Adopter:
     """`destinations` has one for each signal that it may send, and any number for "heartbeat".
 
+    In the default spool it takes only their route, and any further `routes`.
     While they cannot be delivered, dead processes' batches are together kept within `limit`.
     """
 
     def __init__(
-        self, root: Root, destinations: Iterable[Destination], *, limit: int = DEFAULT_BYTES
+        self,
+        root: Root,
+        destinations: Iterable[Destination],
+        *,
+        limit: int = DEFAULT_BYTES,
+        routes: Iterable[str] = (),
     ) -> None:
         self.lost = 0  # records
         self.waiting_bytes = 0  # as of the last half minute
         self._root, self._limit = root, limit
         self._lines = [Line(destination) for destination in destinations]
-        self._route = route_of(line.destination for line in self._lines)
+        self._routes = {route_of(line.destination for line in self._lines), *routes}
         self._unfinished: dict[str, tuple[Path, Delivery]] = {}  # by signal
         self._failed: set[str] = set()  # the signals that are not tried again in this sweep
+        self._is_idling = False  # whether the latest sweep failed, and delivered nothing
         self._not_before = self._next_pruning = 0.0
         self._stopped, self._rested = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
 
     def start(
-        self, *, is_wanted: Callable[[], bool] = lambda: True, chore: Callable[[], None] = bool
+        self,
+        *,
+        is_wanted: Callable[[], bool] = lambda: True,
+        chore: Callable[[], None] = lambda: None,
     ) -> None:
         """Sweep now and every two seconds, whenever `is_wanted`. `chore` runs as often."""
         self._thread = threading.Thread(
@@ -84,26 +96,41 @@ class Adopter:
     def sweep(self) -> bool:
         """Try each dead process's batches once, errors first. Returns whether none failed."""
         self._failed.clear()
+        self._is_idling = True
         while True:
-            for found in self._ours():
-                self._visit(found, Rank.ERRORS, math.inf)
+            left = [found for found in self._ours() if self._visit(found, Rank.ERRORS, math.inf)]
             until = time.monotonic() + _TURN
-            for found in self._ours():
+            for found in left:
                 self._visit(found, Rank.BULK, until)
             if time.monotonic() < until or self._failed or self._stopped.is_set():
                 break
         for line in self._lines:
-            line.disconnect()
+            line.hang_up()
         if not self._failed:
-            self.waiting_bytes = 0
+            self.waiting_bytes, self._is_idling = 0, False
         if time.monotonic() >= self._next_pruning and not self._stopped.is_set():
             self._next_pruning = time.monotonic() + _PRUNING_INTERVAL
             self._prune()
         return not self._failed
 
+    def sweep_until(self, deadline: float) -> bool:
+        """In place of `start`, sweep on this thread. Returns whether all went by `deadline`."""
+        timer = threading.Timer(max(deadline - time.monotonic(), 0), self.stop, [deadline + 1])
+        timer.daemon = True
+        timer.start()
+        try:
+            while not self.sweep():
+                if self._stopped.wait(max(self._not_before - time.monotonic(), _HURRIED_INTERVAL)):
+                    return False
+            return not self._stopped.is_set()
+        finally:
+            timer.cancel()
+            timer.join()
+
     def _run(self, is_wanted: Callable[[], bool], chore: Callable[[], None]) -> None:
         jitter = random.Random()
         while not self._stopped.is_set():
+            began = time.thread_time()
             with guard:
                 chore()
                 if is_wanted() and time.monotonic() >= self._not_before:
@@ -111,7 +138,8 @@ class Adopter:
                         self._rested.clear()
                     self.sweep()
             self._rested.set()
-            self._stopped.wait(_INTERVAL * jitter.uniform(0.5, 1))
+            earned = _REST_PER_WORK * (time.thread_time() - began) if self._is_idling else 0
+            self._stopped.wait(min(max(_INTERVAL, earned), _LONGEST_REST) * jitter.uniform(0.5, 1))
 
     def _everyone(self) -> list[Found]:
         try:
@@ -120,19 +148,21 @@ class Adopter:
             return []
 
     def _is_ours(self, found: Found) -> bool:
-        return self._root.chosen or found.route == self._route
+        return self._root.chosen or found.route in self._routes
 
     def _ours(self) -> list[Found]:
         return list(filter(self._is_ours, self._everyone()))
 
-    def _visit(self, found: Found, last: Rank, until: float) -> None:
+    def _visit(self, found: Found, last: Rank, until: float) -> bool:
+        """Deliver up to the rank `last`. Returns whether it is dead, and has more."""
+
         def is_over() -> bool:
             return self._stopped.is_set() or time.monotonic() >= until
 
         if is_over() or {"logs", "traces", "heartbeat"} <= self._failed:
-            return
+            return False
         if (directory := Directory.claim(found.path)) is None:
-            return
+            return False
         is_empty = False
         try:
             with contextlib.suppress(OSError):
@@ -143,6 +173,7 @@ class Adopter:
                 is_empty = is_reported and not files.listed(found.path)
         finally:
             directory.release(remove=is_empty)
+        return not is_empty
 
     def _report_crash(self, path: Path) -> bool:
         """Return whether nothing is left to report."""
@@ -150,8 +181,6 @@ class Adopter:
             return True
         if "logs" in self._failed:
             return False
-        from tensortap.errors.crash_report import last_words
-
         words, reported = last_words(path), path / "crash.reported"
         # Without an exporter for logs, the collector learns of it as of a vanished worker.
         if words.record and not self._can_send("logs"):
@@ -191,6 +220,7 @@ class Adopter:
             self._unfinished[signal] = path, delivery
             self._note_failure(signal, again)
             return False
+        self._is_idling = False
         if delivery.refused:
             why = f"{line.destination.address} answered {delivery.reason!r}"
             self._lose(delivery.refused, "refused", why)
@@ -233,24 +263,3 @@ class Adopter:
         counter = f"adopted.{cause}"
         count(counter, records)
         warn_once(counter, f"tensortap dropped {records} records ({counter}): {why}", forward=False)
-
-
-def adopt(root: Root, destinations: Iterable[Destination], *, limit: int, deadline: float) -> bool:
-    """Deliver what dead processes left, and return whether that was done by `deadline`."""
-    try:
-        root.prepare()
-    except OSError:
-        return False
-    adopter = Adopter(root, destinations, limit=limit)
-    timer = threading.Timer(max(deadline - time.monotonic(), 0), adopter.stop, [deadline + 1])
-    timer.daemon = True
-    timer.start()
-    try:
-        while not adopter.sweep():
-            pause = max(adopter._not_before - time.monotonic(), 0.2)
-            if adopter._stopped.wait(pause):
-                return False
-        return not adopter._stopped.is_set()
-    finally:
-        timer.cancel()
-        timer.join()

@@ -102,7 +102,8 @@ class Directory:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock: int | None = None
+        self._pid = os.getpid()
+        self._lock: tuple[int, os.stat_result] | None = None
 
     @classmethod
     def create(cls, root: Root, route: str, *, keep: bool = False) -> Self:
@@ -127,7 +128,8 @@ class Directory:
         if _held.setdefault(path.name, directory) is not directory:
             return None
         with contextlib.suppress(OSError):
-            lock = directory._lock = os.open(path / _LOCK, os.O_RDWR | os.O_NOFOLLOW)
+            lock = os.open(path / _LOCK, os.O_RDWR | os.O_NOFOLLOW)
+            directory._lock = lock, os.fstat(lock)
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if os.fstat(lock).st_nlink:  # Or else its last holder has removed it.
                 return directory
@@ -137,13 +139,14 @@ class Directory:
     def renew(self, root: Root) -> None:
         """Look recent to cleaners of temporary files, and come back if one has struck."""
         with contextlib.suppress(OSError):
-            if (lock := self._lock) is None:
+            if self._lock is None:
                 return
-            status = os.fstat(lock)
-            if not status.st_nlink:
+            lock = self._descriptor()
+            if lock is None or not (status := os.fstat(lock)).st_nlink:
                 root.prepare()
                 self._make()
-                os.close(lock)
+                if lock is not None:
+                    os.close(lock)
             elif time.time() - status.st_mtime > 3600:
                 os.utime(lock)
 
@@ -174,18 +177,27 @@ class Directory:
             with contextlib.suppress(OSError):
                 self.path.rmdir()
             raise
-        self._lock = lock
+        self._lock = lock, os.fstat(lock)
+
+    def _descriptor(self) -> int | None:
+        """A daemon closes every descriptor, and the number may then be another file's."""
+        with contextlib.suppress(OSError):
+            if self._lock and os.path.samestat(os.fstat(self._lock[0]), self._lock[1]):
+                return self._lock[0]
+        return None
 
     def _close(self) -> None:
-        lock, self._lock = self._lock, None
+        lock, self._lock = self._descriptor(), None
         if lock is not None:
-            with contextlib.suppress(OSError):  # A daemon closes every descriptor.
+            with contextlib.suppress(OSError):
                 os.close(lock)
 
 
 def _forget_in_child() -> None:
-    while _held:
-        _held.popitem()[1]._close()
+    for name, directory in tuple(_held.items()):
+        if directory._pid != os.getpid():  # The child's agent may have started already.
+            del _held[name]
+            directory._close()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -6,7 +6,7 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 from tensortap.delivery.destination import Destination
-from tensortap.delivery.spool.adoption import Adopter, adopt
+from tensortap.delivery.spool.adoption import Adopter
 from tensortap.delivery.spool.directory import route_of
 from tensortap.delivery.spool.space import Spool, warn_unusable
 
@@ -36,8 +36,12 @@ def deliver_orphans(settings: Settings, deadline: float) -> bool:
     """Deliver what dead processes left, and return whether that was done by `deadline`."""
     if settings.spool_root is None or not settings.destinations:
         return True
-    destinations = _with_heartbeats(settings)
-    return adopt(settings.spool_root, destinations, limit=settings.spool_bytes, deadline=deadline)
+    try:
+        settings.spool_root.prepare()
+    except OSError:
+        return False
+    adopter = Adopter(settings.spool_root, _with_heartbeats(settings), limit=settings.spool_bytes)
+    return adopter.sweep_until(deadline)
 
 
 def heartbeat_destinations(destinations: list[Destination]) -> list[Destination]:

@@ -92,7 +92,8 @@ class Spool:
 
     def admit(self, stored: Stored) -> None:
         """Count a file of errors that was written at a `new_path`."""
-        while not self.has_room(Rank.ERRORS, stored.size) and self._make_way(Rank.ERRORS):
+        needed = stored.size + self.limit // 16  # for the files that are still growing
+        while not self.has_room(Rank.ERRORS, needed) and self._make_way(Rank.ERRORS):
             pass
         self._charge(stored.size)
 
