@@ -157,3 +157,27 @@ def test_it_serves_on_unix_sockets_and_takes_over_only_dead_ones():
                     reserve(address, "grpc")
             assert send(collector, spans_request("a")).status == OK
             assert Api(collector.http).get("status")["stored"]["spans"] == 1
+
+
+def test_failures_of_redis_a_destination_and_a_webhook_show_no_secret(sink):
+    sink.refuse()
+    with RedisServer(tcp=True) as redis, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        redis.client.config_set("requirepass", "hunter2")
+        config = f"""
+            webhook = "http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}/hunter2?key=hunter2"
+            [[export]]
+            endpoint = "{sink.http_endpoint}"
+            headers = {{ Authorization = "Bearer hunter2" }}
+        """
+        url = redis.url.replace("//", "//:hunter2@")
+        with running_collector(redis=url, config=config) as collector:
+            error = logs_request("CUDA out of memory", severity=17)
+            assert send(collector, error, signal=Signal.LOGS).status == OK
+            wait_for(lambda: "webhook" in collector.output())
+            wait_for(lambda: sink.http_endpoint in collector.output())
+            shown = [collector.client.get("/api/v1/status").text]
+            redis.kill()
+            shown += [collector.client.get(p).text for p in ("/api/v1/logs", "/readyz", "/metrics")]
+            shown += [send(collector, spans_request("a")).message, collector.output()]
+    assert "hunter2" not in "".join(shown)
