@@ -58,13 +58,49 @@ def test_a_partial_success_is_counted(either):
     assert tap.counters() == {"spans.refused": 1}
 
 
-def test_shutdown_leaves_a_stalled_receiver_and_counts_the_loss(either):
+def test_with_no_spool_shutdown_leaves_a_stalled_receiver_and_counts_the_loss(either, monkeypatch):
+    monkeypatch.setenv("TENSORTAP_SPOOL_BYTES", "0")
+    tap.init()
     either.stall()
     tap.begin("op", "lost").end()
     assert not tap.flush(0.1)
     either.wait_for(lambda: either.requests)
     assert not tap.shutdown(0.5)
     assert tap.counters() == {"spans.undelivered": 1}
+
+
+def test_no_later_flush_hides_a_loss(agent):
+    agent.refuse(grpc.StatusCode.INVALID_ARGUMENT, times=1)
+    tap.begin("op", "lost").end()
+    assert not tap.flush()
+    tap.begin("op", "kept").end()
+    assert not tap.flush()
+    assert [span.name for span in agent.spans] == ["kept"]
+
+
+def test_a_refused_token_discards_nothing(either):
+    either.refuse(grpc.StatusCode.UNAUTHENTICATED, status=401, times=2)
+    tap.begin("op", "kept").end()
+    assert tap.flush(20)
+    assert len(either.spans) == 1
+
+
+def test_a_batch_that_the_receiver_finds_too_large_is_halved(either):
+    either.largest = 5000
+    for number in range(100):
+        tap.begin("op", str(number), prompt="x" * (9000 if number == 40 else 200)).end()
+    assert not tap.flush(20)
+    assert [span.name for span in either.spans] == [str(n) for n in range(100) if n != 40]
+    assert tap.counters() == {"spans.refused": 1}
+
+
+def test_a_receiver_that_finds_everything_too_large_gets_few_requests(agent):
+    agent.largest = 0
+    for _ in range(1000):
+        tap.begin("op", "lost").end()
+    assert not tap.flush(20)
+    assert tap.counters() == {"spans.refused": 1000}
+    assert len(agent.requests) < 30
 
 
 def test_exhaustion_with_retry_info_is_retried(agent):
@@ -158,6 +194,8 @@ def test_failures_are_never_sampled_out(sink, monkeypatch):
         ("OTEL_TRACES_SAMPLER", "sometimes"),
         ("OTEL_BSP_MAX_QUEUE_SIZE", "0"),
         ("TENSORTAP_LOG_LEVEL", "loud"),
+        ("TENSORTAP_SPOOL_BYTES", "1 GB"),
+        ("TENSORTAP_SPOOL_BYTES", "256"),
     ],
 )
 def test_a_bad_setting_fails_init_by_name(name, value, sink, monkeypatch):

@@ -63,6 +63,7 @@ class Sink:
         self.heartbeat_requests = []  # every attempt, even without the service
         self.spans, self.logs, self.resources, self.requests = [], [], [], []
         self.reply = b""  # the serialised response to an accepted request
+        self.largest = float("inf")  # bytes; a larger request is refused as too large
         self._changed = threading.Condition()
         self._refusal, self._refusals_left = None, 0
         self._stalls = lambda request: False
@@ -170,6 +171,8 @@ class Sink:
             if self._refusals_left:
                 self._refusals_left -= 1
                 return self._refusal
+            if len(payload) > self.largest:
+                return Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, 413, ())
             self._keep(request)
             self._changed.notify_all()
         return None

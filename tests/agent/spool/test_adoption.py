@@ -1,0 +1,151 @@
+import os
+import tempfile
+import time
+
+import pytest
+
+import tensortap as tap
+from tensortap.delivery.batch import Batch
+from tensortap.delivery.spool import files
+from tensortap.delivery.spool.directory import Root
+from tensortap.delivery.spool.files import Rank
+from tensortap.delivery.spool.space import Spool
+from tensortap_proto import attributes as names
+from tests.support.otlp_sink import Sink, attributes
+
+
+def _leave_behind(sink, name="left"):
+    sink.refuse()
+    tap.init(endpoint=sink.endpoint)
+    tap.begin("op", name).end()
+    assert not tap.shutdown(0.4)
+
+
+def _crashes(sink):
+    return [log for log in sink.logs if attributes(log).get(names.ISSUE_KIND) == "crash"]
+
+
+@pytest.fixture
+def default_spool(tmp_path, monkeypatch):
+    monkeypatch.delenv("TENSORTAP_SPOOL_DIR")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return Root.default().path
+
+
+def test_an_exit_during_an_outage_leaves_its_records_and_goodbye_and_no_crash(
+    fleet, worker, adopt, spool_dir
+):
+    fleet.refuse()
+    process = worker(fleet, 'tap.begin("op", "span").end(); log.warning("log"); log.error("error")')
+    assert process.wait(60) == 0
+    fleet.accept()
+    assert adopt(fleet)
+    assert [log.body.string_value for log in fleet.logs] == ["error", "log"]
+    assert (len(fleet.spans), [heartbeat.goodbye for heartbeat in fleet.heartbeats]) == (1, [True])
+    assert list(spool_dir.iterdir()) == []
+
+
+def test_running_workers_deliver_a_dead_one_once_though_its_forked_child_lives(
+    fleet, sink, worker, spool_dir
+):
+    others = [worker(fleet, "print(flush=True); input()") for _ in range(2)]
+    script = """
+for number in range(20):
+    tap.begin("op", str(number)).end()
+    tap.flush(0.01)
+from tensortap import _agent
+_agent.current().pipeline.persist(time.monotonic() + 20)
+if os.fork() == 0:
+    sys.stdin.read()
+    os._exit(0)
+die()
+"""
+    for other in others:
+        other.stdout.readline()
+    sink.refuse()
+    worker(sink, script).wait(60)
+    fleet.wait_for(lambda: len(fleet.spans) >= 20 and _crashes(fleet))
+    for other in others:
+        other.communicate("\n", timeout=60)
+    assert [span.name for span in fleet.spans] == [str(number) for number in range(20)]
+    assert len(_crashes(fleet)) == 1
+
+
+def test_a_living_process_keeps_its_spool(sink, fleet, worker, adopt):
+    sink.refuse()
+    process = worker(sink, 'log.error("its own"); print(flush=True); input()')
+    process.stdout.readline()
+    tap.init(endpoint=sink.endpoint)
+    tap.logger().error("our own")
+    assert adopt(fleet)
+    assert fleet.requests == []
+    sink.accept()
+    assert tap.shutdown(20)
+
+
+def test_a_short_program_delivers_what_an_earlier_one_left(sink, spool_dir):
+    _leave_behind(sink)
+    sink.accept()
+    tap.init(endpoint=sink.endpoint)
+    sink.wait_for(lambda: sink.spans)
+    assert tap.shutdown(20)
+    assert (len(sink.spans), list(spool_dir.iterdir())) == (1, [])
+
+
+def test_the_default_spool_sends_nothing_to_another_receiver_or_tenant(
+    sink, adopt, default_spool, monkeypatch
+):
+    monkeypatch.setenv("TENSORTAP_TOKEN", "an-expired-token")
+    _leave_behind(sink)
+    sink.accept()
+    with Sink() as other:
+        assert adopt(other)
+        assert other.requests == []
+    with monkeypatch.context() as changed:
+        changed.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-scope-orgid=another")
+        assert adopt(sink)
+    assert sink.spans == []
+    monkeypatch.setenv("TENSORTAP_TOKEN", "a-new-token")
+    assert adopt(sink)
+    assert (len(sink.spans), default_spool.stat().st_mode & 0o777) == (1, 0o700)
+
+
+def test_a_default_spool_that_others_can_write_to_is_not_used(sink, default_spool, caplog):
+    default_spool.mkdir()
+    default_spool.chmod(0o777)
+    _leave_behind(sink)
+    assert list(default_spool.iterdir()) == []
+    assert "not this user's alone" in caplog.text
+    assert tap.counters()["spans.undelivered"] == 1
+
+
+def _dead(spool_dir, *ranks, durable=False):
+    spool = Spool(Root(spool_dir), "0" * 12, durable=durable)
+    for rank in ranks:
+        spool.write(Batch(b"", 3), rank, "logs")
+    spool.close()
+    return spool.directory.path
+
+
+def test_a_crash_loop_in_an_outage_is_bounded_with_errors_kept(sink, adopt, spool_dir, monkeypatch):
+    monkeypatch.setenv("TENSORTAP_SPOOL_BYTES", str(20 * 4096))
+    relay = _dead(spool_dir, Rank.BULK, durable=True)
+    dead = [_dead(spool_dir, Rank.ERRORS, Rank.BULK) for _ in range(15)]
+    sink.refuse()
+    while not tap.counters():
+        assert not adopt(sink, 0.5)
+    left = [[file.rank for file in files.listed(path)] for path in dead]
+    assert left == [[Rank.ERRORS]] * 10 + [[Rank.ERRORS, Rank.BULK]] * 5
+    assert (len(files.listed(relay)), tap.counters()) == (1, {"adopted.spool_full": 30})
+
+
+def test_what_no_one_delivers_goes_after_a_week_unless_it_was_acknowledged(
+    sink, adopt, default_spool
+):
+    old, recent = _dead(default_spool, Rank.ERRORS), _dead(default_spool, Rank.BULK)
+    relay = _dead(default_spool, Rank.BULK, durable=True)
+    for path in (old, relay):
+        os.utime(path, (time.time() - 8 * 86400,) * 2)
+    assert adopt(sink)
+    assert sorted(default_spool.iterdir()) == [recent, relay]
+    assert tap.counters() == {"adopted.expired": 3}
