@@ -113,6 +113,17 @@ async def test_a_forgotten_destination_leaves_nothing_parked(server):
     assert (status["destinations"], status["abandoned"], status["storage"]["bytes"]) == ([], 4, 0)
 
 
+async def test_a_batch_parked_under_a_clock_that_was_ahead_can_be_retried(server):
+    async with opened(server.url, JAEGER) as api:
+        await api.send(span())
+        await refuse_all(api)
+        (key,) = server.client.keys("*:parked:*")
+        ((member, _),) = server.client.zpopmin(key)
+        tomorrow = int.from_bytes(member[:8]) + 86_400_000
+        server.client.zadd(key, {tomorrow.to_bytes(8) + member[8:]: 0})
+        assert await release(api, "retry", all=True) == (1, 1)
+
+
 async def test_a_vague_or_wrong_choice_discards_nothing(server):
     async with opened(server.url, JAEGER) as api:
         await api.send(span())

@@ -5,7 +5,16 @@
 --include parking
 
 local wanted, id, retry = queues(take(), take()), take(), take() == 'retry'
-local latest = take_number() or now_ms()
+
+-- Not the present time: after a failover, Redis's clock may be behind the one that parked them.
+local latest = take_number()
+if not latest then
+  latest = 0
+  for _, queue in ipairs(wanted) do
+    local newest = call('ZRANGE', parked_key(unpack(queue)), -1, -1)[1]
+    if newest then latest = math.max(latest, (struct.unpack('>I8', newest))) end
+  end
+end
 
 local from, to = '-', '(' .. parked_member(latest + 1, '')
 if id ~= '' then
