@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import grpc
 import httpx
@@ -72,20 +73,18 @@ async def flood(
     own_connection = [("grpc.use_local_subchannel_pool", 1)]
     channels = [grpc.aio.insecure_channel(addresses[0], own_connection) for _ in range(CONNECTIONS)]
     media_type = "application/json" if transport == "json" else "application/x-protobuf"
-    client = httpx.AsyncClient(
-        base_url=addresses[1],
-        headers={"content-type": media_type},
-        limits=httpx.Limits(max_connections=REQUESTS),
-        timeout=seconds,
-        trust_env=False,
-    )
+    tls = httpx.create_ssl_context()  # unused, but slow to make for each client
 
     async def attempt(number: int) -> str:
         if transport != "grpc":
-            return str((await client.post(f"/v1/{signal}", content=requests[number])).status_code)
-        method = f"/{SERVICES[signal].name}/Export"
+            # A client each, since httpx's pool takes quadratic time over its connections.
+            async with httpx.AsyncClient(verify=tls, timeout=None, trust_env=False) as client:
+                url, headers = f"{addresses[1]}/v1/{signal}", {"content-type": media_type}
+                reply = await client.post(url, content=requests[number], headers=headers)
+            return str(reply.status_code)
+        export: Any = channels[number % CONNECTIONS].unary_unary(f"/{SERVICES[signal].name}/Export")
         try:
-            await channels[number % CONNECTIONS].unary_unary(method)(requests[number])
+            await export(requests[number])
         except grpc.aio.AioRpcError as error:
             return error.code().name
         return "OK"
@@ -97,13 +96,12 @@ async def flood(
                 return
             await asyncio.sleep(1)
 
-    async with client:
-        sending = [asyncio.create_task(send(number)) for number in range(REQUESTS)]
-        done, unfinished = await asyncio.wait(sending, timeout=seconds)
-        for task in unfinished:
-            task.cancel()
-        for task in done:
-            task.result()
+    sending = [asyncio.create_task(send(number)) for number in range(REQUESTS)]
+    done, unfinished = await asyncio.wait(sending, timeout=seconds)
+    for task in unfinished:
+        task.cancel()
+    for task in done:
+        task.result()
     return outcomes
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from prometheus_client import CollectorRegistry, Counter
 
@@ -16,6 +17,8 @@ from tensortap_collector.receive.refusal import Full, TooLarge, Unavailable
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
 
 _ANALYZED_IN_PLACE = 512 << 10  # more, if all errors, would hold up heartbeats and probes
+# Not the decoder's thread, where a batch would wait behind those that came after it.
+_ANALYZER = ThreadPoolExecutor(1, thread_name_prefix="analyze")
 
 
 class Ingest:
@@ -52,7 +55,7 @@ class Ingest:
         arguments = (batch, time.time_ns(), self._rules)
         if len(batch.data) <= _ANALYZED_IN_PLACE:
             return analyze(*arguments)
-        return await asyncio.get_running_loop().run_in_executor(shape.DECODER, analyze, *arguments)
+        return await asyncio.get_running_loop().run_in_executor(_ANALYZER, analyze, *arguments)
 
     async def _add(self, batch: Batch) -> None:
         try:

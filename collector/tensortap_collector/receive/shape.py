@@ -50,7 +50,7 @@ def check_json(text: bytes) -> None:
 
 def check(data: bytes, message_type: type[Message]) -> None:
     """Refuse too many parts, or too deep a nesting. Anything else is left to the real parser."""
-    schema, end, at, parts = _schema_of(message_type), len(data), 0, 0
+    schema, end, at, parts = _schema_of(message_type.DESCRIPTOR), len(data), 0, 0
     above: list[tuple[_Schema, int]] = []
     try:
         while True:
@@ -95,7 +95,7 @@ def _varint(data: bytes, start: int) -> tuple[int, int]:
 
 
 @cache
-def _schema_of(message_type: type[Message]) -> _Schema:
+def _schema_of(root: Any) -> _Schema:
     known: dict[str, _Schema] = {}
 
     def visit(descriptor: Any) -> _Schema:
@@ -106,4 +106,4 @@ def _schema_of(message_type: type[Message]) -> _Schema:
                     schema[field.number << 3 | _DELIMITED] = visit(field.message_type)
         return known[descriptor.full_name]
 
-    return visit(message_type.DESCRIPTOR)
+    return visit(root)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import time
@@ -13,7 +14,7 @@ from prometheus_client.registry import Collector
 from tensortap.delivery.batch import Batch
 from tensortap.delivery.destination import Signal
 from tensortap.delivery.sender import Sender
-from tensortap.delivery.spool.adoption import Adopter, adopt
+from tensortap.delivery.spool.adoption import Adopter
 from tensortap.delivery.spool.directory import route_of
 from tensortap.delivery.spool.files import Rank
 from tensortap.delivery.spool.space import Spool
@@ -40,7 +41,7 @@ class Outbox(Collector):
     """`routes` are those of the workers that send to this relay. Raises `StartupError`."""
 
     def __init__(self, settings: RelaySettings, *, routes: Iterable[str]) -> None:
-        self._settings, self._routes = settings, set(routes)
+        self._settings = settings
         self._root, self._limit = settings.spool_root, settings.spool_bytes
         self._upstreams = {signal: settings.upstream_for(signal) for signal, _ in _LANES}
         route = route_of(self._upstreams.values())
@@ -61,7 +62,10 @@ class Outbox(Collector):
             )
             for (signal, is_urgent), rank in _LANES.items()
         }
-        self._adopter = Adopter(self._root, self._upstreams.values(), limit=self._limit)
+        self._new_adopter = functools.partial(
+            Adopter, self._root, self._upstreams.values(), limit=self._limit, routes=set(routes)
+        )
+        self._adopter = self._new_adopter()
         for sender in self._senders.values():
             sender.start()
         self._adopter.start()
@@ -103,8 +107,7 @@ class Outbox(Collector):
         self._adopter.linger(deadline)
         self._adopter.stop(time.monotonic() + _STOP_SECONDS)
         if time.monotonic() < deadline:  # A worker may have died just before.
-            upstreams = self._upstreams.values()
-            adopt(self._root, upstreams, limit=self._limit, deadline=deadline)
+            self._new_adopter().sweep_until(deadline)
         for sender, mark in marks:
             sender.wait(mark, deadline)
         for sender in self._senders.values():
