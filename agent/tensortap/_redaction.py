@@ -6,7 +6,7 @@ time, and runs only on text that holds one of its hints.
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tensortap import _environment as env
@@ -37,6 +37,7 @@ class _Rule(NamedTuple):
     hints: tuple[str, ...]  # in lower case
     kept: str  # what comes before the secret
     secret: str
+    after_hint: str = ""  # To seek a hint and this is far quicker than to seek the whole rule.
 
 
 _RULES = (
@@ -50,14 +51,33 @@ _RULES = (
     _Rule(("hooks.slack.com",), r"hooks\.slack\.com/services/", r"[\w/]++"),
     _Rule(("authorization", "cookie"), f"(?i:{_HEADER_NAME}){_IS}", r"""[^\s"'][^\r\n"']*+"""),
     _Rule(("bearer ",), r"(?i:bearer) ", f"(?i:{_OPAQUE})"),
-    _Rule(("pass", "secret", "credential", "key", "token"), f"(?i:{_SECRET_NAME}){_IS}", _VALUE),
-    _Rule(("token",), f"(?i:token){_IS}", f"(?i:{_OPAQUE})"),
-    _Rule(("--",), f"--(?i:{_SECRET_NAME}|token) ", r"[^\s-]\S*+"),
+    _Rule(
+        ("passw", "passp", "secret", "credential", "key", "token"),
+        f"(?i:{_SECRET_NAME}){_IS}",
+        _VALUE,
+        f"(?:(?<=passw)(?:or)?d|(?<=passp)hrase|(?<=ial)s)?{_IS}",
+    ),
+    _Rule(("token",), f"(?i:token){_IS}", f"(?i:{_OPAQUE})", _IS),
+    _Rule(("--",), f"--(?i:{_SECRET_NAME}|token) ", r"[^\s-]\S*+", "[a-z]"),
     _Rule(("sig=", "signature="), r"[?&](?i:sig|(?:x-amz-|x-goog-)?signature)=", r"[\w%+/=-]++"),
     _Rule(
-        ("akia", "asia", "aiza", "hf_", "gh", "k_", "pat", "nvapi-", "sk-", "xox", "eyj"),
+        (
+            "akia",
+            "asia",
+            "aiza",
+            "hf_",
+            "gh",
+            "k_live_",
+            "k_test_",
+            "pat",
+            "nvapi-",
+            "sk-",
+            "xox",
+            "eyj",
+        ),
         r"(?<![\w-])",
         "|".join(_ISSUED),
+        r"(?:(?<=gh)[pousr]_|(?<=pat)[_-]|(?<!gh)(?<!pat))[\w-]{13}",
     ),
     # What an f-string, or an object's own __repr__, has made of a tensor.
     _Rule(
@@ -113,7 +133,7 @@ def redact(text: str) -> str:
     lowered = text.lower()
     for rule in _RULES:
         for hint in rule.hints:
-            if hint in lowered:
+            if hint in lowered and _seeker(hint, rule.after_hint)(lowered):
                 text = _compiled(rule).sub(_mark_secret, text)
                 break
     return text
@@ -128,6 +148,11 @@ def is_secret(key: str, value: object) -> bool:
     if _is_secret_name(key[-32:]):
         return type(value) is not bool
     return type(value) is str and _is_opaque(value) is not None
+
+
+@functools.cache
+def _seeker(hint: str, after: str) -> Callable[[str], object]:
+    return re.compile(re.escape(hint) + after).search
 
 
 @functools.cache

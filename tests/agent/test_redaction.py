@@ -27,6 +27,9 @@ CREDENTIALS = [
     ("db password={} host=db", "hunter2"),
     ('{{"api_key": "{}", "n": 1}}', 'two \\" words'),
     ("AWS_SECRET_ACCESS_KEY={}", "ab/cd+ef"),
+    ("passwd: {}", "x"),
+    ("credentials={}", "x"),
+    ("Passphrase = '{}'", "two words"),
     ("HF_TOKEN: {}", "abc"),
     ("GET /v1?token={}&n=1", "a1b2c3d4e5"),
     ("serve --api-key {} --port 80", "abc"),
@@ -36,7 +39,19 @@ CREDENTIALS = [
     ("key {} refused", "AKIA" + "ABCDEFGH23456789"),
     ("key {} refused", f"eyJ{BODY}.eyJ{BODY}.{BODY}"),
     ("key {} refused", f"AIza{BODY[:35]}"),
-    *(("key {} refused", prefix + BODY) for prefix in ("hf_", "ghp_", "sk-proj-", "xoxb-")),
+    *(
+        ("key {} refused", prefix + BODY)
+        for prefix in (
+            "hf_",
+            "ghp_",
+            "sk-proj-",
+            "xoxb-",
+            "glpat-",
+            "github_pat_",
+            "sk_live_",
+            "nvapi-",
+        )
+    ),
     ("logits tensor({}, device='cuda:0')", "[[0.25, -1.5e-03],\n [nan, ..., -inf]]"),
     ("got array({})", "[1, 2]"),
 ]
