@@ -149,7 +149,7 @@ def test_what_is_held_is_bounded_and_every_drop_is_counted(monkeypatch):
     counts = tap.counters()
     assert [span.name for span in seen.spans] == WHOLE
     assert counts["spans.hold_full"] > 0
-    assert counts["spans.sampled_out"] + counts["spans.hold_full"] == 2000 + 1001
+    assert counts["spans.sampled_out"] + counts["spans.hold_full"] == 2000 + 1001 + 1000
 
 
 def test_threads_keep_exactly_their_failed_requests():

@@ -6,14 +6,14 @@ from typing import Self
 
 from tensortap._agent import Agent
 from tensortap._guard import guard
-from tensortap.profiler.event import Event
+from tensortap.profiler.event import Event, hold_weakly
 from tensortap.profiler.span import EndedEvent
 from tensortap.profiler.timings import Timer, start_timer
 from tensortap_proto import attributes as names
 
 
 class DeviceEvent(Event):
-    __slots__ = ("_timer",)
+    __slots__ = ("__weakref__", "_timer")
 
     _timer: Timer | None
 
@@ -25,6 +25,8 @@ class DeviceEvent(Event):
         if self._agent is not None:
             with guard:
                 self._timer = start_timer()
+            if self._timer is not None and not make_current:
+                hold_weakly(self)
         return self
 
     def __exit__(

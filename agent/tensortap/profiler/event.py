@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable
 from contextvars import Token
 from time import monotonic_ns
@@ -37,7 +38,9 @@ NO_TRACE = (b"", False, "", b"")
 _MAX_OPEN = 16384  # A `begin` whose `end` is forgotten would stay for ever.
 _open: set[Event] = set()
 _opened, _closed = _open.add, _open.discard
+_open_weakly: set[weakref.ref[Event]] = set()
 os.register_at_fork(after_in_child=_open.clear)  # The parent delivers those.
+os.register_at_fork(after_in_child=_open_weakly.clear)
 
 
 class Event(OpenSpan):
@@ -241,9 +244,16 @@ class Event(OpenSpan):
         self._finish(clock.now_ns())
 
 
+def hold_weakly(event: Event) -> None:
+    """Let an open event that holds something scarce be freed, should its `end` be forgotten."""
+    _closed(event)
+    _open_weakly.add(weakref.ref(event, _open_weakly.discard))
+
+
 def end_open_events(agent: _agent.Agent) -> None:
     """End what `agent` could no longer deliver later, innermost first."""
-    for event in sorted(_open.copy(), key=lambda event: -event._start_ns):
+    events = _open.union(filter(None, [held() for held in _open_weakly.copy()]))
+    for event in sorted(events, key=lambda event: -event._start_ns):
         if (owner := event._agent) is None:  # Another thread has just ended it.
             _closed(event)
         elif owner.heir() in (agent, None):
