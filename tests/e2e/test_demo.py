@@ -131,9 +131,15 @@ def test_a_killed_worker_is_reported_as_killed():
     with running_demo("--model", "random") as demo:
         parent = psutil.Process(demo.process.pid)
         wait_for(lambda: len(parent.children()) == 4)
-        for child in parent.children():
-            if "collector" not in child.cmdline():
-                child.kill()
+
+        def first_worker():  # Its environment is its own only once it has called exec.
+            return [
+                child
+                for child in parent.children()
+                if child.environ().get("OTEL_RESOURCE_ATTRIBUTES", "").endswith("=worker-1")
+            ]
+
+        wait_for(first_worker)[0].kill()
         status, _, errors = demo.finish()
     assert status == 1
     assert "worker-1 stopped: the process was killed by signal 9" in errors
