@@ -101,6 +101,8 @@ def install(
         _patches.append(Patch(_signal, "getsignal", lambda get, number: _disguised(get(number))))
         for patch in _patches:
             patch.apply()
+        for wrapper in (os._exit, os.execv, os.execve):
+            wrapper.__module__ = "os"  # Where pickle must look for it.
     # The default action does nothing to a container's first process.
     if _watcher is None and os.getpid() != 1:
         if _sockets is None:

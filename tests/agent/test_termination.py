@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -182,6 +183,7 @@ def test_shutdown_ends_open_events_once_and_gives_back_what_it_wrapped(sink):
     before = os._exit, signal._signal.signal
     tap.init(endpoint=sink.endpoint)
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    assert pickle.loads(pickle.dumps(os._exit)) is os._exit
     with tap.event("op", "outer"), tap.event("op", "inner", device=True):
         assert tap.shutdown(20)
     assert sink.span("inner").parent_span_id == sink.span("outer").span_id
