@@ -6,7 +6,7 @@ import gc
 import logging
 import socket
 import sys
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 
 import grpc
 import uvloop
@@ -166,9 +166,10 @@ class _Process:
             await enter(offering_metrics(self.registry, sockets[assignment.number]))
         self._stack.push_async_callback(health.announce_stop)
         self.keep(health.watch())
-        # In every process, since it is also how each notices that Sentinel has moved the master.
-        if set(settings.roles) != {Role.QUERY}:
-            self.keep(_keep_trimmed(store))
+        # Apart from trimming, which a master that has stopped answering holds up.
+        self.keep(_every_second(store.follow_master, "ask Sentinel for the master"))
+        if assignment.number == 0 and set(settings.roles) != {Role.QUERY}:
+            self.keep(_every_second(store.trim, "trim the store"))
 
     async def wait(self) -> None:
         gc.freeze()  # spares every later collection a walk over the imported modules
@@ -247,14 +248,14 @@ async def _open_store(settings: Settings, stack: contextlib.AsyncExitStack) -> S
     return store
 
 
-async def _keep_trimmed(store: Store) -> None:
+async def _every_second(chore: Callable[[], Awaitable[None]], what: str) -> None:
     failing = False
     while True:
         await asyncio.sleep(1)
         try:
-            await store.trim()
+            await chore()
             failing = False
         except StoreError as error:
             if not failing:
-                log.warning("Cannot trim the store: %s", error)
+                log.warning("Cannot %s: %s", what, error)
             failing = True

@@ -36,7 +36,7 @@ from pydantic_settings import (
 
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.batch import Signal
-from tensortap_collector.secret_file import read_secret as read_secret
+from tensortap_collector.secret_file import read_secret
 
 MIB = 1 << 20
 

@@ -85,6 +85,25 @@ def test_every_worker_checks_tokens_and_none_outlives_a_killed_collector():
         wait_for(lambda: has_ended(extra))
 
 
+def test_a_collector_that_only_reads_follows_sentinel_to_another_master():
+    def is_queried(server):
+        return "cmdstat_evalsha" in server.client.info("commandstats")
+
+    with (
+        RedisServer(tcp=True) as old,
+        RedisServer(tcp=True) as new,
+        RedisServer("--sentinel", tcp=True) as sentinel,
+    ):
+        # Both stay masters, as in the seconds before Sentinel demotes the old one.
+        sentinel.client.sentinel_monitor("main", "127.0.0.1", old.port, 1)
+        url = f"redis+sentinel://127.0.0.1:{sentinel.port}/main"
+        with running_collector("--roles", "query", redis=url):
+            assert (is_queried(old), is_queried(new)) == (True, False)
+            sentinel.client.sentinel_remove("main")
+            sentinel.client.sentinel_monitor("main", "127.0.0.1", new.port, 1)
+            wait_for(lambda: is_queried(new))
+
+
 def test_each_role_does_its_part_and_no_other(sink):
     with RedisServer() as redis, contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
 

@@ -125,12 +125,15 @@ class Store:
             await self._register(shard)
             await self._trim(shard, target)
 
-        # One unreachable shard, or Sentinel, must not stop the trimming of the others.
-        work = [client.follow_master(self._shards[0].client), *map(maintain, self._shards)]
-        for outcome in await asyncio.gather(*work, return_exceptions=True):
+        # One unreachable shard must not stop the trimming of the others.
+        for outcome in await asyncio.gather(*map(maintain, self._shards), return_exceptions=True):
             if outcome is not None:
                 raise outcome
         await connection.agree_on_format(self._shards[0].client, len(self._shards))
+
+    async def follow_master(self) -> None:
+        """Under Sentinel, leaves a master that has been replaced. Call it about once a second."""
+        await client.follow_master(self._shards[0].client)
 
     async def ready(self) -> bool:
         """Whether every shard takes writes, however much of the budget is spent."""

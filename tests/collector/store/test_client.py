@@ -158,8 +158,7 @@ async def test_a_planned_failover_is_followed_while_the_old_master_still_takes_w
             async with asyncio.timeout(60):
                 while sentinel.client.sentinel_master("main")["port"] != replica.port:
                     await asyncio.sleep(0.02)
-            for _ in range(2):  # the first may itself be using the old connection
-                await insist(api.store.trim)
+            await insist(api.store.follow_master)
             await api.send(error())
         async with opened(replica.url) as api:
             assert (await api.get("status"))["stored"]["logs"] == 2
