@@ -19,8 +19,9 @@ def remove_invalid_ids(signal: Signal, request: Request) -> Response:
     """Change the request in place. The response has a `partial_success` if anything changed."""
     rejected = 0
     if isinstance(request, ExportTraceServiceRequest):
-        rejected, links = _remove_spans(request)
-        cleared, owners = _clear(iter(links)), "links"
+        rejected, linked = _remove_spans(request)
+        links = (link for scope in linked for span in scope.spans for link in span.links)
+        cleared, owners = _clear(links), "links"
     elif isinstance(request, ExportLogsServiceRequest):
         scopes = (scope for resource in request.resource_logs for scope in resource.scope_logs)
         cleared, owners = _clear(r for scope in scopes for r in scope.log_records), "log records"
@@ -35,12 +36,12 @@ def remove_invalid_ids(signal: Signal, request: Request) -> Response:
 
 
 def _remove_spans(request: ExportTraceServiceRequest) -> tuple[int, list[Any]]:
-    """Return how many were removed, and the links of the others."""
+    """Return how many were removed, and the scopes whose spans have links."""
     removed = 0
-    links: list[Any] = []
+    linked: list[Any] = []
     for resource in request.resource_spans:
         for scope in resource.scope_spans:
-            invalid, linked = set(), False
+            invalid, has_links = bytearray(len(scope.spans)), False
             for index, span in enumerate(scope.spans):
                 if (
                     len(trace_id := span.trace_id) != 16
@@ -49,18 +50,18 @@ def _remove_spans(request: ExportTraceServiceRequest) -> tuple[int, list[Any]]:
                     or span_id == _NO_SPAN
                     or len(span.parent_span_id) not in (0, 8)
                 ):
-                    invalid.add(index)
+                    invalid[index] = 1
                 elif span.links:
-                    linked = True
-            if invalid:
+                    has_links = True
+            if count := invalid.count(1):
                 # Rebuilt, since deleting one by one takes quadratic time.
-                valid = [span for index, span in enumerate(scope.spans) if index not in invalid]
+                valid = [span for index, span in enumerate(scope.spans) if not invalid[index]]
                 del scope.spans[:]
                 scope.spans.extend(valid)
-                removed += len(invalid)
-            if linked:
-                links += (link for span in scope.spans for link in span.links)
-    return removed, links
+                removed += count
+            if has_links:
+                linked.append(scope)
+    return removed, linked
 
 
 def _clear(owners: Iterator[Any]) -> int:
