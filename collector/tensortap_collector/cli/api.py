@@ -41,8 +41,8 @@ class Api:
             base_url=base,
             timeout=_TIMEOUT,
             headers={"authorization": f"Bearer {given.token}"} if given.token else {},
-            verify=given.tls or True,
-            transport=httpx.HTTPTransport(uds=socket) if socket else None,
+            verify=given.tls or self._uses_tls,  # Loading the authorities takes 50 ms.
+            transport=httpx.HTTPTransport(uds=socket, verify=False) if socket else None,
             trust_env=base.host not in _LOOPBACK,  # A proxy's loopback is not ours.
         )
 

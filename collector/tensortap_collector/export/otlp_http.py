@@ -35,7 +35,7 @@ class HttpTransport:
             headers["content-encoding"] = "gzip"
         # httpx times each read and write; `send` puts one deadline on the whole exchange.
         self._client = httpx.AsyncClient(
-            headers=headers, verify=destination.tls_context(), timeout=None
+            headers=headers, verify=destination.uses_tls and destination.tls_context(), timeout=None
         )
 
     async def send(self, signal: Signal, payload: bytes) -> Outcome:
