@@ -1,19 +1,21 @@
+import logging
 import signal
 import socket
-import subprocess
 import tempfile
 
 import grpc
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
+from typer.testing import CliRunner
 
 from tensortap_collector.batch import Signal
 from tensortap_collector.cli.api import Api
+from tensortap_collector.cli.app import app
 from tensortap_collector.receive.listen import reserve
 from tensortap_collector.settings import StartupError
 from tests.support.certificates import Certificates
-from tests.support.collector import COMMAND, clean_environment, running_collector, wait_for
+from tests.support.collector import running_collector, wait_for
 from tests.support.otlp_client import logs_request, send, spans_request
 from tests.support.redis_server import RedisServer
 
@@ -21,12 +23,15 @@ OK = grpc.StatusCode.OK
 
 
 def failure_to_start(*arguments):
-    command = [*COMMAND, "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0", *arguments]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=clean_environment(), timeout=60
-    )
-    assert (done.returncode != 0, done.stdout) == (True, "")
-    assert "Traceback" not in done.stderr
+    """In this process, which has already paid for the server's imports."""
+    command = ["collector", "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0", *map(str, arguments)]
+    logger = logging.getLogger("tensortap_collector")
+    level = logger.level
+    try:
+        done = CliRunner().invoke(app, command, catch_exceptions=False)
+    finally:
+        logger.setLevel(level)
+    assert (done.exit_code != 0, done.stdout) == (True, "")
     return " ".join(done.stderr.split())
 
 
@@ -51,12 +56,12 @@ def test_a_port_in_use_is_an_error_even_if_its_owner_would_share(flag, tmp_path)
     assert f"{address}: Address already in use. Choose another with {flag}" in message
 
 
-def test_a_wrong_redis_password_is_an_error_that_does_not_show_it():
+def test_a_wrong_redis_password_is_an_error_that_does_not_show_it(caplog):
     with RedisServer(tcp=True) as redis:
         redis.client.config_set("requirepass", "right")
         message = failure_to_start("--redis", redis.url.replace("//", "//:hunter2@"))
     assert "password" in message
-    assert "hunter2" not in message
+    assert "hunter2" not in message + caplog.text
 
 
 def test_an_unknown_option_in_the_redis_url_is_an_error(tmp_path):

@@ -50,16 +50,28 @@ class Pipeline:
     def export_until(self, condition, *, alone=True):
         async def scenario():
             self._registry = CollectorRegistry()
+            before = await self._settled()
             async with (
                 exporting(self.store, self._destinations, self._registry, alone=alone) as tasks,
                 asyncio.timeout(30),
             ):
                 while not condition():
                     assert not (await asyncio.wait(tasks, timeout=0.01))[0]
+                # An answer is counted first, and reaches Redis a moment later.
+                while self._answered() > await self._settled() - before:
+                    await asyncio.sleep(0.01)
                 for task in tasks:  # skips the wait for idle queues
                     task.cancel()
 
         self._run(scenario())
+
+    def _answered(self):
+        samples = (sample for family in self._registry.collect() for sample in family.samples)
+        return sum(each.value for each in samples if each.name == "tensortap_export_items_total")
+
+    async def _settled(self):
+        destinations = (await self.store.status()).destinations
+        return sum(each.exported + each.parked + each.lost for each in destinations)
 
     def status(self):
         """The destination's figures that are not zero."""

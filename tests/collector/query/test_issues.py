@@ -99,13 +99,14 @@ async def test_breakdowns_are_capped_and_a_late_culprit_still_shows(api):
     assert sum(v["count"] for v in workers["values"]) + workers["other"] == issue["count"] == 280
 
 
-@pytest.mark.parametrize(("workers", "tolerance"), [(2_000, 0), (4_000, 0.07)])
-async def test_workers_are_counted_exactly_then_closely(server, workers, tolerance):
+async def test_workers_are_counted_exactly_then_closely(server):
     async with opened(server.url) as api:
-        for first in [*range(0, workers, 1_000), 0]:
-            parts = [batch(error(), worker=f"w{n}") for n in range(first, first + 1_000)]
-            await api.add(parts[0].decode(parts[0].signal, b"".join(p.data for p in parts)))
-        assert (await only_issue(api))["workers"] == pytest.approx(workers, rel=tolerance)
+        for workers, tolerance in [(2_000, 0), (4_000, 0.07)]:
+            for first in (workers - 2_000, workers - 1_000, 0):
+                record = error()
+                parts = [batch(record, worker=f"w{n}") for n in range(first, first + 1_000)]
+                await api.add(parts[0].decode(parts[0].signal, b"".join(p.data for p in parts)))
+            assert (await only_issue(api))["workers"] == pytest.approx(workers, rel=tolerance)
 
 
 async def test_a_culprit_that_takes_turns_with_many_others_is_not_pushed_out(api):
