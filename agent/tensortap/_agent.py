@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -81,6 +82,7 @@ class Agent:
     ) -> None:
         from tensortap.fleet.member import Member
 
+        self.pid = os.getpid()
         self.settings = settings
         self.pipeline = pipeline
         self.spans = pipeline.spans

@@ -149,6 +149,8 @@ def shutdown(timeout: float = _SHUTDOWN_TIME) -> bool:
 
     Open events end now. This also runs when the process exits, and when SIGTERM ends it.
     """
+    if _is_inherited():
+        return False
     timeout = min(max(0, timeout), _LONGEST_WAIT)
     deadline, lock = time.monotonic() + timeout, _lock
     if not lock.acquire(timeout=timeout):  # Another thread is at it, with more patience.
@@ -199,6 +201,12 @@ def diverted(transports: Mapping[str, Transport]) -> Iterator[None]:
                 restore_capture()
                 uncaught.install()
                 _watch_termination()
+
+
+def _is_inherited() -> bool:
+    """Native code forks without Python's hooks, so the agent and its spool are the parent's."""
+    agent = _agent.running
+    return agent is not None and agent.pid != os.getpid()
 
 
 def _stop(timeout: float, *, replaced: bool = False) -> bool:
@@ -255,6 +263,8 @@ def _before_exec(timeout: float) -> Callable[[], None]:
     """The agent keeps running, since an exec may fail."""
     from tensortap.errors import crash
 
+    if _is_inherited():
+        return lambda: None
     flush(timeout)
     crash.expect_end(True)
     return functools.partial(crash.expect_end, False)

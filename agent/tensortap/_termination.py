@@ -7,6 +7,7 @@ does, still delivers everything.
 """
 
 import _signal  # type: ignore[import-not-found]
+import _thread
 import contextlib
 import ctypes
 import os
@@ -25,7 +26,7 @@ from tensortap._patch import Patch
 
 _SIGTERM_TIME, _EXIT_TIME = 2.0, 1.0
 _HOLDING_TIME = 0.25  # for the main thread to get out of the agent's code
-_BACKSTOP = _SIGTERM_TIME + 0.25
+_OVERTIME = 0.25  # after which the process ends, whatever its shutdown waits for
 _SIGNALLED, _DISMISSED = bytes([signal.SIGTERM]), b"\0"
 _CREDENTIALS = struct.Struct("iII")
 _KNOWS_SENDER = hasattr(socket, "SO_PASSCRED")
@@ -48,22 +49,27 @@ class _Watcher:
     """
 
     def __init__(self, stop: Callable[[float], object]) -> None:
-        self.stop = stop
+        self.stop, self.pid = stop, os.getpid()
         self.ending = self.main_is_held = False
         self.thread = threading.Thread(target=self._run, name="tensortap-sigterm", daemon=True)
 
     def _run(self) -> None:
         with contextlib.suppress(OSError):  # A daemon closes every descriptor.
-            while (message := _receive()) != _SIGNALLED:
+            while (message := _receive()) != _SIGNALLED or not self._is_for_us():
                 if message == _DISMISSED:
                     return
             self.ending = True
+            _end_within(_SIGTERM_TIME, _die)
             began = time.monotonic()
             while not self.main_is_held and time.monotonic() < began + _HOLDING_TIME:
                 time.sleep(0.002)
             with guard:
                 self.stop(began + _SIGTERM_TIME - time.monotonic())
             _die()
+
+    def _is_for_us(self) -> bool:
+        """An event loop may put our descriptor back after the application has set a handler."""
+        return self.ending or _get_handler(signal.SIGTERM) is _on_sigterm
 
 
 _watcher: _Watcher | None = None
@@ -81,6 +87,7 @@ def install(
 
     def exit_now(earlier: Callable[[int], NoReturn], status: int) -> NoReturn:
         try:
+            _end_within(_EXIT_TIME, lambda: earlier(status))
             stop(_EXIT_TIME)
         finally:
             earlier(status)
@@ -135,6 +142,18 @@ def uninstall() -> None:
         watcher.thread.join(_HOLDING_TIME)
 
 
+def _end_within(seconds: float, end: Callable[[], object]) -> None:
+    """A watchdog strikes when things hang, and a shutdown may wait for the same lock or disk."""
+
+    def run() -> None:
+        time.sleep(seconds + _OVERTIME)
+        end()
+
+    # Unlike threading's, this takes no lock. A process that is out of threads goes on without.
+    with contextlib.suppress(RuntimeError):
+        _thread.start_new_thread(run, ())
+
+
 def _stand_in() -> None:
     if _watcher is None:
         return
@@ -173,11 +192,13 @@ def _disguised(handler: object) -> object:
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
     """Hold the main thread, so that the application does no more than it would have."""
     watcher = _watcher
-    if watcher is None or not _send(_SIGNALLED):
+    if watcher is None or watcher.pid != os.getpid():
+        _die()
+    watcher.ending = True
+    if not _send(_SIGNALLED):
         _die()
     if watcher.main_is_held:
         return
-    watcher.ending = True
     inside = _outermost_own_frame(frame)
     if inside is None:
         _hold(watcher)
@@ -203,7 +224,7 @@ def _outermost_own_frame(frame: FrameType | None) -> FrameType | None:
 def _hold(watcher: _Watcher) -> NoReturn:
     watcher.main_is_held = True
     try:
-        time.sleep(_BACKSTOP)
+        time.sleep(_SIGTERM_TIME + _OVERTIME)
     finally:
         _die()
 

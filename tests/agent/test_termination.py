@@ -21,7 +21,8 @@ import tensortap as tap
 def say(*words): os.write(1, " ".join(map(str, words)).encode() + b"\\n")
 def wait():
     say("ready")
-    time.sleep(30)
+    for _ in range(600):  # Python puts off a handler whose signal comes just as a sleep begins.
+        time.sleep(0.05)
 """
 RECORD = """\
 tap.begin("op", "ended").end()
@@ -135,6 +136,54 @@ threading.Timer(0.1, say, ["ready"]).start()
 lock(mutex)"""
     assert terminate(launch(script(hang))) == (TERMINATED, [])
     assert_all_arrived(sink)
+
+
+STUCK_LOGGING = """\
+import logging
+handler = logging.StreamHandler()
+logging.getLogger().addHandler(handler)
+handler.acquire()  # As a thread does that writes to a full pipe.
+tap.init(endpoint=os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"], spool_bytes=0)
+tap.logger().warning("dropped at the end, which the agent warns of")
+mutex = ctypes.create_string_buffer(64)
+lock = ctypes.CDLL(None).pthread_mutex_lock
+lock(mutex)
+threading.Timer(0.1, {}).start()
+lock(mutex)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the sender of a datagram")
+def test_a_watchdog_ends_the_process_even_if_the_shutdown_hangs(launch, sink):
+    sink.refuse()
+    statuses = {"os._exit, [7]": 7, "os.kill, [os.getpid(), signal.SIGTERM]": TERMINATED}
+    started = [launch("", ["-c", IMPORTS + STUCK_LOGGING.format(end)]) for end in statuses]
+    assert [finish(process)[0] for process in started] == list(statuses.values())
+
+
+def test_a_handler_decides_after_an_event_loop_has_put_back_the_wakeup_descriptor(launch):
+    code = """
+tap.init()
+earlier = signal.set_wakeup_fd(-1)  # As uvloop does when it starts,
+signal.signal(signal.SIGTERM, lambda *ignored: say("handled"))
+signal.set_wakeup_fd(earlier)  # and when it stops.
+signal.raise_signal(signal.SIGTERM)
+time.sleep(0.6)
+"""
+    assert finish(launch(code)) == (0, ["handled"])
+
+
+def test_a_child_that_native_code_forked_leaves_its_parents_spool_alone(launch):
+    code = """
+import glob
+tap.init()
+for end in (os._exit, lambda status: signal.raise_signal(signal.SIGTERM)):
+    if not (pid := ctypes.PyDLL(None).fork()):
+        end(5)
+    say(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+say(len(glob.glob("spool/*/crash.worker")))
+"""
+    assert finish(launch(code)) == (0, ["5", str(TERMINATED), "1"])
 
 
 def test_a_handler_may_log_and_flush_while_the_agent_is_busy_on_its_thread(launch, sink):

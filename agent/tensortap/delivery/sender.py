@@ -246,12 +246,12 @@ class Sender:
             try:
                 delivery = delivery or self._load(entry)
             except OSError as error:
-                again: TryAgain | None = TryAgain(f"cannot read the spool: {error}")
+                again = TryAgain(f"cannot read the spool: {error}")
             else:
-                again = self.line.deliver(delivery)
-                if again is None:
+                if (outcome := self.line.deliver(delivery)) is None:
                     break
-            if self._stopped or again is None:
+                again = outcome
+            if self._stopped:
                 return
             self._back_off(again, backoff)
             backoff = min(2 * backoff, _LONGEST_BACKOFF)
