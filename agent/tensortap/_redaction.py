@@ -22,8 +22,15 @@ _HEADER_NAME = r"authorization|cookie"
 _IS = r"""\\?["']?[ \t]{0,3}[=:][ \t]{0,3}(?:b?\\?["'])?"""
 # To the closing quote, or else to the end of the word.
 _VALUE = r"""(?:(?<=")(?:\\.|[^"\n])++|(?<=')(?:\\.|[^'\n])++|[^\s"'&,;)}]++)"""
-# In inference a bare "token" is mostly a word or a number, and those stay.
-_OPAQUE = r"(?=[\w.~+/-]{8})(?=[\d.+-]*+[a-z_~/])(?=[a-z_.~+/-]*+\d|[\w.~+/-]{20})[\w.~+/-]++=*+"
+# In inference a bare "token" is mostly a word, a number or a cost for each token, and those stay.
+_QUANTITY = (
+    r"[-+]?\d{1,12}+(?:\.\d{1,20}+)?+(?:e[-+]\d{1,3}+)?+"
+    r"(?:[num]?s|sec|[kmg]i?b|bytes)?+\.?+(?![\w.~+/-])"
+)
+_OPAQUE = (
+    rf"(?=[\w.~+/-]{{8}})(?!{_QUANTITY})"
+    r"(?=[\d.+-]*+[a-z_~/])(?=[a-z_.~+/-]*+\d|[\w.~+/-]{20})[\w.~+/-]++=*+"
+)
 _ISSUED = (
     r"(?:AKIA|ASIA)[0-9A-Z]{16}",  # AWS
     r"AIza[\w-]{35}",  # Google
@@ -50,11 +57,17 @@ _RULES = (
     _Rule(("@",), r"://", r"[\w-]{20,}+(?=@)"),
     _Rule(("hooks.slack.com",), r"hooks\.slack\.com/services/", r"[\w/]++"),
     _Rule(("authorization", "cookie"), f"(?i:{_HEADER_NAME}){_IS}", r"""[^\s"'][^\r\n"']*+"""),
+    # gRPC's metadata and ASGI's headers are printed as pairs.
+    _Rule(
+        ("')",),
+        rf"\(b?'[\w-]{{0,32}}(?i:{_HEADER_NAME}|{_SECRET_NAME})', b?'",
+        r"[^'\n]++(?='\))",
+    ),
     _Rule(("bearer ",), r"(?i:bearer) ", f"(?i:{_OPAQUE})"),
     _Rule(
         ("passw", "passp", "secret", "credential", "key", "token"),
         f"(?i:{_SECRET_NAME}){_IS}",
-        _VALUE,
+        rf"(?!(?:None|True|False|null|true|false)(?:[\s,;)}}]|$)){_VALUE}",
         f"(?:(?<=passw)(?:or)?d|(?<=passp)hrase|(?<=ial)s)?{_IS}",
     ),
     _Rule(("token",), f"(?i:token){_IS}", f"(?i:{_OPAQUE})", _IS),
@@ -120,6 +133,7 @@ def may_need_redaction(text: str) -> bool:
         _COLON in classes
         or classes.find(_LONG_WORD) >= 0
         or "--" in text
+        or "')" in text
         or "earer " in text
         or "EARER " in text
     )
