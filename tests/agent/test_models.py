@@ -18,7 +18,8 @@ from tests.tensors.models import batch, hooks_on, net, summaries
 
 @pytest.fixture(autouse=True)
 def _empty_registry():
-    gc.collect()  # for models that other tests left watched
+    if tap.models.loaded():  # Other tests left them watched. With torch, a collection is slow.
+        gc.collect()
     yield
     for model in tap.models.loaded():
         tap.models.unload(model.name, model.version)

@@ -11,6 +11,8 @@ from tests.support.otlp_sink import Sink
 
 _PRELUDE = """
 import os, signal, sys, time, tensortap as tap
+from tensortap.delivery.spool import adoption
+adoption._INTERVAL = 0.1
 tap.init(endpoint=sys.argv[1], instance_id="worker")
 log = tap.logger()
 die = lambda: os.kill(os.getpid(), signal.SIGKILL)
