@@ -19,6 +19,7 @@ from tensortap_collector.access import Certificates, Gate, HttpGate
 from tensortap_collector.settings import StartupError
 
 _GRACE_SECONDS = 5
+_TLS_CLOSE_SECONDS = 0.5
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
@@ -158,3 +159,12 @@ class _HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """Leave signals to the owner, which has more than this server to stop."""
         yield
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """An idle client never answers TLS's closing message, and would use up the whole grace."""
+        stopping = asyncio.create_task(super().shutdown(sockets))
+        while not (await asyncio.wait([stopping], timeout=_TLS_CLOSE_SECONDS))[0]:
+            if self.config.ssl and not self.server_state.tasks:
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
+        stopping.result()

@@ -23,4 +23,7 @@ def guarded(certificates, tmp_path_factory):
     with running_collector(env=env, token="admin-secret", tls=tls) as collector:
         yield collector
         assert "secret" not in collector.output() + collector.client.get("/metrics").text
+        # With its client's connection still open, which must not hold up the stop.
+        assert collector.stop() == 0
+        assert "graceful shutdown exceeded" not in collector.output()
         assert "Traceback" not in collector.output()
