@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import urllib.request
+from collections import Counter
 
 import pytest
 
@@ -353,8 +354,10 @@ if __name__ == "__main__":
     assert_each_once(sink, ["fork"] * 4 + ["spawn", "terminated", "inherited"])
 
 
-def test_gunicorn_with_preload_delivers_each_request_once(launch, sink):
+def test_gunicorn_with_preload_delivers_each_request_once(launch, sink, tmp_path):
     pytest.importorskip("gunicorn")
+    hook = "import os\ndef post_worker_init(worker): os.write(1, b'ready\\n')"
+    (tmp_path / "gunicorn.conf.py").write_text(hook)
     code = """
 tap.init()
 tap.begin("op", "preload").end()
@@ -362,16 +365,20 @@ def app(environ, start_response):
     random.seed(0)
     with tap.event("session", "request"):
         start_response("200 OK", [])
-    return [b"ok"]
+    return [b"%d" % os.getpid()]
 """
     with socket.create_server(("127.0.0.1", 0)) as listener:
         options = f"--preload -w 2 --max-requests 4 -b fd://{listener.fileno()} --log-level error"
         command = ["-m", "gunicorn", *options.split(), "--no-control-socket", "worker:app"]
         process = launch(code, command, pass_fds=[listener.fileno()])
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        served = Counter()
         for _ in range(10):
             with opener.open(f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=20) as reply:
-                assert reply.read() == b"ok"
+                served[int(reply.read())] += 1
+        # A worker of gunicorn's misses a SIGTERM that comes before it has set its handlers.
+        for _ in range(2 + list(served.values()).count(4)):
+            assert process.stdout.readline() == "ready\n"
         process.terminate()
         assert finish(process)[0] == 0
     assert_each_once(sink, ["preload"] + ["request"] * 10)
