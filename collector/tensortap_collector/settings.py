@@ -108,6 +108,13 @@ def _check_url(url: str) -> str:
     return url
 
 
+def _check_link_base(url: str | None) -> str | None:
+    if url and re.search("[@?#]", url):
+        raise ValueError("it goes into links, so it takes no credentials, query or fragment")
+    return _check_url(url).rstrip("/") if url else None
+
+
+_LinkBase = Annotated[str | None, AfterValidator(_check_link_base)]
 Address = Annotated[str, AfterValidator(_check_address)]
 Token = Annotated[SecretStr, AfterValidator(_check_token)]
 _HostName = Annotated[str, AfterValidator(_check_host_name)]
@@ -215,7 +222,7 @@ class ListenerSettings(BaseSettings):
     admin_token: Token | None = None
     insecure: bool = False
     allowed_hosts: Annotated[tuple[_HostName, ...], NoDecode, BeforeValidator(_split)] = ()
-    public_url: str | None = None
+    public_url: _LinkBase = None
     max_request_bytes: ByteSize = Field(default=ByteSize(16 * MIB), ge=1024, le=256 * MIB)
     max_concurrent_requests: int = Field(default=8, gt=0, le=1024)
     max_requests_per_second: float | None = Field(default=None, gt=0, le=10**9)
@@ -235,13 +242,6 @@ class ListenerSettings(BaseSettings):
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         # `load_settings` merges the sources itself, to say which of them holds a mistake.
         return (init_settings,)
-
-    @field_validator("public_url")
-    @classmethod
-    def _check_public_url(cls, url: str | None) -> str | None:
-        if url and re.search("[@?#]", url):
-            raise ValueError("it goes into links, so it takes no credentials, query or fragment")
-        return _check_url(url).rstrip("/") if url else None
 
     @model_validator(mode="after")
     def _check_access(self) -> Self:
@@ -268,6 +268,7 @@ class Settings(ListenerSettings):
     heartbeat_seconds: float = Field(default=10, ge=0.05, le=600)
     grouping: Annotated[tuple[Rule, ...], NoDecode] = Field(default=(), max_length=200)
     webhook: Annotated[tuple[SecretStr, ...], NoDecode] = ()
+    jaeger_url: _LinkBase = None
     roles: Annotated[tuple[Role, ...], NoDecode, BeforeValidator(_split)] = Field(
         default=tuple(Role), min_length=1
     )
