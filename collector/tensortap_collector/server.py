@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 from pydantic import SecretStr
 from starlette.routing import Route
 
-from tensortap_collector import processes, query
+from tensortap_collector import console, processes, query
 from tensortap_collector.access import Certificates, Gate, GrpcGate
 from tensortap_collector.export.exporter import exporting
 from tensortap_collector.export.webhook import notify
@@ -158,7 +158,11 @@ class _Process:
         await health.refresh()
         health.add_to(server)
         routes += health.routes()
-        routes += query.routes(store) if Role.QUERY in settings.roles else [query.absent()]
+        if Role.QUERY in settings.roles:
+            routes += query.routes(store)
+            routes += console.routes(console.Site(store, settings, self.gate))
+        else:
+            routes += query.absent()
 
         await enter(serving_grpc(server, grpc_port, tls=self.tls))
         await enter(serving_http(routes, http_port, gate=self.gate, tls=self.tls))

@@ -12,6 +12,7 @@ from typing import ClassVar
 import grpc
 from prometheus_client import CollectorRegistry, Counter
 
+from tensortap_collector.access import sessions
 from tensortap_collector.settings import ListenerSettings, StartupError
 
 log = logging.getLogger(__name__)
@@ -66,15 +67,18 @@ class Gate:
     def guards(self, needed: Permission) -> bool:
         return needed in self._configured if needed is Permission.INGEST else bool(self._configured)
 
-    def check(self, needed: Permission, authorization: str) -> None:
-        """Raise a `Denial` unless this value of the `authorization` header is enough."""
+    def check(
+        self, needed: Permission, authorization: str, *, session: Permission | None = None
+    ) -> None:
+        """Raise a `Denial` unless this `authorization` header, or the session, is enough."""
         if not self.guards(needed):
             return
         scheme, _, token = authorization.strip().partition(" ")
         bearer = scheme.lower() == "bearer"
         held = self._permissions.get(_digest(token.strip())) if bearer else None
-        if held in (needed, Permission.ADMIN):
+        if {held, session} & {needed, Permission.ADMIN}:
             return
+        held = held or session
         if not self._configured & {needed, Permission.ADMIN}:
             raise Forbidden(f"this needs the {needed} token, and the server has no {needed}_token")
         if held:
@@ -82,6 +86,17 @@ class Gate:
         if bearer:
             raise Unauthenticated(f"the token is not valid; this needs the {needed} token")
         raise Unauthenticated(f"this needs the {needed} token, as `Authorization: Bearer TOKEN`")
+
+    def sign_in(self, token: str) -> str:
+        """A session for the console. Raise a `Denial` unless the token may read."""
+        self.check(Permission.READ, f"Bearer {token}")
+        return sessions.start(_digest(token.strip()))
+
+    def permission_of(self, session: str) -> Permission | None:
+        for digest, permission in self._permissions.items():
+            if permission is not Permission.INGEST and sessions.is_valid(session, digest):
+                return permission
+        return None
 
     def record(self, denial: Denial, *, transport: str, peer: str) -> None:
         self._denials.labels(transport, denial.reason).inc()

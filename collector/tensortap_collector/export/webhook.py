@@ -122,7 +122,7 @@ def _entry(notice: Notice, details: IssueDetails, public_url: str | None) -> dic
         "count": issue.count,
         "workers": issue.workers,
         "blame": details.blame.sentence,
-        "url": f"{public_url.rstrip('/')}/api/v1/issues/{issue.id}" if public_url else None,
+        "url": f"{public_url.rstrip('/')}/issues/{issue.id}" if public_url else None,
     }
 
 

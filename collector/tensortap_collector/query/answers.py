@@ -43,28 +43,34 @@ def fallback(routes: Sequence[Route]) -> Route:
     return Route("/api/v1/{path:path}", refuse, methods=_METHODS)
 
 
-def absent() -> Route:
-    """Stands for the whole API in a collector that does not serve it."""
+def absent() -> list[Route]:
+    """Stands for the API and the console in a collector that does not serve them."""
 
     async def refuse(_: Request) -> JSONResponse:
         return JSONResponse({"error": "this collector lacks the query role; ask another"}, 501)
 
-    return Route("/api/v1/{path:path}", refuse, methods=_METHODS)
+    paths = ("/api/v1/{path:path}", "/", "/issues/{id}", "/sign-in")
+    return [Route(path, refuse, methods=_METHODS) for path in paths]
 
 
 def listed(name: str, page: Page[T], shape: Callable[[T], Json]) -> Json:
     return {name: [shape(item) for item in page.items], "next_cursor": cursor_for(page.next)}
 
 
-async def json_body(request: Request) -> Json:
-    # A page on another site cannot make a browser send this type without the collector's consent.
-    if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
-        raise BadParameter("the Content-Type must be application/json")
+async def short_body(request: Request) -> bytes:
     body = b""
     async for chunk in request.stream():
         body += chunk
         if len(body) > _MAX_BODY:
             raise BadParameter(f"the body must be at most {_MAX_BODY} bytes long")
+    return body
+
+
+async def json_body(request: Request) -> Json:
+    # A page on another site cannot make a browser send this type without the collector's consent.
+    if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
+        raise BadParameter("the Content-Type must be application/json")
+    body = await short_body(request)
     try:
         document = json.loads(body)
     except ValueError as error:

@@ -76,9 +76,9 @@ class Parameters:
             )
         return number
 
-    def since(self) -> int:
+    def since(self, name: str = "since") -> int:
         """In Unix microseconds."""
-        if not (value := self.text("since")):
+        if not (value := self.text(name)):
             return 0
         if age := re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([smhd])", value):
             seconds = time.time() - float(age[1]) * _SECONDS[age[2]]
@@ -88,7 +88,7 @@ class Parameters:
                 moment = datetime.fromisoformat(re.sub(r"(?<=:\d\d)(\.\d+)? ", r"\1+", value))
             except ValueError:
                 raise BadParameter(
-                    "since must be an age such as 15m, or a time such as 2026-03-01T10:00:00Z"
+                    f"{name} must be an age such as 15m, or a time such as 2026-03-01T10:00:00Z"
                 ) from None
             seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
         return max(0, round(seconds * 1e6))

@@ -86,7 +86,7 @@ async def test_three_collectors_tell_of_an_issue_and_each_regression_once(api, h
     ]
     assert len({one["event_id"] for one in hook.issues()}) == 4
     assert hook.accepted[0]["text"].startswith("*New issue* in `llm`: `boom`\n")
-    assert hook.accepted[0]["text"].endswith(f"https://tap.example/api/v1/issues/{issue['id']}")
+    assert hook.accepted[0]["text"].endswith(f"https://tap.example/issues/{issue['id']}")
 
 
 async def test_a_failing_webhook_is_retried_and_holds_back_no_other(api, hook, caplog):
