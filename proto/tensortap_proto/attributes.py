@@ -105,6 +105,9 @@ ANOMALY_ROWS = "tensortap.anomaly.rows"  # array of integers
 ANOMALY_REQUEST_IDS = "tensortap.anomaly.request_ids"  # array of strings
 # False when rows could not be matched to requests, so the ids are all of the step's.
 ANOMALY_ATTRIBUTED = "tensortap.anomaly.attributed"
+# A child of an anomaly that names several requests, with an event for each: Jaeger cannot search
+# within an array.
+ANOMALY_REQUESTS_SPAN = "tensor.requests"
 
 # The span event that mirrors a log record from warning up. It is named after the message.
 LOG_SEVERITY = "tensortap.log.severity"  # WARNING, ERROR or FATAL
@@ -144,3 +147,16 @@ MODEL_OUTPUTS = "tensortap.model.outputs"  # array of names
 # after each change, and repeats it this often while it holds any.
 INVENTORY_SPAN = "model.inventory"
 INVENTORY_SECONDS = 60
+
+# An `events.unsent` span: the events that sampling or an error storm left out, so that metrics
+# stay exact. It has a span event for each event name and model, with the model's name.
+UNSENT_SPAN = "events.unsent"
+UNSENT_BUCKETS = "tensortap.unsent.buckets"  # array: how many fell in each of DURATION_BOUNDS
+UNSENT_DURATION = "tensortap.unsent.duration_ns"  # their sum
+UNSENT_FAILED = "tensortap.unsent.failed"
+# Inclusive upper bounds in nanoseconds; a last bucket has none. Stored, so they never change.
+DURATION_BOUNDS = (
+    10_000,
+    *(step * 10**power for power in range(4, 9) for step in (10, 25, 50)),
+    *(seconds * 10**9 for seconds in (10, 30, 60)),
+)
