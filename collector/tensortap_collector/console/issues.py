@@ -1,14 +1,89 @@
-"""The list of issues, and an issue's page."""
+"""The list of issues, the ways into it, and changing an issue's status."""
+
+import re
+from urllib.parse import parse_qsl, urlencode
 
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 
-from tensortap_collector.console.pages import Site, View, page
+from tensortap_collector.console import issue_page
+from tensortap_collector.console.pages import Site, View, form_of, go_to, page
+from tensortap_collector.console.trend_chart import TrendChart
+from tensortap_collector.query import issues
+from tensortap_collector.query.answers import NotFound
+from tensortap_collector.query.parameters import BadParameter, Parameters, cursor_for
+from tensortap_collector.store.issue_parts import IssueStatus
+from tensortap_collector.store.issues import IssueFilter
+
+_PAGE = 50
+_UNRESOLVED = frozenset({IssueStatus.OPEN, IssueStatus.REGRESSED})
 
 
 def routes(site: Site) -> list[Route]:
-    return [page(site, "/", _list)]
+    return [
+        page(site, "/", _list),
+        page(site, "/issues", _to_list),
+        page(site, "/find", _find),
+        page(site, "/issues/{id}", issue_page.show),
+        page(site, "/issues/{id}/status", _set_status, method="POST"),
+    ]
 
 
 async def _list(site: Site, request: Request) -> View:
-    return View("issues.html")
+    store = site.store.issues
+    given = Parameters(request, *issues.FILTERS, "trend", "cursor", "changed")
+    chosen = given.choices("status", ["all", *IssueStatus])
+    # Why a request failed does not depend on what has been done about it since.
+    everything = "all" in chosen or (not chosen and given.text("request_id"))
+    wanted = issues.filter_of(given, frozenset() if everything else chosen or _UNRESOLVED)
+    period = issues.period_of(given)
+    found = await store.page(wanted, limit=_PAGE, after=given.cursor(), period=period)
+    changed = given.text("changed") or ""
+    just_changed = await store.get(changed) if changed.isalnum() else None
+    return View(
+        "issues.html",
+        {
+            "rows": [(issues.issue_shape(one), TrendChart(one.trend)) for one in found.items],
+            "next_cursor": cursor_for(found.next),
+            "tab": "all" if everything else ",".join(sorted(chosen)),
+            "period": period,
+            "kinds": issues.KINDS,
+            "filtered": any(given.text(name) for name in issues.FILTERS if name != "status"),
+            "changed": just_changed and issues.issue_shape(just_changed),
+            "evicted": (await store.overflow())[0],
+            "has_data": bool(found.items) or await _has_data(site),
+        },
+    )
+
+
+async def _has_data(site: Site) -> bool:
+    return any((await site.store.status()).stored.values())
+
+
+async def _to_list(site: Site, request: Request) -> Response:
+    return go_to(request, f"?{request.query_params}")
+
+
+async def _find(site: Site, request: Request) -> Response:
+    """A request's id can look like either of the others, so the store decides."""
+    store, wanted = site.store.issues, (Parameters(request, "id").text("id") or "").strip()
+    if re.fullmatch("[0-9a-fA-F]{16,32}", wanted):
+        if await store.get(wanted.lower()):
+            return go_to(request, f"issues/{wanted.lower()}")
+        failures = await store.page(IssueFilter(request_id=wanted), limit=1, after=None)
+        if len(wanted) == 32 and not failures.items:
+            return go_to(request, f"traces/{wanted.lower()}")
+    return go_to(request, f"?{urlencode({'request_id': wanted})}")
+
+
+async def _set_status(site: Site, request: Request) -> Response:
+    form, issue_id = await form_of(request), issues.id_of(request)
+    if form.get("status") not in issues.SETTABLE:
+        raise BadParameter("status must be open, resolved or muted")
+    if await site.store.issues.set_status(issue_id, IssueStatus(form["status"])) is None:
+        raise NotFound(issues.MISSING)
+    path, _, query = form.get("next", f"issues/{issue_id}").partition("?")
+    if not path:  # The issue may leave the list, which then says so.
+        query = urlencode(dict(parse_qsl(query), changed=issue_id))
+    return go_to(request, f"{path}?{query}" if query else path)

@@ -83,7 +83,7 @@ def _shared(site: Site, request: Request) -> dict[str, Any]:
         )
 
     def here(**changes: object) -> str:
-        query = {**request.query_params, "cursor": None, **changes}
+        query = {**request.query_params, "cursor": None, "changed": None, **changes}
         return url(*request.scope["path"].split("/")[1:], **query)
 
     return {

@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from tensortap_collector import otlp_json
 from tensortap_collector.batch import Signal
-from tensortap_collector.query import fleet, issues, parked, records, shapes
+from tensortap_collector.query import batches, fleet, issues, parked, records, shapes
 from tensortap_collector.query.answers import PAGING, Json, NotFound, fallback, listed, route
 from tensortap_collector.query.parameters import Parameters, trace_id
 from tensortap_collector.store import Store
@@ -23,6 +23,7 @@ def routes(store: Store) -> list[Route]:
         route(store, "traces/{id}", _trace),
         route(store, "logs", _logs),
         route(store, "tensors", _tensors),
+        *batches.routes(store),
         *fleet.routes(store),
         *parked.routes(store),
     ]

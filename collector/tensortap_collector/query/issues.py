@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+from collections.abc import Set
 
 from starlette.requests import Request
 from starlette.routing import Route
@@ -18,9 +19,10 @@ from tensortap_collector.store.issues import IssueDetails, IssueFilter
 from tensortap_collector.store.timeline import Selector
 from tensortap_proto.stored_pb2 import Anomaly, ErrorStatus, FailedRequest, Occurrence
 
-_KINDS = ("error", "tensor", "stuck", "vanished", "crash", "weights", "divergence")
-_SETTABLE = (IssueStatus.OPEN, IssueStatus.RESOLVED, IssueStatus.MUTED)
-_MISSING = "there is no such issue; it may have expired"
+FILTERS = ("service", "status", "kind", "q", "since", "request_id")
+KINDS = ("error", "tensor", "stuck", "vanished", "crash", "weights", "divergence")
+SETTABLE = (IssueStatus.OPEN, IssueStatus.RESOLVED, IssueStatus.MUTED)
+MISSING = "there is no such issue; it may have expired"
 
 _PRECEDING_LOGS = 20
 _PRECEDING_TIME = 5 * 60 * 10**6
@@ -35,41 +37,33 @@ def routes(store: Store) -> list[Route]:
 
 
 async def _list(store: Store, request: Request) -> Json:
-    filters = ("service", "status", "kind", "q", "since", "request_id")
-    given = Parameters(request, *filters, "trend", *PAGING)
-    wanted = IssueFilter(
-        service=given.text("service"),
-        statuses=given.choices("status", list(IssueStatus)),
-        kinds=given.choices("kind", _KINDS),
-        words=(given.text("q") or "").casefold().split(),
-        since=given.since(),
-        request_id=given.text("request_id"),
-    )
+    given = Parameters(request, *FILTERS, "trend", *PAGING)
+    wanted = filter_of(given, given.choices("status", list(IssueStatus)))
     page = await store.issues.page(
-        wanted, limit=given.limit(), after=given.cursor(), period=_period(given)
+        wanted, limit=given.limit(), after=given.cursor(), period=period_of(given)
     )
     issues, occurrences = await store.issues.overflow()
     return {
-        **listed("issues", page, _issue),
+        **listed("issues", page, issue_shape),
         "overflow": {"issues": issues, "occurrences": occurrences},
     }
 
 
 async def _read(store: Store, request: Request) -> Json:
-    period = _period(Parameters(request, "trend"))
-    if (details := await store.issues.details(_issue_id(request), period=period)) is None:
-        raise NotFound(_MISSING)
+    period = period_of(Parameters(request, "trend"))
+    if (details := await store.issues.details(id_of(request), period=period)) is None:
+        raise NotFound(MISSING)
     service = details.issue.state.head.service
-    logs = await asyncio.gather(*(_logs_before(store, service, one) for one in details.samples))
+    logs = await asyncio.gather(*(logs_before(store, service, one) for one in details.samples))
     culprit = details.blame.culprit
     return {
-        **_issue(details.issue),
+        **issue_shape(details.issue),
         "grouped_by": details.issue.state.head.grouped_by or None,
         "blame": details.blame.sentence,
         "culprit": dataclasses.asdict(culprit) if culprit else None,
         "live_workers": details.fleet.total,
         "samples": [
-            {**_occurrence(sample), "logs": before}
+            {**occurrence_shape(sample), "logs": before}
             for sample, before in zip(details.samples, logs, strict=True)
         ],
         "breakdowns": {name: _breakdown(details, name) for name in details.breakdowns},
@@ -79,29 +73,40 @@ async def _read(store: Store, request: Request) -> Json:
 async def _set_status(store: Store, request: Request) -> Json:
     Parameters(request)
     body = await json_body(request)
-    if body.keys() != {"status"} or body["status"] not in _SETTABLE:
+    if body.keys() != {"status"} or body["status"] not in SETTABLE:
         raise BadParameter('the body must be {"status": "open"}, or "resolved" or "muted"')
-    issue = await store.issues.set_status(_issue_id(request), IssueStatus(body["status"]))
+    issue = await store.issues.set_status(id_of(request), IssueStatus(body["status"]))
     if issue is None:
-        raise NotFound(_MISSING)
-    return _issue(issue)
+        raise NotFound(MISSING)
+    return issue_shape(issue)
 
 
-def _issue_id(request: Request) -> str:
+def filter_of(given: Parameters, statuses: Set[str]) -> IssueFilter:
+    return IssueFilter(
+        service=given.text("service"),
+        statuses=statuses,
+        kinds=given.choices("kind", KINDS),
+        words=(given.text("q") or "").casefold().split(),
+        since=given.since(),
+        request_id=given.text("request_id"),
+    )
+
+
+def id_of(request: Request) -> str:
     issue_id: str = request.path_params["id"].lower()
     if not issue_id.isalnum():  # it could name one of an issue's other keys
-        raise NotFound(_MISSING)
+        raise NotFound(MISSING)
     return issue_id
 
 
-def _period(given: Parameters) -> str:
+def period_of(given: Parameters) -> str:
     period = given.text("trend") or "1h"
     if period not in trend.PERIODS:
         raise BadParameter(f"trend must be one of {', '.join(trend.PERIODS)}")
     return period
 
 
-async def _logs_before(store: Store, service: str, sample: Occurrence) -> list[Json]:
+async def logs_before(store: Store, service: str, sample: Occurrence) -> list[Json]:
     """Oldest first. They are looked up now, since they travel in other batches than errors do."""
     time = sample.time_unix_micro
     selector = Selector(service=service, worker=sample.worker, since=max(time - _PRECEDING_TIME, 0))
@@ -112,7 +117,7 @@ async def _logs_before(store: Store, service: str, sample: Occurrence) -> list[J
     return [shapes.log(found) for found in reversed(page.items)]
 
 
-def _issue(found: Issue) -> Json:
+def issue_shape(found: Issue) -> Json:
     state = found.state
     return {
         "id": found.id,
@@ -153,7 +158,7 @@ def _breakdown(details: IssueDetails, dimension: str) -> Json:
     }
 
 
-def _occurrence(found: Occurrence) -> Json:
+def occurrence_shape(found: Occurrence) -> Json:
     return {
         "time": timestamp(found.time_unix_micro),
         **texts(found, "worker", "host", "type", "stack", "context"),
