@@ -2,13 +2,18 @@
 
 from starlette.routing import Route
 
-from tensortap_collector.console import assets, issues, sign_in
+from tensortap_collector.console import assets, fleet, issues, sign_in, tensors, traces
 from tensortap_collector.console.pages import Site
+from tensortap_collector.query.roster import Roster
 
 
 def routes(site: Site) -> list[Route]:
+    workers = Roster(site.store)
     return [
         *issues.routes(site),
+        *tensors.routes(site, workers),
+        *fleet.routes(site, workers),
+        *traces.routes(site),
         *sign_in.routes(site),
         assets.route(),
     ]

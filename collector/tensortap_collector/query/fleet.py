@@ -34,7 +34,7 @@ async def _workers(store: Store, request: Request) -> Json:
         limit=given.limit(),
         after=given.cursor(),
     )
-    return listed("workers", page, _worker)
+    return listed("workers", page, worker_shape)
 
 
 async def _models(store: Store, request: Request) -> Json:
@@ -49,7 +49,7 @@ async def _models(store: Store, request: Request) -> Json:
     return listed("models", page, _model)
 
 
-def _worker(found: SeenWorker) -> Json:
+def worker_shape(found: SeenWorker) -> Json:
     return {
         **texts(found.worker, *(field.name for field in Worker.DESCRIPTOR.fields)),
         "last_seen": timestamp(found.last_seen),

@@ -71,7 +71,7 @@ def matching_logs(
     wanted = (text or "").casefold()
     for n, resource in enumerate(ExportLogsServiceRequest.FromString(batch.data).resource_logs):
         origin = origin_of(resource.resource)
-        if not _selects(selector, origin.source):
+        if not selects(selector, origin.source):
             continue
         records = ((s.scope.name, record) for s in resource.scope_logs for record in s.log_records)
         for order, (scope, record) in enumerate(records, n << 32):
@@ -88,7 +88,7 @@ def matching_tensors(
     selector: Selector, pattern: str | None, batch: StoredBatch
 ) -> Iterator[tuple[int, int, FoundTensor]]:
     for n, (window, span) in enumerate(_windows(batch)):
-        if not _selects(selector, window.source):
+        if not selects(selector, window.source):
             continue
         for position, event in enumerate(span.events):
             if pattern is None or _is_named(tensors.tensor_name(event), pattern):
@@ -115,6 +115,6 @@ def _is_named(name: str, pattern: str) -> bool:
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
-def _selects(selector: Selector, source: Source) -> bool:
+def selects(selector: Selector, source: Source) -> bool:
     wanted = (selector.service, selector.worker, selector.model, selector.version)
     return all(value in (None, found) for value, found in zip(wanted, source, strict=True))

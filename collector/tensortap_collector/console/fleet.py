@@ -1,0 +1,68 @@
+"""The fleet's page, and one worker's."""
+
+import functools
+from collections import Counter
+
+from starlette.requests import Request
+from starlette.routing import Route
+
+from tensortap_collector.batch import Signal
+from tensortap_collector.console.pages import Site, View, page
+from tensortap_collector.console.paging import part_of
+from tensortap_collector.query import records, roster, shapes
+from tensortap_collector.query.answers import NotFound
+from tensortap_collector.query.fleet import worker_shape
+from tensortap_collector.query.parameters import Parameters
+from tensortap_collector.query.roster import Roster
+from tensortap_collector.store.timeline import Selector
+
+_WORKERS_ON_A_PAGE = 100
+_LOGS = 50
+
+
+def routes(site: Site, workers: Roster) -> list[Route]:
+    return [page(site, "/fleet", functools.partial(_fleet, workers))]
+
+
+async def _fleet(workers: Roster, site: Site, request: Request) -> View:
+    given = Parameters(request, "service", "worker", "state", "q", "page")
+    service, states = given.text("service"), given.choices("state", roster.STATES)
+    if worker := given.text("worker"):
+        return await _worker(site, service, worker)
+    words = (given.text("q") or "").casefold().split()
+    everyone = await workers.members()
+    members = [one for one in everyone if service in (None, one.worker.service)]
+    matching = [
+        one
+        for one in members
+        if (not states or one.state in states) and all(word in one.words for word in words)
+    ]
+    return View(
+        "fleet.html",
+        {
+            "services": sorted({one.worker.service for one in everyone}),
+            "states": roster.STATES,
+            "in_state": Counter(one.state for one in members),
+            "dropped": [one.heartbeat.dropped for one in members if one.heartbeat.dropped],
+            "spooled": sum(one.heartbeat.spool_bytes for one in members if one.state == "live"),
+            "models": roster.model_totals(members),
+            "gpus": roster.gpu_totals(members),
+            "causes": roster.drop_totals(members),
+            "status": await site.store.status(),
+            "workers": part_of(matching, given, size=_WORKERS_ON_A_PAGE),
+            "gpu_total": roster.gpu_total,
+        },
+    )
+
+
+async def _worker(site: Site, service: str | None, worker: str) -> View:
+    found = await site.store.fleet.workers(service=service, worker=worker, limit=1, after=None)
+    if not found.items:
+        raise NotFound("there is no such worker; it may have left the retention window")
+    selector = Selector(service=found.items[0].worker.service, worker=worker)
+    matches = functools.partial(records.matching_logs, selector, None)
+    logs = await site.store.batches.search(Signal.LOGS, selector, matches, limit=_LOGS, after=None)
+    return View(
+        "worker.html",
+        {"worker": worker_shape(found.items[0]), "logs": [shapes.log(one) for one in logs.items]},
+    )

@@ -1,0 +1,162 @@
+"""Lays a replica's reports out as a grid of layers by time."""
+
+import fnmatch
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tensortap_collector.analyze.findings import Finding
+from tensortap_collector.query.layers import Report
+
+COLUMNS = 60
+SHADES = 9
+MAX_ROWS = 160
+JUMP = 2  # a cell so many times above or below its layer's median gets an arrow
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    value: float | None = None
+    shade: int | None = None
+    jump: str = ""  # up or down
+    anomaly: str = ""  # its kind
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    layer: str
+    cells: Sequence[Cell]
+    latest: float | None  # in a healthy window
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """The anomalies of one issue."""
+
+    first_time: int
+    count: int
+    finding: Finding  # the one that names the layer most exactly
+
+    @property
+    def layer(self) -> str:
+        return self.finding.occurrence.anomaly.tensor
+
+
+@dataclass(frozen=True, slots=True)
+class HeatMap:
+    times: Sequence[int]  # where each column starts
+    rows: Sequence[Row]
+    hidden: int  # rows that matched and did not fit
+    low: float  # the ends of the scale
+    high: float
+    faults: Sequence[Fault]  # the earliest first
+
+
+def heat_map(
+    reports: Sequence[Report], *, statistic: str, since: int, pattern: str | None
+) -> HeatMap:
+    """`reports` are oldest first. A cell shows the largest value that falls in it."""
+    start = max(min(report.start for report in reports), since)
+    step = (reports[-1].time - start) // COLUMNS + 1
+    grid: defaultdict[str, dict[int, float]] = defaultdict(dict)
+    marks: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    latest: dict[str, float | None] = {}
+    findings = []
+    for report in reports:
+        measured, columns = report.measure(statistic), _columns(report, start, step)
+        if report.anomalous:
+            findings.append(finding := report.finding())
+            anomaly = finding.occurrence.anomaly
+            marks[anomaly.tensor][columns[-1]] = anomaly.kind
+            measured.pop(anomaly.tensor, None)  # it would stretch the scale for all the others
+        else:
+            # The newest window's order holds, since a change of depth adds layers in between.
+            latest = measured | {name: None for name in latest if name not in measured}
+        for layer, value in measured.items():
+            if value is not None:
+                cells = grid[layer]
+                for column in columns:
+                    cells[column] = max(value, cells.get(column, 0))
+
+    layers = [name for name in _in_order(list(latest), findings) if _matches(name, pattern)]
+    room = MAX_ROWS - len(blamed := [name for name in layers if name in marks][:MAX_ROWS])
+    shown = {*blamed, *[name for name in layers if name not in marks][:room]}
+    positive = [value for name in shown for value in grid[name].values() if value > 0]
+    low, high = min(positive, default=0), max(positive, default=0)
+    if high < 4 * low:  # or noise would use up the whole scale
+        middle = math.sqrt(low) * math.sqrt(high)
+        low, high = middle / 2, middle * 2
+    return HeatMap(
+        times=[start + column * step for column in range(COLUMNS)],
+        rows=[
+            Row(name, _cells(grid[name], marks[name], low, high), latest.get(name))
+            for name in layers
+            if name in shown
+        ],
+        hidden=len(layers) - len(shown),
+        low=low,
+        high=high,
+        faults=_faults(findings),
+    )
+
+
+def _columns(report: Report, start: int, step: int) -> range:
+    """Those whose middle a report covers, or else the one in which it ends."""
+    first = max(round((report.start - start) / step), 0)
+    end = (report.time - start) / step
+    return range(first, round(end)) or range(int(end), int(end) + 1)
+
+
+def _in_order(layers: list[str], findings: Iterable[Finding]) -> list[str]:
+    """Adds the blamed tensors that no window holds. A leaf runs before its block returns."""
+    healthy, known = bool(layers), set(layers)
+    for finding in findings:
+        anomaly = finding.occurrence.anomaly
+        before = [] if healthy else [layer.name for layer in anomaly.preceding]
+        for name in (*before, anomaly.tensor):
+            if name not in known:
+                place = layers.index(anomaly.block) if anomaly.block in known else len(layers)
+                layers.insert(place, name)
+                known.add(name)
+    return layers
+
+
+def _matches(layer: str, pattern: str | None) -> bool:
+    return not pattern or pattern in layer or fnmatch.fnmatchcase(layer, pattern)
+
+
+def _cells(values: dict[int, float], marks: dict[int, str], low: float, high: float) -> list[Cell]:
+    usual = statistics.median(values.values()) if values else 0
+    cells = []
+    for column in range(COLUMNS):
+        if column in marks:
+            cells.append(Cell(anomaly=marks[column]))
+        elif (value := values.get(column)) is None:
+            cells.append(Cell())
+        else:
+            jump = "up" if value > usual * JUMP else "down" if value < usual / JUMP else ""
+            cells.append(Cell(value, _shade(value, low, high), jump))
+    return cells
+
+
+def _shade(value: float, low: float, high: float) -> int:
+    if value <= low:
+        return 0
+    share = (math.log(value) - math.log(low)) / (math.log(high) - math.log(low))
+    return min(int(share * SHADES), SHADES - 1)
+
+
+def _faults(findings: Iterable[Finding]) -> list[Fault]:
+    issues = defaultdict(list)
+    for finding in findings:
+        issues[finding.issue_id].append(finding)
+    return [
+        Fault(
+            group[0].occurrence.time_unix_micro,
+            len(group),
+            max(group, key=lambda finding: finding.specificity),
+        )
+        for group in issues.values()
+    ]

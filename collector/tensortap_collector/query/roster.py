@@ -1,0 +1,165 @@
+"""Every worker with its models and GPUs, and what they add up to."""
+
+import asyncio
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tensortap_collector.store import Store
+from tensortap_collector.store.fleet import SeenWorker
+from tensortap_proto.fleet_pb2 import Gpu, Heartbeat
+from tensortap_proto.stored_pb2 import Worker
+
+UNKNOWN_STATE = "unknown"  # of a worker that sends no heartbeats
+STATES = ("live", "vanished", "unreachable", "left", UNKNOWN_STATE)
+LOST_STATES = ("vanished", "unreachable")
+
+_KEPT_SECONDS = 5
+_NO_HEARTBEAT = Heartbeat()
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    worker: Worker
+    state: str
+    last_seen: int
+    heartbeat: Heartbeat  # empty if it sends none
+    models: Sequence[tuple[str, str]]  # each name and version
+    faults: Sequence[str]  # of its GPUs
+    words: str  # what a search looks through, casefolded
+
+    @property
+    def urgency(self) -> tuple[bool, ...]:
+        """Sorts lowest for those that need a look. One that has left is history."""
+        lost = self.state in LOST_STATES
+        return self.state == "left", not self.faults, not lost, not self.heartbeat.dropped
+
+
+@dataclass(frozen=True, slots=True)
+class ModelTotal:
+    service: str
+    name: str
+    version: str
+    workers: int
+    steps: int
+
+
+@dataclass(frozen=True, slots=True)
+class GpuTotal:
+    """Of one GPU model."""
+
+    model: str
+    count: int
+    used_bytes: int
+    total_bytes: int
+    hottest: int | None
+    faulty: int
+
+
+class Roster:
+    """Reads the fleet. A large one is kept for a few seconds, so that paging through it is cheap."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._reading = asyncio.Lock()
+        self._members: Sequence[Member] = ()
+        self._expires = 0.0
+
+    async def members(self) -> Sequence[Member]:
+        """The most urgent first, and then by service and id."""
+        async with self._reading:
+            if (began := time.monotonic()) >= self._expires:
+                self._members = await self._read()
+                done = time.monotonic()
+                self._expires = done + min(10 * (done - began - 0.1), _KEPT_SECONDS)
+            return self._members
+
+    async def _read(self) -> list[Member]:
+        fleet = self._store.fleet
+        seen = (await fleet.workers(service=None, limit=sys.maxsize, after=None)).items
+        loaded = await fleet.models(
+            service=None, model=None, worker=None, limit=sys.maxsize, after=None
+        )
+        held = defaultdict(list)
+        for model in loaded.items:
+            for place in model.locations:
+                held[model.service, place.worker.id].append((model.name, model.version))
+        members = (_member(one, held[one.worker.service, one.worker.id]) for one in seen)
+        return await asyncio.to_thread(sorted, members, key=lambda member: member.urgency)
+
+
+def faults_of(gpu: Gpu) -> list[str]:
+    faults = [f"Xid {code}" for code in sorted({xid.code for xid in gpu.xids})]
+    return [*faults, f"{gpu.ecc_uncorrected:,} uncorrected ECC"] if gpu.ecc_uncorrected else faults
+
+
+def model_totals(members: Iterable[Member]) -> list[ModelTotal]:
+    workers: Counter[tuple[str, str, str]] = Counter()
+    steps: Counter[tuple[str, str, str]] = Counter()
+    for member in members:
+        if member.state in ("live", UNKNOWN_STATE):
+            service = member.worker.service
+            workers.update({(service, *model) for model in member.models})
+            for model in member.heartbeat.models:
+                steps[service, model.name, model.version] += model.steps
+    return [ModelTotal(*key, workers[key], steps[key]) for key in sorted(workers)]
+
+
+def gpu_totals(members: Iterable[Member]) -> list[GpuTotal]:
+    """A GPU that several workers share counts once, by its latest reading."""
+    latest = {
+        gpu.uuid or (member.worker.id, number): gpu
+        for member in sorted(members, key=lambda member: member.last_seen)
+        if member.state != "left"
+        for number, gpu in enumerate(member.heartbeat.gpus)
+    }
+    by_model = defaultdict(list)
+    for gpu in latest.values():
+        by_model[gpu.model].append(gpu)
+    return [gpu_total(by_model[model]) for model in sorted(by_model)]
+
+
+def gpu_total(gpus: Sequence[Gpu]) -> GpuTotal:
+    return GpuTotal(
+        model=gpus[0].model,
+        count=len(gpus),
+        used_bytes=sum(gpu.memory_used_bytes for gpu in gpus),
+        total_bytes=sum(gpu.memory_total_bytes for gpu in gpus),
+        hottest=max(gpu.temperature_celsius for gpu in gpus) or None,
+        faulty=sum(1 for gpu in gpus if gpu.xids or gpu.ecc_uncorrected),
+    )
+
+
+def drop_totals(members: Iterable[Member]) -> list[tuple[str, int, int]]:
+    """Each cause with its count and its number of workers, the largest count first."""
+    counts: Counter[str] = Counter()
+    workers: Counter[str] = Counter()
+    for member in members:
+        for cause, count in member.heartbeat.counters.items():
+            if count:
+                counts[cause] += count
+                workers[cause] += 1
+    return [(cause, count, workers[cause]) for cause, count in counts.most_common()]
+
+
+def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> Member:
+    worker = seen.worker
+    heartbeat = seen.beat.heartbeat if seen.beat else _NO_HEARTBEAT
+    # The store forgets what a vanished worker held, but its last heartbeat says.
+    models = held or sorted({(model.name, model.version) for model in heartbeat.models})
+    faults = list(dict.fromkeys(fault for gpu in heartbeat.gpus for fault in faults_of(gpu)))
+    words = [worker.id, worker.host, worker.pod, worker.gpu, worker.gpu_model, worker.gpu_driver]
+    words += (f"{gpu.uuid} {gpu.model}" for gpu in heartbeat.gpus)
+    words += (f"{name}:{version}" for name, version in models)
+    words += (cause for cause, count in heartbeat.counters.items() if count)
+    return Member(
+        worker=worker,
+        state=seen.beat.pulse.state.name.lower() if seen.beat else UNKNOWN_STATE,
+        last_seen=seen.last_seen,
+        heartbeat=heartbeat,
+        models=models,
+        faults=faults,
+        words=" ".join([*words, *faults]).casefold(),
+    )
