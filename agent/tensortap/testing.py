@@ -108,7 +108,7 @@ class Telemetry:
     @property
     def spans(self) -> list[Span]:
         """The spans that have ended, apart from those that only carry tensors or inventories."""
-        carriers = (names.TENSOR_STATS_SPAN, names.INVENTORY_SPAN)
+        carriers = (names.TENSOR_STATS_SPAN, names.ANOMALY_REQUESTS_SPAN, names.INVENTORY_SPAN)
         return [span for span in self._all_spans() if span.name not in carriers]
 
     def span(self, name: str) -> Span:

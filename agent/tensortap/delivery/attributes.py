@@ -1,8 +1,10 @@
 """Encodes attributes, redacted and within limits."""
 
+import json
 import struct
 from dataclasses import dataclass
 from functools import lru_cache
+from math import isfinite
 from typing import Any
 
 from tensortap import _redaction
@@ -67,7 +69,7 @@ class AttributeEncoder:
                 parts += prefix, value.encode()
             elif kind is int or kind is bool:
                 parts.append(self._whole_number(key, value))
-            elif kind is float and (prefix := self._before_float(key)):
+            elif kind is float and isfinite(value) and (prefix := self._before_float(key)):
                 parts += prefix, _pack_double(value)
             else:
                 parts.append(self._pair(key, clean_value(value)))
@@ -99,7 +101,10 @@ class AttributeEncoder:
         if kind is str:
             return delimited(_STRING, utf8(safe_text(value, self._limits.length)))
         if kind is float:
-            return b"\x21" + _pack_double(value)
+            if isfinite(value):
+                return b"\x21" + _pack_double(value)
+            # As a number, it would fail Jaeger's answer to every search that finds its trace.
+            return delimited(_STRING, json.dumps(value).encode())
         if kind is bool:
             return b"\x10\x01" if value else b"\x10\x00"
         if kind is int:

@@ -6,14 +6,23 @@ from tensortap import _agent
 from tensortap._guard import count, warn_once
 from tensortap.models.model import labels
 from tensortap.profiler.context import Parent
-from tensortap.profiler.span import Attributes, AttributeValue, SpanEvent, SpanRecord
+from tensortap.profiler.ids import random_bits
+from tensortap.profiler.span import Attributes, AttributeValue, SpanEvent, SpanRecord, TreeSpan
 from tensortap.tensors.anomaly import Anomaly, Finding
 from tensortap.tensors.readings import Reading
 from tensortap.tensors.statistics import NAMES
 from tensortap.tensors.step import Step
 from tensortap_proto import attributes as names
 
-_LISTED_ROWS = 256
+_LISTED_ROWS = _LISTED_REQUESTS = 256
+# A search with several tags finds only a span that has them all.
+_SEARCHED = (
+    names.MODEL_NAME,
+    names.MODEL_VERSION,
+    names.ANOMALY_KIND,
+    names.ANOMALY_TENSOR,
+    names.ANOMALY_ATTRIBUTED,
+)
 _TITLES = {
     "nan": "NaN in {tensor}",
     "inf": "Inf in {tensor}",
@@ -63,8 +72,15 @@ class Report:
         title = _TITLES[anomaly.kind].format(
             tensor=anomaly.tensor, dtype=finding.blamed.slot.dtype.name
         )
+        # Jaeger shows an array as one text, and cannot search within it.
+        if len(anomaly.request_ids) == 1:
+            attributes[names.REQUEST_ID] = anomaly.request_ids[0]
         times = step.start_ns, step.end_ns
-        _send(SpanRecord(names.TENSOR_STATS_SPAN, *times, step.parent, attributes, events, title))
+        span = SpanRecord(names.TENSOR_STATS_SPAN, *times, step.parent, attributes, events, title)
+        if len(anomaly.request_ids) > 1:
+            _send_with_requests(span, anomaly.request_ids)
+        else:
+            _send(span)
 
 
 def _event(reading: Reading, time_ns: int, statistics: Iterable[str]) -> SpanEvent:
@@ -91,3 +107,20 @@ def _event(reading: Reading, time_ns: int, statistics: Iterable[str]) -> SpanEve
 def _send(span: SpanRecord) -> None:
     if agent := _agent.current():
         agent.record_span(span)
+
+
+def _send_with_requests(span: SpanRecord, request_ids: Sequence[str]) -> None:
+    """The ids go on a child, since the events of a `tensor.stats` span are all tensors."""
+    if not (agent := _agent.current()):
+        return
+    events = [
+        SpanEvent("request", span.end_ns, {names.REQUEST_ID: request_id})
+        for request_id in request_ids[:_LISTED_REQUESTS]
+    ]
+    shared = {key: span.attributes[key] for key in _SEARCHED if key in span.attributes}
+    child = SpanRecord(
+        names.ANOMALY_REQUESTS_SPAN, span.start_ns, span.end_ns, None, shared, events
+    )
+    top = random_bits(64)
+    tree = [TreeSpan(span, top), TreeSpan(child, random_bits(64), top)]
+    agent.record_tree(tree, span.parent, keep=True)
