@@ -25,11 +25,19 @@ def from_json(data: bytes, message_type: type[M], *, keep_bad_ids: bool = False)
 
     With `keep_bad_ids`, an id that is not hexadecimal becomes one of an invalid length.
     """
-    recode = _hex_to_base64_or_invalid if keep_bad_ids else _hex_to_base64
     try:
         document = json.loads(data)
-        if not isinstance(document, dict):
-            raise ValueError("the document is not a JSON object")
+    except RecursionError:
+        raise ValueError("the document is nested too deeply") from None
+    return from_document(document, message_type, keep_bad_ids=keep_bad_ids)
+
+
+def from_document(document: object, message_type: type[M], *, keep_bad_ids: bool = False) -> M:
+    """As `from_json`, for JSON that is parsed already. It changes the document's ids."""
+    if not isinstance(document, dict):
+        raise ValueError("the document is not a JSON object")
+    recode = _hex_to_base64_or_invalid if keep_bad_ids else _hex_to_base64
+    try:
         message = message_type()
         _recode_ids(document, message.DESCRIPTOR, recode)
         return json_format.ParseDict(document, message, ignore_unknown_fields=True)

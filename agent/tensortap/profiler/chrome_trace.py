@@ -89,7 +89,7 @@ def read_profile(
         return parse_profile(read_content(file), start_ns=start_ns, max_spans=max_spans)
 
 
-def read_content(file: BufferedReader, *, max_bytes: int = MAX_BYTES) -> bytes:
+def read_content(file: BufferedReader | gzip.GzipFile, *, max_bytes: int = MAX_BYTES) -> bytes:
     """Return a file's bytes, unpacked if it is gzip."""
     too_big = ProfileError(f"too big: the limit is {max_bytes / 2**20:g} MiB, unpacked")
     if os.fstat(file.fileno()).st_size > max_bytes:

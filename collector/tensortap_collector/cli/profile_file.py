@@ -4,12 +4,13 @@ import contextlib
 import hashlib
 import itertools
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from tensortap.profiler.chrome_trace import Profile, ProfileError, read_profile
+from tensortap.profiler.chrome_trace import Profile, ProfileError, parse_profile
 from tensortap.profiler.span import Attributes, AttributeValue, FullSpan, SpanRecord
 from tensortap_proto import attributes as names
 
@@ -25,9 +26,9 @@ class ProfileTrace:
     dropped: int
 
 
-def read_trace(path: Path, *, service: str | None, max_spans: int) -> ProfileTrace:
+def parse_trace(content: bytes, path: Path, *, service: str | None, max_spans: int) -> ProfileTrace:
     """Raises ProfileError or OSError."""
-    profile = read_profile(path, max_spans=max_spans)
+    profile = parse_profile(content, max_spans=max_spans)
     if not profile.spans:
         raise ProfileError("not a PyTorch or ONNX Runtime profile, or one in which nothing ran")
     trace_id = _identify(profile)
@@ -63,4 +64,5 @@ def _guess_start_ns(path: Path, profile: Profile) -> int:
             start = datetime.strptime(match[1], "%Y-%m-%d_%H-%M-%S")
             if 1971 < start.year < 2200:
                 return int(start.timestamp()) * 10**9 + int(match[2] or 0) * 10**6
-    return max(path.stat().st_mtime_ns - profile.end_ns, 0)
+    written = path.stat().st_mtime_ns if path.is_file() else time.time_ns()
+    return max(written - profile.end_ns, 0)

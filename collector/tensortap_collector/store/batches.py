@@ -1,8 +1,9 @@
 """Finds stored batches through their indexes, and pages through the records inside them."""
 
 import asyncio
+import itertools
 import struct
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import TypeVar
@@ -26,6 +27,11 @@ _ROWS_PER_BATCH = 100  # passing over this many rows counts as searching a batch
 # A record's place in a list: its time, its batch's shard and id, and its order in the batch.
 _POSITION = struct.Struct(">QHQQQ")
 
+# A batch's place in the order of arrival: its id, its shard and its signal.
+_ARRIVAL = struct.Struct(">QQHB")
+_SIGNALS = tuple(Signal)
+_ARRIVALS_AT_ONCE = 64
+
 _decompress = zstandard.ZstdDecompressor().decompress
 
 lookup_hash = xxhash.xxh3_64_digest
@@ -37,6 +43,19 @@ class StoredBatch:
     received: int
 
 
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    position: bytes  # these sort by arrival
+    signal: Signal
+    digest: bytes  # by which the store knows a repeat
+    batch: StoredBatch
+
+
+def arrival_position(time: int) -> bytes:
+    """Just before what arrived from this Unix microsecond on."""
+    return _ARRIVAL.pack(max(time // 1000 - 1, 0), 0, 0, 0)
+
+
 class BatchReader:
     def __init__(self, shards: Sequence[Shard]) -> None:
         self._shards = shards
@@ -46,6 +65,50 @@ class BatchReader:
         for shard, batch_id in await self._find(Signal.TRACES, trace_id):
             if batch := await _load(shard, Signal.TRACES, batch_id):
                 yield batch
+
+    async def holds(self, digest: bytes) -> bool:
+        """Whether adding the batch with this digest would be a repeat."""
+        shard = self._shards[int.from_bytes(digest[:4]) % len(self._shards)]
+        return bool(await shard.command("HEXISTS", f"{shard.prefix}seen", digest))
+
+    async def last_arrival(self) -> bytes:
+        """The position of the newest batch."""
+        newest = await self._catalog(frozenset(Signal), "XREVRANGE", "+", "-", "COUNT", 1)
+        return max((position for position, _ in newest), default=arrival_position(0))
+
+    async def arrivals(
+        self, signals: Collection[Signal], *, after: bytes, up_to: bytes
+    ) -> AsyncIterator[Arrival]:
+        """Whole batches between two positions, oldest first."""
+        while True:
+            start = "{}-{}".format(*_ARRIVAL.unpack(after))
+            # One more, because each stream may begin with an entry that is not after `after`.
+            found = await self._catalog(
+                signals, "XRANGE", start, "+", "COUNT", _ARRIVALS_AT_ONCE + 1
+            )
+            wanted = sorted(pair for pair in found if after < pair[0] <= up_to)
+            for position, digest in wanted[:_ARRIVALS_AT_ONCE]:
+                after = position
+                time, sequence, shard, n = _ARRIVAL.unpack(after)
+                batch_id = b"%d-%d" % (time, sequence)
+                if batch := await _load(self._shards[shard], _SIGNALS[n], batch_id):
+                    yield Arrival(after, _SIGNALS[n], digest, batch)
+            if len(wanted) < _ARRIVALS_AT_ONCE:
+                return
+
+    async def _catalog(
+        self, signals: Collection[Signal], command: str, *bounds: str | int
+    ) -> list[tuple[bytes, bytes]]:
+        """The positions and digests in a range of each shard's catalogs."""
+        streams = list(itertools.product(self._shards, signals))
+        replies = await asyncio.gather(
+            *(shard.command(command, f"{shard.prefix}catalog:{s}", *bounds) for shard, s in streams)
+        )
+        return [
+            (_ARRIVAL.pack(*_id_order(id_), shard.number, _SIGNALS.index(s)), fields[b"digest"])
+            for (shard, s), entries in zip(streams, replies, strict=True)
+            for id_, fields in entries
+        ]
 
     async def search(
         self,
