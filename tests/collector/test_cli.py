@@ -3,15 +3,21 @@
 import json
 import os
 import re
+import shlex
+import signal
 import socket
 import subprocess
 import sys
 import time
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
+from tensortap_collector.cli import follow
+from tensortap_collector.cli.api import Api
 from tensortap_collector.cli.app import app
+from tensortap_collector.cli.failure import Exit, Failure
 from tensortap_proto import __version__
 from tensortap_proto import attributes as names
 from tests.support.collector import clean_environment, running_collector
@@ -20,7 +26,7 @@ NOW = time.time_ns() - 60 * 10**9
 MS = 10**6
 TRACE, LOOP_TRACE, HOSTILE_TRACE = "a1" * 16, "b2" * 16, "c3" * 16
 LAYER = "language_model.model.layers.31.block_sparse_moe.shared-experts.gate_up_proj.base_layer"
-HOSTILE = "[bold red]hi[/nope] :smile: \x1b]0;owned\x07\x1b[2J\x9b31m\r\u202eend"
+HOSTILE = "[bold red]hi[/nope] :smile: \x1b]0;owned\x07\x1b[2J\x9b31m\r\u200f\u202eend"
 NOISE = 1200
 NARROW_TERMINAL = {"TTY_COMPATIBLE": "1", "COLUMNS": "80", "TERM": "xterm"}
 
@@ -137,7 +143,13 @@ def fill(collector):
 
     spans = [
         span(HOSTILE, 1, trace=HOSTILE_TRACE, events=[exception("Bad", HOSTILE, HOSTILE)]),
-        span(names.TENSOR_STATS_SPAN, 2, trace=HOSTILE_TRACE, events=[tensor(HOSTILE, max=1.0)]),
+        span(
+            names.TENSOR_STATS_SPAN,
+            2,
+            trace=HOSTILE_TRACE,
+            values={names.MODEL_NAME: HOSTILE},
+            events=[tensor(HOSTILE, max=1.0)],
+        ),
     ]
     send(collector, "hostile", HOSTILE, spans=spans, logs=[record(HOSTILE)])
 
@@ -178,8 +190,22 @@ def test_every_command_has_examples(cli, name):
     assert re.search(rf"Examples:\n +tensortap {name}", cli(name, "--help").stdout)
 
 
+def test_the_examples_use_options_that_exist():
+    group = typer.main.get_command(app)
+    for name, command in group.commands.items():
+        for line in re.findall(r"tensortap (.*?)(?: [>|].*)?$", command.epilog or "", re.M):
+            named, *arguments = shlex.split(line)
+            group.commands[named].make_context(name, arguments)  # It parses, and runs nothing.
+
+
+def test_every_command_that_asks_the_collector_can_print_json():
+    for command in typer.main.get_command(app).commands.values():
+        flags = {flag for option in command.params for flag in option.opts}
+        assert "--json" in flags or "--url" not in flags, command.name
+
+
 def test_status_shows_the_totals(cli, collector):
-    assert re.search(rf"logs +{NOISE + 3:,}", cli("status").stdout)
+    assert re.search(rf"logs +{collector.api('status')['stored']['logs']:,}", cli("status").stdout)
     assert json.loads(cli("status", "--json").stdout)["stored"] == collector.api("status")["stored"]
 
 
@@ -218,6 +244,106 @@ def test_logs_end_with_the_newest_and_can_be_filtered(cli):
     assert messages() == ["first", "second"]
     assert messages("--severity", "warning") == ["second"]
     assert messages("--text", "FIRST", "--since", "1h") == ["first"]
+
+
+@pytest.fixture
+def far_east(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "EAST-9")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+def test_since_takes_ages_and_the_local_times_that_tables_show(cli, far_east):
+    def shown(since):
+        return bool(cli("logs", "--service", "llm", "--since", since).stdout)
+
+    before, after = (time.localtime(NOW / 1e9 + offset) for offset in (-2, 2))
+    assert all(map(shown, ["1h30m", "2w", "0.5d", time.strftime("%F %T", before)]))
+    assert not any(map(shown, ["30s", time.strftime("%F %T", after)]))
+    if before.tm_mday == time.localtime().tm_mday:
+        assert shown(time.strftime("%T", before))
+        assert not shown(time.strftime("%T", after))
+
+
+@pytest.mark.parametrize("name", ["workers", "models"])
+def test_since_keeps_what_was_seen_lately(cli, name):
+    assert json.loads(cli(name, "--since", "1h", "--json").stdout)[name]
+    assert json.loads(cli(name, "--since", "2100-01-01", "--json").stdout)[name] == []
+
+
+def fresh(message, *, age=0):
+    return record(message) | {"timeUnixNano": time.time_ns() - age * 10**9}
+
+
+def test_following_shows_each_record_once_even_late_ones_and_twins(collector):
+    def poll(*, later=0):
+        return [one["message"] for one in follower.poll(time.monotonic() + later)]
+
+    send(collector, "tail", "w", logs=[fresh("old", age=20), fresh("latest")])
+    follower = follow.Follower(Api(collector.url), {"service": "tail"})
+    assert [one["message"] for one in follower.start(limit=1, since=None)] == ["latest"]
+    twin = fresh("twin")
+    send(collector, "tail", "w", logs=[fresh("late", age=30), twin, twin, fresh("new")])
+    send(collector, "other", "w", logs=[fresh("filtered")])
+    assert poll() == ["twin", "twin", "new"]
+    assert poll() == []
+    assert poll(later=11) == ["late"]
+    assert poll(later=22) == poll(later=33) == []
+
+
+def test_following_says_when_it_cannot_keep_up(collector, monkeypatch, capsys):
+    monkeypatch.setattr(follow, "_MOST_RECORDS", 2)
+    follower = follow.Follower(Api(collector.url), {"service": "flood"})
+    send(collector, "flood", "w", logs=[fresh(str(n)) for n in range(5)])
+    assert [one["message"] for one in follower.poll(time.monotonic())] == ["3", "4"]
+    assert follower.poll(time.monotonic()) == []
+    assert capsys.readouterr().err.count("left out") == 1
+
+
+def test_following_outlasts_an_outage_but_not_a_denial(collector, monkeypatch, capsys):
+    failures = [Exit.UNREACHABLE, Exit.UNREACHABLE]
+
+    class Flaky(Api):
+        def get(self, *path, **filters):
+            if failures:
+                raise Failure("it is down", failures.pop())
+            return super().get(*path, **filters)
+
+    monkeypatch.setattr(follow, "_POLL_SECONDS", 0)
+    polls = iter(follow.Follower(Flaky(collector.url), {"service": "outage"}))
+    send(collector, "outage", "w", logs=[fresh("meanwhile")])
+    assert [one["message"] for one in next(polls)] == ["meanwhile"]
+    down, up = capsys.readouterr().err.splitlines()
+    assert "it is down" in down
+    assert "answers again" in up
+    failures.append(Exit.DENIED)
+    with pytest.raises(Failure):
+        next(polls)
+
+
+@pytest.mark.parametrize("output", [[], ["--json"]])
+def test_follow_writes_into_a_pipe_at_once_until_interrupted(collector, output):
+    service = f"live{len(output)}"
+    send(collector, service, "w", logs=[fresh("before")])
+    with subprocess.Popen(
+        [sys.executable, "-m", "tensortap_collector", "logs", "-f", "--service", service, *output],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=clean_environment(TENSORTAP_URL=f"{collector.url}\r"),  # from a file saved on Windows
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            assert "before" in process.stdout.readline()
+            send(collector, service, "w", logs=[fresh(HOSTILE)])
+            line = process.stdout.readline().removesuffix("\n")
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert (process.wait(30), process.stderr.read()) == (130, "")
+    assert line.isprintable()
+    assert json.loads(line)["message"] == HOSTILE if output else "\\x1b]0;owned" in line
 
 
 def test_a_limit_beyond_one_page_follows_the_cursor(cli):
@@ -282,6 +408,9 @@ def test_what_a_worker_sent_stays_text(cli, collector, env):
         ["logs", "--service", "hostile"],
         ["trace", HOSTILE_TRACE],
         ["tensors"],
+        ["workers"],
+        ["workers", HOSTILE],
+        ["models", "--by-worker"],
     ):
         for output in ([], ["--json"]):
             shown = without_styles(cli(*command, *output, env=env).stdout)
@@ -297,6 +426,12 @@ def test_what_a_worker_sent_stays_text(cli, collector, env):
         (["trace", "xyz"], 2, "hex"),
         (["issues", "../status"], 2, "not an id"),
         (["logs", "--since", "yesterday"], 2, "since"),
+        (["logs", "--since", "15"], 2, "15m"),
+        (["logs", "--since", "0001-01-01"], 2, "15m"),
+        (["logs", "--follow", "--severity", "loud"], 2, "severity"),
+        (["logs", "--text", "x" * 70_000], 2, "too long"),
+        (["status", "--url", "http://two..dots"], 2, "http://HOST:PORT"),
+        (["collector", "--config", "/no/such.toml"], 2, "/no/such.toml"),
         (["logs", "--severity", "loud"], 2, "severity"),
         (["status", "--url", "grpc://127.0.0.1:1"], 2, "http://HOST:PORT"),
         (["status", "--url", "http://127.0.0.1:port"], 2, "http://HOST:PORT"),
@@ -340,7 +475,29 @@ def test_a_closed_pipe_ends_it_quietly(collector, output):
     assert (result.returncode, result.stderr) == (141, b"")
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_gets_one_line(collector):
+    with open("/dev/full", "wb") as full:
+        result = subprocess.run(
+            [sys.executable, "-m", "tensortap_collector", "logs", "--url", collector.url],
+            stdout=full,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+    assert result.returncode == 1
+    assert result.stderr == "tensortap: cannot write: No space left on device\n"
+
+
 def test_query_commands_do_not_import_the_server():
     program = "import sys, tensortap_collector.cli.app; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"grpc", "redis", "uvicorn", "pydantic_settings", "numpy"} & set(modules)
+    heavy = {
+        "grpc",
+        "redis",
+        "uvicorn",
+        "pydantic_settings",
+        "numpy",
+        "google.protobuf",
+        "tensortap",
+    }
+    assert not heavy & set(modules)

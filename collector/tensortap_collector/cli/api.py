@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Callable
 from typing import Any
 
 import httpx
@@ -13,18 +14,18 @@ Document = dict[str, Any]
 
 _LARGEST_PAGE = 1000
 _ATTEMPTS = 5
-_TIMEOUT = httpx.Timeout(60, connect=5)
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _STATUSES = {400: Exit.USAGE, 404: Exit.NOT_FOUND, 503: Exit.UNREACHABLE}
 
 
 class Api:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, timeout: float = 60) -> None:
         socket = url.removeprefix("unix:") if url.startswith("unix:") else None
         url = "http://localhost" if socket else url
         try:
             base = httpx.URL(url if "://" in url else f"http://{url}")
-        except httpx.InvalidURL:
+            base.host.encode("idna")  # as the resolver will
+        except (httpx.InvalidURL, UnicodeError):
             base = httpx.URL()
         if base.scheme not in ("http", "https") or not base.host or (base.port or 0) > 65535:
             fail("--url (or TENSORTAP_URL) must look like http://HOST:PORT", Exit.USAGE)
@@ -37,14 +38,26 @@ class Api:
         given = credentials.given.get()
         if given.tls and not self._uses_tls:
             fail("certificates need a --url that starts with https://", Exit.USAGE)
-        self._client = httpx.Client(
-            base_url=base,
-            timeout=_TIMEOUT,
-            headers={"authorization": f"Bearer {given.token}"} if given.token else {},
-            verify=given.tls or self._uses_tls,  # Loading the authorities takes 50 ms.
-            transport=httpx.HTTPTransport(uds=socket, verify=False) if socket else None,
-            trust_env=base.host not in _LOOPBACK,  # A proxy's loopback is not ours.
-        )
+        try:
+            self._client = httpx.Client(
+                base_url=base,
+                timeout=httpx.Timeout(timeout, connect=min(timeout, 5)),
+                headers={"authorization": f"Bearer {given.token}"} if given.token else {},
+                verify=given.tls or self._uses_tls,  # Loading the authorities takes 50 ms.
+                transport=httpx.HTTPTransport(uds=socket, verify=False) if socket else None,
+                trust_env=base.host not in _LOOPBACK,  # A proxy's loopback is not ours.
+            )
+        except (ImportError, ValueError, httpx.InvalidURL):  # Its message may quote a password.
+            fail(
+                "HTTP_PROXY, HTTPS_PROXY and ALL_PROXY must be http:// or https:// URLs", Exit.USAGE
+            )
+        except OSError as error:
+            fail(f"cannot load SSL_CERT_FILE or SSL_CERT_DIR: {error.strerror}", Exit.USAGE)
+
+    @property
+    def shown_url(self) -> str:
+        """Without a password."""
+        return self._shown_url
 
     def get(self, *path: str, **filters: str | int | None) -> Document:
         params = {
@@ -62,20 +75,32 @@ class Api:
     def delete(self, *path: str) -> Document:
         return self._ask("DELETE", _route(path), {path[0], "id"})
 
+    def why_not_ready(self) -> str | None:
+        """Why the collector could not keep a batch now. Asking needs no token."""
+        try:
+            response = self._client.get("readyz")
+        except httpx.RequestError as error:
+            fail(self._explain(error), Exit.UNREACHABLE)
+        if response.status_code not in (200, 503):
+            fail(self._not_a_collector(response), Exit.UNREACHABLE)
+        return None if response.is_success else response.text.strip()[:300]
+
+    def _not_a_collector(self, response: httpx.Response) -> str:
+        return f"{self._shown_url} did not answer like a collector (HTTP {response.status_code})"
+
     def _ask(self, method: str, route: str, expected: set[str], **details: Any) -> Document:
         try:
             response = self._client.request(method, f"api/v1/{route}", **details)
         except httpx.RequestError as error:
             fail(self._explain(error), Exit.UNREACHABLE)
+        except httpx.InvalidURL:
+            fail("an id or a filter is too long", Exit.USAGE)
         _fail_if_denied(response)
         document = _parse(response)
         if response.is_error and "error" in document:
             fail(str(document["error"]), _STATUSES.get(response.status_code, Exit.FAILED))
         if not response.is_success or not document.keys() & expected:
-            fail(
-                f"{self._shown_url} did not answer like a collector (HTTP {response.status_code})",
-                Exit.UNREACHABLE,
-            )
+            fail(self._not_a_collector(response), Exit.UNREACHABLE)
         return document
 
     def _explain(self, error: httpx.RequestError) -> str:
@@ -92,14 +117,25 @@ class Api:
             "Start one with `tensortap collector`, or set --url."
         )
 
-    def collect(self, name: str, /, *, limit: int, **filters: str | None) -> Document:
-        """Up to `limit` items of a list, from as many pages as it takes, as one page."""
+    def collect(
+        self,
+        name: str,
+        keep: Callable[[Document], bool] | None = None,
+        /,
+        *,
+        limit: int,
+        **filters: str | None,
+    ) -> Document:
+        """Up to `limit` items of a list, from as many pages as it takes, as one page.
+
+        `keep` is for a filter that the API lacks.
+        """
         items: list[Document] = []
         cursor = None
         while True:
             size = min(limit - len(items), _LARGEST_PAGE)
             page = self.get(name, limit=size, cursor=cursor, **filters)
-            items += page[name]
+            items += filter(keep, page[name])
             cursor = page["next_cursor"]
             if cursor is None or len(items) >= limit:
                 return {**page, name: items}
@@ -114,10 +150,10 @@ class Api:
             for span in scope.get("spans", ())
         }
 
-    def send_spans(self, request: bytes) -> bytes:
+    def send(self, signal: str, request: bytes) -> bytes:
         """Post a serialised OTLP request, and return the serialised response."""
         headers = {"content-type": "application/x-protobuf"}
-        return self._insist("POST", "v1/traces", content=request, headers=headers).content
+        return self._insist("POST", f"v1/{signal}", content=request, headers=headers).content
 
     def _insist(self, method: str, path: str, **details: Any) -> httpx.Response:
         """A request of an import, which is worth repeating while the collector is busy."""
@@ -144,7 +180,7 @@ def _fail_if_denied(response: httpx.Response) -> None:
     if response.status_code not in (401, 403):
         return
     reason = str(_parse(response).get("error", f"HTTP {response.status_code}"))
-    if response.url.path.endswith("/v1/traces"):
+    if response.request.headers.get("content-type") == "application/x-protobuf":
         reason = "an import both reads and sends, so it needs the admin token"
     if response.status_code == 401:
         reason = f"{reason.partition(', as `')[0]}. Set TENSORTAP_TOKEN or --token-file."

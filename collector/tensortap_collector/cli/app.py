@@ -2,12 +2,14 @@
 
 import inspect
 import textwrap
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, NoReturn
 
 import typer
 
 from tensortap_collector.cli import (
     collector,
+    export,
     import_,
     issues,
     live_settings,
@@ -23,6 +25,8 @@ from tensortap_collector.cli import (
 )
 from tensortap_collector.cli.credentials import with_credentials
 from tensortap_collector.cli.demo import command as demo
+from tensortap_collector.cli.doctor import command as doctor
+from tensortap_collector.cli.failure import reporting
 from tensortap_proto import __version__
 
 
@@ -75,23 +79,31 @@ for command, examples in (
     (live_settings.settings, live_settings.EXAMPLES),
     (live_settings.set_, live_settings.SET_EXAMPLES),
     (live_settings.unset, live_settings.UNSET_EXAMPLES),
+    (export.export, export.EXAMPLES),
     (import_.import_, import_.EXAMPLES),
 ):
+    reaches_collector = "url" in inspect.signature(command).parameters
     app.command(command.__name__.rstrip("_"), epilog=_examples(examples))(
-        with_credentials(command) if "url" in inspect.signature(command).parameters else command
+        reporting(with_credentials(command) if reaches_collector else command)
     )
 
 
-@app.command(
-    "run",
-    help=run.SUMMARY,
-    add_help_option=False,
-    context_settings={
-        "allow_extra_args": True,
-        "allow_interspersed_args": False,
-        "ignore_unknown_options": True,
-    },
-)
-def _run(context: typer.Context) -> None:
+def _add_standalone(command: Callable[[Sequence[str]], NoReturn], summary: str) -> None:
     """It parses its own options, because it also has to work without Typer."""
-    run.run(context.args)
+
+    @app.command(
+        command.__name__,
+        help=summary,
+        add_help_option=False,
+        context_settings={
+            "allow_extra_args": True,
+            "allow_interspersed_args": False,
+            "ignore_unknown_options": True,
+        },
+    )
+    def hand_over(context: typer.Context) -> None:
+        command(context.args)
+
+
+_add_standalone(run.run, run.SUMMARY)
+_add_standalone(doctor.doctor, doctor.SUMMARY)

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from tensortap_collector.cli import options
-from tensortap_collector.cli.failure import Exit, fail
+from tensortap_collector.cli.failure import Exit, fail, note
+from tensortap_collector.cli.variables import unknown_variables
 
 EXAMPLES = """\
 tensortap collector
@@ -68,6 +69,8 @@ def collector(
     from tensortap_collector.server import run
     from tensortap_collector.settings import StartupError, load_settings
 
+    for sentence in unknown_variables():
+        note(sentence)
     try:
         settings = load_settings(
             config,

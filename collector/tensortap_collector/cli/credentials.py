@@ -70,6 +70,12 @@ def _read(
     return Credentials(_token(token_file), _tls(ca_file, cert_file, key_file))
 
 
+def from_environment() -> Credentials:
+    """What a command would use if it had none of these options."""
+    variables = {name: f"TENSORTAP_{name.upper()}" for name in inspect.signature(_read).parameters}
+    return _read(**{name: Path(os.environ[v]) for name, v in variables.items() if os.getenv(v)})
+
+
 def _token(path: Path | None) -> str:
     try:
         # The collector's own file may list several.

@@ -10,8 +10,10 @@ _COLLECTOR = (
     "grpc_health",
     "httptools",
     "httpx",
+    "jinja2",
     "prometheus_client",
     "pydantic_settings",
+    "re2",
     "redis",
     "rich",
     "starlette",
@@ -29,7 +31,11 @@ def missing_packages(extra: str) -> list[str]:
 
 
 def explain_missing(extra: str) -> str:
-    return f"tensortap: this command needs the {extra} extra: pip install {_requirement(extra)}"
+    return f"tensortap: this command needs the {extra} extra: {install_command(extra)}"
+
+
+def install_command(extra: str) -> str:
+    return f"pip install {_requirement(extra)}"
 
 
 def _requirement(extra: str) -> str:

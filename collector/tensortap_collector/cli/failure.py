@@ -1,11 +1,13 @@
 """How a command fails: one line on stderr, and an exit status that a script can act on."""
 
+import functools
+from collections.abc import Callable
 from enum import IntEnum
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 
-from tensortap_collector.cli.terminal import printable
+from tensortap_collector.cli.printable import printable
 
 
 class Exit(IntEnum):
@@ -16,6 +18,29 @@ class Exit(IntEnum):
     DENIED = 5
 
 
+class Failure(typer.Exit):
+    def __init__(self, message: str, status: Exit) -> None:
+        super().__init__(status)
+        self.message = message
+
+
 def fail(message: str, status: Exit = Exit.FAILED) -> NoReturn:
+    raise Failure(message, status)
+
+
+def note(message: str) -> None:
     typer.echo(f"tensortap: {printable(message, lines=True)}", err=True)
-    raise typer.Exit(status)
+
+
+def reporting(command: Callable[..., None]) -> Callable[..., None]:
+    """Print the message of a `Failure` that ends the command."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except Failure as failure:
+            note(failure.message)
+            raise
+
+    return run

@@ -52,7 +52,7 @@ def issues(
     url: options.Url = options.DEFAULT_URL,
     as_json: options.Json = False,
 ) -> None:
-    """List the fleet's failures by cause, or show one and where it happens."""
+    """List the fleet's failures by cause, or show one in full."""
     api, terminal = Api(url), Terminal()
     if issue_id:
         answer = api.get("issues", issue_id)

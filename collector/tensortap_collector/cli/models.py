@@ -25,12 +25,20 @@ def models(
     by_worker: Annotated[
         bool, typer.Option("--by-worker", help="Show a row for each worker of each model.")
     ] = False,
+    since: options.Since = None,
     limit: options.Limit = 1000,
     url: options.Url = options.DEFAULT_URL,
     as_json: options.Json = False,
 ) -> None:
     """Show which models are loaded, and where."""
-    answer = Api(url).collect("models", limit=limit, service=service, model=model, worker=worker)
+    answer = Api(url).collect(
+        "models",
+        options.seen_since(since),
+        limit=limit,
+        service=service,
+        model=model,
+        worker=worker,
+    )
     terminal = Terminal()
     if as_json:
         terminal.json(answer)

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from tensortap_collector.cli import options
-from tensortap_collector.cli.failure import Exit, fail
+from tensortap_collector.cli.failure import Exit, fail, note
+from tensortap_collector.cli.variables import unknown_variables
 
 EXAMPLES = """\
 tensortap relay --upstream grpc://collector:4317
@@ -53,6 +54,8 @@ def relay(
     from tensortap_collector.relay.settings import RelaySettings
     from tensortap_collector.settings import StartupError, load
 
+    for sentence in unknown_variables():
+        note(sentence)
     try:
         settings = load(
             RelaySettings,

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from tensortap.integrations.launch.environment import deliver_what_is_left, prepare
 from tensortap_collector.cli.program import Program, exit_like
 
 SUMMARY = "Run a Python program with telemetry, without editing it."
@@ -21,6 +20,9 @@ _FIRST_TRY, _SECOND_TRY = 5.0, 2.0  # seconds to deliver what the program left
 
 
 def run(arguments: Sequence[str]) -> NoReturn:
+    # The other commands start without the agent.
+    from tensortap.integrations.launch.environment import deliver_what_is_left, prepare
+
     parser = _parser()
     options = parser.parse_args(arguments)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command

@@ -13,18 +13,11 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-# C0 and C1 controls, line separators, the marks that reorder text, and lone surrogates.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+from tensortap_collector.cli.printable import printable as printable
+
 _UNLIMITED = 1_000_000
 _GAP = 2
 _NARROWEST_PROSE = 36
-
-
-def printable(value: object, *, lines: bool = False) -> str:
-    """`value` with its control characters spelled out. `lines` keeps line breaks and tabs."""
-    if lines:
-        return "\n".join(printable(line.expandtabs()) for line in re.split("\r?\n", str(value)))
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value))
 
 
 def text(value: object, style: str = "", *, lines: bool = False) -> Text:
@@ -65,6 +58,9 @@ class Terminal(Console):
     def json(self, document: object) -> None:
         # ASCII only, so that C1 controls are escaped too.
         self.out(json.dumps(document, indent=2), highlight=False)
+
+    def json_line(self, document: object) -> None:
+        self.out(json.dumps(document), highlight=False)
 
     def footer(self, name: str, page: Mapping[str, object]) -> None:
         """Say when a list is empty or cut short: on stderr, so that a pipe gets only the rows."""

@@ -11,7 +11,7 @@ from tensortap_collector.cli.terminal import Cell, Column, Terminal, text
 
 EXAMPLES = """\
 tensortap workers --service llm
-tensortap workers --state vanished
+tensortap workers --state vanished --since 1h
 tensortap workers WORKER
 """
 
@@ -32,12 +32,20 @@ def workers(
         str | None,
         typer.Option("--state", metavar="LIST", help="Of live, left, vanished and unreachable."),
     ] = None,
+    since: options.Since = None,
     limit: options.Limit = 1000,
     url: options.Url = options.DEFAULT_URL,
     as_json: options.Json = False,
 ) -> None:
     """List the workers and their health, or show one."""
-    answer = Api(url).collect("workers", limit=limit, service=service, worker=worker, state=state)
+    answer = Api(url).collect(
+        "workers",
+        options.seen_since(since),
+        limit=limit,
+        service=service,
+        worker=worker,
+        state=state,
+    )
     terminal = Terminal()
     if worker and not answer["workers"]:
         fail("there is no such worker; it may have expired", Exit.NOT_FOUND)

@@ -1,0 +1,1 @@
+"""`tensortap doctor`: what would keep telemetry from flowing here, and how to fix it."""

@@ -1,0 +1,82 @@
+"""The GPUs, as the agent sees them through NVML."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tensortap_collector.cli.doctor.finding import Finding, Verdict, failed, ok, skipped, warning
+from tensortap_collector.cli.extras import install_command
+
+_DEVICE = Path("/dev/nvidiactl")
+_SLOWEST_START = 30  # seconds; without persistence mode, the driver first wakes every GPU
+
+
+def check(*, timeout: float) -> tuple[list[Finding], bool]:
+    """The findings, and whether there is a GPU for kernels to run on."""
+    findings: list[Finding] = []
+    # NVML can block for good on a GPU that is failing.
+    thread = threading.Thread(target=lambda: findings.extend(_examine()), daemon=True)
+    thread.start()
+    thread.join(wait := max(timeout, _SLOWEST_START))
+    if thread.is_alive():
+        fix = "Look for Xid errors in dmesg, and drain this node."
+        return [failed("gpu", f"NVML did not answer in {wait:g} s", fix=fix)], False
+    statuses = {finding.status for finding in findings}
+    return findings, Verdict.OK in statuses or (Verdict.WARNING in statuses and _DEVICE.exists())
+
+
+def _examine() -> Iterator[Finding]:
+    none = skipped("gpu", "there is no NVIDIA driver here")
+    try:
+        import pynvml  # type: ignore[import-not-found, import-untyped, unused-ignore]
+    except ImportError:
+        detail = "nvidia-ml-py is missing, so issues will name no GPU"
+        yield warning("gpu", detail, fix=install_command("gpu")) if _DEVICE.exists() else none
+        return
+    try:
+        pynvml.nvmlInit()
+        try:
+            yield from _devices(pynvml)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        fix = (
+            "Make nvidia-smi work here. A container needs `utility` in NVIDIA_DRIVER_CAPABILITIES,"
+            " and a driver that was upgraded needs a reboot."
+        )
+        yield failed("gpu", f"NVML fails: {error}", fix=fix) if _DEVICE.exists() else none
+
+
+def _devices(nvml: Any) -> Iterator[Finding]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = [str(index) for index in range(nvml.nvmlDeviceGetCount())]
+    if listed is not None:
+        visible = [item.strip() for item in listed.split(",")]
+    if not visible or not visible[0] or visible[0].startswith("-"):
+        yield skipped("gpu", "CUDA_VISIBLE_DEVICES hides every GPU" if visible else "there is none")
+        return
+    for device in visible:
+        if not device or device.startswith("-"):  # CUDA ignores the rest.
+            return
+        try:
+            yield _device(nvml, device)
+        except nvml.NVMLError as error:
+            fix = "Compare CUDA_VISIBLE_DEVICES with `nvidia-smi -L`, and look for Xids in dmesg."
+            yield failed("gpu", f"cannot read GPU {device}: {error}", fix=fix)
+
+
+def _device(nvml: Any, device: str) -> Finding:
+    if device.isdecimal():
+        handle = nvml.nvmlDeviceGetHandleByIndex(int(device))
+    else:
+        handle = nvml.nvmlDeviceGetHandleByUUID(device)
+    name = f"{nvml.nvmlDeviceGetUUID(handle)} ({nvml.nvmlDeviceGetName(handle)})"
+    with contextlib.suppress(nvml.NVMLError):  # Not every GPU has ECC.
+        kind = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+        if errors := nvml.nvmlDeviceGetTotalEccErrors(handle, kind, nvml.NVML_VOLATILE_ECC):
+            fix = "Drain and reset it. If they come back, have it replaced."
+            return warning("gpu", f"{name} has uncorrected ECC errors: {errors:,}", fix=fix)
+    return ok("gpu", f"{name}, driver {nvml.nvmlSystemGetDriverVersion()}")
