@@ -28,12 +28,14 @@ from tensortap.profiler.span import (
 )
 from tensortap.profiler.timings import Timings
 from tensortap.profiler.undecided import Undecided
+from tensortap.profiler.unsent import Unsent
 from tensortap_proto import attributes as names
 
 if TYPE_CHECKING:
     from tensortap._settings import Settings
     from tensortap.delivery.pipeline import Pipeline
 
+_ANSWER_PATIENCE = 0.5  # for the first heartbeat, whose answer says what the receiver is
 _FORK_PATIENCE = 0.25
 
 
@@ -89,10 +91,12 @@ class Agent:
         self.heads_key = pipeline.heads_key
         self.sampler = settings.sampler
         self.keeps_every_root = settings.sampler.ratio == 1
+        self.unsent = Unsent(send=self._record_unsent, wake=pipeline.wake)
         self.undecided = Undecided(
             capacity=settings.traces.batching.capacity,
             slow=settings.slow_request,
             send=self.spans.put,
+            tally=self.unsent.add,
             wake=pipeline.wake,
         )
         self.storm = Storm(
@@ -135,6 +139,8 @@ class Agent:
     def record_event(self, ended: EndedEvent) -> None:
         if ended.error is None or folding.admits_failed_event(self.storm, ended):
             self._route(ended.queued(), ended.trace_id, sampled=ended.sampled)
+        else:
+            self.unsent.add([ended[:6]], failed=True)
 
     def record_span(self, record: SpanRecord) -> None:
         """Queue a finished span. One that failed or has no parent is never sampled out."""
@@ -209,7 +215,7 @@ class Agent:
             more |= self.member.tick()
         with guard:
             # After the sources, whose anomalies keep traces.
-            more |= self.timings.tick() | self.undecided.tick()
+            more |= self.timings.tick() | self.undecided.tick() | self.unsent.tick()
         self._ticking = more
         return more
 
@@ -236,6 +242,9 @@ class Agent:
             self.timings.drain(deadline)
             if drained:
                 self.undecided.settle(began)
+            if self.unsent:
+                self.member.may_reach_collector(min(deadline, time.monotonic() + _ANSWER_PATIENCE))
+                self.unsent.release()
         return drained
 
     def stop(self, deadline: float) -> None:
@@ -249,7 +258,7 @@ class Agent:
         """In a forked child, let inherited events end, whichever thread held a lock."""
         self._closed = True  # With no successor, since the parent delivers those events.
         self.undecided.lock, self.timings.lock = threading.RLock(), threading.RLock()
-        self.storm.lock = threading.RLock()
+        self.storm.lock, self.unsent.lock = threading.RLock(), threading.RLock()
         self.pipeline.close_journals()
         self.member.abandon()
 
@@ -257,6 +266,10 @@ class Agent:
         if isinstance(record, LogRecord):
             self.pipeline.error_logs.put(record)
         else:
+            self.record_span(record)
+
+    def _record_unsent(self, record: SpanRecord) -> None:
+        if self.member.may_reach_collector(0):
             self.record_span(record)
 
     def _is_sampled(self, parent: Parent) -> bool:

@@ -38,6 +38,7 @@ class Heartbeats:
     ) -> None:
         self.wanted = threading.Event()
         self.began = threading.Event()
+        self._tried = threading.Event()
         self._state, self._is_worker, self._on_settings = state, is_worker, on_settings
         self._transports = list(map(transport_to, destinations))
         self._before_sending = before_sending
@@ -83,6 +84,12 @@ class Heartbeats:
         self._end_attempt(deadline)
         self._thread.join(max(deadline - time.monotonic(), 0))
 
+    def may_reach_collector(self, deadline: float) -> bool:
+        """False once the receiver is known to be another. Waits for the first attempt's answer."""
+        if self.began.is_set() or self._is_worker():
+            self._tried.wait(max(deadline - time.monotonic(), 0))
+        return not self._absent
+
     def unsent_goodbye(self) -> bytes | None:
         """After `stop`, return the goodbye that a collector may still be waiting for."""
         if self._has_left or self._absent or not self.began.is_set():
@@ -119,6 +126,7 @@ class Heartbeats:
         seconds = self._interval
         with guard:
             seconds = self._beat(goodbye)
+        self._tried.set()
         with self._changed:
             self._sending = False
             self._changed.notify_all()

@@ -30,6 +30,7 @@ class Member:
     def __init__(self, agent: Agent, gpus: Sequence[str], *, forked: bool) -> None:
         settings, pipeline = agent.settings, agent.pipeline
         self._pipeline, self._forked = pipeline, forked
+        self._sends = any(each.host != "memory" for each in settings.destinations)
         self._stuck = StuckSteps(settings.stuck_step, agent.record_log)
         self._live = LiveSettings(agent.set_sample_ratio, pipeline.wake)
         self._gpus = Gpus(gpus, agent.record_log)
@@ -60,6 +61,12 @@ class Member:
         """Return whether more ticks are needed. A watch asks for its own."""
         self._stuck.tick()
         return self._live.tick()
+
+    def may_reach_collector(self, deadline: float) -> bool:
+        """Whether what only tensortap's collector can read is worth sending."""
+        if self._heartbeats:
+            return self._heartbeats.may_reach_collector(deadline)
+        return self._sends
 
     def pause(self, deadline: float) -> None:
         if self._heartbeats:

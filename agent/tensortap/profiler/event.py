@@ -221,6 +221,7 @@ class Event(OpenSpan):
         with guard:
             noted = self._error is not None or self._events or state
             if self._error is FOLDED:
+                agent.unsent.add([plain], failed=True)
                 if self._parent_id:
                     agent.storm.explain(self._parent_id, folded=True)
             elif noted or not agent.only_queues or type(self) is not Event:

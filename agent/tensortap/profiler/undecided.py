@@ -28,7 +28,8 @@ class _Trace:
 class Undecided:
     """A trace is open, then ended, then dropped. Until then, `keep` passes its spans to `send`.
 
-    It holds at most `capacity` spans and open roots. `wake` asks for `tick` to be called.
+    It holds at most `capacity` spans and open roots. `wake` asks for `tick` to be called, and
+    `tally` gets the spans that are dropped.
     """
 
     def __init__(
@@ -37,9 +38,11 @@ class Undecided:
         capacity: int,
         slow: float,
         send: Callable[[QueuedSpan], None],
+        tally: Callable[[list[QueuedSpan]], None],
         wake: Callable[[], None],
     ) -> None:
         self._capacity, self._slow, self._send, self._wake = capacity, slow, send, wake
+        self._tally = tally
         self.lock = threading.RLock()  # Reentrant, since a signal handler may log an error.
         # Both are in the order in which their traces are due.
         self._open: OrderedDict[bytes, _Trace] = OrderedDict()
@@ -149,6 +152,7 @@ class Undecided:
     def _drop(self, trace_id: bytes, counter: str = "spans.sampled_out") -> None:
         if spans := self._remove(trace_id):
             count(counter, len(spans))
+            self._tally(spans)
 
     def _remove(self, trace_id: bytes) -> list[QueuedSpan]:
         trace = self._open.pop(trace_id, None) or self._ended.pop(trace_id, None)

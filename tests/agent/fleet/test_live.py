@@ -59,7 +59,7 @@ def test_sampling_follows_the_setting_and_goes_back(fleet, own, live, kept):
     send(fleet)
     tap.begin("op", "after").end()
     assert tap.flush(20)
-    assert [span.name for span in fleet.spans] == [kept]
+    assert [span.name for span in fleet.spans] == [kept, "events.unsent"]
 
 
 def test_probe_depth_reaches_the_named_model_even_if_it_is_watched_later(fleet, watch_stub):
