@@ -54,6 +54,7 @@ async def answers(api):
     found["trace"] = await api.get(f"traces/{trace_id(10_002).hex()}")
     status = await api.get("status")
     found["status"] = {name: status[name] for name in ("stored", "held", "issues_evicted")}
+    found["series"] = sorted([*key, *row] for key, row in (await api.store.series.read()).items())
     return found
 
 
@@ -82,6 +83,7 @@ async def _fill(url):
         await api.set_status((await api.all("issues"))[0]["id"], "resolved")
         fleet = api.store.fleet
         await fleet.patrol.check_in("collector:4317", lapse=30_000, disturbed=False)
+        await api.store.series.hold_lease("collector", 30)
         ratio = Setting(sample_ratio=0.5)
         await fleet.settings.add(ratio, service="llm", worker="", seconds=CENTURIES)
 

@@ -165,6 +165,7 @@ def _finding(
         kind=kind,
         title=title,
         worker=worker,
+        model=text(get(names.MODEL_NAME)) or origin.source.model,
         model_version=text(get(names.MODEL_VERSION)) or origin.source.version,
         occurrence=occurrence,
         specificity=0 if span_name else 1,  # a failed span says less than an exception or a log

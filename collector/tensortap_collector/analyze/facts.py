@@ -8,6 +8,7 @@ from tensortap_proto.stored_pb2 import IssueHead, Occurrence, Worker
 
 if TYPE_CHECKING:
     from tensortap_collector.analyze.findings import Finding
+    from tensortap_collector.analyze.measures import Rows
 
 # A listing never spans two slices, so a search can resume at any time by going back one slice.
 SLICE = 10_000_000
@@ -79,3 +80,4 @@ class Facts:
     workers: Sequence[Worker]
     models: Set[Source]  # those that were merely named
     inventories: Sequence[Inventory]
+    rows: "Rows"  # for metrics, but for what the issues add

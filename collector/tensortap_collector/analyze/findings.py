@@ -41,6 +41,7 @@ class Finding:
     count: int = 1  # more for a record that stands for folded repeats
     first_time: int | None = None  # of those repeats; the occurrence's time is the last one's
     grouped_by: str = ""
+    model: str = ""
     tensor: str = ""  # the parameter or layer to blame, when the occurrence has no anomaly
     # Equal for the forms in which one failure shows, in any batch. Empty when it has only one.
     failure_key: bytes = b""

@@ -1,5 +1,6 @@
 """The one pass over a batch. Its inner loops run for every record that the fleet sends."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
@@ -9,13 +10,14 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import ResourceMetrics
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span, Status
 
-from tensortap_collector.analyze import copies, errors, logs, tensors
+from tensortap_collector.analyze import copies, errors, logs, measures, tensors
 from tensortap_collector.analyze.facts import SLICE, Facts, Inventory, Listing, Source
 from tensortap_collector.analyze.findings import Finding, check_count, fold
 from tensortap_collector.analyze.inventory import inventory_in
+from tensortap_collector.analyze.measures import FAILED, LONGEST, SUM, Measures
 from tensortap_collector.analyze.origin import Origin, origin_of
 from tensortap_collector.analyze.user_rules import Rule
-from tensortap_collector.analyze.values import believable_time, by_key
+from tensortap_collector.analyze.values import believable_time, by_key, integer
 from tensortap_collector.batch import Batch
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import Worker
@@ -34,11 +36,12 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
     found = _Pass(int(now) // 1000, rules)
     request = batch.request
     if isinstance(request, ExportTraceServiceRequest):
-        # A search of the bytes usually spares reading each span's name and status.
-        has_inventory = names.INVENTORY_SPAN.encode() in batch.data
+        # A search of the bytes usually spares reading each span's status and trace state.
         may_fail = _FAILED_BYTES in batch.data
+        may_weigh = b"ot=" in batch.data
+        found.measures = Measures(batch.data)
         for spans in request.resource_spans:
-            found.read_spans(spans, has_inventory=has_inventory, may_fail=may_fail)
+            found.read_spans(spans, may_fail=may_fail, may_weigh=may_weigh)
     elif isinstance(request, ExportLogsServiceRequest):
         for records in request.resource_logs:
             found.read_logs(records)
@@ -54,6 +57,7 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
         workers=list(found.workers.values()),
         models={source for source in found.sources if source.model},
         inventories=list(found.inventories.values()),
+        rows=found.measures.rows,
     )
 
 
@@ -68,25 +72,41 @@ class _Pass:
         self.workers: dict[tuple[str, str], Worker] = {}
         self.sources: set[Source] = set()
         self.inventories: dict[tuple[str, str], Inventory] = {}
+        self.measures = Measures(b"")
 
-    def read_spans(self, spans: ResourceSpans, *, has_inventory: bool, may_fail: bool) -> None:
+    def read_spans(self, spans: ResourceSpans, *, may_fail: bool, may_weigh: bool) -> None:
         origin = self._meet(spans.resource)
         note_trace = self.trace_ids.add
+        bounds = names.DURATION_BOUNDS
+        weighs = may_weigh and not origin.marks_echoes  # our agent tallies what it leaves out
         sightings: list[copies.Sighting] = []
         failed: list[Span] = []
         for scope in spans.scope_spans:
             self.items += len(scope.spans)
-            for span in scope.spans:
+            tables = self.measures.tables(scope.spans, origin)
+            for span, table in zip(scope.spans, tables, strict=False):
                 note_trace(span.trace_id)
+                row = table[name := span.name]
+                weight = measures.weight_of(span.trace_state) if weighs else 1
+                if has_failed := may_fail and span.status.code == _FAILED:
+                    if origin.marks_echoes and measures.stands_for_repeats(span):
+                        weight = 0
+                    row[FAILED] += weight
+                if not 0 <= (took := span.end_time_unix_nano - span.start_time_unix_nano) < LONGEST:
+                    took = 0
+                row[bisect_left(bounds, took)] += weight
+                row[SUM] += took * weight
                 # Exceptions and tensors are both events, so an ordinary span costs few reads.
-                if has_inventory and span.name == names.INVENTORY_SPAN:
+                if name == names.INVENTORY_SPAN:
                     self._read_inventory(span, origin)
-                elif not (span.events or (may_fail and span.status.code == _FAILED)):
+                elif not (has_failed or span.events):
                     continue
-                elif span.name == names.TENSOR_STATS_SPAN:
+                elif name == names.UNSENT_SPAN:
+                    self.measures.add_unsent(span, origin)
+                elif name == names.TENSOR_STATS_SPAN:
                     if span.events:
                         self._read_tensors(span, origin)
-                    if span.status.code == _FAILED:
+                    if has_failed:
                         failed.append(span)
                 elif (seen := errors.in_span(span, self.received, origin, self.rules)) is not None:
                     sightings += seen
@@ -120,7 +140,10 @@ class _Pass:
         self.sources.add(source)
         if names.ANOMALY_KIND not in attributes:
             self._list(source, time, 0)
+            steps = integer(attributes.get(names.STEPS)) or 1
+            self.measures.add_steps(source.service, source.model, steps)
         elif not errors.is_echo(attributes):
+            self._list(source, time, logs.ERROR)
             self.findings.append(tensors.anomaly_in(span, attributes, time, origin))
 
     def _read_inventory(self, span: Span, origin: Origin) -> None:

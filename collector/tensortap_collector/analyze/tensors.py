@@ -72,6 +72,7 @@ def anomaly_in(span: Span, attributes: Attributes, time: int, origin: Origin) ->
         kind="tensor",
         title=title,
         worker=origin.worker,
+        model=source.model,
         model_version=source.version,
         occurrence=occurrence,
         specificity=_specificity(tensor, block),

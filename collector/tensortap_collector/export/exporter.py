@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Sequence
 
 from prometheus_client import CollectorRegistry
 
-from tensortap_collector.export.backlog import publish_backlog
 from tensortap_collector.export.otlp_grpc import GrpcTransport
 from tensortap_collector.export.otlp_http import HttpTransport
 from tensortap_collector.export.outcome import Transport
@@ -44,8 +43,6 @@ async def exporting(
                 pumps.append(Pump(queue, sender, report, abandoned_seconds=abandoned))
         tasks = {pump: asyncio.create_task(pump.run()) for pump in pumps}
         running = list(tasks.values())
-        if destinations:
-            running.append(asyncio.create_task(publish_backlog(store, registry)))
         try:
             yield running
         finally:

@@ -31,6 +31,9 @@ def grpc_server(
             # Otherwise senders that probe idle connections are cut off for "too many pings".
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+            # A load balancer spreads connections, so unless they end a new collector gets none.
+            ("grpc.max_connection_age_ms", 300_000),
+            ("grpc.max_connection_age_grace_ms", 60_000),
         ],
     )
     for signal, service in SERVICES.items():

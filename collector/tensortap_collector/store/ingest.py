@@ -8,7 +8,7 @@ import zstandard
 
 from tensortap_collector.analyze.facts import Facts, IssueFacts
 from tensortap_collector.batch import Batch
-from tensortap_collector.store import failed_requests, fleet, timeline, trend, worker_sketch
+from tensortap_collector.store import failed_requests, fleet, series, timeline, trend, worker_sketch
 from tensortap_collector.store.batches import lookup_hash
 from tensortap_collector.store.shard import Argument
 from tensortap_proto.stored_pb2 import Occurrence
@@ -60,6 +60,7 @@ def encode(batch: Batch, facts: Facts, digest: bytes) -> tuple[int, list[Argumen
     return need, [
         *(batch.signal.value, digest, need, size),
         *(facts.items, facts.received, data, lookups, b"".join(rows)),
+        *series.pack(facts),
         *updates,
     ]
 

@@ -142,6 +142,13 @@ class Issues:
         await asyncio.gather(*(s.run("set_status", issue_id, status, now) for s in self._shards))
         return await self.get(issue_id)
 
+    async def states(self) -> dict[str, IssueState]:
+        """Of every issue, by id."""
+        found: dict[bytes, IssueState] = {}
+        async for positions in self._rounds(IssueFilter(), _SCAN, b"\xff"):
+            found |= await load_states(self._shards, positions)
+        return {key.decode(): state for key, state in found.items()}
+
     async def overflow(self) -> tuple[int, int]:
         """How many distinct issues were evicted to make room, and how many occurrences."""
         occurrences = await asyncio.gather(

@@ -16,6 +16,7 @@ from tensortap_collector.store.issues import Issues
 from tensortap_collector.store.notices import Notices
 from tensortap_collector.store.options import Destination, Retention
 from tensortap_collector.store.parked import Parked
+from tensortap_collector.store.series import FleetSeries
 from tensortap_collector.store.shard import Argument, Shard
 from tensortap_collector.store.status import Status, read_status
 
@@ -29,6 +30,7 @@ _ISSUES = 0.25
 _FLEET = 0.1
 _FAILURES = 0.04
 _PARKED = 0.1
+_SERIES = 0.03
 
 _SMALL_ERROR_BYTES = 8_000
 _FULL = "the store is full of data that has not been exported yet"
@@ -52,6 +54,7 @@ class Store:
         self.issues = Issues(shards, self.fleet)
         self.notices = Notices(shards)
         self.parked = Parked(shards)
+        self.series = FleetSeries(shards, retention.max_age)
         window = min(failures.WINDOW_SECONDS, retention.max_age)
         self._failure_limits = (int(window * 1000), int(self._budget * _FAILURES))
 
@@ -99,7 +102,8 @@ class Store:
             if counted is not facts:
                 size, arguments = ingest.encode(batch, counted, digest)
         segment = (self._budget // 32, int(self._retention.max_age * 1000 / 16))
-        append = functools.partial(shard.run, "add", limit, *segment, *arguments)
+        limits = (limit, *segment, int(self._budget * _SERIES))
+        append = functools.partial(shard.run, "add", *limits, *arguments)
         try:
             outcome = await append()
         except StoreFull:
@@ -129,6 +133,7 @@ class Store:
         for outcome in await asyncio.gather(*map(maintain, self._shards), return_exceptions=True):
             if outcome is not None:
                 raise outcome
+        await self.series.trim()
         await connection.agree_on_format(self._shards[0].client, len(self._shards))
 
     async def follow_master(self) -> None:

@@ -85,10 +85,6 @@ class Pipeline:
     def retry_parked(self):
         self._run(self.store.parked.release("retry"))
 
-    def gauge(self, state):
-        labels = {"destination": self._destinations[0].name, "state": state}
-        return self._registry.get_sample_value("tensortap_destination_items", labels)
-
     def count(self, outcome, signal="traces"):
         labels = {"destination": self._destinations[0].name, "signal": signal, "outcome": outcome}
         return self._registry.get_sample_value("tensortap_export_items_total", labels)
@@ -286,14 +282,6 @@ def test_a_dead_collectors_batch_is_taken_over_once_it_has_been_idle(pipeline, s
     time.sleep(0.06)
     export.export_until(lambda: export.count("accepted"), alone=False)
     assert (names(sink), export.status()) == (["theirs"], {"exported": 1})
-
-
-def test_a_destinations_backlog_is_a_metric(pipeline, sink):
-    export = pipeline(to(sink))
-    sink.refuse()
-    export.add(spans_request(*"abc"))
-    export.export_until(lambda: export.gauge("backlog"))
-    assert (export.gauge("backlog"), export.gauge("lost")) == (3, 0)
 
 
 def test_a_signal_that_the_destination_lacks_is_logged_once(pipeline, sink, caplog):

@@ -7,8 +7,10 @@ local MAX_LOOKUP = 16000 -- characters of batch ids: over 1,000 batches
 local CHUNK = 1000 -- unpack fails at 8,000 values
 
 local limit, segment_bytes, segment_ms = take_number(), take_number(), take_number()
+local series_limit = take_number()
 local signal, digest, need, size = take(), take(), take_number(), take_number()
 local items, received, data, lookups, rows = take(), take(), take(), take(), take()
+local series_names, series_rows = take(), take()
 
 if call('HEXISTS', prefix .. 'seen', digest) == 1 then
   call('HINCRBY', state, 'repeats', 1)
@@ -104,6 +106,10 @@ local function index_requests()
   end
 end
 
+local function count_series()
+  --include count_series
+end
+
 -- Redis does not roll back, and the batch is stored by now: a damaged key must not fail the call.
 local intact = pcall(function()
   local issues = take_number()
@@ -115,5 +121,6 @@ local intact = pcall(function()
 end)
 intact = pcall(index_lookups, lookups, id) and intact
 intact = pcall(index_rows) and intact
+if series_names ~= '' then intact = pcall(count_series) and intact end
 if not intact then call('HINCRBY', state, 'index_errors', 1) end
 return 'added'
