@@ -18,9 +18,9 @@ from tensortap_collector import console, processes, query
 from tensortap_collector.access import Certificates, Gate, GrpcGate
 from tensortap_collector.export.exporter import exporting
 from tensortap_collector.export.webhook import notify
+from tensortap_collector.metrics import Reporter, offering_metrics, serving_metrics
 from tensortap_collector.patrol.rounds import Patrol
 from tensortap_collector.private_redis import private_redis
-from tensortap_collector.process_metrics import metrics_route, offering_metrics
 from tensortap_collector.processes import Assignment
 from tensortap_collector.receive.fleet_service import FleetService
 from tensortap_collector.receive.health import Health
@@ -152,8 +152,9 @@ class _Process:
         else:
             ingest = _NoIngest(store, self.registry)
             server, routes = grpc.aio.server(options=[("grpc.so_reuseport", bool(sockets))]), []
-        if sockets:
-            routes.append(metrics_route(sockets))  # before the route for one process's
+        reporter = Reporter(store, public_url=settings.public_url)
+        metrics = serving_metrics(reporter, sockets, self.registry, first=assignment.number == 0)
+        routes.append(await enter(metrics))  # before the route that Health has for a relay
         health = Health(ingest, self.registry)
         await health.refresh()
         health.add_to(server)
