@@ -4,7 +4,7 @@ import contextlib
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support import simulated_events as events
 from tests.support.batches import batch
@@ -76,6 +76,7 @@ def send(collector):
 def browser():
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not installed")
+    expect.set_options(timeout=30_000)  # for a loaded machine
     with (
         sync_playwright() as playwright,
         contextlib.closing(

@@ -63,7 +63,9 @@ def ago(when: str | int | None) -> str:
     if not when:
         return UNKNOWN
     age = time.time() - moment(when).timestamp()
-    text = next((f"{age // step:.0f} {unit} ago" for unit, step in _AGES if age >= step), "now")
+    text = next(
+        (f"{age // step:.0f} {unit} ago" for unit, step in _AGES if age >= step), "just now"
+    )
     element = Markup('<time datetime="{}" title="{}">{}</time>')
     return element.format(moment(when).isoformat(timespec="seconds"), stamp(when), text)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
+from tensortap_collector.console import stack
 from tensortap_collector.console.pages import Site, View
 from tensortap_collector.console.trend_chart import TrendChart
 from tensortap_collector.query import issues
@@ -52,7 +53,8 @@ async def show(site: Site, request: Request) -> View:
     # By its time, since each new occurrence moves the others along.
     asked = given.text("sample")
     found = next((one for one in details.samples if str(one.time_unix_micro) == asked), None)
-    sample = found or details.samples[0]
+    newest_first = sorted(details.samples, key=lambda one: -one.time_unix_micro)
+    sample = found or (newest_first[0] if asked else details.samples[0])
     head = details.issue.state.head
     return View(
         "issue.html",
@@ -63,8 +65,9 @@ async def show(site: Site, request: Request) -> View:
             "chart": TrendChart(details.issue.trend),
             "period": period,
             "dimensions": _dimensions(details),
-            "samples": sorted(details.samples, key=lambda one: -one.time_unix_micro),
+            "samples": newest_first,
             "shown": sample,
+            "stack": stack.runs(sample.stack),
             "sample": issues.occurrence_shape(sample),
             "sample_gone": bool(asked) and found is None,
             "gpus": await _gpus(store, details, sample.worker),

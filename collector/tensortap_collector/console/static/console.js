@@ -6,15 +6,14 @@ const root = document.documentElement;
 // Before the first paint, so that the page does not flash in the other theme.
 root.dataset.theme = localStorage.getItem(THEME) ?? "";
 
-function isDark() {
-  const theme = root.dataset.theme;
-  return theme ? theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-}
+const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
+const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : systemIsDark.matches);
 
 addEventListener("DOMContentLoaded", () => {
   const button = document.getElementById("theme");
   const label = () => (button.textContent = isDark() ? "Light theme" : "Dark theme");
   label();
+  systemIsDark.addEventListener("change", label);
   button.hidden = false;
   button.addEventListener("click", () => {
     root.dataset.theme = isDark() ? "light" : "dark";
