@@ -1,5 +1,6 @@
 """The fleet's page, and one worker's."""
 
+import asyncio
 import functools
 from collections import Counter
 
@@ -18,6 +19,7 @@ from tensortap_collector.store.timeline import Selector
 
 _WORKERS_ON_A_PAGE = 100
 _LOGS = 50
+_MAX_AGE_SECONDS = 20
 
 
 def routes(site: Site, workers: Roster) -> list[Route]:
@@ -30,7 +32,7 @@ async def _fleet(workers: Roster, site: Site, request: Request) -> View:
     if worker := given.text("worker"):
         return await _worker(site, service, worker)
     words = (given.text("q") or "").casefold().split()
-    everyone = await workers.members()
+    everyone = await workers.members(max_age=_MAX_AGE_SECONDS)
     members = [one for one in everyone if service in (None, one.worker.service)]
     matching = [
         one
@@ -45,9 +47,9 @@ async def _fleet(workers: Roster, site: Site, request: Request) -> View:
             "in_state": Counter(one.state for one in members),
             "dropped": [one.heartbeat.dropped for one in members if one.heartbeat.dropped],
             "spooled": sum(one.heartbeat.spool_bytes for one in members if one.state == "live"),
-            "models": roster.model_totals(members),
-            "gpus": roster.gpu_totals(members),
-            "causes": roster.drop_totals(members),
+            "models": await asyncio.to_thread(roster.model_totals, members),
+            "gpus": await asyncio.to_thread(roster.gpu_totals, members),
+            "causes": await asyncio.to_thread(roster.drop_totals, members),
             "status": await site.store.status(),
             "workers": part_of(matching, given, size=_WORKERS_ON_A_PAGE),
             "gpu_total": roster.gpu_total,

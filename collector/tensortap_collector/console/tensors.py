@@ -27,6 +27,7 @@ from tensortap_collector.store.timeline import Selector
 _RANGES = {"1m": 60, "10m": 600, "1h": 3600}
 _DEFAULT_RANGE = "10m"
 _AFTERMATH = 30 * 10**6  # shown after the time that a link names
+_CHOICES_SECONDS = 300  # the lists of models and replicas to choose from may be so old
 _SERIES = 60
 _OUTLIER_ISSUES = 10
 _FAR_RATIO = 1.5
@@ -73,8 +74,8 @@ async def _tensors(workers: Roster, site: Site, request: Request) -> View:
         model=given.text("model"),
         version=given.text("version"),
     )
-    store, members = site.store, await workers.members()
-    shared = {"models": roster.model_totals(members)}
+    store, members = site.store, await workers.members(max_age=_CHOICES_SECONDS)
+    shared = {"models": await asyncio.to_thread(roster.model_totals, members)}
     if (last := await _last(store, wanted, until)) is None:
         return View("tensors_empty.html", shared)
     if not wanted.worker:
@@ -139,7 +140,7 @@ async def _last(store: Store, selector: Selector, until: int | None) -> Report |
 
 
 async def _most_troubled(store: Store, wanted: Selector, last: Report, length: int) -> Report:
-    """The last report of a replica with an anomaly, or else of one that diverges, or else `last`."""
+    """The last report of a replica with an anomaly, or of one that diverges, or else `last`."""
     since = max(last.time - length, 0)
     anomalies = dataclasses.replace(wanted, severity=ERROR, since=since)
     if anomaly := await _last(store, anomalies, last.time):

@@ -64,9 +64,7 @@ async def _trace(site: Site, request: Request) -> View:
         span_tree.spans(site.store, wanted), span_tree.logs(site.store, wanted)
     )
     if not nodes and not found.items:
-        raise NotFound(
-            "there is no such trace; it may not have been sampled, or have left the retention window"
-        )
+        raise NotFound("there is no such trace; it may be unsampled, or past the retention window")
     logs = [shapes.log(one) for one in reversed(found.items)]
     logs_of = defaultdict(list)
     for record in logs:

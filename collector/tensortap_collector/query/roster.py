@@ -16,7 +16,7 @@ UNKNOWN_STATE = "unknown"  # of a worker that sends no heartbeats
 STATES = ("live", "vanished", "unreachable", "left", UNKNOWN_STATE)
 LOST_STATES = ("vanished", "unreachable")
 
-_KEPT_SECONDS = 5
+_LARGE = 1000
 _NO_HEARTBEAT = Heartbeat()
 
 
@@ -59,21 +59,20 @@ class GpuTotal:
 
 
 class Roster:
-    """Reads the fleet. A large one is kept for a few seconds, so that paging through it is cheap."""
+    """Reads the fleet. A large one takes seconds, so it is kept; a small one is never stale."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._reading = asyncio.Lock()
         self._members: Sequence[Member] = ()
-        self._expires = 0.0
+        self._read_at = 0.0
 
-    async def members(self) -> Sequence[Member]:
-        """The most urgent first, and then by service and id."""
+    async def members(self, *, max_age: float) -> Sequence[Member]:
+        """The most urgent first, and then by service and id. `max_age` is in seconds."""
         async with self._reading:
-            if (began := time.monotonic()) >= self._expires:
+            if len(self._members) < _LARGE or time.monotonic() - self._read_at > max_age:
                 self._members = await self._read()
-                done = time.monotonic()
-                self._expires = done + min(10 * (done - began - 0.1), _KEPT_SECONDS)
+                self._read_at = time.monotonic()
             return self._members
 
     async def _read(self) -> list[Member]:

@@ -65,7 +65,9 @@ async def spans(store: Store, trace_id: bytes) -> list[Node]:
             for span in (span for scope in resource.scope_spans for span in scope.spans):
                 end = span.end_time_unix_nano
                 start = span.start_time_unix_nano or end or batch.received * 1000
-                found[span.span_id, start] = Node(span, worker, start, max(start, end))
+                found[span.span_id, span.start_time_unix_nano] = Node(
+                    span, worker, start, max(start, end)
+                )
         if len(found) >= MAX_SPANS:
             break
     return _in_tree_order(found.values())

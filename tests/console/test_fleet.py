@@ -1,0 +1,89 @@
+import re
+import socket
+import time
+
+from tensortap_proto import attributes as names
+from tensortap_proto.fleet_pb2 import Gpu, Xid
+from tests.support.batches import log, span
+from tests.support.collector import running_collector
+from tests.support.heartbeats import beat, heartbeat, model
+
+
+def cells(page, section):
+    rows = page.locator(f"#{section} tbody tr").all()
+    return [[text.strip() for text in one.locator("th, td").all_inner_texts()] for one in rows]
+
+
+def gpu(uuid, **fields):
+    return Gpu(uuid=uuid, model="H100", memory_used_bytes=60, memory_total_bytes=80, **fields)
+
+
+def test_the_fleet_adds_up_and_lists_trouble_first(page, collector, send):
+    xid = Xid(code=79, time_unix_micro=time.time_ns() // 1000)
+    for worker, fields in {
+        "a-left": {"goodbye": True, "gpus": [gpu("GPU-gone")]},
+        "b-well": {"gpus": [gpu("GPU-shared", temperature_celsius=61)]},
+        "c-drops": {"gpus": [gpu("GPU-shared")], "dropped": 40, "counters": {"spool.full": 40}},
+        "d-fault": {"gpus": [gpu("GPU-bad", temperature_celsius=88, xids=[xid])]},
+    }.items():
+        beat(collector, heartbeat(worker, service="sums", models=[model(steps=5)], **fields))
+    send(log("fell off the bus", at=time.time_ns()), service="sums", worker="d-fault")
+    send(span(), service="sums", worker="e-other-sdk")
+
+    page.goto("/fleet?service=sums")
+    workers = cells(page, "workers")
+    assert [one[0] for one in workers] == ["d-fault", "c-drops", "b-well", "e-other-sdk", "a-left"]
+    assert "Xid 79" in workers[0][1]
+    assert "None" not in page.inner_text("#workers")
+    assert cells(page, "models") == [["gpt2:1", "sums", "3", "15"]]
+    assert cells(page, "gpus") == [["H100", "2", "75%", "88 °C", "1"]]
+    assert cells(page, "drops") == [["spool.full", "40", "1"]]
+
+    page.keyboard.press("/")
+    page.keyboard.type("gpu-BAD")
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    with page.expect_navigation():
+        page.locator("#workers .row-link").click()
+    assert cells(page, "gpus")[0][0] == "GPU-bad"
+    assert "fell off the bus" in page.inner_text("#logs")
+
+
+def test_what_a_worker_says_of_itself_stays_text(page, collector):
+    text = '"><img src=x>&a=/../b'
+    fields = {"gpus": [Gpu(uuid=text, model=text)], "models": [model(name=text)]}
+    origin = {"service": "texts", "resource": {names.HOST_NAME: text}}
+    beat(collector, heartbeat(text, **origin, **fields, counters={text: 1}))
+
+    page.goto("/fleet?service=texts")
+    assert page.locator("main img").count() == 0
+    with page.expect_navigation():
+        page.locator("#workers .row-link").click()
+    assert page.inner_text("h1") == text
+    assert page.locator("main img").count() == 0
+
+
+def test_pages_hold_every_worker_once_and_a_destination_shows_its_backlog(page, send):
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        export = f"http://127.0.0.1:{unanswered.getsockname()[1]}"
+        with running_collector("--export", export) as own:
+            for number in range(105):
+                send(span(), to=own, worker=f"w{number:03}")
+
+            def listed(**query):
+                return re.findall(r">(w\d+)</a>", own.client.get("/fleet", params=query).text)
+
+            assert listed() + listed(page=2) == [f"w{number:03}" for number in range(105)]
+            assert listed(page=9) == listed(page=2)
+            assert listed(state="live") == []
+            page.goto(f"{own.url}/fleet")
+            assert cells(page, "destinations")[0][1:3] == ["105", "0"]
+            assert "Jaeger" not in own.client.get(f"/traces/{1:032x}").raise_for_status().text
+
+
+def test_an_empty_fleet_says_how_to_send_and_mistakes_are_named(empty_collector):
+    get = empty_collector.client.get
+    assert "tap.init" in get("/fleet").text
+    assert "no such worker" in get("/fleet?worker=nobody").text
+    assert "page must be a whole number" in get("/fleet?page=0").text
