@@ -192,7 +192,11 @@ def _show_issue(terminal: Terminal, issue: Document) -> None:
 
 
 def _suggest_commands(terminal: Terminal, url: str, issue: Document) -> None:
-    terminal.write(text("Still serving, until Ctrl-C. Try these in another terminal:", "bold"))
+    terminal.write(
+        text("Still serving, until Ctrl-C. The console is at ", "bold"), text(url, "cyan")
+    )
+    terminal.write("The first issue's page is ", text(f"{url}/issues/{issue['id']}", "cyan"))
+    terminal.heading("Or try these in another terminal:")
     terminal.line()
     commands = [f"export TENSORTAP_URL={url}"]
     if sys.prefix != sys.base_prefix:

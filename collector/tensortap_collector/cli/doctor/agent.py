@@ -46,7 +46,8 @@ def check(wanted: Collection[str], *, endpoint: str | None, timeout: float) -> I
 
 def _read(endpoint: str | None) -> Settings:
     arguments: dict[str, Any] = dict.fromkeys(inspect.signature(read_settings).parameters)
-    settings = read_settings(**arguments | {"endpoint": endpoint})
+    arguments["endpoint"] = endpoint
+    settings = read_settings(**arguments)
     env.flag("TENSORTAP_FAULTHANDLER", default=True)
     _redaction.read_patterns(None)
     setup.activate(None)
