@@ -51,7 +51,7 @@ def export(
         bool, typer.Option("--json", help="With -o or --to, print the totals as JSON.")
     ] = False,
 ) -> None:
-    """Write stored data as OTLP JSON lines, or replay it to an OTLP endpoint."""
+    """Write stored data as OTLP JSON lines, or replay it."""
     # Imported late: protobuf and gRPC would slow every command's start.
     from tensortap_collector.cli import exporting
 

@@ -36,7 +36,7 @@ def import_(
     ] = 50_000,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Store exports, OTLP JSON, and profiles of PyTorch or ONNX Runtime.
+    """Store OTLP JSON, or PyTorch and ONNX Runtime profiles.
 
     It both reads and sends, so with tokens it needs the admin token.
     """
