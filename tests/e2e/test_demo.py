@@ -14,6 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tensortap_collector.cli.app import app
+from tests.console.demo_tour import follow_the_nan
 from tests.support.collector import wait_for
 
 COMMAND = [sys.executable, "-m", "tensortap_collector", "demo"]
@@ -105,6 +106,7 @@ def test_keep_serves_until_ctrl_c_and_the_suggested_commands_work():
             assert result.exit_code == 0, result.output
             assert len(result.stdout.splitlines()) > 2
         assert len(demo.descendants()) >= 5  # the collector, its Redis and three workers
+        follow_the_nan(url, layer=LAYER, request="req-11", worker="worker-2")
         os.killpg(demo.process.pid, signal.SIGINT)
         status, _, errors = demo.finish()
     assert (status, errors) == (0, "")
