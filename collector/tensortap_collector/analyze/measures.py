@@ -2,15 +2,16 @@
 
 import enum
 import itertools
+import operator
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from tensortap_collector.analyze import values
+from tensortap_collector.analyze import outline, values
 from tensortap_collector.analyze.findings import Finding
 from tensortap_collector.analyze.origin import Origin
 from tensortap_collector.analyze.values import by_key
@@ -61,14 +62,25 @@ class Measures:
         self._ignored: dict[str, list[float]] = defaultdict(_empty_row)
         self._has_profile = _PROFILE in data
         # Reading each span's attributes would double the cost of a batch; searching it does not.
-        self._scopes = _encoded_spans(data) if self._has_profile or _MODEL in data else None
+        searched = self._has_profile or _MODEL in data
+        self._scopes = outline.encoded_spans(data) if searched else None
+        first = _model_mark(data) if searched and not self._has_profile else b""
+        self._has_one_model = bool(first) and data.count(_MODEL) == data.count(first)
 
     def tables(self, spans: Sequence[Span], origin: Origin) -> Iterable[Mapping[str, list[float]]]:
         """For each span, its model's rows by event name. Call it for every scope, in order."""
         usual = self._table(origin.source.service, origin.source.model)
         if self._scopes is None:
             return itertools.repeat(usual)
-        return self._tables_by_model(spans, next(self._scopes), usual, origin)
+        encoded = next(self._scopes)
+        if self._has_one_model:
+            marked = list(map(operator.contains, encoded, itertools.repeat(_MODEL)))
+            if True not in marked:
+                return itertools.repeat(usual)
+            if names.MODEL_NAME in (attributes := by_key(spans[marked.index(True)].attributes)):
+                table = self._table(origin.source.service, origin.source_of(attributes).model)
+                return map((usual, table).__getitem__, marked)
+        return self._tables_by_model(spans, encoded, usual, origin)
 
     def add_unsent(self, span: Span, origin: Origin) -> None:
         for event in span.events:
@@ -99,18 +111,15 @@ class Measures:
         self, spans: Sequence[Span], encoded: Iterable[bytes], usual: "_Table", origin: Origin
     ) -> Iterator[Mapping[str, list[float]]]:
         known: dict[bytes, _Table] = {}
-        has_profile, skip = self._has_profile, len(_MODEL)
+        has_profile = self._has_profile
         for index, data in enumerate(encoded):
             if has_profile and _PROFILE in data:
                 self._ignored.clear()
                 yield self._ignored
-            elif (at := data.find(_MODEL)) < 0:
+            elif not (value := _model_mark(data)):
                 yield usual
             else:
-                # The value after its length. What follows a key is only a hint, since the match
-                # may be inside some text, so the first span with each is read properly.
-                rest = data[at + skip : at + skip + 1]
-                value = data[at + skip : at + skip + 1 + rest[0]] if rest else rest
+                # A mark may be inside some text, so the first span with each is read properly.
                 if (table := known.get(value)) is None:
                     attributes = by_key(spans[index].attributes)
                     table = self._table(origin.source.service, origin.source_of(attributes).model)
@@ -136,6 +145,20 @@ class _Table(dict[str, list[float]]):
         return row
 
 
+def add_plain(
+    tables: Iterable[Mapping[str, list[float]]], events: Iterable[str], spans: outline.Columns
+) -> None:
+    """For spans that all count once, and of which none failed."""
+    bounds = names.DURATION_BOUNDS
+    rows = map(operator.getitem, tables, events)
+    for row, took in zip(rows, map(operator.sub, spans.ends[:], spans.starts[:]), strict=True):
+        if 0 <= took < LONGEST:
+            row[bisect_left(bounds, took)] += 1
+            row[SUM] += took
+        else:
+            row[0] += 1
+
+
 def weight_of(trace_state: str) -> float:
     """How many spans a sampled one stands for, by OpenTelemetry's threshold of rejection."""
     if not (found := _THRESHOLD.search(trace_state)):
@@ -159,31 +182,11 @@ def of_findings(findings: Iterable[Finding]) -> Rows:
     return counts.rows
 
 
+def _model_mark(data: bytes) -> bytes:
+    """The first model attribute's key with its value, as encoded, or nothing."""
+    at = data.find(_MODEL, 0, len(data) - 1)
+    return data[at : at + len(_MODEL) + 1 + data[at + len(_MODEL)]] if at >= 0 else b""
+
+
 def _empty_row() -> list[float]:
     return [0] * (FAILED + 1)
-
-
-def _encoded_spans(data: bytes) -> Iterator[Iterable[bytes]]:
-    for resource in _Outline.FromString(data).inner:
-        for scope in resource.inner:
-            yield scope.inner
-
-
-def _outline_type() -> Any:
-    """A trace request whose spans stay bytes."""
-    file = descriptor_pb2.FileDescriptorProto(name="outline.proto")
-    field = descriptor_pb2.FieldDescriptorProto
-    for name, number, inner in (("Scope", 2, ""), ("Resource", 2, "Scope"), ("All", 1, "Resource")):
-        file.message_type.add(name=name).field.add(
-            name="inner",
-            number=number,
-            label=field.LABEL_REPEATED,
-            type=field.TYPE_MESSAGE if inner else field.TYPE_BYTES,
-            type_name=inner or None,
-        )
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("All"))
-
-
-_Outline = _outline_type()

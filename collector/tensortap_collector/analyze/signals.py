@@ -1,7 +1,7 @@
 """The one pass over a batch. Its inner loops run for every record that the fleet sends."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -10,7 +10,7 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import ResourceMetrics
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span, Status
 
-from tensortap_collector.analyze import copies, errors, logs, measures, tensors
+from tensortap_collector.analyze import copies, errors, logs, measures, outline, tensors
 from tensortap_collector.analyze.facts import SLICE, Facts, Inventory, Listing, Source
 from tensortap_collector.analyze.findings import Finding, check_count, fold
 from tensortap_collector.analyze.inventory import inventory_in
@@ -25,7 +25,6 @@ from tensortap_proto.stored_pb2 import Worker
 MAX_LISTINGS = 10_000  # bounds the time for which one batch holds Redis
 
 _FAILED = Status.STATUS_CODE_ERROR
-_FAILED_BYTES = Status(code=_FAILED).SerializeToString()
 
 
 def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
@@ -36,12 +35,10 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
     found = _Pass(int(now) // 1000, rules)
     request = batch.request
     if isinstance(request, ExportTraceServiceRequest):
-        # A search of the bytes usually spares reading each span's status and trace state.
-        may_fail = _FAILED_BYTES in batch.data
-        may_weigh = b"ot=" in batch.data
         found.measures = Measures(batch.data)
+        columns = outline.columns(batch.data)
         for spans in request.resource_spans:
-            found.read_spans(spans, may_fail=may_fail, may_weigh=may_weigh)
+            found.read_spans(spans, columns)
     elif isinstance(request, ExportLogsServiceRequest):
         for records in request.resource_logs:
             found.read_logs(records)
@@ -61,6 +58,11 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
     )
 
 
+def _lines_up(columns: outline.Columns, spans: int) -> bool:
+    full = (columns.trace_ids, columns.names, columns.starts, columns.ends)
+    return all(len(column) == spans for column in full)
+
+
 class _Pass:
     def __init__(self, received: int, rules: Sequence[Rule]) -> None:
         self.received = received
@@ -74,16 +76,24 @@ class _Pass:
         self.inventories: dict[tuple[str, str], Inventory] = {}
         self.measures = Measures(b"")
 
-    def read_spans(self, spans: ResourceSpans, *, may_fail: bool, may_weigh: bool) -> None:
+    def read_spans(self, spans: ResourceSpans, scopes: Iterator[outline.Columns]) -> None:
         origin = self._meet(spans.resource)
         note_trace = self.trace_ids.add
         bounds = names.DURATION_BOUNDS
-        weighs = may_weigh and not origin.marks_echoes  # our agent tallies what it leaves out
         sightings: list[copies.Sighting] = []
         failed: list[Span] = []
         for scope in spans.scope_spans:
             self.items += len(scope.spans)
             tables = self.measures.tables(scope.spans, origin)
+            columns = next(scopes)
+            # Our agent tallies what it leaves out, so a caller's threshold must not count too.
+            weighs = bool(columns.trace_states) and not origin.marks_echoes
+            may_fail = not _lines_up(columns, len(scope.spans)) or _FAILED in columns.statuses.codes
+            is_plain = not (may_fail or weighs or columns.events)
+            if is_plain and names.INVENTORY_SPAN not in (span_names := columns.names[:]):
+                self.trace_ids.update(columns.trace_ids[:])
+                measures.add_plain(tables, span_names, columns)
+                continue
             for span, table in zip(scope.spans, tables, strict=False):
                 note_trace(span.trace_id)
                 row = table[name := span.name]

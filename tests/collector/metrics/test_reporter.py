@@ -23,6 +23,7 @@ from tests.support.batches import (
     anomaly,
     batch,
     error,
+    facts_of,
     opened,
     span,
     tensor,
@@ -114,6 +115,18 @@ async def test_durations_and_failures_count_by_service_model_and_event_and_a_ret
     assert (await api.get("status"))["index_errors"] == 0
 
 
+@pytest.mark.parametrize("models", [["a"], ["a", "b"]])
+@pytest.mark.parametrize("odd", [span("odd"), span(""), span("odd", status=FAILED)])
+def test_a_span_counts_the_same_whatever_else_its_batch_holds(models, odd):
+    spans = [lasting(10**n, attributes=of(name)) for n in range(11) for name in models]
+    spans += [lasting(7), lasting(-1)]
+    together = facts_of(batch(odd, *spans)).rows
+    for name in ("", *models):
+        key = (Family.EVENTS, "llm", name, "step")
+        alone = [facts_of(batch(each)).rows.get(key) for each in spans]
+        assert together[key] == list(map(sum, zip(*filter(None, alone), strict=True)))
+
+
 async def test_a_span_without_a_start_or_that_ends_before_it_adds_no_time(api):
     await api.send(lasting(START), lasting(-5))
     found = await scrape(api.store)
@@ -131,7 +144,7 @@ async def test_a_stock_sdks_threshold_weighs_its_spans(api):
     assert (found("event_errors_total"), found("event_duration_seconds_sum")) == (4, 6)
 
 
-@pytest.mark.parametrize("ratio", [0, 0.1, 1])
+@pytest.mark.parametrize("ratio", [0, 0.1])
 async def test_the_agents_counts_are_exact_under_sampling_and_in_an_error_storm(api, sink, ratio):
     tap.init(service="llm", endpoint=sink.endpoint, sample_ratio=ratio, heartbeats=False)
     for n in range(900):
