@@ -7,6 +7,7 @@ import os
 import re
 import ssl
 import tomllib
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -373,13 +374,18 @@ def load(model: type[S], config: Path | None = None, **flags: object) -> S:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
     except OSError as error:
         raise StartupError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise StartupError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise StartupError(f"{path}: not valid TOML: {error}") from None
+        problem = f"{path}: not valid TOML: {error}"
+        if pasted := re.search("[\u00a0\u200b\u2018\u2019\u201c\u201d]", text):
+            name = unicodedata.name(pasted[0]).lower()
+            problem += f"; it holds a {name}, which TOML allows only in strings and comments"
+        raise StartupError(problem) from None
 
 
 def _explain(problem: ErrorDetails, origins: dict[str, str]) -> str:

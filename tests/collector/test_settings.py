@@ -219,3 +219,9 @@ def test_a_bad_token_file_stops_the_start(content, cause, tmp_path, monkeypatch)
 )
 def test_a_mistake_in_access_or_scale_is_named(text, cause, config):
     assert cause in complaint(config(text))
+
+
+def test_a_no_break_space_pasted_into_the_file_is_named(tmp_path):
+    (tmp_path / "c.toml").write_text("workers =\u00a02", encoding="utf-8")
+    with pytest.raises(StartupError, match="no-break space"):
+        load_settings(tmp_path / "c.toml")
