@@ -1,0 +1,94 @@
+image:
+  # Required: where you pushed the image of deploy/Dockerfile.
+  repository: ""
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# A Secret of yours with the keys redis-url, ingest-token, read-token and admin-token, and
+# optionally webhook. Restart the collectors after changing it.
+secret: tensortap
+
+# The collector's settings, as in its TOML file. The chart sets the addresses, Redis, tokens and TLS.
+config: {}
+#  retention_bytes: 4GiB
+#  jaeger_url: https://jaeger.example.com
+#  export:
+#    - {name: jaeger, endpoint: "grpc://jaeger.observability.svc:4317", signals: [traces]}
+
+# Instead of config: a Secret of yours with the key collector.toml, to keep export headers out of values.
+configSecret: ""
+
+tls:
+  # A kubernetes.io/tls Secret, for both ports. A renewed certificate needs no restart.
+  secret: ""
+  # Also require a client certificate from an authority in that Secret's ca.crt.
+  mutual: false
+
+replicas: 2 # unless autoscaling is enabled
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 10
+  targetCPUUtilizationPercentage: 70
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+# A collector uses one core at most, so it needs no CPU limit.
+resources:
+  requests:
+    cpu: "1"
+    memory: 512Mi
+  limits:
+    memory: 1Gi
+
+service:
+  type: ClusterIP
+  annotations: {}
+
+# For the console and the API. Add the controller's pods to networkPolicy.readers.
+ingress:
+  host: "" # none without a host
+  className: ""
+  tlsSecret: ""
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  # Who may reach both ports.
+  senders:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels:
+          tensortap-sender: "true"
+  # Who may reach the HTTP port, such as Prometheus. By default, this namespace's pods.
+  readers:
+    - podSelector: {}
+  # With rules here, the collectors reach only these and DNS: list Redis, destinations and webhooks.
+  egress: []
+
+# Needs the Prometheus Operator.
+podMonitor:
+  enabled: false
+  labels: {}
+  interval: 30s
+  tlsConfig: {}
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  seccompProfile:
+    type: RuntimeDefault
+podAnnotations: {}
+podLabels: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
+extraEnv: []
+# For the certificates of Redis or of destinations.
+extraVolumes: []
+extraVolumeMounts: []
