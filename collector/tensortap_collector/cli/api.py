@@ -19,7 +19,9 @@ _STATUSES = {400: Exit.USAGE, 404: Exit.NOT_FOUND, 503: Exit.UNREACHABLE}
 
 
 class Api:
-    def __init__(self, url: str, *, timeout: float = 60) -> None:
+    def __init__(self, url: str, *, timeout: float = 60, denial: str | None = None) -> None:
+        """`denial` says which token the command needs, if that is more than a request does."""
+        self._denial = denial
         socket = url.removeprefix("unix:") if url.startswith("unix:") else None
         url = "http://localhost" if socket else url
         try:
@@ -95,7 +97,7 @@ class Api:
             fail(self._explain(error), Exit.UNREACHABLE)
         except httpx.InvalidURL:
             fail("an id or a filter is too long", Exit.USAGE)
-        _fail_if_denied(response)
+        _fail_if_denied(response, self._denial)
         document = _parse(response)
         if response.is_error and "error" in document:
             fail(str(document["error"]), _STATUSES.get(response.status_code, Exit.FAILED))
@@ -164,7 +166,7 @@ class Api:
             except httpx.RequestError as error:
                 reason = str(error)
                 continue
-            _fail_if_denied(response)
+            _fail_if_denied(response, self._denial)
             if response.is_success or (method, response.status_code) == ("GET", 404):
                 return response
             reason = f"HTTP {response.status_code} {response.reason_phrase}"
@@ -176,12 +178,13 @@ class Api:
         )
 
 
-def _fail_if_denied(response: httpx.Response) -> None:
+def _fail_if_denied(response: httpx.Response, denial: str | None) -> None:
     if response.status_code not in (401, 403):
         return
-    reason = str(_parse(response).get("error", f"HTTP {response.status_code}"))
-    if response.request.headers.get("content-type") == "application/x-protobuf":
-        reason = "an import both reads and sends, so it needs the admin token"
+    # An OTLP route answers in protobuf, and so gives no reason here.
+    reason = str(_parse(response).get("error", denial or f"HTTP {response.status_code}"))
+    if denial:
+        reason = re.sub(r"this needs the \w+ token", denial, reason)
     if response.status_code == 401:
         reason = f"{reason.partition(', as `')[0]}. Set TENSORTAP_TOKEN or --token-file."
     fail(f"denied: {reason}", Exit.DENIED)

@@ -43,7 +43,8 @@ def import_(
     # Imported late: protobuf and the agent would slow every command's start.
     from tensortap_collector.cli.importing import import_file
 
-    api, terminal = Api(url), Terminal()
+    api = Api(url, denial="an import both reads and sends, so it needs the admin token")
+    terminal = Terminal()
     results = []
     for path in files:
         if result := import_file(api, path, service=service, max_spans=max_spans):

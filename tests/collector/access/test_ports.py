@@ -196,3 +196,13 @@ def test_a_command_suggests_https_and_never_ignores_a_certificate(tensortap, gua
 def test_a_command_that_changes_something_needs_the_admin_token(tensortap):
     assert "admin token" in tensortap("resolve", "0" * 16).output
     assert tensortap("resolve", "0" * 16, TOKEN="admin-secret").exit_code == 4
+
+
+def test_export_takes_the_read_token_and_import_always_asks_for_the_admins(tensortap, tmp_path):
+    assert tensortap("export", "-o", str(tmp_path / "all.jsonl")).exit_code == 0
+    file = tmp_path / "one.jsonl"
+    file.write_text('{"resourceLogs":[{"scopeLogs":[{"logRecords":[{"severityNumber":9}]}]}]}')
+    for changes in ({"TOKEN": None}, {"TOKEN": "wrong"}, {}):
+        denied = tensortap("import", str(file), **changes)
+        assert (denied.exit_code, "needs the admin token" in denied.output) == (5, True)
+    assert tensortap("import", str(file), TOKEN="admin-secret").exit_code == 0
