@@ -4,7 +4,7 @@ import time
 
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Gpu, Xid
-from tests.support.batches import log, span
+from tests.support.batches import error, log, span
 from tests.support.collector import running_collector
 from tests.support.heartbeats import beat, heartbeat, model
 
@@ -87,3 +87,11 @@ def test_an_empty_fleet_says_how_to_send_and_mistakes_are_named(empty_collector)
     assert "tap.init" in get("/fleet").text
     assert "no such worker" in get("/fleet?worker=nobody").text
     assert "page must be a whole number" in get("/fleet?page=0").text
+
+
+def test_a_workers_page_names_its_own_issues(collector, send):
+    send(error("bus fault", at=time.time_ns()), service="owned", worker="ill")
+    send(span(), service="owned", worker="well")
+
+    assert "1 time on this worker" in collector.client.get("/fleet?service=owned&worker=ill").text
+    assert "bus fault" not in collector.client.get("/fleet?service=owned&worker=well").text

@@ -150,3 +150,18 @@ def test_an_empty_page_says_how_to_send_and_a_bad_choice_is_named(empty_collecto
     refused = empty_collector.client.get("/tensors?statistic=median")
     assert refused.status_code == 400
     assert "statistic must be one of" in refused.text
+
+
+def test_anomalous_steps_do_not_make_healthy_figures_look_odd_or_current(page, send):
+    steps = [anomaly("h.3", at=NOW - age * SECOND) for age in range(30)]
+    for step in steps:
+        blamed = type(step.events[0])()
+        blamed.CopyFrom(step.events[-1])
+        del step.events[:]
+        step.events.extend([tensor("h.2", l2norm=1.0, count=100), blamed])
+    send(healthy(30), *steps, service="stale")
+
+    page.goto("/tensors?service=stale")
+    assert row(page, "h.2").locator(".s0").count() > 20
+    assert not {"▲", "▼"} & set(row(page, "h.2").inner_text())
+    assert "last healthy window" in page.inner_text("#stale")

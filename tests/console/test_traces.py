@@ -84,3 +84,15 @@ def test_a_trace_without_spans_still_shows_its_logs(collector, send):
     assert collector.client.get("/traces/xyz").status_code == 400
     send(log("unsampled request", trace=705), service="logs-only")
     assert "unsampled request" in collector.client.get(address(705)).raise_for_status().text
+
+
+def test_repeats_of_a_failure_do_not_crowd_out_another(page, send):
+    messages = ["no memory"] * 4 + ["timed out"]
+    spans = [timed("step", n, 9, trace=706, events=[exception(m)]) for n, m in enumerate(messages)]
+    send(*spans, service="repeats")
+
+    page.goto(address(706))
+    first, second = page.locator("main > .notice").all_inner_texts()
+    assert first.endswith("no memory and so did 3 other spans")
+    assert second.endswith("timed out")
+    assert "5 failed" in page.inner_text(".tiles")

@@ -11,14 +11,17 @@ from tensortap_collector.batch import Signal
 from tensortap_collector.console.pages import Site, View, page
 from tensortap_collector.console.paging import part_of
 from tensortap_collector.query import records, roster, shapes
-from tensortap_collector.query.answers import NotFound
+from tensortap_collector.query.answers import Json, NotFound
 from tensortap_collector.query.fleet import worker_shape
 from tensortap_collector.query.parameters import Parameters
 from tensortap_collector.query.roster import Roster
+from tensortap_collector.store import Store
+from tensortap_collector.store.issues import IssueFilter
 from tensortap_collector.store.timeline import Selector
 
 _WORKERS_ON_A_PAGE = 100
 _LOGS = 50
+_ISSUES = 20  # of the service, which are searched for the worker
 _MAX_AGE_SECONDS = 20
 
 
@@ -66,5 +69,21 @@ async def _worker(site: Site, service: str | None, worker: str) -> View:
     logs = await site.store.batches.search(Signal.LOGS, selector, matches, limit=_LOGS, after=None)
     return View(
         "worker.html",
-        {"worker": worker_shape(found.items[0]), "logs": [shapes.log(one) for one in logs.items]},
+        {
+            "worker": worker_shape(found.items[0]),
+            "logs": [shapes.log(one) for one in logs.items],
+            "issues": await _issues(site.store, selector.service, worker),
+        },
     )
+
+
+async def _issues(store: Store, service: str | None, worker: str) -> list[Json]:
+    """Those of the service's latest unresolved issues whose breakdown names the worker."""
+    wanted = IssueFilter(service=service, statuses={"open", "regressed"})
+    found: list[Json] = []
+    for issue in (await store.issues.page(wanted, limit=_ISSUES, after=None)).items:
+        details = await store.issues.details(issue.id)
+        workers = details.breakdowns.get("worker") if details else None
+        if workers and (count := dict(workers.values).get(worker)):
+            found.append({"id": issue.id, "title": issue.state.head.title, "count": count})
+    return found

@@ -61,6 +61,7 @@ def heat_map(
     start = max(min(report.start for report in reports), since)
     step = (reports[-1].time - start) // COLUMNS + 1
     grid: defaultdict[str, dict[int, float]] = defaultdict(dict)
+    single: defaultdict[str, dict[int, float]] = defaultdict(dict)  # from anomalous steps
     marks: defaultdict[str, dict[int, str]] = defaultdict(dict)
     latest: dict[str, float | None] = {}
     findings = []
@@ -76,14 +77,16 @@ def heat_map(
             latest = measured | {name: None for name in latest if name not in measured}
         for layer, value in measured.items():
             if value is not None:
-                cells = grid[layer]
+                cells = (single if report.anomalous else grid)[layer]
                 for column in columns:
                     cells[column] = max(value, cells.get(column, 0))
 
     layers = [name for name in _in_order(list(latest), findings) if _matches(name, pattern)]
     room = MAX_ROWS - len(blamed := [name for name in layers if name in marks][:MAX_ROWS])
     shown = {*blamed, *[name for name in layers if name not in marks][:room]}
-    positive = [value for name in shown for value in grid[name].values() if value > 0]
+    positive = [
+        value for name in shown for value in (single[name] | grid[name]).values() if value > 0
+    ]
     low, high = min(positive, default=0), max(positive, default=0)
     if high < 4 * low:  # or noise would use up the whole scale
         middle = math.sqrt(low) * math.sqrt(high)
@@ -91,7 +94,7 @@ def heat_map(
     return HeatMap(
         times=[start + column * step for column in range(COLUMNS)],
         rows=[
-            Row(name, _cells(grid[name], marks[name], low, high), latest.get(name))
+            Row(name, _cells(grid[name], single[name], marks[name], low, high), latest.get(name))
             for name in layers
             if name in shown
         ],
@@ -127,17 +130,26 @@ def _matches(layer: str, pattern: str | None) -> bool:
     return not pattern or pattern in layer or fnmatch.fnmatchcase(layer, pattern)
 
 
-def _cells(values: dict[int, float], marks: dict[int, str], low: float, high: float) -> list[Cell]:
+def _cells(
+    values: dict[int, float],
+    single: dict[int, float],
+    marks: dict[int, str],
+    low: float,
+    high: float,
+) -> list[Cell]:
+    """Only windows get arrows: one step, such as a prefill, can be far from them and be fine."""
     usual = statistics.median(values.values()) if values else 0
     cells = []
     for column in range(COLUMNS):
         if column in marks:
             cells.append(Cell(anomaly=marks[column]))
-        elif (value := values.get(column)) is None:
-            cells.append(Cell())
-        else:
+        elif (value := values.get(column)) is not None:
             jump = "up" if value > usual * JUMP else "down" if value < usual / JUMP else ""
             cells.append(Cell(value, _shade(value, low, high), jump))
+        elif (value := single.get(column)) is not None:
+            cells.append(Cell(value, _shade(value, low, high)))
+        else:
+            cells.append(Cell())
     return cells
 
 

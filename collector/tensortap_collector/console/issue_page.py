@@ -79,7 +79,7 @@ async def show(site: Site, request: Request) -> View:
 def _dimensions(details: IssueDetails) -> list[Dimension]:
     """The culprit's first."""
     culprit, fleet = details.blame.culprit, details.fleet
-    found = []
+    found: list[Dimension] = []
     for name, label in _DIMENSIONS.items():
         if not (breakdown := details.breakdowns.get(name)):
             continue

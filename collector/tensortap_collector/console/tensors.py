@@ -116,6 +116,7 @@ async def _tensors(workers: Roster, site: Site, request: Request) -> View:
             "shades": heat_map.SHADES,
             "jump": heat_map.JUMP,
             "end": last.time,
+            "last_healthy": next((r.time for r in reversed(reports) if not r.anomalous), None),
             "cut": history.cut,
             "earlier": history.earlier and shapes.timestamp(history.earlier),
             "blames": blames,

@@ -83,8 +83,7 @@ async def _trace(site: Site, request: Request) -> View:
             "whole": _axis(nodes),
             "workers": list({(n.worker.service, n.worker.id): n.worker for n in nodes}.values()),
             "requests": _requests(nodes),
-            # The deepest first: its ancestors mostly failed because it did.
-            "failures": sorted((n for n in nodes if n.failure), key=lambda n: -n.depth),
+            "failures": _failures(nodes),
             "cut": len(nodes) >= span_tree.MAX_SPANS,
             "root": root,
             "axis": _axis(within),
@@ -115,6 +114,15 @@ def _subtree(nodes: Sequence[Node], span_id: str | None) -> tuple[Node | None, S
 def _axis(nodes: Sequence[Node]) -> _Axis:
     start = min((node.start for node in nodes), default=0)
     return _Axis(start, max(max((node.end for node in nodes), default=0) - start, 1))
+
+
+def _failures(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Grouped by message, the deepest first: its ancestors mostly failed because it did."""
+    groups = defaultdict(list)
+    for node in sorted(nodes, key=lambda node: -node.depth):
+        if failure := node.failure:
+            groups[failure].append(node)
+    return list(groups.values())
 
 
 def _requests(nodes: Sequence[Node]) -> list[str]:
