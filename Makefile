@@ -1,7 +1,9 @@
 # Each target works alone on a fresh machine. PYTHON picks the interpreter of a new .venv, and
 # ARGS goes to the command: make demo ARGS="--model random", make test ARGS="-k redis".
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
+# pip would compile on one core, and the packages' own tests too. A few files are for newer Pythons.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 GPU_PYTHON := $(or $(PYTHON),python3)
 VLLM_VERSION := 0.35.0
 # Many tests wait for other processes, so even two cores keep this many busy.
@@ -35,11 +37,8 @@ format: .venv/dev.installed ## Format the code and apply ruff's fixes
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-bench: .venv/dev.installed redis ## Measure the agent beside its peers
-	$(BIN)/python -m benchmarks.spans
-	$(BIN)/python -m benchmarks.logs
-	$(BIN)/python -m benchmarks.cpu_kernel
-	$(BIN)/python -m benchmarks.cpu_watch
+bench: .venv/dev.installed redis ## Measure everything beside its peers, or the benchmarks in ARGS
+	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: .venv/dev.installed redis ## Count every record through long faults, beside the stock SDK
 	$(BIN)/python -m tests.chaos $(ARGS)
@@ -72,9 +71,11 @@ $(BIN)/pip:
 .venv/demo.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing tensortap and PyTorch into .venv. The first time takes a few minutes."
 	@$(INSTALL) -e ".[demo]"
+	@$(COMPILE)
 	@touch $@
 
 .venv/dev.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing tensortap and its development tools into .venv. The first time takes a few minutes."
 	@$(INSTALL) -e ".[dev]"
+	@$(COMPILE)
 	@touch $@ .venv/demo.installed
