@@ -9,8 +9,7 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine
 
 import grpc
-import uvloop
-from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, ProcessCollector
 from pydantic import SecretStr
 from starlette.routing import Route
 
@@ -18,6 +17,7 @@ from tensortap_collector import console, processes, query
 from tensortap_collector.access import Certificates, Gate, GrpcGate
 from tensortap_collector.export.exporter import exporting
 from tensortap_collector.export.webhook import notify
+from tensortap_collector.main_loop import run_until_signalled
 from tensortap_collector.metrics import Reporter, offering_metrics, serving_metrics
 from tensortap_collector.patrol.rounds import Patrol
 from tensortap_collector.private_redis import private_redis
@@ -32,7 +32,6 @@ from tensortap_collector.receive.listen import (
     reserve,
     serving_grpc,
     serving_http,
-    until_signalled,
     url_of,
 )
 from tensortap_collector.receive.otlp_grpc import grpc_server
@@ -52,22 +51,15 @@ def run(settings: Settings) -> None:
 
     Raise `StartupError` if the collector cannot start. Call it from the main thread.
     """
-    _run(_serve_as_first(settings))
+    run_until_signalled(_serve_as_first(settings))
 
 
 def run_extra() -> None:
     """The program of each process of `--workers N` but the first."""
     try:
-        _run(_serve_as_extra(processes.read_assignment()))
+        run_until_signalled(_serve_as_extra(processes.read_assignment()))
     except StartupError as error:
         sys.exit(f"tensortap: {error}")
-
-
-def _run(work: Coroutine[None, None, None]) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger(__package__).setLevel(logging.INFO)
-    disable_created_metrics()  # type: ignore[no-untyped-call]
-    uvloop.run(until_signalled(work))
 
 
 async def _serve_as_first(settings: Settings) -> None:

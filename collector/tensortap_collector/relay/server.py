@@ -3,16 +3,15 @@
 import asyncio
 import contextlib
 import gc
-import logging
 import socket
 from collections.abc import Iterator
 
-import uvloop
-from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, ProcessCollector
 
 from tensortap.delivery.destination import Destination
 from tensortap.delivery.spool.directory import route_of
 from tensortap_collector.access import Certificates, Gate, GrpcGate
+from tensortap_collector.main_loop import run_until_signalled
 from tensortap_collector.receive import listen
 from tensortap_collector.receive.fleet_service import FleetService
 from tensortap_collector.receive.health import Health
@@ -31,10 +30,7 @@ def run(settings: RelaySettings) -> None:
 
     Raise `StartupError` if the relay cannot start. Call it from the main thread.
     """
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tensortap_collector").setLevel(logging.INFO)
-    disable_created_metrics()  # type: ignore[no-untyped-call]
-    uvloop.run(listen.until_signalled(_serve(settings)))
+    run_until_signalled(_serve(settings))
 
 
 async def _serve(settings: RelaySettings) -> None:
