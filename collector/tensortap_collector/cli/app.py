@@ -9,8 +9,6 @@ import typer
 
 from tensortap_collector.cli import (
     collector,
-    export,
-    import_,
     issues,
     live_settings,
     logs,
@@ -27,6 +25,7 @@ from tensortap_collector.cli.credentials import with_credentials
 from tensortap_collector.cli.demo import command as demo
 from tensortap_collector.cli.doctor import command as doctor
 from tensortap_collector.cli.failure import reporting
+from tensortap_collector.cli.files import export, import_
 from tensortap_proto import __version__
 
 

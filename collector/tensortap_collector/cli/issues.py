@@ -1,11 +1,13 @@
 """`tensortap issues`, and the commands that set an issue's status."""
 
+import re
 from typing import Annotated
 
 import typer
 
 from tensortap_collector.cli import formats, issue_views, options
 from tensortap_collector.cli.api import Api
+from tensortap_collector.cli.failure import Exit, fail
 from tensortap_collector.cli.terminal import Terminal, text
 
 EXAMPLES = """\
@@ -13,13 +15,17 @@ tensortap issues
 tensortap issues --service llm --since 15m --search "out of memory"
 tensortap issues --request r-81f2
 tensortap issues --status all --json
-tensortap issues 5f0c1d2e3a4b6978
+tensortap issues 5f0c1d
 """
 RESOLVE_EXAMPLES = "tensortap resolve 5f0c1d2e3a4b6978\n"
 MUTE_EXAMPLES = "tensortap mute 5f0c1d2e3a4b6978 0a1b2c3d4e5f6071\n"
 REOPEN_EXAMPLES = "tensortap reopen 5f0c1d2e3a4b6978\n"
 
-_Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="The issues' ids.")]
+_SHORTEST_ID = 6  # The API's search takes nothing shorter for the start of an id.
+
+_Ids = Annotated[
+    list[str], typer.Argument(metavar="ID...", help="The issues' ids, or their first 6 digits.")
+]
 
 
 def issues(
@@ -55,7 +61,7 @@ def issues(
     """List the fleet's failures by cause, or show one in full."""
     api, terminal = Api(url), Terminal()
     if issue_id:
-        answer = api.get("issues", issue_id)
+        answer = api.get("issues", _whole_id(api, issue_id))
     else:
         status = status or ("all" if request else "open,regressed")
         answer = api.collect(
@@ -103,10 +109,24 @@ def reopen(
     _set_status(ids, "open", url, as_json)
 
 
+def _whole_id(api: Api, given: str) -> str:
+    """The id of the one issue that a shortened id begins. Anything else is the API's to judge."""
+    if not re.fullmatch("[0-9a-f]{1,15}", start := given.lower()):
+        return given
+    if len(start) < _SHORTEST_ID:
+        fail(f"'{given}' is too short; give at least {_SHORTEST_ID} digits of an id", Exit.USAGE)
+    # The search finds titles too.
+    found = api.collect("issues", lambda issue: issue["id"].startswith(start), limit=100, q=start)
+    ids: list[str] = [issue["id"] for issue in found["issues"]]
+    if len(ids) > 1:
+        fail(f"'{given}' begins several ids: {', '.join(ids)}", Exit.USAGE)
+    return ids[0] if ids else given
+
+
 def _set_status(ids: list[str], status: str, url: str, as_json: bool) -> None:
     api, terminal = Api(url), Terminal()
     changed = []
-    for issue_id in ids:
+    for issue_id in [_whole_id(api, given) for given in ids]:
         issue = api.post("issues", issue_id, "status", body={"status": status})
         changed.append(issue)
         if not as_json:

@@ -20,7 +20,7 @@ _MODEL = [Column("MODEL"), Column("VERSION"), Column("SERVICE")]
 
 def models(
     service: options.Service = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model.")] = None,
+    model: options.Model = None,
     worker: options.Worker = None,
     by_worker: Annotated[
         bool, typer.Option("--by-worker", help="Show a row for each worker of each model.")

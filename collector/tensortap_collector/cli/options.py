@@ -60,6 +60,7 @@ Url = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the API's answer as JSON.")]
 Limit = Annotated[int, typer.Option(min=1, metavar="N", help="Fetch at most this many.")]
 Service = Annotated[str | None, typer.Option(metavar="NAME", help="Only this service.")]
+Model = Annotated[str | None, typer.Option(metavar="NAME", help="Only this model.")]
 Worker = Annotated[str | None, typer.Option(metavar="ID", help="Only this worker.")]
 Since = Annotated[
     str | None,

@@ -8,6 +8,8 @@ from rich.text import Text
 
 from tensortap_collector.cli import formats, options
 from tensortap_collector.cli.api import Api, Document
+from tensortap_collector.cli.failure import note
+from tensortap_collector.cli.printable import printable
 from tensortap_collector.cli.terminal import Cell, Column, Terminal, text
 
 EXAMPLES = """\
@@ -17,6 +19,8 @@ tensortap tensors --worker worker-1 --name 'transformer.h.3*' --history
 
 _BARS = "▁▂▃▄▅▆▇█"
 _TREND_WINDOWS = 12
+_ISSUES_READ = 10  # Each takes a request.
+_WORKERS_NAMED = 3
 
 # A worker's layers in execution order, each with its windows from the oldest on.
 _Layers = dict[str, list[Document]]
@@ -24,7 +28,7 @@ _Layers = dict[str, list[Document]]
 
 def tensors(
     service: options.Service = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model.")] = None,
+    model: options.Model = None,
     version: Annotated[str | None, typer.Option(metavar="TEXT", help="Only this version.")] = None,
     worker: options.Worker = None,
     name: Annotated[
@@ -39,8 +43,9 @@ def tensors(
     url: options.Url = options.DEFAULT_URL,
     as_json: options.Json = False,
 ) -> None:
-    """Show each layer over time, by model, version and worker."""
-    answer = Api(url).collect(
+    """Show each layer's healthy steps over time, and name the issues of the other steps."""
+    api = Api(url)
+    answer = api.collect(
         "tensors",
         limit=limit,
         service=service,
@@ -61,6 +66,48 @@ def tensors(
         terminal.write(text(title, "bold"), text(f"  {formats.age(latest)}", "dim"))
         (_show_history if history else _show_latest)(terminal, layers)
     terminal.footer("tensors", answer)
+    _note_anomalies(api, service=service, model=model, worker=worker, since=since)
+
+
+def _note_anomalies(
+    api: Api, *, service: str | None, model: str | None, worker: str | None, since: str | None
+) -> None:
+    """Windows hold only healthy steps, so a worker that makes nothing but NaN would look well."""
+    listed = api.collect(
+        "issues",
+        limit=_ISSUES_READ,
+        kind="tensor",
+        status="open,regressed",
+        service=service,
+        since=since,
+    )
+    issues = (api.get("issues", issue["id"]) for issue in listed["issues"])
+    lines = [_line(issue) for issue in issues if _may_concern(issue, model=model, worker=worker)]
+    if listed["next_cursor"]:
+        lines.append("There may be more: see `tensortap issues --kind tensor`.")
+    if lines:
+        note("\n  ".join(["steps with an anomaly are in no window, but in these issues:", *lines]))
+
+
+def _may_concern(issue: Document, *, model: str | None, worker: str | None) -> bool:
+    models = {sample["anomaly"]["model"] for sample in issue["samples"] if sample["anomaly"]}
+    workers = _workers_of(issue)
+    has_unnamed_workers = issue["workers"] > len(workers)
+    return model in (None, *models) and (worker in (None, *workers) or has_unnamed_workers)
+
+
+def _workers_of(issue: Document) -> list[str]:
+    return [entry["value"] for entry in issue["breakdowns"].get("worker", {}).get("values", ())]
+
+
+def _line(issue: Document) -> str:
+    workers = _workers_of(issue)
+    where = formats.plural(issue["workers"], "worker")
+    if 0 < len(workers) <= _WORKERS_NAMED:
+        where = ", ".join(workers)
+    return printable(
+        f"{issue['id']}  {issue['title']}, on {where}, {formats.age(issue['last_seen'])}"
+    )
 
 
 def _by_worker(rows: list[Document]) -> dict[str, _Layers]:

@@ -48,7 +48,7 @@ def workers(
     )
     terminal = Terminal()
     if worker and not answer["workers"]:
-        fail("there is no such worker; it may have expired", Exit.NOT_FOUND)
+        fail("there is no such worker; give its whole id, or it may have expired", Exit.NOT_FOUND)
     if as_json:
         terminal.json(answer)
     elif worker:

@@ -10,12 +10,12 @@ import httpx
 import pytest
 from typer.testing import CliRunner
 
-from tensortap_collector.cli import importing
 from tensortap_collector.cli.app import app
+from tensortap_collector.cli.files import importing
 from tests.support.collector import running_collector
 
-DATA = Path(__file__).parents[1] / "data"
-ALEXNET = Path(__file__).parents[3] / "shared/data/traces/kineto-alexnet-a100.json"
+DATA = Path(__file__).parents[2] / "data"
+ALEXNET = Path(__file__).parents[4] / "shared/data/traces/kineto-alexnet-a100.json"
 
 
 @pytest.fixture(scope="module")

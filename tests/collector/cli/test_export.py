@@ -15,14 +15,14 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from typer.testing import CliRunner
 
 from tensortap_collector.batch import Signal
-from tensortap_collector.cli import importing, replay
 from tensortap_collector.cli.app import app
+from tensortap_collector.cli.files import importing, replay
 from tensortap_collector.otlp_json import to_json
 from tests.support.batches import anomaly, batch, bulky_span, error, span
 from tests.support.collector import clean_environment, running_collector
 from tests.support.otlp_sink import Sink
 
-SAMPLES = Path(__file__).parents[3] / "shared/data/otlp"
+SAMPLES = Path(__file__).parents[4] / "shared/data/otlp"
 
 
 def sent_by_a_worker():

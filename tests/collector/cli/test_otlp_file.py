@@ -6,8 +6,8 @@ import json
 
 import pytest
 
-from tensortap_collector.cli import otlp_file
-from tensortap_collector.cli.otlp_file import Entry, Problem, is_otlp, line_for, read_entries
+from tensortap_collector.cli.files import otlp_file
+from tensortap_collector.cli.files.otlp_file import Entry, Problem, is_otlp, line_for, read_entries
 from tests.support.batches import anomaly, batch, log
 
 BATCHES = [batch(anomaly("h.3")), batch(log("naïve \u2028 message", trace=7))]

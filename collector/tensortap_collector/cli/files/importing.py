@@ -15,11 +15,11 @@ from tensortap.delivery.attributes import Limits
 from tensortap.delivery.encoding import Envelope, SpanEncoder
 from tensortap.profiler.chrome_trace import ProfileError, read_content
 from tensortap_collector.batch import Batch, Signal
-from tensortap_collector.cli import otlp_file
 from tensortap_collector.cli.api import Api, Document
-from tensortap_collector.cli.otlp_file import Entry, Problem, Source
-from tensortap_collector.cli.profile_file import ProfileTrace, parse_trace
-from tensortap_collector.cli.tally import Show, Tally, items_in, progress
+from tensortap_collector.cli.files import otlp_file
+from tensortap_collector.cli.files.otlp_file import Entry, Problem, Source
+from tensortap_collector.cli.files.profile_file import ProfileTrace, parse_trace
+from tensortap_collector.cli.files.tally import Show, Tally, items_in, progress
 from tensortap_collector.cli.terminal import printable
 from tensortap_collector.export.resize import halve
 from tensortap_collector.otlp_services import SERVICES

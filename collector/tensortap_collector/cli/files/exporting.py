@@ -14,8 +14,8 @@ import typer
 from tensortap_collector.batch import Batch, Signal
 from tensortap_collector.cli.api import Api
 from tensortap_collector.cli.failure import Exit, fail
-from tensortap_collector.cli.otlp_file import line_for
-from tensortap_collector.cli.tally import Tally, items_in, progress
+from tensortap_collector.cli.files.otlp_file import line_for
+from tensortap_collector.cli.files.tally import Tally, items_in, progress
 from tensortap_collector.cli.terminal import Terminal, printable
 
 Batches = Iterable[tuple[Batch, str]]  # with their ids

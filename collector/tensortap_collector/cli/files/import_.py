@@ -41,7 +41,7 @@ def import_(
     It both reads and sends, so with tokens it needs the admin token.
     """
     # Imported late: protobuf and the agent would slow every command's start.
-    from tensortap_collector.cli.importing import import_file
+    from tensortap_collector.cli.files.importing import import_file
 
     api = Api(url, denial="an import both reads and sends, so it needs the admin token")
     terminal = Terminal()

@@ -53,7 +53,7 @@ def export(
 ) -> None:
     """Write stored data as OTLP JSON lines, or replay it."""
     # Imported late: protobuf and gRPC would slow every command's start.
-    from tensortap_collector.cli import exporting
+    from tensortap_collector.cli.files import exporting
 
     credentials = (to_headers_file, to_ca_file, to_cert_file, to_key_file)
     if to is not None and output:
@@ -63,7 +63,7 @@ def export(
     filters = {"since": since, "until": until, "signal": ",".join(signal or ()), "service": service}
     batches = exporting.fetch(Api(url), filters)
     if to is not None:
-        from tensortap_collector.cli.replay import destination_of, replaying
+        from tensortap_collector.cli.files.replay import destination_of, replaying
 
         with replaying(destination_of(to, *credentials), exporting.warn_once()) as send:
             exporting.replay(batches, send, to, as_json=as_json)
