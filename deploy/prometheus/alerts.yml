@@ -1,5 +1,5 @@
-# Described in docs/metrics.md. The fleet's series move between collectors with a lease, so each
-# rule on them drops `instance`, and an alert lives through the move.
+# Described in docs/reference/metrics.md. The fleet's series move between collectors with a lease,
+# so each rule on them drops `instance`, and an alert lives through the move.
 groups:
   # On times and not on counters, whose first increase Prometheus cannot see.
   - name: tensortap-issues

@@ -88,7 +88,7 @@ def test_the_programs_own_init_and_environment_do_not_leave_memory(sink, monkeyp
 
 
 def test_the_manuals_example_passes_without_grpc():
-    manual = (Path(__file__).parents[2] / "docs/testing.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/testing.md").read_text()
     example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
     script = f"{example}\ntest_a_failed_request_is_reported()\nimport sys\n"
     script += "assert 'grpc' not in sys.modules"

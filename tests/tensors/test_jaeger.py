@@ -1,4 +1,4 @@
-"""What Jaeger can find and show of the agent's spans. Each search is in docs/jaeger.md."""
+"""What Jaeger can find and show of the agent's spans, as in docs/reference/jaeger.md."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""The web console of docs/console.md: pages that the collector renders from the store."""
+"""The web console of docs/reference/console.md: pages that the collector renders from the store."""
 
 from tensortap_collector.console.contents import routes
 from tensortap_collector.console.pages import Site

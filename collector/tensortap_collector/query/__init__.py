@@ -1,4 +1,4 @@
-"""The JSON API of docs/api.md."""
+"""The JSON API of docs/reference/api.md."""
 
 from tensortap_collector.query.answers import absent
 from tensortap_collector.query.api import routes

@@ -1,4 +1,4 @@
-"""The JSON shapes of docs/api.md."""
+"""The JSON shapes of docs/reference/api.md."""
 
 import dataclasses
 from collections.abc import Mapping

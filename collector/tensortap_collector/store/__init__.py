@@ -1,4 +1,4 @@
-"""The hot window in Redis. Nothing outside this package knows a key; see docs/storage.md."""
+"""The hot window in Redis. Only this package knows a key; see docs/reference/storage.md."""
 
 from tensortap_collector.store.errors import (
     BatchTooLarge,

@@ -139,10 +139,9 @@ def test_every_query_has_data_alerts_link_to_the_issue_and_totals_are_not_multip
         assert alert["annotations"]["url"] == f"https://tap.example/issues/{issue['id']}"
 
         served = set(client.get("label/__name__/values").json()["data"])
-        page = (ROOT / "docs/metrics.md").read_text()
+        page = (ROOT / "docs/reference/metrics.md").read_text()
         assert set(re.findall(r"tensortap_\w+", RULES.read_text())) <= served
         assert [name for name in rules if f"`{name}`" not in page] == []
-        page += (ROOT / "docs/export.md").read_text()
         families = {
             re.sub("_(bucket|count|sum)$", "", n) for n in served if n.startswith("tensortap")
         }

@@ -12,7 +12,7 @@ from tests.support.redis_fixture import DESTINATION, FOLDER, FOR_EVER, answers, 
 
 pytestmark = pytest.mark.anyio
 
-DOCS = Path(__file__).parents[3] / "docs"
+DOCS = Path(__file__).parents[3] / "docs/reference"
 
 
 def fixture(version):
@@ -44,7 +44,6 @@ async def test_format_1_gives_the_same_answers_and_goes_on_counting_and_exportin
 
 def test_the_current_formats_fixture_has_every_documented_kind_of_key():
     layout = (DOCS / "storage.md").read_text().partition("\n## Layout")[2]
-    layout += (DOCS / "fleet.md").read_text().partition("\n## Storage")[2]
     kinds = re.findall(r"`(.+?)`", " ".join(re.findall(r"(?m)^\| (`.+?) \|", layout)))
     patterns = {kind: re.sub("[A-Z]+", "[^:]+", kind) for kind in kinds}
     keys = [key.partition("}:")[2] for key in fixture(FORMAT_VERSION)["keys"] if "}:" in key]

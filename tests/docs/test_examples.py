@@ -1,0 +1,60 @@
+"""Every Python example runs, against an agent that sends to memory."""
+
+import pytest
+import torch
+
+import tensortap as tap
+from tensortap import testing
+from tensortap.logs import standard
+from tests.docs import scenes
+from tests.docs.pages import ROOT, examples
+
+EXAMPLES = examples("python")
+SCENES = {"onnxruntime": scenes.with_onnxruntime, "tensorrt": scenes.with_tensorrt}
+
+
+@pytest.fixture
+def telemetry(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(standard, "_chosen", None)  # An example turns capturing off.
+    watches, watch = [], tap.watch
+
+    def remembered(*arguments, **options):
+        watches.append(watch(*arguments, **options))
+        return watches[-1]
+
+    monkeypatch.setattr(tap, "watch", remembered)
+    with testing.record() as recorded:
+        yield recorded
+        for each in watches:
+            each.close()
+        for model in tap.models.loaded():
+            tap.models.unload(model.name, model.version)
+
+
+def run(example, names):
+    # Padded, so that a traceback has the page's own line numbers.
+    exec(compile("\n" * example.line + example.source, str(example.page), "exec"), names)
+    for name in [name for name in names if name.startswith("test_")]:
+        names[name]()
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+@pytest.mark.parametrize("example", EXAMPLES, ids=str)
+def test_the_example_runs(example, telemetry, monkeypatch):
+    names = {"tap": tap, "pytest": pytest, "testing": testing}
+    names |= SCENES.get(example.page.stem, scenes.with_pytorch)(monkeypatch)
+    if "watch." in example.source and "tap.watch(" not in example.source:
+        names["watch"] = tap.watch(names.get("session") or names["model"])
+    run(example, names)
+    assert tap.flush(20)
+    assert telemetry.anomalies == []
+    assert [name for name in tap.counters() if name.startswith(("tensors.", "captures."))] == []
+
+
+def test_the_readmes_example_names_the_layer_that_its_comment_promises(telemetry, monkeypatch):
+    example = next(each for each in EXAMPLES if each.page == ROOT / "README.md")
+    names = scenes.with_pytorch(monkeypatch)
+    names["model"].get_parameter("transformer.h.3.mlp.c_fc.weight")[0, 0] = torch.nan
+    run(example, names)
+    assert f'"{telemetry.anomalies[-1].title}"' in example.source
