@@ -33,7 +33,7 @@ def compare(what: str, tensor: torch.Tensor, *, targets: bool = False) -> Iterat
         lambda: (tensor.min(), tensor.max(), tensor.mean(), tensor.norm()),
         tensor.sum,
     )
-    what = f"{MEGABYTES} MB of {what}"
+    what = f"tap.stats of {MEGABYTES} MB of {what}"
     yield Result(what, "ms", ours, "torch min, max, mean, norm", four, 2.5 if targets else None)
     yield Result(what, "ms", ours, "torch sum", one, round(1 / 1.8, 3) if targets else None)
 

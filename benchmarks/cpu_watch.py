@@ -1,70 +1,147 @@
-"""Default `watch` on a distilgpt2 decode step, on one core: `python -m benchmarks.cpu_watch`.
+"""A distilgpt2 decode step with and without the agent: `python -m benchmarks.cpu_watch`.
 
-Two modules that share their weights take turns, step by step: one watched and one not, with the
-roles swapped half-way. The added cost is the mean difference of the pairs, without the most extreme
-1% on either side, plus the CPU time that all other threads use in the time of a step.
+Two processes share the model's weights and one core, and take turns step by step. One never imports
+tensortap. The other has the agent's defaults, a span for each request and each step, and `watch`
+with its checksums. A step's cost is the CPU time of all its process's threads while it runs.
+
+- The median is the plain median plus the median difference of the pairs, which cancels drift.
+- The p99 is that of each side. A machine's own hiccups decide it, so mind its interval.
+- The mean, without the most extreme 1% of differences on either side, also has all that the agent
+  does between its turns. Checksums and heartbeats go by the clock, so it counts them twice.
+
+The run fails unless every step was checked and every span arrived.
 """
 
-import copy
-import statistics
+import argparse
+import contextlib
+import itertools
+import multiprocessing
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from typing import Any
 
-import torch
-from transformers import AutoModelForCausalLM
+import numpy as np
+from numpy.typing import NDArray
 
-import tensortap as tap
+from benchmarks.receiver import receiving
 from benchmarks.report import Result, print_table
-from benchmarks.watched import checking
+from benchmarks.watched import require_checked
 
-REQUESTS, TOKENS = 20, 40
+REQUESTS, PROMPT, TOKENS = 20, 16, 40  # and one more request, which connects and learns ranges
+RESAMPLES = 1000
 
-
-def decode(model: Any, prompt: torch.Tensor) -> Iterator[float]:
-    """Yield the thread's CPU milliseconds for each step, the prefill first."""
-    inputs: dict[str, Any] = {"input_ids": prompt}
-    for _ in range(1 + TOKENS):
-        start = time.thread_time()
-        output = model(**inputs)
-        yield (time.thread_time() - start) * 1e3
-        cache = "cache" if "cache" in output else "past_key_values"
-        inputs = {"input_ids": output.logits[:, -1:].argmax(-1), cache: output[cache]}
+Times = NDArray[np.float64]
 
 
-def _prompt() -> torch.Tensor:
-    return torch.randint(50257, (1, 16))
+def _serve(model: Any, span: Callable[..., Any], turns: Connection, requests: int) -> None:
+    """Take a step in each turn, and answer with the process's CPU time before and after it."""
+    import torch
 
-
-def run() -> Iterator[Result]:
-    torch.set_num_threads(1)
     torch.manual_seed(0)
+    for request in range(requests):
+        inputs = {"input_ids": torch.randint(model.config.vocab_size, (1, PROMPT))}
+        with span("session", "generate", request_id=f"request-{request}"), torch.inference_mode():
+            for position in range(1 + TOKENS):
+                turns.recv()
+                began = time.process_time()
+                with span("op", "step", position=position):
+                    output = model(**inputs)
+                    cache = "cache" if "cache" in output else "past_key_values"
+                    inputs = {"input_ids": output.logits[:, -1:].argmax(-1), cache: output[cache]}
+                turns.send((began, time.process_time()))
+
+
+def _work(model: Any, endpoint: str | None, turns: Connection, requests: int) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    if endpoint is None:
+        _serve(model, lambda *_, **__: contextlib.nullcontext(), turns, requests)
+        return
+    import tensortap as tap
+
+    tap.init(service="benchmark", endpoint=endpoint)
+    with tap.watch(model):
+        _serve(model, tap.event, turns, requests)
+    if not tap.shutdown(30) or tap.counters():
+        raise RuntimeError(f"the agent did not deliver everything: {tap.counters()}")
+
+
+def _clocks(model: Any, endpoint: str, requests: int) -> Times:
+    """CPU milliseconds by side (ours first), request, step, and the step's start or end."""
+    context = multiprocessing.get_context("fork")
+    workers, pipes = [], []
+    for to in (endpoint, None):
+        ours, theirs = context.Pipe()
+        workers.append(context.Process(target=_work, args=(model, to, theirs, requests)))
+        workers[-1].daemon = True
+        workers[-1].start()
+        theirs.close()  # so that a worker which dies ends the wait below
+        pipes.append(ours)
+    clocks = np.empty((2, requests, 1 + TOKENS, 2))
+    for request, step in itertools.product(range(requests), range(1 + TOKENS)):
+        for side in (0, 1) if request % 2 else (1, 0):  # Going first costs something too.
+            pipes[side].send(None)
+            clocks[side, request, step] = pipes[side].recv()
+    for worker in workers:
+        worker.join()
+        if worker.exitcode:
+            raise RuntimeError(f"a worker ended with status {worker.exitcode}")
+    return clocks * 1e3
+
+
+def _median(ours: Times, plain: Times) -> tuple[float, float]:
+    base = float(np.median(plain))
+    return base + float(np.median(ours - plain)), base
+
+
+def _p99(ours: Times, plain: Times) -> tuple[float, float]:
+    return float(np.quantile(ours, 0.99)), float(np.quantile(plain, 0.99))
+
+
+def _mean(ours: Times, plain: Times) -> tuple[float, float]:
+    base, cut = float(plain.mean()), len(plain) // 100
+    return base + float(np.sort(ours - plain)[cut : len(plain) - cut].mean()), base
+
+
+def _compare(clocks: Times) -> Iterator[Result]:
+    began, ended = clocks[:, 1:, :, 0], clocks[:, 1:, :, 1]
+    steps = (ended - began)[:, :, 1:].reshape(2, -1)  # without the prefills
+    with_pauses = np.diff(ended).reshape(2, -1)
+    pairs = steps.shape[1]
+    picks = np.random.default_rng(0).integers(pairs, size=(RESAMPLES, pairs))
+    for name, figure, times, most in (
+        ("median", _median, steps, 0.02),
+        ("p99", _p99, steps, 0.05),
+        ("mean", _mean, with_pauses, None),
+    ):
+        ours, plain = figure(*times)
+        ratios = [np.divide(*figure(*times[:, pick])) for pick in picks]
+        low, high = np.quantile(ratios, (0.025, 0.975)) - 1
+        note = f"{pairs} pairs of steps; 95% bootstrap interval {low:+.1%} to {high:+.1%}"
+        what = f"distilgpt2 decode step with spans, watch and checksums, {name}"
+        yield Result.overhead(what, "ms", ours, "no agent", plain, most=most, note=note)
+
+
+def run(*, requests: int = REQUESTS) -> Iterator[Result]:
+    # Not at the top, because the receiver's process imports this module again.
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(1)
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
-    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-    pairs: list[tuple[float, ...]] = []
-    others = 0.0
-    with checking(2 * (1 + REQUESTS) * (1 + TOKENS)), torch.inference_mode():
-        for watched, plain in ((model, twin), (twin, model)):
-            with tap.watch(watched):
-                list(decode(watched, _prompt()))  # connects, and learns the layers' ranges
-                tap.flush()
-                others += time.thread_time() - time.process_time()
-                for request in range(REQUESTS):
-                    prompt = _prompt()
-                    order = 1 if request % 2 else -1  # going first costs something too
-                    both = (decode(watched, prompt), decode(plain, prompt))[::order]
-                    pairs += [pair[::order] for pair in zip(*both, strict=True)][1:]
-                tap.flush()
-                others += time.process_time() - time.thread_time()
-    differences, cut = sorted(a - b for a, b in pairs), len(pairs) // 100
-    # Background work goes by the clock, and a worker's step lasts half as long as a pair.
-    background = others * 1e3 / (2 * len(pairs))
-    added = statistics.fmean(differences[cut:-cut]) + background
-    base = statistics.fmean(sorted(without for _, without in pairs)[cut:-cut])
-    error = statistics.stdev(differences[cut:-cut]) / len(pairs) ** 0.5
-    print(f"{len(pairs)} pairs; standard error {error / base:.2%}; background {background:.3f} ms")
-    yield Result.overhead("distilgpt2 decode step", "ms", base + added, "no watch", base, most=0.02)
+    with receiving() as receiver:
+        clocks = _clocks(model, receiver.endpoint, 1 + requests)
+    steps = (1 + requests) * (1 + TOKENS)
+    require_checked(receiver, steps)
+    spans = sum(span.name in ("generate", "step") for span in receiver.spans())
+    if spans != 1 + requests + steps:
+        raise RuntimeError(f"{spans} of {1 + requests + steps} spans arrived")
+    yield from _compare(clocks)
 
 
 if __name__ == "__main__":
-    print_table(run())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=REQUESTS, help=f"of {TOKENS} steps each")
+    print_table(run(requests=parser.parse_args().requests))

@@ -50,7 +50,7 @@ def noise(megabytes: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def compare(what: str, tensor: torch.Tensor, read_rate: float, usual: bool) -> Iterator[Result]:
-    ours, what = probe_microseconds(tensor), f"{tensor.nbytes >> 20} MB of {what}"
+    ours, what = probe_microseconds(tensor), f"GPU probe of {tensor.nbytes >> 20} MB of {what}"
     floor = tensor.nbytes / read_rate
     yield Result(what, "µs", ours, "one read at copy speed", floor, 0.85 if usual else None)
     if tensor.itemsize > 1:

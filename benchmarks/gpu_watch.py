@@ -16,8 +16,9 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import tensortap as tap
+from benchmarks.receiver import receiving
 from benchmarks.report import Result, print_table
-from benchmarks.watched import checking
+from benchmarks.watched import require_checked
 
 CONTEXT = 1024
 BATCHES = (1, 8, 32)
@@ -106,11 +107,15 @@ def turn(graph: Any, tokens: torch.Tensor, step: Callable[[], Any], fetch: bool)
 
 
 def run() -> Iterator[Result]:
-    steps = len(BATCHES) * 2 * CAPTURES * TURNS * STEPS
-    with torch.device("cuda"), torch.inference_mode(), checking(steps):
+    with torch.device("cuda"), torch.inference_mode(), receiving() as receiver:
+        tap.init(service="benchmark", endpoint=receiver.endpoint)
         model = llama()
         for batch in BATCHES:
             yield from compare(model, batch)
+        tap.shutdown()
+    require_checked(receiver, len(BATCHES) * 2 * CAPTURES * TURNS * STEPS)
+    if counters := tap.counters():
+        raise RuntimeError(f"the agent left something out: {counters}")
 
 
 if __name__ == "__main__":

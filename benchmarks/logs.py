@@ -12,7 +12,7 @@ import logging
 import sys
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensortap as tap
@@ -95,16 +95,13 @@ def _disabled(turns: int) -> Result:
     return Result("disabled log call", "ns", ours, "logging", theirs, 1)
 
 
-def run(*, turns: int = 20) -> list[Result]:
-    results = [_disabled(turns)]
+def run(*, turns: int = 20) -> Iterator[Result]:
+    yield _disabled(turns)
     for level in ("info", "warning"):
         cost = cpu_per_record("benchmarks.logs", level, TURN, turns, _messages)
         what, stock = f"{level} record, 2 attributes", cost["stock"]
-        results += [
-            Result(what, "µs", cost["tensortap"], "OpenTelemetry SDK", stock, 5),
-            Result(f"{what}, from logging", "µs", cost["bridged"], "OpenTelemetry SDK", stock),
-        ]
-    return results
+        yield Result(what, "µs", cost["tensortap"], "OpenTelemetry SDK", stock, 5)
+        yield Result(f"{what}, from logging", "µs", cost["bridged"], "OpenTelemetry SDK", stock)
 
 
 if __name__ == "__main__":

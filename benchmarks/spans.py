@@ -10,7 +10,7 @@ import argparse
 import itertools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,15 +110,11 @@ def _ids(receiver: Receiver) -> list[bytes]:
     return [span.span_id for span in receiver.spans()]
 
 
-def run(*, turns: int = 20) -> list[Result]:
-    results = []
+def run(*, turns: int = 20) -> Iterator[Result]:
     for name, workload in WORKLOADS.items():
         cost = cpu_per_record("benchmarks.spans", name, TURN, turns, _ids)
         ours, stock = cost["tensortap"], cost["stock"]
-        results.append(
-            Result(workload.description, "µs", ours, "OpenTelemetry SDK", stock, workload.target)
-        )
-    return results
+        yield Result(workload.description, "µs", ours, "OpenTelemetry SDK", stock, workload.target)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import itertools
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import tensortap as tap
 from benchmarks.receiver import Receiver
@@ -85,12 +85,10 @@ def _occurrences(receiver: Receiver) -> range:
     return range(sum(counts))
 
 
-def run(*, turns: int = 10) -> list[Result]:
-    results = []
+def run(*, turns: int = 10) -> Iterator[Result]:
     for workload, what in WORKLOADS.items():
         cost = cpu_per_record("benchmarks.storm", workload, TURN, turns, _occurrences)
-        results.append(Result(what, "µs", cost["tensortap"], "OpenTelemetry SDK", cost["stock"]))
-    return results
+        yield Result(what, "µs", cost["tensortap"], "OpenTelemetry SDK", cost["stock"])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,159 @@
+"""What the agent costs a new process, in time and memory: `python -m benchmarks.startup`.
+
+Fresh interpreters take turns, with their bytecode cached, to import and start either the agent or
+the stock OpenTelemetry SDK with its gRPC exporters. Each time is the median CPU time of all
+threads. The agent leaves some imports to its own threads, so the clock is read again once a first
+span and log record are delivered. The run fails unless those arrived.
+
+For memory, a worker sends to a port that never answers, with the spool off so that all stays in
+memory. After a storm of distinct errors, it records logs and spans, no two alike, until both
+backlogs drop some, and then bursts until the queues before the encoder overflow too. The figure is
+the peak resident size, less that of the interpreter before the import. It needs Linux's /proc.
+"""
+
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from benchmarks.receiver import receiving
+from benchmarks.report import Result, print_table
+
+ROUNDS = 9
+
+# Programs as text, because a module of ours would import part of what they are timed importing.
+_TIMED = """
+import sys, time
+began = time.process_time()
+{start}
+started = time.process_time()
+{deliver}
+print(started - began, time.process_time() - began)
+"""
+_OURS = _TIMED.format(
+    start="""
+import tensortap as tap
+tap.init(service="benchmark", endpoint=sys.argv[1])
+""",
+    deliver="""
+with tap.event("op", "first"):
+    tap.logger("scheduler").warning("first")
+tap.flush(60)
+""",
+)
+_STOCK = _TIMED.format(
+    start="""
+from opentelemetry.exporter.otlp.proto.grpc.log_exporter import OTLPLogExporter
+from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.logs import LoggerProvider
+from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+traces, logs, endpoint = TracerProvider(), LoggerProvider(), f"http://{sys.argv[1]}"
+traces.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
+logs.add_log_record_processor(BatchLogRecordProcessor(OTLPLogExporter(endpoint)))
+""",
+    deliver="""
+with traces.get_tracer("benchmark").start_as_current_span("first"):
+    logs.get_logger("scheduler").emit(body="first")
+traces.force_flush()
+logs.force_flush()
+""",
+)
+_FILLED = """
+import sys, time
+
+def size(name="VmHWM"):
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith(name))
+
+bare, bare_files = size(), size("RssFile")
+import itertools, logging
+import tensortap as tap
+logging.getLogger("tensortap").disabled = True
+tap.init(service="benchmark", endpoint=sys.argv[1], log_level="info", spool_bytes=0)
+log, jobs = tap.logger("scheduler"), itertools.count()
+
+def span(n):
+    with tap.event("op", "decode", model="gpt2", batch=8, cached=True, job=f"job-{n}"):
+        pass
+
+def record(n):
+    log.info("job %d waits for a free block", n, pool="decode", batch=8)
+
+def error(n):
+    log.error("no free block", fingerprint=f"job-{n}", detail="x" * 1000)
+    tap.begin("op", "decode", fingerprint=f"job-{n}", detail="x" * 1000).end(error=MemoryError())
+
+def fill(make, counter, then=lambda: None):
+    before, deadline = tap.counters().get(counter), time.monotonic() + 100
+    while tap.counters().get(counter) == before:
+        if time.monotonic() > deadline:
+            sys.exit(f"{counter} did not rise: {tap.counters()}")
+        for n in itertools.islice(jobs, 1024):
+            make(n)
+        then()
+
+span(0)
+tap.flush(1)
+idle = size()
+for n in range(4096):
+    error(n)
+fill(record, "logs.backlog_full", lambda: tap.flush(0.02))
+fill(span, "spans.backlog_full", lambda: tap.flush(0.02))
+outage = size()
+sys.setswitchinterval(60)  # The encoder gets no turn.
+fill(span, "spans.queue_full")
+fill(record, "logs.queue_full")
+sys.setswitchinterval(0.005)
+tap.flush(2)
+print(idle - bare, outage - bare, size() - bare, size("RssFile") - bare_files)
+tap.shutdown(0)
+"""
+
+
+def _run(program: str, endpoint: str, scratch: str) -> list[float]:
+    own = {"PYTHONPYCACHEPREFIX": f"{scratch}/bytecode", "TENSORTAP_SPOOL_DIR": f"{scratch}/spool"}
+    environment = os.environ | own | {"PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", program, endpoint]
+    return list(map(float, subprocess.check_output(command, env=environment).split()))
+
+
+def _times(scratch: str) -> Iterator[Result]:
+    with receiving() as receiver:
+        rounds = [
+            [_run(program, receiver.endpoint, scratch) for program in (_OURS, _STOCK)]
+            for _ in range(1 + ROUNDS)  # The first writes the bytecode.
+        ]
+    spans = sum(span.name == "first" for span in receiver.spans())
+    logs = sum(record.body.string_value == "first" for record in receiver.logs())
+    if not spans == logs == 2 * len(rounds):
+        raise RuntimeError(f"{spans} spans and {logs} log records of {2 * len(rounds)} arrived")
+    for clock, what in enumerate(("import and init", "import, init and a first delivery")):
+        ours, stock = (
+            statistics.median(pair[side][clock] for pair in rounds[1:]) * 1e3 for side in (0, 1)
+        )
+        yield Result(what, "ms", ours, "OpenTelemetry SDK", stock, 1)
+
+
+def _memory(scratch: str) -> Iterator[Result]:
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        sizes = _run(_FILLED, f"127.0.0.1:{silent.getsockname()[1]}", scratch)
+    idle, outage, full, files = (size / 1e6 for size in sizes)
+    note = f"{files:.0f} MB of it is the code of libraries such as gRPC, which processes share"
+    yield Result("agent's memory, empty buffers", "MB", idle, note=note)
+    yield Result("agent's memory, full backlogs and no spool", "MB", outage, note=note)
+    yield Result("agent's memory, full queues as well", "MB", full, limit=60, note=note)
+
+
+def run() -> Iterator[Result]:
+    with tempfile.TemporaryDirectory() as scratch:
+        yield from _times(scratch)
+        yield from _memory(scratch)
+
+
+if __name__ == "__main__":
+    print_table(run())
