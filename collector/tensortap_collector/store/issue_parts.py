@@ -3,7 +3,7 @@
 import asyncio
 import enum
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensortap_collector.store import trend, worker_sketch
@@ -46,15 +46,6 @@ class Issue:
 
 async def load_states(shards: Sequence[Shard], ids: Collection[bytes]) -> dict[bytes, IssueState]:
     return {key: _state(parts) for key, parts in (await _load(shards, ids, _STATE)).items()}
-
-
-async def with_head(
-    shards: Sequence[Shard], ids: Collection[bytes], test: Callable[[bytes, IssueHead], bool]
-) -> set[bytes]:
-    """Those whose head passes in any shard: a cheap way to rule issues out."""
-    replies = await asyncio.gather(*(shard.run("issue_heads", *ids) for shard in shards))
-    heads = {pair for reply in replies for pair in zip(ids, reply, strict=True) if pair[1]}
-    return {key for key, head in heads if test(key, IssueHead.FromString(head))}
 
 
 async def load_issues(

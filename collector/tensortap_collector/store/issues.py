@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence, Set
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import zstandard
 
 from tensortap_collector.analyze.blame import Blame, Spread, blame
 from tensortap_collector.analyze.findings import RECENT_SAMPLES
-from tensortap_collector.store import failed_requests, timeline
+from tensortap_collector.store import failed_requests, issue_sieve, timeline
 from tensortap_collector.store.fleet import FleetReader
 from tensortap_collector.store.issue_parts import (
     Issue,
@@ -20,15 +20,15 @@ from tensortap_collector.store.issue_parts import (
     IssueStatus,
     load_issues,
     load_states,
-    with_head,
 )
 from tensortap_collector.store.page import Page
 from tensortap_collector.store.shard import Shard
 from tensortap_collector.store.status import evicted_issues
-from tensortap_proto.stored_pb2 import IssueHead, Occurrence
+from tensortap_proto.stored_pb2 import Occurrence
 
 _MAX_VALUES = 100
-_SCAN = 500  # issues in each later round of a search
+_ROUND = 500  # the most states that a search reads at once, after its first round
+_SIFT_BEYOND = 1500  # reading so many states costs about as much as sifting 10,000 issues
 
 _decompress = zstandard.ZstdDecompressor().decompress
 
@@ -45,18 +45,13 @@ class IssueFilter:
     request_id: str | None = None
 
     def matches(self, issue_id: bytes, state: IssueState) -> bool:
+        title = state.head.title.casefold()
         return (
             (not self.statuses or state.status in self.statuses)
             and state.last_seen >= self.since
-            and self.matches_head(issue_id, state.head)
-        )
-
-    def matches_head(self, issue_id: bytes, head: IssueHead) -> bool:
-        title = head.title.casefold()
-        return (
-            self.service in (None, head.service)
-            and (not self.kinds or head.kind in self.kinds)
-            and all(word in title or _names(word, issue_id) for word in self.words)
+            and self.service in (None, state.head.service)
+            and (not self.kinds or state.head.kind in self.kinds)
+            and all(word in title or issue_sieve.begins_id(word, issue_id) for word in self.words)
         )
 
 
@@ -88,13 +83,7 @@ class Issues:
         requests = {}
         if wanted.request_id:
             requests = await failed_requests.find(self._shards, wanted.request_id)
-            states = await load_states(self._shards, requests)
-            positions = {_position(key, state): key for key, state in states.items()}
-            found = [
-                (position, key)
-                for position, key in sorted(positions.items(), reverse=True)
-                if position < after and wanted.matches(key, states[key])
-            ]
+            found = await self._among(requests, wanted, after)
         else:
             found = await self._search(wanted, limit, after)
         page = Page.first(found, limit)
@@ -145,7 +134,8 @@ class Issues:
     async def states(self) -> dict[str, IssueState]:
         """Of every issue, by id."""
         found: dict[bytes, IssueState] = {}
-        async for positions in self._rounds(IssueFilter(), _SCAN, b"\xff"):
+        rest = self._descend(IssueFilter(), b"\xff")
+        while positions := await _take(rest, _ROUND):
             found |= await load_states(self._shards, positions)
         return {key.decode(): state for key, state in found.items()}
 
@@ -160,47 +150,78 @@ class Issues:
         self, wanted: IssueFilter, limit: int, after: bytes
     ) -> list[tuple[bytes, bytes]]:
         """Positions and ids: more than `limit`, if there are that many."""
-        found = []
-        async for positions in self._rounds(wanted, limit + 1, after):
-            ids = set(positions)
-            if wanted.words or wanted.kinds:
-                ids = await with_head(self._shards, ids, wanted.matches_head)
-            states = await load_states(self._shards, ids)
+        found: list[tuple[bytes, bytes]] = []
+        rest, size, read = self._descend(wanted, after), limit + 1, 0
+        candidates = None
+        while positions := await _take(rest, size, among=candidates):
+            states = await load_states(self._shards, positions)
             for key, position in positions.items():
                 state = states.get(key)
                 # Another shard may have seen it later, which put it on an earlier page.
                 if state and _position(key, state) < after and wanted.matches(key, state):
                     found.append((position, key))
-            if len(found) > limit:
+            if len(found) > limit or len(positions) < size:
                 break
+            # At the rate of matches so far, with some to spare.
+            read += size
+            size = (limit + 1 - len(found)) * read // (len(found) + 1) * 5 // 4 + 10
+            if candidates is None and read + size > _SIFT_BEYOND:
+                candidates = await self._sift(wanted)
+                if candidates is not None and len(candidates) <= _ROUND:
+                    return await self._among(candidates, wanted, after)
+                size = limit + 1
+            size = min(size, _ROUND)
         return found
 
-    async def _rounds(
-        self, wanted: IssueFilter, size: int, after: bytes
-    ) -> AsyncIterator[dict[bytes, bytes]]:
+    async def _sift(self, wanted: IssueFilter) -> set[bytes] | None:
+        """The issues that may match, or None if the filter rules none out."""
+        passed = None
+        if wanted.words or wanted.kinds:
+            passed = await issue_sieve.by_head(self._shards, wanted.words, wanted.kinds)
+        if wanted.statuses and (passed is None or len(passed) > _ROUND):
+            with_status = await issue_sieve.by_status(self._shards, wanted.statuses)
+            passed = with_status if passed is None else passed & with_status
+        return passed
+
+    async def _among(
+        self, ids: Collection[bytes], wanted: IssueFilter, after: bytes
+    ) -> list[tuple[bytes, bytes]]:
+        """The positions and ids of all of these that match."""
+        states = await load_states(self._shards, ids)
+        found = (
+            (_position(k, state), k) for k, state in states.items() if wanted.matches(k, state)
+        )
+        return sorted((pair for pair in found if pair[0] < after), reverse=True)
+
+    async def _descend(self, wanted: IssueFilter, after: bytes) -> AsyncIterator[bytes]:
+        """Each issue's highest position under `after`."""
         within = (
             timeline.facet("service", wanted.service) if wanted.service else timeline.EVERYTHING
         )
         met: set[bytes] = set()
-        positions: dict[bytes, bytes] = {}
         async for position, _ in timeline.descend(
             self._shards, "issues:timeline", within, below=after, since=wanted.since
         ):
             if (key := position[8:]) not in met:
                 met.add(key)
-                positions[key] = position
-            if len(positions) >= size:
-                yield positions
-                positions, size = {}, _SCAN
-        yield positions
+                yield position
+
+
+async def _take(
+    positions: AsyncIterator[bytes], count: int, *, among: Set[bytes] | None = None
+) -> dict[bytes, bytes]:
+    """The next so many, by their issues' ids."""
+    taken = {}
+    async for position in positions:
+        if among is None or position[8:] in among:
+            taken[position[8:]] = position
+            if len(taken) == count:
+                break
+    return taken
 
 
 def _position(issue_id: bytes, state: IssueState) -> bytes:
     return state.last_seen.to_bytes(8) + issue_id
-
-
-def _names(word: str, issue_id: bytes) -> bool:
-    return len(word) >= 6 and issue_id.startswith(word.encode())  # less would match by chance
 
 
 def _total(breakdown: Breakdown) -> int:

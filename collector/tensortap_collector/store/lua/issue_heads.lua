@@ -1,6 +1,10 @@
 #!lua flags=no-writes
--- This shard's head of each of the given issues, in their order.
+-- One step of a scan: the next cursor, some of this shard's issues, and its head of each.
 
-local heads = {}
-for i, id in ipairs(ARGV) do heads[i] = call('HGET', prefix .. 'issue:' .. id, 'head') end
-return heads
+local cursor, scored = unpack(call('ZSCAN', prefix .. 'issues:touched', take(), 'COUNT', take()))
+local ids, heads, issues = {}, {}, prefix .. 'issue:'
+for i = 1, #scored / 2 do
+  ids[i] = scored[2 * i - 1]
+  heads[i] = call('HGET', issues .. ids[i], 'head') or ''
+end
+return {cursor, table.concat(ids, ' '), heads}

@@ -1,0 +1,54 @@
+import itertools
+import random
+import time
+
+import pytest
+
+from tensortap_collector.store import issue_sieve, issues
+from tensortap_proto import attributes as names
+from tests.support.batches import SECOND, START, error
+
+pytestmark = pytest.mark.anyio
+
+TITLES = ("disk full", "Straße closed", "ÉCHEC of NCCL", "disk slow " + "x" * 150)
+
+
+def failure(chance, number, at):
+    attributes = {names.FINGERPRINT: f"f{number}", names.ISSUE_KIND: ("stuck", "crash")[number % 2]}
+    return error(chance.choice(TITLES), at=at, attributes=attributes)
+
+
+@pytest.mark.parametrize("round_size", [4, 500], ids=["many pass", "few pass"])
+async def test_sifting_changes_no_answer_when_shards_disagree(api, server, monkeypatch, round_size):
+    monkeypatch.setattr(issues, "_SIFT_BEYOND", 0)
+    monkeypatch.setattr(issues, "_ROUND", round_size)
+    monkeypatch.setattr(issue_sieve, "_STEP", 50)
+    server.client.config_set("zset-max-listpack-entries", 0)  # or a scan takes one step
+    chance = random.Random(1)
+    for _ in range(12):
+        some = chance.sample(range(80), 20)
+        await api.send(*(failure(chance, n, START + chance.randrange(999) * SECOND) for n in some))
+    for issue in chance.sample(await api.all("issues"), 40):
+        await api.set_status(issue["id"], chance.choice(["resolved", "resolved", "muted"]))
+        # One of the shards misses the change.
+        key = chance.choice(sorted(server.client.keys(f"*:issue:{issue['id']}")))
+        if chance.random() < 0.5:
+            server.client.hdel(key, "status", "status_at")
+    await api.send(*(failure(chance, n, time.time_ns()) for n in range(0, 80, 3)))
+    everything = await api.all("issues")
+    assert {issue["status"] for issue in everything} == {"open", "regressed", "resolved", "muted"}
+
+    searches = [{}, {"q": "DISK slow"}, {"q": "strasse"}, {"q": "échec", "kind": "crash"}]
+    searches += [{"q": everything[-1]["id"][:6]}, {"q": "stuck"}]
+    statuses = ["", "open,regressed", "regressed", "resolved", "muted"]
+    for search, status in itertools.product(searches, statuses):
+        words = search.get("q", "").casefold().split()
+        expected = [
+            issue["id"]
+            for issue in everything
+            if all(word in issue["title"].casefold() or word == issue["id"][:6] for word in words)
+            and issue["kind"] == search.get("kind", issue["kind"])
+            and (not status or issue["status"] in status)
+        ]
+        found = await api.all("issues", limit=10, status=status, **search)
+        assert [issue["id"] for issue in found] == expected, (search, status)
