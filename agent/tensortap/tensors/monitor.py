@@ -122,7 +122,7 @@ class Monitor:
             device.begin(step)
 
     def probe(self, step: Step, point: Point, tensor: object) -> Probed | None:
-        """Return what `repeat` needs, for a tensor in host memory."""
+        """For a tensor in host memory, return what it takes to probe the like of it again."""
         step.reached_layers = step.reached_layers or point.in_layer
         try:
             view, tick = view_of(tensor), next(ticks)
@@ -137,12 +137,6 @@ class Monitor:
             error.skip()
             return None
         return (device, view, slot) if isinstance(device, HostDevice) else None
-
-    def repeat(self, step: Step, probed: Probed, address: int) -> None:
-        """Probe a tensor that differs from an earlier one only in its address."""
-        device, view, slot = probed
-        step.reached_layers, slot.shape = step.reached_layers or slot.point.in_layer, view.shape
-        device.probe_at(address, step, view, slot, next(ticks))
 
     def end(self, step: Step, *, failed: bool = False) -> None:
         step.ended = True

@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
@@ -48,11 +49,14 @@ class _Layer(_SiteHook):
         elif _agent.running and not _is_tracing():
             site, step = self.site, innermost.get()
             ours = step and step.monitor is site.monitor and not step.ended
-            with guard:
-                if step and ours and step.owner in _WHOLE and type(output) is torch.Tensor:
+            try:
+                if step and ours and step.owner in _WHOLE and type(output) is Tensor:
                     site.probe_first(step, site.point, output)
                 else:
                     site.probe(activations(output))
+            except Exception:  # Entering the guard only now saves two cold calls.
+                with guard:
+                    raise
 
 
 class _Enter(_SiteHook):

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from tensortap.tensors.devices import ticks
 from tensortap.tensors.monitor import Monitor, Probed
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.step import Step
@@ -31,7 +32,8 @@ class Site:
         self.monitor, self.module, self.ends_stack = monitor, module, ends_stack
         self.point = Point(module, module, block, Role.LAYER)
         self._points: dict[tuple[int, str], Point] = {}
-        self._last: tuple[object, Probed] | None = None  # one attribute, since threads share it
+        # One attribute, since threads share it: a tensor's form, its probe, and `in_layer`.
+        self._last: tuple[object, *Probed, bool] | None = None
 
     def probe(
         self, activations: Activations, step: Step | None = None, *, compiled: bool = False
@@ -66,11 +68,13 @@ class Site:
         except RuntimeError:  # sparse, nested or under vmap, which `probe` knows how to treat
             pass
         if form and (last := self._last) and last[0] == form:
-            self.monitor.repeat(step, last[1], address)
+            _, device, view, slot, in_layer = last
+            step.reached_layers |= in_layer
+            device.probe(step, view, slot, next(ticks), address)
             return
         if tensor.is_floating_point():
             probed = self.monitor.probe(step, point, tensor)
-            self._last = (form, probed) if form and probed else None
+            self._last = (form, *probed, point.in_layer) if form and probed else None
 
     def enter(self) -> Step:
         """Open a step, unless the user has."""

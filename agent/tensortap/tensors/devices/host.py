@@ -81,11 +81,9 @@ class HostDevice:
     def begin(self, step: Step) -> None:
         pass
 
-    def probe(self, step: Step, view: View, slot: Slot, tick: int) -> None:
-        self.probe_at(view.address, step, view, slot, tick)
-
-    def probe_at(self, address: int, step: Step, view: View, slot: Slot, tick: int) -> None:
-        """Probe a tensor that is like `view`, but at `address`."""
+    def probe(self, step: Step, view: View, slot: Slot, tick: int, address: int = 0) -> None:
+        """With an `address`, probe a tensor that is like `view`, but lies there."""
+        own_address, dtype, layout, _, slot.shape = view  # cheaper than its fields by name
         if not step.checked:
             return
         table = step.tables.get(self)
@@ -95,17 +93,9 @@ class HostDevice:
             except IndexError:
                 table = _Table(self._capacity)
             step.tables[self] = table
-        kernel = _kernels.get(view.dtype) or _compile_in_background(view.dtype)
-        kernel(
-            address,
-            view.layout,
-            table.records,
-            slot.index,
-            step.live_rows,
-            slot.low,
-            slot.high,
-            tick,
-        )
+        kernel = _kernels.get(dtype) or _compile_in_background(dtype)
+        at = address or own_address
+        kernel(at, layout, table.records, slot.index, step.live_rows, slot.low, slot.high, tick)
 
     def end(self, step: Step, used: int) -> list[Any]:
         table = step.tables.pop(self, None)
