@@ -74,11 +74,15 @@ class Measures:
             return itertools.repeat(usual)
         encoded = next(self._scopes)
         if self._has_one_model:
-            marked = list(map(operator.contains, encoded, itertools.repeat(_MODEL)))
+            # Not `in`, which first tries the needle as an integer and takes twice as long.
+            places = map(bytes.find, encoded[:], itertools.repeat(_MODEL))
+            marked = [place >= 0 for place in places]
             if True not in marked:
                 return itertools.repeat(usual)
             if names.MODEL_NAME in (attributes := by_key(spans[marked.index(True)].attributes)):
                 table = self._table(origin.source.service, origin.source_of(attributes).model)
+                if all(marked):
+                    return itertools.repeat(table)
                 return map((usual, table).__getitem__, marked)
         return self._tables_by_model(spans, encoded, usual, origin)
 

@@ -1,6 +1,7 @@
-"""Two views of a trace request that spare Python an object for each span and attribute."""
+"""Views of a trace request that spare Python an object for each span and attribute."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -30,7 +31,21 @@ _MESSAGES: dict[str, list[tuple[str, int, Any, Any]]] = {
         ("statuses", 15, _ONE, "Statuses"),
     ],
     "Statuses": [("codes", 3, _MANY, _Field.TYPE_INT32)],
+    "Ids": [("resources", 1, _ONE, "IdsResource")],
+    "IdsResource": [("scopes", 2, _ONE, "IdsScope")],
+    "IdsScope": [("spans", 2, _MANY, "IdsSpan")],
+    "IdsSpan": [
+        ("trace_id", 1, _ONE, _BYTES),
+        ("span_id", 2, _ONE, _BYTES),
+        ("parent_span_id", 4, _ONE, _BYTES),
+        ("links", 13, _MANY, _BYTES),
+    ],
 }
+
+# An encoded IdsSpan: its tag and length, then each id's tag, length and value.
+_PLAIN_IDS = re.compile(
+    rb"\x12[\x1c\x26]\x0a\x10(?!\0{16}).{16}\x12\x08(?!\0{8}).{8}(?:\x22\x08.{8})?", re.DOTALL
+)
 
 
 class Columns(Protocol):
@@ -56,6 +71,13 @@ def columns(data: bytes) -> Iterator[Columns]:
 def encoded_spans(data: bytes) -> Iterator[Sequence[bytes]]:
     """Of each scope."""
     return _spans(_TYPES["Encoded"].FromString(data))
+
+
+def has_plain_ids(data: bytes) -> bool:
+    """Whether every span of a well-formed request has valid ids and no links."""
+    ids = _TYPES["Ids"].FromString(data).resources.scopes
+    ids.DiscardUnknownFields()
+    return not _PLAIN_IDS.sub(b"", ids.SerializeToString())
 
 
 def _spans(request: Any) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from prometheus_client import CollectorRegistry, Counter
 
-from tensortap_collector.analyze import Facts, TooManyErrors, analyze
+from tensortap_collector.analyze import Facts, TooManyErrors, analyze, outline
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.batch import Batch, Signal
 from tensortap_collector.otlp_services import SERVICES, Response
@@ -36,7 +36,10 @@ class Ingest:
 
     async def keep(self, signal: Signal, payload: bytes) -> Response:
         request = await shape.decode(payload, signal.request_type, f"OTLP {signal}")
-        response = remove_invalid_ids(signal, request)
+        if signal is Signal.TRACES and outline.has_plain_ids(payload):
+            response = SERVICES[signal].response_type()
+        else:
+            response = remove_invalid_ids(signal, request)
         if response.HasField("partial_success"):
             # The only case in which the stored bytes are not the ones received.
             payload = request.SerializeToString()
