@@ -1,85 +1,70 @@
 """The peak memory of a collector that is sent 200 requests of 3 MB at once. Needs Linux.
 
-Senders retry as OTLP says until every request is accepted, or for `--seconds`.
+Senders retry as OTLP says. Spans in protobuf must all get through, and be stored. JSON and batches
+of nothing but errors take minutes to, so those floods are cut short once some have been accepted.
+The peak is the collector's own resident set, without Redis.
 """
 
-import argparse
 import asyncio
+import contextlib
 import json
-import os
+import random
 import re
-import subprocess
 import sys
-import tempfile
 import time
-from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import grpc
 import httpx
-from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from tensortap_collector.batch import Request, Signal
+from benchmarks import traffic
+from benchmarks.report import Result, print_table
+from tensortap_collector.batch import Signal
 from tensortap_collector.otlp_json import to_json
 from tensortap_collector.otlp_services import SERVICES
+from tests.support.collector import running_collector
 
 REQUESTS, CONNECTIONS, SIZE = 200, 20, 3 << 20
-_ATTRIBUTES = {"request.id": "r-81234", "tensortap.category": "op", "model": "llm", "rank": "3"}
+LIMIT_MB, LIMIT_SECONDS = 400, 300
+FLOODS = (  # with how many requests to wait for
+    (Signal.TRACES, "gRPC", REQUESTS),
+    (Signal.TRACES, "HTTP", REQUESTS),
+    (Signal.TRACES, "HTTP as JSON", 10),
+    (Signal.LOGS, "gRPC", 3),
+)
 
 
-def spans(count: int) -> Request:
-    request = ExportTraceServiceRequest()
-    added, now = request.resource_spans.add().scope_spans.add().spans, time.time_ns()
-    for number in range(count):
-        if number % 32 == 0:
-            trace_id = os.urandom(16)
-        span = added.add(name=f"op{number % 20}", trace_id=trace_id, span_id=os.urandom(8))
-        span.start_time_unix_nano, span.end_time_unix_nano = now + number, now + 2 * number
-        for key, value in _ATTRIBUTES.items():
-            span.attributes.add(key=key).value.string_value = value
-    return request
+def bodies(signal: Signal, transport: str) -> tuple[list[bytes], int]:
+    """All different, so that none is dropped as a repeat, and the number of records in each."""
+    build = traffic.spans if signal is Signal.TRACES else traffic.error_logs
 
+    def encode(records: int) -> bytes:
+        data = build(records, random.Random(1))
+        if transport.endswith("JSON"):
+            return json.dumps(to_json(signal.request_type.FromString(data))).encode()
+        return data
 
-def errors(count: int) -> Request:
-    request = ExportLogsServiceRequest()
-    added, now = request.resource_logs.add().scope_logs.add().log_records, time.time_ns()
-    for number in range(count):
-        record = added.add(time_unix_nano=now + number, severity_number=17)
-        record.body.string_value = f"RuntimeError: CUDA out of memory on device {number % 8}"
-        for key, value in _ATTRIBUTES.items():
-            record.attributes.add(key=key).value.string_value = value
-    return request
-
-
-def bodies(records: str, transport: str) -> list[bytes]:
-    """All different, so that none is dropped as a repeat."""
-    build = {"spans": spans, "errors": errors}[records]
-
-    def encode(request: Request) -> bytes:
-        if transport == "json":
-            return json.dumps(to_json(request)).encode()
-        return request.SerializeToString()
-
-    body = encode(build(1000 * SIZE // len(encode(build(1000)))))
-    return [body.replace(b"r-81234", b"r-%05d" % number, 1) for number in range(REQUESTS)]
+    body = encode(records := 1000 * SIZE // len(encode(1000)))
+    return [body.replace(b"worker-", b"w%05d-" % n, 1) for n in range(REQUESTS)], records
 
 
 async def flood(
-    addresses: tuple[str, ...], signal: Signal, transport: str, requests: list[bytes], seconds: int
-) -> Counter[str]:
-    outcomes: Counter[str] = Counter()
-    own_connection = [("grpc.use_local_subchannel_pool", 1)]
-    channels = [grpc.aio.insecure_channel(addresses[0], own_connection) for _ in range(CONNECTIONS)]
-    media_type = "application/json" if transport == "json" else "application/x-protobuf"
+    collector: Any, signal: Signal, transport: str, requests: list[bytes], *, enough: int
+) -> int:
+    """Send until `enough` have been accepted, and return how many attempts were turned away."""
+    retries = 0
+    options = [("grpc.use_local_subchannel_pool", 1)]  # a connection each
+    channels = [grpc.aio.insecure_channel(collector.grpc, options) for _ in range(CONNECTIONS)]
+    media_type = "application/json" if transport.endswith("JSON") else "application/x-protobuf"
     tls = httpx.create_ssl_context()  # unused, but slow to make for each client
 
     async def attempt(number: int) -> str:
-        if transport != "grpc":
+        if transport != "gRPC":
             # A client each, since httpx's pool takes quadratic time over its connections.
             async with httpx.AsyncClient(verify=tls, timeout=None, trust_env=False) as client:
-                url, headers = f"{addresses[1]}/v1/{signal}", {"content-type": media_type}
+                url, headers = f"{collector.url}/v1/{signal}", {"content-type": media_type}
                 reply = await client.post(url, content=requests[number], headers=headers)
             return str(reply.status_code)
         export: Any = channels[number % CONNECTIONS].unary_unary(f"/{SERVICES[signal].name}/Export")
@@ -90,19 +75,25 @@ async def flood(
         return "OK"
 
     async def send(number: int) -> None:
-        while True:
-            outcomes[outcome := await attempt(number)] += 1
+        nonlocal retries
+        while (outcome := await attempt(number)) not in ("200", "OK"):
             if outcome not in ("503", "UNAVAILABLE"):
-                return
-            await asyncio.sleep(1)
+                raise RuntimeError(f"a request was refused for good, with {outcome}")
+            retries += 1
+            await asyncio.sleep(random.uniform(1, 2))
 
     sending = [asyncio.create_task(send(number)) for number in range(REQUESTS)]
-    done, unfinished = await asyncio.wait(sending, timeout=seconds)
-    for task in unfinished:
-        task.cancel()
-    for task in done:
-        task.result()
-    return outcomes
+    try:
+        finishing = asyncio.as_completed(sending, timeout=LIMIT_SECONDS)
+        for _ in range(enough):
+            await next(finishing)
+    finally:
+        for task in sending:
+            task.cancel()
+        await asyncio.gather(*sending, return_exceptions=True)
+        for channel in channels:
+            await channel.close(None)
+    return retries
 
 
 def megabytes(pid: int, field: str) -> int:
@@ -110,31 +101,27 @@ def megabytes(pid: int, field: str) -> int:
     return int(re.findall(rf"{field}:\s+(\d+) kB", status)[0]) * 1024 // 10**6
 
 
-def measure(records: str, transport: str, seconds: int) -> None:
-    requests = bodies(records, transport)
-    signal = Signal.TRACES if records == "spans" else Signal.LOGS
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "tensortap_collector", "collector", "--data-dir", folder]
-        command += ["--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as collector:
-            try:
-                assert collector.stdout
-                ready = collector.stdout.readline()
-                addresses = re.findall(r"gRPC on (\S+), HTTP on (\S+)", ready)[0]
-                idle = megabytes(collector.pid, "VmRSS")
-                outcomes = asyncio.run(flood(addresses, signal, transport, requests, seconds))
-                peak = megabytes(collector.pid, "VmHWM")
-            finally:
-                collector.terminate()
-    print(f"{records} over {transport}: idle {idle} MB, peak {peak} MB, answers {dict(outcomes)}")
+def measure(signal: Signal, transport: str, enough: int) -> Result:
+    requests, records = bodies(signal, transport)
+    with contextlib.redirect_stdout(sys.stderr), running_collector() as collector:
+        idle, began = megabytes(collector.process.pid, "VmRSS"), time.monotonic()
+        retries = asyncio.run(flood(collector, signal, transport, requests, enough=enough))
+        seconds, peak = time.monotonic() - began, megabytes(collector.process.pid, "VmHWM")
+        stored = collector.metric("tensortap_receive_items_total", outcome="stored")
+    if not enough * records <= stored <= REQUESTS * records:
+        raise RuntimeError(f"{stored} records were stored, after {enough} requests of {records}")
+    kind = "spans" if signal is Signal.TRACES else "error logs"
+    return Result(
+        *(f"collector's peak memory, {REQUESTS} x 3 MB of {kind} over {transport}", "MB", peak),
+        limit=LIMIT_MB,
+        note=f"{enough} accepted in {seconds:.0f} s, with {retries} retries; {idle} MB when idle.",
+    )
+
+
+def run() -> Iterator[Result]:
+    for each in FLOODS:
+        yield measure(*each)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", nargs="+", default=["spans", "errors"])
-    parser.add_argument("--over", nargs="+", default=["grpc", "http", "json"])
-    parser.add_argument("--seconds", type=int, default=60)
-    options = parser.parse_args()
-    for kind in options.records:
-        for way in options.over:
-            measure(kind, way, options.seconds)
+    print_table(run())

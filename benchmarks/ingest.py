@@ -1,0 +1,165 @@
+"""CPU per record of a collector with its Redis, beside Rotel, and Redis's bytes per span.
+
+Both get the same uncompressed requests from 8 gRPC senders, in alternating turns, and export over
+gRPC with gzip. Rotel compresses even when told not to, so gzip is the one setting that both have;
+the destinations check it. A turn ends when every record has reached the destination. CPU is user
+and system time from the end of a first, uncounted turn to the end of the last, idle time included.
+
+Rotel only forwards. The collector also indexes, counts, and stores in its private Redis, which
+syncs its log before each acknowledgement. Retention is 2 seconds, so that trimming is paid for too.
+
+Bytes are the growth of Redis's `used_memory`, in a collector that trims nothing.
+"""
+
+import contextlib
+import gzip
+import random
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import grpc
+import psutil
+import redis
+
+from benchmarks import traffic
+from benchmarks.report import Result, print_table
+from tensortap_collector.batch import Signal
+from tensortap_collector.otlp_services import SERVICES
+from tests.support.collector import running_collector, wait_for
+from tests.support.rotel import running_rotel
+
+SENDERS, TURNS = 8, 4
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    what: str
+    signal: Signal
+    build: Callable[[int, random.Random], bytes]
+    records: int  # in a request
+    requests: int  # in a turn
+    most: float | None = None  # times Rotel's cost
+
+
+WORKLOADS = (
+    Workload("span, in batches of 512", Signal.TRACES, traffic.spans, 512, 200, most=2),
+    Workload(
+        "span, in batches of 512 of which 1% failed",
+        *(Signal.TRACES, partial(traffic.spans, failed=0.01), 512, 80),
+    ),
+    Workload("span, in batches of 10", Signal.TRACES, traffic.spans, 10, 500),
+    Workload("error log, in batches of 512", Signal.LOGS, traffic.error_logs, 512, 12),
+)
+
+
+class Destination:
+    """Counts the records that are exported to it, and refuses those that come without gzip."""
+
+    def __init__(self, signal: Signal) -> None:
+        self._signal = signal
+        self._counts: list[int] = []
+        method: grpc.RpcMethodHandler[bytes, bytes]
+        method = grpc.unary_unary_rpc_method_handler(self._export)
+        self.server = grpc.server(
+            ThreadPoolExecutor(2),
+            [grpc.method_handlers_generic_handler(SERVICES[signal].name, {"Export": method})],
+            options=[("grpc.per_message_decompression", 0)],
+        )
+        self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
+        self.server.start()
+
+    def wait_for(self, records: int) -> None:
+        wait_for(lambda: sum(self._counts) >= records, timeout=60)
+        if sum(self._counts) != records:
+            raise RuntimeError(f"{sum(self._counts)} records were exported, of {records}")
+
+    def _export(self, payload: bytes, _context: object) -> bytes:
+        request = self._signal.request_type.FromString(gzip.decompress(payload))
+        resources, scopes, records = SERVICES[self._signal].nesting
+        found = (scope for each in getattr(request, resources) for scope in getattr(each, scopes))
+        self._counts.append(sum(len(getattr(scope, records)) for scope in found))
+        return b""
+
+
+def send(address: str, signal: Signal, requests: Sequence[bytes]) -> None:
+    with grpc.insecure_channel(address) as channel, ThreadPoolExecutor(SENDERS) as senders:
+        export: Any = channel.unary_unary(f"/{SERVICES[signal].name}/Export")
+        list(senders.map(partial(export, timeout=60), requests))
+
+
+def cpu_seconds(processes: Sequence[Any]) -> float:
+    return float(sum(sum(process.cpu_times()[:4]) for process in processes))
+
+
+def cpu(workload: Workload) -> Result:
+    rng, signal = random.Random(1), workload.signal
+    per_turn = workload.requests * workload.records
+    with contextlib.ExitStack() as stack:
+        ours, theirs = Destination(signal), Destination(signal)
+        for destination in (ours, theirs):
+            stack.callback(destination.server.stop, 0)
+        export = f'endpoint = "grpc://{ours.address}"\ncompression = "gzip"'
+        config = f"retention_seconds = 2\n[[export]]\n{export}"
+        collector = stack.enter_context(running_collector(config=config))
+        rotel = stack.enter_context(
+            running_rotel(theirs.address, "--otlp-exporter-compression", "gzip")
+        )
+        process = psutil.Process(collector.process.pid)
+        parts = ([process], process.children(), [psutil.Process(rotel.process.pid)])
+        sides = [(collector.grpc, ours), (rotel.grpc, theirs)]
+        clocks = []
+        for turn in range(1, TURNS + 2):
+            requests = [workload.build(workload.records, rng) for _ in range(workload.requests)]
+            for address, destination in sides:
+                send(address, signal, requests)
+                destination.wait_for(turn * per_turn)
+            sides.reverse()
+            clocks.append([cpu_seconds(part) for part in parts])
+        _check_stored(collector, (TURNS + 1) * per_turn)
+    own, store, peer = (
+        (last - first) / (TURNS * per_turn) * 1e6
+        for first, last in zip(clocks[0], clocks[-1], strict=True)
+    )
+    return Result.multiple(
+        *(f"collector and Redis CPU per {workload.what}", "µs", own + store, "Rotel", peer),
+        most=workload.most,
+        note=f"Redis has {store:.1f} µs of it.",
+    )
+
+
+def memory() -> Result:
+    rng, count = random.Random(2), 400 * 512
+    requests = [traffic.spans(512, rng) for _ in range(count // 512)]
+    with tempfile.TemporaryDirectory() as folder, running_collector(data_dir=folder) as collector:
+        socket = next(path for path in Path(folder).rglob("*") if path.is_socket())
+        with redis.Redis(unix_socket_path=str(socket)) as client:
+            before = client.info("memory")["used_memory"]
+            send(collector.grpc, Signal.TRACES, requests)
+            grown = client.info("memory")["used_memory"] - before
+        _check_stored(collector, count)
+    sent = sum(map(len, requests))
+    what = "Redis memory per span, indexes included"
+    return Result.multiple(what, "bytes", grown / count, "its OTLP size", sent / count, most=1 / 3)
+
+
+def _check_stored(collector: Any, records: int) -> None:
+    if (stored := collector.metric("tensortap_receive_items_total", outcome="stored")) != records:
+        raise RuntimeError(f"{stored} records were stored, of {records}")
+
+
+def run() -> Iterator[Result]:
+    measures: list[Callable[[], Result]] = [partial(cpu, workload) for workload in WORKLOADS]
+    for measure in (*measures, memory):
+        with contextlib.redirect_stdout(sys.stderr):  # where the collector's log is printed
+            result = measure()
+        yield result
+
+
+if __name__ == "__main__":
+    print_table(run())
