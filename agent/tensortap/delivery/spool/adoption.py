@@ -47,7 +47,6 @@ class Adopter:
         routes: Iterable[str] = (),
     ) -> None:
         self.lost = 0  # records
-        self.waiting_bytes = 0  # as of the last half minute
         self._root, self._limit = root, limit
         self._lines = [Line(destination) for destination in destinations]
         self._routes = {route_of(line.destination for line in self._lines), *routes}
@@ -107,7 +106,7 @@ class Adopter:
         for line in self._lines:
             line.hang_up()
         if not self._failed:
-            self.waiting_bytes, self._is_idling = 0, False
+            self._is_idling = False
         if time.monotonic() >= self._next_pruning and not self._stopped.is_set():
             self._next_pruning = time.monotonic() + _PRUNING_INTERVAL
             self._prune()
@@ -254,8 +253,7 @@ class Adopter:
             self._lose(expired, "expired", "no process delivered them within a week")
         if self._failed:
             ours = filter(self._is_ours, everyone)
-            dropped, self.waiting_bytes = pruning.trim(ours, self._limit)
-            if dropped:
+            if dropped := pruning.trim(ours, self._limit):
                 self._lose(dropped, "spool_full", "dead processes left more than the spool holds")
 
     def _lose(self, records: int, cause: str, why: str) -> None:

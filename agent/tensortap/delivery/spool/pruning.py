@@ -28,18 +28,15 @@ def expire(everyone: Iterable[Found]) -> int:
     return dropped
 
 
-def trim(ours: Iterable[Found], limit: int) -> tuple[int, int]:
-    """Drop the oldest of the highest rank first. Returns the records dropped and the bytes left."""
+def trim(ours: Iterable[Found], limit: int) -> int:
+    """Drop the oldest of the highest rank first. Returns the records dropped."""
     sizes: dict[BatchFile, int] = {}
-    kept = 0
     for found in ours:
+        if found.keep:
+            continue
         with contextlib.suppress(OSError), _claimed(found.path) as is_dead:
             listed = files.listed(found.path) if is_dead else []
-            its = {file: files.footprint(file.path.lstat().st_size) for file in listed}
-            if found.keep:
-                kept += sum(its.values())
-            else:
-                sizes |= its
+            sizes |= {file: files.footprint(file.path.lstat().st_size) for file in listed}
     dropped, left = 0, sum(sizes.values())
     in_order = sorted(sizes, key=lambda file: -file.rank)
     for path, group in itertools.groupby(in_order, lambda file: file.path.parent):
@@ -51,7 +48,7 @@ def trim(ours: Iterable[Found], limit: int) -> tuple[int, int]:
                     # One that another process has claimed is on its way.
                     dropped += _drop(file) if is_dead and file.path.exists() else 0
                     left -= sizes[file]
-    return dropped, left + kept
+    return dropped
 
 
 def _drop(file: BatchFile) -> int:
