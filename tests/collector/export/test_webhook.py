@@ -16,11 +16,6 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
 def server():
     with RedisServer() as running:
         running.client.set("tensortap:format", json.dumps({"version": 1, "shards": 4}))

@@ -30,23 +30,11 @@ from tests.support.batches import (
     window,
 )
 from tests.support.heartbeats import heartbeat, model
-from tests.support.redis_server import RedisServer
 
 pytestmark = pytest.mark.anyio
 
 COUNT = "event_duration_seconds_count"
 FAILED = Status(code=Status.STATUS_CODE_ERROR, message="boom")
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
-def server():
-    with RedisServer() as running:
-        yield running
 
 
 @pytest.fixture

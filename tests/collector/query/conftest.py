@@ -3,18 +3,6 @@ import json
 import pytest
 
 from tests.support.batches import opened
-from tests.support.redis_server import RedisServer
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
-def server():
-    with RedisServer() as running:
-        yield running
 
 
 @pytest.fixture(params=[1, 4], ids=["one shard", "four shards"])
