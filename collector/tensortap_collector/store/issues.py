@@ -28,7 +28,8 @@ from tensortap_proto.stored_pb2 import Occurrence
 
 _MAX_VALUES = 100
 _ROUND = 500  # the most states that a search reads at once, after its first round
-_SIFT_BEYOND = 1500  # reading so many states costs about as much as sifting 10,000 issues
+_SAMPLE = 250  # like issues come in runs, so fewer say little about the rate of matches
+_SIFT_BEYOND = 2500  # a search that expects to read more states sifts the issues first
 
 _decompress = zstandard.ZstdDecompressor().decompress
 
@@ -165,7 +166,9 @@ class Issues:
             # At the rate of matches so far, with some to spare.
             read += size
             size = (limit + 1 - len(found)) * read // (len(found) + 1) * 5 // 4 + 10
-            if candidates is None and read + size > _SIFT_BEYOND:
+            if read < _SAMPLE:
+                size = min(size, _SAMPLE)
+            elif candidates is None and read + size > _SIFT_BEYOND:
                 candidates = await self._sift(wanted)
                 if candidates is not None and len(candidates) <= _ROUND:
                     return await self._among(candidates, wanted, after)
@@ -178,7 +181,9 @@ class Issues:
         passed = None
         if wanted.words or wanted.kinds:
             passed = await issue_sieve.by_head(self._shards, wanted.words, wanted.kinds)
-        if wanted.statuses and (passed is None or len(passed) > _ROUND):
+            if len(passed) <= _ROUND or IssueStatus.OPEN in wanted.statuses:
+                return passed  # a second scan would seldom repay its cost
+        if wanted.statuses:
             with_status = await issue_sieve.by_status(self._shards, wanted.statuses)
             passed = with_status if passed is None else passed & with_status
         return passed

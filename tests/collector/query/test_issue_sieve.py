@@ -21,6 +21,7 @@ def failure(chance, number, at):
 @pytest.mark.parametrize("round_size", [4, 500], ids=["many pass", "few pass"])
 async def test_sifting_changes_no_answer_when_shards_disagree(api, server, monkeypatch, round_size):
     monkeypatch.setattr(issues, "_SIFT_BEYOND", 0)
+    monkeypatch.setattr(issues, "_SAMPLE", 0)
     monkeypatch.setattr(issues, "_ROUND", round_size)
     monkeypatch.setattr(issue_sieve, "_STEP", 50)
     server.client.config_set("zset-max-listpack-entries", 0)  # or a scan takes one step
