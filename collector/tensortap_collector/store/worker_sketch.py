@@ -18,10 +18,16 @@ def pack(workers: Iterable[str]) -> bytes:
 
 
 def count(sketches: Sequence[bytes]) -> int:
+    if len(sketches) == 1:  # sorted and distinct already
+        (only,) = sketches
+        return len(only) // 8 if len(only) < _SIZE * 8 else _estimate(int.from_bytes(only[-8:]))
     hashes: set[int] = set()
     for sketch in sketches:
         hashes.update(struct.unpack(f">{len(sketch) // 8}Q", sketch))
     if all(len(sketch) < _SIZE * 8 for sketch in sketches):
         return len(hashes)
-    estimate = (_SIZE - 1) * (1 << _BITS) / sorted(hashes)[_SIZE - 1]
-    return max(len(hashes), round(estimate))
+    return max(len(hashes), _estimate(sorted(hashes)[_SIZE - 1]))
+
+
+def _estimate(largest_kept: int) -> int:
+    return max(_SIZE, round((_SIZE - 1) * (1 << _BITS) / largest_kept))
