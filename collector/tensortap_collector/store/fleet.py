@@ -11,7 +11,15 @@ from typing import Any
 
 from tensortap_collector.analyze.facts import HeldModel, Inventory
 from tensortap_collector.store import fleet_census
-from tensortap_collector.store.fleet_beats import Beat, Beats, Pulse, State, latest, members_of
+from tensortap_collector.store.fleet_beats import (
+    Beat,
+    Beats,
+    Pulse,
+    State,
+    latest,
+    members_of,
+    name_of,
+)
 from tensortap_collector.store.fleet_census import Census
 from tensortap_collector.store.fleet_parameters import UNUSED_SECONDS, ParameterLists
 from tensortap_collector.store.fleet_patrol import REPORT_SECONDS, PatrolBook
@@ -84,8 +92,11 @@ class FleetReader:
         limit: int,
         after: bytes | None,
     ) -> Page[SeenWorker]:
-        batches = await self._latest("workers", service)
-        pulses = latest(await self.beats.pulses(service))
+        if service and worker:
+            batches = await self._last_batch(name_of(service, worker))
+        else:
+            batches = await self._latest("workers", service)
+        pulses = latest(await self.beats.pulses(service, worker))
         members = batches.keys() | pulses.keys()
         if states:
             members = {member for member, pulse in pulses.items() if pulse.state in states}
@@ -94,6 +105,19 @@ class FleetReader:
         page = Page.first([(at, at) for at in sorted(members) if at > (after or b"")], limit)
         found = await self._describe(page.items, batches, pulses)
         return Page([found[member] for member in page.items if member in found], page.next)
+
+    async def everyone(self) -> list[tuple[SeenWorker, Sequence[HeldModel]]]:
+        """What `workers` and `models` say of the whole fleet, in their order, in one reading."""
+        batches = await self._latest("workers", None)
+        pulses = latest(await self.beats.pulses())
+        holdings = defaultdict(list)
+        for member, held, _ in await self._holdings(None, pulses):
+            holdings[member].append(held)
+        found = await self._describe(batches.keys() | pulses.keys(), batches, pulses)
+        return [
+            (found[member], sorted(holdings[member], key=lambda held: (held.name, held.version)))
+            for member in sorted(found)
+        ]
 
     async def census(self, service: str) -> Census:
         """The service's live workers, as they were at most a few seconds ago.
@@ -168,16 +192,17 @@ class FleetReader:
         self, service: str | None, pulses: Mapping[bytes, Pulse]
     ) -> list[tuple[bytes, HeldModel, int]]:
         """Each worker with each of its models, and when that was last heard."""
+        start = members_of(service)
         inventories: dict[bytes, bytes] = {}
         for reply in await asyncio.gather(*(shard.run("inventories") for shard in self._shards)):
             for member, record in zip(reply[::2], reply[1::2], strict=True):
-                if member.startswith(members_of(service)):
+                if member.startswith(start):
                     inventories[member] = max(record, inventories.get(member, record))
         found, now = [], time.time_ns() // 1000
         for member, record in inventories.items():
             _, received = _TIMES.unpack_from(record)
             if now - received < _SILENCE:
-                models = json.loads(record[_TIMES.size :])
+                models = json.loads(record[_TIMES.size :].decode())
                 found += [(member, _held(fields), received) for fields in models]
         # Without an inventory a heartbeat has to do, and for other SDKs a model's mention.
         unlisted = {
@@ -192,8 +217,8 @@ class FleetReader:
                 found.append((member, HeldModel(name, version), beat.pulse.seen * 1000))
                 listed.add(member)
         for mention, (seen, _) in (await self._latest("models", service)).items():
-            owner, name, version, worker = json.loads(mention)
-            if (member := json.dumps([owner, worker]).encode()) not in listed:
+            owner, name, version, worker = json.loads(mention.decode())
+            if (member := name_of(owner, worker)) not in listed:
                 found.append((member, HeldModel(name, version), seen))
         gone = {one for one, pulse in pulses.items() if pulse.state is State.VANISHED}
         return [holding for holding in found if holding[0] not in gone]
@@ -225,6 +250,13 @@ class FleetReader:
                         worker = Worker.FromString(record)
                         found[member] = SeenWorker(worker, batches[member][0], None)
         return found
+
+    async def _last_batch(self, member: bytes) -> dict[bytes, tuple[int, int]]:
+        """`_latest` for one worker."""
+        calls = (one.command("ZSCORE", f"{one.prefix}workers", member) for one in self._shards)
+        scores = enumerate(await asyncio.gather(*calls))
+        seen = [(int(score) * 1000, number) for number, score in scores if score is not None]
+        return {member: max(seen)} if seen else {}
 
     async def _latest(self, key: str, service: str | None) -> dict[bytes, tuple[int, int]]:
         """Each member's latest time, and the shard that saw it then."""

@@ -2,11 +2,13 @@
 
 import asyncio
 import enum
+import functools
 import json
 import struct
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
+from json.encoder import encode_basestring_ascii as _quote
 
 import xxhash
 import zstandard
@@ -94,14 +96,16 @@ class Beats:
             raise StoreFull("there is no room for another worker: raise retention_bytes")
         return not layered or (fits and outcome != b"lean")
 
-    async def pulses(self, service: str | None = None) -> list[Pulse]:
-        return [_pulse(*row) async for row in self._rows(service)]
+    async def pulses(self, service: str | None = None, worker: str | None = None) -> list[Pulse]:
+        start = name_of(service, worker)[:-1] if service and worker else members_of(service)
+        pulses = [_pulse(*row) async for row in self._rows(start)]
+        return [pulse for pulse in pulses if pulse.worker == worker] if worker else pulses
 
     async def live(self, service: str | None = None, *, layers: bool = False) -> list[Beat]:
         """The latest process of each worker, if it is live."""
         fields = ("worker", "status", "whole") if layers else ("worker", "status")
         pulses, live = [], {}
-        async for member, packed, *values in self._rows(service, *fields):
+        async for member, packed, *values in self._rows(members_of(service), *fields):
             pulses.append(pulse := _pulse(member, packed))
             if values:
                 worker, status, *whole = values
@@ -131,8 +135,7 @@ class Beats:
         shard = shard_of(self._shards, pulse.member)
         await shard.run("fleet_mark", pulse.member, pulse.seen, int(state))
 
-    async def _rows(self, service: str | None, *fields: str) -> AsyncIterator[list[bytes]]:
-        start = members_of(service)
+    async def _rows(self, start: bytes, *fields: str) -> AsyncIterator[list[bytes]]:
         after = {shard.number: b"[" + start for shard in self._shards}
         while after:
             end = b"(" + start + b"\xff"
@@ -151,7 +154,7 @@ class Beats:
 def latest(pulses: Iterable[Pulse]) -> dict[bytes, Pulse]:
     """Each worker's last process to be heard, by the name that batches give the worker."""
     ordered = sorted(pulses, key=lambda pulse: (pulse.state is State.LIVE, pulse.seen))
-    return {json.dumps([pulse.service, pulse.worker]).encode(): pulse for pulse in ordered}
+    return {name_of(pulse.service, pulse.worker): pulse for pulse in ordered}
 
 
 def shard_of(shards: Sequence[Shard], name: bytes) -> Shard:
@@ -163,14 +166,25 @@ def members_of(service: str | None) -> bytes:
     return json.dumps([service]).encode()[:-1] if service else b""
 
 
+def name_of(service: str, worker: str) -> bytes:
+    """What `json.dumps` makes of the pair, without the encoder that it sets up for each call."""
+    return f"[{_quote(service)}, {_quote(worker)}]".encode()
+
+
 def _member(service: str, worker: str, started: int) -> bytes:
-    return json.dumps([service, worker, started]).encode()
+    return f"[{_quote(service)}, {_quote(worker)}, {started}]".encode()
+
+
+@functools.lru_cache(maxsize=4096)
+def _route(packed: bytes) -> tuple[str, str]:
+    collector, relay, *_ = json.loads(packed)
+    return collector, relay
 
 
 def _pulse(member: bytes, packed: bytes) -> Pulse:
     service, worker, started = json.loads(member.decode())
     _, seen, since, interval, state = _PULSE.unpack_from(packed)
-    collector, relay, *_ = json.loads(packed[_PULSE.size :].decode())
+    collector, relay = _route(packed[_PULSE.size :])
     return Pulse(
         service=service,
         worker=worker,

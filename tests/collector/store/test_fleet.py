@@ -45,6 +45,29 @@ async def test_a_large_fleet_is_listed_whole_and_by_service(server, shards):
         assert [worker["id"] for worker in listed] == [f"w{n:03}" for n in range(510)]
 
 
+@pytest.mark.parametrize("shards", [1, 4])
+async def test_every_way_of_reading_a_worker_agrees_whatever_its_name(server, shards):
+    server.client.set("tensortap:format", json.dumps({"version": 1, "shards": shards}))
+    beating, silent = ["w1", "w10", 'w1", 5', "wö\\\n😀"], ["w", "stock é"]
+    async with opened(server.url) as api:
+        for worker in beating:
+            await add(api, worker, models=[model(version="7")])
+        for worker in beating[1:] + silent:
+            await api.send(log(), worker=worker)
+        fleet = api.store.fleet
+        listed = (await fleet.workers(service=None, limit=100, after=None)).items
+        assert sorted(seen.worker.id for seen in listed) == sorted(beating + silent)
+        for seen in listed:
+            alone = await fleet.workers(service="llm", worker=seen.worker.id, limit=9, after=None)
+            assert alone.items == [seen]
+        assert not (await fleet.workers(service="llm", worker="w2", limit=9, after=None)).items
+
+        everyone = await fleet.everyone()
+        assert [seen for seen, _ in everyone] == listed
+        versions = {seen.worker.id: [one.version for one in held] for seen, held in everyone}
+        assert versions == {one: ["7"] if one in beating else [] for one in beating + silent}
+
+
 async def test_the_census_counts_live_workers_of_any_sdk_once(server):
     async with opened(server.url) as api:
         for worker in ("w1", "w2", "dead"):
