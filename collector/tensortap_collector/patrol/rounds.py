@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _ROUNDS_PER_HEARTBEAT = 5
 _SHORTEST_PAUSE = 0.1
 _REST = 4  # times what a round took, so that a large fleet leaves the collector time to receive
+_COMPARISON_REST = 50  # times what it took, but at most until every worker has been heard again
 _RENEW_SECONDS = 60  # how often Redis is told that an outlier still differs
 
 
@@ -47,6 +48,8 @@ class Patrol:
         self._collector = collector
         self._pause = max(interval_seconds / _ROUNDS_PER_HEARTBEAT, _SHORTEST_PAUSE)
         self._lapse = round(interval_seconds * 1000) + 1000
+        self._interval = interval_seconds
+        self._comparison_due = -math.inf
         self._misses = misses
         self._misses_told = -1  # a start is a disturbance too, however quick
         self._renewed: dict[str, float] = {}
@@ -65,7 +68,8 @@ class Patrol:
         failing = False
         while True:
             started = time.monotonic()
-            problem = await self._try(self.round)
+            compare = started >= self._comparison_due
+            problem = await self._try(functools.partial(self.round, compare=compare))
             if problem and not failing:
                 trace = None if isinstance(problem, StoreError | Refusal) else problem
                 log.warning("Cannot patrol the fleet: %s", problem, exc_info=trace)
@@ -73,14 +77,18 @@ class Patrol:
             rest = 0 if failing else _REST * (time.monotonic() - started)
             await asyncio.sleep(max(self._pause, min(rest, self._lapse / 1000)))
 
-    async def round(self) -> None:
+    async def round(self, *, compare: bool = True) -> None:
         """Safe to repeat, and to run beside another collector's when a lease has run out."""
         check_in = await self._check_in()
         if check_in is None or not check_in.leads:
             return
         await self._fleet.trim()
         await self._look_for_silence(check_in)
-        await self._compare_replicas(check_in.now)
+        if compare:
+            started = time.monotonic()
+            await self._compare_replicas(check_in.now)
+            took = time.monotonic() - started
+            self._comparison_due = started + min(_COMPARISON_REST * took, self._interval)
 
     async def _check_in(self) -> CheckIn | None:
         # With any shard away, some heartbeats cannot be stored, and that must count as an outage.
