@@ -62,19 +62,21 @@ def clock(when: str | int) -> str:
 def ago(when: str | int | None) -> str:
     if not when:
         return UNKNOWN
-    age = time.time() - moment(when).timestamp()
+    then = moment(when)
+    age = time.time() - then.timestamp()
     text = next(
         (f"{age // step:.0f} {unit} ago" for unit, step in _AGES if age >= step), "just now"
     )
-    element = Markup('<time datetime="{}" title="{}">{}</time>')
-    return element.format(moment(when).isoformat(timespec="seconds"), stamp(when), text)
+    # Nothing here is a user's text, and Markup.format would take a fifth of a list's rendering.
+    exact = then.isoformat(timespec="seconds")
+    return Markup(f'<time datetime="{exact}" title="{stamp(when)}">{text}</time>')
 
 
 def visible(value: object) -> object:
     """Applied to all that a template prints."""
     if value is None:
         return UNKNOWN
-    if isinstance(value, str) and not isinstance(value, Markup):
+    if isinstance(value, str) and not isinstance(value, Markup) and not value.isprintable():
         return _HIDDEN.sub(lambda found: ascii(found[0])[1:-1], value)
     return value
 

@@ -82,6 +82,7 @@ def _shared(site: Site, request: Request) -> dict[str, Any]:
             visit.root + "/".join(quote(part, safe="") for part in path) + (given and f"?{given}")
         )
 
+    @functools.cache  # the rows of a list repeat a few links
     def here(**changes: object) -> str:
         query = {**request.query_params, "cursor": None, "changed": None, **changes}
         return url(*request.scope["path"].split("/")[1:], **query)
