@@ -1,7 +1,6 @@
 """Every worker with its models and GPUs, and what they add up to."""
 
 import asyncio
-import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -76,16 +75,10 @@ class Roster:
             return self._members
 
     async def _read(self) -> list[Member]:
-        fleet = self._store.fleet
-        seen = (await fleet.workers(service=None, limit=sys.maxsize, after=None)).items
-        loaded = await fleet.models(
-            service=None, model=None, worker=None, limit=sys.maxsize, after=None
+        members = (
+            _member(seen, [(model.name, model.version) for model in held])
+            for seen, held in await self._store.fleet.everyone()
         )
-        held = defaultdict(list)
-        for model in loaded.items:
-            for place in model.locations:
-                held[model.service, place.worker.id].append((model.name, model.version))
-        members = (_member(one, held[one.worker.service, one.worker.id]) for one in seen)
         return await asyncio.to_thread(sorted, members, key=lambda member: member.urgency)
 
 
