@@ -22,7 +22,7 @@ from tests.support.simulated_worker import Deployment, SimulatedWorker
 MAIN = Deployment()
 CANARY = Deployment(version="2")
 SHARDED = Deployment(service="llm-large", shards=4)
-_BEAT = f"/{DESCRIPTOR.services_by_name['Fleet'].full_name}/Beat"
+BEAT = f"/{DESCRIPTOR.services_by_name['Fleet'].full_name}/Beat"
 _IN_FLIGHT = 16
 _CALL_SECONDS = 60
 
@@ -32,11 +32,11 @@ class SimulatedFleet:
 
     def __init__(self, address, *, size=200, seed=0):
         self.chance = random.Random(seed)
-        self.workers = [SimulatedWorker(n, _deployment(n, size), seed) for n in range(size)]
+        self.workers = [SimulatedWorker(n, deployment_of(n, size), seed) for n in range(size)]
         self.sent = Counter()
         self._free = self.chance.sample(self.workers, size)
         self._channel = grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)])
-        self._beat = self._channel.unary_unary(_BEAT, None, HeartbeatReply.FromString)
+        self._beat = self._channel.unary_unary(BEAT, None, HeartbeatReply.FromString)
         self._export = {
             signal: self._channel.unary_unary(f"/{service.name}/Export")
             for signal, service in SERVICES.items()
@@ -113,7 +113,7 @@ class SimulatedFleet:
         return (worker.service, worker.version) == (deployment.service, deployment.version)
 
 
-def _deployment(number, size):
+def deployment_of(number, size):
     """The last 12% of the hosts serve a split model. Of the rest, each tenth worker is a canary."""
     if number >= size * 0.88:
         return SHARDED

@@ -82,17 +82,19 @@ class SimulatedWorker:
         self.log(f"generated {self.chance.randrange(1, 200)} tokens", INFO, span=request)
         if self.chance.random() < 0.1:
             self.log(f"error budget at {self.chance.randrange(90, 100)}%; retrying", WARNING)
-        steps, gain, events = self.chance.randrange(50, 400), 1.0, []
-        shortness = _USUAL_PROMPT / (self.prompt_tokens * self.chance.lognormvariate(0, 0.08))
-        for name, (usual, power) in LAYERS.items():
-            gain *= self.gains.get(name, 1)
-            rms = usual * shortness**power * gain * self.chance.lognormvariate(0, 0.01)
-            self._history[name].append(rms)
+        steps, events = self.chance.randrange(50, 400), []
+        self._end_window()
+        for name, history in self._history.items():
+            rms = history[-1]
             norm, peak = rms * math.sqrt(_WIDTH), rms * 20
             events.append(tensor(name, l2norm=norm, min=-peak, max=peak, mean=rms / 50, nan=0))
         self.span(names.TENSOR_STATS_SPAN, {**self.labels, names.STEPS: steps}, events=events)
         self._steps += steps
-        self._windows += 1
+
+    def fill_history(self):
+        """As if it had served for long enough to be compared with its replicas."""
+        for _ in range(_WINDOWS_KEPT):
+            self._end_window()
 
     @property
     def labels(self):
@@ -158,6 +160,15 @@ class SimulatedWorker:
             models=[model],
             gpus=[gpu],
         )
+
+    def _end_window(self):
+        gain = 1.0
+        shortness = _USUAL_PROMPT / (self.prompt_tokens * self.chance.lognormvariate(0, 0.08))
+        for name, (usual, power) in LAYERS.items():
+            gain *= self.gains.get(name, 1)
+            rms = usual * shortness**power * gain * self.chance.lognormvariate(0, 0.01)
+            self._history[name].append(rms)
+        self._windows += 1
 
     def _weights(self):
         digest = _hash(repr(self.checksums))
