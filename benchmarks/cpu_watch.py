@@ -4,10 +4,13 @@ Two processes share the model's weights and one core, and take turns step by ste
 tensortap. The other has the agent's defaults, a span for each request and each step, and `watch`
 with its checksums. A step's cost is the CPU time of all its process's threads while it runs.
 
+Checksums take a share of the time that passes, so the agent's clock is set back by each wait for a
+turn. It still runs while other programs have the core: on a busy machine the figures are too high.
+
 - The median is the plain median plus the median difference of the pairs, which cancels drift.
 - The p99 is that of each side. A machine's own hiccups decide it, so mind its interval.
 - The mean, without the most extreme 1% of differences on either side, also has all that the agent
-  does between its turns. Checksums and heartbeats go by the clock, so it counts them twice.
+  does between its turns. Timers such as the heartbeat's run on then, so it counts them twice.
 
 The run fails unless every step was checked and every span arrived.
 """
@@ -35,7 +38,14 @@ RESAMPLES = 1000
 Times = NDArray[np.float64]
 
 
-def _serve(model: Any, span: Callable[..., Any], turns: Connection, requests: int) -> None:
+def _serve(
+    model: Any,
+    turns: Connection,
+    requests: int,
+    *,
+    span: Callable[..., Any] = lambda *_, **__: contextlib.nullcontext(),
+    waited: Callable[[int], None] = lambda _: None,
+) -> None:
     """Take a step in each turn, and answer with the process's CPU time before and after it."""
     import torch
 
@@ -44,7 +54,9 @@ def _serve(model: Any, span: Callable[..., Any], turns: Connection, requests: in
         inputs = {"input_ids": torch.randint(model.config.vocab_size, (1, PROMPT))}
         with span("session", "generate", request_id=f"request-{request}"), torch.inference_mode():
             for position in range(1 + TOKENS):
+                paused = time.monotonic_ns()
                 turns.recv()
+                waited(time.monotonic_ns() - paused)
                 began = time.process_time()
                 with span("op", "step", position=position):
                     output = model(**inputs)
@@ -57,13 +69,17 @@ def _work(model: Any, endpoint: str | None, turns: Connection, requests: int) ->
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     if endpoint is None:
-        _serve(model, lambda *_, **__: contextlib.nullcontext(), turns, requests)
+        _serve(model, turns, requests)
         return
     import tensortap as tap
+    from tensortap.profiler import clock
+
+    def set_back(nanoseconds: int) -> None:
+        clock.offset_ns -= nanoseconds
 
     tap.init(service="benchmark", endpoint=endpoint)
     with tap.watch(model):
-        _serve(model, tap.event, turns, requests)
+        _serve(model, turns, requests, span=tap.event, waited=set_back)
     if not tap.shutdown(30) or tap.counters():
         raise RuntimeError(f"the agent did not deliver everything: {tap.counters()}")
 

@@ -27,6 +27,7 @@ ROUNDS = 9
 # Programs as text, because a module of ours would import part of what they are timed importing.
 _TIMED = """
 import sys, time
+sys.modules["pynvml"] = None  # as without the extra that brings it
 began = time.process_time()
 {start}
 started = time.process_time()
@@ -71,6 +72,7 @@ def size(name="VmHWM"):
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(name))
 
 bare, bare_files = size(), size("RssFile")
+sys.modules["pynvml"] = None
 import itertools, logging
 import tensortap as tap
 logging.getLogger("tensortap").disabled = True
