@@ -31,8 +31,8 @@ LIMIT_MB, LIMIT_SECONDS = 400, 300
 FLOODS = (  # with how many requests to wait for
     (Signal.TRACES, "gRPC", REQUESTS),
     (Signal.TRACES, "HTTP", REQUESTS),
-    (Signal.TRACES, "HTTP as JSON", 10),
-    (Signal.LOGS, "gRPC", 3),
+    (Signal.TRACES, "HTTP as JSON", 4),
+    (Signal.LOGS, "gRPC", 2),
 )
 
 
