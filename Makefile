@@ -10,7 +10,7 @@ VLLM_VERSION := 0.35.0
 JOBS := 4
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test lint format bench chaos gpu-check vllm-check constraints redis
+.PHONY: help demo test test-slow lint format bench chaos gpu-check vllm-check constraints redis
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -21,11 +21,14 @@ demo: .venv/demo.installed redis ## Find the faults in three workers that serve 
 
 # Compiled first, since the tests start hundreds of processes that may not write bytecode.
 # One thread each, since OpenMP threads spin while they wait for a busy core.
-test: export OMP_NUM_THREADS := 1
+test test-slow: export OMP_NUM_THREADS := 1
 test: .venv/dev.installed redis ## Run the tests
 	@sh scripts/install-test-tools.sh
 	@$(BIN)/python -m compileall -q agent collector proto
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: .venv/dev.installed redis ## Run the few slow tests that make test leaves out
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 lint: .venv/dev.installed ## Check style, types and the rules on imports
 	$(BIN)/ruff check

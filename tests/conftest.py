@@ -1,5 +1,6 @@
 """Fixtures for every test. Imports only pytest and the agent's own dependencies."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -21,6 +22,17 @@ def pytest_configure(config):
             del os.environ[name]
     spool = os.environ["TENSORTAP_SPOOL_DIR"] = tempfile.mkdtemp(prefix="tensortap-tests-")
     config.add_cleanup(lambda: shutil.rmtree(spool, ignore_errors=True))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing torch and Transformers makes millions of objects that no collection need walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

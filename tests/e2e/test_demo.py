@@ -85,20 +85,21 @@ def assert_names_every_fault(output):
     assert re.search(rf"✗ .*{FLIPPED} .* replicas\n +worker +worker-1$", bit, re.MULTILINE)
 
 
-def test_with_distilgpt2_it_names_the_layer_the_request_and_the_flipped_bit():
-    with running_demo() as demo:
+@pytest.mark.slow
+def test_with_a_random_model_it_names_every_fault_and_ends():
+    with running_demo("--model", "random") as demo:
         status, output, errors = demo.finish()
     assert (status, errors) == (0, "")
     assert_names_every_fault(output)
-    assert re.search(r"worker-2 +req-11 +!!!", output)
-    before, after = re.findall(r"worker-1 +req-\d+ +(.*)", output)
-    assert before == after  # Nothing else would have shown the bit.
 
 
-def test_keep_serves_until_ctrl_c_and_the_suggested_commands_work():
-    with running_demo("--model", "random", "--keep") as demo:
+def test_with_distilgpt2_it_names_every_fault_and_keeps_serving_until_ctrl_c():
+    with running_demo("--keep") as demo:
         output = demo.read_until("tensortap status")
         assert_names_every_fault(output)
+        assert re.search(r"worker-2 +req-11 +!!!", output)
+        before, after = re.findall(r"worker-1 +req-\d+ +(.*)", output)
+        assert before == after  # Nothing else would have shown the bit.
         url = re.search(r"TENSORTAP_URL=(\S+)", output)[1]
         suggestions = re.findall(r"^ +tensortap (.*)", output, re.MULTILINE)
         for suggestion in suggestions:
@@ -147,6 +148,7 @@ def test_a_killed_worker_is_reported_as_killed():
     assert "worker-1 stopped: the process was killed by signal 9" in errors
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_loaded_gets_one_line(tmp_path):
     with running_demo("--model", str(tmp_path)) as demo:
         status, _, errors = demo.finish()

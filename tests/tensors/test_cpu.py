@@ -170,6 +170,7 @@ def compiles_in_a_new_process(names, **environment):
     return {"True\n": True, "False\n": False}[result.stdout]
 
 
+@pytest.mark.slow
 def test_a_second_process_loads_the_kernel_unless_the_cache_is_damaged(tmp_path):
     assert compiles_in_a_new_process(["int8"], NUMBA_CACHE_DIR=tmp_path)
     assert not compiles_in_a_new_process(["int8"], NUMBA_CACHE_DIR=tmp_path)
@@ -178,6 +179,7 @@ def test_a_second_process_loads_the_kernel_unless_the_cache_is_damaged(tmp_path)
     assert compiles_in_a_new_process(["int8"], NUMBA_CACHE_DIR=tmp_path)
 
 
+@pytest.mark.slow
 def test_it_works_with_nowhere_to_keep_a_cache(tmp_path):
     package = tmp_path / "tensortap"
     ignore = shutil.ignore_patterns("__pycache__")
@@ -191,6 +193,7 @@ def test_it_works_with_nowhere_to_keep_a_cache(tmp_path):
     assert not list(tmp_path.rglob("*.nbc"))
 
 
+@pytest.mark.slow
 def test_a_processor_without_extensions_gives_the_same_results(tmp_path):
     names = ["float16", "float8_e4m3fn"]  # these decode differently without F16C
     assert compiles_in_a_new_process(names, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=tmp_path)

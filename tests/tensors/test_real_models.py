@@ -125,6 +125,7 @@ def test_a_broken_encoder_is_not_blamed_on_the_decoder(agent):
     assert titles(agent)[-1] == f"NaN in {leaf}"
 
 
+@pytest.mark.slow
 def test_gpt2_compiles_to_one_graph_with_its_probes(agent, gpt2):
     model, _ = gpt2
     torch.compiler.reset()

@@ -267,6 +267,7 @@ def test_triton_needs_a_compiler_and_a_cache(monkeypatch, tmp_path):
     assert "TRITON_CACHE_DIR" in triton.check(has_gpu=True).fix
 
 
+@pytest.mark.slow
 def test_a_probe_runs_apart_and_its_last_words_are_shown(monkeypatch):
     assert triton.probe("cpu").status == "ok"
     monkeypatch.setattr(triton, "_PROBE", "raise RuntimeError('no kernel image')")
