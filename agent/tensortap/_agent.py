@@ -109,6 +109,7 @@ class Agent:
         self._closed = False
         self.successor: Agent | None = None  # what a later `init` started in its place
         self.member = Member(self, gpus, forked=forked)
+        self._attempts = pipeline.attempts + self.member.attempts
 
     def start(self) -> None:
         self.pipeline.start(self.tick)
@@ -117,12 +118,14 @@ class Agent:
     def pause(self) -> None:
         """Leave no request in flight, before a fork."""
         deadline = time.monotonic() + _FORK_PATIENCE
-        self.pipeline.pause(deadline)
-        self.member.pause(deadline)
+        for attempts in self._attempts:
+            attempts.pause()
+        for attempts in self._attempts:
+            attempts.settle(deadline)
 
     def resume(self) -> None:
-        self.pipeline.resume()
-        self.member.resume()
+        for attempts in self._attempts:
+            attempts.resume()
 
     def set_sample_ratio(self, ratio: float | None) -> None:
         """None goes back to the sampler of the settings."""

@@ -73,6 +73,7 @@ class Pipeline:
         self._error_lanes: list[ErrorLane[Any]] = [self.error_logs, self.failed_spans]
         self._journals = [lane.journal for lane in self._error_lanes if lane.journal]
         self._senders = [lane.sender for lane in self._lanes if lane.sender]
+        self.attempts = [sender.line.attempts for sender in self._senders]
 
     @property
     def lost(self) -> int:
@@ -119,17 +120,6 @@ class Pipeline:
             return False
         self._persisting = True
         return self._take_turn(deadline)
-
-    def pause(self, deadline: float) -> None:
-        """Leave no request in flight: gRPC hangs or aborts a child forked in the middle of one."""
-        for sender in self._senders:
-            sender.line.pause()
-        for sender in self._senders:
-            sender.line.settle(deadline)
-
-    def resume(self) -> None:
-        for sender in self._senders:
-            sender.line.resume()
 
     def stop(self, deadline: float) -> None:
         """Spool what is left. The background thread does that, since a disk may hang."""

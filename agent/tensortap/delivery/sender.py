@@ -175,7 +175,7 @@ class Sender:
         with self._changed:
             self._stopped = True
             self._changed.notify_all()
-        self.line.stop(deadline)
+        self.line.attempts.stop(deadline)
         self._thread.join(max(deadline - time.monotonic(), 0))
 
     def close(self) -> None:

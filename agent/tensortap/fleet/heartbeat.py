@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from google.protobuf.message import DecodeError
 
 from tensortap._guard import guard
+from tensortap.delivery.attempts import Attempts
 from tensortap.delivery.destination import Destination
 from tensortap.delivery.transport import Accepted, Refused, Transport, transport_to
 from tensortap.fleet.state import State
@@ -47,41 +48,23 @@ class Heartbeats:
         self._absent = self._failing = False
         self._jitter = random.Random()
         self._thread = threading.Thread(target=self._run, name="tensortap-heartbeat", daemon=True)
-
-        self._changed = threading.Condition()
-        self._pauses = 0
-        self._sending = self._leaving = self._stopped = False
+        self._leaving = threading.Event()
+        self.attempts = Attempts(self._disconnect)
 
     def start(self) -> None:
         self._thread.start()
 
-    def pause(self, deadline: float) -> None:
-        """Start no request until `resume`. Let one in flight finish by `deadline`, or end it."""
-        with self._changed:
-            self._pauses += 1
-        if not self._wait_for_attempt(deadline - time.monotonic()):
-            self._end_attempt(deadline + 1)
-
-    def resume(self) -> None:
-        with self._changed:
-            self._pauses = max(self._pauses - 1, 0)
-            self._changed.notify_all()
-
     def leave(self, deadline: float) -> None:
         """Say goodbye, if that can be done by `deadline`."""
-        with self._changed:
-            self._leaving = True
-            self._changed.notify_all()
+        self._leaving.set()
         self.wanted.set()
         patience = _DOUBTFUL_GOODBYE_TIME if self._failing else _GOODBYE_TIME
         self._thread.join(max(min(deadline - time.monotonic(), patience), 0))
 
     def stop(self, deadline: float) -> None:
-        with self._changed:
-            self._leaving = self._stopped = True
-            self._changed.notify_all()
+        self._leaving.set()
+        self.attempts.stop(deadline)
         self.wanted.set()
-        self._end_attempt(deadline)
         self._thread.join(max(deadline - time.monotonic(), 0))
 
     def may_reach_collector(self, deadline: float) -> bool:
@@ -99,9 +82,9 @@ class Heartbeats:
     def _run(self) -> None:
         while not (self._is_worker() or self.wanted.wait(_ASKED_GAP)):
             pass
-        if not self._leaving or self._is_worker():
+        if not self._leaving.is_set() or self._is_worker():
             self.began.set()
-            while not self._leaving:
+            while not self._leaving.is_set():
                 self.wanted.clear()
                 self._rest(self._attempt(goodbye=False))
             if not self._absent:
@@ -111,25 +94,18 @@ class Heartbeats:
     def _rest(self, seconds: float) -> None:
         # To ask changes nothing while nobody answers.
         gap = seconds if self._absent or self._failing else min(seconds, _ASKED_GAP)
-        with self._changed:
-            if self._changed.wait_for(lambda: self._leaving, gap):
-                return
-        self.wanted.wait(seconds - gap)
+        if not self._leaving.wait(gap):
+            self.wanted.wait(seconds - gap)
 
     def _attempt(self, *, goodbye: bool) -> float:
         """Return the seconds until the next."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._stopped or not self._pauses)
-            if self._stopped:
+        with self.attempts.one() as allowed:
+            if not allowed:
                 return 0
-            self._sending = True
-        seconds = self._interval
-        with guard:
-            seconds = self._beat(goodbye)
-        self._tried.set()
-        with self._changed:
-            self._sending = False
-            self._changed.notify_all()
+            seconds = self._interval
+            with guard:
+                seconds = self._beat(goodbye)
+            self._tried.set()
         return seconds * self._jitter.uniform(0.9, 1)  # Workers that began together drift apart.
 
     def _beat(self, goodbye: bool) -> float:
@@ -168,16 +144,6 @@ class Heartbeats:
         for other in others:
             if other is not transport:
                 other.disconnect()
-
-    def _wait_for_attempt(self, timeout: float) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: not self._sending, timeout)
-
-    def _end_attempt(self, deadline: float) -> None:
-        # Repeated, because an attempt that was just starting connects again.
-        self._disconnect()
-        while not self._wait_for_attempt(0.01) and time.monotonic() < deadline:
-            self._disconnect()
 
     def _disconnect(self) -> None:
         for transport in self._transports:

@@ -17,6 +17,7 @@ from tensortap.fleet.stuck import StuckSteps
 
 if TYPE_CHECKING:
     from tensortap._agent import Agent
+    from tensortap.delivery.attempts import Attempts
 
 _LINGERING, _STOPPING_TIME = 1.0, 0.2
 
@@ -68,18 +69,10 @@ class Member:
             return self._heartbeats.may_reach_collector(deadline)
         return self._sends
 
-    def pause(self, deadline: float) -> None:
-        if self._heartbeats:
-            self._heartbeats.pause(deadline)
-        if self._adopter:
-            self._adopter.pause()
-            self._adopter.settle(deadline)
-
-    def resume(self) -> None:
-        if self._heartbeats:
-            self._heartbeats.resume()
-        if self._adopter:
-            self._adopter.resume()
+    @property
+    def attempts(self) -> list[Attempts]:
+        own = [self._heartbeats.attempts] if self._heartbeats else []
+        return own + (self._adopter.attempts if self._adopter else [])
 
     def leave(self, deadline: float) -> None:
         if self._heartbeats:

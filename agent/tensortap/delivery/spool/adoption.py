@@ -49,6 +49,7 @@ class Adopter:
         self.lost = 0  # records
         self._root, self._limit = root, limit
         self._lines = [Line(destination) for destination in destinations]
+        self.attempts = [line.attempts for line in self._lines]
         self._routes = {route_of(line.destination for line in self._lines), *routes}
         self._unfinished: dict[str, tuple[Path, Delivery]] = {}  # by signal
         self._failed: set[str] = set()  # the signals that are not tried again in this sweep
@@ -73,22 +74,10 @@ class Adopter:
         """Wait for a sweep in progress, so that short programs deliver too."""
         self._rested.wait(max(deadline - time.monotonic(), 0))
 
-    def pause(self) -> None:
-        for line in self._lines:
-            line.pause()
-
-    def settle(self, deadline: float) -> None:
-        for line in self._lines:
-            line.settle(deadline)
-
-    def resume(self) -> None:
-        for line in self._lines:
-            line.resume()
-
     def stop(self, deadline: float) -> None:
         self._stopped.set()
         for line in self._lines:
-            line.stop(deadline)
+            line.attempts.stop(deadline)
         if self._thread:
             self._thread.join(max(deadline - time.monotonic(), 0))
 
