@@ -65,14 +65,23 @@ async def load_issues(
     }
 
 
+async def load_parts(
+    shard: Shard, ids: Collection[bytes], fields: Sequence[str]
+) -> list[tuple[bytes, _Part]]:
+    """Some fields of those of the issues that one shard has."""
+    reply = await shard.run("issues", len(fields), *fields, *ids) if ids else ()
+    return [
+        (key, {f: v for f, v in zip(fields, values, strict=True) if v}) for key, values in reply
+    ]
+
+
 async def _load(
     shards: Sequence[Shard], ids: Collection[bytes], fields: Sequence[str]
 ) -> dict[bytes, list[_Part]]:
     found: dict[bytes, list[_Part]] = defaultdict(list)
-    calls = (shard.run("issues", len(fields), *fields, *ids) for shard in shards if ids)
-    for reply in await asyncio.gather(*calls):
-        for issue_id, values in reply:
-            found[issue_id].append({f: v for f, v in zip(fields, values, strict=True) if v})
+    for parts in await asyncio.gather(*(load_parts(shard, ids, fields) for shard in shards)):
+        for issue_id, part in parts:
+            found[issue_id].append(part)
     # Marks alone make no issue, nor does a failure whose counted form has yet to arrive.
     return {key: parts for key, parts in found.items() if any(map(int, _each(parts, "count")))}
 

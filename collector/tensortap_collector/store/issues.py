@@ -29,7 +29,7 @@ from tensortap_proto.stored_pb2 import Occurrence
 _MAX_VALUES = 100
 _ROUND = 500  # the most states that a search reads at once, after its first round
 _SAMPLE = 250  # like issues come in runs, so fewer say little about the rate of matches
-_SIFT_BEYOND = 2500  # a search that expects to read more states sifts the issues first
+_SIFT_BEYOND = 1000  # a search that expects to read more states sifts the issues first
 
 _decompress = zstandard.ZstdDecompressor().decompress
 
@@ -75,6 +75,7 @@ class Issues:
     def __init__(self, shards: Sequence[Shard], fleet: FleetReader) -> None:
         self._shards = shards
         self._fleet = fleet
+        self._sieve = issue_sieve.Sieve(shards)
 
     async def page(
         self, wanted: IssueFilter, *, limit: int, after: bytes | None, period: str = "1h"
@@ -169,24 +170,12 @@ class Issues:
             if read < _SAMPLE:
                 size = min(size, _SAMPLE)
             elif candidates is None and read + size > _SIFT_BEYOND:
-                candidates = await self._sift(wanted)
+                candidates = await self._sieve.sift(wanted.words, wanted.kinds, wanted.statuses)
                 if candidates is not None and len(candidates) <= _ROUND:
                     return await self._among(candidates, wanted, after)
                 size = limit + 1
             size = min(size, _ROUND)
         return found
-
-    async def _sift(self, wanted: IssueFilter) -> set[bytes] | None:
-        """The issues that may match, or None if the filter rules none out."""
-        passed = None
-        if wanted.words or wanted.kinds:
-            passed = await issue_sieve.by_head(self._shards, wanted.words, wanted.kinds)
-            if len(passed) <= _ROUND or IssueStatus.OPEN in wanted.statuses:
-                return passed  # a second scan would seldom repay its cost
-        if wanted.statuses:
-            with_status = await issue_sieve.by_status(self._shards, wanted.statuses)
-            passed = with_status if passed is None else passed & with_status
-        return passed
 
     async def _among(
         self, ids: Collection[bytes], wanted: IssueFilter, after: bytes

@@ -6,7 +6,7 @@ import pytest
 
 from tensortap_collector.store import issue_sieve, issues
 from tensortap_proto import attributes as names
-from tests.support.batches import SECOND, START, error
+from tests.support.batches import SECOND, START, error, opened
 
 pytestmark = pytest.mark.anyio
 
@@ -18,10 +18,72 @@ def failure(chance, number, at):
     return error(chance.choice(TITLES), at=at, attributes=attributes)
 
 
-@pytest.mark.parametrize("round_size", [4, 500], ids=["many pass", "few pass"])
-async def test_sifting_changes_no_answer_when_shards_disagree(api, server, monkeypatch, round_size):
+@pytest.fixture(autouse=True)
+def always_sift(monkeypatch):
     monkeypatch.setattr(issues, "_SIFT_BEYOND", 0)
     monkeypatch.setattr(issues, "_SAMPLE", 0)
+
+
+async def crowd(api):
+    """Newer issues than any other, so that a search has to look beyond them."""
+    newer = {"at": START + 999 * SECOND}
+    await api.send(*(error("crowd", **newer, attributes=named(f"c{n}")) for n in range(3)))
+
+
+def named(fingerprint):
+    return {names.FINGERPRINT: fingerprint}
+
+
+async def titles(api, **search):
+    return [issue["title"] for issue in (await api.get("issues", limit=1, **search))["issues"]]
+
+
+async def test_a_search_follows_what_another_collector_changes(api, server):
+    async with opened(server.url) as other:
+        await crowd(other)
+        assert await titles(api, q="disk") == []
+        await other.send(error("disk full", at=START + SECOND, attributes=named("f")))
+        assert await titles(api, q="disk") == ["disk full"]
+        await other.send(error("no space", at=START, attributes=named("f")))
+        assert await titles(api, q="space") == ["no space"]
+
+        (issue,) = await other.all("issues", q="space")
+        await other.set_status(issue["id"], "resolved")
+        assert await titles(api, status="resolved") == ["no space"]
+        assert await titles(api, status="regressed") == []
+        await other.send(error("no space", at=time.time_ns(), attributes=named("f")))
+        await other.send(*(error("later", at=time.time_ns(), attributes=named(n)) for n in "abc"))
+        assert await titles(api, status="regressed") == ["no space"]
+
+
+async def test_a_search_follows_a_redis_that_lost_its_latest_writes_or_everything(api, server):
+    await crowd(api)
+    await api.send(error("disk full", at=START + SECOND, attributes=named("f")))
+    saved = {key: server.client.dump(key) for key in server.client.keys("*")}
+    await api.send(error("no space", at=START, attributes=named("f")))
+    assert await titles(api, q="space") == ["no space"]
+
+    server.client.flushall()
+    for key, value in saved.items():
+        server.client.restore(key, 0, value)
+    assert await titles(api, q="disk") == ["disk full"]
+
+    server.client.flushall()
+    await crowd(api)
+    await api.send(error("quota", at=START, attributes=named("f")))
+    assert (await titles(api, q="quota"), await titles(api, q="disk")) == (["quota"], [])
+
+
+async def test_a_search_finds_issues_that_were_stored_without_times_of_change(api, server):
+    await crowd(api)
+    await api.send(error("disk full", at=START, attributes=named("f")))
+    for key in server.client.scan_iter(_type="hash"):
+        server.client.hdel(key, "changed", "issues_changed")
+    assert await titles(api, q="disk") == ["disk full"]
+
+
+@pytest.mark.parametrize("round_size", [4, 500], ids=["many pass", "few pass"])
+async def test_sifting_changes_no_answer_when_shards_disagree(api, server, monkeypatch, round_size):
     monkeypatch.setattr(issues, "_ROUND", round_size)
     monkeypatch.setattr(issue_sieve, "_STEP", 50)
     server.client.config_set("zset-max-listpack-entries", 0)  # or a scan takes one step

@@ -15,6 +15,7 @@ local function precedes(a, b)
   return false
 end
 
+--include issue_changed
 --include sketch
 
 local function add_samples(key)
@@ -115,7 +116,10 @@ local function count_issue()
   if count ~= '0' then
     -- By the occurrence's own time, so that a late replay reopens nothing.
     local is_back = status == 'resolved' and not regressed and tonumber(last) > tonumber(status_at)
-    if is_back then call('HSET', issue, 'regressed', 1) end
+    if is_back then
+      call('HSET', issue, 'regressed', 1)
+      note_change(issue)
+    end
     if is_new or is_back then call('ZADD', prefix .. 'issues:news', now, issue_id) end
   end
   if not old_first or tonumber(first) < tonumber(old_first) then
@@ -130,6 +134,7 @@ local function count_issue()
   if not old_rank or precedes(rank, old_rank) then
     grown = grown + #head + #best - call('HSTRLEN', issue, 'head') - call('HSTRLEN', issue, 'best')
     call('HSET', issue, 'rank', rank, 'head', head, 'best', best)
+    note_change(issue)
   end
   local sketch = add_to_sketch(old_sketch or '', workers)
   if sketch ~= old_sketch then

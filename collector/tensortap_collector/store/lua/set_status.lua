@@ -1,6 +1,7 @@
 #!lua flags=allow-oom
 -- Sets an issue's status, unless a later change got here first.
 
+--include issue_changed
 --include issue_stub
 
 local id, status, time = take(), take(), take()
@@ -9,4 +10,5 @@ if tonumber(time) > (tonumber(call('HGET', issue, 'status_at')) or 0) then
   call('HSET', issue, 'status', status, 'status_at', time)
   call('HDEL', issue, 'regressed')
   call('ZREM', prefix .. 'issues:singles', id)
+  note_change(issue)
 end
