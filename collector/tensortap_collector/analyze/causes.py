@@ -2,38 +2,26 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensortap_collector.analyze import message_rules as rules
 from tensortap_collector.analyze import tracebacks
+from tensortap_collector.analyze.gists import MAX_STATEMENT, Gist, gist_of, shape_of
 from tensortap_collector.analyze.tracebacks import Raised
 
 _MAX_DEPTH = 8  # of prefixes on a line, and of wrappers around a message
 _MAX_TEXT = 2_000  # a cause is stated early, even after a C++ signature
-_MAX_STATEMENT = 500
-_MAX_WORDS = 40
-_MAX_SENTENCES = 3
-_ENOUGH_WORDS = 4
-_ANNOUNCEMENT_WORDS = 7
-_FRAGMENT_WORDS = 2
-_WORD = re.compile(r"[^\W\d]\w*|(?<= )[<>]=?(?= )")
 _LONG_SPACE = re.compile(r"[^\S\n]{2,}")
 
 
-@dataclass(frozen=True, slots=True)
-class Cause:
+class Cause(NamedTuple):
     # What happened, as it was said, without prefixes and wrappers.
     type: str
     message: str
     origin: str  # the text of the exception that began it, by which its other forms are known
     depth: int  # of its stack
     # What it shares with others.
-    library: str
-    codes: tuple[str, ...]
-    names: tuple[str, ...]  # operators, and names that say what is broken
-    statement: str  # with placeholders for values
-    words: str  # of the statement, each once, so that a list's length does not matter
-    says_little: bool
+    gist: Gist
     place: str
 
 
@@ -49,42 +37,41 @@ def cause_of(error_type: str, message: str, stack: str = "") -> Cause:
             chain[-1:] = [Raised(error_type, tracebacks.before(message) or message, frames)]
     root = _unwrapped(chain[0])
     # An error raised from a library's error is only its consequence.
-    raised = root if len(chain) == 1 or _format_of(root.message)[0] else _unwrapped(chain[-1])
-    library, fields = _format_of(raised.message)
-    statement = _statement(fields["text"])
-    template = _without_values(statement)
-    words = list(dict.fromkeys(_WORD.findall(template)))[:_MAX_WORDS]
-    codes = [re.sub(r" \(.*\):", "", fields.get("code", "")), *rules.CODE.findall(statement)]
-    kept = (name for found in rules.KEPT_NAME.findall(statement) for name in found)
-    says_little = len(words) < _ENOUGH_WORDS or bool(rules.GENERIC.search(statement))
+    raised = root if len(chain) == 1 or gist_of(root.message).library else _unwrapped(chain[-1])
     return Cause(
         type=raised.type,
         message=raised.message,
-        origin=root.message[:_MAX_STATEMENT] or root.type.rpartition(".")[2],
+        origin=root.message[:MAX_STATEMENT] or root.type.rpartition(".")[2],
         depth=len(chain[-1].frames),
-        library=library,
-        codes=tuple(filter(None, dict.fromkeys(codes))),
-        names=tuple(filter(None, dict.fromkeys([fields.get("operator", ""), *kept]))),
-        statement=template,
-        words=" ".join(words),
-        # The GPU runs behind the CPU, so a library's error surfaces at an arbitrary frame.
-        says_little=says_little and not library,
+        gist=gist_of(raised.message),
         place=tracebacks.place(raised.frames),
     )
 
 
 def _without_prefixes(text: str) -> str:
-    lines = rules.COLOURS.sub("", text).splitlines()
-    for index, line in enumerate(lines):
-        for _ in range(_MAX_DEPTH):
-            if not (match := rules.PREFIX.match(line)):
-                break
-            line = line[match.end() :]
-        lines[index] = line.rstrip()
-    return "\n".join(lines).strip()
+    return text and "\n".join(map(_bare_line, rules.COLOURS.sub("", text).splitlines())).strip()
+
+
+@functools.lru_cache(maxsize=512)  # a stack's lines recur, whatever its message
+def _bare_line(line: str) -> str:
+    for _ in range(_MAX_DEPTH):
+        if not (match := rules.PREFIX.match(line)):
+            break
+        line = line[match.end() :]
+    return line.rstrip()
 
 
 def _unwrapped(raised: Raised) -> Raised:
+    is_bare = len(raised.message) <= _MAX_TEXT and _is_bare(shape_of(raised.message))
+    return raised if is_bare else _unwrap(raised)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_bare(shape: str) -> bool:
+    return _unwrap(Raised("", shape, [])).message == shape
+
+
+def _unwrap(raised: Raised) -> Raised:
     error_type, message = raised.type, raised.message
     frames = rules.FRAMES.search(message)
     if frames and (match := rules.ERROR_AFTER_FRAMES.search(message, frames.end())):
@@ -103,43 +90,3 @@ def _unwrapped(raised: Raised) -> Raised:
             error_type = match["type"]
         message = _without_prefixes(message[match.end() :])
     return Raised(error_type, message, raised.frames)
-
-
-def _format_of(message: str) -> tuple[str, dict[str, str]]:
-    for library, pattern in rules.FORMATS:
-        if match := pattern.search(message):
-            return library, {"text": message[match.end() :], **match.groupdict("")}
-    return "", {"text": message}
-
-
-def _statement(text: str) -> str:
-    """The leading sentences, up to the one that says what failed."""
-    if end := rules.END.search(text):
-        text = text[: end.start()]
-    for pattern in rules.NOISE:
-        text = pattern.sub("", text.strip())
-    sentences = filter(None, rules.SENTENCE_END.split(text.strip()[:_MAX_STATEMENT]))
-    taken: list[str] = []
-    for sentence in sentences:
-        if taken and rules.ADVICE.match(sentence):
-            break
-        taken.append(sentence)
-        if len(taken) == _MAX_SENTENCES or not _leads_on(sentence, " ".join(taken)):
-            break
-    return ". ".join(taken)
-
-
-def _leads_on(last: str, whole: str) -> bool:
-    if last.endswith(":"):
-        return True
-    words = len(_WORD.findall(_without_values(whole)))
-    # "Inference failed." announces a cause, and "Inference failed: no memory." has given it.
-    announces = ": " not in last and rules.ANNOUNCES.search(last)
-    return words <= (_ANNOUNCEMENT_WORDS if announces else _FRAGMENT_WORDS)
-
-
-@functools.lru_cache(maxsize=8)
-def _without_values(text: str) -> str:
-    for pattern in rules.VALUES:
-        text = pattern.sub(rules.PLACEHOLDER, text)
-    return text

@@ -5,7 +5,7 @@ failed, and sends any log record about it in another batch. Copies among a batch
 dropped here. For the rest, findings get a key and a form, by which the store counts them once.
 """
 
-import dataclasses
+import functools
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,6 +15,7 @@ import xxhash
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span
 
 from tensortap_collector.analyze import values
+from tensortap_collector.analyze.facts import Source
 from tensortap_collector.analyze.findings import Finding
 from tensortap_collector.analyze.origin import Origin
 from tensortap_proto import attributes as names
@@ -34,8 +35,14 @@ def key_of(finding: Finding, text: str, origin: Origin) -> bytes:
     trace_id = finding.occurrence.trace_id
     if origin.marks_echoes or not any(trace_id) or not text or finding.count > 1:
         return b""
-    said = json.dumps([origin.worker.service, origin.worker.id, text])
+    said = f"{_opening(origin.source)}, {json.dumps(text)}]"
     return xxhash.xxh3_128_digest(trace_id + said.encode())
+
+
+@functools.lru_cache(maxsize=1)
+def _opening(source: Source) -> str:
+    """Of the JSON list of a service, a worker and a text."""
+    return json.dumps([source.service, source.worker]).removesuffix("]")
 
 
 def log_form(depth: int) -> bytes:
@@ -67,10 +74,9 @@ def distinct(
         for finding, span, text, _ in kept:
             if not finding.occurrence.request_ids:
                 finding.occurrence.request_ids.extend(tree.request_ids(span))
-            key = key_of(finding, text, origin)
-            yield (
-                dataclasses.replace(finding, failure_key=key, failure_form=form) if key else finding
-            )
+            if key := key_of(finding, text, origin):
+                finding.failure_key, finding.failure_form = key, form
+            yield finding
 
 
 def _innermost(group: list[Sighting], tree: "_Tree") -> list[Sighting]:

@@ -1,7 +1,6 @@
 """Finds errors in log records, in spans' exception events and in failed spans."""
 
 import copy
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
@@ -52,8 +51,7 @@ def in_log(
         occurrence.message, occurrence.stack = cause.message, said
     finding = _finding(occurrence, cause, attributes, origin, rules, body=body)
     if finding.kind == "error" and (key := copies.key_of(finding, cause.origin, origin)):
-        form = copies.log_form(cause.depth)
-        finding = dataclasses.replace(finding, failure_key=key, failure_form=form)
+        finding.failure_key, finding.failure_form = key, copies.log_form(cause.depth)
     yield finding
 
 
@@ -178,7 +176,7 @@ def _finding(
 
 def _computed_group(service: str, occurrence: Occurrence, cause: Cause, span_name: str) -> Group:
     # Another SDK sends ONNX Runtime's exception without a Status, and it is the same issue.
-    if occurrence.HasField("error_status") and cause.library != "ONNX Runtime":
+    if occurrence.HasField("error_status") and cause.gist.library != "ONNX Runtime":
         return grouping.by_status(service, occurrence.error_status)
     return grouping.by_cause(service, cause, span_name=span_name)
 
@@ -191,7 +189,8 @@ def _title(occurrence: Occurrence, cause: Cause, span_name: str) -> str:
         summary = _first_line(status.description).removeprefix(f"{error_type}: ")
     elif span_name and not summary:
         error_type, summary = f"{span_name} failed", error_type
-    title = ": ".join(filter(None, dict.fromkeys((error_type, summary))))
+    has_both = error_type and summary and error_type != summary
+    title = f"{error_type}: {summary}" if has_both else error_type or summary
     return values.clip(title, _MAX_TITLE) or "Error without a message"
 
 

@@ -29,7 +29,7 @@ def check_count(findings: int) -> None:
         raise TooManyErrors
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes several times as long to build
 class Finding:
     issue_id: str
     kind: str
@@ -73,13 +73,9 @@ def _summarise(group: list[Finding]) -> IssueFacts:
     # A finding that counts for nothing is another form of a failure which has been counted.
     counted = [finding for finding in group if finding.count]
     recent = heapq.nlargest(RECENT_SAMPLES, counted, key=lambda f: f.occurrence.time_unix_micro)
-    breakdowns: Counter[tuple[str, str]] = Counter()
     minutes: Counter[int] = Counter()
     for finding in counted:
         minutes[finding.occurrence.time_unix_micro // MINUTE] += finding.count
-        for pair in _dimensions(finding):
-            if pair[1]:
-                breakdowns[pair] += finding.count
     return IssueFacts(
         id=best.issue_id,
         count=sum(finding.count for finding in group),
@@ -94,7 +90,7 @@ def _summarise(group: list[Finding]) -> IssueFacts:
         ),
         best=_sample(best),
         recent=[_sample(finding) for finding in recent],
-        breakdowns=breakdowns,
+        breakdowns=_breakdowns(counted),
         workers={finding.worker.id for finding in counted},
         minutes=minutes,
         findings=group,
@@ -132,10 +128,18 @@ def worker_dimensions(worker: Worker) -> tuple[tuple[str, str], ...]:
     )
 
 
-def _dimensions(finding: Finding) -> tuple[tuple[str, str], ...]:
-    return (
-        *worker_dimensions(finding.worker),
-        ("model_version", finding.model_version),
-        ("tensor", finding.tensor or finding.occurrence.anomaly.tensor),
-        ("node", finding.occurrence.error_status.node_name),
-    )
+def _breakdowns(findings: list[Finding]) -> Counter[tuple[str, str]]:
+    # Those of one resource share its Worker, so few findings differ in what they count under.
+    alike: dict[tuple[int, str, str, str], list[Finding]] = defaultdict(list)
+    for finding in findings:
+        tensor = finding.tensor or finding.occurrence.anomaly.tensor
+        node = finding.occurrence.error_status.node_name
+        alike[id(finding.worker), finding.model_version, tensor, node].append(finding)
+    breakdowns: Counter[tuple[str, str]] = Counter()
+    for (_, version, tensor, node), group in alike.items():
+        count = sum(finding.count for finding in group)
+        own = (("model_version", version), ("tensor", tensor), ("node", node))
+        for pair in (*worker_dimensions(group[0].worker), *own):
+            if pair[1]:
+                breakdowns[pair] += count
+    return breakdowns

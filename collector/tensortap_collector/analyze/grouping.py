@@ -9,6 +9,7 @@ from typing import NamedTuple
 import xxhash
 
 from tensortap_collector.analyze.causes import Cause, cause_of
+from tensortap_collector.analyze.gists import Gist
 from tensortap_collector.analyze.values import clip
 from tensortap_proto.stored_pb2 import ErrorStatus
 
@@ -26,17 +27,22 @@ def by_cause(service: str, cause: Cause, *, span_name: str = "") -> Group:
     """`span_name` stands in for the stack, for a failed span that has none."""
     # One error arrives under several types, or none, so a type counts only as a last resort.
     error_type = place = ""
-    if cause.says_little:
+    if cause.gist.says_little:
         error_type = re.split(r"\.|::", cause.type)[-1]
-        place = cause.place or (span_name and f"span {cause_of('', span_name).statement}")
+        place = cause.place or (span_name and f"span {cause_of('', span_name).gist.statement}")
+    return _by_gist(service, cause.gist, error_type, place)
+
+
+@functools.lru_cache(maxsize=512)
+def _by_gist(service: str, gist: Gist, error_type: str, place: str) -> Group:
     return _group(
-        ("error", service, cause.library, cause.codes, cause.names, cause.words, error_type, place),
-        library=cause.library,
-        code=", ".join(cause.codes),
-        name=", ".join(cause.names),
+        ("error", service, gist.library, gist.codes, gist.names, gist.words, error_type, place),
+        library=gist.library,
+        code=", ".join(gist.codes),
+        name=", ".join(gist.names),
         type=error_type,
         place=place,
-        message=cause.statement,
+        message=gist.statement,
     )
 
 
@@ -46,12 +52,12 @@ def by_status(service: str, status: ErrorStatus) -> Group:
     # The operator goes too, because a node may be named after it.
     for name in filter(None, (status.node_name, status.input_name, status.operator)):
         description = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "#", description)
-    cause = cause_of("", description)
+    gist = cause_of("", description).gist
     return _group(
-        ("status", service, status.code, status.operator, cause.codes, cause.names, cause.words),
-        code=", ".join((status.code, *cause.codes)),
-        name=", ".join(filter(None, (status.operator, *cause.names))),
-        message=cause.statement,
+        ("status", service, status.code, status.operator, gist.codes, gist.names, gist.words),
+        code=", ".join((status.code, *gist.codes)),
+        name=", ".join(filter(None, (status.operator, *gist.names))),
+        message=gist.statement,
     )
 
 

@@ -1,4 +1,4 @@
-"""The table of rules that reduce an error message to its cause. `causes` applies them, in order.
+"""The table of rules that reduce an error message to its cause, in the order of their use.
 
 A rule describes a library's format, never one error. Any change here moves errors to other issues,
 so it needs a new `grouping.VERSION`. To keep time linear, a repeat that could start again at each
@@ -24,6 +24,12 @@ EXCEPTION_NAME = (
 )
 
 COLOURS = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]|\ufeff")
+
+# The rules run once for all messages that differ only in these digits, with nines in their place.
+# So a rule that tells digits apart must look at a message's start, which NUMBER spares, or be in
+# VALUES, with SPELLED_NUMBER matching what the nines would make of it.
+NUMBER = re.compile(r"[0-9](?<=[\Wx][0-9])[0-9]*")
+SPELLED_NUMBER = re.compile(r"(?:c|int|mat|batch)\d*9|[A-Za-z_]9[dD]")
 
 # 1. What loggers and launchers put before each line. These are removed for as long as one matches.
 PREFIX = _any(

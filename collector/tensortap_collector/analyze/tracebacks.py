@@ -1,5 +1,6 @@
 """Reads stack traces, whether they came as an attribute or inside a message's text."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ def before(text: str) -> str:
 def frames_in(text: str) -> list[Frame]:
     """The frames of a stack that is not a whole Python traceback, outermost first."""
     python, others = [], []
-    for line in text.split("\n"):
+    for line in text.split("\n") if text else ():
         if match := _PYTHON_FRAME.match(line):
             python.append(_frame(*match.groups()))
         elif match := _OTHER_FRAME.match(line):
@@ -98,6 +99,7 @@ def _raised(section: str) -> Raised | None:
     return None
 
 
+@functools.lru_cache(maxsize=512)
 def _frame(path: str, function: str) -> Frame:
     path = path.replace("\\", "/")
     return Frame(path.rpartition("/")[2], function, not _LIBRARY.search(path))

@@ -1,0 +1,30 @@
+import pytest
+
+from tensortap_collector.analyze import causes, gists
+
+TEMPLATES = [
+    "prompt of {} tokens is longer than the context",
+    "the launch failed with error {}",
+    "NVRM: Xid (PCI:0000:3b:00): {}, pid=7",
+    "No module named 'a.{}'",
+    "{} validation error for Body\n Value error, the prompt is empty",
+    "the max{}d kernel has no such stride",
+    # Removing the noise joins the number to a word.
+    "the mat[request id: a] {} operand is not contiguous",
+    "expected c[request id: a] {}::Half for the weight",
+    "expected __int[request id: a] {} for the index",
+]
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_reducing_a_shape_once_gives_each_message_its_own_cause(template, monkeypatch):
+    messages = [template.format(number) for number in (9, 1, 2, 5, 99, 10, 64, 700)]
+    found = [causes.cause_of("", message) for message in messages]
+    monkeypatch.setattr(causes, "shape_of", str)
+    monkeypatch.setattr(gists, "shape_of", str)
+    assert found == [causes.cause_of.__wrapped__("", message) for message in messages]
+
+
+def test_messages_that_differ_in_their_measures_are_reduced_once():
+    first, second = (gists.gist_of(f"block {n} of 8x{n} is already free") for n in (123, 456))
+    assert first is second
