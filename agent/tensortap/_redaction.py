@@ -70,6 +70,9 @@ _RULES = (
         rf"(?!(?:None|True|False|null|true|false)(?:[\s,;)}}]|$)){_VALUE}",
         f"(?:(?<=passw)(?:or)?d|(?<=passp)hrase|(?<=ial)s)?{_IS}",
     ),
+    # In a connection string it is a password. Elsewhere it may be the working directory.
+    _Rule(("pwd",), r"; ?(?i:pwd) ?= ?", r"""\{(?:[^}\n]|\}\})*+\}?|[^\s;"']++""", _IS),
+    _Rule(("pwd",), f"(?<![A-Za-z])(?i:pwd)(?>{_IS})", rf"(?!/|[A-Za-z]:\\){_VALUE}", _IS),
     _Rule(("token",), f"(?i:token){_IS}", f"(?i:{_OPAQUE})", _IS),
     _Rule(("--",), f"--(?i:{_SECRET_NAME}|token) ", r"[^\s-]\S*+", "[a-z]"),
     _Rule(("sig=", "signature="), r"[?&](?i:sig|(?:x-amz-|x-goog-)?signature)=", r"[\w%+/=-]++"),

@@ -32,6 +32,10 @@ CREDENTIALS = [
     ('{{"api_key": "{}", "n": 1}}', 'two \\" words'),
     ("AWS_SECRET_ACCESS_KEY={}", "ab/cd+ef"),
     ("passwd: {}", "x"),
+    ("Server=db;Uid=sa;Pwd={};Encrypt=yes", "/se&cret"),
+    ("UID=sa; PWD={};APP=llm", "{a;b}}c d}"),
+    ("Pwd={};Uid=sa", "secret"),
+    ("MYSQL_PWD={} PWD=/home/me", "hunter2"),
     ("credentials={}", "x"),
     ("Passphrase = '{}'", "two words"),
     ("HF_TOKEN: {}", "abc"),
@@ -73,6 +77,7 @@ def test_a_credential_goes_and_the_text_around_it_stays(around, secret):
         "next token: 50256, next_token=understanding, time per token: 0.01234567",
         "latency per token: 12.345ms, s_per_token=1.2345e-05, cache per token: 131072bytes.",
         "Namespace(hf_token=None, use_auth_token=True, api_key=None)",
+        "PWD=/home/me OLDPWD=work {'PWD': '/srv'} pwd: C:\\models",
         "Unexpected token: '<'",
         "task-0123456789abcdef0123 on disk-abcdefghijklmnopqrstuvwxyz",
         "http://collector:4318/v1/traces for a@b.example",
@@ -95,7 +100,10 @@ def test_a_credential_is_found_whatever_lines_surround_it(credential, before, af
 
 @pytest.mark.parametrize(
     "unit",
-    ["://", "://a:", "eyJ", "-eyJ", "token=a", "bearer ", "password=", "tensor([", "[", "-", "sk-"],
+    [
+        *("://", "://a:", "eyJ", "-eyJ", "token=a", "bearer ", "password=", ";pwd={", "pwd=/"),
+        *("tensor([", "[", "-", "sk-"),
+    ],
 )
 def test_text_that_nearly_matches_everywhere_is_got_through(unit):
     # A quadratic rule would take hours here.
