@@ -6,10 +6,8 @@ flushes over gRPC. They take short turns, so that a noisy machine slows all alik
 CPU time of all a worker's threads. The run fails unless each record arrived exactly once.
 """
 
-import argparse
 import itertools
 import logging
-import sys
 import time
 import timeit
 from collections.abc import Callable, Iterator
@@ -17,8 +15,8 @@ from typing import Any
 
 import tensortap as tap
 from benchmarks.receiver import Receiver, receiving
-from benchmarks.report import Result, print_table
-from benchmarks.turns import cpu_per_record
+from benchmarks.report import Result
+from benchmarks.turns import Flush, Turn, cpu_per_record, main, stock_logger
 from tensortap_proto import attributes as names
 
 # Records in a turn: whole batches, and roughly equal times.
@@ -26,7 +24,6 @@ TURN = {"tensortap": 8192, "bridged": 4096, "stock": 1024}
 JOBS = itertools.count()
 
 Log = Callable[[str, int], object]
-Flush = Callable[[], object]
 
 
 def _tensortap(endpoint: str, level: str) -> tuple[Log, Flush]:
@@ -45,15 +42,10 @@ def _bridged(endpoint: str, level: str) -> tuple[Log, Flush]:
 
 
 def _stock(endpoint: str, level: str) -> tuple[Log, Flush]:
-    from opentelemetry.exporter.otlp.proto.grpc.log_exporter import OTLPLogExporter
     from opentelemetry.logs import SeverityNumber
-    from opentelemetry.sdk.logs import LoggerProvider
-    from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
 
-    provider = LoggerProvider()
-    exporter = OTLPLogExporter(f"http://{endpoint}")
-    provider.add_log_record_processor(BatchLogRecordProcessor(exporter))
-    emit = provider.get_logger("scheduler").emit
+    logger, flush = stock_logger(endpoint)
+    emit = logger.emit
     severity = SeverityNumber.INFO if level == "info" else SeverityNumber.WARN
     attributes: dict[str, Any] = {"pool": "decode", "batch": 8}
     if level == "warning":  # Ours has its location, and the SDK gets one for free.
@@ -62,18 +54,19 @@ def _stock(endpoint: str, level: str) -> tuple[Log, Flush]:
     def log(message: str, n: int) -> None:
         emit(body=message % n, severity_number=severity, severity_text=level, attributes=attributes)
 
-    return log, provider.force_flush
+    return log, flush
 
 
-def _work(library: str, level: str, endpoint: str) -> None:
-    """For each line of input, deliver one turn's records and print the CPU time so far."""
+def _start_worker(library: str, level: str, endpoint: str) -> Turn:
     start = {"tensortap": _tensortap, "bridged": _bridged, "stock": _stock}[library]
     log, flush = start(endpoint, level)
-    for _ in sys.stdin:
+
+    def take_turn() -> None:
         for n in itertools.islice(JOBS, TURN[library]):
             log("job %d waits for a free block", n)
         flush()
-        print(time.process_time(), flush=True)
+
+    return take_turn
 
 
 def _messages(receiver: Receiver) -> list[str]:
@@ -105,11 +98,4 @@ def run(*, turns: int = 20) -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=20, help="turns that each library takes")
-    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.worker:
-        _work(*arguments.worker)
-    else:
-        print_table(run(turns=arguments.turns))
+    main(__doc__, run, _start_worker)

@@ -6,17 +6,14 @@ threads, so it covers recording, encoding and sending. The run fails unless each
 exactly once.
 """
 
-import argparse
 import itertools
-import sys
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.receiver import Receiver
-from benchmarks.report import Result, print_table
-from benchmarks.turns import cpu_per_record
+from benchmarks.report import Result
+from benchmarks.turns import Flush, Turn, cpu_per_record, main
 
 CHILDREN = 7  # of each root in the "nested" workload
 # Spans in a turn: whole batches, and roughly equal times.
@@ -24,7 +21,6 @@ TURN = {"tensortap": 16384, "stock": 1024}
 JOBS = itertools.count()
 
 Record = Callable[[int], None]
-Flush = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -97,13 +93,14 @@ def _stock(endpoint: str) -> tuple[dict[str, Record], Flush]:
     return {"nested": nested, "roots": roots, "unique": unique}, provider.force_flush
 
 
-def _work(library: str, workload: str, endpoint: str) -> None:
-    """For each line of input, deliver one turn's spans and print the process's CPU time so far."""
+def _start_worker(library: str, workload: str, endpoint: str) -> Turn:
     workloads, flush = {"tensortap": _tensortap, "stock": _stock}[library](endpoint)
-    for _ in sys.stdin:
+
+    def take_turn() -> None:
         workloads[workload](TURN[library])
         flush()
-        print(time.process_time(), flush=True)
+
+    return take_turn
 
 
 def _ids(receiver: Receiver) -> list[bytes]:
@@ -118,11 +115,4 @@ def run(*, turns: int = 20) -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=20, help="turns that each library takes")
-    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.worker:
-        _work(*arguments.worker)
-    else:
-        print_table(run(turns=arguments.turns))
+    main(__doc__, run, _start_worker)

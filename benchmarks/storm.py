@@ -4,17 +4,14 @@ The peer is the stock OpenTelemetry SDK, which sends each error. The cost is the
 worker's threads. The run fails unless the counts that arrive add up exactly.
 """
 
-import argparse
 import itertools
-import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator
 
 import tensortap as tap
 from benchmarks.receiver import Receiver
-from benchmarks.report import Result, print_table
-from benchmarks.turns import cpu_per_record
+from benchmarks.report import Result
+from benchmarks.turns import Flush, Turn, cpu_per_record, main, stock_logger
 from tensortap_proto import attributes as names
 
 TURN = {"tensortap": 8192, "stock": 512}
@@ -25,7 +22,6 @@ WORKLOADS = {
 }
 
 Report = Callable[[str | Exception], object]
-Flush = Callable[[], object]
 
 
 def _tensortap(endpoint: str) -> tuple[Report, Flush]:
@@ -42,15 +38,10 @@ def _tensortap(endpoint: str) -> tuple[Report, Flush]:
 
 
 def _stock(endpoint: str) -> tuple[Report, Flush]:
-    from opentelemetry.exporter.otlp.proto.grpc.log_exporter import OTLPLogExporter
     from opentelemetry.logs import SeverityNumber
-    from opentelemetry.sdk.logs import LoggerProvider
-    from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
 
-    provider = LoggerProvider()
-    exporter = OTLPLogExporter(f"http://{endpoint}")
-    provider.add_log_record_processor(BatchLogRecordProcessor(exporter))
-    emit = provider.get_logger("scheduler").emit
+    logger, flush = stock_logger(endpoint)
+    emit = logger.emit
 
     def report(error: str | Exception) -> None:
         attributes = {}
@@ -58,13 +49,14 @@ def _stock(endpoint: str) -> tuple[Report, Flush]:
             attributes[names.EXCEPTION_STACKTRACE] = "".join(traceback.format_exception(error))
         emit(body=str(error), severity_number=SeverityNumber.ERROR, attributes=attributes)
 
-    return report, provider.force_flush
+    return report, flush
 
 
-def _work(library: str, workload: str, endpoint: str) -> None:
+def _start_worker(library: str, workload: str, endpoint: str) -> Turn:
     report, flush = {"tensortap": _tensortap, "stock": _stock}[library](endpoint)
     requests = itertools.count(100_000)
-    for _ in sys.stdin:
+
+    def take_turn() -> None:
         for n in itertools.islice(requests, TURN[library]):
             if workload != "exception":
                 report("no free block" if workload == "same" else f"request {n} has no free block")
@@ -74,7 +66,8 @@ def _work(library: str, workload: str, endpoint: str) -> None:
             except MemoryError as error:
                 report(error)
         flush()
-        print(time.process_time(), flush=True)
+
+    return take_turn
 
 
 def _occurrences(receiver: Receiver) -> range:
@@ -92,11 +85,4 @@ def run(*, turns: int = 10) -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=10, help="turns that each library takes")
-    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.worker:
-        _work(*arguments.worker)
-    else:
-        print_table(run(turns=arguments.turns))
+    main(__doc__, run, _start_worker)

@@ -1,11 +1,52 @@
 """Worker processes that take short turns, so that a noisy machine slows them all alike."""
 
+import argparse
 import sys
+import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
 from subprocess import PIPE, Popen
+from typing import TYPE_CHECKING
 
 from benchmarks.receiver import Receiver, receiving
+from benchmarks.report import Result, print_table
+
+if TYPE_CHECKING:
+    from opentelemetry.logs import Logger
+
+Flush = Callable[[], object]
+Turn = Callable[[], None]  # records and delivers one turn's records
+
+
+def main(
+    description: str | None,
+    run: Callable[..., Iterable[Result]],
+    start_worker: Callable[[str, str, str], Turn],
+) -> None:
+    """Print a benchmark's table, or be one of the workers that `cpu_per_record` starts for it."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--turns", type=int, help="turns that each library takes")
+    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.worker:
+        take_turn = start_worker(*arguments.worker)
+        for _ in sys.stdin:
+            take_turn()
+            print(time.process_time(), flush=True)
+    else:
+        print_table(run() if arguments.turns is None else run(turns=arguments.turns))
+
+
+def stock_logger(endpoint: str) -> tuple["Logger", Flush]:
+    """Start the OpenTelemetry SDK's logs, with its gRPC exporter."""
+    from opentelemetry.exporter.otlp.proto.grpc.log_exporter import OTLPLogExporter
+    from opentelemetry.sdk.logs import LoggerProvider
+    from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
+
+    provider = LoggerProvider()
+    exporter = OTLPLogExporter(f"http://{endpoint}")
+    provider.add_log_record_processor(BatchLogRecordProcessor(exporter))
+    return provider.get_logger("scheduler"), provider.force_flush
 
 
 def cpu_per_record(
