@@ -2,13 +2,12 @@
 
 import os
 import socket
+import sys
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
-
-from opentelemetry.sdk.resources import Resource
 
 from tensortap import _environment as env
 from tensortap._guard import guard
@@ -57,8 +56,19 @@ def detect_identity(arguments: Mapping[str, object]) -> Identity:
     with guard:  # The bindings come in many versions, and none may stop the worker.
         own, gpus = _gpu()
         detected.update(own)
-    shared = clean_attributes({**Resource.create().attributes, **detected, **chosen})
+    shared = clean_attributes({**_standard(), **detected, **chosen})
     return Identity(shared, chosen.get(names.SERVICE_INSTANCE_ID) or None, os.getpid(), gpus)
+
+
+def _standard() -> Mapping[str, Any]:
+    """What OpenTelemetry's SDK would say. It is slow to import, so it only runs detectors."""
+    if env.first("OTEL_EXPERIMENTAL_RESOURCE_DETECTORS"):
+        from opentelemetry.sdk.resources import Resource
+
+        return Resource.create().attributes
+    program = os.path.basename(sys.executable or "")
+    service = f"unknown_service:{program}" if program else "unknown_service"
+    return {"telemetry.sdk.language": "python", names.SERVICE_NAME: service}
 
 
 def _pod_name() -> str | None:

@@ -69,3 +69,11 @@ def test_neither_a_missing_driver_nor_broken_bindings_stop_init(nvml, resource):
     del nvml.nvmlInit
     assert names.GPU_ID not in resource()
     assert "nvmlInit" in _guard.guard.swallowed.pop()
+
+
+def test_the_defaults_and_the_detectors_are_those_of_opentelemetry(resource):
+    plain = resource()
+    assert plain[names.SERVICE_NAME].startswith("unknown_service:")
+    assert plain["telemetry.sdk.language"] == "python"
+    assert "process.runtime.name" not in plain
+    assert "process.runtime.name" in resource(OTEL_EXPERIMENTAL_RESOURCE_DETECTORS="process")

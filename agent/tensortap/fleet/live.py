@@ -1,18 +1,23 @@
 """Applies the live settings that heartbeats bring back, and undoes each when it expires."""
 
+from __future__ import annotations
+
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from tensortap._environment import Setting as Named
 from tensortap._guard import count, warn_once
 from tensortap.fleet import watched
-from tensortap.fleet.profiles import Profile
 from tensortap.fleet.watched import Watched
 from tensortap.logs import categories
 from tensortap.logs.record import Severity
 from tensortap_proto.fleet_pb2 import Setting
+
+if TYPE_CHECKING:
+    from tensortap.fleet.profiles import Profile
 
 _MAX_SETTINGS = 256
 _MAX_PATTERN, _MAX_WILDCARDS = 256, 4  # Matching takes longer with each wildcard.
@@ -112,6 +117,8 @@ class LiveSettings:
             self._profile = None
         for setting in self._of("profile_steps"):
             if setting.id not in self._profiled and (watches := _watches(setting)):
+                from tensortap.fleet.profiles import Profile
+
                 self._profiled.append(setting.id)
                 self._profile = Profile(setting.id, setting.profile_steps, watches)
                 return
