@@ -9,12 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from opentelemetry.proto.trace.v1.trace_pb2 import Span
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from tensortap_collector.analyze import outline, values
+from tensortap_collector.analyze import values
 from tensortap_collector.analyze.findings import Finding
 from tensortap_collector.analyze.origin import Origin
 from tensortap_collector.analyze.values import by_key
+from tensortap_collector.outline import Scope
 from tensortap_proto import attributes as names
 
 OTHER = "(other)"
@@ -60,31 +61,34 @@ class Measures:
         self.rows: dict[Series, list[float]] = {}
         self._tables: dict[tuple[str, str], _Table] = {}
         self._ignored: dict[str, list[float]] = defaultdict(_empty_row)
-        self._has_profile = _PROFILE in data
         # Reading each span's attributes would double the cost of a batch; searching it does not.
-        searched = self._has_profile or _MODEL in data
-        self._scopes = outline.encoded_spans(data) if searched else None
-        first = _model_mark(data) if searched and not self._has_profile else b""
-        self._has_one_model = bool(first) and data.count(_MODEL) == data.count(first)
+        self._has_profile = _PROFILE in data
+        self._first_model = _model_mark(data)
+        self._has_one_model = False
+        if self._first_model and not self._has_profile:
+            self._has_one_model = data.count(_MODEL) == data.count(self._first_model)
 
-    def tables(self, spans: Sequence[Span], origin: Origin) -> Iterable[Mapping[str, list[float]]]:
-        """For each span, its model's rows by event name. Call it for every scope, in order."""
-        usual = self._table(origin.source.service, origin.source.model)
-        if self._scopes is None:
-            return itertools.repeat(usual)
-        encoded = next(self._scopes)
-        if self._has_one_model:
-            # Not `in`, which first tries the needle as an integer and takes twice as long.
-            places = map(bytes.find, encoded[:], itertools.repeat(_MODEL))
-            marked = [place >= 0 for place in places]
-            if True not in marked:
-                return itertools.repeat(usual)
-            if names.MODEL_NAME in (attributes := by_key(spans[marked.index(True)].attributes)):
-                table = self._table(origin.source.service, origin.source_of(attributes).model)
-                if all(marked):
-                    return itertools.repeat(table)
-                return map((usual, table).__getitem__, marked)
-        return self._tables_by_model(spans, encoded, usual, origin)
+    def add_scope(self, scope: Scope, origin: Origin) -> Iterator[Span]:
+        """Count its spans, and yield those that may say more than their duration."""
+        tables = self._tables_of(scope, origin)
+        if not scope.lines_up:
+            for index, table in enumerate(itertools.islice(tables, len(scope.encoded))):
+                span = scope.span(index)
+                _add_unusual(table[span.name], span, origin)
+                yield span
+            return
+        events = scope.names
+        rows = list(map(operator.getitem, tables, events))
+        # Our agent tallies what it leaves out, so a caller's threshold must not count too.
+        unusual = scope.unusual(with_state=not origin.marks_echoes)
+        if names.INVENTORY_SPAN in events:
+            unusual.update(i for i, name in enumerate(events) if name == names.INVENTORY_SPAN)
+        counted = _empty_row()
+        for index in sorted(unusual):
+            _add_unusual(rows[index], span := scope.span(index), origin)
+            rows[index] = counted
+            yield span
+        _add_usual(rows, map(operator.sub, scope.ends, scope.starts))
 
     def add_unsent(self, span: Span, origin: Origin) -> None:
         for event in span.events:
@@ -111,12 +115,30 @@ class Measures:
             table = self._tables[service, model] = _Table(self, service, model)
         return table
 
+    def _tables_of(self, scope: Scope, origin: Origin) -> Iterable[Mapping[str, list[float]]]:
+        """For each span, its model's rows by event name."""
+        usual = self._table(origin.source.service, origin.source.model)
+        if not (self._first_model or self._has_profile):
+            return itertools.repeat(usual)
+        if self._has_one_model:
+            # Not `in`, which first tries the needle as an integer and takes twice as long.
+            places = list(map(bytes.rfind, scope.encoded, itertools.repeat(_MODEL)))
+            first = next((index for index, place in enumerate(places) if place >= 0), None)
+            if first is None:
+                return itertools.repeat(usual)
+            if names.MODEL_NAME in (attributes := by_key(scope.span(first).attributes)):
+                table = self._table(origin.source.service, origin.source_of(attributes).model)
+                if -1 not in places:
+                    return itertools.repeat(table)
+                return [usual if place < 0 else table for place in places]
+        return self._tables_by_model(scope, usual, origin)
+
     def _tables_by_model(
-        self, spans: Sequence[Span], encoded: Iterable[bytes], usual: "_Table", origin: Origin
+        self, scope: Scope, usual: "_Table", origin: Origin
     ) -> Iterator[Mapping[str, list[float]]]:
         known: dict[bytes, _Table] = {}
         has_profile = self._has_profile
-        for index, data in enumerate(encoded):
+        for index, data in enumerate(scope.encoded):
             if has_profile and _PROFILE in data:
                 self._ignored.clear()
                 yield self._ignored
@@ -125,7 +147,7 @@ class Measures:
             else:
                 # A mark may be inside some text, so the first span with each is read properly.
                 if (table := known.get(value)) is None:
-                    attributes = by_key(spans[index].attributes)
+                    attributes = by_key(scope.span(index).attributes)
                     table = self._table(origin.source.service, origin.source_of(attributes).model)
                     if names.MODEL_NAME in attributes:
                         known[value] = table
@@ -149,18 +171,27 @@ class _Table(dict[str, list[float]]):
         return row
 
 
-def add_plain(
-    tables: Iterable[Mapping[str, list[float]]], events: Iterable[str], spans: outline.Columns
-) -> None:
+def _add_usual(rows: Iterable[list[float]], durations: Iterable[int]) -> None:
     """For spans that all count once, and of which none failed."""
     bounds = names.DURATION_BOUNDS
-    rows = map(operator.getitem, tables, events)
-    for row, took in zip(rows, map(operator.sub, spans.ends[:], spans.starts[:]), strict=True):
+    for row, took in zip(rows, durations, strict=True):
         if 0 <= took < LONGEST:
             row[bisect_left(bounds, took)] += 1
             row[SUM] += took
         else:
             row[0] += 1
+
+
+def _add_unusual(row: list[float], span: Span, origin: Origin) -> None:
+    weight = 1 if origin.marks_echoes else weight_of(span.trace_state)
+    if span.status.code == Status.STATUS_CODE_ERROR:
+        if origin.marks_echoes and _stands_for_repeats(span):
+            weight = 0
+        row[FAILED] += weight
+    if not 0 <= (took := span.end_time_unix_nano - span.start_time_unix_nano) < LONGEST:
+        took = 0
+    row[bisect_left(names.DURATION_BOUNDS, took)] += weight
+    row[SUM] += took * weight
 
 
 def weight_of(trace_state: str) -> float:
@@ -170,7 +201,7 @@ def weight_of(trace_state: str) -> float:
     return 2**56 / (2**56 - int(found[1].ljust(14, "0"), 16))
 
 
-def stands_for_repeats(span: Span) -> bool:
+def _stands_for_repeats(span: Span) -> bool:
     """Such a record of our agent's is no event: it tallies those that it folded."""
     owners: list[Span | Span.Event] = [span, *span.events[:1]]
     return any(pair.key == names.ERROR_COUNT for owner in owners for pair in owner.attributes)

@@ -1,30 +1,28 @@
 """The one pass over a batch. Its inner loops run for every record that the fleet sends."""
 
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.logs.v1.logs_pb2 import ResourceLogs
 from opentelemetry.proto.metrics.v1.metrics_pb2 import ResourceMetrics
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
-from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span, Status
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from tensortap_collector.analyze import copies, errors, logs, measures, outline, tensors
+from tensortap_collector.analyze import copies, errors, logs, tensors
 from tensortap_collector.analyze.facts import SLICE, Facts, Inventory, Listing, Source
 from tensortap_collector.analyze.findings import Finding, check_count, fold
 from tensortap_collector.analyze.inventory import inventory_in
-from tensortap_collector.analyze.measures import FAILED, LONGEST, SUM, Measures
+from tensortap_collector.analyze.measures import Measures
 from tensortap_collector.analyze.origin import Origin, origin_of
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.analyze.values import believable_time, by_key, integer
-from tensortap_collector.batch import Batch
+from tensortap_collector.batch import Batch, Signal
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import Worker
 
 MAX_LISTINGS = 10_000  # bounds the time for which one batch holds Redis
-
-_FAILED = Status.STATUS_CODE_ERROR
 
 
 def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
@@ -33,16 +31,12 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
     Raises `TooManyErrors`.
     """
     found = _Pass(int(now) // 1000, rules)
-    request = batch.request
-    if isinstance(request, ExportTraceServiceRequest):
-        found.measures = Measures(batch.data)
-        columns = outline.columns(batch.data)
-        for spans in request.resource_spans:
-            found.read_spans(spans, columns)
-    elif isinstance(request, ExportLogsServiceRequest):
+    if batch.signal is Signal.TRACES:
+        found.read_spans(batch)
+    elif isinstance(request := batch.request, ExportLogsServiceRequest):
         for records in request.resource_logs:
             found.read_logs(records)
-    else:
+    elif isinstance(request, ExportMetricsServiceRequest):
         for metrics in request.resource_metrics:
             found.read_metrics(metrics)
     return Facts(
@@ -58,11 +52,6 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
     )
 
 
-def _lines_up(columns: outline.Columns, spans: int) -> bool:
-    full = (columns.trace_ids, columns.names, columns.starts, columns.ends)
-    return all(len(column) == spans for column in full)
-
-
 class _Pass:
     def __init__(self, received: int, rules: Sequence[Rule]) -> None:
         self.received = received
@@ -76,54 +65,22 @@ class _Pass:
         self.inventories: dict[tuple[str, str], Inventory] = {}
         self.measures = Measures(b"")
 
-    def read_spans(self, spans: ResourceSpans, scopes: Iterator[outline.Columns]) -> None:
-        origin = self._meet(spans.resource)
-        note_trace = self.trace_ids.add
-        bounds = names.DURATION_BOUNDS
-        sightings: list[copies.Sighting] = []
-        failed: list[Span] = []
-        for scope in spans.scope_spans:
-            self.items += len(scope.spans)
-            tables = self.measures.tables(scope.spans, origin)
-            columns = next(scopes)
-            # Our agent tallies what it leaves out, so a caller's threshold must not count too.
-            weighs = bool(columns.trace_states) and not origin.marks_echoes
-            may_fail = not _lines_up(columns, len(scope.spans)) or _FAILED in columns.statuses.codes
-            is_plain = not (may_fail or weighs or columns.events)
-            if is_plain and names.INVENTORY_SPAN not in (span_names := columns.names[:]):
-                self.trace_ids.update(columns.trace_ids[:])
-                measures.add_plain(tables, span_names, columns)
-                continue
-            for span, table in zip(scope.spans, tables, strict=False):
-                note_trace(span.trace_id)
-                row = table[name := span.name]
-                weight = measures.weight_of(span.trace_state) if weighs else 1
-                if has_failed := may_fail and span.status.code == _FAILED:
-                    if origin.marks_echoes and measures.stands_for_repeats(span):
-                        weight = 0
-                    row[FAILED] += weight
-                if not 0 <= (took := span.end_time_unix_nano - span.start_time_unix_nano) < LONGEST:
-                    took = 0
-                row[bisect_left(bounds, took)] += weight
-                row[SUM] += took * weight
-                # Exceptions and tensors are both events, so an ordinary span costs few reads.
-                if name == names.INVENTORY_SPAN:
-                    self._read_inventory(span, origin)
-                elif not (has_failed or span.events):
-                    continue
-                elif name == names.UNSENT_SPAN:
-                    self.measures.add_unsent(span, origin)
-                elif name == names.TENSOR_STATS_SPAN:
-                    if span.events:
-                        self._read_tensors(span, origin)
-                    if has_failed:
-                        failed.append(span)
-                elif (seen := errors.in_span(span, self.received, origin, self.rules)) is not None:
-                    sightings += seen
-                    failed.append(span)
-                check_count(len(self.findings) + len(sightings))
-        if sightings:
-            self.findings += copies.distinct(sightings, failed, spans, origin)
+    def read_spans(self, batch: Batch) -> None:
+        self.measures = Measures(batch.data)
+        for number, group in enumerate(batch.outline):
+            origin = self._meet(group.resource)
+            sightings: list[copies.Sighting] = []
+            failed: list[Span] = []
+            for scope in group.scopes:
+                self.items += len(scope.encoded)
+                self.trace_ids |= scope.trace_ids
+                for span in self.measures.add_scope(scope, origin):
+                    self._read_span(span, origin, sightings, failed)
+                    check_count(len(self.findings) + len(sightings))
+            if sightings:
+                assert isinstance(batch.request, ExportTraceServiceRequest)
+                spans = batch.request.resource_spans[number]
+                self.findings += copies.distinct(sightings, failed, spans, origin)
 
     def read_logs(self, records: ResourceLogs) -> None:
         origin = self._meet(records.resource)
@@ -142,6 +99,25 @@ class _Pass:
             for metric in scope.metrics:
                 if kind := metric.WhichOneof("data"):
                     self.items += len(getattr(metric, kind).data_points)
+
+    def _read_span(
+        self, span: Span, origin: Origin, sightings: list[copies.Sighting], failed: list[Span]
+    ) -> None:
+        name, has_failed = span.name, span.status.code == Status.STATUS_CODE_ERROR
+        if name == names.INVENTORY_SPAN:
+            self._read_inventory(span, origin)
+        elif not (has_failed or span.events):  # Exceptions and tensors are both events.
+            return
+        elif name == names.UNSENT_SPAN:
+            self.measures.add_unsent(span, origin)
+        elif name == names.TENSOR_STATS_SPAN:
+            if span.events:
+                self._read_tensors(span, origin)
+            if has_failed:
+                failed.append(span)
+        elif (seen := errors.in_span(span, self.received, origin, self.rules)) is not None:
+            sightings += seen
+            failed.append(span)
 
     def _read_tensors(self, span: Span, origin: Origin) -> None:
         attributes = by_key(span.attributes)

@@ -4,13 +4,15 @@ import asyncio
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter
 
-from tensortap_collector.analyze import Facts, TooManyErrors, analyze, outline
+from tensortap_collector.analyze import Facts, TooManyErrors, analyze
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.batch import Batch, Signal
 from tensortap_collector.otlp_services import SERVICES, Response
+from tensortap_collector.outline import has_plain_ids
 from tensortap_collector.receive import shape
 from tensortap_collector.receive.ids import remove_invalid_ids
 from tensortap_collector.receive.refusal import Full, TooLarge, Unavailable
@@ -35,15 +37,16 @@ class Ingest:
         )
 
     async def keep(self, signal: Signal, payload: bytes) -> Response:
-        request = await shape.decode(payload, signal.request_type, f"OTLP {signal}")
-        if signal is Signal.TRACES and outline.has_plain_ids(payload):
-            response = SERVICES[signal].response_type()
-        else:
-            response = remove_invalid_ids(signal, request)
+        parse = partial(Batch.decode, signal)
+        batch = await shape.decode_with(parse, payload, signal.request_type, f"OTLP {signal}")
+        if signal is Signal.TRACES and has_plain_ids(batch.outline):
+            await self._add(batch)
+            return SERVICES[signal].response_type()
+        response = remove_invalid_ids(signal, batch.request)
         if response.HasField("partial_success"):
             # The only case in which the stored bytes are not the ones received.
-            payload = request.SerializeToString()
-        await self._add(Batch(signal, payload, request))
+            batch = Batch(signal, batch.request.SerializeToString(), batch.request)
+        await self._add(batch)
         if rejected := getattr(response.partial_success, SERVICES[signal].rejected_field):
             self._items.labels(signal, "rejected").inc(rejected)
         return response

@@ -4,6 +4,7 @@ Size alone does not bound memory: an empty span is 2 bytes on the wire and 150 o
 """
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from google.protobuf.message import DecodeError, Message
 from tensortap_collector.receive.refusal import Malformed, TooLarge
 
 M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 
 MAX_PARTS = 1_000_000  # messages within a request: records, events, attributes and their values
 MAX_DEPTH = 100  # protobuf's own limit
@@ -29,11 +31,17 @@ _Schema = dict[int, "_Schema"]  # of each field that holds messages, by its tag
 
 async def decode(data: bytes, message_type: type[M], what: str) -> M:
     """Raise `TooLarge` or `Malformed`, which says that the data is not `what`."""
+    return await decode_with(message_type.FromString, data, message_type, what)
+
+
+async def decode_with(
+    parse: Callable[[bytes], T], data: bytes, message_type: type[Message], what: str
+) -> T:
     # Every part begins with such a byte, so few requests need an exact count.
     if len(data) > 2 * MAX_PARTS and len(data.translate(None, _NOT_A_MESSAGES_TAG)) > MAX_PARTS:
         await asyncio.get_running_loop().run_in_executor(DECODER, check, data, message_type)
     try:
-        return message_type.FromString(data)
+        return parse(data)
     except DecodeError as error:
         reason = str(error)
     # Protobuf does not always say that the depth was the cause.

@@ -1,0 +1,182 @@
+"""A view of a trace request that spares Python an object for each span and attribute.
+
+Protobuf merges the repeats of a single message and joins their lists. So reading a scope's spans as
+one span turns each of their fields into a column, and checks every byte as OTLP's own types do.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress, count
+from typing import Any
+
+from google.protobuf import descriptor_pool, message_factory
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span, Status
+
+_ONE, _MANY = Field(label=Field.LABEL_OPTIONAL), Field(label=Field.LABEL_REPEATED)
+_ONE_RAW = Field(type=Field.TYPE_BYTES, label=Field.LABEL_OPTIONAL)
+_ALL_RAW = Field(type=Field.TYPE_BYTES, label=Field.LABEL_REPEATED)
+_COLUMNS = ("trace_id", "span_id", "parent_span_id", "trace_state", "name")
+_TIMES = ("start_time_unix_nano", "end_time_unix_nano")
+_MARKED = ("trace_state", "events", "status")
+
+# Each is one of OTLP's messages, with some fields read differently.
+_VARIANTS: dict[str, tuple[Any, dict[str, Field]]] = {
+    "Merged": (ExportTraceServiceRequest, {"resource_spans": Field(type_name="MergedResource")}),
+    "MergedResource": (ResourceSpans, {"scope_spans": Field(type_name="MergedScope")}),
+    "MergedScope": (ScopeSpans, {"spans": Field(type_name="Columns", label=_ONE.label)}),
+    "Columns": (
+        Span,
+        {
+            **dict.fromkeys(_COLUMNS + _TIMES, _MANY),
+            "attributes": _ONE,
+            "status": Field(type_name="Statuses"),
+        },
+    ),
+    "Statuses": (Status, {"code": _MANY}),
+    "Encoded": (ExportTraceServiceRequest, {"resource_spans": Field(type_name="EncodedResource")}),
+    "EncodedResource": (ResourceSpans, {"scope_spans": Field(type_name="EncodedScope")}),
+    "EncodedScope": (ScopeSpans, {"spans": _ALL_RAW}),
+    "Marks": (Span, {**dict.fromkeys(_MARKED, _ALL_RAW), "attributes": _ONE_RAW}),
+}
+
+
+def _build() -> dict[str, Any]:
+    file = FileDescriptorProto(
+        name="tensortap/outline.proto",
+        package="tensortap.outline",
+        syntax="proto3",
+        dependency=[
+            each.name for each in (Span.DESCRIPTOR.file, *Span.DESCRIPTOR.file.dependencies)
+        ],
+    )
+    for name, (original, changes) in _VARIANTS.items():
+        original.DESCRIPTOR.CopyToProto(message := file.message_type.add())
+        message.name = name
+        del message.nested_type[:], message.enum_type[:]
+        for field in message.field:
+            field.MergeFrom(changes.get(field.name, Field()))
+            if field.type == Field.TYPE_BYTES:
+                field.ClearField("type_name")
+    built = descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
+    return {n: message_factory.GetMessageClass(built.message_types_by_name[n]) for n in _VARIANTS}
+
+
+_TYPES = _build()
+
+# Goes between spans, to show in a column where each ends. It is neither a text nor a message.
+_END = b"\xff"
+_ENDS = b"".join(
+    bytes([Span.DESCRIPTOR.fields_by_name[name].number << 3 | 2, 1]) + _END for name in _MARKED
+)
+
+
+class Scope:
+    """The spans of one scope."""
+
+    __slots__ = ("_columns", "encoded", "lines_up", "trace_ids")
+
+    def __init__(self, columns: Any, encoded: Sequence[bytes]) -> None:
+        self._columns = columns
+        self.encoded = encoded
+        self.trace_ids: set[bytes] = set(columns.trace_id[:])
+        # A span that lacks a field has no entry, so only a full column lines up with the spans.
+        full = (columns.name, columns.start_time_unix_nano, columns.end_time_unix_nano)
+        self.lines_up = all(len(column) == len(encoded) for column in full)
+
+    @property
+    def names(self) -> list[str]:
+        return self._columns.name[:]  # type: ignore[no-any-return]
+
+    @property
+    def starts(self) -> list[int]:
+        return self._columns.start_time_unix_nano[:]  # type: ignore[no-any-return]
+
+    @property
+    def ends(self) -> list[int]:
+        return self._columns.end_time_unix_nano[:]  # type: ignore[no-any-return]
+
+    def span(self, index: int) -> Span:
+        return Span.FromString(self.encoded[index])
+
+    def has_plain_ids(self) -> bool:
+        """Whether all ids are valid, each span has its two, and none has links.
+
+        The ids are only counted, so a span that repeats a field can cover for one that lacks it.
+        """
+        columns = self._columns
+        span_ids = columns.span_id[:]
+        return (
+            len(columns.trace_id) == len(span_ids) == len(self.encoded)
+            and not columns.links
+            and set(map(len, self.trace_ids)) <= {16}
+            and set(map(len, span_ids)) <= {8}
+            and set(map(len, columns.parent_span_id[:])) <= {0, 8}
+            and bytes(16) not in self.trace_ids
+            and bytes(8) not in span_ids
+        )
+
+    def unusual(self, *, with_state: bool) -> set[int]:
+        """The indexes of the spans that failed or have events or, `with_state`, a trace state."""
+        columns = self._columns
+        has_failures = Status.STATUS_CODE_ERROR in columns.status.code[:]
+        has_states = with_state and bool(columns.trace_state)
+        if not (has_failures or has_states or columns.events):
+            return set()
+        marks = _TYPES["Marks"].FromString(_ENDS.join(self.encoded))
+        found = {index for index, _ in _entries(marks.events)}
+        if has_states:
+            found.update(index for index, _ in _entries(marks.trace_state))
+        if has_failures:
+            found.update(
+                index
+                for index, status in _entries(marks.status)
+                if Status.FromString(status).code == Status.STATUS_CODE_ERROR
+            )
+        return found
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The spans of one resource."""
+
+    resource: Resource
+    scopes: Sequence[Scope]
+
+
+def outline_of(data: bytes) -> list[Group]:
+    """Raises protobuf's DecodeError if `data` is not a trace request."""
+    try:
+        return _outline_of(data)
+    except DecodeError:  # What OTLP skips as an unknown field can be a broken list here.
+        request = ExportTraceServiceRequest.FromString(data)
+        request.DiscardUnknownFields()
+        return _outline_of(request.SerializeToString())
+
+
+def has_plain_ids(groups: Iterable[Group]) -> bool:
+    return all(scope.has_plain_ids() for group in groups for scope in group.scopes)
+
+
+def _outline_of(data: bytes) -> list[Group]:
+    merged, encoded = (_TYPES[n].FromString(data).resource_spans for n in ("Merged", "Encoded"))
+    return [
+        Group(one.resource, list(_scopes(one.scope_spans, other.scope_spans)))
+        for one, other in zip(merged, encoded, strict=True)
+    ]
+
+
+def _scopes(merged: Iterable[Any], encoded: Iterable[Any]) -> Iterator[Scope]:
+    for one, other in zip(merged, encoded, strict=True):
+        yield Scope(one.spans, other.spans[:])
+
+
+def _entries(column: Any) -> Iterator[tuple[int, bytes]]:
+    """Each of a marked column's own entries, with the index of its span."""
+    entries: list[bytes] = column[:]
+    for earlier, place in enumerate(compress(count(), map(_END.__ne__, entries))):
+        yield place - earlier, entries[place]
