@@ -1,10 +1,11 @@
+import asyncio
 import itertools
 import random
 import time
 
 import pytest
 
-from tensortap_collector.store import issue_sieve, issues
+from tensortap_collector.store import issue_copy, issues
 from tensortap_proto import attributes as names
 from tests.support.batches import SECOND, START, error, opened
 
@@ -38,7 +39,9 @@ async def titles(api, **search):
     return [issue["title"] for issue in (await api.get("issues", limit=1, **search))["issues"]]
 
 
-async def test_a_search_follows_what_another_collector_changes(api, server):
+@pytest.mark.parametrize("recent", [1, 250], ids=["by a scan", "among the recent"])
+async def test_a_search_follows_what_another_collector_changes(api, server, monkeypatch, recent):
+    monkeypatch.setattr(issue_copy, "_RECENT", recent)
     async with opened(server.url) as other:
         await crowd(other)
         assert await titles(api, q="disk") == []
@@ -54,6 +57,21 @@ async def test_a_search_follows_what_another_collector_changes(api, server):
         await other.send(error("no space", at=time.time_ns(), attributes=named("f")))
         await other.send(*(error("later", at=time.time_ns(), attributes=named(n)) for n in "abc"))
         assert await titles(api, status="regressed") == ["no space"]
+
+
+async def test_a_new_issue_or_a_status_set_here_costs_no_scan(api, server, monkeypatch):
+    monkeypatch.setattr(issue_copy, "_RECENT", 1)
+    await crowd(api)
+    issue = (await api.all("issues"))[-1]
+    await api.set_status(issue["id"], "open")  # which reaches every shard
+    assert await titles(api, q="disk") == []
+
+    monkeypatch.delattr(issue_copy.IssueCopy, "_scan")
+    await asyncio.sleep(0.002)  # Redis orders issues by the millisecond
+    await api.send(error("disk full", at=START, attributes=named("f")))
+    await api.set_status(issue["id"], "muted")
+    assert await titles(api, q="disk") == ["disk full"]
+    assert await titles(api, status="muted") == ["crowd"]
 
 
 async def test_a_search_follows_a_redis_that_lost_its_latest_writes_or_everything(api, server):
@@ -78,14 +96,14 @@ async def test_a_search_finds_issues_that_were_stored_without_times_of_change(ap
     await crowd(api)
     await api.send(error("disk full", at=START, attributes=named("f")))
     for key in server.client.scan_iter(_type="hash"):
-        server.client.hdel(key, "changed", "issues_changed")
+        server.client.hdel(key, "changed", "issue_changes")
     assert await titles(api, q="disk") == ["disk full"]
 
 
 @pytest.mark.parametrize("round_size", [4, 500], ids=["many pass", "few pass"])
 async def test_sifting_changes_no_answer_when_shards_disagree(api, server, monkeypatch, round_size):
     monkeypatch.setattr(issues, "_ROUND", round_size)
-    monkeypatch.setattr(issue_sieve, "_STEP", 50)
+    monkeypatch.setattr(issue_copy, "_STEP", 50)
     server.client.config_set("zset-max-listpack-entries", 0)  # or a scan takes one step
     chance = random.Random(1)
     for _ in range(12):
