@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from tensortap_collector.cli import options
-from tensortap_collector.cli.failure import Exit, fail, note
-from tensortap_collector.cli.variables import unknown_variables
+from tensortap_collector.cli.serving import serve
 
 EXAMPLES = """\
 tensortap collector
@@ -67,28 +66,21 @@ def collector(
     """
     # The server takes longer to import than the other commands take to run.
     from tensortap_collector.server import run
-    from tensortap_collector.settings import StartupError, load_settings
+    from tensortap_collector.settings import Settings
 
-    for sentence in unknown_variables():
-        note(sentence)
-    try:
-        settings = load_settings(
-            config,
-            grpc=grpc,
-            http=http,
-            data_dir=data_dir,
-            redis=redis,
-            export=export or None,
-            roles=",".join(roles) if roles else None,
-            workers=workers,
-            tls_cert_file=tls_cert_file,
-            tls_key_file=tls_key_file,
-            tls_client_ca_file=tls_client_ca_file,
-            insecure=insecure,
-        )
-    except StartupError as error:
-        fail(str(error), Exit.USAGE)
-    try:
-        run(settings)
-    except StartupError as error:
-        fail(str(error))
+    serve(
+        run,
+        Settings,
+        config,
+        grpc=grpc,
+        http=http,
+        data_dir=data_dir,
+        redis=redis,
+        export=export or None,
+        roles=",".join(roles) if roles else None,
+        workers=workers,
+        tls_cert_file=tls_cert_file,
+        tls_key_file=tls_key_file,
+        tls_client_ca_file=tls_client_ca_file,
+        insecure=insecure,
+    )

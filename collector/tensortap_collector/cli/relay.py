@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from tensortap_collector.cli import options
-from tensortap_collector.cli.failure import Exit, fail, note
-from tensortap_collector.cli.variables import unknown_variables
+from tensortap_collector.cli.serving import serve
 
 EXAMPLES = """\
 tensortap relay --upstream grpc://collector:4317
@@ -52,26 +51,17 @@ def relay(
     # The server takes longer to import than the other commands take to run.
     from tensortap_collector.relay.server import run
     from tensortap_collector.relay.settings import RelaySettings
-    from tensortap_collector.settings import StartupError, load
 
-    for sentence in unknown_variables():
-        note(sentence)
-    try:
-        settings = load(
-            RelaySettings,
-            config,
-            upstream=upstream,
-            grpc=grpc,
-            http=http,
-            spool_dir=spool_dir,
-            tls_cert_file=tls_cert_file,
-            tls_key_file=tls_key_file,
-            tls_client_ca_file=tls_client_ca_file,
-            insecure=insecure,
-        )
-    except StartupError as error:
-        fail(str(error), Exit.USAGE)
-    try:
-        run(settings)
-    except StartupError as error:
-        fail(str(error))
+    serve(
+        run,
+        RelaySettings,
+        config,
+        upstream=upstream,
+        grpc=grpc,
+        http=http,
+        spool_dir=spool_dir,
+        tls_cert_file=tls_cert_file,
+        tls_key_file=tls_key_file,
+        tls_client_ca_file=tls_client_ca_file,
+        insecure=insecure,
+    )
