@@ -7,8 +7,10 @@ span and log record are delivered. The run fails unless those arrived.
 
 For memory, a worker sends to a port that never answers, with the spool off so that all stays in
 memory. After a storm of distinct errors, it records logs and spans, no two alike, until both
-backlogs drop some, and then bursts until the queues before the encoder overflow too. The figure is
-the peak resident size, less that of the interpreter before the import. It needs Linux's /proc.
+backlogs drop some, and then bursts until the queues before the encoder overflow too. A second
+worker bursts from the start, so that its queues are full at each level of its backlogs. The figure
+is the higher peak resident size, less that of the interpreter before the import. It needs Linux's
+/proc.
 """
 
 import os
@@ -65,7 +67,7 @@ logs.force_flush()
 """,
 )
 _FILLED = """
-import sys, time
+import os, sys, time
 
 def size(name="VmHWM"):
     with open("/proc/self/status") as status:
@@ -87,8 +89,9 @@ def record(n):
     log.info("job %d waits for a free block", n, pool="decode", batch=8)
 
 def error(n):
-    log.error("no free block", fingerprint=f"job-{n}", detail="x" * 1000)
-    tap.begin("op", "decode", fingerprint=f"job-{n}", detail="x" * 1000).end(error=MemoryError())
+    detail = os.urandom(500).hex()  # Backlogs are compressed, which must not flatter them.
+    log.error("no free block", fingerprint=f"job-{n}", detail=detail)
+    tap.begin("op", "decode", fingerprint=f"job-{n}", detail=detail).end(error=MemoryError())
 
 def fill(make, counter, then=lambda: None):
     before, deadline = tap.counters().get(counter), time.monotonic() + 100
@@ -99,28 +102,37 @@ def fill(make, counter, then=lambda: None):
             make(n)
         then()
 
+def burst():
+    sys.setswitchinterval(60)  # The encoder gets no turn.
+    fill(span, "spans.queue_full")
+    fill(record, "logs.queue_full")
+    sys.setswitchinterval(0.005)
+
 span(0)
 tap.flush(1)
 idle = size()
 for n in range(4096):
     error(n)
+while "bursts" in sys.argv and "spans.backlog_full" not in tap.counters():
+    burst()
+    tap.flush(0.2)
+    for n in itertools.islice(jobs, 16384):  # So that both backlogs fill at about the same pace.
+        record(n)
+    tap.flush(0.2)
 fill(record, "logs.backlog_full", lambda: tap.flush(0.02))
 fill(span, "spans.backlog_full", lambda: tap.flush(0.02))
 outage = size()
-sys.setswitchinterval(60)  # The encoder gets no turn.
-fill(span, "spans.queue_full")
-fill(record, "logs.queue_full")
-sys.setswitchinterval(0.005)
+burst()
 tap.flush(2)
 print(idle - bare, outage - bare, size() - bare, size("RssFile") - bare_files)
 tap.shutdown(0)
 """
 
 
-def _run(program: str, endpoint: str, scratch: str) -> list[float]:
+def _run(program: str, endpoint: str, scratch: str, *more: str) -> list[float]:
     own = {"PYTHONPYCACHEPREFIX": f"{scratch}/bytecode", "TENSORTAP_SPOOL_DIR": f"{scratch}/spool"}
     environment = os.environ | own | {"PYTHONDONTWRITEBYTECODE": ""}
-    command = [sys.executable, "-c", program, endpoint]
+    command = [sys.executable, "-c", program, endpoint, *more]
     return list(map(float, subprocess.check_output(command, env=environment).split()))
 
 
@@ -143,8 +155,9 @@ def _times(scratch: str) -> Iterator[Result]:
 
 def _memory(scratch: str) -> Iterator[Result]:
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        sizes = _run(_FILLED, f"127.0.0.1:{silent.getsockname()[1]}", scratch)
-    idle, outage, full, files = (size / 1e6 for size in sizes)
+        endpoint = f"127.0.0.1:{silent.getsockname()[1]}"
+        idle, outage, full, files = (size / 1e6 for size in _run(_FILLED, endpoint, scratch))
+        full = max(full, _run(_FILLED, endpoint, scratch, "bursts")[2] / 1e6)
     note = f"{files:.0f} MB of it is the code of libraries such as gRPC, which processes share"
     yield Result("agent's memory, empty buffers", "MB", idle, note=note)
     yield Result("agent's memory, full backlogs and no spool", "MB", outage, note=note)

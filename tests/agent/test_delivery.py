@@ -133,6 +133,26 @@ def test_every_span_is_delivered_or_counted(sink, monkeypatch):
     assert len(sink.spans) + tap.counters()["spans.queue_full"] == 2000
 
 
+def test_a_burst_that_the_encoder_cannot_follow_arrives_whole_and_in_order(agent):
+    class Burst:  # It runs on the encoder's own thread.
+        def tick(self):
+            _agent.remove_source(self)
+            for number in range(4500):
+                tap.begin("op", "burst", number=number).end()
+                tap.logger().warning("%d password=hunter2", number)
+            tap.begin("op", "giant", **{f"a{n}": "x" * 60_000 for n in range(60)}).end()
+            ended.set()
+
+    ended = threading.Event()
+    _agent.add_source(Burst())
+    assert ended.wait(20)
+    assert tap.flush(20)
+    assert [attributes(span)["number"] for span in agent.named("burst")] == list(range(4500))
+    assert agent.span("giant")
+    messages = [log.body.string_value for log in agent.logs]
+    assert messages == [f"{number} password=[REDACTED]" for number in range(4500)]
+
+
 def test_large_spans_are_split_into_batches_under_4_mib(agent):
     for _ in range(150):
         tap.begin("op", "large", prompt="x" * 60_000).end()

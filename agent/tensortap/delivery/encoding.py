@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from operator import itemgetter
 from typing import cast
 
 from tensortap._redaction import may_need_redaction
@@ -38,7 +37,6 @@ _time = struct.Struct("<BQ")
 _LOG_TIME, _OBSERVED_TIME, _BODY = 0x09, 0x59, tag(5)
 _LOG_TRACE_ID, _LOG_SPAN_ID = tag(9), tag(10)
 _LOG_FLAGS = (b"", b"\x45\x01\x00\x00\x00")  # by whether the trace is sampled
-_message = itemgetter(LogRecord._fields.index("message"))
 _SEVERITY = {
     severity: b"\x10" + varint(severity) + delimited(tag(3), severity.name.encode())
     for severity in Severity
@@ -77,6 +75,8 @@ class SpanEncoder:
         self._key_of_long = object()
 
     def encode(self, spans: Sequence[QueuedSpan]) -> list[bytes]:
+        if len(spans) == 1 and not isinstance(only := spans[0], bytes):
+            return [self._span(only)]
         try:
             return [b"".join(cast("Sequence[bytes]", spans))]
         except TypeError:  # Not all have encoded themselves.
@@ -142,13 +142,15 @@ class LogEncoder:
         self._attributes = AttributeEncoder(6, limits)
         self._observed_ns = 0
 
-    def encode(self, records: Sequence[LogRecord]) -> list[bytes]:
+    def encode(self, records: Sequence[LogRecord | bytes]) -> list[bytes]:
+        if len(records) == 1 and not isinstance(only := records[0], bytes):
+            return [self._record(only, False)]
         # One look at all the messages costs far less than a look at each.
-        messages = list(map(_message, records))
+        messages = [record.message for record in records if not isinstance(record, bytes)]
         plain = sum(map(len, messages)) <= _MAX_MESSAGE and not may_need_redaction(
             " ".join(messages)
         )
-        return [self._record(record, plain) for record in records]
+        return [each if isinstance(each, bytes) else self._record(each, plain) for each in records]
 
     def _record(self, record: LogRecord, plain: bool) -> bytes:
         time_ns, severity, message, attributes, parent = record

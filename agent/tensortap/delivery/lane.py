@@ -15,12 +15,14 @@ from tensortap.delivery.encoding import Envelope
 from tensortap.delivery.sender import Sender
 
 Record = TypeVar("Record")
-Encode: TypeAlias = Callable[[Sequence[Record]], list[bytes]]  # pieces of whole records
+# Returns pieces of whole records. Those that are bytes are encoded already.
+Encode: TypeAlias = Callable[[Sequence[Record | bytes]], list[bytes]]
 
 # With the resource, a batch stays under gRPC's usual limit of 4 MiB.
 MAX_BATCH_BYTES = 3 << 20
 _SLICE = 256  # records encoded between two offers to give up the GIL
 _WAKE_AT = 2048
+_EARLY_BYTES = 8 << 20  # Encoding copies the long values that records share.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +35,8 @@ class Batching:
 class Lane(Generic[Record]):
     """`put` is for any thread; the rest is for the background thread.
 
-    `encoders` are tried in turn on a record that is too large for a batch.
+    `encoders` are tried in turn on a record that is too large for a batch. A record takes up
+    to three times the memory of its bytes, so with `unencoded` waiting, `put` encodes the next.
     """
 
     def __init__(
@@ -44,6 +47,8 @@ class Lane(Generic[Record]):
         envelope: Envelope,
         sender: Sender | None,
         wake: Callable[[], None],
+        *,
+        unencoded: int,
     ) -> None:
         self.sender = sender
         self.lost = 0  # records
@@ -53,8 +58,12 @@ class Lane(Generic[Record]):
         self._envelope = envelope
         self._wake = wake
 
-        self._waiting: deque[Record] = deque()
+        self._waiting: deque[Record | bytes] = deque()
         self._capacity = batching.capacity if sender else 0
+        self._unencoded = min(unencoded, self._capacity)
+        self._limit = self._capacity  # less while the sender's memory is running out
+        self._early_bytes = 0
+        self._behind_at = min(_WAKE_AT, batching.capacity // 4)
         # How many records are worth encoding before they are due.
         self._plenty = min(_WAKE_AT, batching.size, batching.capacity // 2 + 1)
         self._wake_at = 0  # `put` wakes the thread when it finds this many records waiting
@@ -66,22 +75,26 @@ class Lane(Generic[Record]):
     def put(self, record: Record) -> None:
         """Queue a record. This takes no lock, so that signal handlers may call it."""
         waiting = len(self._waiting)
-        if waiting >= self._capacity:
+        if waiting < self._unencoded:
+            self._waiting.append(record)
+        elif waiting < self._limit and self._capacity:
+            self._waiting.append(record if type(record) is bytes else self._early(record))
+        else:
             self._turn_away()
             return
-        self._waiting.append(record)
         if waiting >= self._wake_at:
             self._wake_at = self._capacity  # Once is enough.
             self._wake()
 
     @property
     def is_behind(self) -> bool:
-        return len(self._waiting) > self._batching.capacity // 4
+        return len(self._waiting) > self._behind_at
 
     def work(self, breathe: Callable[[], None], *, flushing: bool) -> float | None:
         """Encode and hand over what is due. Returns the time of the next call, if any."""
         # Before looking at the queue, so that a record is either seen here or wakes the thread.
         self._wake_at = 0
+        self._share_memory()
         if not (self._waiting or self._encoded):
             self._due = None
             return None
@@ -92,12 +105,13 @@ class Lane(Generic[Record]):
             self._due = now + delay
         due = flushing or now >= self._due
         if due or len(self._waiting) >= self._plenty:
-            remaining = len(self._waiting)
+            remaining, early_bytes = len(self._waiting), self._early_bytes
             while remaining:
                 size = min(remaining, _SLICE, self._batching.size - self._encoded_records)
                 self._encode(list(starmap(self._waiting.popleft, repeat((), size))))
                 remaining -= size
                 breathe()
+            self._early_bytes -= early_bytes
         if self._overflowed:
             self._overflowed = False
             message = f"tensortap is dropping {self._name}: they come faster than it can encode"
@@ -119,9 +133,28 @@ class Lane(Generic[Record]):
 
     def close(self) -> None:
         """Count what is left, and take no more."""
-        self._capacity = 0
+        self._capacity = self._unencoded = 0
         if left := len(self._waiting) + self._encoded_records:
             self._lose(left, "undelivered")
+
+    def _early(self, record: Record) -> Record | bytes:
+        """Encode a record on the thread that made it. A race only miscounts its bytes."""
+        if self._early_bytes < _EARLY_BYTES:
+            try:
+                (encoded,) = self._encoders[0]((record,))
+                self._early_bytes += len(encoded)
+                if len(encoded) <= MAX_BATCH_BYTES:
+                    return encoded
+            except Exception:  # Unlike a `with`, this is free while nothing goes wrong.
+                with guard:
+                    raise
+        return record
+
+    def _share_memory(self) -> None:
+        """A long queue is of no use before a backlog that has no room for its records."""
+        if self.sender:
+            spare = self._capacity - self._unencoded
+            self._limit = self._unencoded + int(spare * self.sender.room)
 
     def _turn_away(self) -> None:
         if self.sender is None:
@@ -134,7 +167,7 @@ class Lane(Generic[Record]):
         self.lost += records
         count(f"{self._name}.{cause}", records)
 
-    def _encode(self, records: list[Record]) -> None:
+    def _encode(self, records: list[Record | bytes]) -> None:
         with guard:
             encoded = self._encoders[0](records)
             size = sum(map(len, encoded))
@@ -144,7 +177,7 @@ class Lane(Generic[Record]):
         for record in records:
             self._encode_alone(record)
 
-    def _encode_alone(self, record: Record) -> None:
+    def _encode_alone(self, record: Record | bytes) -> None:
         with guard:
             for encode in self._encoders:
                 encoded = encode([record])
@@ -167,3 +200,4 @@ class Lane(Generic[Record]):
         self._encoded, self._encoded_bytes, self._encoded_records = [], 0, 0
         if encoded and self.sender:
             self.sender.put(Batch(self._envelope.wrap(encoded, size), records))
+            self._share_memory()

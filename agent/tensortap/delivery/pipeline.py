@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 
 _TICK = 0.5  # Each wake-up finds cold caches and takes the GIL from the worker.
 _SLICE_TIME = 0.0005
-_MIB = 1 << 20
+_BACKLOG_BYTES = {Rank.BULK: 4 << 20, Rank.LOGS: 1 << 20, Rank.ERRORS: 4 << 20}  # compressed
+# About 1.6 MB of spans or logs, and more than a real worker makes before the encoder gets the GIL.
+_UNENCODED = {Rank.BULK: 2560, Rank.LOGS: 4096, Rank.ERRORS: 4096}
 _LEAST_SPOOLING_TIME = 0.1  # at shutdown, even with no time left
 _URGENT = Batching(capacity=8192, size=1024, delay=0)
 _TIGHT = Limits(count=128, length=256)  # for a record that would not fit into a batch
@@ -171,12 +173,14 @@ class Pipeline:
             sender = Sender(
                 name,
                 destination,
-                capacity=(16 if rank == Rank.BULK else 4) * _MIB,
+                capacity=_BACKLOG_BYTES[rank],
                 spool=self.spool,
                 rank=rank,
                 transport=self._transports.get(destination.signal),
             )
-        lane = Lane(name, batching, encoders, self._envelope, sender, self.wake)
+        lane: Lane[Record] = Lane(
+            name, batching, encoders, self._envelope, sender, self.wake, unencoded=_UNENCODED[rank]
+        )
         self._lanes.append(lane)
         return lane
 
@@ -186,7 +190,7 @@ class Pipeline:
         journal = None
         if self.spool and (to := signal.destination):
             journal = Journal(self.spool, to.signal, self._envelope.wrap([], 0), self.wake)
-        lane = self._lane(name, signal, _URGENT, encoders, Rank.ERRORS)
+        lane: Lane[Record] = self._lane(name, signal, _URGENT, encoders, Rank.ERRORS)
         return ErrorLane(lane, journal, encoders, self.wake)
 
     def _run(self) -> None:
