@@ -24,7 +24,6 @@ SPANS, ISSUES = 5_000_000, 10_000
 _CONFIG = 'retention_bytes = "2GiB"'  # issues get a quarter of it, and none may be evicted
 _WARM_UP, _ROUNDS = 5, 200
 _LIMIT_MS, _MOST = 100, 2
-_READS_ALL = "A filter that matches little reads every issue, so its cost grows with their number."
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +32,7 @@ class Query:
     path: str
     mark: str  # a right answer holds this text
     times: int = 1  # at least so often
-    reads_all: bool = False
+    after_change: bool = False
 
 
 QUERIES = (
@@ -44,8 +43,9 @@ QUERIES = (
     Query("trace lookup, API", "/api/v1/traces/{trace}", '"spanId"', TRACE_SPANS),
     Query("trace lookup, console", "/traces/{trace}", "h.31"),
     Query("issue search, console", "/?q=block+table", 'class="row-link"', 50),
-    Query("issue search with no match, console", "/?q=nccl", "No issue matches", reads_all=True),
-    Query("empty status tab, console", "/?status=regressed", "No regressed issues", reads_all=True),
+    Query("issue search with no match, console", "/?q=nccl", "No issue matches"),
+    Query("empty status tab, console", "/?status=regressed", "No regressed issues"),
+    Query("no match after a status is set", "/?q=nccl", "No issue matches", after_change=True),
 )
 
 
@@ -54,6 +54,9 @@ def ask(client: httpx.Client, contents: Contents, query: Query) -> float:
     path = query.path.format(
         issue=random.choice(contents.issues), trace=random.choice(contents.traces)
     )
+    if query.after_change:
+        status = f"/api/v1/issues/{contents.issues[0]}/status"
+        client.post(status, json={"status": "open"}).raise_for_status()
     began = time.perf_counter()
     answer = client.get(path)
     took = time.perf_counter() - began
@@ -83,7 +86,6 @@ def run() -> Iterator[Result]:
                 tenth,
                 most=_MOST,
                 limit=_LIMIT_MS,
-                note=_READS_ALL if query.reads_all else "",
             )
 
 

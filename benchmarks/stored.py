@@ -1,9 +1,12 @@
 """Fills a collector's store through its OTLP port, as a fleet of 200 workers would."""
 
+import collections
 import itertools
 import random
+import struct
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import httpx
@@ -12,15 +15,18 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord, SeverityNumber
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span
 
 from tensortap_proto import attributes as names
 
 TRACE_SPANS = 32
 
 _BATCH_SPANS = 512
+_AT_ONCE = 4  # requests, so that this process, the collector and Redis do not wait for each other
 _WORKERS, _SERVICES = 200, 4
 _ISSUES_IN_A_BATCH = 10
 _OCCURRENCES = 3  # of each issue, each on another worker
+_TIME = struct.Struct("<Q").pack
 _FRAME = '  File "/srv/engine/{0}.py", line 120, in {0}\n    output = self.layer(hidden, cache)\n'
 _CALLERS = ("serve", "schedule", "step", "execute", "run_model", "forward", "attend")
 _MESSAGES = (
@@ -54,8 +60,14 @@ def fill(client: httpx.Client, *, spans: int, issues: int) -> Contents:
 
 def _send(client: httpx.Client, signal: str, bodies: Iterable[bytes]) -> None:
     headers = {"content-type": "application/x-protobuf"}
-    for body in bodies:
-        client.post(f"/v1/{signal}", content=body, headers=headers).raise_for_status()
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        sent: collections.deque[Future[httpx.Response]] = collections.deque()
+        for body in bodies:
+            sent.append(pool.submit(client.post, f"/v1/{signal}", content=body, headers=headers))
+            if len(sent) > _AT_ONCE:
+                sent.popleft().result().raise_for_status()
+        for answer in sent:
+            answer.result().raise_for_status()
 
 
 def _issue_ids(client: httpx.Client) -> Iterator[str]:
@@ -85,26 +97,39 @@ def _resource(worker: int) -> Resource:
 
 def _span_batches(count: int, chance: random.Random, traces: list[str]) -> Iterator[bytes]:
     """Appends each trace's id to `traces`."""
-    request = ExportTraceServiceRequest()
-    owner = request.resource_spans.add()
-    held = owner.scope_spans.add().spans
-    shared = {names.MODEL_NAME: "llm", names.MODEL_VERSION: "7", "phase": "decode", "dtype": "bf16"}
-    spans = [
-        held.add(name=f"op{n % 20}", attributes=_pairs({**shared, "layer": f"h.{n % TRACE_SPANS}"}))
-        for n in range(_BATCH_SPANS)
-    ]
+    # Setting the fields of each span would take longer than the collector takes to store it.
+    templates = [_trace_template(first) for first in range(0, _BATCH_SPANS, TRACE_SPANS)]
     for batch, sent in enumerate(range(0, count, _BATCH_SPANS)):
-        del held[count - sent :], spans[count - sent :]
-        owner.resource.CopyFrom(_resource(batch % _WORKERS))
-        for first in range(0, len(spans), TRACE_SPANS):
-            trace, root, now = chance.randbytes(16), b"", time.time_ns()
+        request = ExportTraceServiceRequest()
+        scope = request.resource_spans.add(resource=_resource(batch % _WORKERS)).scope_spans.add()
+        for template in templates[: (count - sent) // TRACE_SPANS]:
+            trace, root, now = chance.randbytes(16), chance.randbytes(8), time.time_ns()
             traces.append(trace.hex())
-            for n, span in enumerate(spans[first : first + TRACE_SPANS]):
-                span.trace_id, span.span_id, span.parent_span_id = trace, chance.randbytes(8), root
-                span.start_time_unix_nano = now + 1000 * n
-                span.end_time_unix_nano = now + 1000 * (n + 1 if root else TRACE_SPANS)
-                root = root or span.span_id
+            fields = [trace, root, _TIME(now), _TIME(now + 1000 * TRACE_SPANS)]
+            for start in range(now + 1000, now + 1000 * TRACE_SPANS, 1000):
+                fields += (trace, chance.randbytes(8), root, _TIME(start), _TIME(start + 1000))
+            scope.MergeFromString(template % tuple(fields))
         yield request.SerializeToString()
+
+
+def _trace_template(first: int) -> bytes:
+    """A scope's encoded spans, with %b for each of their ids and times. The first is the root."""
+    shared = {names.MODEL_NAME: "llm", names.MODEL_VERSION: "7", "phase": "decode", "dtype": "bf16"}
+    blank = b"?" * 8
+    spans = [
+        Span(
+            trace_id=blank * 2,
+            span_id=blank,
+            parent_span_id=blank if n else b"",
+            name=f"op{(first + n) % 20}",
+            start_time_unix_nano=int.from_bytes(blank),
+            end_time_unix_nano=int.from_bytes(blank),
+            attributes=_pairs({**shared, "layer": f"h.{n}"}),
+        )
+        for n in range(TRACE_SPANS)
+    ]
+    encoded = ScopeSpans(spans=spans).SerializeToString().replace(b"%", b"%%")
+    return encoded.replace(blank * 2, b"%b").replace(blank, b"%b")
 
 
 def _log_batches(issues: int, chance: random.Random, traces: list[str]) -> Iterator[bytes]:
