@@ -78,27 +78,21 @@ _ENDS = b"".join(
 class Scope:
     """The spans of one scope."""
 
-    __slots__ = ("_columns", "encoded", "lines_up", "trace_ids")
+    __slots__ = ("_columns", "encoded", "ends", "lines_up", "starts", "trace_ids")
 
     def __init__(self, columns: Any, encoded: Sequence[bytes]) -> None:
         self._columns = columns
         self.encoded = encoded
         self.trace_ids: set[bytes] = set(columns.trace_id[:])
+        self.starts: Sequence[int] = columns.start_time_unix_nano
+        self.ends: Sequence[int] = columns.end_time_unix_nano
         # A span that lacks a field has no entry, so only a full column lines up with the spans.
-        full = (columns.name, columns.start_time_unix_nano, columns.end_time_unix_nano)
-        self.lines_up = all(len(column) == len(encoded) for column in full)
+        self.lines_up = len(columns.name) == len(self.starts) == len(self.ends) == len(encoded)
 
     @property
     def names(self) -> list[str]:
-        return self._columns.name[:]  # type: ignore[no-any-return]
-
-    @property
-    def starts(self) -> list[int]:
-        return self._columns.start_time_unix_nano[:]  # type: ignore[no-any-return]
-
-    @property
-    def ends(self) -> list[int]:
-        return self._columns.end_time_unix_nano[:]  # type: ignore[no-any-return]
+        found: list[str] = self._columns.name[:]
+        return found
 
     def span(self, index: int) -> Span:
         return Span.FromString(self.encoded[index])

@@ -7,8 +7,9 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from tensortap_collector.analyze import values
@@ -31,8 +32,8 @@ _NOT_EVENTS = frozenset(
     {names.TENSOR_STATS_SPAN, names.ANOMALY_REQUESTS_SPAN, names.INVENTORY_SPAN, names.UNSENT_SPAN}
 )
 _THRESHOLD = re.compile(r"(?:^|,)\s*ot=(?:[^,]*;)?th:([0-9a-f]{1,14})\s*(?:[;,]|$)")
-_MODEL = names.MODEL_NAME.encode() + b"\x12"  # an attribute's key, and the tag of its value
-_PROFILE = names.PROFILE_KIND.encode() + b"\x12"
+_BOUNDS = np.array(names.DURATION_BOUNDS, np.uint64)
+_MANY = 128  # spans; for fewer, NumPy's calls cost more than they save
 
 
 class Family(enum.StrEnum):
@@ -57,38 +58,43 @@ Rows = Mapping[Series, Sequence[float]]
 class Measures:
     """Of one batch."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self) -> None:
         self.rows: dict[Series, list[float]] = {}
-        self._tables: dict[tuple[str, str], _Table] = {}
-        self._ignored: dict[str, list[float]] = defaultdict(_empty_row)
-        # Reading each span's attributes would double the cost of a batch; searching it does not.
-        self._has_profile = _PROFILE in data
-        self._first_model = _model_mark(data)
-        self._has_one_model = False
-        if self._first_model and not self._has_profile:
-            self._has_one_model = data.count(_MODEL) == data.count(self._first_model)
 
-    def add_scope(self, scope: Scope, origin: Origin) -> Iterator[Span]:
+    def add_scope(
+        self, scope: Scope, models: str | Sequence[str | None], origin: Origin
+    ) -> Iterator[Span]:
         """Count its spans, and yield those that may say more than their duration."""
-        tables = self._tables_of(scope, origin)
+        service = origin.source.service
         if not scope.lines_up:
-            for index, table in enumerate(itertools.islice(tables, len(scope.encoded))):
-                span = scope.span(index)
-                _add_unusual(table[span.name], span, origin)
+            for index in range(len(scope.encoded)):
+                span, model = (
+                    scope.span(index),
+                    models if isinstance(models, str) else models[index],
+                )
+                _add_unusual(self._event_row(service, model, span.name), span, origin)
                 yield span
             return
-        events = scope.names
-        rows = list(map(operator.getitem, tables, events))
+
+        # Each span gets the place of its row. The first row is for those that are counted apart.
+        events, rows = scope.names, [_empty_row()]
+        place_of: dict[Any, int] = defaultdict(itertools.count(1).__next__)
+        if isinstance(models, str):
+            places = list(map(place_of.__getitem__, events))
+            rows += [self._event_row(service, models, name) for name in place_of]
+        else:
+            places = list(map(place_of.__getitem__, zip(models, events, strict=True)))
+            rows += [self._event_row(service, *key) for key in place_of]
+
         # Our agent tallies what it leaves out, so a caller's threshold must not count too.
         unusual = scope.unusual(with_state=not origin.marks_echoes)
         if names.INVENTORY_SPAN in events:
             unusual.update(i for i, name in enumerate(events) if name == names.INVENTORY_SPAN)
-        counted = _empty_row()
         for index in sorted(unusual):
-            _add_unusual(rows[index], span := scope.span(index), origin)
-            rows[index] = counted
+            _add_unusual(rows[places[index]], span := scope.span(index), origin)
+            places[index] = 0
             yield span
-        _add_usual(rows, map(operator.sub, scope.ends, scope.starts))
+        (_add_few if len(places) < _MANY else _add_many)(rows, places, scope)
 
     def add_unsent(self, span: Span, origin: Origin) -> None:
         for event in span.events:
@@ -98,7 +104,7 @@ class Measures:
             figures = [*buckets, *(values.integer(value) or 0 for value in rest)]
             if len(buckets) == SUM and min(figures) >= 0:
                 source = origin.source_of(attributes)
-                row = self._table(source.service, source.model)[event.name]
+                row = self._event_row(source.service, source.model, event.name)
                 for index, figure in enumerate(figures):
                     row[index] += figure
 
@@ -110,76 +116,33 @@ class Measures:
             series = Series(series.family, OTHER, OTHER, OTHER)
         return self.rows.setdefault(series, [0] * width)
 
-    def _table(self, service: str, model: str) -> "_Table":
-        if (table := self._tables.get((service, model))) is None:
-            table = self._tables[service, model] = _Table(self, service, model)
-        return table
-
-    def _tables_of(self, scope: Scope, origin: Origin) -> Iterable[Mapping[str, list[float]]]:
-        """For each span, its model's rows by event name."""
-        usual = self._table(origin.source.service, origin.source.model)
-        if not (self._first_model or self._has_profile):
-            return itertools.repeat(usual)
-        if self._has_one_model:
-            # Not `in`, which first tries the needle as an integer and takes twice as long.
-            places = list(map(bytes.rfind, scope.encoded, itertools.repeat(_MODEL)))
-            first = next((index for index, place in enumerate(places) if place >= 0), None)
-            if first is None:
-                return itertools.repeat(usual)
-            if names.MODEL_NAME in (attributes := by_key(scope.span(first).attributes)):
-                table = self._table(origin.source.service, origin.source_of(attributes).model)
-                if -1 not in places:
-                    return itertools.repeat(table)
-                return [usual if place < 0 else table for place in places]
-        return self._tables_by_model(scope, usual, origin)
-
-    def _tables_by_model(
-        self, scope: Scope, usual: "_Table", origin: Origin
-    ) -> Iterator[Mapping[str, list[float]]]:
-        known: dict[bytes, _Table] = {}
-        has_profile = self._has_profile
-        for index, data in enumerate(scope.encoded):
-            if has_profile and _PROFILE in data:
-                self._ignored.clear()
-                yield self._ignored
-            elif not (value := _model_mark(data)):
-                yield usual
-            else:
-                # A mark may be inside some text, so the first span with each is read properly.
-                if (table := known.get(value)) is None:
-                    attributes = by_key(scope.span(index).attributes)
-                    table = self._table(origin.source.service, origin.source_of(attributes).model)
-                    if names.MODEL_NAME in attributes:
-                        known[value] = table
-                yield table
+    def _event_row(self, service: str, model: str | None, name: str) -> list[float]:
+        if model is None or name in _NOT_EVENTS:
+            return _empty_row()
+        return self.row(Series(Family.EVENTS, service, model, name), FAILED + 1)
 
 
-class _Table(dict[str, list[float]]):
-    def __init__(self, measures: Measures, service: str, model: str) -> None:
-        # Not `measures` itself: a cycle would leave every batch to the garbage collector.
-        self._rows, self._service, self._model = measures.rows, service, model
-
-    def __missing__(self, name: str) -> list[float]:
-        if name in _NOT_EVENTS:
-            row = _empty_row()
-        else:
-            series = Series(Family.EVENTS, self._service, self._model, name)
-            if len(self._rows) >= MAX_SERIES and series not in self._rows:
-                series = Series(Family.EVENTS, OTHER, OTHER, OTHER)
-            row = self._rows.setdefault(series, _empty_row())
-        self[name] = row
-        return row
-
-
-def _add_usual(rows: Iterable[list[float]], durations: Iterable[int]) -> None:
+def _add_few(rows: Sequence[list[float]], places: Sequence[int], scope: Scope) -> None:
     """For spans that all count once, and of which none failed."""
-    bounds = names.DURATION_BOUNDS
-    for row, took in zip(rows, durations, strict=True):
-        if 0 <= took < LONGEST:
-            row[bisect_left(bounds, took)] += 1
-            row[SUM] += took
-        else:
-            row[0] += 1
+    for place, start, end in zip(places, scope.starts[:], scope.ends[:], strict=True):
+        took = end - start if 0 <= end - start < LONGEST else 0
+        rows[place][bisect_left(names.DURATION_BOUNDS, took)] += 1
+        rows[place][SUM] += took
+
+
+def _add_many(rows: Sequence[list[float]], places: Sequence[int], scope: Scope) -> None:
+    """The same through NumPy."""
+    starts, ends = np.asarray(scope.starts, np.uint64), np.asarray(scope.ends, np.uint64)
+    took = ends - starts
+    took[(ends < starts) | (took >= LONGEST)] = 0
+    of_row = np.fromiter(places, np.intp, len(places))
+    counts = np.bincount(of_row * SUM + _BOUNDS.searchsorted(took), minlength=len(rows) * SUM)
+    totals = np.bincount(of_row, took, len(rows))
+    for row, buckets, total in zip(
+        rows, counts.reshape(-1, SUM).tolist(), totals.tolist(), strict=True
+    ):
+        row[:SUM] = map(operator.add, row, buckets) if any(row) else buckets
+        row[SUM] += total
 
 
 def _add_unusual(row: list[float], span: Span, origin: Origin) -> None:
@@ -208,19 +171,13 @@ def _stands_for_repeats(span: Span) -> bool:
 
 
 def of_findings(findings: Iterable[Finding]) -> Rows:
-    counts = Measures(b"")
+    counts = Measures()
     for finding in findings:
         service, model = finding.worker.service, finding.model
         counts.row(Series(Family.ERRORS, service, model, finding.kind), 1)[0] += finding.count
         if kind := finding.occurrence.anomaly.kind:
             counts.row(Series(Family.ANOMALIES, service, model, kind), 1)[0] += finding.count
     return counts.rows
-
-
-def _model_mark(data: bytes) -> bytes:
-    """The first model attribute's key with its value, as encoded, or nothing."""
-    at = data.find(_MODEL, 0, len(data) - 1)
-    return data[at : at + len(_MODEL) + 1 + data[at + len(_MODEL)]] if at >= 0 else b""
 
 
 def _empty_row() -> list[float]:

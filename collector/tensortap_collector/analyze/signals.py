@@ -16,6 +16,7 @@ from tensortap_collector.analyze.findings import Finding, check_count, fold
 from tensortap_collector.analyze.inventory import inventory_in
 from tensortap_collector.analyze.measures import Measures
 from tensortap_collector.analyze.origin import Origin, origin_of
+from tensortap_collector.analyze.span_models import SpanModels
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.analyze.values import believable_time, by_key, integer
 from tensortap_collector.batch import Batch, Signal
@@ -63,10 +64,10 @@ class _Pass:
         self.workers: dict[tuple[str, str], Worker] = {}
         self.sources: set[Source] = set()
         self.inventories: dict[tuple[str, str], Inventory] = {}
-        self.measures = Measures(b"")
+        self.measures = Measures()
 
     def read_spans(self, batch: Batch) -> None:
-        self.measures = Measures(batch.data)
+        models = SpanModels(batch.data)
         for number, group in enumerate(batch.outline):
             origin = self._meet(group.resource)
             sightings: list[copies.Sighting] = []
@@ -74,7 +75,7 @@ class _Pass:
             for scope in group.scopes:
                 self.items += len(scope.encoded)
                 self.trace_ids |= scope.trace_ids
-                for span in self.measures.add_scope(scope, origin):
+                for span in self.measures.add_scope(scope, models.of(scope, origin), origin):
                     self._read_span(span, origin, sightings, failed)
                     check_count(len(self.findings) + len(sightings))
             if sightings:

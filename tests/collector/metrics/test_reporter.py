@@ -105,14 +105,16 @@ async def test_durations_and_failures_count_by_service_model_and_event_and_a_ret
 
 @pytest.mark.parametrize("models", [["a"], ["a", "b"]])
 @pytest.mark.parametrize("odd", [span("odd"), span(""), span("odd", status=FAILED)])
-def test_a_span_counts_the_same_whatever_else_its_batch_holds(models, odd):
+@pytest.mark.parametrize("copies", [1, 16])  # many spans are counted in another way
+def test_a_span_counts_the_same_whatever_else_its_batch_holds(models, odd, copies):
     spans = [lasting(10**n, attributes=of(name)) for n in range(11) for name in models]
-    spans += [lasting(7), lasting(-1)]
-    together = facts_of(batch(odd, *spans)).rows
+    spans += [lasting(7), lasting(-1), lasting(START - 1)]
+    # Twice, so that the second scope adds to rows that have counts.
+    together = facts_of(Batch.decode(Signal.TRACES, 2 * batch(odd, *spans * copies).data)).rows
     for name in ("", *models):
         key = (Family.EVENTS, "llm", name, "step")
         alone = [facts_of(batch(each)).rows.get(key) for each in spans]
-        assert together[key] == list(map(sum, zip(*filter(None, alone), strict=True)))
+        assert together[key] == list(map(sum, zip(*filter(None, alone * 2 * copies), strict=True)))
 
 
 async def test_a_span_without_a_start_or_that_ends_before_it_adds_no_time(api):
