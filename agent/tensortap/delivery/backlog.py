@@ -53,8 +53,8 @@ class Backlog:
         self.is_failing = False  # whether the latest attempt has to be repeated
         self._name, self._address, self._signal = name, destination.address, destination.signal
         self._capacity, self._spool, self._rank = capacity, spool, rank
-        # Up to here nothing is compressed, so a worker whose receiver keeps up does not pay for it.
-        self._plain_bytes = 0 if rank == Rank.ERRORS else capacity // 2
+        # Up to here batches stay as they are, so a worker whose receiver keeps up pays nothing.
+        self._plain_bytes = 0 if rank == Rank.ERRORS else capacity // (2 if spool else 4)
 
         self._changed = threading.Condition()
         self._moving = threading.Lock()  # held to change where or how an entry is kept

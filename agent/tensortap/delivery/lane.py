@@ -77,7 +77,7 @@ class Lane(Generic[Record]):
         waiting = len(self._waiting)
         if waiting < self._unencoded:
             self._waiting.append(record)
-        elif waiting < self._limit and self._capacity:
+        elif waiting < self._limit:
             self._waiting.append(record if type(record) is bytes else self._early(record))
         else:
             self._turn_away()
@@ -133,7 +133,7 @@ class Lane(Generic[Record]):
 
     def close(self) -> None:
         """Count what is left, and take no more."""
-        self._capacity = self._unencoded = 0
+        self._capacity = self._unencoded = self._limit = 0
         if left := len(self._waiting) + self._encoded_records:
             self._lose(left, "undelivered")
 
@@ -199,5 +199,7 @@ class Lane(Generic[Record]):
         encoded, size, records = self._encoded, self._encoded_bytes, self._encoded_records
         self._encoded, self._encoded_bytes, self._encoded_records = [], 0, 0
         if encoded and self.sender:
-            self.sender.put(Batch(self._envelope.wrap(encoded, size), records))
+            payload = self._envelope.wrap(encoded, size)
+            encoded.clear()  # Before the sender makes a third copy, to compress or to spool it.
+            self.sender.put(Batch(payload, records))
             self._share_memory()

@@ -34,7 +34,7 @@ _BACKLOG_BYTES = {Rank.BULK: 4 << 20, Rank.LOGS: 1 << 20, Rank.ERRORS: 4 << 20} 
 # About 1.6 MB of spans or logs, and more than a real worker makes before the encoder gets the GIL.
 _UNENCODED = {Rank.BULK: 2560, Rank.LOGS: 4096, Rank.ERRORS: 4096}
 _LEAST_SPOOLING_TIME = 0.1  # at shutdown, even with no time left
-_URGENT = Batching(capacity=8192, size=1024, delay=0)
+_URGENT = Batching(capacity=8192, size=256, delay=0)
 _TIGHT = Limits(count=128, length=256)  # for a record that would not fit into a batch
 
 
