@@ -177,6 +177,7 @@ time.sleep(0.6)
 def test_a_child_that_native_code_forked_leaves_its_parents_spool_alone(launch):
     code = """
 import glob
+sys.setswitchinterval(60)  # A child would wait for ever to hand the GIL to a thread that it lacks.
 tap.init()
 for end in (os._exit, lambda status: signal.raise_signal(signal.SIGTERM)):
     if not (pid := ctypes.PyDLL(None).fork()):
