@@ -20,6 +20,7 @@ from tensortap_collector.analyze import analyze, tracebacks
 from tensortap_collector.analyze.causes import cause_of
 from tensortap_collector.batch import Batch, Request, Signal
 from tensortap_collector.otlp_json import from_json, to_json
+from tensortap_collector.outline import has_plain_ids
 from tensortap_collector.receive import shape
 from tensortap_collector.receive.ids import remove_invalid_ids
 from tensortap_collector.receive.refusal import Malformed
@@ -59,9 +60,14 @@ class Target:
 
 def _otlp(data: bytes) -> None:
     for signal in Signal:
-        with contextlib.suppress(Malformed, DecodeError):
+        try:
             shape.check(data, signal.request_type)
-            _take(signal, signal.request_type.FromString(data))
+            batch = Batch.decode(signal, data)
+        except (Malformed, DecodeError):
+            continue
+        if signal is Signal.TRACES and has_plain_ids(batch.outline):
+            ingest.encode(batch, analyze(batch, time.time_ns()), b"")
+        _take(signal, batch.request)
 
 
 def _otlp_json(data: bytes) -> None:

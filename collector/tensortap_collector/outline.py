@@ -4,7 +4,7 @@ Protobuf merges the repeats of a single message and joins their lists. So readin
 one span turns each of their fields into a column, and checks every byte as OTLP's own types do.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import compress, count
 from typing import Any
@@ -96,6 +96,15 @@ class Scope:
 
     def span(self, index: int) -> Span:
         return Span.FromString(self.encoded[index])
+
+    def of_traces(self, traces: Set[bytes]) -> dict[bytes, bytes]:
+        """Their encoded spans, each under its trace's id followed by its own."""
+        trace_ids, span_ids = self._columns.trace_id[:], self._columns.span_id[:]
+        if not len(trace_ids) == len(span_ids) == len(self.encoded):
+            spans = list(map(Span.FromString, self.encoded))
+            trace_ids, span_ids = [s.trace_id for s in spans], [s.span_id for s in spans]
+        rows = zip(trace_ids, span_ids, self.encoded, strict=True)
+        return {trace + span: encoded for trace, span, encoded in rows if trace in traces}
 
     def has_plain_ids(self) -> bool:
         """Whether all ids are valid, each span has its two, and none has links.

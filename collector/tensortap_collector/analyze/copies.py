@@ -12,12 +12,13 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import xxhash
-from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tensortap_collector.analyze import values
 from tensortap_collector.analyze.facts import Source
 from tensortap_collector.analyze.findings import Finding
 from tensortap_collector.analyze.origin import Origin
+from tensortap_collector.outline import Group
 from tensortap_proto import attributes as names
 
 
@@ -51,7 +52,7 @@ def log_form(depth: int) -> bytes:
 
 
 def distinct(
-    sightings: list[Sighting], failed: list[Span], spans: ResourceSpans, origin: Origin
+    sightings: list[Sighting], failed: list[Span], spans: Group, origin: Origin
 ) -> Iterator[Finding]:
     """A finding for each failure. `failed` has every span that shows one, even as an echo."""
     tree = _Tree(spans, {sighting.span.trace_id for sighting in sightings})
@@ -110,13 +111,11 @@ class _Tree:
 
     _MAX_STEPS = 20  # for each span, so that a deep trace with many errors takes linear time
 
-    def __init__(self, spans: ResourceSpans, traces: set[bytes]) -> None:
-        self._spans = {
-            _id(span): span
-            for scope in spans.scope_spans
-            for span in scope.spans
-            if span.trace_id in traces
-        }
+    def __init__(self, spans: Group, traces: set[bytes]) -> None:
+        self._spans: dict[bytes, bytes] = {}
+        for scope in spans.scopes:
+            self._spans |= scope.of_traces(traces)
+        self._decoded = functools.cache(Span.FromString)
         self._steps = 10_000 + self._MAX_STEPS * len(self._spans)
         self._request_ids: dict[bytes, list[str]] = {}
 
@@ -128,7 +127,8 @@ class _Tree:
             while span and span.parent_span_id and (parent := _parent_id(span)) not in found:
                 found.add(parent)
                 self._steps -= 1
-                span = self._spans.get(parent) if self._steps > 0 else None
+                encoded = self._spans.get(parent) if self._steps > 0 else None
+                span = None if encoded is None else self._decoded(encoded)
         return found
 
     def request_ids(self, start: Span) -> list[str]:
@@ -142,7 +142,7 @@ class _Tree:
                 break
             self._request_ids[parent] = []
             path.append(parent)
-            span = self._spans[parent]
+            span = self._decoded(self._spans[parent])
             found = values.texts(values.by_key(span.attributes).get(names.REQUEST_ID))
         self._request_ids.update(dict.fromkeys(path, found))
         return found

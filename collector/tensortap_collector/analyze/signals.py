@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.logs.v1.logs_pb2 import ResourceLogs
 from opentelemetry.proto.metrics.v1.metrics_pb2 import ResourceMetrics
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
@@ -68,7 +67,7 @@ class _Pass:
 
     def read_spans(self, batch: Batch) -> None:
         models = SpanModels(batch.data)
-        for number, group in enumerate(batch.outline):
+        for group in batch.outline:
             origin = self._meet(group.resource)
             sightings: list[copies.Sighting] = []
             failed: list[Span] = []
@@ -79,9 +78,7 @@ class _Pass:
                     self._read_span(span, origin, sightings, failed)
                     check_count(len(self.findings) + len(sightings))
             if sightings:
-                assert isinstance(batch.request, ExportTraceServiceRequest)
-                spans = batch.request.resource_spans[number]
-                self.findings += copies.distinct(sightings, failed, spans, origin)
+                self.findings += copies.distinct(sightings, failed, group, origin)
 
     def read_logs(self, records: ResourceLogs) -> None:
         origin = self._meet(records.resource)
