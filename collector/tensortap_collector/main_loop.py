@@ -16,6 +16,7 @@ def run_until_signalled(work: Coroutine[None, None, None]) -> None:
     logging.getLogger(__package__).setLevel(logging.INFO)
     disable_created_metrics()  # type: ignore[no-untyped-call]
     _allow_most_open_files()
+    _keep_freed_memory()
     uvloop.run(until_signalled(work))
 
 
@@ -24,3 +25,8 @@ def _allow_most_open_files() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _keep_freed_memory() -> None:
+    """glibc keeps twice the largest block ever freed, and otherwise faults in each batch's anew."""
+    bytes(8 << 20)

@@ -84,6 +84,7 @@ class _Server:
             "maxmemory": max_memory,
             "maxmemory-policy": "noeviction",
             "lazyfree-lazy-expire": "yes",
+            "hash-max-listpack-entries": 128,  # as in redis.conf; such a hash is read as a list
             "loglevel": "warning",
         }
         self._command = [program]

@@ -203,9 +203,8 @@ class _Process:
         if assignment.number == 0:
             self.keep(patrol.keep_patrolling())
 
-        server = grpc_server(
-            receiver, interceptors=[GrpcGate(self.gate)], reuse_port=settings.workers > 1
-        )
+        gates = GrpcGate.if_needed(self.gate)
+        server = grpc_server(receiver, interceptors=gates, reuse_port=settings.workers > 1)
         fleet.add_to(server)
         return server, [*otlp_routes(receiver), *fleet.routes()]
 

@@ -1,7 +1,7 @@
 """The gate before gRPC's services."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 from urllib.parse import unquote
 
 import grpc
@@ -16,6 +16,11 @@ class GrpcGate(grpc.aio.ServerInterceptor):
 
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
+
+    @classmethod
+    def if_needed(cls, gate: Gate) -> list[Self]:
+        """An interceptor costs each call something, even if it lets all pass."""
+        return [cls(gate)] if gate.guards(Permission.INGEST) else []
 
     async def intercept_service(
         self,

@@ -117,7 +117,7 @@ class Receiver:
         if self._in_progress > self._max_in_progress:
             raise Overloaded("too many requests are waiting")
         try:
-            async with asyncio.timeout(self._wait_seconds):
+            async with asyncio.timeout(self._wait_seconds if self._slots.locked() else None):
                 await self._slots.acquire()
         except TimeoutError:
             raise Overloaded("too many requests are in progress") from None

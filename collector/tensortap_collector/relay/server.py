@@ -68,7 +68,7 @@ async def _serve(settings: RelaySettings) -> None:
         health = Health(intake, registry)
         await health.refresh()
 
-        server = grpc_server(receiver, interceptors=[GrpcGate(gate)])
+        server = grpc_server(receiver, interceptors=GrpcGate.if_needed(gate))
         fleet.add_to(server)
         health.add_to(server)
         await stack.enter_async_context(listen.serving_grpc(server, grpc_port, tls=tls))
