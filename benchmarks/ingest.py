@@ -1,9 +1,10 @@
 """CPU per record of a collector with its Redis, beside Rotel, and Redis's bytes per span.
 
 Both get the same uncompressed requests from 8 gRPC senders, in alternating turns, and export over
-gRPC with gzip. Rotel compresses even when told not to, so gzip is the one setting that both have;
-the destinations check it. A turn ends when every record has reached the destination. CPU is user
-and system time from the end of a first, uncounted turn to the end of the last, idle time included.
+gRPC. Rotel uses gzip even when told not to, and the collector by default does not. So the first row
+has each at its defaults, and in the others both use gzip; the destinations check it. A turn ends
+when every record has reached the destination. CPU is user and system time from the end of a first,
+uncounted turn to the end of the last, idle time included.
 
 Rotel only forwards. The collector also indexes, counts, and stores in its private Redis, which
 syncs its log before each acknowledgement. Retention is 2 seconds, so that trimming is paid for too.
@@ -34,7 +35,7 @@ from tensortap_collector.otlp_services import SERVICES
 from tests.support.collector import running_collector, wait_for
 from tests.support.rotel import running_rotel
 
-SENDERS, TURNS = 8, 4
+SENDERS, TURNS = 8, 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,24 +46,25 @@ class Workload:
     records: int  # in a request
     requests: int  # in a turn
     most: float | None = None  # times Rotel's cost
+    uses_gzip: bool = True  # the collector
 
 
+_FAILING = partial(traffic.spans, failed=0.01)
 WORKLOADS = (
-    Workload("span, in batches of 512", Signal.TRACES, traffic.spans, 512, 200, most=2),
-    Workload(
-        "span, in batches of 512 of which 1% failed",
-        *(Signal.TRACES, partial(traffic.spans, failed=0.01), 512, 80),
-    ),
-    Workload("span, in batches of 10", Signal.TRACES, traffic.spans, 10, 500),
-    Workload("error log, in batches of 512", Signal.LOGS, traffic.error_logs, 512, 12),
+    Workload("span, 512 a batch, defaults", Signal.TRACES, traffic.spans, 512, 200, 2, False),
+    Workload("span, 512 a batch, both with gzip", Signal.TRACES, traffic.spans, 512, 200, 2),
+    Workload("span, 512 a batch, 1% failed", Signal.TRACES, _FAILING, 512, 60),
+    Workload("span, 10 a batch", Signal.TRACES, traffic.spans, 10, 500),
+    Workload("error log, 512 a batch", Signal.LOGS, traffic.error_logs, 512, 12),
 )
 
 
 class Destination:
-    """Counts the records that are exported to it, and refuses those that come without gzip."""
+    """Counts the records that are exported to it, and refuses those in another encoding."""
 
-    def __init__(self, signal: Signal) -> None:
+    def __init__(self, signal: Signal, *, uses_gzip: bool = True) -> None:
         self._signal = signal
+        self._decompress: Callable[[bytes], bytes] = gzip.decompress if uses_gzip else bytes
         self._counts: list[int] = []
         method: grpc.RpcMethodHandler[bytes, bytes]
         method = grpc.unary_unary_rpc_method_handler(self._export)
@@ -80,7 +82,7 @@ class Destination:
             raise RuntimeError(f"{sum(self._counts)} records were exported, of {records}")
 
     def _export(self, payload: bytes, _context: object) -> bytes:
-        request = self._signal.request_type.FromString(gzip.decompress(payload))
+        request = self._signal.request_type.FromString(self._decompress(payload))
         resources, scopes, records = SERVICES[self._signal].nesting
         found = (scope for each in getattr(request, resources) for scope in getattr(each, scopes))
         self._counts.append(sum(len(getattr(scope, records)) for scope in found))
@@ -101,10 +103,11 @@ def cpu(workload: Workload) -> Result:
     rng, signal = random.Random(1), workload.signal
     per_turn = workload.requests * workload.records
     with contextlib.ExitStack() as stack:
-        ours, theirs = Destination(signal), Destination(signal)
+        ours, theirs = Destination(signal, uses_gzip=workload.uses_gzip), Destination(signal)
         for destination in (ours, theirs):
             stack.callback(destination.server.stop, 0)
-        export = f'endpoint = "grpc://{ours.address}"\ncompression = "gzip"'
+        export = f'endpoint = "grpc://{ours.address}"'
+        export += '\ncompression = "gzip"' if workload.uses_gzip else ""
         config = f"retention_seconds = 2\n[[export]]\n{export}"
         collector = stack.enter_context(running_collector(config=config))
         rotel = stack.enter_context(
