@@ -1,6 +1,5 @@
 """Each parser as a function of any bytes, which may raise nothing but the parser's own error."""
 
-import contextlib
 import json
 import time
 from collections.abc import Callable
