@@ -158,18 +158,28 @@ class LogEncoder:
             message = safe_text(message, _MAX_MESSAGE)
         # The collector takes identical batches for retries, so no two records may be identical,
         # however coarse the clock.
-        self._observed_ns = max(time_ns, self._observed_ns + 1)
-        fields = (
-            _times.pack(_LOG_TIME, time_ns, _OBSERVED_TIME, self._observed_ns)
-            + _SEVERITY[severity]
-            + delimited(_BODY, delimited(_FIRST, utf8(message)))
-            + self._attributes.encode(attributes)
+        latest = self._observed_ns
+        observed_ns = self._observed_ns = time_ns if time_ns > latest else latest + 1
+        body = utf8(message)
+        fields = b"".join(
+            (
+                _times.pack(_LOG_TIME, time_ns, _OBSERVED_TIME, observed_ns),
+                _before_body(severity, len(body)),
+                body,
+                self._attributes.encode(attributes),
+            )
         )
         if parent is not None:
             fields += delimited(_LOG_TRACE_ID, parent.trace_id.to_bytes(16))
             fields += delimited(_LOG_SPAN_ID, parent.span_id.to_bytes(8))
             fields += _LOG_FLAGS[parent.sampled]
-        return delimited(_RECORD, fields)
+        return _record_start(len(fields)) + fields
+
+
+@lru_cache(maxsize=1024)
+def _before_body(severity: Severity, size: int) -> bytes:
+    text_start = _FIRST + varint(size)
+    return _SEVERITY[severity] + _BODY + varint(len(text_start) + size) + text_start
 
 
 @lru_cache(maxsize=1024)
