@@ -19,8 +19,9 @@ from tests.tensors.models import anomalies, batch, corrupted, hooks_on, net, sum
 BLOCKS = [f"blocks.{n}" for n in range(4)]
 
 
-def test_healthy_steps_fold_into_one_span_of_blocks_and_outputs(agent):
-    model, inputs = net(), [batch() for _ in range(40)]
+@pytest.mark.parametrize("later_scale", [0.5, 5])  # nothing new to learn from later steps, or much
+def test_healthy_steps_fold_into_one_span_of_blocks_and_outputs(agent, later_scale):
+    model, inputs = net(), [batch() * (1 if n < 20 else later_scale) for n in range(40)]
     with tap.watch(model, name="net", version=3):
         outputs = torch.stack([model(x) for x in inputs])
     (window,) = summaries(agent)

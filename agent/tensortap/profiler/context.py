@@ -6,8 +6,7 @@ spans and ours nest both ways, and its propagators see our ids, with no bridge b
 
 import re
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 # The key of the nearest request id. Contexts inherit it, also through the application's spans.
 REQUEST_KEY = "tensortap.request"
@@ -22,8 +21,7 @@ model: ContextVar[tuple[str, str | None] | None] = ContextVar("tensortap.model",
 _TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 
 
-@dataclass(frozen=True, slots=True)
-class Parent:
+class Parent(NamedTuple):
     """A span's identity, which may be kept and used on any thread."""
 
     trace_id: int

@@ -36,6 +36,10 @@ class Judge:
         self._familiar[slot.index, _EXTREMES + _NONFINITE] = record.ONES if slot.temporary else 0
         self._slots.set_bounds(slot, *baseline.bounds())
 
+    def passes(self, steps: Records) -> bool:
+        """Whether these steps, stacked, hold nothing new, so that none needs `examine`."""
+        return not (self.learning or (steps.max(0) > self._familiar[: steps.shape[1]]).any())
+
     def examine(self, records: Records) -> Finding | None:
         """Learns from the step unless it has a fault."""
         self._learning_steps -= 1

@@ -1,5 +1,7 @@
 """Healthy steps, folded into one summary."""
 
+from collections.abc import Sequence
+
 from tensortap.profiler.clock import now_ns
 from tensortap.tensors.history import History
 from tensortap.tensors.kernels import record
@@ -21,11 +23,11 @@ class Window:
     def due(self) -> bool:
         return self._steps > 0 and now_ns() - self._start_ns >= self._length_ns
 
-    def add(self, records: Records, step: Step) -> None:
+    def add(self, records: Records, steps: Sequence[Step]) -> None:
         if self._steps == 0:
-            self._start_ns = step.start_ns
-        self._steps += 1
-        self._end_ns = step.end_ns
+            self._start_ns = steps[0].start_ns
+        self._steps += len(steps)
+        self._end_ns = steps[-1].end_ns
         record.merge(self._total[: len(records)], records)
 
     def discard(self, indexes: list[int]) -> None:

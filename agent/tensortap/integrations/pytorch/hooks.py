@@ -36,6 +36,8 @@ class _Hook:
 
 
 class _SiteHook(_Hook):
+    """These enter the guard only once something is raised, which saves two cold calls."""
+
     def __init__(self, site: sites.Site, key: str, device: str) -> None:
         self.site, self.key, self.device = site, key, device
 
@@ -54,7 +56,7 @@ class _Layer(_SiteHook):
                     site.probe_first(step, site.point, output)
                 else:
                     site.probe(activations(output))
-            except Exception:  # Entering the guard only now saves two cold calls.
+            except Exception:
                 with guard:
                     raise
 
@@ -66,8 +68,11 @@ class _Enter(_SiteHook):
 
             compiled.visit(self.key, "enter", self.device, [])
         elif _agent.running and not _is_tracing():
-            with guard:
+            try:
                 self.site.enter()
+            except Exception:
+                with guard:
+                    raise
 
 
 class _Leave(_SiteHook):
@@ -81,10 +86,13 @@ class _Leave(_SiteHook):
             return
         if _is_tracing():
             return
-        with guard:
+        try:
             given = output.values() if isinstance(output, dict) else ()
             state = (*arguments, *keywords.values(), output, *given)
             self.site.leave(activations(output), state, failed=output is None)
+        except Exception:
+            with guard:
+                raise
 
 
 class _Inner(_Hook):
@@ -144,12 +152,12 @@ class Hooks:
                 hook(_Leave, MODEL), with_kwargs=True, always_call=True
             ),
         ]
-        monitor.look_inside = self._look_inside
+        monitor.inspection.look_inside = self._look_inside
 
     def remove(self) -> None:
         for key in self._keys.values():
             del sites.by_key[key]
-        self._monitor.look_inside = lambda module, leaves: None
+        self._monitor.inspection.look_inside = lambda module, leaves: None
         self._look_inside(None, False)
         for handle in self._standing:
             handle.remove()

@@ -84,6 +84,14 @@ def merge(into: Records, other: Records) -> None:
     into[:, FLAGS:] |= other[:, FLAGS:]
 
 
+def merged(stacked: Records) -> Records:
+    """The tables along its first dimension, as one."""
+    total: Records = np.bitwise_or.reduce(stacked)
+    total.view(np.float64)[:, ADDED] = stacked.view(np.float64)[:, :, ADDED].sum(0)
+    total[:, MAXED] = stacked[:, :, MAXED].max(0)
+    return total
+
+
 def key_of(value: float, dtype: DType) -> int:
     """A word that orders as the values do. Only int64 does not fit float64, so it has its own."""
     if dtype.name == "int64":
