@@ -32,7 +32,7 @@ from benchmarks.receiver import receiving
 from benchmarks.report import Result, print_table
 from benchmarks.watched import require_checked
 
-REQUESTS, PROMPT, TOKENS = 20, 16, 40  # and one more request, which connects and learns ranges
+REQUESTS, PROMPT, TOKENS = 60, 16, 40  # and one more request, which connects and learns ranges
 RESAMPLES = 1000
 
 Times = NDArray[np.float64]

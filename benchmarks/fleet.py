@@ -10,7 +10,7 @@ for dead. Batches are kept for a fifth of the run (15 s at least), so Redis is
 in its steady state after two fifths. CPU time is taken from then on, and memory's growth is that of
 its mean from the third fifth to the last.
 
-`python -m benchmarks.fleet` runs for 10 minutes, and `python -m benchmarks fleet` for one.
+It takes 10 minutes; `python -m benchmarks.fleet --seconds 60` is a quick look.
 """
 
 import argparse
@@ -34,7 +34,7 @@ from benchmarks.report import Result, print_table
 from tests.support.collector import Collector, running_collector
 from tests.support.simulated_load import SteadyLoad
 
-WORKERS = 2000
+WORKERS, SECONDS = 2000, 600
 _SAMPLE_SECONDS, _SCRAPE_SECONDS = 2, 15
 _PATIENCE = 60  # seconds after the end, for what is still being retried
 _SETTLED = 0.4  # of the run
@@ -158,12 +158,12 @@ def results(large: Course, small: Course) -> Iterator[Result]:
         yield Result.overhead(what, "MB", late, "the third fifth", early, most=_FLAT)
 
 
-def run(*, seconds: int = 60, workers: int = WORKERS) -> Iterator[Result]:
+def run(*, seconds: int = SECONDS, workers: int = WORKERS) -> Iterator[Result]:
     return results(*measure(seconds, workers))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=600)
+    parser.add_argument("--seconds", type=int, default=SECONDS)
     parser.add_argument("--workers", type=int, default=WORKERS, help="in the larger fleet")
     print_table(run(**vars(parser.parse_args())))
