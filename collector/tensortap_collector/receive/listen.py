@@ -13,7 +13,9 @@ from urllib.parse import urlsplit
 import grpc
 import uvicorn
 from starlette.applications import Starlette
+from starlette.responses import Response
 from starlette.routing import BaseRoute
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensortap_collector.access import Certificates, Gate, HttpGate
 from tensortap_collector.settings import StartupError
@@ -129,7 +131,7 @@ async def serving_http(
 ) -> AsyncIterator[None]:
     server = _HttpServer(
         uvicorn.Config(
-            HttpGate(Starlette(routes=routes), gate),
+            _Interruptible(HttpGate(Starlette(routes=routes), gate)),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -152,6 +154,28 @@ async def serving_http(
     finally:
         server.should_exit = True
         await serving
+
+
+class _Interruptible:
+    """Uvicorn answers 500 to a request that outlasts the grace, which OTLP senders never retry."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_answered = False
+
+        async def answer(message: Message) -> None:
+            nonlocal has_answered
+            has_answered = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, answer)
+        except asyncio.CancelledError:
+            if has_answered:
+                raise
+            await Response(status_code=503, headers={"retry-after": "1"})(scope, receive, send)
 
 
 class _HttpServer(uvicorn.Server):
