@@ -1,7 +1,7 @@
 """One OTLP export request: the unit that the collector receives, stores and exports."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Self
 
@@ -51,6 +51,6 @@ class Batch:
         return self.signal.request_type.FromString(self.data)
 
     @cached_property
-    def outline(self) -> Sequence[Group]:
+    def outline(self) -> Iterable[Group]:
         """Of traces, most of which never need to be decoded any further."""
         return outline_of(self.data)

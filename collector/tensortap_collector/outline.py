@@ -4,10 +4,10 @@ Protobuf merges the repeats of a single message and joins their lists. So readin
 one span turns each of their fields into a column, and checks every byte as OTLP's own types do.
 """
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import compress, count
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
@@ -16,6 +16,10 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span, Status
+
+T = TypeVar("T")
+
+_MOST_KEPT = 32  # groups of a request, and scopes of a group
 
 _ONE, _MANY = Field(label=Field.LABEL_OPTIONAL), Field(label=Field.LABEL_REPEATED)
 _ONE_RAW = Field(type=Field.TYPE_BYTES, label=Field.LABEL_OPTIONAL)
@@ -148,10 +152,18 @@ class Group:
     """The spans of one resource."""
 
     resource: Resource
-    scopes: Sequence[Scope]
+    scopes: Iterable[Scope]  # those that have any
 
 
-def outline_of(data: bytes) -> list[Group]:
+@dataclass(frozen=True, slots=True)
+class _Remade(Generic[T]):
+    make: Callable[[], Iterator[T]]
+
+    def __iter__(self) -> Iterator[T]:
+        return self.make()
+
+
+def outline_of(data: bytes) -> Iterable[Group]:
     """Raises protobuf's DecodeError if `data` is not a trace request."""
     try:
         return _outline_of(data)
@@ -165,17 +177,27 @@ def has_plain_ids(groups: Iterable[Group]) -> bool:
     return all(scope.has_plain_ids() for group in groups for scope in group.scopes)
 
 
-def _outline_of(data: bytes) -> list[Group]:
+def _outline_of(data: bytes) -> Iterable[Group]:
     merged, encoded = (_TYPES[n].FromString(data).resource_spans for n in ("Merged", "Encoded"))
-    return [
-        Group(one.resource, list(_scopes(one.scope_spans, other.scope_spans)))
-        for one, other in zip(merged, encoded, strict=True)
-    ]
+    return _views(_groups, merged, encoded)
+
+
+def _views(make: Callable[[Any, Any], Iterator[T]], merged: Any, encoded: Any) -> Iterable[T]:
+    """Many are made anew for each pass, since one takes a kilobyte for a few bytes of request."""
+    if len(merged) <= _MOST_KEPT:
+        return list(make(merged, encoded))
+    return _Remade(lambda: make(merged, encoded))
+
+
+def _groups(merged: Iterable[Any], encoded: Iterable[Any]) -> Iterator[Group]:
+    for one, other in zip(merged, encoded, strict=True):
+        yield Group(one.resource, _views(_scopes, one.scope_spans, other.scope_spans))
 
 
 def _scopes(merged: Iterable[Any], encoded: Iterable[Any]) -> Iterator[Scope]:
     for one, other in zip(merged, encoded, strict=True):
-        yield Scope(one.spans, other.spans[:])
+        if spans := other.spans[:]:
+            yield Scope(one.spans, spans)
 
 
 def _entries(column: Any) -> Iterator[tuple[int, bytes]]:

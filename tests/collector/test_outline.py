@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 from google.protobuf.message import DecodeError
 from hypothesis import given, settings
@@ -58,11 +60,12 @@ def test_an_id_that_is_sent_twice_is_not_plain():
 
 
 @seeded
-@given(marks=st.lists(MARKS, max_size=6), with_state=st.booleans())
+@given(marks=st.lists(MARKS, min_size=1, max_size=6), with_state=st.booleans())
 def test_exactly_the_spans_with_more_to_say_are_unusual(marks, with_state):
     spans = [Span(**GOOD, **each) for each in marks]
     (group,) = outline_of(request_of(*spans).SerializeToString())
-    assert group.scopes[0].unusual(with_state=with_state) == {
+    (scope,) = group.scopes
+    assert scope.unusual(with_state=with_state) == {
         index
         for index, span in enumerate(spans)
         if span.events or span.status.code == 2 or (with_state and span.trace_state)
@@ -94,4 +97,19 @@ def test_an_outline_refuses_exactly_what_otlp_refuses():
 
 def test_a_time_of_another_wire_type_is_skipped_as_otlp_skips_it():
     (group,) = outline_of(framed(Span(**GOOD).SerializeToString() + b"\x3a\x03abc"))
-    assert group.scopes[0].names == ["step"]
+    assert [scope.names for scope in group.scopes] == [["step"]]
+
+
+@pytest.mark.parametrize(("resources", "scopes"), [(1, 2000), (2000, 1)])
+def test_many_small_scopes_are_all_read_and_take_little_memory(resources, scopes):
+    one = ResourceSpans(scope_spans=[ScopeSpans(spans=[Span(**GOOD)])] * scopes)
+    data = ExportTraceServiceRequest(resource_spans=[one] * resources).SerializeToString()
+    tracemalloc.start()
+    try:
+        outline = outline_of(data)
+        assert has_plain_ids(outline)
+        assert sum(len(scope.encoded) for group in outline for scope in group.scopes) == 2000
+        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/outline.py")])
+    finally:
+        tracemalloc.stop()
+    assert len(held.traces) < 2000

@@ -60,6 +60,7 @@ class Measures:
 
     def __init__(self) -> None:
         self.rows: dict[Series, list[float]] = {}
+        self._unread: list[float] = [0] * (FAILED + 1)  # for what is no event, or is counted apart
 
     def add_scope(
         self, scope: Scope, models: str | Sequence[str | None], origin: Origin
@@ -77,7 +78,7 @@ class Measures:
             return
 
         # Each span gets the place of its row. The first row is for those that are counted apart.
-        events, rows = scope.names, [_empty_row()]
+        events, rows = scope.names, [self._unread]
         place_of: dict[Any, int] = defaultdict(itertools.count(1).__next__)
         if isinstance(models, str):
             places = list(map(place_of.__getitem__, events))
@@ -94,7 +95,8 @@ class Measures:
             _add_unusual(rows[places[index]], span := scope.span(index), origin)
             places[index] = 0
             yield span
-        (_add_few if len(places) < _MANY else _add_many)(rows, places, scope)
+        in_bulk = len(places) >= _MANY and len(rows) <= MAX_SERIES  # it makes a table of the rows
+        (_add_many if in_bulk else _add_few)(rows, places, scope)
 
     def add_unsent(self, span: Span, origin: Origin) -> None:
         for event in span.events:
@@ -118,7 +120,7 @@ class Measures:
 
     def _event_row(self, service: str, model: str | None, name: str) -> list[float]:
         if model is None or name in _NOT_EVENTS:
-            return _empty_row()
+            return self._unread
         return self.row(Series(Family.EVENTS, service, model, name), FAILED + 1)
 
 
@@ -178,7 +180,3 @@ def of_findings(findings: Iterable[Finding]) -> Rows:
         if kind := finding.occurrence.anomaly.kind:
             counts.row(Series(Family.ANOMALIES, service, model, kind), 1)[0] += finding.count
     return counts.rows
-
-
-def _empty_row() -> list[float]:
-    return [0] * (FAILED + 1)

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter
 
-from tensortap_collector.analyze import Facts, TooManyErrors, analyze
+from tensortap_collector.analyze import TooManyErrors, analyze
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.batch import Batch, Signal
 from tensortap_collector.otlp_services import SERVICES, Response
@@ -17,6 +18,8 @@ from tensortap_collector.receive import shape
 from tensortap_collector.receive.ids import remove_invalid_ids
 from tensortap_collector.receive.refusal import Full, TooLarge, Unavailable
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
+
+T = TypeVar("T")
 
 _ANALYZED_IN_PLACE = 512 << 10  # more, if all errors, would hold up heartbeats and probes
 # Not the decoder's thread, where a batch would wait behind those that came after it.
@@ -39,7 +42,7 @@ class Ingest:
     async def keep(self, signal: Signal, payload: bytes) -> Response:
         parse = partial(Batch.decode, signal)
         batch = await shape.decode_with(parse, payload, signal.request_type, f"OTLP {signal}")
-        if signal is Signal.TRACES and has_plain_ids(batch.outline):
+        if signal is Signal.TRACES and await _study(batch, has_plain_ids, batch.outline):
             await self._add(batch)
             return SERVICES[signal].response_type()
         response = remove_invalid_ids(signal, batch.request)
@@ -57,15 +60,9 @@ class Ingest:
         except StoreError as error:
             raise Unavailable(str(error)) from None
 
-    async def _analyze(self, batch: Batch) -> Facts:
-        arguments = (batch, time.time_ns(), self._rules)
-        if len(batch.data) <= _ANALYZED_IN_PLACE:
-            return analyze(*arguments)
-        return await asyncio.get_running_loop().run_in_executor(_ANALYZER, analyze, *arguments)
-
     async def _add(self, batch: Batch) -> None:
         try:
-            facts = await self._analyze(batch)
+            facts = await _study(batch, analyze, batch, time.time_ns(), self._rules)
             is_new = await self._store.add(batch, facts)
         except (BatchTooLarge, TooManyErrors) as error:
             raise TooLarge(str(error)) from None
@@ -74,3 +71,9 @@ class Ingest:
         except StoreError as error:
             raise Unavailable(str(error)) from None
         self._items.labels(batch.signal, "stored" if is_new else "repeated").inc(facts.items)
+
+
+async def _study(batch: Batch, work: Callable[..., T], *arguments: object) -> T:
+    if len(batch.data) <= _ANALYZED_IN_PLACE:
+        return work(*arguments)
+    return await asyncio.get_running_loop().run_in_executor(_ANALYZER, work, *arguments)
