@@ -1,20 +1,16 @@
-"""A collector's copy of what filters ask of one shard's issues. lua/issue_changed.lua dates it."""
+"""A collector's copy of what filters ask of one shard's issues, kept up by its log of changes."""
 
 import asyncio
 import sys
-from collections import deque
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 from tensortap_collector.store.issue_parts import IssueStatus, load_parts
 from tensortap_collector.store.shard import Shard
 from tensortap_proto.stored_pb2 import IssueHead
 
-_STEP = 1000  # issues in one call, during which Redis does nothing else
-_RECENT = 250  # issues, among which most changes are
-_MAX_UNSCANNED = 1000  # changes, since only a scan lets go of what has been trimmed
-_MODULUS = 2**52  # of the shard's total
-_FIELDS = ("changed", "head", "status", "status_at", "regressed")
+_STEP = 1000  # issues or changes in one call, during which Redis does nothing else
+_FIELDS = ("head", "status", "status_at", "regressed")
 
 
 class Mark(NamedTuple):
@@ -24,7 +20,6 @@ class Mark(NamedTuple):
 
 
 class Part(NamedTuple):
-    stamp: int
     text: str  # the id and the title, casefolded
     kind: str
     mark: Mark
@@ -38,56 +33,48 @@ _UNMARKED = Mark(IssueStatus.OPEN, b"", regressed=False)
 class IssueCopy:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
+        self._log = f"{shard.prefix}issues:changes"
         self._parts: dict[bytes, Part] = {}
-        self._total: bytes | None = None
-        self._unscanned = 0
-        self._expected: deque[bytes] = deque(maxlen=_RECENT)
+        # The latest change that the copy has, in a list that is empty if the log was.
+        self._latest: list[Any] | None = None
         self._reading = asyncio.Lock()
 
-    def expect_change(self, issue_id: bytes) -> None:
-        """Spares a scan for an issue that has not occurred lately."""
-        self._expected.append(issue_id)
-
     async def read(self) -> Parts:
-        """As they are now, with some that have been trimmed."""
+        """As they are now, perhaps with some that have been trimmed."""
         async with self._reading:
-            # First, so that the next call notices what changes during this one.
-            total = await self._shard.command("HGET", f"{self._shard.prefix}state", "issue_changes")
-            if total is None or total != self._total:
-                if not await self._catch_up(total):
-                    await self._scan()
-                self._total = total
+            if self._latest is None or not await self._catch_up(self._latest):
+                await self._scan()
             return self._parts
 
-    async def _catch_up(self, total: bytes | None) -> bool:
-        """Whether the issues that are likeliest to have changed account for the new total."""
-        if total is None or self._total is None or self._unscanned > _MAX_UNSCANNED:
-            return False
-        shard = self._shard
-        recent = await shard.command("ZREVRANGE", f"{shard.prefix}issues:touched", 0, _RECENT - 1)
-        stamps = await load_parts(shard, {*recent, *self._expected}, ["changed"])
-        changed = await self._changed((key, part.get("changed", b"0")) for key, part in stamps)
-        moved = sum(part.stamp for part in changed.values())
-        moved -= sum(self._parts[key].stamp for key in changed if key in self._parts)
-        if (int(self._total) + moved) % _MODULUS != int(total):
-            return False
-        self._parts |= changed
-        self._unscanned += len(changed)
-        return True
+    async def _catch_up(self, latest: list[Any]) -> bool:
+        """False if the log no longer has that change: it has moved on, or Redis lost writes."""
+        while True:
+            start = latest[0][0] if latest else "-"
+            changes = await self._shard.command("XRANGE", self._log, start, "+", "COUNT", _STEP)
+            if changes[:1] != latest:
+                return False
+            ids = {fields[b"id"] for _, fields in changes[1:]}
+            found = await self._load(ids)
+            for key in ids:
+                self._parts.pop(key, None)
+            self._parts |= found
+            self._latest = latest = changes[-1:]
+            if len(changes) < _STEP:
+                return True
 
     async def _scan(self) -> None:
+        shard, cursor = self._shard, None
+        # First, so that the next call reads again what changes during this one.
+        latest = await shard.command("XREVRANGE", self._log, "+", "-", "COUNT", 1)
         parts: dict[bytes, Part] = {}
-        cursor = None
-        while cursor != b"0":
-            cursor, joined, stamps = await self._shard.run("issue_stamps", cursor or 0, _STEP)
-            ids = joined.split()
-            parts |= {key: self._parts[key] for key in ids if key in self._parts}
-            parts |= await self._changed(zip(ids, stamps.split(), strict=True))
-        self._parts, self._unscanned = parts, 0
+        while cursor != 0:
+            cursor, scored = await shard.command(
+                "ZSCAN", f"{shard.prefix}issues:touched", cursor or 0, "COUNT", _STEP
+            )
+            parts |= await self._load([key for key, _ in scored])
+        self._parts, self._latest = parts, latest
 
-    async def _changed(self, stamps: Iterable[tuple[bytes, bytes]]) -> dict[bytes, Part]:
-        known = self._parts
-        ids = [key for key, stamp in stamps if key not in known or known[key].stamp != int(stamp)]
+    async def _load(self, ids: Collection[bytes]) -> dict[bytes, Part]:
         return {key: _part(key, part) for key, part in await load_parts(self._shard, ids, _FIELDS)}
 
 
@@ -97,4 +84,4 @@ def _part(issue_id: bytes, fields: Mapping[str, bytes]) -> Part:
         mark = Mark(status.decode(), fields["status_at"], "regressed" in fields)
     # Interned, since most shards have a part of a frequent issue.
     text = sys.intern(f"{issue_id.decode()} {head.title.casefold()}")
-    return Part(int(fields.get("changed", 0)), text, sys.intern(head.kind), mark)
+    return Part(text, sys.intern(head.kind), mark)

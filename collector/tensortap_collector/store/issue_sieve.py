@@ -22,10 +22,6 @@ class Sieve:
     def __init__(self, shards: Sequence[Shard]) -> None:
         self._copies = [IssueCopy(shard) for shard in shards]
 
-    def expect_change(self, issue_id: str) -> None:
-        for copy in self._copies:
-            copy.expect_change(issue_id.encode())
-
     async def sift(
         self, words: Sequence[str], kinds: Set[str], statuses: Set[str]
     ) -> set[bytes] | None:

@@ -130,7 +130,6 @@ class Issues:
         if (issue := await self.get(issue_id)) is None:
             return None
         now = max(time.time_ns() // 1000, issue.state.status_at + 1)  # collectors' clocks differ
-        self._sieve.expect_change(issue_id)
         await asyncio.gather(*(s.run("set_status", issue_id, status, now) for s in self._shards))
         return await self.get(issue_id)
 

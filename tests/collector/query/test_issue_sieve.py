@@ -1,4 +1,3 @@
-import asyncio
 import itertools
 import random
 import time
@@ -39,9 +38,7 @@ async def titles(api, **search):
     return [issue["title"] for issue in (await api.get("issues", limit=1, **search))["issues"]]
 
 
-@pytest.mark.parametrize("recent", [1, 250], ids=["by a scan", "among the recent"])
-async def test_a_search_follows_what_another_collector_changes(api, server, monkeypatch, recent):
-    monkeypatch.setattr(issue_copy, "_RECENT", recent)
+async def test_a_search_follows_what_another_collector_changes(api, server):
     async with opened(server.url) as other:
         await crowd(other)
         assert await titles(api, q="disk") == []
@@ -59,19 +56,32 @@ async def test_a_search_follows_what_another_collector_changes(api, server, monk
         assert await titles(api, status="regressed") == ["no space"]
 
 
-async def test_a_new_issue_or_a_status_set_here_costs_no_scan(api, server, monkeypatch):
-    monkeypatch.setattr(issue_copy, "_RECENT", 1)
+async def test_a_change_through_any_collector_costs_no_scan(api, server, monkeypatch):
+    monkeypatch.setattr(issue_copy, "_STEP", 2)
     await crowd(api)
     issue = (await api.all("issues"))[-1]
     await api.set_status(issue["id"], "open")  # which reaches every shard
     assert await titles(api, q="disk") == []
 
     monkeypatch.delattr(issue_copy.IssueCopy, "_scan")
-    await asyncio.sleep(0.002)  # Redis orders issues by the millisecond
-    await api.send(error("disk full", at=START, attributes=named("f")))
-    await api.set_status(issue["id"], "muted")
+    async with opened(server.url) as other:
+        await other.send(error("disk full", at=START, attributes=named("f")))
+        for status in ("resolved", "muted"):
+            await other.set_status(issue["id"], status)
     assert await titles(api, q="disk") == ["disk full"]
     assert await titles(api, status="muted") == ["crowd"]
+
+
+async def test_a_search_follows_more_changes_than_are_kept(api, server):
+    server.client.config_set("stream-node-max-entries", 1)  # so that no spare ones are
+    await crowd(api)
+    issue = (await api.all("issues"))[-1]
+    assert await titles(api, q="disk") == []
+    await api.send(error("disk full", at=START, attributes=named("f")))
+    for _ in range(5):
+        await api.set_status(issue["id"], "muted")
+    assert max(map(server.client.xlen, server.client.keys("*issues:changes"))) <= 4
+    assert await titles(api, q="disk") == ["disk full"]
 
 
 async def test_a_search_follows_a_redis_that_lost_its_latest_writes_or_everything(api, server):
@@ -92,12 +102,13 @@ async def test_a_search_follows_a_redis_that_lost_its_latest_writes_or_everythin
     assert (await titles(api, q="quota"), await titles(api, q="disk")) == (["quota"], [])
 
 
-async def test_a_search_finds_issues_that_were_stored_without_times_of_change(api, server):
+async def test_a_search_finds_issues_that_were_stored_without_a_log_of_changes(api, server):
     await crowd(api)
     await api.send(error("disk full", at=START, attributes=named("f")))
-    for key in server.client.scan_iter(_type="hash"):
-        server.client.hdel(key, "changed", "issue_changes")
+    server.client.delete(*server.client.keys("*issues:changes"))
     assert await titles(api, q="disk") == ["disk full"]
+    await api.send(error("quota", at=START, attributes=named("g")))
+    assert await titles(api, q="quota") == ["quota"]
 
 
 @pytest.mark.parametrize("round_size", [4, 500], ids=["many pass", "few pass"])

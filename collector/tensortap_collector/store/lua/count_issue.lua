@@ -118,7 +118,7 @@ local function count_issue()
     local is_back = status == 'resolved' and not regressed and tonumber(last) > tonumber(status_at)
     if is_back then
       call('HSET', issue, 'regressed', 1)
-      note_change(issue)
+      note_change(issue_id)
     end
     if is_new or is_back then call('ZADD', prefix .. 'issues:news', now, issue_id) end
   end
@@ -134,7 +134,7 @@ local function count_issue()
   if not old_rank or precedes(rank, old_rank) then
     grown = grown + #head + #best - call('HSTRLEN', issue, 'head') - call('HSTRLEN', issue, 'best')
     call('HSET', issue, 'rank', rank, 'head', head, 'best', best)
-    note_change(issue)
+    note_change(issue_id)
   end
   local sketch = add_to_sketch(old_sketch or '', workers)
   if sketch ~= old_sketch then

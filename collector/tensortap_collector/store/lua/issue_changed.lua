@@ -1,11 +1,10 @@
--- Tells collectors that an issue's head or status is no longer what they have read.
--- The shard adds up how far stamps move, so a reader can tell whether it has found every change.
--- A stamp is a time and not a count, which a Redis that lost writes would give out twice.
-local function note_change(issue)
-  local time = call('TIME')
-  local stamp = time[1] * 1e6 + time[2]
-  local moved = stamp - (call('HGET', issue, 'changed') or 0)
-  local total = (counter('issue_changes') + moved) % 2^52
-  call('HSET', issue, 'changed', string.format('%.0f', stamp))
-  call('HSET', state, 'issue_changes', string.format('%.0f', total))
+-- Tells collectors that an issue's head or status is no longer what they have read, or has gone.
+-- A reader that is more changes behind than there are issues does better to read those.
+local function note_change(id)
+  local log, issues = prefix .. 'issues:changes', call('ZCARD', prefix .. 'issues:touched')
+  if issues == 0 then
+    call('DEL', log)
+  else
+    call('XADD', log, 'MAXLEN', '~', issues, '*', 'id', id)
+  end
 end

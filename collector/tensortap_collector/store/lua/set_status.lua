@@ -10,5 +10,5 @@ if tonumber(time) > (tonumber(call('HGET', issue, 'status_at')) or 0) then
   call('HSET', issue, 'status', status, 'status_at', time)
   call('HDEL', issue, 'regressed')
   call('ZREM', prefix .. 'issues:singles', id)
-  note_change(issue)
+  note_change(id)
 end

@@ -2,6 +2,7 @@
 -- Removes what is past the retention. Returns 1 when it stopped early and should run again.
 
 --include failure_window
+--include issue_changed
 --include outbox
 --include parking
 --include sketch
@@ -67,6 +68,7 @@ local function trim_issues()
     for _, index in ipairs({touched, singles, prefix .. 'issues:news'}) do
       call('ZREM', index, id)
     end
+    note_change(id)
     charge(-(size or 0), 'issue_bytes')
     work = work - 20
   end
