@@ -4,6 +4,8 @@ Two collectors, each with its own Redis, are filled over OTLP: one with 5 millio
 issues, the other with 500,000 and 1,000. One client then asks them in alternating turns over
 loopback, one request at a time, for issues and traces drawn at random from all that they hold.
 A figure is the 95th percentile of 200 wall-clock times, each until the whole body has arrived.
+Nothing is sent meanwhile. The first search that rules out most issues makes the collector copy
+their titles, which the percentiles leave out, so it has a row of its own.
 The run fails unless the stores hold everything, and each answer has what was asked for.
 """
 
@@ -24,6 +26,7 @@ SPANS, ISSUES = 5_000_000, 10_000
 _CONFIG = 'retention_bytes = "2GiB"'  # issues get a quarter of it, and none may be evicted
 _WARM_UP, _ROUNDS = 5, 200
 _LIMIT_MS, _MOST = 100, 2
+_SMALLER = "a tenth of the data"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,7 @@ class Query:
     after_change: bool = False
 
 
+_NO_MATCH = Query("issue search with no match, console", "/?q=nccl", "No issue matches")
 QUERIES = (
     Query("issue list, API", "/api/v1/issues", '"title"', 100),
     Query("issue list, console", "/", 'class="row-link"', 50),
@@ -43,7 +47,7 @@ QUERIES = (
     Query("trace lookup, API", "/api/v1/traces/{trace}", '"spanId"', TRACE_SPANS),
     Query("trace lookup, console", "/traces/{trace}", "h.31"),
     Query("issue search, console", "/?q=block+table", 'class="row-link"', 50),
-    Query("issue search with no match, console", "/?q=nccl", "No issue matches"),
+    _NO_MATCH,
     Query("empty status tab, console", "/?status=regressed", "No regressed issues"),
     Query("no match after a status is set", "/?q=nccl", "No issue matches", after_change=True),
 )
@@ -55,7 +59,7 @@ def ask(client: httpx.Client, contents: Contents, query: Query) -> float:
         issue=random.choice(contents.issues), trace=random.choice(contents.traces)
     )
     if query.after_change:
-        status = f"/api/v1/issues/{contents.issues[0]}/status"
+        status = f"/api/v1/issues/{random.choice(contents.issues)}/status"
         client.post(status, json={"status": "open"}).raise_for_status()
     began = time.perf_counter()
     answer = client.get(path)
@@ -77,12 +81,16 @@ def run() -> Iterator[Result]:
         )
         for query in QUERIES:
             turns = [[ask(*store, query) for store in stores] for _ in range(_WARM_UP + _ROUNDS)]
+            if query is _NO_MATCH:
+                ours, tenth = turns[0]
+                what = "a collector's first search with no match, once"
+                yield Result.multiple(what, "ms", ours, _SMALLER, tenth)
             ours, tenth = map(_p95, zip(*turns, strict=True))
             yield Result.multiple(
                 f"{query.what}, p95",
                 "ms",
                 ours,
-                "a tenth of the data",
+                _SMALLER,
                 tenth,
                 most=_MOST,
                 limit=_LIMIT_MS,
