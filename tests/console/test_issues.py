@@ -5,7 +5,7 @@ import time
 from playwright.sync_api import expect
 
 from tensortap_proto import attributes as names
-from tests.support.batches import anomaly, error, exception, log, span, trace_id
+from tests.support.batches import anomaly, error, exception, log, span, tensor, trace_id
 
 MARKUP = """<img src=x id=injected>"'&amp;{{7*7}}"""
 
@@ -102,6 +102,20 @@ def test_the_layer_the_request_and_the_gpu_are_each_one_click_from_an_alert(page
         assert arrival.value.status == 200
         assert place in page.url
         assert name in page.locator("main").text_content()
+
+
+def test_an_anomaly_shows_its_dtype_and_suspects_the_input_only_of_a_first_layer(collector, send):
+    first, later = (anomaly(name, block=name, at=time.time_ns()) for name in ("conv", "head"))
+    del first.events[:]
+    first.events.append(tensor("conv", nan=8))
+    send(first, later, service="speech")
+    first_page, later_page = (
+        collector.client.get(f"/issues/{issue_of(collector, name, 'speech')['id']}").text
+        for name in ("conv", "head")
+    )
+    assert ">float32<" in first_page
+    assert "may also be in the input" in first_page
+    assert "may also be in the input" not in later_page
 
 
 def test_every_kind_of_issue_has_a_page(collector):
