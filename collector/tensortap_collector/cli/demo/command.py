@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import shlex
 import sys
 import time
@@ -96,7 +97,8 @@ def _run(fleet: Fleet, terminal: Terminal, *, model: str, keep: bool) -> None:
 
     terminal.line()
     if not keep:
-        terminal.write(text("To look around, run it again with --keep.", "dim"))
+        again = "make demo ARGS=--keep" if "MAKELEVEL" in os.environ else "tensortap demo --keep"
+        terminal.write(text(f"To look around in the console, run: {again}", "dim"))
         return
     _suggest_commands(terminal, url, issues[0])
     with contextlib.suppress(KeyboardInterrupt):  # Here, that is the normal way to end.
