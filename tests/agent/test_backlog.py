@@ -65,6 +65,12 @@ def test_a_batch_larger_than_the_capacity_gets_through_and_crowds_out_no_other()
     assert delivered(payloads) == payloads
 
 
+def test_a_large_batch_may_wait_for_the_one_that_is_on_its_way():
+    payloads = noise(1000, 1) + noise(2 * CAPACITY, 2)
+    assert delivered(payloads) == payloads[:2]
+    assert tap.counters() == {"spans.backlog_full": 1}
+
+
 def test_a_queue_shortens_only_before_a_backlog_that_is_over_half_full():
     def taken(batches):
         sender = waiting_sender(noise(CAPACITY // 10, batches))

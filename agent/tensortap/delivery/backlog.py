@@ -43,7 +43,7 @@ class Backlog:
 
     Batches stay in memory while the receiver keeps up, and go to the `spool` when it does not. Of
     those that the spool cannot take, it holds `capacity` bytes, compressed, and drops what is
-    newer. The first batch, which is on its way, is held besides.
+    newer. The first batch, which is on its way, is held besides, and the next may have any size.
     """
 
     def __init__(
@@ -113,7 +113,8 @@ class Backlog:
             self._compress()
             entry.held = _compressed(batch)
         with self._changed:
-            if self._fits(entry, self._capacity):
+            # One batch of long texts may be larger than the capacity, even compressed.
+            if not self._piled_bytes() or self._fits(entry, self._capacity):
                 self._enqueue(entry)
                 return
         self._lose(batch.records, "backlog_full", f"{self._address} is not keeping up")
