@@ -6,11 +6,12 @@ threads. The agent leaves some imports to its own threads, so the clock is read 
 span and log record are delivered. The run fails unless those arrived.
 
 For memory, a worker sends to a port that never answers, with the spool off so that all stays in
-memory. After a storm of distinct errors, it records logs and spans, no two alike, until both
-backlogs drop some, and then bursts until the queues before the encoder overflow too. A second
-worker bursts from the start, so that its queues are full at each level of its backlogs. The figure
-is the higher peak resident size, less that of the interpreter before the import. It needs Linux's
-/proc.
+memory. A storm of distinct errors is folded before it fills their two backlogs, so the worker then
+reports one exception again and again, with 2 kB of random text, until both drop some. It records
+logs and spans, no two alike, until their backlogs drop some too, and then bursts with the encoder
+held up until the queues before it overflow. A second worker bursts from the start, so that its
+queues are full at each level of its backlogs. The figure is the higher peak resident size, less
+that of the interpreter before the import. It needs Linux's /proc.
 """
 
 import os
@@ -75,11 +76,12 @@ def size(name="VmHWM"):
 
 bare, bare_files = size(), size("RssFile")
 sys.modules["pynvml"] = None
-import itertools, logging
+import itertools, logging, threading
 import tensortap as tap
 logging.getLogger("tensortap").disabled = True
 tap.init(service="benchmark", endpoint=sys.argv[1], log_level="info", spool_bytes=0)
 log, jobs = tap.logger("scheduler"), itertools.count()
+reported, meeting = MemoryError(), threading.Barrier(2)
 
 def span(n):
     with tap.event("op", "decode", model="gpt2", batch=8, cached=True, job=f"job-{n}"):
@@ -93,34 +95,51 @@ def error(n):
     log.error("no free block", fingerprint=f"job-{n}", detail=detail)
     tap.begin("op", "decode", fingerprint=f"job-{n}", detail=detail).end(error=MemoryError())
 
-def fill(make, counter, then=lambda: None):
+def echo_on_span(n):
+    tap.begin("session", "generate", detail=os.urandom(1000).hex()).end(error=reported)
+
+def echo_in_log(n):
+    tap.capture_exception(reported, detail=os.urandom(1000).hex())
+
+def fill(make, counter, at_once, patience=None):
     before, deadline = tap.counters().get(counter), time.monotonic() + 100
     while tap.counters().get(counter) == before:
         if time.monotonic() > deadline:
             sys.exit(f"{counter} did not rise: {tap.counters()}")
-        for n in itertools.islice(jobs, 1024):
+        for n in itertools.islice(jobs, at_once):
             make(n)
-        then()
+        if patience:
+            tap.flush(patience)
+
+class Stall:
+    def tick(self):
+        tap._agent.remove_source(self)
+        meeting.wait()
+        meeting.wait()
 
 def burst():
-    sys.setswitchinterval(60)  # The encoder gets no turn.
-    fill(span, "spans.queue_full")
-    fill(record, "logs.queue_full")
-    sys.setswitchinterval(0.005)
+    tap._agent.add_source(Stall())  # The encoder gets no turn.
+    meeting.wait()
+    fill(span, "spans.queue_full", 1024)
+    fill(record, "logs.queue_full", 1024)
+    meeting.wait()
 
 span(0)
 tap.flush(1)
 idle = size()
+tap.capture_exception(reported)
 for n in range(4096):
     error(n)
+fill(echo_on_span, "failed_spans.backlog_full", 128, 0.02)
+fill(echo_in_log, "error_logs.backlog_full", 128, 0.02)
 while "bursts" in sys.argv and "spans.backlog_full" not in tap.counters():
     burst()
     tap.flush(0.2)
     for n in itertools.islice(jobs, 16384):  # So that both backlogs fill at about the same pace.
         record(n)
     tap.flush(0.2)
-fill(record, "logs.backlog_full", lambda: tap.flush(0.02))
-fill(span, "spans.backlog_full", lambda: tap.flush(0.02))
+fill(record, "logs.backlog_full", 1024, 0.02)
+fill(span, "spans.backlog_full", 1024, 0.02)
 outage = size()
 burst()
 tap.flush(2)

@@ -3,6 +3,7 @@ import sys
 import threading
 import time
 import traceback
+import types
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -13,6 +14,7 @@ from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
 import tensortap as tap
 from tensortap import _agent
+from tensortap.delivery import pipeline
 from tensortap.delivery.sender import Sender
 from tensortap.profiler import clock
 from tensortap.profiler.span import SpanEvent, SpanRecord
@@ -151,6 +153,22 @@ def test_a_burst_that_the_encoder_cannot_follow_arrives_whole_and_in_order(agent
     assert agent.span("giant")
     messages = [log.body.string_value for log in agent.logs]
     assert messages == [f"{number} password=[REDACTED]" for number in range(4500)]
+
+
+def test_a_worker_that_encodes_its_own_span_does_not_sleep(agent, monkeypatch):
+    sleepers = []
+    clock = types.SimpleNamespace(
+        monotonic=time.monotonic, sleep=lambda _: sleepers.append(threading.current_thread())
+    )
+    monkeypatch.setattr(pipeline, "time", clock)
+    monkeypatch.setattr(pipeline, "_SLICE_TIME", 0)
+    assert tap.flush(20)
+    monkeypatch.setattr(_agent.current().spans, "_unencoded", 0)
+    with tap.event("op", "noted") as event:
+        event.add_event("note")
+    assert threading.current_thread() not in sleepers
+    assert tap.flush(20)
+    assert agent.span("noted").events
 
 
 def test_large_spans_are_split_into_batches_under_4_mib(agent):

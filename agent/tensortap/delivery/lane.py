@@ -7,11 +7,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import repeat, starmap
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, TypeAlias, TypeVar, cast
 
 from tensortap._guard import count, guard, warn_once
 from tensortap.delivery.batch import Batch
 from tensortap.delivery.encoding import Envelope
+from tensortap.delivery.pack import Pack, Packer
 from tensortap.delivery.sender import Sender
 
 Record = TypeVar("Record")
@@ -22,6 +23,8 @@ Encode: TypeAlias = Callable[[Sequence[Record | bytes]], list[bytes]]
 MAX_BATCH_BYTES = 3 << 20
 _SLICE = 256  # records encoded between two offers to give up the GIL
 _WAKE_AT = 2048
+# For records that come encoded. A loop of empty events makes fewer before the encoder gets the GIL.
+_PACK_AT = 8192
 _EARLY_BYTES = 8 << 20  # Encoding copies the long values that records share.
 
 
@@ -35,8 +38,8 @@ class Batching:
 class Lane(Generic[Record]):
     """`put` is for any thread; the rest is for the background thread.
 
-    `encoders` are tried in turn on a record that is too large for a batch. A record takes up
-    to three times the memory of its bytes, so with `unencoded` waiting, `put` encodes the next.
+    `encoders` are tried in turn on a record that is too large for a batch. A record takes over
+    ten times the memory of its compressed bytes, so with `unencoded` waiting, `put` packs the next.
     """
 
     def __init__(
@@ -58,11 +61,12 @@ class Lane(Generic[Record]):
         self._envelope = envelope
         self._wake = wake
 
-        self._waiting: deque[Record | bytes] = deque()
+        self._waiting: deque[Record | bytes | Pack] = deque()
         self._capacity = batching.capacity if sender else 0
         self._unencoded = min(unencoded, self._capacity)
         self._limit = self._capacity  # less while the sender's memory is running out
         self._early_bytes = 0
+        self._packer: Packer | None = None  # until the queue is first long
         self._behind_at = min(_WAKE_AT, batching.capacity // 4)
         # How many records are worth encoding before they are due.
         self._plenty = min(_WAKE_AT, batching.size, batching.capacity // 2 + 1)
@@ -77,11 +81,13 @@ class Lane(Generic[Record]):
         waiting = len(self._waiting)
         if waiting < self._unencoded:
             self._waiting.append(record)
-        elif waiting < self._limit:
-            self._waiting.append(record if type(record) is bytes else self._early(record))
-        else:
+        elif waiting >= self._limit:
             self._turn_away()
             return
+        elif isinstance(record, bytes):
+            self._waiting.append(record if waiting < _PACK_AT else self._packed(record))
+        else:
+            self._waiting.append(self._early(record))
         if waiting >= self._wake_at:
             self._wake_at = self._capacity  # Once is enough.
             self._wake()
@@ -108,7 +114,7 @@ class Lane(Generic[Record]):
             remaining, early_bytes = len(self._waiting), self._early_bytes
             while remaining:
                 size = min(remaining, _SLICE, self._batching.size - self._encoded_records)
-                self._encode(list(starmap(self._waiting.popleft, repeat((), size))))
+                self._encode(self._take(size))
                 remaining -= size
                 breathe()
             self._early_bytes -= early_bytes
@@ -137,18 +143,28 @@ class Lane(Generic[Record]):
         if left := len(self._waiting) + self._encoded_records:
             self._lose(left, "undelivered")
 
-    def _early(self, record: Record) -> Record | bytes:
+    def _early(self, record: Record) -> Record | Pack:
         """Encode a record on the thread that made it. A race only miscounts its bytes."""
         if self._early_bytes < _EARLY_BYTES:
             try:
                 (encoded,) = self._encoders[0]((record,))
                 self._early_bytes += len(encoded)
                 if len(encoded) <= MAX_BATCH_BYTES:
-                    return encoded
+                    return self._packed(encoded)
             except Exception:  # Unlike a `with`, this is free while nothing goes wrong.
                 with guard:
                     raise
         return record
+
+    def _packed(self, record: bytes) -> Pack:
+        packer = self._packer = self._packer or Packer()
+        return packer.add(record)
+
+    def _take(self, size: int) -> list[Record | bytes]:
+        taken = list(starmap(self._waiting.popleft, repeat((), size)))
+        if self._packer is None:
+            return cast("list[Record | bytes]", taken)
+        return [each.take() if isinstance(each, Pack) else each for each in taken]
 
     def _share_memory(self) -> None:
         """A long queue is of no use before a backlog that has no room for its records."""

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _TICK = 0.5  # Each wake-up finds cold caches and takes the GIL from the worker.
 _SLICE_TIME = 0.0005
-_BACKLOG_BYTES = {Rank.BULK: 4 << 20, Rank.LOGS: 1 << 20, Rank.ERRORS: 4 << 20}  # compressed
+_BACKLOG_BYTES = {Rank.BULK: 4 << 20, Rank.LOGS: 1 << 20, Rank.ERRORS: 2 << 20}  # compressed
 # About 1.6 MB of spans or logs, and more than a real worker makes before the encoder gets the GIL.
 _UNENCODED = {Rank.BULK: 2560, Rank.LOGS: 4096, Rank.ERRORS: 4096}
 _LEAST_SPOOLING_TIME = 0.1  # at shutdown, even with no time left
@@ -239,6 +239,8 @@ class Pipeline:
         """Offer the GIL after each slice of work, which Python would only do after 5 ms."""
         # A busy worker then keeps the GIL for those 5 ms, so a lane that is behind cannot offer.
         if time.monotonic() < self._slice_end or self._stopped:
+            return
+        if threading.get_ident() != self._thread.ident:  # A worker encodes in a burst.
             return
         if not any(lane.is_behind for lane in self._lanes):
             time.sleep(0)
