@@ -227,7 +227,8 @@ def test_watch_finds_torch_models_and_sessions_and_yields_to_the_program(run, si
         import gc, numpy, onnxruntime, torch, weakref
         from onnx import TensorProto, helper, save
 
-        class Found(torch.nn.Sequential): pass
+        class Found(torch.nn.Sequential):
+            def eval(self): return self.train(False)  # as in transformers
         class Own(torch.nn.Sequential): pass
 
         def broken(kind):

@@ -11,6 +11,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ _MOST_MODELS = 64  # A program may call eval() on each layer.
 # Each model that is watched from here, with the devices and dtypes that its probes were built for.
 _found: weakref.WeakKeyDictionary[Any, tuple[Watch, set[object]]] = weakref.WeakKeyDictionary()
 _programs_own: weakref.WeakSet[Any] = weakref.WeakSet()
+_in_train = ContextVar("tensortap.in_train", default=False)
 
 
 def install() -> None:
@@ -36,7 +38,7 @@ def install() -> None:
 
 
 def _find_modules(torch: ModuleType) -> None:
-    _after(torch.nn.Module, "eval", _consider)
+    _after_eval(torch.nn.Module)
     _after(torch.nn.Module, "_apply", _follow_move)  # under to(), cuda() and half()
     # TorchScript refuses hooks. Not jit.script itself, which looks at its caller's frame.
     script = torch.jit._recursive.create_script_module
@@ -65,6 +67,27 @@ def _after(owner: type, method: str, react: Callable[[Any], None]) -> None:
         return result
 
     setattr(owner, method, wrapper)
+
+
+def _after_eval(module_class: Any) -> None:
+    """By the outermost `train(False)`, since transformers' own `eval` calls only that."""
+    original = module_class.train
+
+    @functools.wraps(original)
+    def train(self: Any, mode: bool = True) -> Any:
+        if is_compiling() or _in_train.get():
+            return original(self, mode)
+        token = _in_train.set(True)
+        try:
+            result = original(self, mode)
+        finally:
+            _in_train.reset(token)
+        if not mode:
+            with guard:
+                _consider(self)
+        return result
+
+    module_class.train = train
 
 
 def _consider(model: Any) -> None:
