@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import tensortap as tap
+from tensortap.testing import record
 from tensortap_proto import attributes as names
 from tests.tensors.models import anomalies, batch, corrupted, hooks_on, net, summaries, titles
 
@@ -72,6 +73,14 @@ def test_a_model_without_blocks_has_its_children_probed(agent):
     tensors = summaries(agent)[0].tensors
     assert list(tensors) == ["0", "1", "2", "output"]
     assert tensors["0"]["min"] < 0 == tensors["1"]["min"]
+
+
+def test_what_computes_a_weight_is_no_block(agent):
+    model = net()
+    nn.utils.parametrizations.weight_norm(model.head)
+    with tap.watch(model):
+        model(batch())
+    assert list(summaries(agent)[0].tensors) == [*BLOCKS, "output"]
 
 
 def test_every_nth_step_is_checked_with_the_chosen_statistics(agent):
@@ -188,6 +197,14 @@ def test_a_call_that_raises_is_still_checked_and_so_is_the_next(agent, error):
         model(batch())
     assert titles(agent) == ["NaN in blocks.1"]
     assert summaries(agent)[0].attributes[names.STEPS] == 1
+
+
+def test_an_exception_that_leaves_a_step_names_its_requests_and_model_and_counts_once():
+    with record() as telemetry, tap.watch(net(), name="net") as watch:
+        with pytest.raises(IndexError), tap.event("op", "batch"), watch.step(["a", "b"]):
+            raise IndexError("index out of range in self")
+        (error,) = telemetry.errors
+    assert (error.request_ids, error.model) == (("a", "b"), "net")
 
 
 def test_steps_that_overlap_on_threads_keep_their_own_requests(agent):

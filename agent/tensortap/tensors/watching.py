@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from tensortap import _agent
 from tensortap._guard import count, guard, warn_once
+from tensortap.errors.capture import capture_exception
 from tensortap.fleet import watched
 from tensortap.models.model import Key, Model, is_module, is_session, uncompiled
 from tensortap.models.registry import registry
@@ -23,6 +24,7 @@ from tensortap.tensors.report import Report
 from tensortap.tensors.step import Step
 from tensortap.tensors.weights.audit import Audit
 from tensortap.tensors.weights.scan import Parameter
+from tensortap_proto.attributes import REQUEST_ID
 
 _CLOSE_SECONDS = 2.0
 # Monitors whose memory a GPU may still write to.
@@ -50,6 +52,9 @@ class _Scope:
         traceback: TracebackType | None,
     ) -> None:
         if self._step:
+            if isinstance(error, Exception) and self._step.request_ids:
+                # Here, since the events around the step do not know its requests or its model.
+                capture_exception(error, attributes={REQUEST_ID: self._step.request_ids})
             with guard:
                 self._monitor.end(self._step, failed=kind is not None)
 
@@ -84,7 +89,8 @@ class Watch:
 
         A row is an index of a tensor's first dimension. Row i belongs to `request_ids[i]`, unless
         `rows_per_request` says how many consecutive rows each has. Rows from `live_rows` on (by
-        default, those beyond `rows_per_request`) are padding.
+        default, those beyond `rows_per_request`) are padding. An exception that leaves the block is
+        reported with those requests, and propagates.
         """
         step = Step()
         with guard:

@@ -108,6 +108,8 @@ def _within(name: str, ancestor: str) -> bool:
 
 def _blocks(module: nn.Module) -> list[nn.Module]:
     """The members of the outermost module lists, or else siblings of one composite class."""
+    if isinstance(module, nn.utils.parametrize.ParametrizationList):
+        return []  # It computes a weight, as for weight_norm.
     classes = Counter(type(child) for child in module.children())
     found = []
     for child in module.children():
