@@ -31,7 +31,7 @@ import redis
 from benchmarks import traffic
 from benchmarks.report import Result, print_table
 from tensortap_collector.batch import Signal
-from tensortap_collector.otlp_services import SERVICES
+from tensortap_collector.otlp_services import SERVICES, records_by_scope
 from tests.support.collector import running_collector, wait_for
 from tests.support.rotel import running_rotel
 
@@ -83,9 +83,7 @@ class Destination:
 
     def _export(self, payload: bytes, _context: object) -> bytes:
         request = self._signal.request_type.FromString(self._decompress(payload))
-        resources, scopes, records = SERVICES[self._signal].nesting
-        found = (scope for each in getattr(request, resources) for scope in getattr(each, scopes))
-        self._counts.append(sum(len(getattr(scope, records)) for scope in found))
+        self._counts.append(sum(map(len, records_by_scope(self._signal, request))))
         return b""
 
 
@@ -125,6 +123,9 @@ def cpu(workload: Workload) -> Result:
             sides.reverse()
             clocks.append([cpu_seconds(part) for part in parts])
         _check_stored(collector, (TURNS + 1) * per_turn)
+        counted = sum(issue["count"] for issue in collector.api("issues")["issues"])
+        if signal is Signal.LOGS and counted != (TURNS + 1) * per_turn:
+            raise RuntimeError(f"the issues count {counted} errors, of {(TURNS + 1) * per_turn}")
     own, store, peer = (
         (last - first) / (TURNS * per_turn) * 1e6
         for first, last in zip(clocks[0], clocks[-1], strict=True)
@@ -146,6 +147,8 @@ def memory() -> Result:
             send(collector.grpc, Signal.TRACES, requests)
             grown = client.info("memory")["used_memory"] - before
         _check_stored(collector, count)
+        last = Signal.TRACES.request_type.FromString(requests[-1])
+        collector.api(f"traces/{records_by_scope(Signal.TRACES, last)[0][0].trace_id.hex()}")
     sent = sum(map(len, requests))
     what = "Redis memory per span, indexes included"
     return Result.multiple(what, "bytes", grown / count, "its OTLP size", sent / count, most=1 / 3)
@@ -154,6 +157,8 @@ def memory() -> Result:
 def _check_stored(collector: Any, records: int) -> None:
     if (stored := collector.metric("tensortap_receive_items_total", outcome="stored")) != records:
         raise RuntimeError(f"{stored} records were stored, of {records}")
+    if failures := collector.api("status")["index_errors"]:
+        raise RuntimeError(f"{failures} batches were not indexed")
 
 
 def run() -> Iterator[Result]:

@@ -1,6 +1,7 @@
 """The names that differ between OTLP's three services, which are otherwise alike."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
@@ -8,7 +9,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
 )
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from tensortap_collector.batch import Signal
+from tensortap_collector.batch import Request, Signal
 
 Response = ExportTraceServiceResponse | ExportLogsServiceResponse | ExportMetricsServiceResponse
 
@@ -41,3 +42,9 @@ SERVICES = {
         ("resource_metrics", "scope_metrics", "metrics"),
     ),
 }
+
+
+def records_by_scope(signal: Signal, request: Request) -> list[Any]:
+    resources, scopes, records = SERVICES[signal].nesting
+    found = (scope for each in getattr(request, resources) for scope in getattr(each, scopes))
+    return [getattr(scope, records) for scope in found]

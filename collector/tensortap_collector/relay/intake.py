@@ -7,8 +7,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from tensortap.delivery.batch import Batch
 from tensortap_collector.analyze import logs
-from tensortap_collector.batch import Request, Signal
-from tensortap_collector.otlp_services import SERVICES, Response
+from tensortap_collector.batch import Signal
+from tensortap_collector.otlp_services import Response, records_by_scope
 from tensortap_collector.receive import shape
 from tensortap_collector.receive.ids import remove_invalid_ids
 from tensortap_collector.relay.outbox import Outbox
@@ -20,7 +20,7 @@ class Intake:
 
     async def keep(self, signal: Signal, payload: bytes) -> Response:
         request = await shape.decode(payload, signal.request_type, f"OTLP {signal}")
-        groups = _groups(signal, request)
+        groups = records_by_scope(signal, request)
         records, has_errors = sum(map(len, groups)), _has_errors(signal, groups)
         # Only for the answer. The bytes go on as they came, so that a repeat is still known.
         response = remove_invalid_ids(signal, request)
@@ -33,16 +33,6 @@ class Intake:
 
     async def check(self) -> None:
         await asyncio.to_thread(self._outbox.check)
-
-
-def _groups(signal: Signal, request: Request) -> list[Any]:
-    """The records of each scope."""
-    resources, scopes, records = SERVICES[signal].nesting
-    return [
-        getattr(scope, records)
-        for resource in getattr(request, resources)
-        for scope in getattr(resource, scopes)
-    ]
 
 
 def _has_errors(signal: Signal, groups: list[Any]) -> bool:

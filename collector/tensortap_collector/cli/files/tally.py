@@ -3,14 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from tensortap_collector.batch import Batch, Signal
 from tensortap_collector.cli.terminal import printable
-from tensortap_collector.otlp_services import SERVICES
+from tensortap_collector.otlp_services import records_by_scope
 
 Show = Callable[[str, int, int | None], None]  # a note, how much is done, and of how much if known
 
@@ -40,12 +39,7 @@ class Tally:
 
 
 def items_in(batch: Batch) -> int:
-    resources, scopes, records = SERVICES[batch.signal].nesting
-    groups: list[Any] = [
-        getattr(scope, records)
-        for resource in getattr(batch.request, resources)
-        for scope in getattr(resource, scopes)
-    ]
+    groups = records_by_scope(batch.signal, batch.request)
     if batch.signal is not Signal.METRICS:
         return sum(map(len, groups))
     kinds = ((metric, metric.WhichOneof("data")) for group in groups for metric in group)
