@@ -15,26 +15,29 @@ class Pack:
     the other: each record is always in `_records`, or in `_compressed` if that says None.
     """
 
-    __slots__ = ("_added", "_compressed", "_records", "_taken", "is_full")
+    __slots__ = ("_added", "_compressed", "_plain_size", "_records", "_taken", "is_full")
 
     def __init__(self) -> None:
         self.is_full = False
         self._records: list[bytes | None] = []
         self._compressed = b""
         self._added = itertools.count(1)
-        self._taken = 0
+        self._plain_size = self._taken = 0
 
     def add(self, record: bytes) -> None:
         self._records.append(record)
         if next(self._added) == _SIZE:
             self.is_full = True
-            self._compressed = zlib.compress(marshal.dumps(self._records[:_SIZE]), 1)
+            plain = marshal.dumps(self._records[:_SIZE])
+            self._compressed, self._plain_size = zlib.compress(plain, 1), len(plain)
             self._records[:_SIZE] = [None] * _SIZE
 
     def take(self) -> bytes:
         """Return the oldest record that has not been taken."""
         while (record := self._records[self._taken]) is None:
-            self._records[:_SIZE] = marshal.loads(zlib.decompress(self._compressed))
+            # Each time that its buffer has to grow, zlib would lose the GIL to a busy worker.
+            plain = zlib.decompress(self._compressed, bufsize=self._plain_size + 1)
+            self._records[:_SIZE] = marshal.loads(plain)
         self._records[self._taken] = b""
         self._taken += 1
         return record
