@@ -76,6 +76,12 @@ def warn_once(key: Hashable, message: str, *, forward: bool = True) -> None:
         send(message)
 
 
+def report_dropped(counter: str, records: int, why: str) -> None:
+    """Count records that could not be delivered. The warning could not be either."""
+    count(counter, records)
+    warn_once(counter, f"tensortap dropped {records} records ({counter}): {why}", forward=False)
+
+
 def reset() -> None:
     """Forget counts, warnings and swallowed errors: in a forked child, and between tests."""
     global _lock

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tensortap._guard import count, warn_once
+from tensortap._guard import report_dropped
 from tensortap.delivery.batch import Batch
 from tensortap.delivery.destination import Destination
 from tensortap.delivery.spool import files
@@ -244,19 +244,14 @@ class Backlog:
                 return False
             self.lost += entry.records  # Before a flush sees it settled.
             self._dequeue(entry)
-        self._report(entry.records, "spool_full", f"{self._address} has been away for too long")
+        why = f"{self._address} has been away for too long"
+        report_dropped(f"{self._name}.spool_full", entry.records, why)
         return True
 
     def _lose(self, records: int, cause: str, why: str) -> None:
         with self._changed:
             self.lost += records
-        self._report(records, cause, why)
-
-    def _report(self, records: int, cause: str, why: str) -> None:
-        counter = f"{self._name}.{cause}"
-        count(counter, records)
-        message = f"tensortap dropped {records} records ({counter}): {why}"
-        warn_once(counter, message, forward=False)
+        report_dropped(f"{self._name}.{cause}", records, why)
 
 
 def _compressed(batch: Batch) -> bytes:

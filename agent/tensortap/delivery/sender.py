@@ -13,10 +13,9 @@ from tensortap.delivery.destination import Destination
 from tensortap.delivery.line import Delivery, Line
 from tensortap.delivery.spool.files import Rank
 from tensortap.delivery.spool.space import Spool
-from tensortap.delivery.transport import Transport, TryAgain
+from tensortap.delivery.transport import LONGEST_REQUESTED_DELAY, Transport, TryAgain
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 5.0
-_LONGEST_REQUESTED_DELAY = 60.0
 _HURRIED_BACKOFF = 0.2  # while a flush waits
 
 
@@ -108,7 +107,7 @@ class Sender(Backlog):
         if backoff > 4 * _FIRST_BACKOFF:  # A stale connection or a brief restart is no news.
             message = f"tensortap cannot reach {self._address} and keeps trying: {outcome.reason}"
             warn_once(("unreachable", self._address), message, forward=False)
-        requested = min(outcome.after, _LONGEST_REQUESTED_DELAY) * self._jitter.uniform(1, 1.2)
+        requested = min(outcome.after, LONGEST_REQUESTED_DELAY) * self._jitter.uniform(1, 1.2)
         delay = backoff * self._jitter.uniform(0.5, 1)
         with self._changed:
             while not self._stopped:

@@ -8,6 +8,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from tensortap.delivery.destination import Destination
 
+LONGEST_REQUESTED_DELAY = 60.0  # seconds, whatever a receiver asks for
+
 
 @dataclass(frozen=True, slots=True)
 class Accepted:

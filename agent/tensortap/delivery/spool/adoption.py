@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from tensortap._guard import count, guard, warn_once
+from tensortap._guard import guard, report_dropped
 from tensortap.delivery.batch import Batch
 from tensortap.delivery.destination import Destination
 from tensortap.delivery.line import Delivery, Line
@@ -20,12 +20,11 @@ from tensortap.delivery.spool import files, pruning
 from tensortap.delivery.spool.directory import Directory, Found, Root, directories, route_of
 from tensortap.delivery.spool.files import BatchFile, Rank
 from tensortap.delivery.spool.space import DEFAULT_BYTES
-from tensortap.delivery.transport import Refused, TryAgain
+from tensortap.delivery.transport import LONGEST_REQUESTED_DELAY, Refused, TryAgain
 from tensortap.errors import crash
 from tensortap.errors.crash_report import last_words
 
 _INTERVAL, _HURRIED_INTERVAL = 2.0, 0.2
-_LONGEST_REQUESTED_DELAY = 60.0
 _PRUNING_INTERVAL = 30.0
 _REST_PER_WORK, _LONGEST_REST = 50, 30.0  # Failed sweeps take at most 2% of a core.
 _TURN = 2.0  # seconds of other batches, after which it looks for new errors again
@@ -228,12 +227,12 @@ class Adopter:
 
     def _remove(self, path: Path, signal: str) -> bool:
         if not (is_gone := files.remove(path)):  # It would be sent again at every sweep.
-            self._note_failure(signal, TryAgain("", after=_LONGEST_REQUESTED_DELAY))
+            self._note_failure(signal, TryAgain("", after=LONGEST_REQUESTED_DELAY))
         return is_gone
 
     def _note_failure(self, signal: str, again: TryAgain) -> None:
         self._failed.add(signal)
-        delay = min(again.after, _LONGEST_REQUESTED_DELAY)
+        delay = min(again.after, LONGEST_REQUESTED_DELAY)
         self._not_before = max(self._not_before, time.monotonic() + delay)
 
     def _prune(self) -> None:
@@ -247,6 +246,4 @@ class Adopter:
 
     def _lose(self, records: int, cause: str, why: str) -> None:
         self.lost += records
-        counter = f"adopted.{cause}"
-        count(counter, records)
-        warn_once(counter, f"tensortap dropped {records} records ({counter}): {why}", forward=False)
+        report_dropped(f"adopted.{cause}", records, why)
