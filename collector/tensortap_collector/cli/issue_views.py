@@ -130,6 +130,7 @@ def _show_occurrence(terminal: Terminal, sample: Document, title: str) -> None:
             ("model", anomaly.get("model")),
             ("version", anomaly.get("version")),
             ("layer" if anomaly else "tensor", sample["tensor"]),
+            ("dtype", (anomaly.get("statistics") or {}).get("dtype")),
             *_status_fields(sample["error_status"]),
             ("limit", anomaly.get("limit") and formats.number(anomaly["limit"])),
             ("rows", ", ".join(map(str, anomaly.get("rows") or ()))),
