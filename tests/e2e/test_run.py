@@ -221,7 +221,6 @@ def test_run_imports_nothing_from_an_extra(run):
     assert not imported & {"typer", "rich", "httpx", "redis", "pydantic", "numpy", "torch"}
 
 
-@pytest.mark.slow
 def test_watch_finds_torch_models_and_sessions_and_yields_to_the_program(run, sink):
     source = """
         import gc, numpy, onnxruntime, torch, weakref
