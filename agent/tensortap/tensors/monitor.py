@@ -30,6 +30,7 @@ from tensortap.tensors.weights.audit import IDLE_SHARE, SHARE, Audit
 from tensortap_proto import fleet_pb2
 
 _SILENCE_SECONDS = 60.0
+_PATIENT_TICKS = 3  # less than an unsampled trace is held for an anomaly
 
 Probed: TypeAlias = tuple[HostDevice, View, Slot]
 
@@ -73,7 +74,7 @@ class Monitor:
             keeps_anomalies=on_anomaly is not None,
         )
         self._backlog = Backlog(self._forget)
-        self._steps = self._steps_at_tick = 0
+        self._steps = self._steps_at_tick = self._ticks = 0
         # A thread has one plain call at a time, so its next replaces one that was interrupted.
         self._open: dict[Hashable, Step] = {}
         self._unread: set[Step] = set()  # ended, but a device has yet to finish them
@@ -177,15 +178,18 @@ class Monitor:
     def tick(self) -> None:
         if self.orphaned:
             watched.remove(self)
-        with self._backlog.lock:
-            self._backlog.poll()
-            self._review.catch_up()
-            if self._review.window.due:
-                self._review.send_window()
+        idle, self._steps_at_tick = self._steps == self._steps_at_tick, self._steps
+        self._ticks += 1
+        # Quiet steps are the cheaper to judge the more they are, and more are coming.
+        if idle or self._unread or self._review.window.due or self._ticks % _PATIENT_TICKS == 0:
+            with self._backlog.lock:
+                self._backlog.poll()
+                self._review.catch_up()
+                if self._review.window.due:
+                    self._review.send_window()
         since = self._awaiting_step_since
         if since is not None and time.monotonic() - since > _SILENCE_SECONDS:
             self._warn_of_no_steps()
-        idle, self._steps_at_tick = self._steps == self._steps_at_tick, self._steps
         if self.audit.on_host and not self._open and now_ns() > self.audit.due_ns:
             self.audit.slice(IDLE_SHARE if idle else SHARE, gpus=False)
 

@@ -19,7 +19,7 @@ from tensortap.tensors.window import Window
 
 _UNDELIVERED = 1024
 # A model's step leaves the caches cold, which makes judging ten times dearer than in a loop. So
-# steps in which no probe flagged a row wait for others, or for the next tick.
+# steps in which no probe flagged a row wait for others, for a few ticks at most.
 JUDGED_TOGETHER = 32
 
 

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import torch
 
 from tensortap.tensors.devices import ticks
-from tensortap.tensors.monitor import Monitor, Probed
+from tensortap.tensors.devices.host import Repeat
+from tensortap.tensors.monitor import Monitor
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.step import Step
 from tensortap_proto.attributes import OUTPUT_BLOCK
@@ -33,7 +34,7 @@ class Site:
         self.point = Point(module, module, block, Role.LAYER)
         self._points: dict[tuple[int, str], Point] = {}
         # One attribute, since threads share it: a tensor's form, its probe, and `in_layer`.
-        self._last: tuple[object, *Probed, bool] | None = None
+        self._last: tuple[object, Repeat, bool] | None = None
 
     def probe(
         self, activations: Activations, step: Step | None = None, *, compiled: bool = False
@@ -68,13 +69,16 @@ class Site:
         except RuntimeError:  # sparse, nested or under vmap, which `probe` knows how to treat
             pass
         if form and (last := self._last) and last[0] == form:
-            _, device, view, slot, in_layer = last
+            _, repeat, in_layer = last
             step.reached_layers |= in_layer
-            device.probe(step, view, slot, next(ticks), address)
+            repeat(step, address, next(ticks))
             return
         if tensor.is_floating_point():
-            probed = self.monitor.probe(step, point, tensor)
-            self._last = (form, *probed, point.in_layer) if form and probed else None
+            self._last = None
+            if (probed := self.monitor.probe(step, point, tensor)) and form:
+                device, view, slot = probed
+                if again := device.repeater(view, slot):
+                    self._last = form, again, point.in_layer
 
     def enter(self) -> Step:
         """Open a step, unless the user has."""

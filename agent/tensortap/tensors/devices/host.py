@@ -2,9 +2,10 @@
 
 import importlib.util
 import os
+import sys
 import threading
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,9 +18,14 @@ from tensortap.tensors.step import Step
 from tensortap.tensors.views import View
 
 _RECORD_BYTES = record.WORDS * 8
+# The top byte of an inverted tick, which is all ones once a probe has flagged a row.
+_FLAGGED = slice(record.FIRST_FLAGGED * 8 + 7 * (sys.byteorder == "little"), None, _RECORD_BYTES)
+
+Repeat: TypeAlias = Callable[[Step, int, int], None]  # takes a step, an address and a tick
 
 # A dtype's entry is the NumPy reference until Numba's kernel replaces it.
 _kernels: dict[DType, Probe] = {}
+_compiled: dict[DType, Callable[..., None] | None] = {}  # the kernel within Numba's probe
 _attempted: set[DType] = set()
 compiling = threading.Lock()
 # A child that is forked in the middle of a compile would wait for ever on this and Numba's locks.
@@ -39,6 +45,7 @@ def _compile(dtype: DType) -> None:
                     from tensortap.tensors.kernels import cpu
 
                     _kernels[dtype] = cpu.probe_for(dtype)
+                    _compiled[dtype] = cpu.kernel_for(dtype)
             _attempted.add(dtype)
 
 
@@ -59,7 +66,7 @@ class _Table:
 class _Ready:
     def __init__(self, memory: bytearray) -> None:
         self._memory = memory
-        self.quiet = not any(memoryview(memory).cast("Q")[record.FIRST_FLAGGED :: record.WORDS])
+        self.quiet = 0xFF not in memory[_FLAGGED]
 
     def records(self) -> Records:
         return _as_records(self._memory)
@@ -81,21 +88,28 @@ class HostDevice:
     def begin(self, step: Step) -> None:
         pass
 
-    def probe(self, step: Step, view: View, slot: Slot, tick: int, address: int = 0) -> None:
-        """With an `address`, probe a tensor that is like `view`, but lies there."""
-        own_address, dtype, layout, _, slot.shape = view  # cheaper than its fields by name
-        if not step.checked:
-            return
-        table = step.tables.get(self)
-        if table is None:
-            try:
-                table = self._free.pop()
-            except IndexError:
-                table = _Table(self._capacity)
-            step.tables[self] = table
-        kernel = _kernels.get(dtype) or _compile_in_background(dtype)
-        at = address or own_address
-        kernel(at, layout, table.records, slot.index, step.live_rows, slot.low, slot.high, tick)
+    def probe(self, step: Step, view: View, slot: Slot, tick: int) -> None:
+        if step.checked:
+            records = (step.tables.get(self) or self._lend_table(step)).records
+            kernel = _kernels.get(view.dtype) or _compile_in_background(view.dtype)
+            rows = step.live_rows
+            kernel(view.address, view.layout, records, slot.index, rows, slot.low, slot.high, tick)
+
+    def repeater(self, view: View, slot: Slot) -> Repeat | None:
+        """A shorter way to probe a tensor that is like `view`, but lies elsewhere."""
+        kernel, shape = _compiled.get(view.dtype), view.shape
+        rows, _, row_size, _, dense = view.layout
+        if kernel is None or not dense:
+            return None
+
+        def repeat(step: Step, address: int, tick: int) -> None:
+            slot.shape = shape
+            if step.checked:
+                records = (step.tables.get(self) or self._lend_table(step)).records
+                index, live = slot.index, step.live_rows
+                kernel(address, 0, rows, row_size, records, index, live, slot.low, slot.high, tick)
+
+        return repeat
 
     def end(self, step: Step, used: int) -> list[Any]:
         table = step.tables.pop(self, None)
@@ -109,3 +123,11 @@ class HostDevice:
 
     def wait(self) -> None:
         pass
+
+    def _lend_table(self, step: Step) -> _Table:
+        try:
+            table = self._free.pop()
+        except IndexError:
+            table = _Table(self._capacity)
+        step.tables[self] = table
+        return table

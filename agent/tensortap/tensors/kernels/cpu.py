@@ -26,20 +26,26 @@ _SIGNATURE = "void(i8, i8, i8, i8, u8[:, ::1], i8, i8, f8, f8, u8)"
 
 
 @functools.cache
-def probe_for(dtype: DType) -> record.Probe:
-    """Compiles the kernel or loads it from Numba's cache now; calling the probe never does.
+def kernel_for(dtype: DType) -> Callable[..., None] | None:
+    """Compiles the kernel or loads it from Numba's cache now; calling it never does.
 
-    A probe releases the GIL, so threads that run at once need slots of their own.
+    It releases the GIL, so threads that run at once need slots of their own.
     """
     if numba.config.DISABLE_JIT:
-        return reference.probe_for(dtype)
+        return None
     try:
         dispatcher = compile_kernel(dtype, cache=True)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
         # There is nowhere to write, the disk is full, or a crash cut a cache file short.
         dispatcher = compile_kernel(dtype, cache=False)
     # Called directly, it converts its arguments without first working out their types.
-    kernel = dispatcher.get_overload(dispatcher.signatures[0])
+    kernel: Callable[..., None] = dispatcher.get_overload(dispatcher.signatures[0])
+    return kernel
+
+
+def probe_for(dtype: DType) -> record.Probe:
+    if (kernel := kernel_for(dtype)) is None:
+        return reference.probe_for(dtype)
 
     def probe(
         address: int,
@@ -62,7 +68,7 @@ def probe_for(dtype: DType) -> record.Probe:
 
 
 def compile_kernel(dtype: DType, *, cache: bool) -> Any:
-    kernel = _kernel_for(dtype)
+    kernel = _source_for(dtype)
     if cache:
         # Numba names cache files after the function. Workers that compile different dtypes at
         # once must not share one, and Numba itself notices changes to this file only.
@@ -72,7 +78,7 @@ def compile_kernel(dtype: DType, *, cache: bool) -> Any:
     return numba.njit(_SIGNATURE, nogil=True, cache=cache, **cpu_memory.OPTIONS)(kernel)
 
 
-def _kernel_for(dtype: DType) -> Callable[..., None]:
+def _source_for(dtype: DType) -> Callable[..., None]:
     # Numba hashes what the kernel closes over into its cache key, so these are plain values.
     name, itemsize, floating = dtype.name, dtype.size, dtype.floating
     # Between these, a block's squares lost nothing that matters to underflow or overflow.
