@@ -107,7 +107,7 @@ def _ids(receiver: Receiver) -> list[bytes]:
     return [span.span_id for span in receiver.spans()]
 
 
-def run(*, turns: int = 20) -> Iterator[Result]:
+def run(*, turns: int = 80) -> Iterator[Result]:
     for name, workload in WORKLOADS.items():
         cost = cpu_per_record("benchmarks.spans", name, TURN, turns, _ids)
         ours, stock = cost["tensortap"], cost["stock"]

@@ -1,9 +1,10 @@
 """What the agent costs a new process, in time and memory: `python -m benchmarks.startup`.
 
 Fresh interpreters take turns, with their bytecode cached, to import and start either the agent or
-the stock OpenTelemetry SDK with its gRPC exporters. Each time is the median CPU time of all
-threads. The agent leaves some imports to its own threads, so the clock is read again once a first
-span and log record are delivered. The run fails unless those arrived.
+the stock OpenTelemetry SDK with its gRPC exporters. The time is the CPU time of all threads: the
+SDK's median, and that times the median ratio of the pairs, which cancels drift. The agent leaves
+some imports to its own threads, so the clock is read again once a first span and log record are
+delivered. The run fails unless those arrived.
 
 For memory, a worker sends to a port that never answers, with the spool off so that all stays in
 memory. A storm of distinct errors is folded before it fills their two backlogs, so the worker then
@@ -25,7 +26,7 @@ from collections.abc import Iterator
 from benchmarks.receiver import receiving
 from benchmarks.report import Result, print_table
 
-ROUNDS = 9
+ROUNDS = 31
 
 # Programs as text, because a module of ours would import part of what they are timed importing.
 _TIMED = """
@@ -166,9 +167,8 @@ def _times(scratch: str) -> Iterator[Result]:
     if not spans == logs == 2 * len(rounds):
         raise RuntimeError(f"{spans} spans and {logs} log records of {2 * len(rounds)} arrived")
     for clock, what in enumerate(("import and init", "import, init and a first delivery")):
-        ours, stock = (
-            statistics.median(pair[side][clock] for pair in rounds[1:]) * 1e3 for side in (0, 1)
-        )
+        stock = statistics.median(theirs[clock] for _, theirs in rounds[1:]) * 1e3
+        ours = stock * statistics.median(own[clock] / theirs[clock] for own, theirs in rounds[1:])
         yield Result(what, "ms", ours, "OpenTelemetry SDK", stock, 1)
 
 
