@@ -65,6 +65,7 @@ class Monitor:
         self.closed = self.orphaned = False
         self._every, self._on_anomaly = every, on_anomaly
         self._has_layers = has_layers
+        self._patience = _PATIENT_TICKS if window >= _PATIENT_TICKS else 1  # short ones end on time
         self._review = Review(
             self.slots,
             report,
@@ -181,7 +182,7 @@ class Monitor:
         idle, self._steps_at_tick = self._steps == self._steps_at_tick, self._steps
         self._ticks += 1
         # Quiet steps are the cheaper to judge the more they are, and more are coming.
-        if idle or self._unread or self._review.window.due or self._ticks % _PATIENT_TICKS == 0:
+        if idle or self._unread or self._review.window.due or self._ticks % self._patience == 0:
             with self._backlog.lock:
                 self._backlog.poll()
                 self._review.catch_up()
