@@ -8,7 +8,7 @@ import typer
 
 from tensortap_collector.cli import formats, options
 from tensortap_collector.cli.api import Api, Document
-from tensortap_collector.cli.failure import Exit, fail
+from tensortap_collector.cli.failure import Exit, fail, note
 from tensortap_collector.cli.terminal import Cell, Column, Terminal
 
 EXAMPLES = "tensortap settings\n"
@@ -78,12 +78,15 @@ def set_(
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in values)
         fail(f"give exactly one of {flags}", Exit.USAGE)
     target = dict(zip(_TARGETS, map(_text, (service, model, worker)), strict=True))
-    answer = Api(url).post("settings", body={**target, **values, "seconds": seconds})
+    api = Api(url)
+    answer = api.post("settings", body={**target, **values, "seconds": seconds})
     if as_json:
         Terminal().json(answer)
     else:
         until = formats.clock(answer["expires_at"])
         Terminal().write(f"{answer['id']}  {_value(answer)} for {_target(answer)}, until {until}")
+    if worker and not api.get("workers", worker=target["worker"], limit=1)["workers"]:
+        note("no worker has exactly that id, so the setting waits for one that does")
 
 
 def unset(

@@ -148,6 +148,14 @@ def test_the_command_line_sets_lists_and_unsets(collector):
     cli(collector, "unset", made, status=4)
 
 
+def test_a_setting_for_the_start_of_an_id_says_that_it_reaches_nobody(collector):
+    beat(collector, heartbeat("named-in-full"))
+    for worker, warns in (("named-in", True), ("named-in-full", False)):
+        said = cli(collector, "set", "--worker", worker, "--profile-steps", "1")
+        assert ("no worker has exactly that id" in said) == warns
+        cli(collector, "unset", said.split()[0])
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
