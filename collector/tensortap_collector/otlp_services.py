@@ -48,3 +48,12 @@ def records_by_scope(signal: Signal, request: Request) -> list[Any]:
     resources, scopes, records = SERVICES[signal].nesting
     found = (scope for each in getattr(request, resources) for scope in getattr(each, scopes))
     return [getattr(scope, records) for scope in found]
+
+
+def items_in(signal: Signal, request: Request) -> int:
+    """Spans, log records or data points."""
+    groups = records_by_scope(signal, request)
+    if signal is not Signal.METRICS:
+        return sum(map(len, groups))
+    kinds = ((metric, metric.WhichOneof("data")) for group in groups for metric in group)
+    return sum(len(getattr(metric, kind).data_points) for metric, kind in kinds if kind)

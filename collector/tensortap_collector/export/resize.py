@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensortap_collector.batch import Signal
-from tensortap_collector.otlp_services import SERVICES
+from tensortap_collector.otlp_services import SERVICES, items_in
 from tensortap_collector.store import QueuedBatch
 
 
@@ -30,18 +30,8 @@ def halve(signal: Signal, payload: bytes) -> list[tuple[bytes, int]]:
         if len(head) > 1:
             middle = len(head) // 2
             del head[middle:], tail[:middle]
-            return [(half.SerializeToString(), _count(signal, half)) for half in requests]
+            return [(half.SerializeToString(), items_in(signal, half)) for half in requests]
         if not head:
             break
         first, second = head[0], tail[0]
     return []
-
-
-def _count(signal: Signal, request: object) -> int:
-    nodes: list[Any] = [request]
-    for field in SERVICES[signal].nesting:
-        nodes = [child for node in nodes for child in getattr(node, field)]
-    if signal is not Signal.METRICS:
-        return len(nodes)
-    kinds = ((metric, metric.WhichOneof("data")) for metric in nodes)
-    return sum(len(getattr(metric, kind).data_points) for metric, kind in kinds if kind)

@@ -15,8 +15,9 @@ from tensortap_collector.batch import Batch, Signal
 from tensortap_collector.cli.api import Api
 from tensortap_collector.cli.failure import Exit, fail
 from tensortap_collector.cli.files.otlp_file import line_for
-from tensortap_collector.cli.files.tally import Tally, items_in, progress
+from tensortap_collector.cli.files.tally import Tally, progress
 from tensortap_collector.cli.terminal import Terminal, printable
+from tensortap_collector.otlp_services import items_in
 
 Batches = Iterable[tuple[Batch, str]]  # with their ids
 
@@ -28,7 +29,7 @@ def fetch(api: Api, filters: Mapping[str, str | None]) -> Batches:
     while True:
         page = api.get("batches", limit=1000, cursor=cursor, **filters)
         for each in page["batches"]:
-            yield Batch.decode(Signal(each["signal"]), base64.b64decode(each["data"])), each["id"]
+            yield Batch(Signal(each["signal"]), base64.b64decode(each["data"])), each["id"]
         if (cursor := page["next_cursor"]) is None:
             return
 
@@ -65,7 +66,7 @@ def replay(
     try:
         with progress("Replaying") as show:
             for batch, _ in batches:
-                items = items_in(batch)
+                items = items_in(batch.signal, batch.request)
                 accepted = send(batch.signal, batch.data, items)
                 tally.add(batch.signal, accepted)
                 refused += items - accepted
@@ -96,7 +97,7 @@ def _write(batches: Batches, write: Callable[[bytes], object], *, hidden: bool =
     with progress("Exporting", hidden=hidden) as show:
         for batch, batch_id in batches:
             write(line_for(batch, batch_id))
-            tally.add(batch.signal, items_in(batch))
+            tally.add(batch.signal, items_in(batch.signal, batch.request))
             show(str(tally), 0, None)
     return tally
 

@@ -19,10 +19,10 @@ from tensortap_collector.cli.api import Api, Document
 from tensortap_collector.cli.files import otlp_file
 from tensortap_collector.cli.files.otlp_file import Entry, Problem, Source
 from tensortap_collector.cli.files.profile_file import ProfileTrace, parse_trace
-from tensortap_collector.cli.files.tally import Show, Tally, items_in, progress
+from tensortap_collector.cli.files.tally import Show, Tally, progress
 from tensortap_collector.cli.terminal import printable
 from tensortap_collector.export.resize import halve
-from tensortap_collector.otlp_services import SERVICES
+from tensortap_collector.otlp_services import SERVICES, items_in
 from tensortap_collector.store.ingest import digest_of
 from tensortap_proto import attributes as names
 
@@ -138,7 +138,7 @@ def _import_otlp(
             result.note_problem(f"line {entry.line:,}: {entry.reason}")
             continue
         entry = _renamed(entry, service) if service else entry
-        signal, items = entry.batch.signal, items_in(entry.batch)
+        signal, items = entry.batch.signal, items_in(entry.batch.signal, entry.batch.request)
         result.read.add(signal, items)
         if items and not (entry.origin and _holds(api, entry.origin)):
             for piece, count in _pieces(entry.batch, items):
@@ -164,7 +164,7 @@ def _pieces(batch: Batch, items: int) -> Iterator[tuple[Batch, int]]:
     """Always cut in the same places, so that a second import makes repeats."""
     if len(batch.data) > _LARGEST_REQUEST and (halves := halve(batch.signal, batch.data)):
         for data, count in halves:
-            yield from _pieces(Batch.decode(batch.signal, data), count)
+            yield from _pieces(Batch(batch.signal, data), count)
     else:
         yield batch, items
 

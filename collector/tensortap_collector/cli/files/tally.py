@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from tensortap_collector.batch import Batch, Signal
+from tensortap_collector.batch import Signal
 from tensortap_collector.cli.terminal import printable
-from tensortap_collector.otlp_services import records_by_scope
 
 Show = Callable[[str, int, int | None], None]  # a note, how much is done, and of how much if known
 
@@ -36,14 +35,6 @@ class Tally:
         counts = {"span": self.spans, "log record": self.logs, "data point": self.metric_points}
         parts = [f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in counts.items() if n]
         return ", ".join(parts) or "no records"
-
-
-def items_in(batch: Batch) -> int:
-    groups = records_by_scope(batch.signal, batch.request)
-    if batch.signal is not Signal.METRICS:
-        return sum(map(len, groups))
-    kinds = ((metric, metric.WhichOneof("data")) for group in groups for metric in group)
-    return sum(len(getattr(metric, kind).data_points) for metric, kind in kinds if kind)
 
 
 @contextlib.contextmanager
