@@ -15,7 +15,6 @@ import xxhash
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tensortap_collector.analyze import values
-from tensortap_collector.analyze.facts import Source
 from tensortap_collector.analyze.findings import Finding
 from tensortap_collector.analyze.origin import Origin
 from tensortap_collector.outline import Group
@@ -36,14 +35,8 @@ def key_of(finding: Finding, text: str, origin: Origin) -> bytes:
     trace_id = finding.occurrence.trace_id
     if origin.marks_echoes or not any(trace_id) or not text or finding.count > 1:
         return b""
-    said = f"{_opening(origin.source)}, {json.dumps(text)}]"
+    said = json.dumps([origin.worker.service, origin.worker.id, text])
     return xxhash.xxh3_128_digest(trace_id + said.encode())
-
-
-@functools.lru_cache(maxsize=1)
-def _opening(source: Source) -> str:
-    """Of the JSON list of a service, a worker and a text."""
-    return json.dumps([source.service, source.worker]).removesuffix("]")
 
 
 def log_form(depth: int) -> bytes:

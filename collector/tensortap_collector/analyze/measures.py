@@ -69,10 +69,8 @@ class Measures:
         service = origin.source.service
         if not scope.lines_up:
             for index in range(len(scope.encoded)):
-                span, model = (
-                    scope.span(index),
-                    models if isinstance(models, str) else models[index],
-                )
+                span = scope.span(index)
+                model = models if isinstance(models, str) else models[index]
                 _add_unusual(self._event_row(service, model, span.name), span, origin)
                 yield span
             return

@@ -10,6 +10,7 @@ from tensortap_collector.analyze.facts import Facts, IssueFacts
 from tensortap_collector.batch import Batch
 from tensortap_collector.store import failed_requests, fleet, series, timeline, trend, worker_sketch
 from tensortap_collector.store.batches import lookup_hash
+from tensortap_collector.store.fleet_beats import name_of
 from tensortap_collector.store.shard import Argument
 from tensortap_proto.stored_pb2 import Occurrence
 
@@ -45,12 +46,12 @@ def encode(batch: Batch, facts: Facts, digest: bytes) -> tuple[int, list[Argumen
             indexed += len(hashes) * (_LOOKUP + len(record))
     updates.append(len(facts.workers))
     for worker in facts.workers:
-        updates += (json.dumps([worker.service, worker.id]), worker.SerializeToString())
+        updates += (name_of(worker.service, worker.id), worker.SerializeToString())
     updates.append(len(facts.models))
     updates += (json.dumps([m.service, m.model, m.version, m.worker]) for m in facts.models)
     updates.append(len(facts.inventories))
     for inventory in facts.inventories:
-        member = json.dumps([inventory.service, inventory.worker])
+        member = name_of(inventory.service, inventory.worker)
         updates += (member, fleet.pack_inventory(inventory, facts.received))
 
     size = _allocated(len(data)) + _BATCH + _ROW * len(rows)
