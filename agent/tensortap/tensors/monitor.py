@@ -31,6 +31,7 @@ from tensortap_proto import fleet_pb2
 
 _SILENCE_SECONDS = 60.0
 _PATIENT_TICKS = 3  # less than an unsampled trace is held for an anomaly
+_SHORT_WINDOW = 3.0  # seconds; that wait would stretch a shorter one too far
 
 Probed: TypeAlias = tuple[HostDevice, View, Slot]
 
@@ -65,7 +66,7 @@ class Monitor:
         self.closed = self.orphaned = False
         self._every, self._on_anomaly = every, on_anomaly
         self._has_layers = has_layers
-        self._patience = _PATIENT_TICKS if window >= _PATIENT_TICKS else 1  # short ones end on time
+        self._patience = _PATIENT_TICKS if window >= _SHORT_WINDOW else 1
         self._review = Review(
             self.slots,
             report,

@@ -48,7 +48,8 @@ class Review:
 
     def add(self, step: Step, records: Records) -> None:
         self._unjudged.append((step, records))
-        urgent = self._inspection.suspect or self.judge.learning or record.any_flagged(records)
+        flagged = record.any_flagged(records.data.cast("B"))
+        urgent = flagged or self._inspection.suspect or self.judge.learning
         if urgent or len(self._unjudged) >= JUDGED_TOGETHER:
             self.catch_up()
 

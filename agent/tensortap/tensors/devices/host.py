@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
@@ -18,15 +17,13 @@ from tensortap.tensors.step import Step
 from tensortap.tensors.views import View
 
 _RECORD_BYTES = record.WORDS * 8
-# The top byte of an inverted tick, which is all ones once a probe has flagged a row.
-_FLAGGED = slice(record.FIRST_FLAGGED * 8 + 7 * (sys.byteorder == "little"), None, _RECORD_BYTES)
 
 Repeat: TypeAlias = Callable[[Step, int, int], None]  # takes a step, an address and a tick
 
 # A dtype's entry is the NumPy reference until Numba's kernel replaces it.
 _kernels: dict[DType, Probe] = {}
-_compiled: dict[DType, Callable[..., None] | None] = {}  # the kernel within Numba's probe
-_attempted: set[DType] = set()
+# The kernel within Numba's probe, or None if the attempt to compile it gave none.
+_compiled: dict[DType, Callable[..., None] | None] = {}
 compiling = threading.Lock()
 # A child that is forked in the middle of a compile would wait for ever on this and Numba's locks.
 os.register_at_fork(
@@ -35,10 +32,10 @@ os.register_at_fork(
 
 
 def _compile(dtype: DType) -> None:
-    if dtype in _attempted:
+    if dtype in _compiled:
         return
     with compiling:
-        if dtype not in _attempted:
+        if dtype not in _compiled:
             _kernels[dtype] = reference.probe_for(dtype)
             if importlib.util.find_spec("numba"):
                 with guard:
@@ -46,7 +43,7 @@ def _compile(dtype: DType) -> None:
 
                     _kernels[dtype] = cpu.probe_for(dtype)
                     _compiled[dtype] = cpu.kernel_for(dtype)
-            _attempted.add(dtype)
+            _compiled.setdefault(dtype, None)
 
 
 def _compile_in_background(dtype: DType) -> Probe:
@@ -66,7 +63,7 @@ class _Table:
 class _Ready:
     def __init__(self, memory: bytearray) -> None:
         self._memory = memory
-        self.quiet = 0xFF not in memory[_FLAGGED]
+        self.quiet = not record.any_flagged(memory)
 
     def records(self) -> Records:
         return _as_records(self._memory)

@@ -5,6 +5,7 @@ programs, probes and steps can share a record in any order, and clearing one is 
 """
 
 import struct
+import sys
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -52,6 +53,9 @@ LAST_ROW = (WORDS - FLAGS) * 64 - 1  # its bit also stands for every later row
 ALL_ROWS = 2**62
 ONES = 2**64 - 1
 SIGN = 2**63
+
+# The top byte of each FIRST_FLAGGED, which is all ones in an inverted tick.
+_FLAGGED = slice(FIRST_FLAGGED * 8 + 7 * (sys.byteorder == "little"), None, WORDS * 8)
 
 
 class Probe(Protocol):
@@ -107,8 +111,9 @@ def value_of(key: int, dtype: DType) -> float:
     return value if dtype.floating else int(value)
 
 
-def any_flagged(records: Records) -> bool:
-    return any(records.data.cast("B").cast("Q")[FIRST_FLAGGED::WORDS])  # NumPy costs more, cold
+def any_flagged(memory: bytearray | memoryview) -> bool:
+    """Given the bytes of some records, since NumPy costs more when it runs cold."""
+    return 0xFF in memory[_FLAGGED]
 
 
 def flagged_rows(record: NDArray[np.uint64]) -> list[int]:
