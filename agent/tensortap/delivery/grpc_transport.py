@@ -1,5 +1,7 @@
 """OTLP/gRPC."""
 
+import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
@@ -80,6 +82,7 @@ class GrpcTransport:
             channel.close()
 
     def _connect(self) -> grpc.Channel:
+        _keep_grpc_running(os.getpid())
         destination = self._destination
         target = f"dns:///{destination.address}"
         options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(destination.host))))
@@ -93,6 +96,16 @@ class GrpcTransport:
             *(path.read_bytes() if path else None for path in files)
         )
         return grpc.secure_channel(target, credentials, options, compression)
+
+
+@functools.cache
+def _keep_grpc_running(pid: int) -> grpc.Channel:
+    """A channel that never connects and is never closed. gRPC may close a child's inherited one.
+
+    When its last channel goes, gRPC shuts down in the background. A fork that meets that leaves
+    a timer thread behind, for which the next fork waits for ever.
+    """
+    return grpc.insecure_channel(f"unix:{os.devnull}")
 
 
 def _retry_delay(error: grpc.RpcError) -> float | None:
