@@ -174,11 +174,14 @@ time.sleep(0.6)
     assert finish(launch(code)) == (0, ["handled"])
 
 
-def test_a_child_that_native_code_forked_leaves_its_parents_spool_alone(launch):
-    code = """
+def test_a_child_that_native_code_forked_leaves_its_parents_spool_alone(launch, sink):
+    # Nothing can pause the agent for such a fork, and gRPC does not survive one in a request.
+    code = f"""
 import glob
+os.environ["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
 sys.setswitchinterval(60)  # A child would wait for ever to hand the GIL to a thread that it lacks.
-tap.init()
+tap.init(endpoint={sink.http_endpoint!r}, heartbeats=False)
+time.sleep(0.2)
 for end in (os._exit, lambda status: signal.raise_signal(signal.SIGTERM)):
     if not (pid := ctypes.PyDLL(None).fork()):
         end(5)
@@ -186,6 +189,22 @@ for end in (os._exit, lambda status: signal.raise_signal(signal.SIGTERM)):
 say(len(glob.glob("spool/*/crash.worker")))
 """
     assert finish(launch(code)) == (0, ["5", str(TERMINATED), "1"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_grpc_never_shuts_down_in_the_background_where_a_fork_could_meet_it(launch, sink):
+    code = """
+def native_threads():
+    return len(os.listdir("/proc/self/task")) - threading.active_count()
+before = native_threads()
+tap.init()
+tap.logger().warning("said")
+tap.shutdown(20)
+time.sleep(0.3)
+say(native_threads() > before)
+"""
+    assert finish(launch(code)) == (0, ["True"])
+    assert [log.body.string_value for log in sink.logs] == ["said"]
 
 
 def test_a_handler_may_log_and_flush_while_the_agent_is_busy_on_its_thread(launch, sink):
