@@ -82,7 +82,9 @@ class GrpcTransport:
             channel.close()
 
     def _connect(self) -> grpc.Channel:
-        _keep_grpc_running(os.getpid())
+        # Without gRPC's fork handlers, a child can use it only if it had shut down in the parent.
+        if os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() not in {"0", "false", "no"}:
+            _keep_grpc_running(os.getpid())
         destination = self._destination
         target = f"dns:///{destination.address}"
         options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(destination.host))))
