@@ -7,6 +7,7 @@ import typer
 
 from tensortap_collector.cli import formats, options
 from tensortap_collector.cli.api import Api, Document
+from tensortap_collector.cli.failure import note
 from tensortap_collector.cli.terminal import Cell, Column, Terminal
 
 EXAMPLES = """\
@@ -53,6 +54,13 @@ def models(
             [*_MODEL, *columns, Column("WHERE", prose=True)], map(_summary, answer["models"])
         )
     terminal.footer("models", answer)
+    for one in answer["models"]:
+        if count := one.get("uncompared"):
+            note(
+                f"the layers of {one['name']} are not compared among {count:,} workers of"
+                f" {one['service']}, since no three have equal weights. If the load makes some"
+                " parameters at random, call torch.manual_seed before it"
+            )
 
 
 def _summary(model: Document) -> list[Cell]:

@@ -3,6 +3,7 @@
 from starlette.requests import Request
 from starlette.routing import Route
 
+from tensortap_collector.analyze.replicas import Replica, without_equals
 from tensortap_collector.query import fleet_settings
 from tensortap_collector.query.answers import PAGING, Json, listed, route
 from tensortap_collector.query.parameters import Parameters
@@ -101,11 +102,19 @@ def _workers_time(microseconds: int) -> str | None:
 
 
 def _model(found: SeenModel) -> Json:
+    replicas = (
+        Replica(place.worker, model)
+        for place in found.locations
+        if place.beat and place.beat.pulse.state is State.LIVE
+        for model in place.beat.heartbeat.models
+        if (model.name, model.version) == (found.name, found.version)
+    )
     return {
         "name": found.name,
         "version": found.version or None,
         "service": found.service,
         "workers": len(found.locations),
+        "uncompared": len(without_equals(replicas)),
         "outputs": next(
             (list(one.model.outputs) for one in found.locations if one.model.outputs), []
         ),

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from tensortap_collector.analyze.replicas import Replica, without_equals
 from tensortap_collector.store import Store
 from tensortap_collector.store.fleet import SeenWorker
 from tensortap_proto.fleet_pb2 import Gpu, Heartbeat
@@ -43,6 +44,7 @@ class ModelTotal:
     version: str
     workers: int
     steps: int
+    uncompared: int  # workers whose layers are not compared, for want of equal weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,13 +92,18 @@ def faults_of(gpu: Gpu) -> list[str]:
 def model_totals(members: Iterable[Member]) -> list[ModelTotal]:
     workers: Counter[tuple[str, str, str]] = Counter()
     steps: Counter[tuple[str, str, str]] = Counter()
+    replicas = []
     for member in members:
         if member.state in ("live", UNKNOWN_STATE):
             service = member.worker.service
             workers.update({(service, *model) for model in member.models})
             for model in member.heartbeat.models:
                 steps[service, model.name, model.version] += model.steps
-    return [ModelTotal(*key, workers[key], steps[key]) for key in sorted(workers)]
+                replicas.append(Replica(member.worker, model))
+    uncompared = Counter(
+        (one.worker.service, one.model.name, one.model.version) for one in without_equals(replicas)
+    )
+    return [ModelTotal(*key, workers[key], steps[key], uncompared[key]) for key in sorted(workers)]
 
 
 def gpu_totals(members: Iterable[Member]) -> list[GpuTotal]:

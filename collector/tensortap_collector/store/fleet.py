@@ -56,6 +56,7 @@ class Location:
     worker: Worker
     model: HeldModel
     last_seen: int
+    beat: Beat | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,13 +166,15 @@ class FleetReader:
         page = Page.first([(at, at) for at in sorted(places) if at > (after or b"")], limit)
         members = {member for at in page.items for member, _, _ in places[at]}
         described = await self._describe(members, await self._latest("workers", service), pulses)
-        workers = {member: seen.worker for member, seen in described.items()}
+
+        def locate(member: bytes, held: HeldModel, seen: int) -> Location:
+            if known := described.get(member):
+                return Location(known.worker, held, seen, known.beat)
+            return Location(Worker(id=json.loads(member)[1]), held, seen, None)
+
         found = []
         for at in page.items:
-            locations = [
-                Location(workers.get(member) or Worker(id=json.loads(member)[1]), held, seen)
-                for member, held, seen in sorted(places[at], key=lambda place: place[0])
-            ]
+            locations = [locate(*place) for place in sorted(places[at], key=lambda one: one[0])]
             owner, name, version = json.loads(at)
             found.append(SeenModel(owner, name, version, locations))
         return Page(found, page.next)

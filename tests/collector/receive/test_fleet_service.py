@@ -66,6 +66,22 @@ def test_a_late_heartbeat_does_not_undo_a_goodbye(collector):
     assert len(collector.api("workers", service="late", state="live,left")["workers"]) == 1
 
 
+@pytest.mark.parametrize(
+    ("service", "checksums", "uncompared"),
+    [("random", (1, 2, 3), 3), ("one-damaged", (1, 1, 1, 2), 0), ("too-few", (1, 2), 0)],
+)
+def test_replicas_whose_weights_all_differ_are_said_to_be_uncompared(
+    collector, service, checksums, uncompared
+):
+    for number, checksum in enumerate(checksums):
+        beat(collector, heartbeat(f"w{number}", service=service, models=[model(9, checksum)]))
+    (listed,) = collector.api("models", service=service)["models"]
+    assert listed["uncompared"] == uncompared
+    page = collector.client.get("/fleet", params={"service": service}).text
+    for shown in (page, cli(collector, "models", "--service", service)):
+        assert ("not compared" in shown) == ("torch.manual_seed" in shown) == bool(uncompared)
+
+
 def test_parameters_are_asked_for_until_any_replica_has_sent_them(collector):
     def wanted(worker, **options):
         sent = heartbeat(worker, service="lists", models=[model(5, 6, **options)])

@@ -4,8 +4,15 @@ Every function takes the latest heartbeats of live workers, in any order, and ke
 outlier is returned for as long as it differs.
 """
 
-from tensortap_collector.analyze.replicas.layers import diverging_layers
+from tensortap_collector.analyze.replicas.layers import diverging_layers, without_equals
 from tensortap_collector.analyze.replicas.records import Outlier, Replica
 from tensortap_collector.analyze.replicas.weights import differing_weights, disputed_digests
 
-__all__ = ["Outlier", "Replica", "differing_weights", "disputed_digests", "diverging_layers"]
+__all__ = [
+    "Outlier",
+    "Replica",
+    "differing_weights",
+    "disputed_digests",
+    "diverging_layers",
+    "without_equals",
+]

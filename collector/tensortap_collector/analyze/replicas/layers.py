@@ -44,6 +44,11 @@ def diverging_layers(replicas: Iterable[Replica]) -> list[Outlier]:
     return outliers
 
 
+def without_equals(replicas: Iterable[Replica]) -> list[Replica]:
+    """Those that are enough to compare, but whose weights are too varied for any to be."""
+    return [one for group in cohorts(replicas) if not _with_equal_weights(group) for one in group]
+
+
 def _with_equal_weights(cohort: Sequence[Replica]) -> list[list[Replica]]:
     """Other weights explain other statistics, and are the checksums' to report."""
     groups: dict[tuple[int, int], list[Replica]] = defaultdict(list)
