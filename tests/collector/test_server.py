@@ -17,7 +17,7 @@ from tensortap_collector.settings import StartupError
 from tests.support.certificates import Certificates
 from tests.support.collector import running_collector, wait_for
 from tests.support.otlp_client import logs_request, send, spans_request
-from tests.support.redis_server import RedisServer
+from tests.support.redis_server import RedisServer, free_port
 
 OK = grpc.StatusCode.OK
 
@@ -69,8 +69,7 @@ def test_an_unknown_option_in_the_redis_url_is_an_error(tmp_path):
 
 
 def test_it_refuses_to_export_to_itself(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     loop = ["--grpc", f"127.0.0.1:{port}", "--export", f"grpc://localhost:{port}"]
     assert "that is this collector" in failure_to_start(*loop, "--data-dir", tmp_path)
 

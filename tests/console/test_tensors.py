@@ -49,7 +49,8 @@ def test_the_map_opens_on_the_troubled_replica_and_marks_its_first_bad_layer(pag
     assert row(page, "h.1").locator(".anomaly").count() == 1
     assert row(page, "h.0").locator(".gap").count() == 40  # the last 20 of 30 seconds
     assert page.get_by_role("link", name="Trace of r7").is_visible()
-    page.get_by_role("link", name="nan in h.3.mlp").click()
+    with page.expect_navigation():
+        page.get_by_role("link", name="nan in h.3.mlp").click()
     assert "nan in h.3.mlp" in page.inner_text("h1")
 
 
@@ -140,7 +141,8 @@ def test_a_tensors_name_stays_text(page, send):
     send(healthy(5, layers=[name]), anomaly(name, block=name, at=NOW), service="named", worker=name)
 
     page.goto("/tensors?service=named")
-    page.locator(".row-link").click()
+    with page.expect_navigation():
+        page.locator(".row-link").click()
     assert page.inner_text("#layer h2") == name
     assert page.locator("main img").count() == 0
 

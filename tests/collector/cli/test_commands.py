@@ -212,17 +212,25 @@ def test_following_outlasts_an_outage_but_not_a_denial(collector, monkeypatch, c
         next(polls)
 
 
+# A background job ignores SIGINT. Not `preexec_fn`, whose fork can hang in gRPC's handlers.
+INTERRUPTIBLE = """
+import signal
+from tensortap_collector.__main__ import main
+signal.signal(signal.SIGINT, signal.default_int_handler)
+main()
+"""
+
+
 @pytest.mark.parametrize("output", [[], ["--json"]])
 def test_follow_writes_into_a_pipe_at_once_until_interrupted(collector, output):
     service = f"live{len(output)}"
     send(collector, service, "w", logs=[fresh("before")])
     with subprocess.Popen(
-        [sys.executable, "-m", "tensortap_collector", "logs", "-f", "--service", service, *output],
+        [sys.executable, "-c", INTERRUPTIBLE, "logs", "-f", "--service", service, *output],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         env=clean_environment(TENSORTAP_URL=f"{collector.url}\r"),  # from a file saved on Windows
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             assert "before" in process.stdout.readline()

@@ -148,12 +148,12 @@ def test_each_destination_gets_its_signals_while_another_is_stuck(pipeline, sink
 def test_a_retry_waits_as_long_as_the_destination_asks(pipeline, sink, over, code, metadata):
     export = pipeline(to(sink, over))
     export.add(spans_request("a"))
+    earliest = time.monotonic() + 0.9
     delays = {
         "RetryInfo": ("grpc-status-details-bin", Unavailable().to_status().SerializeToString()),
         "seconds": ("Retry-After", "1"),
         "date": ("Retry-After", email.utils.formatdate(time.time() + 2, usegmt=True)),
     }
-    earliest = time.monotonic() + 0.9
     sink.refuse(code, status=code, times=1, metadata=[delays[metadata]])
     export.export_until(lambda: sink.spans)
     assert sink.requests[1].time > earliest

@@ -1,6 +1,5 @@
 """The fleet's metrics, from batches and heartbeats in a real Redis to the text of a scrape."""
 
-import asyncio
 import itertools
 import time
 
@@ -184,10 +183,12 @@ async def test_names_that_never_repeat_are_bounded_starve_no_other_service_and_s
 async def test_shards_add_up_and_a_series_is_forgotten_by_all_of_them_or_none(api):
     client = api.store._shards[0].client
     shards = [Shard(client, n, f"tensortap:{{part{n}}}:") for n in range(4)]
-    parts = OpenStore(Store(shards, Retention(max_age=1), ()), None)
+    parts = OpenStore(Store(shards, Retention(max_age=600), ()), None)
     for _ in range(12):
         await parts.send(span("busy"), span("idle"))
-    await asyncio.sleep(1.05)
+    for key in await client.keys("tensortap:{part*:series"):
+        for field, row in (await client.hgetall(key)).items():
+            await client.hset(key, field, bytes(8) + row[8:])  # last added to in 1970
     await parts.send(span("busy"))
     await parts.store.series.trim()
     assert [(s.labels["event"], s.value) for s in (await scrape(parts.store)).rows(COUNT)] == [

@@ -135,13 +135,16 @@ async def test_a_cluster_keeps_each_batch_once_through_a_moving_slot_and_a_failo
 
 async def test_sentinel_leads_to_the_new_master_after_a_crash():
     sent = [batch(error()) for _ in range(10)]
-    with redis_sentinel(password="hunter2") as (url, master, sentinel):
+    with redis_sentinel(password="hunter2", down_after=30) as (url, master, sentinel):
         assert "redis+sentinel://" in await refusal(sentinel.url)
         assert "master's name" in await refusal(url.replace("/main", "/other"))
         async with opened(url.replace("@", f"@127.0.0.1:{free_port()},"), D) as api:
             for each in sent[:5]:
                 await insist(api.add, each)
-            fail_over(master, replicated=True)
+            master.wait_for_replicas()
+            # Only now, or a master that is merely slow would be replaced too early.
+            sentinel.client.sentinel_set("main", "down-after-milliseconds", 500)
+            fail_over(master)
             for each in sent[5:]:
                 await insist(api.add, each)
             await assert_each_counted_once(api, sent)
