@@ -7,6 +7,7 @@ from pathlib import Path
 import grpc
 import pytest
 
+from tensortap.delivery.wire import delimited, tag
 from tensortap_collector.batch import Signal
 from tensortap_collector.otlp_json import from_json, to_json
 from tests.support.collector import running_collector
@@ -90,6 +91,24 @@ def test_spans_with_invalid_ids_are_rejected_and_the_rest_kept(collector, over):
     assert "id" in answer.response.partial_success.error_message
     assert stored_spans(collector, good.trace_id) == [good]
     assert collector.api("status")["stored"]["spans"] == before + 1
+
+
+@pytest.mark.parametrize("field", ["trace_id", "span_id"])
+def test_a_span_that_repeats_an_id_which_another_lacks_harms_no_other(collector, field):
+    repeating, lacking, good = spans = spans_of(spans_request("repeating", "lacking", "good"))
+    lacking.status.code, lacking.parent_span_id = 2, good.span_id
+    lacking.ClearField(field)
+    repeat = type(good)(**{field: getattr(repeating, field)}).SerializeToString()
+    first, *others = (span.SerializeToString() for span in spans)
+    scope = b"".join(delimited(tag(2), span) for span in (repeat + first, *others))
+    assert send(collector, delimited(tag(1), delimited(tag(2), scope))).status == OK["grpc"]
+
+    stored = stored_spans(collector, good.trace_id)
+    assert [span for span in stored if span.name != "lacking"] == [repeating, good]
+    pages = [f"/issues/{issue['id']}" for issue in collector.api("issues")["issues"]]
+    for page in (f"/traces/{good.trace_id.hex()}", *pages):
+        assert collector.client.get(page).status_code == 200
+    assert collector.api("status")["index_errors"] == 0
 
 
 def test_a_log_record_with_an_invalid_id_is_kept_with_a_warning(collector):
