@@ -36,7 +36,6 @@ if TYPE_CHECKING:
     from tensortap.delivery.pipeline import Pipeline
 
 _ANSWER_PATIENCE = 0.5  # for the first heartbeat, whose answer says what the receiver is
-_FORK_PATIENCE = 0.25
 
 
 class Source(Protocol):
@@ -109,23 +108,10 @@ class Agent:
         self._closed = False
         self.successor: Agent | None = None  # what a later `init` started in its place
         self.member = Member(self, gpus, forked=forked)
-        self._attempts = pipeline.attempts + self.member.attempts
 
     def start(self) -> None:
         self.pipeline.start(self.tick)
         self.member.start()
-
-    def pause(self) -> None:
-        """Leave no request in flight, before a fork."""
-        deadline = time.monotonic() + _FORK_PATIENCE
-        for attempts in self._attempts:
-            attempts.pause()
-        for attempts in self._attempts:
-            attempts.settle(deadline)
-
-    def resume(self) -> None:
-        for attempts in self._attempts:
-            attempts.resume()
 
     def set_sample_ratio(self, ratio: float | None) -> None:
         """None goes back to the sampler of the settings."""

@@ -285,21 +285,7 @@ def _install() -> None:
 @functools.cache
 def _watch_forks() -> None:
     """After the agent's modules are imported, so that their hooks reset a child first."""
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_start_in_child
-    )
-
-
-def _before_fork() -> None:
-    for agent in filter(None, (_agent.running, *_set_aside)):
-        with guard:
-            agent.pause()
-
-
-def _after_fork_in_parent() -> None:
-    for agent in filter(None, (_agent.running, *_set_aside)):
-        with guard:
-            agent.resume()
+    os.register_at_fork(after_in_child=_start_in_child)
 
 
 def _start_in_child() -> None:

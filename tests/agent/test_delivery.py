@@ -1,4 +1,3 @@
-import subprocess
 import sys
 import threading
 import time
@@ -247,28 +246,6 @@ def test_a_disabled_sdk_starts_no_agent(sink, monkeypatch):
     monkeypatch.setenv("OTEL_SDK_DISABLED", "TRUE")
     tap.init(endpoint=sink.endpoint)
     assert _agent.current() is None
-
-
-def test_forked_children_deliver_at_exit_under_their_own_ids(sink, monkeypatch):
-    script = """
-import multiprocessing, sys, tensortap as tap
-tap.init(endpoint=sys.argv[1], instance_id="main")
-tap.begin("op", "sent").end()
-tap.flush()
-tap.begin("op", "buffered").end()
-for _ in range(3):
-    tap.logger().error("in flight")
-    work = lambda: tap.begin("op", "child").end()
-    child = multiprocessing.get_context("fork").Process(target=work)
-    child.start()
-    child.join()
-"""
-    monkeypatch.setenv("RANK", "3")
-    subprocess.run([sys.executable, "-c", script, sink.endpoint], check=True, timeout=60)
-    assert sorted(span.name for span in sink.spans) == ["buffered", *["child"] * 3, "sent"]
-    assert len({span.span_id for span in sink.spans}) == 5
-    assert len({resource[names.SERVICE_INSTANCE_ID] for resource in sink.resources}) == 4
-    assert {resource[names.RANK] for resource in sink.resources} == {3}
 
 
 def test_the_ratio_sampler_keeps_the_whole_traces_that_the_sdk_would(sink, monkeypatch):

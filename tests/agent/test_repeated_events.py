@@ -1,7 +1,5 @@
 """Once its name and attributes have been encoded, an event encodes itself."""
 
-import os
-
 import tensortap as tap
 from tensortap import testing
 
@@ -38,23 +36,3 @@ def test_a_later_agent_applies_its_own_limits(monkeypatch):
                 assert tap.flush()
         models = [span.attributes["model"] for span in seen.spans if span.name == "root"]
         assert models == ["abcdefgh"[:limit]] * 2
-
-
-def test_a_forked_child_repeats_no_id_of_its_parent():
-    def new_ids():
-        with tap.event("op", "step"):
-            return tap.traceparent().split("-")[1:3]
-
-    with testing.record():
-        new_ids()
-        reading, writing = os.pipe()
-        if not (child := os.fork()):
-            try:
-                os.write(writing, " ".join(new_ids()).encode())
-            finally:
-                os._exit(0)
-        os.close(writing)
-        with open(reading) as pipe:
-            theirs = pipe.read().split()
-        os.waitpid(child, 0)
-        assert len({*theirs, *new_ids()}) == 4

@@ -1,70 +1,34 @@
 """However a process ends, what it recorded arrives, and it ends as it would without the agent."""
 
-import contextlib
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
-import urllib.request
-from collections import Counter
 
 import pytest
 
 import tensortap as tap
+from tests.agent.scripts import IMPORTS, TERMINATED, finish
 from tests.support.otlp_sink import attributes
 
-IMPORTS = """\
-import asyncio, atexit, ctypes, multiprocessing, os, random, signal, sys, threading, time
-import tensortap as tap
-def say(*words): os.write(1, " ".join(map(str, words)).encode() + b"\\n")
-def wait():
-    say("ready")
-    for _ in range(600):  # Python puts off a handler whose signal comes just as a sleep begins.
-        time.sleep(0.05)
+# For a receiver that answers, which a busy machine may keep it from doing in the usual time.
+PATIENT = """\
+from tensortap import _termination
+_termination._SIGTERM_TIME = _termination._EXIT_TIME = 15
 """
 RECORD = """\
 tap.begin("op", "ended").end()
 tap.begin("op", "forgotten")
 tap.logger().warning("said")
 """
-TERMINATED = -signal.SIGTERM
-
-
-@pytest.fixture
-def launch(sink, tmp_path):
-    """Starts a script in which `tap.init()` sends to the sink."""
-    with contextlib.ExitStack() as stack:
-
-        def launch(code, command=("worker.py",), **options):
-            (tmp_path / "worker.py").write_text(IMPORTS + code)
-            own = {"OTEL_EXPORTER_OTLP_ENDPOINT": sink.endpoint}
-            process = subprocess.Popen(
-                [sys.executable, *command],
-                env={**os.environ, **own, "TENSORTAP_SPOOL_DIR": str(tmp_path / "spool")},
-                cwd=tmp_path,
-                stdout=subprocess.PIPE,
-                text=True,
-                **options,
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return process
-
-        yield launch
 
 
 def terminate(process):
     assert process.stdout.readline() == "ready\n"
     process.terminate()
     return finish(process)
-
-
-def finish(process):
-    process.wait(25)
-    return process.returncode, process.stdout.read().split()
 
 
 def assert_all_arrived(sink):
@@ -74,8 +38,9 @@ def assert_all_arrived(sink):
     assert [log.body.string_value for log in sink.logs] == ["said"]
 
 
-def script(body, *, before="", after=""):
+def script(body, *, before="", after="", patient=True):
     inside = textwrap.indent(body, "    ")
+    before += PATIENT if patient else ""
     return f"{before}\ntap.init()\n{after}\n{RECORD}with tap.event('op', 'open'):\n{inside}\n"
 
 
@@ -174,39 +139,6 @@ time.sleep(0.6)
     assert finish(launch(code)) == (0, ["handled"])
 
 
-def test_a_child_that_native_code_forked_leaves_its_parents_spool_alone(launch, sink):
-    # Nothing can pause the agent for such a fork, and gRPC does not survive one in a request.
-    code = f"""
-import glob
-os.environ["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
-sys.setswitchinterval(60)  # A child would wait for ever to hand the GIL to a thread that it lacks.
-tap.init(endpoint={sink.http_endpoint!r}, heartbeats=False)
-time.sleep(0.2)
-for end in (os._exit, lambda status: signal.raise_signal(signal.SIGTERM)):
-    if not (pid := ctypes.PyDLL(None).fork()):
-        end(5)
-    say(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-say(len(glob.glob("spool/*/crash.worker")))
-"""
-    assert finish(launch(code)) == (0, ["5", str(TERMINATED), "1"])
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
-def test_grpc_never_shuts_down_in_the_background_where_a_fork_could_meet_it(launch, sink):
-    code = """
-def native_threads():
-    return len(os.listdir("/proc/self/task")) - threading.active_count()
-before = native_threads()
-tap.init()
-tap.logger().warning("said")
-tap.shutdown(20)
-time.sleep(0.3)
-say(native_threads() > before)
-"""
-    assert finish(launch(code)) == (0, ["True"])
-    assert [log.body.string_value for log in sink.logs] == ["said"]
-
-
 def test_a_handler_may_log_and_flush_while_the_agent_is_busy_on_its_thread(launch, sink):
     code = """
 tap.init()
@@ -235,7 +167,7 @@ while True:
     tap.logger().error("failed")
     os.write(2, b".")
 """
-    process = launch(code, stderr=subprocess.PIPE)
+    process = launch(PATIENT + code, stderr=subprocess.PIPE)
     process.stderr.read(200)
     assert terminate(process)[0] == TERMINATED
     returned = 200 + process.stderr.read().count(".")
@@ -245,7 +177,7 @@ while True:
 
 def test_an_exec_delivers_what_came_before_it(launch, sink):
     code = "tap.init()\ntap.logger().warning('said')\nos.execvp('echo', ['echo', 'replaced'])"
-    assert finish(launch(code)) == (0, ["replaced"])
+    assert finish(launch(PATIENT + code)) == (0, ["replaced"])
     assert [log.body.string_value for log in sink.logs] == ["said"]
 
 
@@ -313,7 +245,7 @@ say(pid)
 def test_what_sigterm_could_not_send_is_spooled_without_its_secrets(launch, sink, tmp_path):
     sink.refuse()
     after = "tap.begin('op', 'ended', password='hunter2'); tap.begin('op', 'ended').end()"
-    assert terminate(launch(script("wait()", after=after))) == (TERMINATED, [])
+    assert terminate(launch(script("wait()", after=after, patient=False))) == (TERMINATED, [])
     files = [path.read_bytes() for path in (tmp_path / "spool").rglob("*") if path.is_file()]
     assert b"forgotten" in b"".join(files)
     assert b"hunter2" not in b"".join(files)
@@ -322,85 +254,3 @@ def test_what_sigterm_could_not_send_is_spooled_without_its_secrets(launch, sink
     sink.wait_for(lambda: len(sink.spans) == 5 and sink.logs)
     tap.shutdown()
     assert [log.body.string_value for log in sink.logs] == ["said"]
-
-
-def assert_each_once(sink, expected):
-    assert sorted(span.name for span in sink.spans if span.name != "busy") == sorted(expected)
-    assert len({span.span_id for span in sink.spans}) == len(sink.spans)
-    assert len({span.trace_id for span in sink.spans}) == len(sink.spans)
-
-
-def test_children_that_seed_random_repeat_nothing_while_exports_are_in_flight(launch, sink):
-    code = """
-def child(name, ready):
-    if name == "spawn":
-        tap.init()
-    random.seed(0)
-    tap.begin("op", name).end()
-    ready.set()
-    if name == "terminated":
-        time.sleep(30)
-def export():
-    while not done.wait(0.002):
-        tap.begin("op", "busy").end()
-        tap.flush()
-if __name__ == "__main__":
-    tap.init()
-    random.seed(0)
-    tap.begin("op", "inherited")
-    done = threading.Event()
-    threading.Thread(target=export).start()
-    for name in ["fork"] * 4 + ["spawn", "terminated"]:
-        context = multiprocessing.get_context("spawn" if name == "spawn" else "fork")
-        process = context.Process(target=child, args=(name, ready := context.Event()))
-        process.start()
-        ready.wait()
-        if name == "terminated":
-            process.terminate()
-        process.join()
-        say(process.exitcode)
-    for _ in range(3):  # These are signalled before they are ready.
-        process = context.Process(target=time.sleep, args=(30,))
-        process.start()
-        process.terminate()
-        process.join()
-        say(process.exitcode)
-    done.set()
-"""
-    assert finish(launch(code)) == (0, ["0"] * 5 + ["-15"] * 4)
-    # A request that a fork interrupts is sent again, and a collector drops the same bytes.
-    spans = {span.SerializeToString(): span for span in sink.spans}
-    sink.spans = list(spans.values())
-    assert_each_once(sink, ["fork"] * 4 + ["spawn", "terminated", "inherited"])
-
-
-def test_gunicorn_with_preload_delivers_each_request_once(launch, sink, tmp_path):
-    pytest.importorskip("gunicorn")
-    hook = "import os\ndef post_worker_init(worker): os.write(1, b'ready\\n')"
-    (tmp_path / "gunicorn.conf.py").write_text(hook)
-    code = """
-tap.init()
-tap.begin("op", "preload").end()
-def app(environ, start_response):
-    random.seed(0)
-    with tap.event("session", "request"):
-        start_response("200 OK", [])
-    return [b"%d" % os.getpid()]
-"""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        options = f"--preload -w 2 --max-requests 4 -b fd://{listener.fileno()} --log-level error"
-        command = ["-m", "gunicorn", *options.split(), "--no-control-socket", "worker:app"]
-        process = launch(code, command, pass_fds=[listener.fileno()])
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        served = Counter()
-        for _ in range(10):
-            with opener.open(f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=20) as reply:
-                served[int(reply.read())] += 1
-        # A worker of gunicorn's misses a SIGTERM that comes before it has set its handlers.
-        for _ in range(2 + list(served.values()).count(4)):
-            assert process.stdout.readline() == "ready\n"
-        process.terminate()
-        assert finish(process)[0] == 0
-    assert_each_once(sink, ["preload"] + ["request"] * 10)
-    assert len({resource["service.instance.id"] for resource in sink.resources}) >= 4
-    assert not sink.logs

@@ -1,63 +1,99 @@
-"""One thread's attempts to send, which other threads can pause and stop.
+"""Keeps every sending thread's attempts apart from the process's forks.
 
-gRPC hangs or aborts a child that is forked in the middle of a request.
+gRPC hangs or aborts a child that is forked in the middle of a request, or while a channel closes.
+This is for the whole process, since an agent also sends while it starts and stops.
 """
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tensortap._guard import guard
+
+_FORK_PATIENCE = 0.25  # for attempts to finish by themselves
+_ENDING_TIME = 1.0  # after that
+
+_changed = threading.Condition()
+_forking: set[int] = set()  # threads
+_busy: list["Attempts"] = []  # once for each thread that is in its transport
+
 
 class Attempts:
-    """`disconnect` ends the attempt in progress, from any thread."""
+    """One thread's. `disconnect` ends the attempt in progress, from any thread."""
 
     def __init__(self, disconnect: Callable[[], None]) -> None:
         self._disconnect = disconnect
-        self._changed = threading.Condition()
-        self._pauses = 0
-        self._sending = self._stopped = False
+        self._stopped = False
 
     @contextmanager
     def one(self) -> Iterator[bool]:
-        """Wait out any pause, and give whether the block may send, which it may until `stop`."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._stopped or not self._pauses)
-            allowed = self._sending = not self._stopped
+        """Wait out any fork, and give whether the block may send, which it may until `stop`."""
+        with _changed:
+            _changed.wait_for(lambda: not _forking)
+            allowed = not self._stopped
+            _busy.append(self)
         try:
             yield allowed
         finally:
-            with self._changed:
-                self._sending = False
-                self._changed.notify_all()
-
-    def pause(self) -> None:
-        """Start no further attempt until `resume`."""
-        with self._changed:
-            self._pauses += 1
-
-    def settle(self, deadline: float) -> None:
-        """While paused, let the attempt in progress finish by `deadline`, or else end it."""
-        if not self._wait(deadline - time.monotonic()):
-            self._end(deadline + 1)
-
-    def resume(self) -> None:
-        with self._changed:
-            self._pauses = max(self._pauses - 1, 0)
-            self._changed.notify_all()
+            self._leave()
 
     def stop(self, deadline: float) -> None:
-        with self._changed:
-            self._stopped = True
-            self._changed.notify_all()
+        """End the attempt in progress. An idle connection is for its own thread to close."""
+        self._stopped = True
         self._end(deadline)
-
-    def _wait(self, timeout: float) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: not self._sending, timeout)
 
     def _end(self, deadline: float) -> None:
         # Repeated, because an attempt that was just starting connects again.
-        self._disconnect()
-        while not self._wait(0.01) and time.monotonic() < deadline:
-            self._disconnect()
+        while self._join():
+            try:
+                self._disconnect()
+            finally:
+                self._leave()
+            with _changed:
+                _changed.wait_for(lambda: self not in _busy, 0.01)
+            if time.monotonic() >= deadline:
+                return
+
+    def _join(self) -> bool:
+        """Only during an attempt, for which any fork is still waiting."""
+        with _changed:
+            if is_busy := self in _busy:
+                _busy.append(self)
+            return is_busy
+
+    def _leave(self) -> None:
+        with _changed:
+            if self in _busy:  # In a child that this thread forked, it is not.
+                _busy.remove(self)
+            _changed.notify_all()
+
+
+def _before_fork() -> None:
+    with _changed:
+        _forking.add(threading.get_ident())
+        _changed.wait_for(lambda: not _busy, _FORK_PATIENCE)
+        late = set(_busy)
+    deadline = time.monotonic() + _ENDING_TIME
+    for attempts in late:
+        with guard:
+            attempts._end(deadline)
+
+
+def _after_fork_in_parent() -> None:
+    with _changed:
+        _forking.discard(threading.get_ident())
+        _changed.notify_all()
+
+
+def _after_fork_in_child() -> None:
+    global _changed
+    _changed = threading.Condition()
+    _forking.clear()
+    _busy.clear()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

@@ -57,7 +57,7 @@ class Line:
         return None
 
     def send(self, payload: bytes) -> Outcome:
-        """Make one attempt, once the line is not paused."""
+        """Make one attempt, once no thread is forking."""
         outcome: Outcome = Refused("an error in the agent")
         with self.attempts.one() as allowed, guard:
             outcome = self._transport.send(payload) if allowed else TryAgain("stopped")

@@ -75,7 +75,6 @@ class Pipeline:
         self._error_lanes: list[ErrorLane[Any]] = [self.error_logs, self.failed_spans]
         self._journals = [lane.journal for lane in self._error_lanes if lane.journal]
         self._senders = [lane.sender for lane in self._lanes if lane.sender]
-        self.attempts = [sender.line.attempts for sender in self._senders]
 
     @property
     def lost(self) -> int:

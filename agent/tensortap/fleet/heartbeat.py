@@ -49,7 +49,7 @@ class Heartbeats:
         self._jitter = random.Random()
         self._thread = threading.Thread(target=self._run, name="tensortap-heartbeat", daemon=True)
         self._leaving = threading.Event()
-        self.attempts = Attempts(self._disconnect)
+        self._attempts = Attempts(self._disconnect)
 
     def start(self) -> None:
         self._thread.start()
@@ -63,7 +63,7 @@ class Heartbeats:
 
     def stop(self, deadline: float) -> None:
         self._leaving.set()
-        self.attempts.stop(deadline)
+        self._attempts.stop(deadline)
         self.wanted.set()
         self._thread.join(max(deadline - time.monotonic(), 0))
 
@@ -89,7 +89,8 @@ class Heartbeats:
                 self._rest(self._attempt(goodbye=False))
             if not self._absent:
                 self._attempt(goodbye=True)
-        self._disconnect()
+        with self._attempts.one():
+            self._disconnect()
 
     def _rest(self, seconds: float) -> None:
         # To ask changes nothing while nobody answers.
@@ -99,7 +100,7 @@ class Heartbeats:
 
     def _attempt(self, *, goodbye: bool) -> float:
         """Return the seconds until the next."""
-        with self.attempts.one() as allowed:
+        with self._attempts.one() as allowed:
             if not allowed:
                 return 0
             seconds = self._interval

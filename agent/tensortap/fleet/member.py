@@ -17,7 +17,6 @@ from tensortap.fleet.stuck import StuckSteps
 
 if TYPE_CHECKING:
     from tensortap._agent import Agent
-    from tensortap.delivery.attempts import Attempts
 
 _LINGERING, _STOPPING_TIME = 1.0, 0.2
 
@@ -68,11 +67,6 @@ class Member:
         if self._heartbeats:
             return self._heartbeats.may_reach_collector(deadline)
         return self._sends
-
-    @property
-    def attempts(self) -> list[Attempts]:
-        own = [self._heartbeats.attempts] if self._heartbeats else []
-        return own + (self._adopter.attempts if self._adopter else [])
 
     def leave(self, deadline: float) -> None:
         if self._heartbeats:

@@ -1,18 +1,6 @@
 import pytest
 
-import tensortap as tap
 from tensortap.fleet import watched
-from tensortap_proto.fleet_pb2 import HeartbeatReply
-from tests.support.otlp_sink import Sink
-
-
-@pytest.fixture
-def fleet():
-    """A receiver with the Fleet service, which asks for a heartbeat every 50 ms."""
-    with Sink(fleet_reply=HeartbeatReply(interval_millis=50)) as receiver:
-        yield receiver
-        receiver.accept()
-        tap.shutdown()
 
 
 class Stub:

@@ -6,8 +6,6 @@ import pytest
 
 from tensortap._settings import read_settings
 from tensortap.delivery.spool.own import deliver_orphans
-from tensortap_proto.fleet_pb2 import HeartbeatReply
-from tests.support.otlp_sink import Sink
 
 _PRELUDE = """
 import os, signal, sys, time, tensortap as tap
@@ -17,13 +15,6 @@ tap.init(endpoint=sys.argv[1], instance_id="worker")
 log = tap.logger()
 die = lambda: os.kill(os.getpid(), signal.SIGKILL)
 """
-
-
-@pytest.fixture
-def fleet():
-    """A receiver with the Fleet service."""
-    with Sink(fleet_reply=HeartbeatReply(interval_millis=50)) as receiver:
-        yield receiver
 
 
 @pytest.fixture

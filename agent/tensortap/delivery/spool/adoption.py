@@ -48,7 +48,6 @@ class Adopter:
         self.lost = 0  # records
         self._root, self._limit = root, limit
         self._lines = [Line(destination) for destination in destinations]
-        self.attempts = [line.attempts for line in self._lines]
         self._routes = {route_of(line.destination for line in self._lines), *routes}
         self._unfinished: dict[str, tuple[Path, Delivery]] = {}  # by signal
         self._failed: set[str] = set()  # the signals that are not tried again in this sweep
