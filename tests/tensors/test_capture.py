@@ -32,7 +32,7 @@ def test_operators_become_spans_under_the_open_event(agent, tmp_path, monkeypatc
     layer = torch.nn.Linear(4, 4)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     token = context.model.set(("tiny", "7"))
-    with tap.event("session", "request"), tap.profiler.capture(shapes=True):
+    with tap.event("session", "request"), tap.profiler.capture(shapes=True, seconds=60):
         layer(X)
     context.model.reset(token)
     assert not list(tmp_path.glob("tensortap*"))
@@ -50,7 +50,10 @@ def test_operators_become_spans_under_the_open_event(agent, tmp_path, monkeypatc
 
 
 def test_a_block_that_raises_is_recorded_and_its_exception_propagates(agent):
-    with pytest.raises(RuntimeError, match="cannot be multiplied"), tap.profiler.capture():
+    with (
+        pytest.raises(RuntimeError, match="cannot be multiplied"),
+        tap.profiler.capture(seconds=60),
+    ):
         X.sin() @ torch.ones(3, 3)
     assert tap.flush(30)
     assert path_to(agent, "aten::sin") == ["torch.profiler"]
@@ -173,7 +176,7 @@ def test_a_capture_that_cannot_end_for_another_profiler_is_lost_alone(agent, mon
             elsewhere.submit(theirs.start).result()
         elsewhere.submit(X.cos).result()
         elsewhere.submit(theirs.stop).result()
-    with tap.profiler.capture("next"):
+    with tap.profiler.capture("next", seconds=60):
         X.sin()
     assert tap.flush(30)
     assert "aten::cos" in {event.name for event in theirs.events()}
@@ -200,7 +203,7 @@ def test_a_capture_inside_another_or_beside_it_only_runs_its_block(agent):
 
 def test_a_capture_keeps_a_trace_that_sampling_would_drop(sink):
     tap.init(endpoint=sink.endpoint, sample_ratio=0)
-    with tap.event("session", "request"), tap.profiler.capture():
+    with tap.event("session", "request"), tap.profiler.capture(seconds=60):
         X.sin()
     assert tap.shutdown(30)
     assert path_to(sink, "aten::sin") == ["request", "torch.profiler"]

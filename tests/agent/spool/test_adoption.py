@@ -5,6 +5,7 @@ import time
 import pytest
 
 import tensortap as tap
+from tensortap import _agent
 from tensortap.delivery.batch import Batch
 from tensortap.delivery.spool import files
 from tensortap.delivery.spool.directory import Root
@@ -18,6 +19,7 @@ def _leave_behind(sink, name="left"):
     sink.refuse()
     tap.init(endpoint=sink.endpoint)
     tap.begin("op", name).end()
+    assert _agent.current().pipeline.persist(time.monotonic() + 20)
     assert not tap.shutdown(0.4)
 
 

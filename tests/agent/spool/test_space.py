@@ -34,9 +34,11 @@ def test_an_outage_is_spooled_privately_and_replayed_in_order(fleet, spool_dir, 
         assert not tap.counters().keys() - {"spans.retries"}
         time.sleep(0.05)
     assert not tap.flush(0)
-    paths = list(spool_dir.rglob("*"))
+    # Each heartbeat writes a .new file and renames it, so that one may be gone when it is read.
+    paths = [path for path in spool_dir.rglob("*") if path.suffix != ".new"]
     assert {path.stat().st_mode & 0o077 for path in paths} == {0}
-    assert not any(b"the-ingest-token" in path.read_bytes() for path in spool_dir.glob("*/[c0-2]*"))
+    written = [path for path in paths if path.match("[c0-2]*") and path.is_file()]
+    assert not any(b"the-ingest-token" in path.read_bytes() for path in written)
     fleet.accept()
     assert tap.shutdown(20)
     assert [span.name for span in fleet.spans] == [f"span {number}" for number in range(3050)]
