@@ -284,7 +284,7 @@ def _install() -> None:
 
 @functools.cache
 def _watch_forks() -> None:
-    """After the agent's modules are imported, so that their hooks reset a child first."""
+    """After `_termination` is imported, so that its hook runs in a child first."""
     os.register_at_fork(after_in_child=_start_in_child)
 
 

@@ -177,6 +177,31 @@ os.wait()
     assert finish(launch(code)) == (0, ["True"])
 
 
+def test_a_child_delivers_though_a_thread_was_judging_tensors_first_used_after_init(launch, sink):
+    code = """
+tap.init()
+os.register_at_fork(after_in_child=lambda: time.sleep(0.1))  # Other libraries' hooks take time.
+from tensortap import _agent
+from tensortap.tensors.single import _observations
+_agent.add_source(_observations)
+judging, forked = threading.Event(), threading.Event()
+def judge():
+    with _observations.lock:
+        judging.set()
+        forked.wait()
+threading.Thread(target=judge).start()
+judging.wait()
+if not os.fork():
+    tap.logger().warning("child")
+    say(tap.flush(15))
+    os._exit(0)
+forked.set()
+os.wait()
+"""
+    assert finish(launch(code)) == (0, ["True"])
+    assert [log.body.string_value for log in sink.logs] == ["child"]
+
+
 def test_a_child_that_native_code_forked_leaves_its_parents_spool_alone(launch, sink):
     # Nothing can pause the agent for such a fork, and gRPC does not survive one in a request.
     code = f"""

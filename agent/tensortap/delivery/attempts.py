@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tensortap._forks import reset_in_child
 from tensortap._guard import guard
 
 _FORK_PATIENCE = 0.25  # for attempts to finish by themselves
@@ -94,6 +95,5 @@ def _after_fork_in_child() -> None:
     _busy.clear()
 
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
-)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent)
+reset_in_child(_after_fork_in_child)

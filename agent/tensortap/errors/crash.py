@@ -10,6 +10,7 @@ import weakref
 from pathlib import Path
 
 from tensortap import _environment as env
+from tensortap._forks import reset_in_child
 from tensortap_proto.fleet_pb2 import Heartbeat, Model
 
 WORKER = "crash.worker"  # a Heartbeat: the latest, or else only the resource
@@ -128,4 +129,4 @@ def _part_from_parent() -> None:
             _print_faults_to(Path(os.devnull))
 
 
-os.register_at_fork(after_in_child=_part_from_parent)
+reset_in_child(_part_from_parent)

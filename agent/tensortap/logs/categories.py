@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 import re
 import threading
 import weakref
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from tensortap._environment import Setting
+from tensortap._forks import reset_in_child
 from tensortap.logs.record import Severity
 
 COLLECTOR, CONSOLE, LOGGING = "collector", "console", "logging"
@@ -209,4 +209,4 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+reset_in_child(_renew_lock)

@@ -1,10 +1,10 @@
 """Which models this process holds."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Iterator
 
+from tensortap._forks import reset_in_child
 from tensortap.models.inventory import Inventory
 from tensortap.models.model import Key, Model, title, uncompiled
 
@@ -106,4 +106,4 @@ class Registry:
 
 
 registry = Registry()
-os.register_at_fork(after_in_child=registry._after_fork)
+reset_in_child(registry._after_fork)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Callable
 from contextvars import Token
@@ -12,6 +11,7 @@ from typing import Any, Self, TypeVar, cast
 
 from tensortap import _agent
 from tensortap._compiling import is_compiling
+from tensortap._forks import reset_in_child
 from tensortap._guard import count, guard
 from tensortap.delivery.encoding import END, PARENT_ID, SPAN_ID, START, child_tail, root_tail
 from tensortap.errors.folding import FOLDED
@@ -39,8 +39,8 @@ _MAX_OPEN = 16384  # A `begin` whose `end` is forgotten would stay for ever.
 _open: set[Event] = set()
 _opened, _closed = _open.add, _open.discard
 _open_weakly: set[weakref.ref[Event]] = set()
-os.register_at_fork(after_in_child=_open.clear)  # The parent delivers those.
-os.register_at_fork(after_in_child=_open_weakly.clear)
+reset_in_child(_open.clear)  # The parent delivers those.
+reset_in_child(_open_weakly.clear)
 
 
 class Event(OpenSpan):

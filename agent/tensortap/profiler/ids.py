@@ -1,8 +1,9 @@
 """Trace and span ids, from a private generator, because engines seed `random`."""
 
-import os
 import random
 import struct
+
+from tensortap._forks import reset_in_child
 
 _STOCK = 256
 
@@ -36,4 +37,4 @@ def _part_from_parent() -> None:
     _trace_ids.clear()
 
 
-os.register_at_fork(after_in_child=_part_from_parent)
+reset_in_child(_part_from_parent)

@@ -1,12 +1,12 @@
 """Steps whose records are still on their way from a GPU."""
 
-import os
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 
+from tensortap._forks import reset_in_child
 from tensortap.tensors.devices import Readback, gather
 from tensortap.tensors.kernels.record import Records
 
@@ -55,4 +55,4 @@ def _after_fork() -> None:
 
 
 _backlogs: weakref.WeakSet[Backlog] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
+reset_in_child(_after_fork)

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from tensortap._forks import reset_in_child
 from tensortap._guard import warn_once
 from tensortap.delivery.destination import Destination
 from tensortap.delivery.spool import files
@@ -102,7 +103,6 @@ class Directory:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._pid = os.getpid()
         self._lock: tuple[int, os.stat_result] | None = None
 
     @classmethod
@@ -194,10 +194,8 @@ class Directory:
 
 
 def _forget_in_child() -> None:
-    for name, directory in tuple(_held.items()):
-        if directory._pid != os.getpid():  # The child's agent may have started already.
-            del _held[name]
-            directory._close()
+    while _held:
+        _held.popitem()[1]._close()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+reset_in_child(_forget_in_child)

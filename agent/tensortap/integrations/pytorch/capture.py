@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Self
 
 from tensortap import _agent
 from tensortap._compiling import is_compiling
+from tensortap._forks import reset_in_child
 from tensortap._guard import count, guard, warn_once
 from tensortap.models.model import labels
 from tensortap.profiler import clock, context
@@ -296,4 +297,4 @@ def _forget_parent() -> None:
         _agent.remove_source(_unread.pop())
 
 
-os.register_at_fork(after_in_child=_forget_parent)
+reset_in_child(_forget_parent)

@@ -6,13 +6,14 @@ profilers that overlap, even if one is only warming up, the second to stop crash
 
 import functools
 import gc
-import os
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from tensortap._forks import reset_in_child
 
 # Not torch.profiler.profile, its wrapper, which warns about schedules.
 _Profile: Any = torch.autograd.profiler.profile
@@ -140,4 +141,4 @@ def _leave_parents_turn() -> None:
         _mute_thread()  # A forked child may not call CUDA, which stopping does.
 
 
-os.register_at_fork(after_in_child=_leave_parents_turn)
+reset_in_child(_leave_parents_turn)

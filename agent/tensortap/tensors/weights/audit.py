@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 
 from tensortap import _agent
+from tensortap._forks import reset_in_child
 from tensortap._guard import count, guard, warn_once
 from tensortap.fleet import watched
 from tensortap.logs.record import LogRecord, Severity
@@ -179,4 +180,4 @@ def _after_fork() -> None:
 
 
 _audits: weakref.WeakSet[Audit] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
+reset_in_child(_after_fork)
