@@ -1,12 +1,15 @@
 """Small models to break, and ways to read what the agent said about them."""
 
 import contextlib
+import functools
+import threading
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 import tensortap as tap
+from tensortap.tensors.weights.audit import Audit
 from tensortap_proto import attributes as names
 from tensortap_proto import fleet_pb2
 from tests.support.otlp_sink import attributes
@@ -61,6 +64,18 @@ def corrupted(model, parameter, value=torch.nan):
 def flip(weight, bit=0):
     """Flip one bit of the first element, behind torch's back."""
     weight.data.view(torch.uint8)[(0,) * weight.dim()] ^= 1 << bit
+
+
+def read_only_in_steps(monkeypatch):
+    """Steps skip their slices while the agent's thread is in one, for as long as that may stall."""
+    usual = Audit.slice
+
+    @functools.wraps(usual)
+    def unless_in_background(*arguments, **options):
+        if threading.current_thread().name != "tensortap":
+            usual(*arguments, **options)
+
+    monkeypatch.setattr(Audit, "slice", unless_in_background)
 
 
 def described(watch, sent=()):

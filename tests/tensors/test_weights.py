@@ -16,7 +16,7 @@ from tensortap.tensors.weights import audit, readers, scan
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 from tests.tensors.fake_gpu import FakeGpu
-from tests.tensors.models import batch, changed_weights, described, flip, net
+from tests.tensors.models import batch, changed_weights, described, flip, net, read_only_in_steps
 
 UP = "blocks.2.up.weight"
 
@@ -24,6 +24,7 @@ UP = "blocks.2.up.weight"
 @pytest.fixture(autouse=True)
 def _every_step_reads_all(monkeypatch):
     monkeypatch.setattr(audit, "INTERVAL_NS", 0)
+    read_only_in_steps(monkeypatch)
     advance = scan.Scan.advance
     monkeypatch.setattr(scan.Scan, "advance", lambda self, _, **more: advance(self, 9e9, **more))
 
@@ -67,7 +68,8 @@ def test_one_flipped_bit_is_one_error_that_names_the_parameter(agent):
     assert attributes(log)[names.MODEL_VERSION] == "3"
 
 
-def test_an_idle_worker_finds_a_flipped_bit(agent):
+def test_an_idle_worker_finds_a_flipped_bit(agent, monkeypatch):
+    monkeypatch.setattr(audit.Audit, "slice", audit.Audit.slice.__wrapped__)
     model = net()
     with tap.watch(model):
         flip(model.get_parameter(UP))
@@ -180,7 +182,7 @@ def test_moving_a_weight_or_changing_its_strides_changes_nothing(agent):
 def test_replaced_weights_are_listed_once_a_pass_has_seen_them_all_and_are_checked_again(agent):
     model, peer = net(), net().bfloat16().float()
     with tap.watch(model) as watch, tap.watch(peer) as other:
-        with watch.step():  # which keeps the agent's thread from reading
+        with watch.step():
             model.bfloat16().float()
             model(batch())
         run(model)

@@ -5,7 +5,7 @@ import tensortap as tap
 from tensortap.fleet import watched
 from tensortap.tensors.weights import audit
 from tensortap_proto import fleet_pb2
-from tests.tensors.models import changed_weights, flip
+from tests.tensors.models import changed_weights, flip, read_only_in_steps
 from tests.vllm import standin
 from tests.vllm.standin import Engine
 
@@ -13,6 +13,7 @@ from tests.vllm.standin import Engine
 @pytest.fixture(autouse=True)
 def _long_slices(monkeypatch):
     monkeypatch.setattr(audit, "INTERVAL_NS", 0)
+    read_only_in_steps(monkeypatch)
     monkeypatch.setattr("tensortap.tensors.monitor.SHARE", 1e6)
 
 
