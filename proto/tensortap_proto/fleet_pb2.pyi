@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Heartbeat(_message.Message):
-    __slots__ = ("resource", "sequence", "started_unix_micro", "goodbye", "steps", "models", "counters", "dropped", "spool_bytes", "gpus", "settings", "relay")
+    __slots__ = ("resource", "sequence", "started_unix_micro", "goodbye", "steps", "models", "counters", "dropped", "spool_bytes", "gpus", "settings", "relay", "crashed")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,7 @@ class Heartbeat(_message.Message):
     GPUS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     RELAY_FIELD_NUMBER: _ClassVar[int]
+    CRASHED_FIELD_NUMBER: _ClassVar[int]
     resource: bytes
     sequence: int
     started_unix_micro: int
@@ -38,7 +39,8 @@ class Heartbeat(_message.Message):
     gpus: _containers.RepeatedCompositeFieldContainer[Gpu]
     settings: _containers.RepeatedScalarFieldContainer[str]
     relay: str
-    def __init__(self, resource: _Optional[bytes] = ..., sequence: _Optional[int] = ..., started_unix_micro: _Optional[int] = ..., goodbye: bool = ..., steps: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., dropped: _Optional[int] = ..., spool_bytes: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., settings: _Optional[_Iterable[str]] = ..., relay: _Optional[str] = ...) -> None: ...
+    crashed: bool
+    def __init__(self, resource: _Optional[bytes] = ..., sequence: _Optional[int] = ..., started_unix_micro: _Optional[int] = ..., goodbye: bool = ..., steps: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., dropped: _Optional[int] = ..., spool_bytes: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., settings: _Optional[_Iterable[str]] = ..., relay: _Optional[str] = ..., crashed: bool = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("name", "version", "steps", "weights", "layers", "windows")

@@ -61,6 +61,7 @@ def test_a_kill_is_dated_by_the_last_sign_of_life_and_is_the_same_each_time(left
     assert record_of(left).time_unix_nano == 10**18
     goodbye = Heartbeat.FromString(first.goodbye)
     assert (goodbye.goodbye, goodbye.sequence, goodbye.steps) == (True, 6, 40)
+    assert goodbye.crashed
 
 
 @pytest.mark.parametrize(
@@ -81,6 +82,7 @@ def test_a_successful_exit_is_only_a_goodbye(left):
     words = last_words(left)
     assert words.record is None
     assert words.goodbye
+    assert not Heartbeat.FromString(words.goodbye).crashed
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff" * 9, b"\x0a\x02\xff\xff"])

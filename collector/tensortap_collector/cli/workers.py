@@ -142,6 +142,8 @@ def _gpu_fields(gpu: Document) -> list[tuple[str, Cell]]:
 
 
 def _state(worker: Document) -> Cell:
+    if (worker["heartbeat"] or {}).get("crashed"):
+        return text(f"{worker['state']} (crashed)", "red")
     return text(worker["state"], _STYLES.get(worker["state"], "")) if worker["state"] else None
 
 

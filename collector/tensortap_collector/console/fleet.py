@@ -48,6 +48,7 @@ async def _fleet(workers: Roster, site: Site, request: Request) -> View:
             "services": sorted({one.worker.service for one in everyone}),
             "states": roster.STATES,
             "in_state": Counter(one.state for one in members),
+            "crashed": sum(one.heartbeat.crashed for one in members),
             "dropped": [one.heartbeat.dropped for one in members if one.heartbeat.dropped],
             "spooled": sum(one.heartbeat.spool_bytes for one in members if one.state == "live"),
             "models": await asyncio.to_thread(roster.model_totals, members),

@@ -63,6 +63,7 @@ def _heartbeat(found: Beat) -> Json:
     heartbeat = found.heartbeat
     return {
         "started_at": _workers_time(heartbeat.started_unix_micro),
+        "crashed": heartbeat.crashed,
         "steps": heartbeat.steps,
         "models": [_watched(model) for model in heartbeat.models],
         "dropped": heartbeat.dropped,

@@ -32,9 +32,10 @@ class Member:
 
     @property
     def urgency(self) -> tuple[bool, ...]:
-        """Sorts lowest for those that need a look. One that has left is history."""
-        lost = self.state in LOST_STATES
-        return self.state == "left", not self.faults, not lost, not self.heartbeat.dropped
+        """Sorts lowest for those that need a look. One that left on purpose is history."""
+        lost = self.state in LOST_STATES or self.heartbeat.crashed
+        is_history = self.state == "left" and not lost
+        return is_history, not self.faults, not lost, not self.heartbeat.dropped
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,6 +154,8 @@ def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> Member:
     words += (f"{gpu.uuid} {gpu.model}" for gpu in heartbeat.gpus)
     words += (f"{name}:{version}" for name, version in models)
     words += (cause for cause, count in heartbeat.counters.items() if count)
+    if heartbeat.crashed:
+        words.append("crashed")
     return Member(
         worker=worker,
         state=seen.beat.pulse.state.name.lower() if seen.beat else UNKNOWN_STATE,

@@ -66,6 +66,25 @@ def test_a_late_heartbeat_does_not_undo_a_goodbye(collector):
     assert len(collector.api("workers", service="late", state="live,left")["workers"]) == 1
 
 
+def test_a_worker_that_crashed_has_left_but_is_told_from_one_that_shut_down(collector):
+    beat(collector, heartbeat("calm", service="ends", goodbye=True))
+    beat(collector, heartbeat("killed", service="ends", goodbye=True, crashed=True))
+    left = collector.api("workers", service="ends", state="left")["workers"]
+    assert [(one["state"], one["heartbeat"]["crashed"]) for one in left] == [
+        *(("left", False), ("left", True))
+    ]
+    _, calm, killed = cli(collector, "workers", "--service", "ends").splitlines()
+    assert ("crashed" in calm, "left (crashed)" in killed) == (False, True)
+
+    def page(**query):
+        return collector.client.get("/fleet", params={"service": "ends", **query}).text
+
+    assert "1 crashed" in page()
+    assert page().index(">killed<") < page().index(">calm<")
+    assert [f">{name}<" in page(q="crashed") for name in ("calm", "killed")] == [False, True]
+    assert [">crashed<" in page(worker=name) for name in ("calm", "killed")] == [False, True]
+
+
 @pytest.mark.parametrize(
     ("service", "checksums", "uncompared"),
     [("random", (1, 2, 3), 3), ("one-damaged", (1, 1, 1, 2), 0), ("too-few", (1, 2), 0)],
