@@ -62,7 +62,6 @@ def test_a_kill_is_dated_by_the_last_sign_of_life_and_is_the_same_each_time(left
     goodbye = Heartbeat.FromString(first.goodbye)
     assert (goodbye.goodbye, goodbye.sequence, goodbye.steps) == (True, 6, 40)
     assert goodbye.crashed
-    assert goodbye.crashed
 
 
 @pytest.mark.parametrize(
@@ -83,7 +82,6 @@ def test_a_successful_exit_is_only_a_goodbye(left):
     words = last_words(left)
     assert words.record is None
     assert words.goodbye
-    assert not Heartbeat.FromString(words.goodbye).crashed
     assert not Heartbeat.FromString(words.goodbye).crashed
 
 

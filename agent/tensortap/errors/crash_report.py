@@ -49,7 +49,6 @@ def last_words(directory: Path) -> LastWords:
         return LastWords(record, None)
     worker.sequence, worker.goodbye = min(worker.sequence + 1, 2**63), True
     worker.crashed = record is not None
-    worker.crashed = record is not None
     return LastWords(record, worker.SerializeToString(deterministic=True))
 
 
