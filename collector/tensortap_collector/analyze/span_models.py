@@ -18,29 +18,27 @@ _PROFILE = names.PROFILE_KIND.encode() + b"\x12"
 class SpanModels:
     def __init__(self, data: bytes) -> None:
         self._has_profile = _PROFILE in data
-        self._first = _model_mark(data)
+        self._first = first = _model_mark(data)
+        self._has_one = (
+            bool(first) and not self._has_profile and data.count(_MODEL) == data.count(first)
+        )
 
     def of(self, scope: Scope, origin: Origin) -> str | Sequence[str | None]:
         """The model of all the scope's spans, or that of each. A captured profile's have None."""
-        if self._has_profile:
-            return list(self._of_each(scope, origin))
         usual = origin.source.model
-        if not self._first:
+        if not (self._first or self._has_profile):
             return usual
-        # Not `in`, which first tries the needle as an integer and takes twice as long.
-        places = list(map(bytes.rfind, scope.encoded, repeat(self._first)))
-        unmarked = []
-        if -1 in places:
-            unmarked = [data for data, at in zip(scope.encoded, places, strict=True) if at < 0]
-        if _MODEL not in b"".join(unmarked):
-            if len(unmarked) == len(places):
+        if self._has_one:
+            # Not `in`, which first tries the needle as an integer and takes twice as long.
+            places = list(map(bytes.rfind, scope.encoded, repeat(_MODEL)))
+            first = next((index for index, place in enumerate(places) if place >= 0), None)
+            if first is None:
                 return usual
-            first = next(index for index, at in enumerate(places) if at >= 0)
             if names.MODEL_NAME in (attributes := by_key(scope.span(first).attributes)):
                 model = origin.source_of(attributes).model
-                if model == usual or not unmarked:
+                if model == usual or -1 not in places:
                     return model
-                return [usual if at < 0 else model for at in places]
+                return [usual if place < 0 else model for place in places]
         return list(self._of_each(scope, origin))
 
     def _of_each(self, scope: Scope, origin: Origin) -> Iterator[str | None]:

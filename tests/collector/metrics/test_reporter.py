@@ -22,6 +22,7 @@ from tests.support.batches import (
     anomaly,
     batch,
     error,
+    exception,
     facts_of,
     opened,
     span,
@@ -114,6 +115,12 @@ def test_a_span_counts_the_same_whatever_else_its_batch_holds(models, odd, copie
         key = (Family.EVENTS, "llm", name, "step")
         alone = [facts_of(batch(each)).rows.get(key) for each in spans]
         assert together[key] == list(map(sum, zip(*filter(None, alone * 2 * copies), strict=True)))
+
+
+def test_a_span_counts_for_its_own_model_though_its_event_names_another():
+    outer = span("outer", attributes=of("big"), events=[exception(attributes=of("draft"))])
+    rows = facts_of(batch(span("inner", attributes=of("draft")), outer)).rows
+    assert {(row.name, row.model) for row in rows} == {("inner", "draft"), ("outer", "big")}
 
 
 async def test_a_span_without_a_start_or_that_ends_before_it_adds_no_time(api):
