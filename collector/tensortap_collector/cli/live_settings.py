@@ -79,13 +79,15 @@ def set_(
         fail(f"give exactly one of {flags}", Exit.USAGE)
     target = dict(zip(_TARGETS, map(_text, (service, model, worker)), strict=True))
     api = Api(url)
+    # Asked first, so that a command that fails has set nothing.
+    is_unknown = worker and not api.get("workers", worker=target["worker"], limit=1)["workers"]
     answer = api.post("settings", body={**target, **values, "seconds": seconds})
     if as_json:
         Terminal().json(answer)
     else:
         until = formats.clock(answer["expires_at"])
         Terminal().write(f"{answer['id']}  {_value(answer)} for {_target(answer)}, until {until}")
-    if worker and not api.get("workers", worker=target["worker"], limit=1)["workers"]:
+    if is_unknown:
         note("no worker has exactly that id, so the setting waits for one that does")
 
 
