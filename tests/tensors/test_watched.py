@@ -7,7 +7,9 @@ import torch
 
 import tensortap as tap
 from tensortap.fleet import watched
-from tests.tensors.models import batch, described, hooks_on, net, summaries
+from tensortap_proto import attributes as names
+from tests.support.otlp_sink import attributes
+from tests.tensors.models import anomalies, batch, described, hooks_on, net, summaries
 from tests.tensors.test_cuda import gpu  # noqa: F401
 
 BLOCKS = [f"blocks.{n}" for n in range(4)]
@@ -128,3 +130,12 @@ def test_an_output_without_plain_memory_is_skipped_and_the_others_are_checked(ag
         model((torch._neg_view(dense), dense))
     assert tap.counters() == {"tensors.skipped": 3}
     assert [one["count"] for one in summaries(agent)[0].tensors.values()] == [9, 27]
+
+
+def test_closing_a_watch_ends_a_step_that_a_layer_left_open(agent):
+    model = net()
+    with tap.watch(model):
+        model.blocks[0](model.stem(batch(nan_rows=[0])))  # which never reaches the last block
+    tap.begin("op", "later").end()
+    assert len(anomalies(agent)) == 1
+    assert names.MODEL_NAME not in attributes(agent.span("later"))

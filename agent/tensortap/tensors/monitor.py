@@ -229,7 +229,9 @@ class Monitor:
 
     def close(self, deadline: float) -> bool:
         """Return whether the devices are done with our memory."""
-        self.closed = True
+        step, self.closed = self.current_step(), True
+        if step and step.owner is not None:  # No hook is left to end it.
+            self.end(step, failed=True)
         complete = self.drain(deadline)
         self.poll()
         if self._awaiting_step_since is not None and _agent.running:
