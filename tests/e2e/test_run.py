@@ -172,8 +172,8 @@ def test_a_command_that_cannot_run_exits_as_in_a_shell(run, program, status):
 def test_death_by_a_signal_is_passed_through(run, number):
     source = f"""
         import os, signal
-        if {number} == signal.SIGPIPE:
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        if {number} != signal.SIGKILL:  # Python ignores SIGPIPE, and a background job SIGINT.
+            signal.signal({number}, signal.SIG_DFL)
         os.kill(os.getpid(), {number})
     """
     assert run(source, sys.executable, "-S", "server.py").returncode == -number
