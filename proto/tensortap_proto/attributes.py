@@ -100,6 +100,7 @@ ANOMALY_TENSOR = "tensortap.anomaly.tensor"  # such as transformer.h.3.mlp.c_fc
 # which first sees a bad block and the later steps which name its leaf make one issue.
 ANOMALY_BLOCK = "tensortap.anomaly.block"
 OUTPUT_BLOCK = "output"  # the block, and the tensor's name, for what the model itself returns
+INPUT_OF = "the input of "  # before a module's name, for the tensor that it was handed
 ANOMALY_LIMIT = "tensortap.anomaly.limit"  # the magnitude that was exceeded
 ANOMALY_ROWS = "tensortap.anomaly.rows"  # array of integers
 ANOMALY_REQUEST_IDS = "tensortap.anomaly.request_ids"  # array of strings

@@ -86,4 +86,7 @@ def _specificity(tensor: str, block: str) -> int:
     The cause need not be inside the block: it may be an embedding, a head or an input.
     """
     outputs = (f"{block}[", f"{block}.") if block == names.OUTPUT_BLOCK else (f"{block}[",)
-    return 0 if tensor == block or tensor.startswith(outputs) else 1 + tensor.count(".")
+    if tensor == block or tensor.startswith(outputs):
+        return 0
+    # A cache hands a projection's NaN to its sibling in later steps, so an input says less.
+    return 2 * tensor.count(".") + (1 if tensor.startswith(names.INPUT_OF) else 2)

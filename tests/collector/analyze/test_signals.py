@@ -128,6 +128,20 @@ def test_a_cause_outranks_the_block_where_it_showed_first(block, noticed, cause)
     assert issue.head.title == f"nan in {cause}"
 
 
+@pytest.mark.parametrize(
+    ("earlier", "exact"),
+    [
+        ("the input of h.3.attn.out_proj", "h.3.attn.v_proj"),
+        ("h.3.attn", "the input of h.3.attn.q_proj"),
+    ],
+)
+def test_a_bad_input_ranks_below_its_siblings_and_above_its_parent(earlier, exact):
+    (issue,) = issues_in(
+        anomaly(earlier, block="h.3", at=START - SECOND), anomaly(exact, block="h.3")
+    )
+    assert issue.head.title == f"nan in {exact}"
+
+
 def test_a_summary_is_no_issue_whatever_its_counts():
     assert not issues_in(window(tensor("h.0", nan=5)))
 

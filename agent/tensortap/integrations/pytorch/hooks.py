@@ -16,6 +16,7 @@ from tensortap.integrations.pytorch.plan import Plan, is_leaf
 from tensortap.tensors.monitor import Monitor, innermost
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.views import UnsupportedError
+from tensortap_proto.attributes import INPUT_OF
 
 _watches = itertools.count()
 # Under torch.jit.trace, even reading a shape changes the traced graph.
@@ -171,7 +172,7 @@ class Hooks:
                 continue
             block = self._plan.block_of(name)
             if name in close and is_leaf(module):
-                point = Point(f"the input of {name}", name, block, Role.INPUT)
+                point = Point(INPUT_OF + name, name, block, Role.INPUT)
                 self._inner.append(module.register_forward_pre_hook(_Inner(self._monitor, point)))
             if name not in self._plan.layers:
                 point = Point(name, name, block, Role.INNER)
