@@ -38,7 +38,9 @@ def _mixed(index: tl.tensor) -> tl.tensor:
 
 @_kernel
 def of_blocks(address: tl.int64, out: tl.int64, start: tl.int64, stop: tl.int64) -> None:
-    data = tl.multiple_of(_pointer(address, tl.uint32), 16)
+    # Triton keeps the hint on the operation that made the pointer, and inlining `_pointer` would
+    # drop it. Without it, each load takes 4 bytes.
+    data = tl.multiple_of(address.to(tl.int64).to(tl.pointer_type(tl.uint32)), 16)
     lane = tl.arange(0, _LANES)
     total = tl.zeros([_ROWS, _LANES], tl.uint64)
     begin = start.to(tl.int64) + tl.program_id(0) * _ROWS
