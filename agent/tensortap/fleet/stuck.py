@@ -68,7 +68,7 @@ def _record(watch: Watched, step: OpenStep, now: int, frames: dict[int, FrameTyp
         **labels(watch.model),
     }
     if step.request_ids:
-        attributes[names.REQUEST_ID] = step.request_ids
+        attributes[names.REQUEST_ID] = tuple(dict.fromkeys(step.request_ids))
     title = f"A step of {name} is stuck: {what} after {seconds:.0f} s"
     return LogRecord(now, Severity.ERROR, title, attributes, step.parent)
 

@@ -44,6 +44,7 @@ class Finding(NamedTuple):
             flagged = record.flagged_rows(reading.words)
             rows = rows or flagged
             owners.update(step.requests_in(flagged, reading.rows) or ())
+        requests = dict.fromkeys(step.request_ids)  # One request may have several sequences.
         return Anomaly(
             kind=self.symptom.kind,
             tensor=self.blamed.slot.point.name,
@@ -52,6 +53,6 @@ class Finding(NamedTuple):
             stats=self.blamed.stats,
             preceding={reading.slot.point.name: reading.stats for reading in self.preceding},
             rows=tuple(rows),
-            request_ids=tuple(one for one in step.request_ids if one in owners or not owners),
-            attributed=bool(owners) or len(step.request_ids) == 1,
+            request_ids=tuple(one for one in requests if one in owners or not owners),
+            attributed=bool(owners) or len(requests) == 1,
         )

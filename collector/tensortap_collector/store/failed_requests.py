@@ -9,6 +9,7 @@ import xxhash
 from tensortap_collector.analyze.facts import IssueFacts
 from tensortap_collector.batch import Signal
 from tensortap_collector.store.shard import Shard
+from tensortap_proto import request_ids
 from tensortap_proto.stored_pb2 import FailedRequest
 
 _MAX_PER_BATCH = 10_000  # bounds the time for which one batch holds Redis
@@ -32,7 +33,8 @@ def entries(issues: Sequence[IssueFacts]) -> list[tuple[bytes, bytes, list[bytes
                     trace_id=occurrence.trace_id,
                 )
                 packed = base64.b64encode(record.SerializeToString())
-                found.append((f"{issue.id}:".encode(), packed, [_hash(one) for one in new]))
+                hashes = {_hash(each) for one in new for each in request_ids.spellings(one)}
+                found.append((f"{issue.id}:".encode(), packed, sorted(hashes)))
     return found
 
 
@@ -40,7 +42,8 @@ async def find(shards: Sequence[Shard], request_id: str) -> dict[bytes, FailedRe
     """By issue id, when the request first met it."""
     replies = await asyncio.gather(
         *(
-            shard.run("find", signal, _hash(request_id))
+            shard.run("find", signal, _hash(spelling))
+            for spelling in {request_id, request_ids.without_prompt_number(request_id)}
             for shard in shards
             for signal in (Signal.TRACES, Signal.LOGS)
         )

@@ -185,6 +185,25 @@ async def test_a_sample_comes_with_its_workers_preceding_logs(api):
     assert [one["message"] for one in sample["logs"]] == [f"step {n}" for n in range(10, 30)]
 
 
+@pytest.mark.parametrize(
+    ("recorded", "finds", "misses"),
+    [
+        (f"cmpl-{'a1' * 8}", [f"cmpl-{'a1' * 8}-0", f"cmpl-{'a1' * 8}-12"], [f"cmpl-{'a2' * 8}-0"]),
+        (f"resp_{'b' * 16}", [f"resp_{'b' * 16}_1"], ["resp_"]),
+        ("chatcmpl-order-7", ["order-7"], ["order", "chatcmpl-order", "chatcmpl-order-7-1"]),
+        ("cmpl-order", ["order"], ["order-7", "cmpl-order-7", "chatcmpl-order"]),
+        ("job-7", [], ["7", "job", "job-7-0"]),
+    ],
+)
+async def test_a_request_is_found_by_each_id_that_its_client_may_hold(api, recorded, finds, misses):
+    await api.send(anomaly("h.3", attributes={names.ANOMALY_REQUEST_IDS: [recorded]}))
+
+    for spelling in (recorded, *finds):
+        assert len(await api.all("issues", request_id=spelling)) == 1, spelling
+    for spelling in misses:
+        assert await api.all("issues", request_id=spelling) == [], spelling
+
+
 async def test_a_failed_request_is_found_by_its_id(api):
     many = {names.REQUEST_ID: [f"r{n}" for n in range(200)]}
     await api.send(error("timed out", trace=7, attributes=many), worker="w7")
