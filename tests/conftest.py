@@ -11,6 +11,7 @@ import pytest
 
 import tensortap as tap
 from tensortap import _guard
+from tensortap.fleet import checks
 from tensortap.logs import categories
 from tests.support.otlp_sink import Sink
 
@@ -49,6 +50,7 @@ def _strict_agent(spool_dir):
     """Fail a test in which the guard swallowed an error, or which leaves a thread of ours."""
     _guard.reset()
     categories.reset()
+    checks.forget()
     yield
     left_running = _our_threads()
     tap.shutdown(timeout=0)

@@ -67,6 +67,7 @@ STEP_NEW_REQUEST_IDS = "tensortap.step.new_request_ids"  # array: those whose fi
 # A `tensor.stats` span. It also carries the model's name and version.
 TENSOR_STATS_SPAN = "tensor.stats"
 STEPS = "tensortap.steps"  # how many steps a window summarises
+STEP_KIND = "tensortap.step.kind"  # of the steps behind TENSOR_TYPICAL_RMS, such as decode
 
 # Its events: one per tensor, in execution order, named after the tensor.
 # A statistic that was not chosen, or that has no finite element to cover, is absent.
@@ -74,6 +75,8 @@ TENSOR_NAME = "tensortap.tensor.name"
 TENSOR_DTYPE = "tensortap.tensor.dtype"
 TENSOR_SHAPE = "tensortap.tensor.shape"  # array of integers
 TENSOR_DEVICE = "tensortap.tensor.device"
+# The median rms in steps of one kind. Unlike the window's totals, it is fit to be compared.
+TENSOR_TYPICAL_RMS = "tensortap.tensor.typical_rms"
 TENSOR_STATISTICS = {
     name: f"tensortap.tensor.{name}"
     for name in (

@@ -1,4 +1,5 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -6,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Heartbeat(_message.Message):
-    __slots__ = ("resource", "sequence", "started_unix_micro", "goodbye", "steps", "models", "counters", "dropped", "spool_bytes", "gpus", "settings", "relay", "crashed")
+    __slots__ = ("resource", "sequence", "started_unix_micro", "goodbye", "steps", "models", "counters", "dropped", "spool_bytes", "gpus", "settings", "relay", "crashed", "checks")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +28,7 @@ class Heartbeat(_message.Message):
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     RELAY_FIELD_NUMBER: _ClassVar[int]
     CRASHED_FIELD_NUMBER: _ClassVar[int]
+    CHECKS_FIELD_NUMBER: _ClassVar[int]
     resource: bytes
     sequence: int
     started_unix_micro: int
@@ -40,39 +42,64 @@ class Heartbeat(_message.Message):
     settings: _containers.RepeatedScalarFieldContainer[str]
     relay: str
     crashed: bool
-    def __init__(self, resource: _Optional[bytes] = ..., sequence: _Optional[int] = ..., started_unix_micro: _Optional[int] = ..., goodbye: bool = ..., steps: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., dropped: _Optional[int] = ..., spool_bytes: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., settings: _Optional[_Iterable[str]] = ..., relay: _Optional[str] = ..., crashed: bool = ...) -> None: ...
+    checks: _containers.RepeatedCompositeFieldContainer[Check]
+    def __init__(self, resource: _Optional[bytes] = ..., sequence: _Optional[int] = ..., started_unix_micro: _Optional[int] = ..., goodbye: bool = ..., steps: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., dropped: _Optional[int] = ..., spool_bytes: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., settings: _Optional[_Iterable[str]] = ..., relay: _Optional[str] = ..., crashed: bool = ..., checks: _Optional[_Iterable[_Union[Check, _Mapping]]] = ...) -> None: ...
+
+class Check(_message.Message):
+    __slots__ = ("name", "model", "state", "reason")
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ON: _ClassVar[Check.State]
+        OFF: _ClassVar[Check.State]
+        PARTIAL: _ClassVar[Check.State]
+        UNAVAILABLE: _ClassVar[Check.State]
+    ON: Check.State
+    OFF: Check.State
+    PARTIAL: Check.State
+    UNAVAILABLE: Check.State
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    model: str
+    state: Check.State
+    reason: str
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[_Union[Check.State, str]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "steps", "weights", "layers", "windows")
+    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
-    WINDOWS_FIELD_NUMBER: _ClassVar[int]
+    STEP_KIND_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     steps: int
     weights: Weights
     layers: _containers.RepeatedCompositeFieldContainer[Layer]
-    windows: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., windows: _Optional[int] = ...) -> None: ...
+    step_kind: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ...) -> None: ...
 
 class Weights(_message.Message):
-    __slots__ = ("layout", "shard", "revision", "digest", "parameters", "updating")
+    __slots__ = ("layout", "shard", "revision", "digest", "parameters", "updating", "bytes")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     UPDATING_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
     layout: int
     shard: str
     revision: str
     digest: int
     parameters: _containers.RepeatedCompositeFieldContainer[Parameter]
     updating: bool
-    def __init__(self, layout: _Optional[int] = ..., shard: _Optional[str] = ..., revision: _Optional[str] = ..., digest: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., updating: bool = ...) -> None: ...
+    bytes: int
+    def __init__(self, layout: _Optional[int] = ..., shard: _Optional[str] = ..., revision: _Optional[str] = ..., digest: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., updating: bool = ..., bytes: _Optional[int] = ...) -> None: ...
 
 class Parameter(_message.Message):
     __slots__ = ("name", "checksum")

@@ -11,13 +11,14 @@ NOW = time.time_ns()
 LAYERS = ["h.0", "h.1", "h.2", "h.3", "h.4"]
 
 
-def healthy(age, *, gains=None, layers=LAYERS, batch=1):
-    """Ten seconds in which each layer's rms is 1, or its gain."""
+def healthy(age, *, gains=None, layers=LAYERS, batch=1, traffic=1, kind="decode"):
+    """Ten seconds in which each layer's typical rms is 1, or its gain. `traffic` moves totals."""
+    levels = dict.fromkeys(layers, 1) | (gains or {})
     measured = (
-        tensor(name, l2norm=(gains or {}).get(name, 1) * 10.0 * batch**0.5, count=700 * batch)
-        for name in layers
+        tensor(name, typical_rms=rms, l2norm=rms * traffic * 10.0 * batch**0.5, count=700 * batch)
+        for name, rms in levels.items()
     )
-    span = window(*measured, at=NOW - age * SECOND)
+    span = window(*measured, at=NOW - age * SECOND, step_kind=kind)
     span.start_time_unix_nano = span.end_time_unix_nano - 10 * SECOND
     return span
 
@@ -58,7 +59,8 @@ def test_a_replica_is_compared_with_peers_of_its_shard_at_any_batch_size(page, s
     for worker, shard, shape in [
         ("own", "0", {"gains": {"h.3": 4}}),
         ("peer-1", "0", {"batch": 16}),
-        ("peer-2", "0", {"batch": 4}),
+        ("peer-2", "0", {"batch": 4, "traffic": 30}),
+        ("unlike", "0", {"kind": "up to 64 values a row"}),
         ("stranger", "1", {"gains": {"h.3": 4}}),
     ]:
         held = model(1)
@@ -100,6 +102,15 @@ def test_a_jump_has_an_arrow_and_the_keyboard_reaches_its_figures(page, send):
     assert page.locator("#layer tbody td:nth-child(6)").all_inner_texts() == ["80", "10", "10"]
 
 
+def test_traffic_and_other_kinds_of_step_get_no_arrow(page, send):
+    unlike = healthy(10, gains={"h.1": 8}, kind="up to 64 values a row")
+    unsampled = healthy(20, gains={"h.1": 8}, kind=None)
+    send(healthy(40), healthy(30), unsampled, unlike, healthy(0, traffic=30), service="calm")
+
+    page.goto("/tensors?service=calm")
+    assert not {"▲", "▼"} & set(row(page, "h.1").inner_text())
+
+
 def test_a_link_with_a_time_and_the_earlier_button_go_back(page, send):
     send(healthy(900, layers=["old"]), healthy(0, layers=["new"]), service="past")
 
@@ -126,11 +137,12 @@ def test_the_bad_layer_stays_on_a_map_that_cannot_hold_every_layer(collector, se
 def test_any_figures_can_be_drawn(collector, send, statistic):
     figures = [0.0, 5e-324, 1.7e308, -1.0, float("nan"), float("inf")]
     odd = [
-        tensor(f"t{n}", l2norm=figure, absmax=figure, mean=figure, zeros=n, count=n * 7)
-        for n, figure in enumerate(figures)
+        tensor(f"t{n}", typical_rms=x, l2norm=x, absmax=x, mean=x, zeros=n, count=n * 7)
+        for n, x in enumerate(figures)
     ]
     for worker in ("a", "b"):
-        send(window(*odd, tensor("bare"), at=NOW), service="odd", worker=worker)
+        measured = window(*odd, tensor("bare"), at=NOW, step_kind="decode")
+        send(measured, service="odd", worker=worker)
 
     answer = collector.client.get(f"/tensors?service=odd&statistic={statistic}&layer=t4")
     assert answer.text.count("<bdi>") == 7

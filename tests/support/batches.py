@@ -56,14 +56,18 @@ def exception(message="boom", error_type="ValueError", attributes=None):
     return Span.Event(name="exception", attributes=pairs(described | (attributes or {})))
 
 
-def tensor(name, **statistics):
+def tensor(name, *, typical_rms=None, **statistics):
     described = {names.TENSOR_NAME: name, names.TENSOR_DTYPE: "float32", names.TENSOR_SHAPE: [1, 8]}
     measured = {names.TENSOR_STATISTICS[key]: figure for key, figure in statistics.items()}
+    if typical_rms is not None:
+        measured[names.TENSOR_TYPICAL_RMS] = float(typical_rms)
     return Span.Event(name=name, attributes=pairs(described | measured))
 
 
-def window(*tensors, model="gpt2", version="1", at=START):
+def window(*tensors, model="gpt2", version="1", at=START, step_kind=None):
     attributes = {names.MODEL_NAME: model, names.MODEL_VERSION: version, names.STEPS: 7}
+    if step_kind:
+        attributes[names.STEP_KIND] = step_kind
     return span(names.TENSOR_STATS_SPAN, at=at, attributes=attributes, events=tensors)
 
 

@@ -170,7 +170,6 @@ class _Script:
         self._beat.sequence += 1
         self._beat.steps += 200
         self._beat.models[0].steps += 200
-        self._beat.models[0].windows += 1
         return self._beat.SerializeToString()
 
 

@@ -39,6 +39,7 @@ _USUAL_PROMPT = 24
 _WIDTH = 768
 _GPUS_PER_HOST = 8
 _WINDOWS_KEPT = 6
+_STEP_KIND = "up to 32,768 values a row"
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class SimulatedWorker:
         self.leaving = False
         self.logs, self.spans = [], []
         self.sent_digests = set()
-        self._started, self._sequence, self._steps, self._windows = time.time_ns(), 0, 0, 0
+        self._started, self._sequence, self._steps = time.time_ns(), 0, 0
         self._history = {name: deque(maxlen=_WINDOWS_KEPT) for name in LAYERS}
 
     def load(self, checkpoint):
@@ -87,8 +88,10 @@ class SimulatedWorker:
         for name, history in self._history.items():
             rms = history[-1]
             norm, peak = rms * math.sqrt(_WIDTH), rms * 20
-            events.append(tensor(name, l2norm=norm, min=-peak, max=peak, mean=rms / 50, nan=0))
-        self.span(names.TENSOR_STATS_SPAN, {**self.labels, names.STEPS: steps}, events=events)
+            figures = {"l2norm": norm, "min": -peak, "max": peak, "mean": rms / 50, "nan": 0}
+            events.append(tensor(name, typical_rms=rms, **figures))
+        described = {**self.labels, names.STEPS: steps, names.STEP_KIND: _STEP_KIND}
+        self.span(names.TENSOR_STATS_SPAN, described, events=events)
         self._steps += steps
 
     def fill_history(self):
@@ -144,7 +147,7 @@ class SimulatedWorker:
         self._sequence += 1
         layers = [Layer(name=name, rms=rms) for name, rms in self._history.items() if rms]
         model = Model(name=MODEL, version=self.version, weights=self._weights(), layers=layers)
-        model.steps, model.windows = self._steps, self._windows
+        model.steps, model.step_kind = self._steps, _STEP_KIND
         gpu = Gpu(uuid=self.gpu, model="NVIDIA H200", xids=self.xids, ecc_uncorrected=0)
         gpu.memory_used_bytes, gpu.memory_total_bytes = (
             self.chance.randrange(90, 130) << 30,
@@ -168,7 +171,6 @@ class SimulatedWorker:
             gain *= self.gains.get(name, 1)
             rms = usual * shortness**power * gain * self.chance.lognormvariate(0, 0.01)
             self._history[name].append(rms)
-        self._windows += 1
 
     def _weights(self):
         digest = _hash(repr(self.checksums))

@@ -8,6 +8,7 @@ import torch
 import tensortap as tap
 from tensortap.fleet import watched
 from tensortap_proto import attributes as names
+from tensortap_proto.fleet_pb2 import Check
 from tests.support.otlp_sink import attributes
 from tests.tensors.models import anomalies, batch, described, hooks_on, net, summaries
 from tests.tensors.test_cuda import gpu  # noqa: F401
@@ -27,22 +28,44 @@ def test_a_watch_is_known_to_the_fleet_until_it_closes(agent):
     assert watch._monitor not in watched.current()
 
 
-def test_layers_have_the_rms_of_their_last_healthy_windows_until_an_update(agent):
-    model, expected = net(), []
+def states(watch):
+    return {one.name: Check.State.Name(one.state) for one in watch._monitor.checks()}
+
+
+def test_checks_say_what_is_on_and_what_the_user_turned_off(agent):
+    model = net()
     with tap.watch(model) as watch:
-        for window in range(10):
-            outputs = torch.cat([model(batch(rows) * (1 + window)) for rows in (2, 7)])
-            expected.append(outputs.square().mean().sqrt().item())
-            model(batch(nan_rows=[0]))
-            assert tap.flush()
-        found = described(watch)
-        assert found.windows == 10
-        assert [layer.name for layer in found.layers] == [*BLOCKS, "output"]
-        assert list(found.layers[-1].rms) == pytest.approx(expected[-8:], rel=1e-4)
-        with watch.updating():
-            model(batch())
+        model(batch())
+        assert states(watch) == {"probes": "ON", "layers": "ON", "checksums": "ON"}
+        assert described(watch).weights.bytes == sum(one.nbytes for one in model.parameters())
+    with tap.watch(model, modules=[], checksums=False) as watch:
+        model(batch())
+        assert states(watch) == {"probes": "ON", "layers": "OFF", "checksums": "OFF"}
+
+
+def test_weights_that_a_back_end_has_packed_away_make_checksums_partial(agent):
+    model = net()
+    model.head.unused = torch.nn.Parameter(torch.empty(0))
+    model.stem.weight.data = torch.empty(0)
+    with tap.watch(model) as watch:
+        *_, checksums = watch._monitor.checks()
+        assert described(watch).weights.bytes == sum(one.nbytes for one in model.parameters())
+    assert checksums.state == Check.PARTIAL
+    assert checksums.reason == "1 parameter is packed, offloaded or unreadable: stem.weight"
+    with tap.watch(torch.nn.Linear(2, 2, device="meta")) as watch:
+        assert states(watch)["checksums"] == "UNAVAILABLE"
+
+
+def test_layers_are_unavailable_while_steps_do_not_reach_their_probes(agent):
+    model = net()
+    with tap.watch(model) as watch:
+        with watch.step():
+            pass
         assert tap.flush()
-        assert not described(watch).layers
+        assert states(watch)["layers"] == "UNAVAILABLE"
+        model(batch())
+        assert tap.flush()
+        assert states(watch)["layers"] == "ON"
 
 
 def test_a_step_is_open_while_it_runs_and_warm_up_never_is(agent):
@@ -123,11 +146,12 @@ def test_poll_calls_back_for_a_fault_that_flags_no_row(agent):
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_an_output_without_plain_memory_is_skipped_and_the_others_are_checked(agent):
     model, dense = torch.nn.Identity(), torch.eye(3)
-    with tap.watch(model):
+    with tap.watch(model) as watch:
         model((dense, dense))
         model((dense.to_sparse_csr(), dense))
         torch.vmap(model)(torch.ones(2, 3, 3))
         model((torch._neg_view(dense), dense))
+        assert states(watch)["probes"] == "PARTIAL"
     assert tap.counters() == {"tensors.skipped": 3}
     assert [one["count"] for one in summaries(agent)[0].tensors.values()] == [9, 27]
 

@@ -38,6 +38,13 @@ class Watched(Protocol):
     def describe(self, model: fleet_pb2.Model, *, sent: Container[int]) -> None:
         """Fill in all but the name and version. Leave out the parameters of a digest in `sent`."""
 
+    @property
+    def steps(self) -> int:
+        """How many it has begun."""
+
+    def checks(self) -> list[fleet_pb2.Check]:
+        """New messages, without their model."""
+
     def open_steps(self) -> Iterable[OpenStep]:
         """Leave out warm-up steps, which may compile for any length of time."""
 
@@ -49,6 +56,10 @@ class Watched(Protocol):
 
 
 _watched: list[Watched] = []
+# The steps of the watches that have closed since one was last added, by model. A worker closes
+# its watch on its way out, and its goodbye should still say what it served.
+closed: dict[tuple[str, str | None], int] = {}
+closed_steps = 0  # of all that have ever closed
 # The running agent's heartbeat sets this to the event that wakes it.
 wanted: threading.Event | None = None
 
@@ -56,11 +67,15 @@ wanted: threading.Event | None = None
 def add(watched: Watched) -> None:
     if watched not in _watched:
         _watched.append(watched)
+        closed.clear()
     beat_soon()
 
 
 def remove(watched: Watched) -> None:
+    global closed_steps
     if watched in _watched:
+        closed[watched.model] = watched.steps
+        closed_steps += watched.steps
         _watched.remove(watched)
         beat_soon()
 

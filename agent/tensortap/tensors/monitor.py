@@ -10,6 +10,7 @@ from typing import TypeAlias
 from tensortap import _agent
 from tensortap._guard import count, guard, warn_once
 from tensortap.fleet import watched
+from tensortap.fleet.checks import check
 from tensortap.fleet.watched import OpenStep, StepObserver
 from tensortap.profiler.clock import now_ns
 from tensortap.profiler.context import model as model_in_use
@@ -28,6 +29,7 @@ from tensortap.tensors.step import Step
 from tensortap.tensors.views import UnsupportedError, View, view_of
 from tensortap.tensors.weights.audit import IDLE_SHARE, SHARE, Audit
 from tensortap_proto import fleet_pb2
+from tensortap_proto.fleet_pb2 import Check
 
 _SILENCE_SECONDS = 60.0
 _PATIENT_TICKS = 3  # less than an unsampled trace is held for an anomaly
@@ -64,6 +66,9 @@ class Monitor:
         self.audit = audit
         self.inspection = Inspection()
         self.closed = self.orphaned = False
+        self.advises = True  # False under an engine's plugin, whose users never call `watch`.
+        self._skipped = ""  # why a tensor could not be probed
+        self._layers_are_silent = False  # in the latest step that should have reached them
         self._every, self._on_anomaly = every, on_anomaly
         self._has_layers = has_layers
         self._patience = _PATIENT_TICKS if window >= _SHORT_WINDOW else 1
@@ -126,6 +131,7 @@ class Monitor:
             device = self.devices.opened.get(view.device) or self.devices.open(view.device)
             device.probe(step, view, slot, tick)
         except UnsupportedError as error:
+            self._skipped = str(error)
             error.skip()
             return None
         return (device, view, slot) if isinstance(device, HostDevice) else None
@@ -200,6 +206,22 @@ class Monitor:
         self._review.window.history.describe(model)
         self.audit.describe(model, sent)
 
+    @property
+    def steps(self) -> int:
+        return self._steps
+
+    def checks(self) -> list[Check]:
+        probes = check("probes")
+        if self._skipped:
+            state = Check.PARTIAL if self.devices.opened and self.slots.used else Check.UNAVAILABLE
+            probes = check("probes", state, self._skipped)
+        layers = check("layers")
+        if not self._has_layers:
+            layers = check("layers", Check.OFF, "only outputs are probed")
+        elif self._layers_are_silent or probes.state == Check.UNAVAILABLE:
+            layers = check("layers", Check.UNAVAILABLE, "no layer's probe fired in the last step")
+        return [probes, layers, self.audit.check()]
+
     def open_steps(self) -> list[OpenStep]:
         running = [(step, step.thread) for step in tuple(self._open.values())]
         return [
@@ -241,7 +263,10 @@ class Monitor:
     def _receive(self, step: Step, doubtful: bool, records: Records) -> None:
         self._unread.discard(step)
         if doubtful and not self._any_layer_fired(records):
+            self._layers_are_silent = True
             self._warn_of_no_probes()
+        elif doubtful or step.reached_layers:
+            self._layers_are_silent = False
         if len(records):
             self._review.add(step, records)
 
@@ -266,20 +291,24 @@ class Monitor:
 
     def _warn_of_no_probes(self) -> None:
         count("tensors.steps_without_probes")
+        advice = (
+            " Call watch() before the model is compiled or captured in a CUDA graph, and open "
+            "the step on the thread and stream that run the model."
+        )
         warn_once(
             ("no probes", self),
-            f"no layer probe of {self.name!r} fired in a step, so its layers went unchecked. "
-            "Call watch() before the model is compiled or captured in a CUDA graph, and open "
-            "the step on the thread and stream that run the model.",
+            f"no layer probe of {self.name!r} fired in a step, so its layers went unchecked."
+            + (advice if self.advises else ""),
         )
 
     def _warn_of_no_steps(self) -> None:
         self._awaiting_step_since = None
-        warn_once(
-            ("no steps", self),
-            f"the watch on {self.name!r} has seen no step. If the model has run, call watch() "
-            "before it is compiled or captured, and replay graphs inside watch.step().",
-        )
+        if self.advises:
+            warn_once(
+                ("no steps", self),
+                f"the watch on {self.name!r} has seen no step. If the model has run, call watch() "
+                "before it is compiled or captured, and replay graphs inside watch.step().",
+            )
 
 
 def _unlink(step: Step) -> None:

@@ -1,6 +1,6 @@
 """Writes readings as `tensor.stats` spans."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tensortap import _agent
 from tensortap._guard import count, warn_once
@@ -9,6 +9,7 @@ from tensortap.profiler.context import Parent
 from tensortap.profiler.ids import random_bits
 from tensortap.profiler.span import Attributes, AttributeValue, SpanEvent, SpanRecord, TreeSpan
 from tensortap.tensors.anomaly import Anomaly, Finding
+from tensortap.tensors.history import Levels
 from tensortap.tensors.readings import Reading
 from tensortap.tensors.statistics import NAMES
 from tensortap.tensors.step import Step
@@ -49,9 +50,16 @@ class Report:
         *,
         steps: int = 1,
         parent: Parent | None = None,
+        levels: Levels | None = None,
     ) -> None:
-        events = [_event(reading, end_ns, self._statistics) for reading in readings]
         attributes = {**self._attributes, names.STEPS: steps}
+        typical: Mapping[str, float] = {}
+        if levels and "l2norm" in self._statistics:
+            attributes[names.STEP_KIND], typical = levels
+        events = [
+            _event(reading, end_ns, self._statistics, typical.get(reading.slot.point.name))
+            for reading in readings
+        ]
         _send(SpanRecord(names.TENSOR_STATS_SPAN, start_ns, end_ns, parent, attributes, events))
 
     def anomaly(self, anomaly: Anomaly, finding: Finding, step: Step) -> None:
@@ -83,7 +91,9 @@ class Report:
             _send(span)
 
 
-def _event(reading: Reading, time_ns: int, statistics: Iterable[str]) -> SpanEvent:
+def _event(
+    reading: Reading, time_ns: int, statistics: Iterable[str], typical_rms: float | None = None
+) -> SpanEvent:
     slot = reading.slot
     attributes: dict[str, AttributeValue] = {
         names.TENSOR_NAME: slot.point.name,
@@ -91,6 +101,8 @@ def _event(reading: Reading, time_ns: int, statistics: Iterable[str]) -> SpanEve
         names.TENSOR_SHAPE: slot.shape,
         names.TENSOR_DEVICE: slot.device,
     }
+    if typical_rms is not None:
+        attributes[names.TENSOR_TYPICAL_RMS] = typical_rms
     for name in statistics:
         if name not in NAMES:
             count("tensors.unknown_statistics")

@@ -78,7 +78,7 @@ class Review:
         stacked = np.array(tables)
         if self.judge.passes(stacked):
             self._unjudged.clear()
-            self.window.add(record.merged(stacked), steps)
+            self.window.add(stacked, steps)
             for step in steps:
                 self._inspection.note(step)
                 self._note_healthy(step)
@@ -88,7 +88,7 @@ class Review:
         if (finding := self.judge.examine(records)) and finding.symptom.kind != "overflow":
             self._on_fault(finding, step, records)
             return
-        self.window.add(records, [step])
+        self.window.add(records[None], [step])
         self._note_healthy(step)
         if finding:
             self._on_overflow(finding, step)

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from tensortap.fleet.watched import StepObserver
     from tensortap.tensors.monitor import Monitor
 
+PHASES = ("prefill", "decode", "mixed")
+
 
 @dataclass(slots=True, eq=False)
 class Step:
@@ -22,6 +24,8 @@ class Step:
     request_ids: tuple[str, ...] = ()
     live_rows: int = ALL_ROWS
     row_ends: tuple[int, ...] = ()  # where each request's rows end, if requests have several
+    phase: str | None = None  # one of PHASES, if it is known
+    typical: bool = True  # false when its input is known to give unusual statistics
     checked: bool = True  # false for warm-up, and for steps that sampling leaves out
     eager: bool = True  # false once a probe came from compiled code
     ended: bool = False  # tasks that began inside it still have it in their context

@@ -21,7 +21,7 @@ from tensortap.tensors.anomaly import Anomaly
 from tensortap.tensors.baseline import Thresholds
 from tensortap.tensors.monitor import Monitor
 from tensortap.tensors.report import Report
-from tensortap.tensors.step import Step
+from tensortap.tensors.step import PHASES, Step
 from tensortap.tensors.weights.audit import Audit
 from tensortap.tensors.weights.scan import Parameter
 from tensortap_proto.attributes import REQUEST_ID
@@ -54,7 +54,8 @@ class _Scope:
         if self._step:
             if isinstance(error, Exception) and self._step.request_ids:
                 # Here, since the events around the step do not know its requests or its model.
-                capture_exception(error, attributes={REQUEST_ID: self._step.request_ids})
+                request_ids = tuple(dict.fromkeys(self._step.request_ids))
+                capture_exception(error, attributes={REQUEST_ID: request_ids})
             with guard:
                 self._monitor.end(self._step, failed=kind is not None)
 
@@ -84,13 +85,14 @@ class Watch:
         *,
         live_rows: int | None = None,
         rows_per_request: Iterable[int] | None = None,
+        phase: str | None = None,
     ) -> _Scope:
         """Make all that runs in a `with` block one step. Open it outside compiled code.
 
         A row is an index of a tensor's first dimension. Row i belongs to `request_ids[i]`, unless
         `rows_per_request` says how many consecutive rows each has. Rows from `live_rows` on (by
         default, those beyond `rows_per_request`) are padding. An exception that leaves the block is
-        reported with those requests, and propagates.
+        reported with those requests, and propagates. `phase` is "prefill", "decode" or "mixed".
         """
         step = Step()
         with guard:
@@ -98,6 +100,11 @@ class Watch:
             step.request_ids = tuple(map(str, ids))
             if live_rows is not None or rows_per_request is not None:
                 _assign_rows(step, live_rows, rows_per_request)
+            if phase in PHASES:
+                step.phase = phase
+            elif phase is not None:
+                count("tensors.bad_step_arguments")
+                warn_once("phase", f"watch.step() ignores a phase that is not one of {PHASES}")
         return _Scope(self._monitor, step)
 
     def warmup(self) -> _Scope:

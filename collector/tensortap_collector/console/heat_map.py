@@ -13,7 +13,9 @@ from tensortap_collector.query.layers import Report
 COLUMNS = 60
 SHADES = 9
 MAX_ROWS = 160
-JUMP = 2  # a cell so many times above or below its layer's median gets an arrow
+# A typical rms so many times above or below the usual gets an arrow. Text in another script has
+# moved one twice over.
+JUMP = 2.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +83,7 @@ def heat_map(
                 for column in columns:
                     cells[column] = max(value, cells.get(column, 0))
 
+    jumps = _jumps(reports, start, step)
     layers = [name for name in _in_order(list(latest), findings) if _matches(name, pattern)]
     room = MAX_ROWS - len(blamed := [name for name in layers if name in marks][:MAX_ROWS])
     shown = {*blamed, *[name for name in layers if name not in marks][:room]}
@@ -94,7 +97,11 @@ def heat_map(
     return HeatMap(
         times=[start + column * step for column in range(COLUMNS)],
         rows=[
-            Row(name, _cells(grid[name], single[name], marks[name], low, high), latest.get(name))
+            Row(
+                name,
+                _cells(single[name] | grid[name], jumps[name], marks[name], low, high),
+                latest.get(name),
+            )
             for name in layers
             if name in shown
         ],
@@ -130,24 +137,30 @@ def _matches(layer: str, pattern: str | None) -> bool:
     return not pattern or pattern in layer or fnmatch.fnmatchcase(layer, pattern)
 
 
+def _jumps(reports: Sequence[Report], start: int, step: int) -> defaultdict[str, dict[int, str]]:
+    """By layer and column. They compare like steps, since a window's totals follow its traffic."""
+    series = defaultdict(list)
+    for report in reports:
+        for layer, rms in report.typical().items():
+            series[layer, report.step_kind].append((rms, _columns(report, start, step)))
+    jumps: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    for (layer, _), levels in series.items():
+        usual = statistics.median(rms for rms, _ in levels)
+        for rms, columns in levels:
+            if not usual / JUMP <= rms <= usual * JUMP:
+                jumps[layer].update(dict.fromkeys(columns, "up" if rms > usual else "down"))
+    return jumps
+
+
 def _cells(
-    values: dict[int, float],
-    single: dict[int, float],
-    marks: dict[int, str],
-    low: float,
-    high: float,
+    values: dict[int, float], jumps: dict[int, str], marks: dict[int, str], low: float, high: float
 ) -> list[Cell]:
-    """Only windows get arrows: one step, such as a prefill, can be far from them and be fine."""
-    usual = statistics.median(values.values()) if values else 0
     cells = []
     for column in range(COLUMNS):
         if column in marks:
             cells.append(Cell(anomaly=marks[column]))
         elif (value := values.get(column)) is not None:
-            jump = "up" if value > usual * JUMP else "down" if value < usual / JUMP else ""
-            cells.append(Cell(value, _shade(value, low, high), jump))
-        elif (value := single.get(column)) is not None:
-            cells.append(Cell(value, _shade(value, low, high)))
+            cells.append(Cell(value, _shade(value, low, high), jumps.get(column, "")))
         else:
             cells.append(Cell())
     return cells

@@ -30,7 +30,6 @@ _AFTERMATH = 30 * 10**6  # shown after the time that a link names
 _CHOICES_SECONDS = 300  # the lists of models and replicas to choose from may be so old
 _SERIES = 60
 _OUTLIER_ISSUES = 10
-_FAR_RATIO = 1.5
 _STRIP_DOUBLINGS = 2  # from a strip's middle to each of its ends
 
 
@@ -90,7 +89,7 @@ async def _tensors(workers: Roster, site: Site, request: Request) -> View:
         since=last.time - length,
         pattern=given.text("name"),
     )
-    comparison = await peers.compare(store, reports, statistic)
+    comparison = await peers.compare(store, reports)
     order = [row.layer for row in drawn.rows]
     outliers = await _outliers(store, source.service, drawn.times[0])
     blames = [one for one in outliers if one.worker == source.worker and one.layer in order]
@@ -177,7 +176,7 @@ def _strip(standing: Standing) -> _Strip:
         return round(50 + 46 * min(max(share, -1), 1), 1)
 
     own, low, high = standing.own, standing.low, standing.high
-    far = not low / _FAR_RATIO <= own <= high * _FAR_RATIO
+    far = not low / heat_map.JUMP <= own <= high * heat_map.JUMP
     return _Strip(standing, place(own), place(low), place(high), ratio(own), far)
 
 

@@ -46,6 +46,7 @@ class Report:
     origin: Origin
     source: Source
     steps: int
+    step_kind: str  # empty unless it ends a sample of like steps
     anomalous: bool
     serialised: bytes
 
@@ -63,6 +64,15 @@ class Report:
                 value = math.nan
             found[tensors.tensor_name(event)] = value if 0 <= value < math.inf else None
         return found
+
+    def typical(self) -> dict[str, float]:
+        """Each tensor's median rms in steps of `step_kind`. Only these are fit to be compared."""
+        return {
+            tensors.tensor_name(event): pair.value.double_value
+            for event in (Span.FromString(self.serialised).events if self.step_kind else ())
+            for pair in event.attributes
+            if pair.key == names.TENSOR_TYPICAL_RMS and 0 <= pair.value.double_value < math.inf
+        }
 
     def summary(self, layer: str) -> TensorSummary | None:
         events = Span.FromString(self.serialised).events
@@ -116,4 +126,5 @@ def _matching(selector: Selector, batch: StoredBatch) -> Iterator[tuple[int, int
                 start = min(span.start_time_unix_nano // 1000 or time, time)
                 steps = values.integer(attributes.get(names.STEPS)) or 1
                 data = span.SerializeToString()
-                yield time, order, Report(start, time, origin, source, steps, anomalous, data)
+                kind = values.text(attributes.get(names.STEP_KIND))
+                yield time, order, Report(start, time, origin, source, steps, kind, anomalous, data)

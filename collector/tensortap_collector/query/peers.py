@@ -1,4 +1,4 @@
-"""One replica's layers beside the same layers of the other replicas, at about the same time."""
+"""One replica's layers beside those of its peers, in like steps at about the same time."""
 
 import asyncio
 import statistics
@@ -34,9 +34,10 @@ class Comparison:
     layers: Mapping[str, Standing]
 
 
-async def compare(store: Store, own: Sequence[Report], statistic: str) -> Comparison:
-    """`own` is a replica's reports, oldest first. Its last healthy windows are compared."""
-    windows = [report for report in own if not report.anomalous][-_WINDOWS:]
+async def compare(store: Store, own: Sequence[Report]) -> Comparison:
+    """`own` is a replica's reports, oldest first. Its latest kind of step is compared."""
+    kind = next((report.step_kind for report in reversed(own) if report.step_kind), None)
+    windows = [report for report in own if report.step_kind == kind][-_WINDOWS:]
     if not windows:
         return Comparison((), {})
     source, time = windows[-1].source, windows[-1].time
@@ -48,12 +49,12 @@ async def compare(store: Store, own: Sequence[Report], statistic: str) -> Compar
     )
     others: defaultdict[str, list[Report]] = defaultdict(list)
     for report in (await layers.search(store, cohort, until=time + _AFTER, limit=_SAMPLE)).items:
-        if not report.anomalous and report.source != source:
+        if report.step_kind == kind and report.source != source:
             others[report.source.worker].append(report)
     parts = await _parts(store, source, {source.worker, *others}) if others else {}
     peers = sorted(one for one in others if parts.get(one, "") == parts.get(source.worker, ""))
     theirs = [others[peer][:_WINDOWS] for peer in peers]
-    return Comparison(peers, await asyncio.to_thread(_standings, windows, theirs, statistic))
+    return Comparison(peers, await asyncio.to_thread(_standings, windows, theirs))
 
 
 async def _parts(store: Store, source: Source, workers: Collection[str]) -> dict[str, str]:
@@ -67,12 +68,10 @@ async def _parts(store: Store, source: Source, workers: Collection[str]) -> dict
     }
 
 
-def _standings(
-    own: Sequence[Report], peers: Sequence[Sequence[Report]], statistic: str
-) -> dict[str, Standing]:
-    theirs = [_levels(windows, statistic) for windows in peers]
+def _standings(own: Sequence[Report], peers: Sequence[Sequence[Report]]) -> dict[str, Standing]:
+    theirs = [_levels(windows) for windows in peers]
     found = {}
-    for layer, level in _levels(own, statistic).items():
+    for layer, level in _levels(own).items():
         if levels := sorted(peer[layer] for peer in theirs if layer in peer):
             tail = len(levels) // 10
             found[layer] = Standing(
@@ -81,10 +80,9 @@ def _standings(
     return found
 
 
-def _levels(windows: Sequence[Report], statistic: str) -> dict[str, float]:
+def _levels(windows: Sequence[Report]) -> dict[str, float]:
     measured = defaultdict(list)
     for window in windows:
-        for layer, value in window.measure(statistic).items():
-            if value is not None:
-                measured[layer].append(value)
+        for layer, value in window.typical().items():
+            measured[layer].append(value)
     return {layer: statistics.median(found) for layer, found in measured.items()}

@@ -1,6 +1,6 @@
 import pytest
 
-from tensortap.fleet import watched
+from tensortap.fleet import checks, watched
 
 
 class Stub:
@@ -9,11 +9,15 @@ class Stub:
     def __init__(self, name):
         self.model = (name, "1")
         self.digest, self.open, self.depth, self.observer = 1, [], None, None
+        self.steps, self.own_checks = 7, [("probes",)]
 
     def describe(self, model, *, sent):
-        model.steps, model.weights.digest = 7, self.digest
+        model.steps, model.weights.digest = self.steps, self.digest
         if self.digest not in sent:
             model.weights.parameters.add(name="w", checksum=self.digest)
+
+    def checks(self):
+        return [checks.check(*one) for one in self.own_checks]
 
     def open_steps(self):
         return tuple(self.open)

@@ -7,9 +7,9 @@ import pytest
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 import tensortap as tap
-from tensortap.fleet import watched
+from tensortap.fleet import checks, watched
 from tensortap_proto import attributes as names
-from tensortap_proto.fleet_pb2 import HeartbeatReply
+from tensortap_proto.fleet_pb2 import Check, HeartbeatReply
 from tests.support.otlp_sink import attributes
 
 
@@ -117,6 +117,31 @@ def test_a_new_watch_does_not_wait_for_the_interval(fleet, watch_stub):
     fleet.wait_for(lambda: fleet.heartbeats)
     watch_stub("gpt2")
     fleet.wait_for(lambda: fleet.heartbeats[-1].models)
+
+
+def test_heartbeats_carry_checks_and_a_plugins_first_reason_beats_the_watchs(fleet, watch_stub):
+    watch_stub("gpt2").own_checks = [("probes",), ("checksums", Check.PARTIAL, "packed")]
+    checks.note("checksums")
+    checks.note("hooks")
+    for reason in ("an old runner", "a later reason"):
+        checks.note("probes", Check.UNAVAILABLE, reason)
+    tap.init(endpoint=fleet.endpoint)
+    assert list(later(fleet).checks) == [
+        Check(name="probes", model="gpt2", state=Check.UNAVAILABLE, reason="an old runner"),
+        Check(name="checksums", model="gpt2", state=Check.PARTIAL, reason="packed"),
+        Check(name="hooks"),
+    ]
+
+
+def test_the_goodbye_says_what_a_closed_watch_served(fleet, watch_stub):
+    watched.remove(watch_stub("before this agent"))
+    tap.init(endpoint=fleet.endpoint)
+    watched.remove(watch_stub("gpt2"))
+    assert not later(fleet).models
+    assert tap.shutdown(20)
+    last = fleet.heartbeats[-1]
+    assert (last.goodbye, last.steps) == (True, 7)
+    assert [(model.name, model.steps) for model in last.models] == [("gpt2", 7)]
 
 
 FORKING = """

@@ -117,6 +117,7 @@ def test_a_vote_waits_for_a_list_that_could_turn_it():
 def serving(number, gains=(1,) * 6, *, noise=0.02, windows=(1,) * 5, replica=None):
     """`gains` multiplies each layer, in the windows that are marked 1."""
     chance, replica = random.Random(number), replica or holding(number)
+    replica.model.step_kind = "decode"
     for name, gain in zip(LAYERS, gains, strict=True):
         rms = [10 * gain**marked * chance.lognormvariate(0, noise) for marked in windows]
         replica.model.layers.append(Layer(name=name, rms=rms))
@@ -154,6 +155,18 @@ def test_the_first_layer_to_diverge_is_named(count):
 )
 def test_a_fault_is_traced_to_where_it_begins(gains, layer):
     assert diverging([serving(1, gains), *peers(7)]) == [("w1", layer)]
+
+
+def test_only_replicas_that_name_the_same_kind_of_step_are_compared():
+    odd, others = serving(1, FROM_H3), peers(7)
+    odd.model.step_kind = "up to 1,024 values a row"
+    assert diverging([odd, *others]) == []
+    for replica in others[:2]:
+        replica.model.step_kind = odd.model.step_kind
+    assert diverging([odd, *others]) == [("w1", "h.3")]
+    for replica in (odd, *others):  # as older agents do, with their windows' totals
+        replica.model.step_kind = ""
+    assert diverging([odd, *others]) == []
 
 
 @pytest.mark.parametrize("windows", [(1, 1), (0, 0, 0, 1, 1), (1, 1, 1, 1, 0), (1, -1, 1, -1, 1)])

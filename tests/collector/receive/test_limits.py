@@ -182,8 +182,9 @@ def test_absurd_heartbeats_are_stored_and_break_no_query(collector):
         beat = Heartbeat(resource=resource.SerializeToString(), started_unix_micro=time)
         beat.sequence = beat.steps = beat.dropped = beat.spool_bytes = beat.counters["\0"] = most
         beat.gpus.add(memory_used_bytes=most, memory_total_bytes=0).xids.add(time_unix_micro=time)
-        model = beat.models.add(name="m", steps=most, windows=most)
-        model.weights.layout = model.weights.digest = most
+        model = beat.models.add(name="m", steps=most, step_kind="\0")
+        beat.checks.add(state=2**31 - 1)
+        model.weights.layout = model.weights.digest = model.weights.bytes = most
         model.weights.parameters.add(name="w", checksum=most)
         model.layers.add(name="l", rms=[rms] * 3)
         body = beat.SerializeToString()

@@ -49,7 +49,8 @@ def _own(prefix: str, module: weakref.ref[nn.Module]) -> list[Parameter]:
         paths = _paths(tensor)
         for path in paths:
             name = ".".join((prefix + key, *path)) if len(paths) > 1 else prefix + key
-            found.append(Parameter(name, functools.partial(_locate, module, key, path)))
+            locate = functools.partial(_locate, module, key, path)
+            found.append(Parameter(name, locate, functools.partial(_has_values, module, key)))
     return found
 
 
@@ -59,6 +60,14 @@ def _paths(tensor: Any) -> list[tuple[str, ...]]:
         return [()] if isinstance(tensor, torch.Tensor) else []
     inner = tensor.__tensor_flatten__()[0]
     return [(name, *path) for name in inner for path in _paths(getattr(tensor, name))]
+
+
+def _has_values(module: weakref.ref[nn.Module], key: str) -> bool:
+    """A back end that packs a weight leaves it empty. Other parameters may be empty by design."""
+    tensor = getattr(module(), "_parameters", {}).get(key)
+    if tensor is None or nn.parameter.is_lazy(tensor):
+        return False
+    return key.endswith("weight") or tensor.numel() > 0
 
 
 def _locate(

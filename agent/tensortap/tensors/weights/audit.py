@@ -10,6 +10,7 @@ from tensortap import _agent
 from tensortap._forks import reset_in_child
 from tensortap._guard import count, guard, warn_once
 from tensortap.fleet import watched
+from tensortap.fleet.checks import check
 from tensortap.logs.record import LogRecord, Severity
 from tensortap.models.model import Key, labels
 from tensortap.profiler.clock import now_ns
@@ -112,9 +113,23 @@ class Audit:
             weights.shard, weights.revision, weights.updating = shard, revision, updating
         if listing and listing.parameters and not updating:
             weights.layout, weights.digest = listing.layout, listing.digest
+            weights.bytes = listing.bytes
             if listing.digest not in sent:
                 for name, checksum in listing.parameters:
                     weights.parameters.add(name=name, checksum=checksum)
+
+    def check(self) -> fleet_pb2.Check:
+        scan, listing, states = self._scan, self._ledger.listing, fleet_pb2.Check
+        if scan is None:
+            return check("checksums", states.OFF, "the watch was given no parameters")
+        if not (unread := scan.unread):
+            return check("checksums")
+        state = states.UNAVAILABLE if listing and not listing.parameters else states.PARTIAL
+        why = "packed, offloaded or unreadable"
+        if len(unread) == 1:
+            return check("checksums", state, f"1 parameter is {why}: {unread[0]}")
+        reason = f"{len(unread):,} parameters are {why}, such as {unread[0]}"
+        return check("checksums", state, reason)
 
     def close(self) -> bool:
         """Return whether the devices are done with our memory."""
@@ -154,7 +169,7 @@ class Audit:
             warn_once(
                 ("weights", self._model),
                 f"more than {_MOST_REPORTED} weights of {model!r} have changed in place, and the "
-                "rest go unreported. Make intended changes inside `with watch.updating():`.",
+                "rest go unreported",
             )
         elif agent := _agent.running:
             self._reported.add(name)

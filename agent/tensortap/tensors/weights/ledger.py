@@ -1,6 +1,7 @@
 """What each parameter's checksum should be, and the list that replicas are compared by."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ class Listing(NamedTuple):
     layout: int
     digest: int
     parameters: tuple[tuple[str, int], ...]
+    bytes: int
 
 
 class Ledger:
@@ -55,7 +57,8 @@ class Ledger:
     def _list(self) -> Listing:
         parameters = tuple((name, one.value) for name, one in self._latest.items())
         layout = _hash(sorted((name, *_form(one)) for name, one in self._latest.items()))
-        return Listing(layout, _hash([layout, *sorted(parameters)]), parameters)
+        size = sum(math.prod(one.place.shape) * one.place.itemsize for one in self._latest.values())
+        return Listing(layout, _hash([layout, *sorted(parameters)]), parameters, size)
 
 
 def _form(checksum: Checksum) -> tuple[str, tuple[int, ...]]:

@@ -29,6 +29,8 @@ class Parameter(NamedTuple):
     name: str
     # Its place now and what keeps that memory alive, or None if there is nothing to read.
     locate: Callable[[], tuple[Place, object] | None]
+    # Whether it stands for values, also when `locate` does not find them.
+    has_values: Callable[[], bool] = lambda: True
 
 
 class Checksum(NamedTuple):
@@ -51,6 +53,7 @@ class Scan:
         self._parameters = parameters
         self._readers: dict[str, Reader | None] = {}  # None for a device that cannot be read
         self.on_host = True  # no parameter has been on a GPU
+        self.unread: tuple[str, ...] = ()  # the parameters that the last whole pass could not read
         self.restart()
 
     def restart(self) -> None:
@@ -59,6 +62,7 @@ class Scan:
         self._reading: _Reading | None = None
         self._read: list[_Reading] = []
         self._walked = False
+        self._unread: list[str] = []
         self.disturbed = False  # a parameter moved while it was being read
 
     @property
@@ -115,10 +119,12 @@ class Scan:
         reading = self._reading
         parameter = reading.parameter if reading else next(self._next, None)
         if parameter is None:
-            self._walked = True
+            self._walked, self.unread = True, tuple(self._unread)
             return None
         located = parameter.locate()  # held until the read is over
         if reading is None:
+            if located is None and parameter.has_values():
+                self._unread.append(parameter.name)
             if located is None or (place := located[0]) in self._places:  # or tied to another
                 return 0.0
             self._places.add(place)
@@ -136,6 +142,8 @@ class Scan:
         reader, spent = self._readers[device], 0.0
         if reader is None or not reading.left:
             self._reading = None
+            if reading.left:
+                self._unread.append(parameter.name)
         elif not reader.ready:
             return None
         else:

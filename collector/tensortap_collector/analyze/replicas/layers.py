@@ -1,7 +1,7 @@
 """Finds the replica whose layer statistics stay far from its peers', and where that begins.
 
-Distances are between logarithms of rms. Traffic moves a layer as far as many faults do, so distance
-alone says little. But traffic moves every layer, and a fault leaves those before it untouched.
+Distances are between logarithms of rms, in steps of one kind. Even there, content moves a layer as
+far as many faults do. But it moves every layer, and a fault leaves those before it untouched.
 """
 
 import math
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tensortap_collector.analyze.replicas.records import QUORUM, Outlier, Replica, cohorts
 from tensortap_collector.analyze.values import clip
 
-WINDOWS = 3  # a layer must be far, on the same side, in so many of the latest windows
+WINDOWS = 3  # a layer must be far, on the same side, in so many of the latest samples
 _FAR_SCORE = 6.0
 _FAR_RATIO = 1.5  # however well the peers agree
 _OFF_RATIO = 1.2  # enough to be named, if it leads up to a far layer
@@ -37,7 +37,7 @@ def diverging_layers(replicas: Iterable[Replica]) -> list[Outlier]:
     """At most one outlier for each replica, which names the first layer to diverge."""
     outliers: list[Outlier] = []
     for cohort in cohorts(replica for replica in replicas if replica.model.layers):
-        for peers in _with_equal_weights(cohort):
+        for peers in _alike(cohort):
             parts = math.ceil(len(peers) / _MAX_PEERS)
             for part in range(parts):
                 outliers += _compare(peers[part::parts])
@@ -47,6 +47,13 @@ def diverging_layers(replicas: Iterable[Replica]) -> list[Outlier]:
 def without_equals(replicas: Iterable[Replica]) -> list[Replica]:
     """Those that are enough to compare, but whose weights are too varied for any to be."""
     return [one for group in cohorts(replicas) if not _with_equal_weights(group) for one in group]
+
+
+def _alike(cohort: Sequence[Replica]) -> Iterator[list[Replica]]:
+    for group in _with_equal_weights(cohort):
+        # An older agent names no kind. It sends its windows' totals, which follow its traffic.
+        for kind in sorted({replica.model.step_kind for replica in group} - {""}):
+            yield [replica for replica in group if replica.model.step_kind == kind]
 
 
 def _with_equal_weights(cohort: Sequence[Replica]) -> list[list[Replica]]:
@@ -85,8 +92,8 @@ def _compare(peers: Sequence[Replica]) -> Iterator[Outlier]:
             score, others = abs(shift[first]) / spread[column], holders[names[column]] - 1
             own, usual = np.median(rms[row, column]), math.exp(centre[column])
             evidence = (
-                f"Its rms has been about {own:.3g} for {WINDOWS} windows, against {usual:.3g} "
-                f"among {others} replicas: a robust score of {score:.0f}."
+                f"Its rms has been about {own:.3g} in {WINDOWS} samples of like steps, against "
+                f"{usual:.3g} among {others} replicas: a robust score of {score:.0f}."
             )
             yield _outlier(peers[row], clip(names[column]), evidence)
 
