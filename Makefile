@@ -5,12 +5,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # pip would compile on one core, and the packages' own tests too. A few files are for newer Pythons.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 GPU_PYTHON := $(or $(PYTHON),python3)
-VLLM_VERSION := 0.35.0
 # Many tests wait for other processes, so even two cores keep this many busy.
 JOBS := 4
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-slow lint format bench chaos gpu-check vllm-check constraints redis
+.PHONY: help demo test test-slow test-vllm lint format bench chaos gpu-check constraints redis
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -29,6 +28,11 @@ test: .venv/dev.installed redis ## Run the tests
 
 test-slow: .venv/dev.installed redis ## Run the few slow tests that make test leaves out
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# One server after another, since each keeps a core busy. ARGS="-m slow" runs compiled mode.
+test-vllm: export ENGINE_ENVIRONMENT := .tools/vllm
+test-vllm: .venv/dev.installed .tools/vllm/installed redis ## Test the plugin inside a real vLLM, on the CPU
+	$(BIN)/python -m pytest tests/engines -m "not slow" $(ARGS)
 
 lint: .venv/dev.installed ## Check style, types and the rules on imports
 	$(BIN)/ruff check
@@ -54,22 +58,20 @@ gpu-check: ## Test and measure on a GPU, with PYTHON's own torch, Triton, transf
 	$(GPU_PYTHON) -m benchmarks.gpu_kernel
 	$(GPU_PYTHON) -m benchmarks.gpu_watch
 
-# The wheel is only read, never installed, so any machine can check the one for Linux.
-vllm-check: .venv/dev.installed ## Check the vLLM plugin against the source of VLLM_VERSION (215 MB)
-	$(BIN)/python -m pip download --quiet --disable-pip-version-check --no-deps \
-		--only-binary :all: --platform manylinux_2_28_x86_64 \
-		--dest .tools/vllm-$(VLLM_VERSION) vllm==$(VLLM_VERSION)
-	VLLM_WHEEL="$$(echo .tools/vllm-$(VLLM_VERSION)/*.whl)" \
-		$(BIN)/python -m pytest tests/vllm/test_wheel.py $(ARGS)
-
-constraints: ## Pin the versions that .venv holds now
-	$(BIN)/python scripts/pin_versions.py
+constraints: ## Pin the versions that .venv and vLLM's environment hold now
+	$(BIN)/python scripts/pin_versions.py constraints.txt
+	.tools/vllm/bin/python scripts/pin_versions.py tests/engines/vllm-constraints.txt
 
 redis: | $(BIN)/pip
 	@sh scripts/install-redis.sh
 
 $(BIN)/pip:
 	@sh scripts/create-venv.sh
+
+.tools/vllm/installed: scripts/install_vllm.py $(wildcard tests/engines/vllm-*.txt) | $(BIN)/pip
+	@echo "Installing vLLM into .tools/vllm. The first time takes a few minutes."
+	@$(BIN)/python scripts/install_vllm.py .tools/vllm
+	@touch $@
 
 .venv/demo.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing tensortap and PyTorch into .venv. The first time takes a few minutes."

@@ -1,6 +1,7 @@
-"""Rewrite constraints.txt with the versions that this environment holds."""
+"""Write the file of constraints that is named, with the versions that this environment holds."""
 
 import re
+import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def main() -> None:
     pins = [
         f"{name}=={versions[name]}\n" for name in sorted(versions) if not UNPINNED.fullmatch(name)
     ]
-    (Path(__file__).parent.parent / "constraints.txt").write_text(HEADER + "".join(pins))
+    Path(sys.argv[1]).write_text(HEADER + "".join(pins))
 
 
 if __name__ == "__main__":

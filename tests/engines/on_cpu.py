@@ -1,0 +1,44 @@
+"""vLLM's worker extension in the tests, which fits it to the borrowed kernels and plants faults.
+
+It runs in vLLM's environment. The tests call its methods through `POST /collective_rpc`.
+"""
+
+import os
+import time
+
+import torch
+import vllm._cpu_ops
+from vllm.v1.sample.ops import topk_topp_sampler as truncation
+from vllm.v1.worker.gpu.sample import sampler
+
+
+def _sample(logits, slots, temperatures, *_, **__):
+    """vLLM's Triton kernel takes seconds in the interpreter, which also raises on a NaN."""
+    noise = -torch.rand_like(logits).clamp(min=1e-20).log().neg().log()
+    is_random = temperatures[slots.long()].gt(0).unsqueeze(1)
+    return torch.where(is_random, logits + noise, logits).argmax(-1)
+
+
+sampler.gumbel_sample = _sample
+truncation.apply_top_k_top_p_cpu = truncation.apply_top_k_top_p_pytorch  # a kernel that is newer
+if not os.environ.get("PACK_WEIGHTS"):
+    vllm._cpu_ops._supports_onednn = False  # Weights then stay in their parameters, as on a GPU.
+
+
+class Faults:
+    def scale_output(self, module, factor):
+        self._after(module, lambda output: output * float(factor))
+
+    def raise_in(self, module, rank):
+        def fail(output):
+            raise RuntimeError("a planted failure")
+
+        if self.rank == int(rank):
+            self._after(module, fail)
+
+    def stall_in(self, module):
+        self._after(module, lambda output: time.sleep(120))
+
+    def _after(self, module, change):
+        found = self.get_model().get_submodule(module)
+        found.register_forward_hook(lambda _module, _inputs, output: change(output))

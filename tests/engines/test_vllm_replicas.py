@@ -1,0 +1,62 @@
+"""Three replicas in `layers` mode, each with its own kind of traffic."""
+
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.engines import asking, traffic
+from tests.engines.conftest import poisoned_copy
+from tests.engines.vllm_server import WORKER_IN_CORE
+
+# Prefix-cache hits and the length of answers both move a layer's size.
+KINDS = [
+    {"shared_prefix": True, "longest": 12},
+    {"shared_prefix": False, "longest": 4},
+    {"shared_prefix": False, "longest": 30},
+]
+seeds = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def replicas(serve, tmp_path_factory):
+    # Layer 11 is where this model's first token becomes hundreds of times larger than the others.
+    model = poisoned_copy(tmp_path_factory.mktemp("models") / "deep", layers=14)
+    started = [serve("fleet", model, mode="layers", env=WORKER_IN_CORE) for _ in KINDS]
+    return [server.ready() for server in started]
+
+
+def send_round(replicas, each):
+    with ThreadPoolExecutor(4 * len(replicas)) as pool:
+        sent = [
+            pool.submit(traffic.send, server, next(seeds), **kind)
+            for _ in range(each)
+            for server, kind in zip(replicas, KINDS, strict=True)
+        ]
+    return len([one.result() for one in sent])
+
+
+def test_mixed_traffic_raises_nothing(replicas, collector):
+    began, sent = time.monotonic(), 0
+    while sent < 200 or time.monotonic() - began < 60:  # The comparison needs several windows.
+        sent += send_round(replicas, 12)
+    assert asking.titles(collector, "fleet") == []
+
+
+def test_a_scaled_layer_in_the_same_traffic_is_found(replicas, collector):
+    replicas[1].plant("scale_output", "model.layers.5.mlp", 20)
+    deadline = time.monotonic() + 150
+    while not asking.issues(collector, "fleet") and time.monotonic() < deadline:
+        send_round(replicas, 6)
+    (issue,) = asking.issues(collector, "fleet")
+    assert (issue["kind"], issue["workers"]) == ("divergence", 1)
+    assert "model.layers.5" in issue["title"]
+
+
+def test_a_normal_stop_of_all_adds_nothing(replicas, collector):
+    before = asking.titles(collector, "fleet")
+    for server in replicas:
+        server.process.terminate()
+    assert [server.ended() for server in replicas] == [0, 0, 0]
+    assert asking.settled_titles(collector, "fleet") == before
