@@ -1,11 +1,13 @@
 import logging.config
+import os
 import sys
 
 import pytest
 
 import tensortap as tap
 from tensortap.integrations import vllm as plugin
-from tensortap.integrations.vllm import fatal, request_ids
+from tensortap.integrations.vllm import fatal, request_ids, stopping
+from tensortap.logs import standard
 
 
 @pytest.fixture
@@ -17,6 +19,7 @@ def enable(monkeypatch, sink):
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://{sink.endpoint}")
     monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "0")
+    monkeypatch.setenv("TENSORTAP_VLLM_TRACES_ENDPOINT", "")
     # dictConfig would close the handlers of every other test.
     monkeypatch.setattr(logging.config, "_clearExistingHandlers", lambda: None)
     standin.configure_logging()
@@ -37,7 +40,9 @@ def enable(monkeypatch, sink):
     for engine in engines:
         if hasattr(engine.worker.model_runner, "model"):
             engine.worker.shutdown()
+    stopping.dismiss([os.getpid()] if stopping._listener else [])
     tap.shutdown()
+    standard.is_harmless = None
     plugin._enable.cache_clear()
     request_ids.external.cache_clear()
     for name in fatal.LOGGERS:

@@ -3,7 +3,7 @@
 It keeps what makes vLLM hard to instrument: flattened and padded batches, NaN in padding and in
 dummy data, a worker that reorders requests, warm-up through the real entry points, logits that are
 masked in place, a compile cache that ignores hooks, and logging that is configured again and again.
-test_wheel.py holds its names and signatures to the real ones.
+It is for what a CPU cannot show; tests/engines has the real program.
 """
 
 import logging.config
@@ -96,6 +96,7 @@ class Multimodal(nn.Module):
 @dataclass
 class NewRequestData:
     req_id: str
+    prompt_token_ids: list
 
 
 @dataclass
@@ -104,6 +105,7 @@ class SchedulerOutput:
     scheduled_new_reqs: list = field(default_factory=list)
     _tokens: dict = field(default_factory=dict)
     _drafts: dict = field(default_factory=dict)
+    finished_req_ids: set = field(default_factory=set)
 
 
 @dataclass
@@ -114,6 +116,11 @@ class InputBatch:
     query_start_loc_np: np.ndarray
     input_ids: torch.Tensor
     logits_indices: torch.Tensor
+    is_prefilling_np: np.ndarray
+
+    @property
+    def has_prefill(self):
+        return self.is_prefilling_np.any()
 
 
 class ExecuteModelState(NamedTuple):
@@ -159,6 +166,7 @@ class GPUModelRunner:
         ends = zip(starts[1:], drafts, strict=True)
         return InputBatch(
             req_ids=req_ids,
+            is_prefilling_np=np.diff(starts) > np.array(drafts) + 1,
             num_tokens=len(tokens),
             num_draft_tokens=sum(drafts),
             query_start_loc_np=np.pad(starts, (0, 2), mode="edge"),
@@ -305,7 +313,8 @@ def modules():
         "vllm.v1": {},
         "vllm.v1.engine": {},
         "vllm.v1.engine.core_client": {
-            "BackgroundResources": type("BackgroundResources", (BackgroundResources,), {})
+            "BackgroundResources": type("BackgroundResources", (BackgroundResources,), {}),
+            "MPClient": type("MPClient", (), {"shutdown": lambda self: None}),
         },
         "vllm.v1.engine.exceptions": {"EngineDeadError": type("EngineDeadError", (Exception,), {})},
         "vllm.v1.worker": {},
@@ -364,7 +373,7 @@ class Engine:
         output = self.worker.execute_model(
             SchedulerOutput(
                 {one: len(tokens[one]) for one in tokens},
-                [NewRequestData(self._internal[one]) for one in new],
+                [NewRequestData(self._internal[one], requests[one]) for one in new],
                 tokens,
                 {self._internal[one]: drafts[one] for one in drafts},
             )

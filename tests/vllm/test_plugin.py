@@ -12,8 +12,10 @@ import pytest
 import torch
 
 import tensortap as tap
+from tensortap.fleet import checks
 from tensortap.integrations import vllm as plugin
 from tensortap_proto import attributes as names
+from tensortap_proto.fleet_pb2 import Check
 from tests.support.otlp_sink import attributes
 from tests.vllm import standin
 from tests.vllm.standin import Engine
@@ -203,6 +205,18 @@ def test_a_core_that_died_without_a_word_is_counted(enable):
     log_engine_dead()
     assert tap.flush()
     assert len(counted(sink)) == 1
+
+
+def test_on_the_old_model_runner_probes_are_unavailable_and_steps_go_on(enable, monkeypatch):
+    monkeypatch.setattr(standin.GPUModelRunner, "__module__", "vllm.v1.worker.gpu_model_runner")
+    sink = enable("layers")
+    Engine().step(POISONED)
+    assert tap.flush()
+    states = {one.name: one.state for one in checks.with_noted([])}
+    assert states == {"steps": Check.ON} | dict.fromkeys(
+        ["probes", "logits", "layers"], Check.UNAVAILABLE
+    )
+    assert sink.span("vllm.step")
 
 
 def rename(monkeypatch, name):

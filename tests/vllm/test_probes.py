@@ -136,7 +136,7 @@ def test_batch_sharded_sampling_says_that_logits_go_unchecked(enable, caplog):
     sink = enable()
     Engine(runner={"batch_sharder": object()}).step(HEALTHY)
     assert list(window(sink)[1]) == ["hidden_states"]
-    assert "no logits" in caplog.text
+    assert "'logits' check is unavailable" in caplog.text
 
 
 def test_an_earlier_pipeline_stage_checks_its_layers(enable):
@@ -176,7 +176,7 @@ def test_layers_whose_rows_are_not_the_batchs_are_left_out_with_a_warning(enable
     sink = enable("layers")
     Engine(**parallel).step(POISONED)
     assert blame(sink) == ("hidden_states", ["prefill"], True)
-    assert "probes no layers" in caplog.text
+    assert "'layers' check is unavailable" in caplog.text
 
 
 def test_layers_are_left_out_if_something_turns_the_compile_cache_on_again(

@@ -24,6 +24,7 @@ from tensortap.delivery.spool.journal import Journal
 from tensortap.delivery.spool.own import open_spool
 from tensortap.delivery.transport import Transport
 from tensortap.profiler.span import Attributes
+from tensortap_proto.attributes import SERVICE_INSTANCE_ID
 
 if TYPE_CHECKING:
     from tensortap._settings import Settings, SignalSettings
@@ -45,6 +46,7 @@ class Pipeline:
         self, settings: Settings, resource: Attributes, transports: Mapping[str, Transport]
     ) -> None:
         self._transports = transports
+        self.instance_id = str(resource.get(SERVICE_INSTANCE_ID))
         self._envelope = Envelope(resource)
         self.resource = self._envelope.resource  # as an encoded Resource
         # None only wakes the thread; a lock is released once everything is encoded. Unlike a

@@ -27,6 +27,8 @@ from tensortap_proto import attributes as names
 
 _chosen: bool | None = None
 _by_default: bool | None = None  # None while no agent runs
+# An engine's plugin sets this. An error that it accepts is sent as a warning.
+is_harmless: Callable[[logging.LogRecord], bool] | None = None
 
 
 def capture_logging(enabled: bool) -> None:
@@ -85,6 +87,8 @@ _patch = Patch(logging.Logger, "callHandlers", _call_handlers, in_file=logging._
 
 def _capture(record: logging.LogRecord) -> None:
     severity = _severity(record.levelno or 0)
+    if severity >= Severity.ERROR and is_harmless and is_harmless(record):
+        severity = Severity.WARNING
     category = categories.category(text(record.name))
     if severity < category.level or not category.sinks >= ONLY_COLLECTOR or not _is_news(record):
         return

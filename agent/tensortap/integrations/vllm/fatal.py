@@ -38,7 +38,7 @@ SEQUELS = (
 )
 _FLUSH_SECONDS = 2.0  # vLLM leaves 4 s between SIGTERM and SIGKILL.
 
-_feature = Feature("counting a fatal error once")
+_feature = Feature("errors")
 
 
 def attach() -> None:
@@ -46,7 +46,7 @@ def attach() -> None:
         # Not a handler, which vLLM's next `dictConfig` would remove.
         Patch(logging.getLogger(name), "handle", _handle).apply()
     with _feature:
-        from vllm.v1.engine.core_client import BackgroundResources
+        from vllm.v1.engine.core_client import BackgroundResources, MPClient
         from vllm.v1.engine.exceptions import EngineDeadError
 
         def on_last_word(result: Any, error: BaseException | None) -> None:
@@ -58,7 +58,13 @@ def attach() -> None:
                 failure.report(error)
                 _feature.wrap(EngineDeadError, "__init__", before=_make_echo)
 
+        def on_shutdown(client: Any, *_: Any, **__: Any) -> None:
+            """The requests that a normal stop cuts off get the same error."""
+            if not client.resources.engine_dead:
+                _feature.wrap(EngineDeadError, "__init__", before=_make_echo)
+
         _feature.wrap(BackgroundResources, "validate_alive", after=on_last_word)
+        _feature.wrap(MPClient, "shutdown", before=on_shutdown)
 
 
 def _make_echo(error: BaseException, *_: Any, **__: Any) -> None:

@@ -6,16 +6,30 @@ from types import TracebackType
 from typing import Any
 
 from tensortap._guard import count, guard, warn_once
+from tensortap.fleet import checks
+from tensortap_proto.fleet_pb2 import Check
 
 
 class Feature:
     """A part of the plugin that relies on vLLM's private names.
 
     As a context manager it swallows every error, and says once which name vLLM no longer has.
+    `name` is that of its check in the worker's heartbeats.
     """
 
     def __init__(self, name: str) -> None:
         self._name = name
+
+    def works(self) -> None:
+        checks.note(self._name)
+
+    def is_off(self, reason: str) -> None:
+        """By the user's choice, so with no warning."""
+        checks.note(self._name, Check.OFF, reason)
+
+    def is_unavailable(self, reason: str) -> None:
+        checks.note(self._name, Check.UNAVAILABLE, reason)
+        warn_once(("vllm", reason), f"tensortap's {self._name!r} check is unavailable: {reason}")
 
     def __enter__(self) -> None:
         pass
@@ -29,10 +43,7 @@ class Feature:
         if not isinstance(error, AttributeError | ImportError | TypeError):
             return guard.__exit__(kind, error, traceback)
         count("vllm.mismatches")
-        warn_once(
-            ("vllm", str(error)),
-            f"this vLLM is not as tensortap expects, which affects {self._name}: {error}",
-        )
+        self.is_unavailable(f"this vLLM is not as tensortap expects: {error}")
         return True
 
     def wrap(

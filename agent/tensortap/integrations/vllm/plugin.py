@@ -1,22 +1,27 @@
 """Starts the agent in one of vLLM's processes, and attaches to the worker if it gets one."""
 
+import contextlib
 import functools
+import multiprocessing
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensortap import _agent, _environment, _lifecycle
 from tensortap._patch import Patch
-from tensortap.integrations.vllm import fatal
+from tensortap.integrations.vllm import fatal, mistakes, stopping
 from tensortap.integrations.vllm.patching import Feature
-from tensortap.integrations.vllm.steps import Steps
+from tensortap.integrations.vllm.steps import Steps  # before any fork
+from tensortap.logs import standard
 from tensortap_proto import attributes as names
 
 # vLLM runs this module as a short-lived process, to learn what a model class supports.
 _INSPECTION = "vllm.model_executor.models.registry"
+# With its own tracing, vLLM overwrites the first for its children. The second keeps the user's.
+_TRACES, _USERS_TRACES = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "TENSORTAP_VLLM_TRACES_ENDPOINT"
 
-_workers, _identity = Feature("step spans and tensor probes"), Feature("the worker's identity")
+_workers, _identity = Feature("steps"), Feature("identity")
 _own_settings: object = None  # those of the agent that we started, which a fork keeps
 
 
@@ -34,6 +39,8 @@ def enable(*, layers: bool) -> None:
         # skips the tracing which defines the probes' operators and makes their token.
         os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
     fatal.attach()
+    stopping.attach()
+    standard.is_harmless = mistakes.is_clients
     with _workers:
         from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -55,7 +62,8 @@ def _attach(worker: Any, *, layers: bool) -> None:
     model = None
     with _identity:
         config = worker.vllm_config.model_config
-        model = config.served_model_name, config.revision
+        # A hub's revision equals what was asked for, such as "main", and knows its commit.
+        model = config.served_model_name, getattr(config.revision, "resolved", config.revision)
     with _identity:
         if _agent.running and _agent.running.settings is _own_settings:
             _start_agent({names.RANK: worker.rank, **_gpu(worker.device)})
@@ -70,8 +78,27 @@ def _start_agent(resource: dict[str, object]) -> None:
     global _own_settings
     attributes = _environment.pairs(_environment.first("OTEL_RESOURCE_ATTRIBUTES"))
     named = names.SERVICE_NAME in attributes or _environment.first("OTEL_SERVICE_NAME")
-    _lifecycle.init(service=None if named else "vllm", resource=resource)
+    # A worker stays the one that it was before it knew its rank.
+    instance = _agent.running.pipeline.instance_id if _agent.running else None
+    chosen = attributes.get(names.SERVICE_INSTANCE_ID)
+    if chosen and not instance and multiprocessing.parent_process():
+        instance = f"{chosen}-{os.getpid()}"  # as a forked child has
+    with _users_traces_endpoint():
+        _lifecycle.init(service=None if named else "vllm", instance_id=instance, resource=resource)
     _own_settings = _agent.running and _agent.running.settings
+
+
+@contextlib.contextmanager
+def _users_traces_endpoint() -> Iterator[None]:
+    current = os.environ.get(_TRACES)
+    os.environ[_TRACES] = os.environ.setdefault(_USERS_TRACES, current or "")
+    try:
+        yield
+    finally:
+        if current is None:
+            del os.environ[_TRACES]
+        else:
+            os.environ[_TRACES] = current
 
 
 def _gpu(device: Any) -> dict[str, object]:

@@ -6,16 +6,19 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from tensortap._guard import warn_once
 from tensortap.integrations.vllm import watched
 from tensortap.integrations.vllm.patching import Feature
 from tensortap.integrations.vllm.request_ids import external
+from tensortap.integrations.vllm.survey import OLD_RUNNER
 from tensortap.integrations.vllm.weights import Weights
 from tensortap.tensors.single import observe
 from tensortap.tensors.watching import Watch, watch
 
-_probes, _logits = Feature("tensor probes"), Feature("the probe on the logits")
-_layers, _rows = Feature("layer probes"), Feature("naming the request of a bad row")
+_OLD_RUNNER = "vllm.v1.worker.gpu_model_runner"
+_TAIL = 64  # tokens of a prompt
+
+_probes, _logits = Feature("probes"), Feature("logits")
+_layers, _rows = Feature("layers"), Feature("request_ids")
 
 
 class Probes:
@@ -33,6 +36,8 @@ class Probes:
         self._watched: nn.Module | None = None  # The watch holds it only weakly.
         self._step: ExitStack | None = None
         self._warmups: list[ExitStack] = []
+        self._repetitive: set[str] = set()  # requests
+        self._probing = False
 
     def attach(self, *, layers: bool) -> None:
         worker, wrap = self._worker, _probes.wrap
@@ -42,6 +47,12 @@ class Probes:
         self._weights.attach()
         with _probes:
             runner = worker.model_runner
+            if any(kind.__module__ == _OLD_RUNNER for kind in type(runner).__mro__):
+                for feature in (_probes, _logits, *[_layers] * layers):
+                    feature.is_unavailable(OLD_RUNNER)
+                return
+            self._probing = True
+            wrap(worker, "execute_model", before=self._scheduled)
             wrap(runner, "sample", before=self._sample, after=self._end)
             wrap(runner, "pool", before=self._pool, after=self._end)
             if layers:
@@ -78,14 +89,15 @@ class Probes:
             self._watched, name=name, version=version, **self._weights.options(model)
         )
         self._weights.follow(self._watch)
-        if layers is None:
-            with self._watch.step():  # or the watch would complain of vLLM's slow start
-                pass
+        self._watch._monitor.advises = False
+        if not self._probing:
+            return
         with _logits:
             runner = self._worker.model_runner
+            _logits.works()
             _logits.wrap(runner.model_state, "compute_sample_logits", after=self._projected)
             if runner.batch_sharder is not None:
-                warn_once("vllm sharded", "tensortap checks no logits in batch-sharded sampling")
+                _logits.is_unavailable("sampling is sharded by batch")
 
     def _close(self, *_: Any, **__: Any) -> None:
         self._end()
@@ -102,6 +114,15 @@ class Probes:
 
     def _warmed_up(self, result: Any, error: BaseException | None) -> None:
         self._warmups.pop().close()
+
+    def _scheduled(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
+        """A prompt that repeats one token makes a sound layer hundreds of times larger."""
+        with _rows:
+            self._repetitive -= scheduler_output.finished_req_ids
+            for new in scheduler_output.scheduled_new_reqs:
+                tail = (new.prompt_token_ids or [])[-_TAIL:]
+                if len(set(tail)) <= max(len(tail) // 4, 1):
+                    self._repetitive.add(new.req_id)
 
     def _prepared(self, input_batch: Any, error: BaseException | None) -> None:
         self._end()
@@ -131,18 +152,26 @@ class Probes:
     def _begin(self, batch: Any) -> None:
         if self._watch is None or self._warmups:
             return
-        self._weights.resume()
         request_ids: list[str] = []
-        rows = None
+        rows, phase, typical = None, "mixed", False
         with _rows:
             request_ids = [external(one) for one in batch.req_ids]
             # Adaptive verification shares out the draft tokens on the GPU, unseen by the host.
             adaptive = self._worker.model_runner.adaptive_verification is not None
             if not (adaptive and batch.num_draft_tokens):
                 rows = np.diff(batch.query_start_loc_np[: len(request_ids) + 1]).tolist()
+            typical = self._repetitive.isdisjoint(batch.req_ids)
+            if not batch.has_prefill:
+                phase = "decode"
+            elif batch.is_prefilling_np.all():
+                phase = "prefill"
         scope = self._watch.warmup()  # Unchecked, if padding cannot be told from a fault.
         with _probes:
-            scope = self._watch.step(request_ids, live_rows=batch.num_tokens, rows_per_request=rows)
+            scope = self._watch.step(
+                request_ids, live_rows=batch.num_tokens, rows_per_request=rows, phase=phase
+            )
+            if scope._step:
+                scope._step.typical = typical
         self._step = ExitStack()
         self._step.enter_context(scope)
 

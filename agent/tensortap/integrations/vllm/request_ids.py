@@ -4,11 +4,18 @@ import functools
 import re
 
 from tensortap.integrations.vllm.patching import Feature
+from tensortap_proto.request_ids import is_of_server, without_prompt_number
 
 _RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")
-# With n > 1 each sample is "<index>_<id>". Only the server's own ids are safe to tell from that.
-_SAMPLE_INDEX = re.compile(r"\A\d+_(?=(chat)?cmpl-)")
-_feature = Feature("request ids")
+_SAMPLE = re.compile(r"\A\d+_")  # with n > 1
+_BEAM = re.compile(r"-[0-9a-f]{16,}-beam-\d+\Z")
+# These routes number every prompt, even a lone one, so the last number is never the client's.
+_NUMBERED = re.compile(
+    r"((?:cmpl|embd|pooling|classify|score|generative-scoring)-.+?)"
+    r"(?:-prompt-\d+(?:-chunk-\d+)?|-\d+)",
+    re.DOTALL,
+)
+_feature = Feature("request_ids")
 
 
 @functools.lru_cache(maxsize=8192)
@@ -20,4 +27,9 @@ def external(request_id: str) -> str:
         randomized = not envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION
     if randomized:
         request_id = _RANDOM_SUFFIX.sub("", request_id)
-    return _SAMPLE_INDEX.sub("", request_id)
+    # Only in the server's own ids is a number known to be one that it added.
+    if not is_of_server(bare := _SAMPLE.sub("", request_id)):
+        return request_id
+    bare = _BEAM.sub("", bare)
+    numbered = _NUMBERED.fullmatch(bare)
+    return numbered[1] if numbered else without_prompt_number(bare)

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
+from tensortap._forks import reset_in_child
 from tensortap.errors.capture import capture_exception
 from tensortap.integrations.vllm.patching import Feature
 from tensortap.integrations.vllm.request_ids import external
@@ -11,7 +12,17 @@ from tensortap.profiler.api import begin, event
 from tensortap.profiler.event import Event
 from tensortap_proto import attributes as names
 
-_feature = Feature("step spans")
+_feature = Feature("steps")
+# vLLM forks inside its start-up span, which then never ends in the child.
+_inherited: object = None
+
+
+def _note_inherited_span() -> None:
+    global _inherited
+    _inherited = context.current_span()
+
+
+reset_in_child(_note_inherited_span)
 
 
 class Steps:
@@ -26,6 +37,7 @@ class Steps:
 
     def attach(self, worker: Any) -> None:
         wrap = _feature.wrap
+        _feature.works()
         wrap(worker, "compile_or_warm_up_model", before=self._warm_up, after=self._serve)
         wrap(worker, "execute_model", before=self._execute, after=self._executed)
         wrap(worker, "sample_tokens", before=self._sample, after=self._sampled)
@@ -40,6 +52,8 @@ class Steps:
         self._end(None)
         if self._warming_up or not (tokens := scheduler_output.num_scheduled_tokens):
             return
+        if _inherited is not None and context.current_span() is _inherited:
+            context.variable.set({})
         self._request_ids = list(tokens)
         attributes: dict[str, object] = {
             names.STEP_REQUESTS: len(tokens),
@@ -47,7 +61,7 @@ class Steps:
         }
         with _feature:  # Listing every request in every step would dwarf all other telemetry.
             if new := [external(one.req_id) for one in scheduler_output.scheduled_new_reqs]:
-                attributes[names.STEP_NEW_REQUEST_IDS] = new
+                attributes[names.STEP_NEW_REQUEST_IDS] = list(dict.fromkeys(new))
         self._enter_model()
         self._step = begin("session", "vllm.step", attributes=attributes)
         self._call.enter_context(event("op", "vllm.execute_model", parent=self._step))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensortap._guard import warn_once
+from tensortap.integrations.vllm.patching import Feature
 
 
 def no_layers(model: nn.Module) -> nn.Module:
@@ -23,7 +23,7 @@ def layers(model: Any, config: Any) -> nn.Module | None:
     An image or audio encoder is left out, since its rows are not the batch's tokens.
     """
     if obstacle := _obstacle(config):
-        warn_once("vllm layers", f"tensortap probes no layers, because {obstacle}")
+        Feature("layers").is_unavailable(obstacle)
         return None
     language = model.get_language_model() if hasattr(model, "get_language_model") else model
     holder = nn.Module()
@@ -40,7 +40,7 @@ def _obstacle(config: Any) -> str | None:
     if not envs.VLLM_DISABLE_COMPILE_CACHE:
         return "vLLM's compile cache is on, and its graphs have no probes"
     if parallel.use_ubatching:
-        return "microbatches run them on other threads"
+        return "microbatches run the layers on other threads"
     if parallel.use_sequence_parallel_moe or parallel.prefill_context_parallel_size > 1:
         return "each rank holds only some of a batch's tokens"
     return None

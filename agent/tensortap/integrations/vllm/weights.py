@@ -4,11 +4,10 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
-from tensortap._guard import warn_once
 from tensortap.integrations.vllm.patching import Feature
 from tensortap.tensors.watching import Watch
 
-_checksums = Feature("weight checksums")
+_checksums = Feature("checksums")
 _DISTURBING = (
     "sleep",
     "discard",
@@ -27,6 +26,7 @@ class Weights:
         self._worker = worker
         self._watch: Watch | None = None
         self._update: ExitStack | None = None
+        self._warming_up = False
         self._safe = False  # whether every way of disturbing the weights is known
 
     def attach(self) -> None:
@@ -35,7 +35,13 @@ class Weights:
                 getattr(self._worker, name)
             for name in _DISTURBING:
                 _checksums.wrap(self._worker, name, before=lambda *_, **__: self._pause(None))
-            _checksums.wrap(self._worker, "compile_or_warm_up_model", after=self._warmed_up)
+            _checksums.wrap(
+                self._worker,
+                "compile_or_warm_up_model",
+                before=self._warm_up,
+                after=self._warmed_up,
+            )
+            _checksums.wrap(self._worker, "execute_model", before=self._executing)
             self._safe = True
 
     def options(self, model: Any) -> dict[str, Any]:
@@ -59,18 +65,26 @@ class Weights:
         self._watch = watch
         self._pause("")  # Warm-up may still repack weights, and does so alike in all replicas.
 
-    def resume(self) -> None:
+    def _executing(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
+        if self._update and not self._warming_up and scheduler_output.num_scheduled_tokens:
+            self._resume()
+
+    def _resume(self) -> None:
         if self._update:
             with _checksums:
-                if not (self._safe and self._worker.has_incomplete_weight_update()):
+                if not self._worker.has_incomplete_weight_update():
                     self._end_update()
 
+    def _warm_up(self, *_: Any, **__: Any) -> None:
+        self._warming_up = True
+
     def _warmed_up(self, result: Any, error: BaseException | None) -> None:
+        self._warming_up = False
         if error is None:
-            self.resume()
+            self._resume()
 
     def _pause(self, revision: str | None) -> None:
-        if self._watch and not self._update:
+        if self._safe and self._watch and not self._update:
             self._update = ExitStack()
             self._update.enter_context(self._watch.updating(revision))
 
@@ -82,12 +96,9 @@ class Weights:
 
 def _wanted(config: Any) -> bool:
     if os.environ.get("TENSORTAP_VLLM_CHECKSUMS", "").strip().lower() in ("0", "false"):
+        _checksums.is_off("TENSORTAP_VLLM_CHECKSUMS is 0")
         return False
     if config.parallel_config.enable_eplb or config.offload_config.prefetch.offload_group_size:
-        warn_once(
-            "vllm checksums",
-            "tensortap takes no weight checksums, because expert load balancing and prefetch "
-            "offloading rewrite weights in place",
-        )
+        _checksums.is_off("expert load balancing and prefetch offloading rewrite weights in place")
         return False
     return True

@@ -1,0 +1,24 @@
+import pytest
+
+from tensortap.integrations.vllm.request_ids import external
+
+X = "9f3c2a1b0d4e5f67"
+
+
+@pytest.mark.parametrize(
+    ("internal", "known"),
+    [
+        (f"cmpl-{X}-0", f"cmpl-{X}"),
+        (f"1_cmpl-{X}-12", f"cmpl-{X}"),
+        ("cmpl-order-7-0", "cmpl-order-7"),
+        (f"chatcmpl-{X}", f"chatcmpl-{X}"),
+        (f"0_chatcmpl-{X}_1", f"chatcmpl-{X}"),
+        ("chatcmpl-order-7", "chatcmpl-order-7"),
+        (f"cmpl-{X}-0-{X}-beam-3", f"cmpl-{X}"),
+        (f"embd-{X}-prompt-1-chunk-2", f"embd-{X}"),
+        (f"resp_{X}_1", f"resp_{X}"),
+        ("3_offline-7", "3_offline-7"),
+    ],
+)
+def test_a_request_has_the_id_of_its_response(enable, internal, known):
+    assert external(f"{internal}-0a1b2c3d") == known
