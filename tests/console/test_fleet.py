@@ -3,7 +3,7 @@ import socket
 import time
 
 from tensortap_proto import attributes as names
-from tensortap_proto.fleet_pb2 import Gpu, Xid
+from tensortap_proto.fleet_pb2 import Check, Gpu, Xid
 from tests.support.batches import error, log, span
 from tests.support.collector import running_collector
 from tests.support.heartbeats import beat, heartbeat, model
@@ -49,9 +49,31 @@ def test_the_fleet_adds_up_and_lists_trouble_first(page, collector, send):
     assert "fell off the bus" in page.inner_text("#logs")
 
 
+def test_a_worker_with_an_impaired_check_stands_out_and_its_page_says_why(page, collector):
+    held = model(1, step_kind="decode")
+    held.weights.bytes = 5 << 20
+    chosen = [Check(name="probes"), Check(name="layers", state=Check.OFF)]
+    packed = Check(name="checksums", model="gpt2", state=Check.PARTIAL, reason="9 are packed")
+    beat(collector, heartbeat("a-whole", service="blind", checks=chosen))
+    beat(collector, heartbeat("b-packed", service="blind", models=[held], checks=[*chosen, packed]))
+
+    page.goto("/fleet?service=blind")
+    assert [one[0] for one in cells(page, "workers")] == ["b-packed", "a-whole"]
+    with page.expect_navigation():
+        page.get_by_role("link", name="1 with impaired checks").click()
+    (listed,) = cells(page, "workers")
+    assert "checksums partial" in listed[1]
+    with page.expect_navigation():
+        page.locator("#workers .row-link").click()
+    assert [one[2] for one in cells(page, "checks")] == ["on", "off", "partial"]
+    assert cells(page, "checks")[2] == ["checksums", "gpt2", "partial", "9 are packed"]
+    assert re.search(r"5\.0 MiB\s+decode", page.inner_text("main"))
+
+
 def test_what_a_worker_says_of_itself_stays_text(page, collector):
     text = '"><img src=x>&a=/../b'
     fields = {"gpus": [Gpu(uuid=text, model=text)], "models": [model(name=text)]}
+    fields["checks"] = [Check(name=text, model=text, state=Check.PARTIAL, reason=text)]
     origin = {"service": "texts", "resource": {names.HOST_NAME: text}}
     beat(collector, heartbeat(text, **origin, **fields, counters={text: 1}))
 

@@ -1,5 +1,6 @@
 """`tensortap workers`."""
 
+from collections import Counter
 from typing import Annotated
 
 import typer
@@ -16,11 +17,18 @@ tensortap workers WORKER
 """
 
 _STYLES = {"live": "green", "left": "dim", "vanished": "red", "unreachable": "yellow"}
+_CHECK_STYLES = {"on": "green", "off": "dim", "partial": "yellow", "unavailable": "red"}
 _COLUMNS = [
     *map(Column, ("WORKER", "SERVICE", "STATE", "HOST", "RANK", "SEEN")),
     *(Column(title, "right") for title in ("STEPS", "DROPPED")),
-    *map(Column, ("GPU", "MODELS")),
+    *map(Column, ("CHECKS", "GPU", "MODELS")),
 ]
+_MODEL_COLUMNS = [
+    *map(Column, ("NAME", "VERSION", "SHARD", "REVISION", "DIGEST")),
+    *(Column(title, "right") for title in ("COVERS", "STEPS")),
+    Column("COMPARED"),
+]
+_CHECK_COLUMNS = [*map(Column, ("CHECK", "MODEL", "STATE")), Column("REASON", prose=True)]
 
 
 def workers(
@@ -65,12 +73,24 @@ def _row(worker: Document) -> list[Cell]:
     row = [worker["id"], worker["service"], _state(worker), worker["host"], worker["rank"]]
     row.append(formats.age(worker["last_seen"]))
     if not (heartbeat := worker["heartbeat"]):
-        return [*row, None, None, None, None]
+        return [*row, None, None, None, None, None]
     models = (":".join(filter(None, (m["name"], m["version"]))) for m in heartbeat["models"])
     return [
-        *(*row, heartbeat["steps"], _alarming(heartbeat["dropped"])),
+        *(*row, heartbeat["steps"], _alarming(heartbeat["dropped"]), _check_summary(worker)),
         *(_gpu_summary(heartbeat["gpus"]), ", ".join(models) or None),
     ]
+
+
+def impaired(worker: Document) -> list[Document]:
+    """Its checks that are wanted, but do not run in full. An older collector names no checks."""
+    return [one for one in worker.get("checks", ()) if one["state"] not in ("on", "off")]
+
+
+def _check_summary(worker: Document) -> Cell:
+    if found := dict.fromkeys(f"{one['name']} {one['state']}" for one in impaired(worker)):
+        return text(", ".join(found), "yellow")
+    states = Counter(one["state"] for one in worker.get("checks", ()))
+    return ", ".join(f"{states[one]} {one}" for one in ("on", "off") if states[one]) or None
 
 
 def _gpu_summary(gpus: list[Document]) -> Cell:
@@ -115,17 +135,27 @@ def _show(terminal: Terminal, worker: Document) -> None:
     terminal.fields(fields)
     if heartbeat["models"]:
         terminal.heading("Models")
-        shown = ("name", "version", "shard", "revision", "digest", "steps")
-        terminal.table(
-            [Column(name.upper(), "right" if name == "steps" else "left") for name in shown],
-            ([model[name] for name in shown] for model in heartbeat["models"]),
-        )
+        terminal.table(_MODEL_COLUMNS, map(_model_row, heartbeat["models"]))
+    if checks := worker.get("checks"):
+        terminal.heading("Checks")
+        terminal.table(_CHECK_COLUMNS, map(_check_row, checks))
     for gpu in heartbeat["gpus"]:
         terminal.heading(" ".join(filter(None, (gpu["uuid"], gpu["model"]))))
         terminal.fields(_gpu_fields(gpu), indent=2)
     if heartbeat["counters"]:
         terminal.heading("Dropped or skipped")
         terminal.fields(heartbeat["counters"].items(), indent=2)
+
+
+def _model_row(model: Document) -> list[Cell]:
+    named = [model[field] for field in ("name", "version", "shard", "revision", "digest")]
+    covers = formats.size(model["bytes"]) if model.get("bytes") else None
+    return [*named, covers, model["steps"], model.get("step_kind")]
+
+
+def _check_row(check: Document) -> list[Cell]:
+    state = text(check["state"], _CHECK_STYLES.get(check["state"], ""))
+    return [check["name"], check["model"], state, check["reason"]]
 
 
 def _gpu_fields(gpu: Document) -> list[tuple[str, Cell]]:

@@ -49,6 +49,7 @@ async def _fleet(workers: Roster, site: Site, request: Request) -> View:
             "states": roster.STATES,
             "in_state": Counter(one.state for one in members),
             "crashed": sum(one.heartbeat.crashed for one in members),
+            "impaired": sum(1 for one in members if one.impaired and one.state == "live"),
             "dropped": [one.heartbeat.dropped for one in members if one.heartbeat.dropped],
             "spooled": sum(one.heartbeat.spool_bytes for one in members if one.state == "live"),
             "models": await asyncio.to_thread(roster.model_totals, members),

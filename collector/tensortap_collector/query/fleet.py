@@ -7,11 +7,12 @@ from tensortap_collector.analyze.replicas import Replica, without_equals
 from tensortap_collector.query import fleet_settings
 from tensortap_collector.query.answers import PAGING, Json, listed, route
 from tensortap_collector.query.parameters import Parameters
+from tensortap_collector.query.roster import state_of
 from tensortap_collector.query.shapes import optionals, texts, timestamp
 from tensortap_collector.store import Store
 from tensortap_collector.store.fleet import Location, SeenModel, SeenWorker
 from tensortap_collector.store.fleet_beats import Beat, State
-from tensortap_proto.fleet_pb2 import Gpu, Model
+from tensortap_proto.fleet_pb2 import Check, Gpu, Model
 from tensortap_proto.stored_pb2 import Worker
 
 _STATES = {state.name.lower(): state for state in State}
@@ -55,7 +56,17 @@ def worker_shape(found: SeenWorker) -> Json:
         **texts(found.worker, *(field.name for field in Worker.DESCRIPTOR.fields)),
         "last_seen": timestamp(found.last_seen),
         "state": found.beat and found.beat.pulse.state.name.lower(),
+        "checks": [_check(one) for one in found.beat.heartbeat.checks] if found.beat else [],
         "heartbeat": found.beat and _heartbeat(found.beat),
+    }
+
+
+def _check(check: Check) -> Json:
+    return {
+        "name": check.name,
+        "model": check.model or None,
+        "state": state_of(check),
+        "reason": check.reason or None,
     }
 
 
@@ -82,8 +93,10 @@ def _watched(model: Model) -> Json:
         **texts(model, "name", "version"),
         "steps": model.steps,
         "digest": f"{weights.digest:016x}" if weights.digest else None,
+        "bytes": weights.bytes or None,
         **texts(weights, "shard", "revision"),
         "updating": weights.updating,
+        **texts(model, "step_kind"),
     }
 
 

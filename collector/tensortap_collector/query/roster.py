@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensortap_collector.analyze.replicas import Replica, without_equals
 from tensortap_collector.store import Store
 from tensortap_collector.store.fleet import SeenWorker
-from tensortap_proto.fleet_pb2 import Gpu, Heartbeat
+from tensortap_proto.fleet_pb2 import Check, Gpu, Heartbeat
 from tensortap_proto.stored_pb2 import Worker
 
 UNKNOWN_STATE = "unknown"  # of a worker that sends no heartbeats
@@ -28,6 +28,7 @@ class Member:
     heartbeat: Heartbeat  # empty if it sends none
     models: Sequence[tuple[str, str]]  # each name and version
     faults: Sequence[str]  # of its GPUs
+    impaired: Sequence[str]  # its checks that are partial or unavailable, as "probes partial"
     words: str  # what a search looks through, casefolded
 
     @property
@@ -35,7 +36,7 @@ class Member:
         """Sorts lowest for those that need a look. One that left on purpose is history."""
         lost = self.state in LOST_STATES or self.heartbeat.crashed
         is_history = self.state == "left" and not lost
-        return is_history, not self.faults, not lost, not self.heartbeat.dropped
+        return is_history, not self.faults, not lost, not self.heartbeat.dropped, not self.impaired
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +89,12 @@ class Roster:
 def faults_of(gpu: Gpu) -> list[str]:
     faults = [f"Xid {code}" for code in sorted({xid.code for xid in gpu.xids})]
     return [*faults, f"{gpu.ecc_uncorrected:,} uncorrected ECC"] if gpu.ecc_uncorrected else faults
+
+
+def state_of(check: Check) -> str:
+    """A state that only a newer agent knows must not pass for one that is on."""
+    known = check.state in Check.State.values()
+    return Check.State.Name(check.state if known else Check.UNAVAILABLE).lower()
 
 
 def model_totals(members: Iterable[Member]) -> list[ModelTotal]:
@@ -150,10 +157,14 @@ def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> Member:
     # The store forgets what a vanished worker held, but its last heartbeat says.
     models = held or sorted({(model.name, model.version) for model in heartbeat.models})
     faults = list(dict.fromkeys(fault for gpu in heartbeat.gpus for fault in faults_of(gpu)))
+    unsound = (one for one in heartbeat.checks if one.state not in (Check.ON, Check.OFF))
+    impaired = list(dict.fromkeys(f"{one.name} {state_of(one)}" for one in unsound))
     words = [worker.id, worker.host, worker.pod, worker.gpu, worker.gpu_model, worker.gpu_driver]
     words += (f"{gpu.uuid} {gpu.model}" for gpu in heartbeat.gpus)
     words += (f"{name}:{version}" for name, version in models)
     words += (cause for cause, count in heartbeat.counters.items() if count)
+    if impaired:
+        words += ["impaired", *impaired]
     if heartbeat.crashed:
         words.append("crashed")
     return Member(
@@ -163,5 +174,6 @@ def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> Member:
         heartbeat=heartbeat,
         models=models,
         faults=faults,
+        impaired=impaired,
         words=" ".join([*words, *faults]).casefold(),
     )

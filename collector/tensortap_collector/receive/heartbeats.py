@@ -1,6 +1,7 @@
 """A collector's way to take a heartbeat: store it, and answer with the worker's live settings."""
 
 import asyncio
+import heapq
 import logging
 import math
 import time
@@ -14,12 +15,16 @@ from tensortap_collector.receive.refusal import Full, Malformed, TooLarge, Unava
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
 from tensortap_collector.store.fleet_beats import MAX_STATUS_BYTES
 from tensortap_collector.store.fleet_settings import LiveSetting
-from tensortap_proto.fleet_pb2 import Heartbeat, HeartbeatReply
+from tensortap_proto.fleet_pb2 import Check, Heartbeat, HeartbeatReply
 from tensortap_proto.stored_pb2 import Worker
 
 log = logging.getLogger(__name__)
 
 _WARN_SECONDS = 600
+_MAX_CHECKS = 96  # three for each of 32 watches
+_MAX_CHECK_BYTES = 16 * 1024  # of them all, so that they leave room for the rest of a heartbeat
+_MAX_CHECK_NAME = 64
+_MAX_REASON = 300
 
 
 class Heartbeats:
@@ -38,6 +43,8 @@ class Heartbeats:
         heartbeat.relay = clip(heartbeat.relay)
         for model in heartbeat.models:  # as `analyze` reads them from batches
             model.name, model.version = clip(model.name), clip(model.version)
+            model.step_kind = clip(model.step_kind)
+        _bound_checks(heartbeat)
         try:
             return await self._keep(worker, heartbeat)
         except BatchTooLarge as error:
@@ -93,6 +100,24 @@ class Heartbeats:
         if time.monotonic() - self._warned > _WARN_SECONDS:
             self._warned = time.monotonic()
             log.warning("%s", message)
+
+
+def _bound_checks(heartbeat: Heartbeat) -> None:
+    """Keep as many as fit, in their order. Those that are on or off are the first to go."""
+    given, kept, room = heartbeat.checks, {}, _MAX_CHECK_BYTES
+    chosen = (Check.ON, Check.OFF)
+    for at in heapq.nsmallest(_MAX_CHECKS, range(len(given)), lambda at: given[at].state in chosen):
+        one = given[at]
+        check = Check(
+            name=clip(one.name, _MAX_CHECK_NAME),
+            model=clip(one.model),
+            state=one.state,
+            reason=clip(one.reason, _MAX_REASON),
+        )
+        if (room := room - check.ByteSize()) >= 0:
+            kept[at] = check
+    heartbeat.ClearField("checks")
+    heartbeat.checks.extend(kept[at] for at in sorted(kept))
 
 
 def _sender(heartbeat: Heartbeat) -> Worker:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import grpc
 import pytest
@@ -9,7 +10,7 @@ from typer.testing import CliRunner
 
 from tensortap_collector.cli.app import app
 from tensortap_proto import attributes as names
-from tensortap_proto.fleet_pb2 import Gpu, Heartbeat, Xid
+from tensortap_proto.fleet_pb2 import Check, Gpu, Heartbeat, Xid
 from tests.support.batches import batch, error, log
 from tests.support.collector import running_collector, wait_for
 from tests.support.heartbeats import beat, heartbeat, model
@@ -55,6 +56,46 @@ def test_a_heartbeat_is_answered_and_listed(collector, over):
     assert (worker["heartbeat"]["steps"], worker["heartbeat"]["dropped"]) == (7, 2)
     assert worker["heartbeat"]["counters"] == {"spans_dropped": 2}
     assert collector.metric("tensortap_receive_heartbeats_total", transport=over) >= 1
+
+
+def test_checks_and_what_a_digest_covers_are_shown(collector):
+    held = model(1, step_kind="decode")
+    held.weights.bytes = 5 << 20
+    chosen = [Check(name="hooks"), Check(name="layers", model="gpt2", state=Check.OFF)]
+    packed = Check(name="checksums", model="gpt2", state=Check.PARTIAL, reason="9 are packed")
+    beat(collector, heartbeat("a", service="checked", models=[held], checks=[*chosen, packed]))
+    beat(collector, heartbeat("b", service="checked", checks=chosen))
+    beat(collector, heartbeat("c", service="checked", models=[model(1)]))  # an older agent
+
+    impaired, _, older = collector.api("workers", service="checked")["workers"]
+    assert impaired["checks"] == [
+        {"name": "hooks", "model": None, "state": "on", "reason": None},
+        {"name": "layers", "model": "gpt2", "state": "off", "reason": None},
+        {"name": "checksums", "model": "gpt2", "state": "partial", "reason": "9 are packed"},
+    ]
+    assert older["checks"] == []
+    models = (one["heartbeat"]["models"][0] for one in (impaired, older))
+    assert [(one["bytes"], one["step_kind"]) for one in models] == [
+        (5 << 20, "decode"),
+        (None, None),
+    ]
+    _, first, second, _ = cli(collector, "workers", "--service", "checked").splitlines()
+    assert "checksums partial" in first
+    assert "1 on, 1 off" in second
+    shown = cli(collector, "workers", "a", "--service", "checked")
+    assert re.search(r"5\.0 MiB +0 +decode", shown)
+    assert re.search("checksums +gpt2 +partial +9 are packed", shown)
+
+
+@pytest.mark.parametrize("text", ["", "\N{SNOWMAN}" * 1000], ids=["short", "long"])
+def test_too_many_checks_are_cut_and_the_impaired_one_stays(collector, text):
+    many = [Check(name=text, model=text, state=Check.OFF, reason=text)] * 200
+    last = Check(name="probes", state=99, reason="x" * 70_000)
+    beat(collector, heartbeat(service="many", checks=[*many, last]))
+    (worker,) = collector.api("workers", service="many")["workers"]
+    *others, kept = worker["checks"]
+    assert 0 < len(others) < 96
+    assert (kept["name"], kept["state"], len(kept["reason"])) == ("probes", "unavailable", 300)
 
 
 def test_a_late_heartbeat_does_not_undo_a_goodbye(collector):
