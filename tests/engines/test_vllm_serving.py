@@ -94,6 +94,17 @@ def test_with_fork_and_vllms_tracing_each_step_is_its_own_trace_here(
     assert vllms_own_traces.named("vllm.step") == []
 
 
+def test_a_nan_names_its_layer_and_only_its_request(servers, collector):
+    with servers["layers"].streaming(max_tokens=40) as lines:
+        guilty = servers["layers"].complete(f"Look, a{POISON}", max_tokens=1)["id"]
+        innocent = json.loads([line for line in lines if "{" in line][-1].partition(":")[2])["id"]
+    wait_for(lambda: asking.issues(collector, "layers", request_id=guilty))
+    (issue,) = asking.command(collector, "issues", "--request", guilty)["issues"]
+    assert issue["title"] == "NaN in model.layers.0"
+    assert asking.issues(collector, "layers", request_id=innocent) == []
+    assert "watch(" not in servers["layers"].output()
+
+
 ASKS = {
     "completion": lambda server, **own: server.complete(BAD, **own),
     "prompts": lambda server, **own: server.complete(["Fine", BAD, BAD + "."], **own),
@@ -113,17 +124,6 @@ def test_the_id_that_a_client_has_finds_its_issue(servers, collector, ask, own):
         for issue in found:
             for sample in collector.api(f"issues/{issue['id']}")["samples"]:
                 assert len(set(sample["request_ids"])) == len(sample["request_ids"])
-
-
-def test_a_nan_names_its_layer_and_only_its_request(servers, collector):
-    with servers["layers"].streaming(max_tokens=40) as lines:
-        guilty = servers["layers"].complete(f"Look, a{POISON}", max_tokens=1)["id"]
-        innocent = json.loads([line for line in lines if "{" in line][-1].partition(":")[2])["id"]
-    wait_for(lambda: asking.issues(collector, "layers", request_id=guilty))
-    (issue,) = asking.command(collector, "issues", "--request", guilty)["issues"]
-    assert issue["title"] == "NaN in the input of model.layers.0"
-    assert asking.issues(collector, "layers", request_id=innocent) == []
-    assert "watch(" not in servers["layers"].output()
 
 
 def test_a_normal_stop_raises_nothing_and_keeps_the_workers_steps(servers, collector):

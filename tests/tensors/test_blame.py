@@ -251,3 +251,21 @@ def test_a_failing_callback_does_not_reach_the_worker(agent, model):
         model(batch(nan_rows=[0]))
     assert "ZeroDivisionError" in _guard.guard.swallowed.pop()
     assert titles(agent) == ["NaN in blocks.0"]
+
+
+def test_a_module_that_layers_share_is_not_blamed_for_what_a_later_layer_gives_it(agent, seen):
+    class Block(nn.Module):
+        def __init__(self, activation):
+            super().__init__()
+            self.up, self.activation = nn.Linear(8, 8), activation
+
+        def forward(self, hidden):
+            return self.activation(self.up(hidden))
+
+    shared = nn.Tanh()
+    model = nn.Sequential(Block(shared), Block(shared))
+    with tap.watch(model, name="net", on_anomaly=seen.append) as watch:
+        for bad in ("0", "1"):  # as when the first step's NaN lives on in a cache
+            with corrupted(model, f"{bad}.up.weight", math.nan), watch.step(["r"]):
+                model(torch.ones(1, 8))
+    assert [anomaly.tensor for anomaly in seen] == ["0", "0"]

@@ -114,6 +114,8 @@ class Judge:
             for reading in earlier
             if reading.slot.temporary
             and reading.first > since
+            # Layers may share a module, such as an activation, which then goes bad in a later one.
+            and reading.onset < noticed.onset
             and (found := self._inner_symptom(reading, symptom, limit))
         }
         blamed = min(inner, key=lambda reading: reading.onset, default=noticed)
