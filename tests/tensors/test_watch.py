@@ -26,7 +26,12 @@ def test_healthy_steps_fold_into_one_span_of_blocks_and_outputs(agent, later_sca
     with tap.watch(model, name="net", version=3):
         outputs = torch.stack([model(x) for x in inputs])
     (window,) = summaries(agent)
-    assert window.attributes == {names.MODEL_NAME: "net", names.MODEL_VERSION: "3", names.STEPS: 40}
+    assert window.attributes == {
+        names.MODEL_NAME: "net",
+        names.MODEL_VERSION: "3",
+        names.STEPS: 40,
+        names.STEP_KIND: "up to 32 values a row",
+    }
     assert list(window.tensors) == [*BLOCKS, "output"]
     output = window.tensors["output"]
     assert (output["min"], output["max"]) == (outputs.min(), outputs.max())

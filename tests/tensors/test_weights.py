@@ -153,7 +153,7 @@ def test_an_unannounced_update_makes_a_few_errors_and_one_warning(agent):
         run(model)
     assert len(changed_weights(agent)) == 8
     assert tap.counters() == {"tensors.weight_changes_unreported": 12}
-    assert sum("watch.updating()" in log.body.string_value for log in agent.logs) == 1
+    assert sum("go unreported" in log.body.string_value for log in agent.logs) == 1
 
 
 def test_tied_weights_are_one_parameter(agent):
