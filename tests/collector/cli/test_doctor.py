@@ -21,9 +21,11 @@ from tensortap.delivery.spool import files
 from tensortap_collector.cli.app import app
 from tensortap_collector.cli.doctor import gpu, triton
 from tensortap_collector.cli.variables import unknown_variables
+from tensortap_proto.fleet_pb2 import Check
 from tests.support import nvml
 from tests.support.certificates import Certificates
 from tests.support.collector import clean_environment, running_collector
+from tests.support.heartbeats import beat, heartbeat
 from tests.support.redis_server import RedisServer
 
 DELIVERY = ("endpoint", "tls", "token")
@@ -193,6 +195,26 @@ def test_the_api_and_its_redis_are_checked_through_the_collector(collector, cert
         assert "cannot keep batches" in ask("read-secret")["redis"]
     finally:
         redis.client.config_set("min-replicas-to-write", 0)
+
+
+def test_live_workers_whose_checks_are_impaired_are_a_warning(closed):
+    packed = Check(name="checksums", state=Check.PARTIAL, reason="9 are packed")
+    blind = Check(name="probes", state=Check.UNAVAILABLE)
+    with running_collector() as own:
+
+        def found():
+            return doctor("workers", "--url", own.url)["workers"]
+
+        assert found().startswith("skipped")
+        beat(own, heartbeat("w0", checks=[Check(name="probes"), Check(state=Check.OFF)]))
+        beat(own, heartbeat("gone", checks=[blind], goodbye=True))
+        assert re.match("ok: .* 1 live worker", found())
+        beat(own, heartbeat("w1", checks=[blind, packed]))
+        beat(own, heartbeat("w2", checks=[packed]))
+        first, second = found().splitlines()
+    assert first.startswith("warning: checksums: partial on 2 workers of llm: 9 are packed")
+    assert re.match("warning: probes: unavailable on 1 worker .*tensortap workers w1", second)
+    assert doctor("workers", "--url", f"http://{closed}")["api"].startswith("failed")
 
 
 def test_redis_must_answer_and_keep_what_it_acknowledges(redis, closed):

@@ -8,6 +8,7 @@ from typing import Any
 
 from tensortap_collector.cli import credentials, formats, options
 from tensortap_collector.cli.api import Api
+from tensortap_collector.cli.doctor import workers
 from tensortap_collector.cli.doctor.finding import Finding, failed, ok, skipped, warning
 from tensortap_collector.cli.failure import Exit, Failure
 from tensortap_collector.settings import StartupError, load_settings
@@ -38,19 +39,22 @@ def check(
         settings = load_settings(config, redis=redis)
     except StartupError as error:
         yield failed("config", str(error), fix="Correct it: a collector would not start.")
-        yield skipped("api", "the settings cannot be read")
-        yield skipped("redis", "the settings cannot be read")
+        for name in ("api", "workers", "redis"):
+            yield skipped(name, "the settings cannot be read")
         return
     yield ok("config", f"{config} is valid") if config else skipped("config", "no --config given")
 
     through_collector = None
     if url is None and sends_elsewhere:
         yield skipped("api", "no --url or TENSORTAP_URL given")
-    elif "api" in wanted or ("redis" in wanted and not settings.redis):
+        yield skipped("workers", "no collector to ask")
+    elif {"api", "workers"} & {*wanted} or ("redis" in wanted and not settings.redis):
         # A worker has no need to read, so only a URL that somebody chose has to work.
-        is_needed = url is not None and "api" in wanted
-        finding, through_collector = _ask_collector(url or options.DEFAULT_URL, is_needed, timeout)
-        yield finding
+        is_needed = url is not None and ("api" in wanted or "workers" in wanted)
+        findings, through_collector = _ask_collector(
+            url or options.DEFAULT_URL, timeout, is_needed=is_needed, of_workers="workers" in wanted
+        )
+        yield from findings
     if "redis" not in wanted:
         return
     if settings.redis:
@@ -63,24 +67,28 @@ def check(
         yield _private_redis()
 
 
-def _ask_collector(url: str, is_needed: bool, timeout: float) -> tuple[Finding, Finding | None]:
-    """What its API does, and what it says of its Redis, if anything."""
-    redis = None
+def _ask_collector(
+    url: str, timeout: float, *, is_needed: bool, of_workers: bool
+) -> tuple[list[Finding], Finding | None]:
+    """What its API does and says of the workers, and what it says of its Redis, if anything."""
+    redis, fleet = None, [skipped("workers", "no collector to ask")]
     try:
         credentials.given.set(credentials.from_environment())
         api = Api(url, timeout=timeout)
         if problem := api.why_not_ready():
             fix = "Bring Redis back; if it is full, see the backlogs in `tensortap status`."
             redis = failed("redis", f"the collector cannot keep batches: {problem}", fix=fix)
-            return skipped("api", "the collector answers, but is not ready"), redis
+            return [skipped("api", "the collector answers, but is not ready"), *fleet], redis
         redis = ok("redis", f"{api.shown_url} can keep batches")
         api.get("status")
+        if of_workers:
+            fleet = workers.check(api)
     except Failure as failure:
         fix = _API_FIXES.get(Exit(failure.exit_code), _API_FIX)
-        return (failed if is_needed else warning)("api", failure.message, fix=fix), redis
+        return [(failed if is_needed else warning)("api", failure.message, fix=fix), *fleet], redis
     finally:
         credentials.given.set(credentials.Credentials())
-    return ok("api", f"{api.shown_url} answers queries"), redis
+    return [ok("api", f"{api.shown_url} answers queries"), *fleet], redis
 
 
 def _private_redis() -> Finding:

@@ -24,7 +24,7 @@ Examples:
 """
 _CHECKS = (
     *("settings", "endpoint", "tls", "token", "spool"),
-    *("config", "api", "redis", "gpu", "triton"),
+    *("config", "api", "workers", "redis", "gpu", "triton", "vllm"),
 )
 _COLOURS = {Verdict.OK: 32, Verdict.SKIPPED: 2, Verdict.WARNING: 33, Verdict.FAILED: 31}
 
@@ -64,9 +64,9 @@ def _examine(options: argparse.Namespace, wanted: Collection[str]) -> Iterator[F
 
         yield from agent.check(wanted, endpoint=options.endpoint, timeout=options.timeout)
     if missing_packages("collector"):
-        for check in wants("config", "api", "redis"):
+        for check in wants("config", "api", "workers", "redis"):
             yield skipped(check, "this check needs the collector extra")
-    elif wants("config", "api", "redis"):
+    elif wants("config", "api", "workers", "redis"):
         from tensortap_collector.cli.doctor import collector
 
         yield from collector.check(
@@ -84,6 +84,10 @@ def _examine(options: argparse.Namespace, wanted: Collection[str]) -> Iterator[F
         yield from findings
         if wants("triton"):
             yield triton.check(has_gpu=has_gpu)
+    if wants("vllm"):
+        from tensortap_collector.cli.doctor import vllm
+
+        yield from vllm.check()
 
 
 def _show(finding: Finding) -> None:
