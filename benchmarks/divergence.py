@@ -1,7 +1,8 @@
 """How often the comparison of replicas names a real fault, and how often it blames mere traffic.
 
-Each model runs once on every input, healthy and with each fault. A window is then a random sample
-of those requests, so thousands of fleets cost no more runs. Needs the `dev` extra.
+Each model runs once on every input, healthy and with each fault. A sample is then the median of the
+steps of some of those requests, each served alone, so thousands of fleets cost no more runs. Needs
+the `dev` extra.
 
     python -m benchmarks.divergence
 """
@@ -11,6 +12,7 @@ import contextlib
 import importlib
 import inspect
 import json
+import math
 import pydoc_data.topics
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,16 +24,19 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
+from tensortap.tensors.history import LEAST_STEPS
 from tensortap_collector.analyze.replicas import Replica, diverging_layers
 from tensortap_collector.analyze.replicas.layers import WINDOWS
 from tensortap_proto.fleet_pb2 import Layer, Model
 from tensortap_proto.stored_pb2 import Worker
 
-Requests: TypeAlias = NDArray[np.float64]  # by request and layer: the sum of squares, and the count
+Requests: TypeAlias = NDArray[np.float64]  # by request, step and layer: the mean square
 Change: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 
-FLEETS = [(peers, requests) for peers in (3, 8, 50) for requests in (1, 10, 200)]
+FLEETS = [(peers, requests) for peers in (3, 8, 50) for requests in (2, 10, 100)]
 ROUNDS = 100
+SAMPLES = 1000  # of each traffic, which the replicas draw from
+TOKENS = 40
 FAULTS: Mapping[str, Change] = {
     "output x 2": lambda output: output * 2,
     "output x 4": lambda output: output * 4,
@@ -56,52 +61,76 @@ def hooked(model: Any, layer: str, hook: Callable[[torch.Tensor], Any]) -> Itera
         yield
 
 
-def outputs_of(model: Any, layers: Sequence[str], batch: torch.Tensor) -> list[torch.Tensor]:
-    squares: list[torch.Tensor] = []
+def mean_squares(model: Any, layers: Sequence[str], batch: torch.Tensor, *, keep: int) -> Requests:
+    """By the first `keep` dimensions of each output, and then by layer."""
+    found: list[torch.Tensor] = []
+
+    def measure(output: torch.Tensor) -> None:
+        found.append(output.flatten(keep).square().mean(keep).double())
+
     with contextlib.ExitStack() as stack, torch.inference_mode():
         for layer in layers:
-            stack.enter_context(hooked(model, layer, lambda o: squares.append(o.double() ** 2)))
+            stack.enter_context(hooked(model, layer, measure))
         model(batch)
-    return squares
+    return torch.stack(found, keep).numpy()
 
 
-def distilgpt2() -> Recording:
-    name = "distilbert/distilgpt2"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+def tokens_of(name: str, layers: Sequence[str], faulty: Sequence[str]) -> Recording:
+    """With a step for each token. The model is causal, so one run gives them all."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     tokenize = transformers.AutoTokenizer.from_pretrained(name)
-    layers = [*(f"transformer.h.{block}" for block in range(6)), "lm_head"]
-    chance, length = random.Random(0), 40
+    chance = random.Random(0)
 
-    def run(text: str, prompts: int, lengths: range = range(8, length)) -> Requests:
-        """The model is causal, so one run gives a request of each length."""
-        starts = random.Random(0).sample(range(len(text) - 300), prompts)
-        batch = torch.tensor([tokenize(text[at : at + 300]).input_ids[:length] for at in starts])
-        sums = [
-            torch.stack([square.sum(2), torch.ones_like(square).sum(2)], 2).cumsum(1)
-            for square in outputs_of(model, layers, batch)
-        ]
-        return torch.stack(sums, 2)[:, lengths].flatten(0, 1).numpy()
+    def run(text: str, prompts: int) -> Requests:
+        starts = random.Random(0).sample(range(len(text) - 400), prompts)
+        batch = torch.tensor([tokenize(text[at : at + 400]).input_ids[:TOKENS] for at in starts])
+        return mean_squares(model, layers, batch, keep=2)
 
     prose = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
     numbers = json.dumps([round(chance.gauss(0, 99), 2) for _ in range(999)])
-    usual, first_tokens = run(prose, 8), run(prose, 8, range(1))
-    decode_only = usual - first_tokens.repeat(len(usual) // len(first_tokens), axis=0)
     other_traffic = {
-        "prompts of 1 to 3 tokens": run(prose, 6, range(3)),
-        "prompts of 4 to 8 tokens": run(prose, 6, range(3, 8)),
-        "only the longest prompts": run(prose, 6, range(length - 1, length)),
-        "decode steps only": decode_only,
         "code": run(inspect.getsource(argparse), 6),
         "numbers": run(numbers, 4),
         "Chinese characters": run("".join(chr(chance.randrange(19968, 21000)) for _ in numbers), 4),
-        "one repeated word": run("again " * 200, 1),
+        "one repeated word": run(" again" * 200, 1),
     }
     faults = {}
     for fault, change in FAULTS.items():
-        for layer in ("transformer.h.0", "transformer.h.3"):
+        for layer in faulty:
             with hooked(model, layer, change):
-                faults[fault, layer] = run(prose, 8)
-    return Recording(layers, usual, other_traffic, faults)
+                faults[fault, layer] = run(prose, 12)
+    return Recording(layers, run(prose, 12), other_traffic, faults)
+
+
+def served(
+    tokens: Recording, steps: Callable[[Requests], Requests], more: Mapping[str, Requests]
+) -> Recording:
+    traffic = {name: steps(pool) for name, pool in tokens.other_traffic.items()}
+    faults = {name: steps(pool) for name, pool in tokens.faults.items()}
+    return Recording(tokens.layers, steps(tokens.usual), {**more, **traffic}, faults)
+
+
+def decoding(tokens: Recording) -> Recording:
+    """Prefills are in no sample, so prefix-cache hits cannot show here."""
+    lengths = {
+        "short prompts, short answers": tokens.usual[:, 1:5],
+        "long prompts, short answers": tokens.usual[:, -4:],
+    }
+    return served(tokens, lambda pool: pool[:, 8:], lengths)
+
+
+def whole_prompts(tokens: Recording) -> Recording:
+    """A step for each prompt. Those of one kind are within a factor of two in length."""
+
+    def prompts(pool: Requests, lengths: slice = slice(TOKENS // 2, None)) -> Requests:
+        means: Requests = pool.cumsum(1) / np.arange(1, TOKENS + 1)[:, None]
+        return means[:, lengths].reshape(-1, 1, len(tokens.layers))
+
+    lengths = {
+        "only the shortest prompts": prompts(tokens.usual, slice(TOKENS // 2, TOKENS // 2 + 1)),
+        "only the longest prompts": prompts(tokens.usual, slice(-1, None)),
+    }
+    return served(tokens, prompts, lengths)
 
 
 def resnet18() -> Recording:
@@ -113,9 +142,7 @@ def resnet18() -> Recording:
     crops = torch.stack([photo[:, y : y + 96, x : x + 96] for y, x in corners for photo in photos])
 
     def run(batch: torch.Tensor) -> Requests:
-        rows = [square.flatten(1) for square in outputs_of(model, layers, (batch - 0.45) / 0.225)]
-        sums = [torch.stack([row.sum(1), torch.ones_like(row).sum(1)], 1) for row in rows]
-        return torch.stack(sums, 1).numpy()
+        return mean_squares(model, layers, (batch - 0.45) / 0.225, keep=1)[:, None]
 
     other_traffic = {
         "one scene": run(crops[::2]),
@@ -132,21 +159,29 @@ def resnet18() -> Recording:
     return Recording(layers, run(crops), other_traffic, faults)
 
 
-def replica(
-    number: int, layers: Sequence[str], pool: Requests, requests: int, chance: np.random.Generator
-) -> Replica:
-    sums = pool[chance.integers(len(pool), size=(WINDOWS, requests))].sum(axis=1)
-    rms = np.sqrt(sums[..., 0] / sums[..., 1]).T
-    history = [Layer(name=name, rms=row) for name, row in zip(layers, rms, strict=True)]
-    return Replica(Worker(id=str(number)), Model(name="model", layers=history))
+def samples(pool: Requests, requests: int, chance: np.random.Generator) -> NDArray[np.float64]:
+    """By sample and layer: the median rms. It takes more requests if their steps are too few."""
+    requests = max(requests, math.ceil(LEAST_STEPS / pool.shape[1]))
+    found = []
+    for chosen in chance.integers(len(pool), size=(SAMPLES, requests)):
+        steps = pool[chosen].reshape(-1, pool.shape[2])
+        kept = steps[chance.permutation(len(steps))[:100]]  # about as many as an agent keeps
+        found.append(np.sort(kept, axis=0)[len(kept) // 2])
+    return np.asarray(np.sqrt(found))
+
+
+def replica(number: int, layers: Sequence[str], rms: NDArray[np.float64]) -> Replica:
+    history = [Layer(name=name, rms=row) for name, row in zip(layers, rms.T.tolist(), strict=True)]
+    return Replica(Worker(id=str(number)), Model(name="model", step_kind="alike", layers=history))
 
 
 def blamed(recording: Recording, odd: Requests, peers: int, requests: int) -> list[list[str]]:
     """The layers named in each of ROUNDS fleets, in which one replica has served `odd`."""
     chance = np.random.default_rng(0)
-    pools = [odd] + [recording.usual] * (peers - 1)
+    pools = [samples(odd, requests, chance)]
+    pools += [samples(recording.usual, requests, chance)] * (peers - 1)
     fleets = (
-        [replica(n, recording.layers, pool, requests, chance) for n, pool in enumerate(pools)]
+        [replica(n, recording.layers, chance.choice(pool, WINDOWS)) for n, pool in enumerate(pools)]
         for _ in range(ROUNDS)
     )
     return [[outlier.tensor for outlier in diverging_layers(fleet)] for fleet in fleets]
@@ -157,7 +192,7 @@ def show(name: str, recording: Recording) -> None:
         shares = (np.mean(list(map(counts, blamed(recording, odd, *fleet)))) for fleet in FLEETS)
         print(f"  {label:42}", *(f"{share:7.0%}" for share in shares))
 
-    print(f"\n{name + ': replicas x requests in a window':44}", end="")
+    print(f"\n{name}\n{' replicas x requests in a sample':44}", end="")
     print("", *(f"{f'{peers}x{requests}':>7}" for peers, requests in FLEETS))
     print(" false alarms")
     for traffic, pool in {"the same traffic": recording.usual, **recording.other_traffic}.items():
@@ -167,7 +202,18 @@ def show(name: str, recording: Recording) -> None:
         row(f"{layer}: {fault}", pool, [layer].__eq__)
 
 
-if __name__ == "__main__":
+def main() -> None:
     torch.manual_seed(0)
-    for record in (distilgpt2, resnet18):
-        show(record.__name__, record())
+    blocks = [f"transformer.h.{block}" for block in range(6)]
+    gpt2 = tokens_of("distilbert/distilgpt2", [*blocks, "lm_head"], [blocks[0], blocks[3]])
+    show("distilgpt2, decode steps", decoding(gpt2))
+    show("distilgpt2, whole prompts", whole_prompts(gpt2))
+    # A decoder layer in vLLM returns its MLP's output first, apart from the residual stream.
+    mlps = [f"model.layers.{block}.mlp" for block in range(30)]
+    smol = tokens_of("HuggingFaceTB/SmolLM2-135M-Instruct", mlps, [mlps[15]])
+    show("SmolLM2-135M, decode steps", decoding(smol))
+    show("ResNet-18", resnet18())
+
+
+if __name__ == "__main__":
+    main()
