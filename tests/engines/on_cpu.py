@@ -29,12 +29,11 @@ class Faults:
     def scale_output(self, module, factor):
         self._after(module, lambda output: output * float(factor))
 
-    def raise_in(self, module, rank):
+    def raise_in(self, module):
         def fail(output):
             raise RuntimeError("a planted failure")
 
-        if self.rank == int(rank):
-            self._after(module, fail)
+        self._after(module, fail)
 
     def stall_in(self, module):
         self._after(module, lambda output: time.sleep(120))

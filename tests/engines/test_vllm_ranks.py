@@ -38,7 +38,7 @@ def test_greedy_text_is_that_of_transformers(servers):
 
 def test_each_rank_names_itself_and_the_models_commit(servers, collector):
     ranks = asking.ranks(collector, "failing")
-    assert sorted(worker["rank"] for worker in ranks) == [0, 1]
+    assert sorted(worker["rank"] for worker in ranks) == ["0", "1"]
     assert {worker["model"]["version"] for worker in ranks} == {download(MODEL).name}
 
 
@@ -51,8 +51,8 @@ def test_packed_weights_show_as_partial_checksums(servers, collector):
     assert {asking.checks(w)["checksums"] for w in asking.ranks(collector, "packed")} == {"partial"}
 
 
-def test_an_exception_on_one_rank_is_one_issue_and_no_kill(servers, collector):
-    servers["failing"].plant("raise_in", "transformer.h.2.attn", 1)
+def test_an_exception_in_a_step_is_one_issue_and_no_kill(servers, collector):
+    servers["failing"].plant("raise_in", "transformer.h.2.attn")
     answer = servers["failing"].post("/v1/completions", prompt=PROMPT, request_id="doomed")
     assert answer.status_code == 500
     servers["failing"].ended()

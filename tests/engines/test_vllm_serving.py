@@ -41,7 +41,8 @@ def servers(serve, small_model, vllms_own_traces):
 def test_greedy_answers_are_the_same_with_the_plugin_off(servers, collector):
     def answers(server):
         prompts = ["The capital of France is", "def fibonacci(n):"]
-        choices = server.complete(prompts, max_tokens=12, logprobs=1)["choices"]
+        # One at a time: which prompts share a step is a race, and moves the last bits.
+        choices = [server.complete(one, max_tokens=12, logprobs=1)["choices"][0] for one in prompts]
         return [(choice["text"], choice["logprobs"]["token_logprobs"]) for choice in choices]
 
     expected = answers(servers["off"])
