@@ -17,6 +17,12 @@ X = "9f3c2a1b0d4e5f67"
         (f"cmpl-{X}-0-{X}-beam-3", f"cmpl-{X}"),
         (f"embd-{X}-prompt-1-chunk-2", f"embd-{X}"),
         (f"resp_{X}_1", f"resp_{X}"),
+        ("cmpl-system-prompt-0", "cmpl-system-prompt"),
+        ("decision-order-0", "decision-order"),
+        (f"decision-{X}-prefix", f"decision-{X}"),
+        (f"transcribe-{X}-2-fallback-1", f"transcribe-{X}"),
+        (f"transcribe-{X}-lang_detect", f"transcribe-{X}"),
+        ("resp_mine_0", "resp_mine"),
         ("3_offline-7", "3_offline-7"),
     ],
 )

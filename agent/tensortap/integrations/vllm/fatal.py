@@ -49,26 +49,35 @@ def attach() -> None:
         from vllm.v1.engine.core_client import BackgroundResources, MPClient
         from vllm.v1.engine.exceptions import EngineDeadError
 
+        is_explained = False  # Whether the latest engine's end is known already.
+
+        def on_start(*_: Any, **__: Any) -> None:
+            nonlocal is_explained
+            is_explained = False
+
+        def on_error(error: BaseException, *_: Any, **__: Any) -> None:
+            if is_explained:
+                failure.report(error)
+
         def on_last_word(result: Any, error: BaseException | None) -> None:
             """The front end raises this for every request from now on, and the core knew why.
 
             A core that is killed has no last word, and then these errors are the only news.
             """
+            nonlocal is_explained
             if isinstance(error, EngineDeadError):
                 failure.report(error)
-                _feature.wrap(EngineDeadError, "__init__", before=_make_echo)
+                is_explained = True
 
         def on_shutdown(client: Any, *_: Any, **__: Any) -> None:
             """The requests that a normal stop cuts off get the same error."""
-            if not client.resources.engine_dead:
-                _feature.wrap(EngineDeadError, "__init__", before=_make_echo)
+            nonlocal is_explained
+            is_explained |= not client.resources.engine_dead
 
+        _feature.wrap(EngineDeadError, "__init__", before=on_error)
+        _feature.wrap(MPClient, "__init__", before=on_start)
         _feature.wrap(BackgroundResources, "validate_alive", after=on_last_word)
         _feature.wrap(MPClient, "shutdown", before=on_shutdown)
-
-
-def _make_echo(error: BaseException, *_: Any, **__: Any) -> None:
-    failure.report(error)
 
 
 def _handle(handle: Callable[[logging.LogRecord], None], record: logging.LogRecord) -> None:

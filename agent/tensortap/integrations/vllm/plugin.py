@@ -67,6 +67,7 @@ def _attach(worker: Any, *, layers: bool) -> None:
     with _identity:
         if _agent.running and _agent.running.settings is _own_settings:
             _start_agent({names.RANK: worker.rank, **_gpu(worker.device)})
+    stopping.check_executor(worker)
     from tensortap.integrations.vllm.probes import Probes
 
     # In this order, so that a step's span is open around its probes.

@@ -11,9 +11,13 @@ _SAMPLE = re.compile(r"\A\d+_")  # with n > 1
 _BEAM = re.compile(r"-[0-9a-f]{16,}-beam-\d+\Z")
 # These routes number every prompt, even a lone one, so the last number is never the client's.
 _NUMBERED = re.compile(
-    r"((?:cmpl|embd|pooling|classify|score|generative-scoring)-.+?)"
-    r"(?:-prompt-\d+(?:-chunk-\d+)?|-\d+)",
+    r"((?:cmpl|embd|pooling|classify|score|generative-scoring|decision)-.+?)"
+    r"(?:-prompt-\d+-chunk-\d+|-\d+)",
     re.DOTALL,
+)
+# Requests that the server makes on behalf of a client's.
+_AUXILIARY = re.compile(
+    r"(decision-.+)-prefix|((?:transcribe|translate)-.+)-(?:fallback-\d+|lang_detect)|(resp_.+)_\d+"
 )
 _feature = Feature("request_ids")
 
@@ -31,5 +35,7 @@ def external(request_id: str) -> str:
     if not is_of_server(bare := _SAMPLE.sub("", request_id)):
         return request_id
     bare = _BEAM.sub("", bare)
+    if auxiliary := _AUXILIARY.fullmatch(bare):
+        return without_prompt_number("".join(auxiliary.groups("")))
     numbered = _NUMBERED.fullmatch(bare)
     return numbered[1] if numbered else without_prompt_number(bare)

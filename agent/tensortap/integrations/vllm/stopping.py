@@ -40,6 +40,14 @@ def attach() -> None:
     after_import("vllm.v1.executor.multiproc_executor", _wrap_executor)
 
 
+def check_executor(worker: Any) -> None:
+    with _feature:
+        parallel = worker.vllm_config.parallel_config
+        backends = ("distributed_executor_backend", "data_parallel_backend")
+        if any(getattr(parallel, name, None) == "ray" for name in backends):
+            _feature.is_unavailable("Ray kills its actors unannounced, so a stop reads as a crash")
+
+
 def _wrap_kill(module: ModuleType) -> None:
     _feature.wrap(module, "kill_process_tree", before=lambda pid: dismiss([pid]))
 

@@ -99,6 +99,7 @@ def _wanted(config: Any) -> bool:
         _checksums.is_off("TENSORTAP_VLLM_CHECKSUMS is 0")
         return False
     if config.parallel_config.enable_eplb or config.offload_config.prefetch.offload_group_size:
-        _checksums.is_off("expert load balancing and prefetch offloading rewrite weights in place")
+        reason = "expert load balancing and prefetch offloading rewrite weights in place"
+        _checksums.is_unavailable(reason)
         return False
     return True

@@ -51,6 +51,7 @@ def _survey(version: str) -> Iterator[Finding]:
         return
     obstacles = json.loads(result.stdout.splitlines()[-1])  # vLLM logs to stdout.
     for name, reason in obstacles:
-        yield warning("vllm", f"{name} would not fully run in vLLM {version}: {reason}", fix=fix)
+        finding = failed if name in ("steps", "probes") else warning
+        yield finding("vllm", f"{name} would not fully run in vLLM {version}: {reason}", fix=fix)
     if not obstacles:
         yield ok("vllm", f"vLLM {version} has the hooks of every check")
