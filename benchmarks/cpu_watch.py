@@ -72,7 +72,7 @@ def _work(model: Any, endpoint: str | None, turns: Connection, requests: int) ->
         _serve(model, turns, requests)
         return
     import tensortap as tap
-    from tensortap.profiler import clock
+    from tensortap._base import clock
 
     def set_back(nanoseconds: int) -> None:
         clock.offset_ns -= nanoseconds

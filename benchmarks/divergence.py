@@ -24,7 +24,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from tensortap.tensors.history import LEAST_STEPS
+from tensortap.tensors.summary import LEAST_STEPS
 from tensortap_collector.analyze.replicas import Replica, diverging_layers
 from tensortap_collector.analyze.replicas.layers import WINDOWS
 from tensortap_proto.fleet_pb2 import Layer, Model

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 import torch
 
 from benchmarks.report import Result, print_table
-from tensortap.tensors.devices.cuda_driver import driver_for
-from tensortap.tensors.kernels.record import ALL_ROWS, WORDS
-from tensortap.tensors.views import view_of
+from tensortap.tensors.probes.cuda_driver import driver_for
+from tensortap.tensors.probes.layout import view_of
+from tensortap.tensors.probes.record import ALL_ROWS, WORDS
 
 CALLS, ROUNDS = 10, 7
 

@@ -15,8 +15,7 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tensortap_collector.analyze.causes import cause_of
-from tensortap_collector.analyze.grouping import by_cause
+from tensortap_collector.analyze.grouping import by_cause, cause_of
 from tensortap_collector.analyze.values import MAX_STACK
 
 

@@ -30,8 +30,7 @@ import redis
 
 from benchmarks import traffic
 from benchmarks.report import Result, print_table
-from tensortap_collector.batch import Signal
-from tensortap_collector.otlp_services import SERVICES, records_by_scope
+from tensortap_collector.otlp.batch import SERVICES, Signal, records_by_scope
 from tests.support.collector import running_collector, wait_for
 from tests.support.rotel import running_rotel
 

@@ -21,9 +21,8 @@ import httpx
 
 from benchmarks import traffic
 from benchmarks.report import Result, print_table
-from tensortap_collector.batch import Signal
-from tensortap_collector.otlp_json import to_json
-from tensortap_collector.otlp_services import SERVICES
+from tensortap_collector.otlp.batch import SERVICES, Signal
+from tensortap_collector.otlp.json import to_json
 from tests.support.collector import running_collector
 
 REQUESTS, CONNECTIONS, SIZE = 200, 20, 3 << 20

@@ -9,20 +9,19 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
-from tensortap.delivery.attributes import Limits
-from tensortap.delivery.batch import halves
-from tensortap.delivery.encoding import SpanEncoder
-from tensortap.delivery.spool import files
+from tensortap._base.records import FullSpan
+from tensortap._delivery.batch import halves
+from tensortap._delivery.encode import Limits, SpanEncoder
+from tensortap._delivery.spool import files
 from tensortap.profiler.chrome_trace import ProfileError, parse_profile
-from tensortap.profiler.span import FullSpan
 from tensortap_collector.analyze import analyze, tracebacks
-from tensortap_collector.analyze.causes import cause_of
-from tensortap_collector.batch import Batch, Request, Signal
-from tensortap_collector.otlp_json import from_json, to_json
-from tensortap_collector.outline import has_plain_ids
-from tensortap_collector.receive import shape
-from tensortap_collector.receive.ids import remove_invalid_ids
-from tensortap_collector.receive.refusal import Malformed
+from tensortap_collector.analyze.grouping import cause_of
+from tensortap_collector.otlp.batch import Batch, Request, Signal
+from tensortap_collector.otlp.columns import has_plain_ids
+from tensortap_collector.otlp.json import from_json, to_json
+from tensortap_collector.receive import validate
+from tensortap_collector.receive.admission import Malformed
+from tensortap_collector.receive.validate import remove_invalid_ids
 from tensortap_collector.store import ingest
 from tensortap_proto import attributes as names
 
@@ -60,7 +59,7 @@ class Target:
 def _otlp(data: bytes) -> None:
     for signal in Signal:
         try:
-            shape.check(data, signal.request_type)
+            validate.check(data, signal.request_type)
             batch = Batch.decode(signal, data)
         except (Malformed, DecodeError):
             continue

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import tensortap as tap
-from tensortap import _guard
-from tensortap.fleet import checks
-from tensortap.logs import categories
+from tensortap._base import guard
+from tensortap._core import checks
+from tensortap.logs import config as categories
 from tests.support.otlp_sink import Sink
 
 
@@ -48,13 +48,13 @@ def spool_dir():
 @pytest.fixture(autouse=True)
 def _strict_agent(spool_dir):
     """Fail a test in which the guard swallowed an error, or which leaves a thread of ours."""
-    _guard.reset()
+    guard.reset()
     categories.reset()
     checks.forget()
     yield
     left_running = _our_threads()
     tap.shutdown(timeout=0)
-    swallowed = "\n".join(_guard.guard.swallowed)
+    swallowed = "\n".join(guard.guard.swallowed)
     assert not swallowed, f"the guard swallowed:\n{swallowed}"
     assert not left_running, f"threads left running: {left_running}"
 

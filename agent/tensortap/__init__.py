@@ -3,31 +3,29 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensortap import models
-from tensortap._guard import counters
-from tensortap._lifecycle import flush, init, shutdown
+from tensortap._api import flush, init, shutdown
+from tensortap._base.context import traceparent
+from tensortap._base.guard import counters
 from tensortap.errors.capture import capture_exception
-from tensortap.errors.recorder import ErrorRecorder
-from tensortap.errors.status import Status, StatusError
+from tensortap.errors.status import ErrorRecorder, Status, StatusError
 from tensortap.logs.logger import Logger, logger
 from tensortap.profiler.api import begin, event
-from tensortap.profiler.context import traceparent
 from tensortap.profiler.event import Event
 from tensortap_proto import __version__
 
 if TYPE_CHECKING:
     from tensortap.tensors.anomaly import Anomaly
-    from tensortap.tensors.single import observe, stats
-    from tensortap.tensors.statistics import Stats
+    from tensortap.tensors.observe import observe, stats
+    from tensortap.tensors.stats import Stats
     from tensortap.tensors.watching import Watch, watch
 
 # These need NumPy, so they are imported at first use.
 _LAZY = {
     "Anomaly": "tensors.anomaly",
-    "Stats": "tensors.statistics",
+    "Stats": "tensors.stats",
     "Watch": "tensors.watching",
-    "observe": "tensors.single",
-    "stats": "tensors.single",
+    "observe": "tensors.observe",
+    "stats": "tensors.observe",
     "watch": "tensors.watching",
 }
 

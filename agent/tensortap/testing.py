@@ -8,10 +8,9 @@ from typing import Any
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from tensortap import _lifecycle
-from tensortap.delivery.memory_transport import MemoryTransport
-from tensortap.logs.record import Severity
-from tensortap.profiler.span import SpanEvent
+from tensortap import _api
+from tensortap._base.records import Severity, SpanEvent
+from tensortap._delivery.transport import MemoryTransport
 from tensortap_proto import attributes as names
 
 __all__ = ["Anomaly", "Error", "Log", "Span", "SpanEvent", "Telemetry", "Tensor", "record"]
@@ -164,7 +163,7 @@ class Telemetry:
 
     def _received(self, transport: MemoryTransport) -> list[bytes]:
         if self._live:
-            _lifecycle.flush(_TIMEOUT)
+            _api.flush(_TIMEOUT)
         return list(transport.payloads)
 
 
@@ -175,12 +174,12 @@ def record(**options: Any) -> Iterator[Telemetry]:
     `options` are those of `init`. No socket is opened, even if the code under test calls `init`.
     """
     telemetry = Telemetry()
-    with _lifecycle.diverted({"traces": telemetry._traces, "logs": telemetry._logs}):
+    with _api.diverted({"traces": telemetry._traces, "logs": telemetry._logs}):
         try:
-            _lifecycle.init(**options)
+            _api.init(**options)
             yield telemetry
         finally:
-            _lifecycle.flush(_TIMEOUT)
+            _api.flush(_TIMEOUT)
             telemetry._live = False
 
 

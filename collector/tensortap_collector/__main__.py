@@ -42,7 +42,7 @@ def _dispatch() -> None:
         app(prog_name="tensortap")
     except ModuleNotFoundError:
         # Around the call too: commands import what they need when they run.
-        from tensortap_collector.cli.extras import explain_missing, missing_packages
+        from tensortap_collector.cli.environment import explain_missing, missing_packages
 
         if not missing_packages("collector"):
             raise

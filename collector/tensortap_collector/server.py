@@ -15,13 +15,13 @@ from starlette.routing import Route
 
 from tensortap_collector import console, processes, query
 from tensortap_collector.access import Certificates, Gate, GrpcGate
-from tensortap_collector.export.exporter import exporting
+from tensortap_collector.export.pump import exporting
 from tensortap_collector.export.webhook import notify
-from tensortap_collector.main_loop import run_until_signalled
+from tensortap_collector.fleet.checks import Patrol
 from tensortap_collector.metrics import Reporter, offering_metrics, serving_metrics
-from tensortap_collector.patrol.rounds import Patrol
 from tensortap_collector.private_redis import private_redis
 from tensortap_collector.processes import Assignment
+from tensortap_collector.receive.admission import Receiver, Unavailable
 from tensortap_collector.receive.fleet_service import FleetService
 from tensortap_collector.receive.health import Health
 from tensortap_collector.receive.heartbeats import Heartbeats
@@ -30,14 +30,12 @@ from tensortap_collector.receive.listen import (
     address_of,
     leads_to,
     reserve,
+    run_until_signalled,
     serving_grpc,
     serving_http,
     url_of,
 )
-from tensortap_collector.receive.otlp_grpc import grpc_server
-from tensortap_collector.receive.otlp_http import otlp_routes
-from tensortap_collector.receive.receiver import Receiver
-from tensortap_collector.receive.refusal import Unavailable
+from tensortap_collector.receive.otlp import grpc_server, otlp_routes
 from tensortap_collector.settings import MIB, Role, Settings, StartupError
 from tensortap_collector.store import Destination, Retention, Store, StoreError
 

@@ -4,12 +4,12 @@ import random
 import time
 
 import tensortap as tap
-from tensortap.delivery.batch import Batch
-from tensortap.delivery.destination import Destination
-from tensortap.delivery.encoding import Envelope
-from tensortap.delivery.lane import Batching, Lane
-from tensortap.delivery.sender import Sender
-from tensortap.delivery.transport import Accepted
+from tensortap._delivery.batch import Batch
+from tensortap._delivery.buffer import Batching, Buffer
+from tensortap._delivery.destination import Destination
+from tensortap._delivery.encode import Envelope
+from tensortap._delivery.sender import Sender
+from tensortap._delivery.transport import Accepted
 
 CAPACITY = 100_000
 
@@ -75,7 +75,7 @@ def test_a_queue_shortens_only_before_a_backlog_that_is_over_half_full():
     def taken(batches):
         sender = waiting_sender(noise(CAPACITY // 10, batches))
         batching = Batching(capacity=10_000, size=4096, delay=5)
-        lane = Lane("spans", batching, [list], Envelope({}), sender, lambda: None, unencoded=2048)
+        lane = Buffer("spans", batching, [list], Envelope({}), sender, lambda: None, unencoded=2048)
         lane.work(lambda: None, flushing=False)
         for _ in range(10_000):
             lane.put(b"")

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from tensortap.delivery.batch import halves
+from tensortap._delivery.batch import halves
 
 
 def _described(payload):

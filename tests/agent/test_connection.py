@@ -14,7 +14,7 @@ import grpc
 import pytest
 
 import tensortap as tap
-from tensortap.delivery import sender
+from tensortap._delivery import sender
 from tests.support.otlp_sink import Sink
 
 both_protocols = pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])

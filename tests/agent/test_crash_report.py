@@ -6,9 +6,9 @@ import socket
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from tensortap.delivery.encoding import Envelope
-from tensortap.errors import crash
-from tensortap.errors.crash_report import LastWords, last_words, note_child_exit
+from tensortap._delivery.encode import Envelope
+from tensortap._delivery.spool import crash
+from tensortap._delivery.spool.crash import LastWords, last_words, note_child_exit
 from tensortap_proto.fleet_pb2 import Heartbeat, Model
 from tests.support.otlp_sink import attributes
 

@@ -12,11 +12,11 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
 import tensortap as tap
-from tensortap import _agent
-from tensortap.delivery import pipeline
-from tensortap.delivery.sender import Sender
-from tensortap.profiler import clock
-from tensortap.profiler.span import SpanEvent, SpanRecord
+from tensortap._base import clock
+from tensortap._base.records import SpanEvent, SpanRecord
+from tensortap._core import agent as _agent
+from tensortap._delivery import pipeline
+from tensortap._delivery.sender import Sender
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 

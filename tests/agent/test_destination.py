@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 import tensortap as tap
-from tensortap.delivery.destination import read_destination
+from tensortap._delivery.destination import read_destination
 
 
 @pytest.fixture(params=["grpc", "http/protobuf"])

@@ -10,12 +10,12 @@ import pytest
 
 import tensortap as tap
 from tensortap import testing
-from tensortap.profiler import timings
+from tensortap._core import timings
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 
 pytest.importorskip("torch")
-from tensortap.integrations import cuda_events
+from tensortap.integrations.pytorch import timers
 
 
 @dataclass(eq=False)
@@ -88,9 +88,9 @@ class FakeEvent:
 def cuda(monkeypatch):
     fake = FakeCuda()
     monkeypatch.setattr(sys.modules["torch.cuda"], "is_initialized", fake.is_initialized)
-    monkeypatch.setattr(cuda_events, "_cuda", fake)
-    monkeypatch.setattr(cuda_events, "_pools", defaultdict(cuda_events._Pool))
-    monkeypatch.setattr(cuda_events, "_latch", cuda_events._Latch())
+    monkeypatch.setattr(timers, "_cuda", fake)
+    monkeypatch.setattr(timers, "_pools", defaultdict(timers._Pool))
+    monkeypatch.setattr(timers, "_latch", timers._Latch())
     yield fake
     assert not [call for call in fake.calls if call[1].startswith("tensortap")]
 
@@ -194,7 +194,7 @@ def test_nothing_is_recorded_or_queried_during_a_capture(cuda):
 
 
 def test_cuda_events_are_reused_and_bounded(cuda, monkeypatch):
-    monkeypatch.setattr(cuda_events, "_MOST_PAIRS", 4)
+    monkeypatch.setattr(timers, "_MOST_PAIRS", 4)
     with testing.record() as seen:
         for _ in range(50):
             tap.begin("op", "never ended", device=True)

@@ -149,9 +149,9 @@ def app(environ, start_response):
 @pytest.mark.parametrize("method", ["send", "disconnect"])
 def test_a_fork_waits_for_the_goodbye_of_an_agent_that_another_thread_stops(method, launch, sink):
     code = f"""
-from tensortap import _agent
-from tensortap.delivery import attempts
-from tensortap.delivery.grpc_transport import GrpcTransport
+from tensortap._core import agent as _agent
+from tensortap._delivery import client as attempts
+from tensortap._delivery.grpc import GrpcTransport
 from tensortap.fleet import heartbeat
 attempts._ENDING_TIME = heartbeat._GOODBYE_TIME = 15
 began, ended, usual = threading.Event(), threading.Event(), GrpcTransport.{method}
@@ -181,8 +181,8 @@ def test_a_child_delivers_though_a_thread_was_judging_tensors_first_used_after_i
     code = """
 tap.init()
 os.register_at_fork(after_in_child=lambda: time.sleep(0.1))  # Other libraries' hooks take time.
-from tensortap import _agent
-from tensortap.tensors.single import _observations
+from tensortap._core import agent as _agent
+from tensortap.tensors.observe import _observations
 _agent.add_source(_observations)
 judging, forked = threading.Event(), threading.Event()
 def judge():

@@ -8,10 +8,9 @@ import tty
 import pytest
 
 import tensortap as tap
-from tensortap.logs.location import Location
-from tensortap.logs.native import log_native
-from tensortap.logs.record import Severity
-from tensortap.profiler import context
+from tensortap._base import context
+from tensortap._base.records import Severity
+from tensortap.logs.emit import Location, log_native
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 

@@ -6,9 +6,8 @@ import time
 import tracemalloc
 from collections import deque
 
-from tensortap.delivery.encoding import Envelope
-from tensortap.delivery.lane import Batching, Lane
-from tensortap.delivery.pack import Packer
+from tensortap._delivery.buffer import Batching, Buffer, Packer
+from tensortap._delivery.encode import Envelope
 
 
 class Taker:
@@ -56,7 +55,7 @@ def test_each_threads_burst_leaves_a_lane_once_and_in_order():
             lane.put((thread, number) if number % 2 else record(thread, number))
 
     batching = Batching(capacity=40_000, size=1000, delay=5)
-    lane = Lane("spans", batching, [encode], Envelope({}), Taker(), lambda: None, unencoded=0)
+    lane = Buffer("spans", batching, [encode], Envelope({}), Taker(), lambda: None, unencoded=0)
     threads = [threading.Thread(target=burst, args=(thread,)) for thread in range(4)]
     usual = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import tensortap as tap
-from tensortap import _agent, testing
-from tensortap.profiler import context
-from tensortap.profiler.span import SpanRecord, TreeSpan
+from tensortap import testing
+from tensortap._base import context
+from tensortap._base.records import SpanRecord, TreeSpan
+from tensortap._core import agent as _agent
 from tensortap_proto import attributes as names
 
 
@@ -83,7 +84,7 @@ def test_a_step_of_the_wall_clock_changes_no_duration(monkeypatch):
         before = time.time_ns()
         with tap.event("op", "timed"):
             monkeypatch.setattr(time, "time_ns", lambda: 0)
-            monkeypatch.setattr("tensortap.profiler.clock.time_ns", lambda: 0)
+            monkeypatch.setattr("tensortap._base.clock.time_ns", lambda: 0)
     span = seen.span("timed")
     assert before - 10**9 < span.start_ns <= span.end_ns
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensortap as tap
-from tensortap import _redaction
-from tensortap._redaction import MARK, redact
+from tensortap._base import redaction
+from tensortap._base.redaction import MARK, redact
 from tests.support.otlp_sink import attributes
 
 # Made up, and put together here so that secret scanners pass over this file.
@@ -179,4 +179,4 @@ def test_an_arrays_contents_never_leave(agent):
 
 @pytest.fixture(autouse=True)
 def _no_patterns(monkeypatch):
-    monkeypatch.setattr(_redaction, "patterns", ())
+    monkeypatch.setattr(redaction, "patterns", ())

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 import tensortap as tap
-from tensortap import _guard, _resource
+from tensortap._base import guard
+from tensortap._base import resource as _resource
 from tensortap_proto import attributes as names
 from tests.support.nvml import fail, fake_nvml
 
@@ -68,7 +69,7 @@ def test_neither_a_missing_driver_nor_broken_bindings_stop_init(nvml, resource):
     assert names.GPU_ID not in resource(LOCAL_RANK="0")
     del nvml.nvmlInit
     assert names.GPU_ID not in resource()
-    assert "nvmlInit" in _guard.guard.swallowed.pop()
+    assert "nvmlInit" in guard.guard.swallowed.pop()
 
 
 def test_the_defaults_and_the_detectors_are_those_of_opentelemetry(resource):

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import tensortap as tap
-from tensortap import _agent, testing
-from tensortap.profiler import context, undecided
-from tensortap.profiler.span import SpanRecord
+from tensortap import testing
+from tensortap._base import context
+from tensortap._base.records import SpanRecord
+from tensortap._core import agent, sampling
 from tensortap_proto import attributes as names
 
 WHOLE = ["request", "before", "middle", "after"]
@@ -29,7 +30,7 @@ def fail():
 
 
 def late_anomaly(parent, **attributes):
-    _agent.current().record_span(SpanRecord("anomaly", 1, 2, parent, attributes, error="NaN"))
+    agent.current().record_span(SpanRecord("anomaly", 1, 2, parent, attributes, error="NaN"))
 
 
 def until(condition):
@@ -78,16 +79,16 @@ def test_a_request_that_hangs_is_sent_before_it_ends(sink):
 
 
 def test_an_anomaly_that_arrives_after_the_root_ended_keeps_the_trace(monkeypatch):
-    monkeypatch.setattr(undecided, "GRACE", 900)
+    monkeypatch.setattr(sampling, "GRACE", 900)
     with testing.record(sample_ratio=0) as seen:
         parent = request()
-        _agent.current().tick()
+        agent.current().tick()
         late_anomaly(parent)
     assert [span.name for span in seen.spans] == ["anomaly", *WHOLE]
 
 
 def test_a_failure_outside_the_trace_keeps_the_requests_that_it_names(monkeypatch):
-    monkeypatch.setattr(undecided, "GRACE", 900)
+    monkeypatch.setattr(sampling, "GRACE", 900)
     with testing.record(sample_ratio=0, slow_request=900) as seen:
         for number in range(4):
             request(request_id=f"r{number}")
@@ -98,7 +99,7 @@ def test_a_failure_outside_the_trace_keeps_the_requests_that_it_names(monkeypatc
 
 
 def test_an_ordinary_trace_is_let_go_after_the_grace_with_no_flush(monkeypatch):
-    monkeypatch.setattr(undecided, "GRACE", 0.05)
+    monkeypatch.setattr(sampling, "GRACE", 0.05)
     with testing.record(sample_ratio=0, slow_request=900):
         for round_ in (1, 2):
             request()
@@ -133,7 +134,7 @@ def test_workers_agree_on_a_ratio_by_trace_id(monkeypatch):
 
 
 def test_what_is_held_is_bounded_and_every_drop_is_counted(monkeypatch):
-    monkeypatch.setattr(undecided, "GRACE", 900)
+    monkeypatch.setattr(sampling, "GRACE", 900)
     with testing.record(sample_ratio=0, slow_request=900, max_buffered_events=100) as seen:
         for number in range(500):
             request(request_id=number)
@@ -144,7 +145,7 @@ def test_what_is_held_is_bounded_and_every_drop_is_counted(monkeypatch):
                 tap.begin("op", "part").end()
         for _ in range(1000):
             tap.begin("session", "never ended", request_id="leak")
-        assert len(_agent.current().undecided._by_request["leak"]) <= 100
+        assert len(agent.current().undecided._by_request["leak"]) <= 100
         request(fail)
     counts = tap.counters()
     assert [span.name for span in seen.spans] == WHOLE

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import tensortap as tap
-from tensortap import _guard
+from tensortap._base import guard
 from tensortap.logs import standard
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
@@ -206,6 +206,6 @@ def test_logging_from_a_compiled_function_arrives_and_only_describes_its_tensor(
 
 
 def test_the_agents_own_warnings_are_not_sent_twice(agent):
-    _guard.warn_once("forwarded", "forwarded")
-    _guard.warn_once("local", "local", forward=False)
+    guard.warn_once("forwarded", "forwarded")
+    guard.warn_once("local", "local", forward=False)
     assert messages(agent) == ["forwarded"]

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import tensortap as tap
-from tensortap.errors import ParserCode, RuntimeCode, failure
+from tensortap._core import failure
+from tensortap.errors import ParserCode, RuntimeCode
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 

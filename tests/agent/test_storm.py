@@ -9,7 +9,7 @@ from opentelemetry import trace
 
 import tensortap as tap
 from tensortap import testing
-from tensortap.errors import storm
+from tensortap._core import error_reporter
 from tensortap_proto import attributes as names
 from tests.support.collector import running_collector
 from tests.support.otlp_sink import attributes
@@ -57,7 +57,7 @@ def _quiet_logging(monkeypatch):
 
 
 def begin_storm():
-    for _ in range(2 * storm.BURST):
+    for _ in range(2 * error_reporter.BURST):
         log.error("noise")
 
 
@@ -166,7 +166,7 @@ def received(sink):
 
 def test_counts_arrive_without_a_flush(agent):
     begin_storm()
-    agent.wait_for(lambda: received(agent) == 2 * storm.BURST)
+    agent.wait_for(lambda: received(agent) == 2 * error_reporter.BURST)
 
 
 def test_a_storm_of_large_errors_in_an_outage_loses_no_count(agent):
@@ -184,8 +184,8 @@ def test_the_console_still_shows_every_error(capsys):
     tap.logs.configure("storm", sinks=["collector", "console"])
     with testing.record() as telemetry:
         begin_storm()
-    assert capsys.readouterr().err.count("noise") == 2 * storm.BURST
-    assert totals(telemetry.errors) == {"noise": 2 * storm.BURST}
+    assert capsys.readouterr().err.count("noise") == 2 * error_reporter.BURST
+    assert totals(telemetry.errors) == {"noise": 2 * error_reporter.BURST}
 
 
 def test_every_way_to_report_takes_a_fingerprint():

@@ -3,8 +3,8 @@
 import pytest
 
 from fuzz.targets import TARGETS
-from tensortap_collector.batch import Signal
-from tensortap_collector.otlp_json import from_json
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.otlp.json import from_json
 
 
 @pytest.mark.parametrize("name", TARGETS)

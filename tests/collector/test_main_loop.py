@@ -3,7 +3,7 @@ import sys
 
 PROGRAM = """
 from resource import RLIMIT_NOFILE, getrlimit, setrlimit
-from tensortap_collector.main_loop import run_until_signalled
+from tensortap_collector.receive.listen import run_until_signalled
 
 async def work():
     print(*getrlimit(RLIMIT_NOFILE))

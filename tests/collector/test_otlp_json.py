@@ -3,8 +3,8 @@ import math
 
 import pytest
 
-from tensortap_collector.batch import Signal
-from tensortap_collector.otlp_json import from_json, to_json
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.otlp.json import from_json, to_json
 from tests.support.otlp_client import spans_of, spans_request
 
 TRACES = Signal.TRACES.request_type

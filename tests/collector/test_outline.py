@@ -8,9 +8,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span, Status
 
-from tensortap_collector.batch import Signal
-from tensortap_collector.outline import has_plain_ids, outline_of
-from tensortap_collector.receive.ids import remove_invalid_ids
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.otlp.columns import has_plain_ids, outline_of
+from tensortap_collector.receive.validate import remove_invalid_ids
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 

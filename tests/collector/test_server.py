@@ -9,9 +9,9 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from typer.testing import CliRunner
 
-from tensortap_collector.batch import Signal
-from tensortap_collector.cli.api import Api
 from tensortap_collector.cli.app import app
+from tensortap_collector.cli.client import Api
+from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.receive.listen import reserve
 from tensortap_collector.settings import StartupError
 from tests.support.certificates import Certificates

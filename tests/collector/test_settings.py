@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tensortap_collector.batch import Signal
+from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.settings import StartupError, load_settings
 
 FILE = """\

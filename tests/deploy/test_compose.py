@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from tensortap_collector.batch import Signal
+from tensortap_collector.otlp.batch import Signal
 from tests.deploy.stage import DEPLOY, PATH, Stage, tool
 from tests.support.collector import clean_environment, wait_for
 from tests.support.otlp_client import send

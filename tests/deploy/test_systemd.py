@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from tensortap_collector.batch import Signal
+from tensortap_collector.otlp.batch import Signal
 from tests.deploy.stage import DEPLOY, Stage, tool
 from tests.support.collector import wait_for
 from tests.support.otlp_client import logs_request, send

@@ -9,8 +9,8 @@ import pytest
 import typer.main
 
 import tensortap as tap
-from tensortap import _environment
-from tensortap._settings import read_settings
+from tensortap._base import env
+from tensortap._delivery.settings import read_settings
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.cli.app import app
 from tensortap_collector.relay.settings import RelaySettings
@@ -58,8 +58,8 @@ def test_the_options_of_watch_are_listed():
 
 def test_the_agents_variables_are_listed(monkeypatch):
     # Some names are put together as they are read, and others are read only by an integration.
-    read, first = set(), _environment.first
-    monkeypatch.setattr(_environment, "first", lambda *names: read.update(names) or first(*names))
+    read, first = set(), env.first
+    monkeypatch.setattr(env, "first", lambda *names: read.update(names) or first(*names))
     agent_settings()
     for module in (ROOT / "agent").rglob("*.py"):
         read.update(re.findall(r'"((?:TENSORTAP|OTEL)_[A-Z_]+)"', module.read_text("utf-8")))

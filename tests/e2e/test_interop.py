@@ -25,8 +25,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import tensortap as tap
-from tensortap_collector.batch import Signal
-from tensortap_collector.otlp_json import from_json
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.otlp.json import from_json
 from tests.support.collector import running_collector
 from tests.support.otlp_client import logs_request, send, spans_of
 from tests.support.otlp_sink import attributes, value

@@ -217,7 +217,7 @@ def test_run_imports_nothing_from_an_extra(run):
     done = run("", sys.executable, "-S", "server.py", PYTHONPROFILEIMPORTTIME="1")
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0
-    assert "tensortap_collector.cli.program" in imported
+    assert "tensortap_collector.cli.run" in imported
     assert not imported & {"typer", "rich", "httpx", "redis", "pydantic", "numpy", "torch"}
 
 

@@ -5,7 +5,7 @@ import time
 import torch
 
 import tensortap as tap
-from tensortap.integrations.pytorch.capture import capture
+from tensortap.integrations.pytorch.profiler import capture
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 

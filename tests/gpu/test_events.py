@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tensortap as tap
-from tensortap.profiler import timings
+from tensortap._core import timings
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 

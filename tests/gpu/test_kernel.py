@@ -4,14 +4,13 @@ import torch
 from hypothesis import given
 
 import tensortap as tap
-from tensortap.tensors.kernels import record
-from tensortap.tensors.kernels.dtypes import DTYPES
-from tensortap.tensors.views import View
+from tensortap.tensors.probes import record
+from tensortap.tensors.probes.layout import DTYPES, View
 from tests.tensors.cases import assert_matches_reference, cases, hard_cases, seeded
 
 
 def check(case):
-    from tensortap.tensors.devices.cuda_driver import driver_for
+    from tensortap.tensors.probes.cuda_driver import driver_for
 
     driver = driver_for("cuda:0")
     buffer = torch.from_numpy(case.buffer).cuda()

@@ -12,7 +12,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from starlette.applications import Starlette
 
 from tensortap_collector.analyze import analyze
-from tensortap_collector.batch import Batch, Signal
+from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_collector.query import routes
 from tensortap_collector.store import Retention, Store
 from tensortap_proto import attributes as names

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 
-from tensortap_collector.batch import Signal
-from tensortap_collector.otlp_services import SERVICES
+from tensortap_collector.otlp.batch import SERVICES, Signal
 
 
 def spans_request(*names, padding=0):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from tensortap_collector.batch import Batch, Signal
+from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_collector.store import Destination
 from tensortap_collector.store.connection import FORMAT_VERSION
 from tensortap_proto import attributes as names

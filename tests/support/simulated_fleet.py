@@ -14,8 +14,7 @@ from collections import Counter, deque
 
 import grpc
 
-from tensortap_collector.batch import Signal
-from tensortap_collector.otlp_services import SERVICES
+from tensortap_collector.otlp.batch import SERVICES, Signal
 from tensortap_proto.fleet_pb2 import DESCRIPTOR, HeartbeatReply
 from tests.support.simulated_worker import Deployment, SimulatedWorker
 

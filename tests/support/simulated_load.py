@@ -12,8 +12,7 @@ from collections import Counter
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from tensortap_collector.batch import Signal
-from tensortap_collector.otlp_services import SERVICES
+from tensortap_collector.otlp.batch import SERVICES, Signal
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import HeartbeatReply
 from tests.support.batches import pairs

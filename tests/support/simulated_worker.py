@@ -11,7 +11,7 @@ from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from tensortap_collector.batch import Signal
+from tensortap_collector.otlp.batch import Signal
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Gpu, Heartbeat, Layer, Model, Parameter, Weights
 from tests.support.batches import pairs, tensor, value

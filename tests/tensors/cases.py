@@ -11,10 +11,9 @@ import numpy as np
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from tensortap.tensors.kernels import record, reference
-from tensortap.tensors.kernels.dtypes import DTYPES, DType
-from tensortap.tensors.kernels.layout import Layout, layout_of
-from tensortap.tensors.statistics import decode
+from tensortap.tensors.probes import record, reference
+from tensortap.tensors.probes.layout import DTYPES, DType, Layout, layout_of
+from tensortap.tensors.stats import decode
 
 TOLERANCE = 1e-5
 INF, NAN = math.inf, math.nan

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tensortap.tensors.weights.checksum import regions
+from tensortap.tensors.checksums.reference import regions
 
 MASK = 2**64 - 1
 

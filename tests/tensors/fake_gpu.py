@@ -7,8 +7,8 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from tensortap.tensors.kernels import record, reference
-from tensortap.tensors.weights import checksum
+from tensortap.tensors.checksums import reference as checksum
+from tensortap.tensors.probes import record, reference
 
 
 def _words(address, count):

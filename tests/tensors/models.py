@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import tensortap as tap
-from tensortap.tensors.weights.audit import Audit
+from tensortap.tensors.checksums.schedule import ChecksumSchedule
 from tensortap_proto import attributes as names
 from tensortap_proto import fleet_pb2
 from tests.support.otlp_sink import attributes
@@ -68,14 +68,14 @@ def flip(weight, bit=0):
 
 def read_only_in_steps(monkeypatch):
     """Steps skip their slices while the agent's thread is in one, for as long as that may stall."""
-    usual = Audit.slice
+    usual = ChecksumSchedule.slice
 
     @functools.wraps(usual)
     def unless_in_background(*arguments, **options):
         if threading.current_thread().name != "tensortap":
             usual(*arguments, **options)
 
-    monkeypatch.setattr(Audit, "slice", unless_in_background)
+    monkeypatch.setattr(ChecksumSchedule, "slice", unless_in_background)
 
 
 def described(watch, sent=()):

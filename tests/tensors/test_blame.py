@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import tensortap as tap
-from tensortap import _guard
-from tensortap.tensors.kernels.record import LAST_ROW
+from tensortap._base import guard
+from tensortap.tensors.probes.record import LAST_ROW
 from tensortap_proto import attributes as names
 from tests.tensors.models import anomalies, batch, corrupted, hooks_on, net, summaries, titles
 
@@ -249,7 +249,7 @@ def test_bad_row_counts_warn_and_hide_nothing(watch, model, seen, caplog):
 def test_a_failing_callback_does_not_reach_the_worker(agent, model):
     with tap.watch(model, on_anomaly=lambda anomaly: 1 / 0):
         model(batch(nan_rows=[0]))
-    assert "ZeroDivisionError" in _guard.guard.swallowed.pop()
+    assert "ZeroDivisionError" in guard.guard.swallowed.pop()
     assert titles(agent) == ["NaN in blocks.0"]
 
 

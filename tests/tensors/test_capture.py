@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tensortap as tap
-from tensortap.profiler import context
+from tensortap._base import context
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 
@@ -169,7 +169,7 @@ def test_a_capture_ends_early_for_a_profiler_on_another_thread(agent):
 
 
 def test_a_capture_that_cannot_end_for_another_profiler_is_lost_alone(agent, monkeypatch):
-    monkeypatch.setattr("tensortap.integrations.pytorch.capture._GIVE_WAY_TIME", 0)
+    monkeypatch.setattr("tensortap.integrations.pytorch.profiler._GIVE_WAY_TIME", 0)
     theirs = torch.profiler.profile()
     with ThreadPoolExecutor(1) as elsewhere:
         with tap.profiler.capture("lost"):

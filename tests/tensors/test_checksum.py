@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensortap.tensors.weights import checksum, cpu
+from tensortap.tensors.checksums import cpu, reference
 from tests.tensors import triton_offline
 from tests.tensors.cases import seeded
 from tests.tensors.checksums import by_definition, checksum_of, random_array, views
@@ -17,7 +17,7 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 
 @pytest.fixture(scope="module", params=["numpy", "numba"])
 def kernel(request):
-    return checksum.reference if request.param == "numpy" else cpu.kernel()
+    return reference.reference if request.param == "numpy" else cpu.kernel()
 
 
 def test_the_value_is_the_same_in_every_release(kernel):
@@ -36,16 +36,16 @@ def test_strides_and_alignment_make_no_difference(kernel, itemsize):
 def test_slicing_makes_no_difference(kernel, size, parts, transposed):
     values = np.random.default_rng(size).integers(0, 256, (3, size), np.uint8)
     values = values.T if transposed else values
-    assert checksum_of(values, kernel, parts) == checksum_of(values.copy(), checksum.reference)
+    assert checksum_of(values, kernel, parts) == checksum_of(values.copy(), reference.reference)
 
 
 def test_weights_mapped_at_any_address_take_the_fast_path_on_a_cpu():
-    (region,) = checksum.regions(4100, [2048], [4], 4, on_host=True)
-    assert region.unit == checksum.BLOCK_BYTES
+    (region,) = reference.regions(4100, [2048], [4], 4, on_host=True)
+    assert region.unit == reference.BLOCK_BYTES
 
 
 def test_every_flipped_bit_gives_a_checksum_of_its_own():
-    values = np.zeros(checksum.BLOCK_BYTES + 7, np.uint8)
+    values = np.zeros(reference.BLOCK_BYTES + 7, np.uint8)
     found = {checksum_of(values, cpu.kernel())}
     for bit in range(8 * len(values)):
         values[bit // 8] = 1 << bit % 8

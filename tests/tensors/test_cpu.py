@@ -14,10 +14,9 @@ import pytest
 from hypothesis import given
 
 import tensortap
-from tensortap.tensors.kernels import record, reference
-from tensortap.tensors.kernels.dtypes import DTYPES
-from tensortap.tensors.kernels.layout import layout_of
-from tensortap.tensors.statistics import decode
+from tensortap.tensors.probes import record, reference
+from tensortap.tensors.probes.layout import DTYPES, layout_of
+from tensortap.tensors.stats import decode
 from tests.tensors.cases import (
     assert_matches_reference,
     case_of,
@@ -31,7 +30,7 @@ pytest.importorskip("numba")
 
 from numba.core import event
 
-from tensortap.tensors.kernels import cpu
+from tensortap.tensors.probes import cpu
 
 FLOAT32 = DTYPES["float32"]
 
@@ -150,7 +149,7 @@ def compiles_in_a_new_process(names, **environment):
     script = """if True:
         import sys
         from numba.core import event
-        from tensortap.tensors.kernels import cpu
+        from tensortap.tensors.probes import cpu
         from tests.tensors.cases import assert_matches_reference, hard_cases, run_on_host
 
         with event.install_recorder("numba:compile") as compiles:

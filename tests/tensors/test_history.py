@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tensortap as tap
-from tensortap.tensors.history import LEAST_STEPS
+from tensortap.tensors.summary import LEAST_STEPS
 from tensortap_collector.analyze.replicas import Replica, diverging_layers
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import Worker

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensortap.tensors.kernels.layout import Layout, layout_of
+from tensortap.tensors.probes.layout import Layout, layout_of
 from tests.tensors.cases import seeded
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from tensortap.tensors.kernels import record, reference
-from tensortap.tensors.kernels.dtypes import DTYPES
-from tensortap.tensors.statistics import decode
+from tensortap.tensors.probes import record, reference
+from tensortap.tensors.probes.layout import DTYPES
+from tensortap.tensors.stats import decode
 from tests.tensors.cases import case_of, cases, hard_cases, run_on_host, seeded
 
 torch = pytest.importorskip("torch")

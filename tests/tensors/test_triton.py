@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from tensortap.tensors.kernels.dtypes import DTYPES
-from tensortap.tensors.kernels.layout import layout_of
+from tensortap.tensors.probes.layout import DTYPES, layout_of
 from tests.tensors import triton_offline
 from tests.tensors.cases import assert_matches_reference, case_of, cases, hard_cases, seeded
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tensortap as tap
-from tensortap.fleet import watched
+from tensortap._core import watched
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Check
 from tests.support.otlp_sink import attributes

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import tensortap as tap
-from tensortap.fleet import watched
+from tensortap._core import watched
 from tensortap.integrations.pytorch import parameters
-from tensortap.tensors.weights import audit, readers, scan
+from tensortap.tensors.checksums import scan, schedule
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 from tests.tensors.fake_gpu import FakeGpu
@@ -23,7 +23,7 @@ UP = "blocks.2.up.weight"
 
 @pytest.fixture(autouse=True)
 def _every_step_reads_all(monkeypatch):
-    monkeypatch.setattr(audit, "INTERVAL_NS", 0)
+    monkeypatch.setattr(schedule, "INTERVAL_NS", 0)
     read_only_in_steps(monkeypatch)
     advance = scan.Scan.advance
     monkeypatch.setattr(scan.Scan, "advance", lambda self, _, **more: advance(self, 9e9, **more))
@@ -69,7 +69,9 @@ def test_one_flipped_bit_is_one_error_that_names_the_parameter(agent):
 
 
 def test_an_idle_worker_finds_a_flipped_bit(agent, monkeypatch):
-    monkeypatch.setattr(audit.Audit, "slice", audit.Audit.slice.__wrapped__)
+    monkeypatch.setattr(
+        schedule.ChecksumSchedule, "slice", schedule.ChecksumSchedule.slice.__wrapped__
+    )
     model = net()
     with tap.watch(model):
         flip(model.get_parameter(UP))
@@ -256,7 +258,7 @@ def gpu(monkeypatch):
         return scan.Place(storage, "cuda:0", *rest)
 
     monkeypatch.setattr(parameters, "Place", place)
-    monkeypatch.setattr(readers, "open_reader", lambda device: readers.GpuReader(gpu))
+    monkeypatch.setattr(scan, "open_reader", lambda device: scan.GpuReader(gpu))
     return gpu
 
 

@@ -10,8 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-from tensortap.tensors.kernels import record
-from tensortap.tensors.kernels.dtypes import DTYPES
+from tensortap.tensors.probes import record
+from tensortap.tensors.probes.layout import DTYPES
 from tests.tensors.checksums import checksum_of, views
 
 
@@ -29,7 +29,7 @@ def _set_mode(interpret):
 
 def interpret(case, multiprocessors=1):
     """The record that `case` leaves, by way of all three kernels."""
-    from tensortap.tensors.kernels import gpu, gpu_plan
+    from tensortap.tensors.probes import gpu, gpu_plan
 
     table, host, control = record.empty(2), record.empty(2), np.zeros(3, np.int64)
     bounds, seal = np.array([case.low, case.high]), 12345
@@ -50,7 +50,7 @@ def interpret(case, multiprocessors=1):
 
 def checksums(array):
     """Those of the array's `views`, each in two slices."""
-    from tensortap.tensors.weights import gpu
+    from tensortap.tensors.checksums import gpu
 
     def kernel(region, start, stop):
         out = np.zeros(1, np.uint64)
@@ -65,8 +65,8 @@ def ptx(kernel_name, capability, dtype=None, dense=None):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from tensortap.tensors.kernels import gpu, gpu_plan
-    from tensortap.tensors.weights import gpu as gpu_checksum
+    from tensortap.tensors.checksums import gpu as gpu_checksum
+    from tensortap.tensors.probes import gpu, gpu_plan
 
     kernel = getattr(gpu, kernel_name, None) or getattr(gpu_checksum, kernel_name)
     chosen = gpu_plan.constants(DTYPES[dtype], dense) if dtype else ()

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import tensortap as tap
-from tensortap.integrations import vllm as plugin
-from tensortap.integrations.vllm import fatal, request_ids, stopping
+from tensortap.integrations.engines import vllm as plugin
+from tensortap.integrations.engines.vllm import fatal, request_ids, stopping
 from tensortap.logs import standard
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import tensortap as tap
-from tensortap.fleet import watched
-from tensortap.tensors.weights import audit
+from tensortap._core import watched
+from tensortap.tensors.checksums import schedule
 from tensortap_proto import fleet_pb2
 from tests.tensors.models import changed_weights, flip, read_only_in_steps
 from tests.vllm import standin
@@ -12,7 +12,7 @@ from tests.vllm.standin import Engine
 
 @pytest.fixture(autouse=True)
 def _long_slices(monkeypatch):
-    monkeypatch.setattr(audit, "INTERVAL_NS", 0)
+    monkeypatch.setattr(schedule, "INTERVAL_NS", 0)
     read_only_in_steps(monkeypatch)
     monkeypatch.setattr("tensortap.tensors.monitor.SHARE", 1e6)
 

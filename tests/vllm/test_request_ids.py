@@ -1,6 +1,6 @@
 import pytest
 
-from tensortap.integrations.vllm.request_ids import external
+from tensortap.integrations.engines.vllm.request_ids import external
 
 X = "9f3c2a1b0d4e5f67"
 

@@ -5,19 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tensortap.errors.checks import check, check_input, check_node, collect
-    from tensortap.errors.codes import ParserCode, RuntimeCode
-    from tensortap.errors.readable import format_dtype, format_shape
+    from tensortap.errors.status import ParserCode, RuntimeCode, format_dtype, format_shape
 
 # Imported at first use, because events and the logger import this package's `failure`.
 _LAZY = {
-    "ParserCode": "codes",
-    "RuntimeCode": "codes",
+    "ParserCode": "status",
+    "RuntimeCode": "status",
     "check": "checks",
     "check_input": "checks",
     "check_node": "checks",
     "collect": "checks",
-    "format_dtype": "readable",
-    "format_shape": "readable",
+    "format_dtype": "status",
+    "format_shape": "status",
 }
 
 __all__ = [

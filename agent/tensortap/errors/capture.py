@@ -3,13 +3,12 @@
 import sys
 from collections.abc import Mapping, Sequence
 
-from tensortap._compiling import is_compiling
-from tensortap._guard import count, guard
-from tensortap._values import text
-from tensortap.logs import categories
-from tensortap.logs.emit import ONLY_COLLECTOR, emit, is_heard, own_attributes
-from tensortap.logs.location import of_frame
-from tensortap.logs.record import Severity
+from tensortap._base.compiling import is_compiling
+from tensortap._base.guard import count, guard
+from tensortap._base.records import Severity
+from tensortap._base.values import text
+from tensortap.logs import config
+from tensortap.logs.emit import ONLY_COLLECTOR, emit, is_heard, of_frame, own_attributes
 
 
 def capture_exception(
@@ -28,7 +27,7 @@ def capture_exception(
     """
     if is_compiling():
         return
-    category = categories.category(None)
+    category = config.category(None)
     sinks = category.sinks | ONLY_COLLECTOR
     if not is_heard(sinks):
         return

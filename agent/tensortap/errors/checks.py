@@ -7,10 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensortap.errors.codes import Code, ParserCode, RuntimeCode
-from tensortap.errors.status import Status, StatusError
-from tensortap.logs.location import of_frame, short_path
-from tensortap.logs.message import format_message
+from tensortap.errors.status import Code, ParserCode, RuntimeCode, Status, StatusError
+from tensortap.logs.emit import format_message, of_frame, short_path
 
 
 @dataclass(slots=True)

@@ -1,18 +1,96 @@
-"""Sends heartbeats from a thread of its own, and hands on the settings that come back."""
+"""What a heartbeat says about this worker, and the thread that sends it."""
 
+import itertools
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from google.protobuf.message import DecodeError
 
-from tensortap._guard import guard
-from tensortap.delivery.attempts import Attempts
-from tensortap.delivery.destination import Destination
-from tensortap.delivery.transport import Accepted, Refused, Transport, transport_to
-from tensortap.fleet.state import State
-from tensortap_proto.fleet_pb2 import Heartbeat, HeartbeatReply, Setting
+from tensortap._base import clock
+from tensortap._base.guard import counters, guard
+from tensortap._base.redaction import redact
+from tensortap._core import checks, watched
+from tensortap._delivery.batch import utf8
+from tensortap._delivery.client import ForkBarrier
+from tensortap._delivery.destination import Destination
+from tensortap._delivery.pipeline import Pipeline
+from tensortap._delivery.spool.recovery import SpoolRecovery
+from tensortap._delivery.transport import Accepted, Refused, Transport, transport_to
+from tensortap.fleet.gpu_health import Gpus
+from tensortap.fleet.live_settings import LiveSettings
+from tensortap.models.registry import Key, registry
+from tensortap_proto.fleet_pb2 import Check, Heartbeat, HeartbeatReply, Model, Setting
+
+# Of the process, since a later `init` may take the same instance id.
+_sequence = itertools.count(1)
+
+
+class State:
+    def __init__(
+        self, pipeline: Pipeline, adopter: SpoolRecovery | None, gpus: Gpus, live: LiveSettings
+    ) -> None:
+        self._adopter = adopter
+        self.acknowledged = False  # whether any heartbeat has been
+        self._pipeline, self._gpus, self._live = pipeline, gpus, live
+        self._started = clock.now_ns() // 1000
+        self._earlier_steps = watched.closed_steps  # under another agent, or in a fork's parent
+        self._sent: set[int] = set()  # the digests whose parameters the collector has
+
+    def heartbeat(self, *, goodbye: bool) -> Heartbeat:
+        models, spool = self._models(), self._pipeline.spool
+        steps = watched.closed_steps - self._earlier_steps + sum(model.steps for model in models)
+        if goodbye and not models and steps:
+            models = [_named(key, count) for key, count in tuple(watched.closed.items())]
+        return Heartbeat(
+            resource=self._pipeline.resource,
+            sequence=next(_sequence),
+            started_unix_micro=self._started,
+            goodbye=goodbye,
+            steps=steps,
+            models=models,
+            counters=counters(),
+            dropped=self._pipeline.lost + (self._adopter.lost if self._adopter else 0),
+            spool_bytes=spool.used if spool else 0,
+            gpus=self._gpus.latest(),
+            settings=self._live.ids(),
+            checks=checks.with_noted(_checks_of_watches()),
+        )
+
+    def acknowledge(self, heartbeat: Heartbeat, *, wanted: Collection[int]) -> bool:
+        """Return whether the collector wants parameters that this heartbeat left out."""
+        self.acknowledged = True
+        weights = [model.weights for model in heartbeat.models if model.HasField("weights")]
+        listed = {each.digest for each in weights if each.parameters}
+        left_out = {each.digest for each in weights} & self._sent - listed
+        self._sent = (listed | left_out).difference(wanted)
+        return not left_out.isdisjoint(wanted)
+
+    def _models(self) -> list[Model]:
+        models, watches = [], watched.current()
+        for watch in watches:
+            model = _named(watch.model)
+            with guard:
+                watch.describe(model, sent=self._sent)
+            models.append(model)
+        described = {watch.model for watch in watches}
+        loaded = ((model.name, model.version) for model in registry.models())
+        return models + [_named(key) for key in loaded if key not in described]
+
+
+def _checks_of_watches() -> Iterator[Check]:
+    for watch in watched.current():
+        with guard:
+            for check in watch.checks():
+                check.model = _named(watch.model).name
+                yield check
+
+
+def _named(key: Key, steps: int = 0) -> Model:
+    name, version = (utf8(redact(part or "")).decode() for part in key)
+    return Model(name=name, version=version, steps=steps)
+
 
 _USUAL_INTERVAL = 10.0  # until a reply says otherwise
 _SHORTEST, _LONGEST = 0.05, 3600.0
@@ -49,7 +127,7 @@ class Heartbeats:
         self._jitter = random.Random()
         self._thread = threading.Thread(target=self._run, name="tensortap-heartbeat", daemon=True)
         self._leaving = threading.Event()
-        self._attempts = Attempts(self._disconnect)
+        self._attempts = ForkBarrier(self._disconnect)
 
     def start(self) -> None:
         self._thread.start()

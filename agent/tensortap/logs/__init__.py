@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tensortap.logs.categories import configure
+    from tensortap.logs.config import configure
     from tensortap.logs.standard import capture_logging
 
 # Imported at first use, because the agent itself imports this package's records.
-_LAZY = {"capture_logging": "standard", "configure": "categories"}
+_LAZY = {"capture_logging": "standard", "configure": "config"}
 
 __all__ = ["capture_logging", "configure"]
 

@@ -1,17 +1,185 @@
-"""Ties a log record to its request, model, span and source line, and hands it to its sinks."""
+"""Makes a log record, ties it to its request and source line, and hands it to its sinks."""
 
+import functools
+import logging
+import os
+import re
+import sys
+import threading
+import weakref
 from collections.abc import Mapping
-from typing import Any
+from datetime import datetime
+from types import FrameType
+from typing import Any, NamedTuple
 
-from tensortap import _agent
-from tensortap._values import clean_attributes, text
-from tensortap.errors import failure, folding
-from tensortap.logs import console, forwarding
-from tensortap.logs.categories import COLLECTOR, CONSOLE, LOGGING, Category
-from tensortap.logs.location import Location, short_path
-from tensortap.logs.record import LogRecord, Severity
-from tensortap.profiler import clock, context
+from tensortap._base import clock, context
+from tensortap._base.guard import count, guard
+from tensortap._base.records import LogRecord, Severity
+from tensortap._base.values import PLAIN_TYPES, clean_attributes, text, without_tensors
+from tensortap._core import agent as _agent
+from tensortap._core import error_reporter, failure
+from tensortap.logs import config
+from tensortap.logs.config import COLLECTOR, CONSOLE, LOGGING, Category
 from tensortap_proto import attributes as names
+
+
+class Location(NamedTuple):
+    file: str
+    line: int = 0  # 0 and "" mean unknown
+    function: str = ""
+
+
+def of_frame(frame: FrameType) -> Location:
+    code = frame.f_code
+    return _location(
+        code.co_filename, frame.f_lineno, frame.f_globals.get("__name__"), code.co_qualname
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _location(file: str, line: int | None, module: str | None, function: str) -> Location:
+    return Location(file, line or 0, f"{module}.{function}" if module else function)
+
+
+@functools.lru_cache(maxsize=1024)
+def short_path(path: str) -> str:
+    """Leave out where the code was built or installed: `vllm/engine/core.py`, `executor.cc`."""
+    if path.endswith(".py"):
+        roots = [os.path.join(root, "") for root in sys.path if isinstance(root, str) and root]
+        if holding := [root for root in roots if path.startswith(root)]:
+            return path.removeprefix(max(holding, key=len))
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
+_PLACEHOLDER = re.compile(r"%%|%[-+#0]*\d{0,9}(?:\.\d+)?[diouxXeEfFgGcrsa]")
+
+
+def format_message(message: object, arguments: tuple[Any, ...]) -> str:
+    """Format as `logging` does. Arguments that do not fit their placeholders are still shown."""
+    template = message if type(message) is str else text(message)
+    if not arguments:
+        return template
+    try:
+        if PLAIN_TYPES.issuperset(map(type, arguments)):
+            return template % arguments
+        safe = tuple(map(without_tensors, arguments))
+        by_name = len(safe) == 1 and isinstance(safe[0], Mapping) and "%(" in template
+        return template % (safe[0] if by_name else safe)
+    except Exception:  # noqa: BLE001 - an argument's __str__ may raise anything
+        count("logs.misformatted")
+
+    remaining = map(text, arguments)
+    filled = _PLACEHOLDER.sub(
+        lambda match: "%" if match[0] == "%%" else next(remaining, match[0]), template
+    )
+    return " ".join([filled, *remaining])
+
+
+_COLOURS = {
+    Severity.VERBOSE: "2",
+    Severity.INFO: "32",
+    Severity.WARNING: "33",
+    Severity.ERROR: "31",
+    Severity.FATAL: "1;31",
+}
+# The rest of the line says these already.
+_SHOWN_ELSEWHERE = (
+    names.CATEGORY,
+    names.ERROR_ECHO,
+    names.ERROR_TYPE,
+    "code.",
+    "exception.",
+    "tensortap.status.",
+)
+
+
+def write(record: LogRecord, *, timestamp: bool) -> None:
+    try:
+        stream = sys.stderr
+        coloured = stream.isatty() and not os.environ.get("NO_COLOR")
+        stream.write(_format(record, timestamp=timestamp, coloured=coloured))
+        stream.flush()
+    # No stream, a closed one, or a signal handler that interrupted a write to it.
+    except (AttributeError, OSError, ValueError, RuntimeError):
+        count("logs.unprinted")
+
+
+def _format(record: LogRecord, *, timestamp: bool, coloured: bool) -> str:
+    attributes = record.attributes
+    head = f"{record.severity.name:7}"
+    if coloured:
+        head = f"\x1b[{_COLOURS[record.severity]}m{head}\x1b[0m"
+    if timestamp:
+        time = datetime.fromtimestamp(record.time_ns / 1e9)
+        head = f"{time.isoformat(' ', 'milliseconds')} {head}"
+
+    parts = []
+    if category := attributes.get(names.CATEGORY):
+        parts.append(f"[{category}]")
+    if file := attributes.get(names.CODE_FILE):
+        line = attributes.get(names.CODE_LINE)
+        parts.append(f"{file}:{line}" if line else f"{file}")
+    parts.append(record.message)
+    parts += (
+        f"{key.removeprefix('tensortap.')}={value}"
+        for key, value in attributes.items()
+        if not key.startswith(_SHOWN_ELSEWHERE)
+    )
+    body = f"{' '.join(parts)}\n{attributes.get(names.EXCEPTION_STACKTRACE, '')}".rstrip("\n")
+    # Later lines are indented, so that no message can pass for another record.
+    return f"{head} " + "\n    ".join(map(_printable, body.split("\n"))) + "\n"
+
+
+def _printable(line: str) -> str:
+    if line.isprintable():
+        return line
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+
+
+LEVELS = {
+    Severity.VERBOSE: logging.DEBUG,
+    Severity.INFO: logging.INFO,
+    Severity.WARNING: logging.WARNING,
+    Severity.ERROR: logging.ERROR,
+    Severity.FATAL: logging.CRITICAL,
+}
+# A standard record's own fields, with the two that formatters add. Any other is an `extra`.
+FIELDS = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None))) | {"message", "asctime"}
+
+
+class _Crossing(threading.local):
+    """What this thread is passing between the two systems, so that nothing comes back."""
+
+    latest: "weakref.ref[logging.LogRecord] | None" = None
+    to_logging = False
+    muted: str | None = None  # the name of a standard logger whose news is reported already
+
+
+crossing = _Crossing()
+
+
+def forward(record: LogRecord, location: Location | None, error: BaseException | None) -> None:
+    target = logging.getLogger(str(record.attributes.get(names.CATEGORY, "tensortap")))
+    level = LEVELS[record.severity]
+    if crossing.to_logging or not target.isEnabledFor(level):
+        return
+    file, line, function = location or Location("")
+    exc_info = None if error is None else (type(error), error, error.__traceback__)
+    crossing.to_logging = True
+    try:
+        made = target.makeRecord(
+            target.name, level, file, line, record.message, (), exc_info, function.split(".")[-1]
+        )
+        for key, value in record.attributes.items():
+            if key not in FIELDS and not hasattr(made, key):
+                setattr(made, key, value)
+        crossing.latest = weakref.ref(made)
+        target.handle(made)
+    except Exception:  # noqa: BLE001 - the application's handlers and filters may raise anything
+        count("logs.unprinted")
+    finally:
+        crossing.to_logging = False
+
 
 ONLY_COLLECTOR = frozenset({COLLECTOR})
 
@@ -57,7 +225,7 @@ def emit(
     span, request_id = around.get(context.span_key), around.get(context.REQUEST_KEY)
     model, fold = context.model.get(), None
     if agent and severity >= _ERROR:
-        admitted, fold = folding.admit(
+        admitted, fold = error_reporter.admit(
             agent.storm,
             (location.function or short_path(location.file))
             if location
@@ -103,7 +271,7 @@ def emit(
 
     if agent:
         if severity >= _ERROR:
-            folding.note_sent(agent.storm, fold, record)
+            error_reporter.note_sent(agent.storm, fold, record)
         agent.record_log(record)
         if severity >= _WARNING and span is not None and span.is_recording():
             mirrored = {**attributes, names.LOG_SEVERITY: severity.name}
@@ -111,6 +279,28 @@ def emit(
                 mirrored[names.ERROR_ECHO] = True
             span.add_event((event_name or "")[:_MAX_EVENT_NAME], mirrored, now)
     if CONSOLE in sinks:
-        console.write(record, timestamp=category.timestamp)
+        write(record, timestamp=category.timestamp)
     if LOGGING in sinks:
-        forwarding.forward(record, location, error)
+        forward(record, location, error)
+
+
+def log_native(
+    severity: Severity,
+    message: str,
+    *,
+    category: str,
+    location: Location | None = None,
+    attributes: Mapping[str, object] | None = None,
+    echo: bool = False,
+) -> None:
+    """Record `message` as it is, by its category's options, on any thread. This never raises.
+
+    With `echo`, an error is stored but not counted, because an exception or a Status reports it.
+    """
+    with guard:
+        found = config.category(category)
+        if found.takes(severity) and is_heard(found.sinks):
+            own = clean_attributes(attributes or {})
+            if echo:
+                own[names.ERROR_ECHO] = True
+            emit(found, found.sinks, severity, text(message), own, location)

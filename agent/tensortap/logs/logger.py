@@ -5,17 +5,15 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
-from tensortap import _agent
-from tensortap._compiling import is_compiling, left_out_of_graphs
-from tensortap._environment import Setting
-from tensortap._guard import guard
-from tensortap._values import PLAIN_TYPES, text
-from tensortap.logs import categories
-from tensortap.logs.categories import LOGGING, Category, Options
-from tensortap.logs.emit import emit, is_heard, own_attributes
-from tensortap.logs.location import of_frame
-from tensortap.logs.message import format_message
-from tensortap.logs.record import Severity
+from tensortap._base.compiling import is_compiling, left_out_of_graphs
+from tensortap._base.env import Setting
+from tensortap._base.guard import guard
+from tensortap._base.records import Severity
+from tensortap._base.values import PLAIN_TYPES, text
+from tensortap._core import agent
+from tensortap.logs import config
+from tensortap.logs.config import LOGGING, Category, Options
+from tensortap.logs.emit import emit, format_message, is_heard, of_frame, own_attributes
 
 # Reading an enum's member costs as much as a disabled call.
 _VERBOSE, _INFO, _WARNING, _ERROR, _FATAL = Severity
@@ -66,7 +64,7 @@ class Logger:
         if is_compiling():
             return False
         category = self._resolve()
-        severity = categories.read_level(Setting("level", str(level)))
+        severity = config.read_level(Setting("level", str(level)))
         return category.takes(severity) and is_heard(category.sinks)
 
     @left_out_of_graphs
@@ -96,7 +94,7 @@ class Logger:
 
     def _resolve(self) -> Category:
         if self._category is _UNRESOLVED:
-            self._category = categories.category(None if self._name is None else text(self._name))
+            self._category = config.category(None if self._name is None else text(self._name))
         return self._category
 
     def _log(
@@ -111,7 +109,7 @@ class Logger:
             if category is _UNRESOLVED and not (category := self._resolve()).takes(severity):
                 return
             sinks = category.sinks
-            if not (sinks and (_agent.running or is_heard(sinks))):
+            if not (sinks and (agent.running or is_heard(sinks))):
                 return
             exc_info = keywords.pop("exc_info", None)
             if not keywords or (

@@ -1,8 +1,8 @@
 """The logger's part of `init` and `shutdown`."""
 
-from tensortap import _environment as env
-from tensortap.logs import categories, standard
-from tensortap.logs.categories import DEFAULT, Options
+from tensortap._base import env
+from tensortap.logs import config, standard
+from tensortap.logs.config import DEFAULT, Options
 
 
 def activate(log_level: str | None) -> None:
@@ -13,18 +13,18 @@ def activate(log_level: str | None) -> None:
     given = _levels(None if log_level is None else env.Setting("log_level", str(log_level)))
     rules = _levels(env.first("TENSORTAP_LOG_LEVEL")) | given
     if sinks := env.first("TENSORTAP_LOG_SINKS"):
-        default = Options(sinks=categories.read_sinks(sinks.name, sinks.value))
+        default = Options(sinks=config.read_sinks(sinks.name, sinks.value))
         rules[DEFAULT] = default.over(rules.get(DEFAULT, Options()))
     capturing = env.flag("TENSORTAP_CAPTURE_LOGGING", default=True)
 
-    categories.set_initial(rules, overriding=given)
+    config.set_initial(rules, overriding=given)
     standard.start(by_default=capturing)
 
 
 def deactivate() -> None:
     """Undo `activate`. What `configure` set stays."""
     standard.stop()
-    categories.set_initial({})
+    config.set_initial({})
 
 
 def _levels(setting: env.Setting | None) -> dict[str, Options]:
@@ -34,6 +34,6 @@ def _levels(setting: env.Setting | None) -> dict[str, Options]:
     rules = {}
     for item in setting.value.strip(", ").split(","):
         pattern, _, level = item.rpartition("=")
-        severity = categories.read_level(env.Setting(setting.name, level))
+        severity = config.read_level(env.Setting(setting.name, level))
         rules[pattern.strip() or DEFAULT] = Options(level=severity)
     return rules

@@ -13,16 +13,21 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from tensortap import _agent
-from tensortap._guard import guard
-from tensortap._patch import Patch
-from tensortap._values import clean_attributes, text
-from tensortap.logs import categories
-from tensortap.logs.emit import ONLY_COLLECTOR, emit
-from tensortap.logs.forwarding import FIELDS, LEVELS, crossing
-from tensortap.logs.location import Location
-from tensortap.logs.message import format_message
-from tensortap.logs.record import Severity
+from tensortap._base.guard import guard
+from tensortap._base.patch import Patch
+from tensortap._base.records import Severity
+from tensortap._base.values import clean_attributes, text
+from tensortap._core import agent
+from tensortap.logs import config
+from tensortap.logs.emit import (
+    FIELDS,
+    LEVELS,
+    ONLY_COLLECTOR,
+    Location,
+    crossing,
+    emit,
+    format_message,
+)
 from tensortap_proto import attributes as names
 
 _chosen: bool | None = None
@@ -76,7 +81,7 @@ def _call_handlers(
         earlier(logger, record)
     finally:
         # Afterwards, so that what a handler's filter redacts stays redacted.
-        if is_new and _agent.running is not None:
+        if is_new and agent.running is not None:
             with guard:
                 _capture(record)
 
@@ -89,7 +94,7 @@ def _capture(record: logging.LogRecord) -> None:
     severity = _severity(record.levelno or 0)
     if severity >= Severity.ERROR and is_harmless and is_harmless(record):
         severity = Severity.WARNING
-    category = categories.category(text(record.name))
+    category = config.category(text(record.name))
     if severity < category.level or not category.sinks >= ONLY_COLLECTOR or not _is_news(record):
         return
     fields = vars(record)

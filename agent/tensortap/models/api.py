@@ -6,10 +6,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tensortap._guard import guard
-from tensortap.models.model import Key, Model, is_module, is_session
-from tensortap.models.registry import registry
-from tensortap.profiler import context
+from tensortap._base import context
+from tensortap._base.guard import guard
+from tensortap.models.registry import Key, Model, is_module, is_session, registry
 from tensortap.profiler.api import event
 from tensortap.profiler.event import Event
 from tensortap_proto import attributes as names
@@ -47,7 +46,7 @@ def load(
         if callable(source):
             instance = _call(source)
         else:
-            from tensortap.integrations.onnxruntime.loading import open_session
+            from tensortap.integrations.onnxruntime.session import open_session
 
             span.set_attribute(names.MODEL_PATH, os.fspath(source))
             instance = open_session(source, providers, session_options)
@@ -96,7 +95,7 @@ def _span(name: str, key: Key) -> Iterator[Event]:
 
 
 def _call(loader: Callable[[], Any]) -> Any:
-    from tensortap.integrations.onnxruntime.failures import Explained  # It imports no runtime.
+    from tensortap.integrations.onnxruntime.session import Explained  # It imports no runtime.
 
     with Explained():
         instance = loader()
@@ -111,11 +110,11 @@ def _call(loader: Callable[[], Any]) -> Any:
 def _follow_session(instance: object) -> Callable[[], None] | None:
     if not is_session(instance):
         return None
-    from tensortap.integrations.onnxruntime import native_logs, twin
+    from tensortap.integrations.onnxruntime import logs, session
 
     with guard:
-        twin.blueprint_of(instance)
-    return native_logs.follow()
+        session.blueprint_of(instance)
+    return logs.follow()
 
 
 def _text(version: object) -> str | None:

@@ -1,12 +1,168 @@
-"""Which models this process holds."""
+"""The models that this process holds, by name and version.
+
+Each message is the whole list, so the latest one is the truth, whatever was lost before it.
+"""
 
 import contextlib
+import sys
 import threading
-from collections.abc import Iterator
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, Self, TypeAlias
 
-from tensortap._forks import reset_in_child
-from tensortap.models.inventory import Inventory
-from tensortap.models.model import Key, Model, title, uncompiled
+from tensortap._base import context
+from tensortap._base.clock import now_ns
+from tensortap._base.forks import reset_in_child
+from tensortap._base.guard import guard
+from tensortap._base.records import AttributeValue, SpanEvent, SpanRecord
+from tensortap._core import agent as _agent
+from tensortap_proto import attributes as names
+
+Key: TypeAlias = tuple[str, str | None]  # name and version
+
+# What each open `with` block replaced. Not on the model, which threads and tasks enter at once.
+_replaced: ContextVar[tuple[Key | None, ...]] = ContextVar("tensortap.outer_models", default=())
+
+
+class Model:
+    """What `load` and `get` return. All that is recorded in a `with` block over it names it.
+
+    `outputs` and `providers` are an ONNX Runtime session's output names and execution providers.
+    A torch module has no outputs, and its providers are the devices that hold its weights.
+    """
+
+    def __init__(
+        self, key: Key, instance: Any, *, owned: bool, release: Callable[[], None] | None
+    ) -> None:
+        """`release` runs when it is unloaded. An instance that is not `owned` is held weakly."""
+        self.name, self.version = self._key = key
+        self.outputs: tuple[str, ...] = ()
+        self.providers: tuple[str, ...] = ()
+        self._reference = (lambda: instance) if owned else weakref.ref(instance)
+        self._owned, self._release = owned, release
+        self._since_ns = now_ns()
+        self._describe()
+
+    @property
+    def instance(self) -> Any:
+        """The session or module itself, or whatever else the loader returned."""
+        return self._reference()
+
+    def __enter__(self) -> Self:
+        _replaced.set((*_replaced.get(), context.model.get()))
+        context.model.set(self._key)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if replaced := _replaced.get():  # A generator may be closed in another context.
+            _replaced.set(replaced[:-1])
+            context.model.set(replaced[-1])
+
+    def __repr__(self) -> str:
+        return f"<Model {title(self._key)}>"
+
+    def _describe(self) -> None:
+        instance = self.instance
+        with guard:
+            if is_session(instance):
+                self.outputs = tuple(output.name for output in instance.get_outputs())
+                self.providers = tuple(instance.get_providers())
+            elif is_module(instance):
+                devices = {weight.device for weight in instance.parameters()}
+                self.providers = tuple(sorted(map(str, devices)))
+
+
+def title(key: Key) -> str:
+    name, version = key
+    return repr(name) if version is None else f"{name!r} version {version!r}"
+
+
+def labels(key: Key | None) -> dict[str, str]:
+    """The attributes that name a model."""
+    named = zip((names.MODEL_NAME, names.MODEL_VERSION), key or (), strict=False)
+    return {name: value for name, value in named if value is not None}
+
+
+def is_session(instance: object) -> bool:
+    runtime = sys.modules.get("onnxruntime")
+    return runtime is not None and isinstance(instance, runtime.InferenceSession)
+
+
+def is_module(instance: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(instance, torch.nn.Module)
+
+
+def uncompiled(instance: Any) -> Any:
+    """The module inside torch.compile's wrapper, or else `instance`."""
+    return getattr(instance, "_orig_mod", instance) if is_module(instance) else instance
+
+
+_LISTED_OUTPUTS = 64
+
+
+class Inventory:
+    """A source that sends after a change, to each new agent, and regularly while any is loaded."""
+
+    def __init__(self, models: Callable[[], Sequence[Model]]) -> None:
+        self._models = models
+        self._lock = threading.RLock()
+        self._told: _agent.Agent | None = None  # the agent that has had a list, or is owed one
+        self._left: _agent.Agent | None = None
+        self._listed: list[Key] = []
+        self._due = 0.0
+
+    def note_change(self) -> None:
+        with self._lock:
+            self._told, self._due = _agent.running, 0.0
+            _agent.add_source(self)
+
+    def tick(self) -> None:
+        with self._lock:
+            agent, models = _agent.running, self._models()
+            if agent is None or agent is self._left:
+                return
+            if agent is self._told:
+                # A watched model can be collected without a word to the registry.
+                changed = [model._key for model in models] != self._listed
+                due = changed or time.monotonic() >= self._due
+            else:
+                due = bool(models)
+            if due:
+                self._send(agent, models)
+            if not models:
+                self._told = None
+                _agent.remove_source(self)
+
+    def drain(self, deadline: float) -> bool:
+        self.tick()
+        return True
+
+    def leave(self) -> None:
+        """Say that this worker holds nothing, because its agent is about to stop."""
+        with self._lock:
+            agent = self._left = _agent.running
+            if agent and (agent is self._told or self._models()):
+                self._send(agent, ())
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def _send(self, agent: _agent.Agent, models: Sequence[Model]) -> None:
+        self._told, self._listed = agent, [model._key for model in models]
+        self._due = time.monotonic() + names.INVENTORY_SECONDS
+        now, events = now_ns(), [_event(model) for model in models]
+        attributes = {names.CATEGORY: "session"}
+        agent.record_span(SpanRecord(names.INVENTORY_SPAN, now, now, None, attributes, events))
+
+
+def _event(model: Model) -> SpanEvent:
+    attributes: dict[str, AttributeValue] = {**labels(model._key)}
+    attributes[names.MODEL_PROVIDERS] = model.providers
+    attributes[names.MODEL_OUTPUTS] = model.outputs[:_LISTED_OUTPUTS]
+    return SpanEvent(model.name, model._since_ns, attributes)
 
 
 class DuplicateModelError(ValueError):

@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tensortap.integrations.pytorch.capture import capture
+    from tensortap.integrations.pytorch.profiler import capture
     from tensortap.profiler.switch import start, started, stop
 
 # Imported at first use: `capture` needs torch, and the switch needs the agent, which imports us.
 _LAZY = {
-    "capture": "integrations.pytorch.capture",
+    "capture": "integrations.pytorch.profiler",
     "start": "profiler.switch",
     "started": "profiler.switch",
     "stop": "profiler.switch",

@@ -1,19 +1,72 @@
-"""`event` and `begin`."""
+"""`event` and `begin`, and the event that also times the GPU work queued inside it."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from functools import lru_cache
+from types import TracebackType
 from typing import Any, Self
 
-from tensortap._compiling import is_compiling
-from tensortap._guard import count, guard
-from tensortap._values import clean_attributes, text
-from tensortap.profiler import context
-from tensortap.profiler.context import Parent
-from tensortap.profiler.device_event import DeviceEvent
-from tensortap.profiler.event import NO_TRACE, Event, Function
-from tensortap.profiler.shape import Shape, shared_shape
+from tensortap._base import context
+from tensortap._base.compiling import is_compiling
+from tensortap._base.context import Parent
+from tensortap._base.guard import count, guard
+from tensortap._base.records import EndedEvent, Shape, shared_shape
+from tensortap._base.values import clean_attributes, text
+from tensortap._core.agent import Agent
+from tensortap._core.timings import Timer, start_timer
+from tensortap.profiler.event import NO_TRACE, Event, Function, hold_weakly
 from tensortap_proto import attributes as names
+
+
+class DeviceEvent(Event):
+    __slots__ = ("__weakref__", "_timer")
+
+    _timer: Timer | None
+
+    def __enter__(self, make_current: bool = True) -> Self:
+        if self._agent is not None:
+            return super().__enter__(make_current)
+        self._timer = None
+        super().__enter__(make_current)
+        if self._agent is not None:
+            with guard:
+                self._timer = start_timer()
+            if self._timer is not None and not make_current:
+                hold_weakly(self)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._token is not None:
+            self.end(error=error)
+        super().__exit__(None, None, None)
+
+    def _cut_short(self) -> None:
+        self._timer = None  # Only its own thread may touch its stream.
+        super()._cut_short()
+
+    def _hand_over(self, agent: Agent, ended: EndedEvent) -> None:
+        timer, self._timer = self._timer, None
+        # A failure goes out at once, and may have left the GPU unusable.
+        if timer is not None and ended.error is None:
+            with guard:
+                if timer.stop():
+                    agent.timings.add(timer, functools.partial(_deliver, agent, ended))
+                    return
+        agent.record_event(ended)
+
+
+def _deliver(agent: Agent, ended: EndedEvent, elapsed_ns: int | None) -> None:
+    if elapsed_ns is not None:
+        shape = ended.shape.with_attributes({names.DEVICE_DURATION: elapsed_ns})
+        ended = ended._replace(shape=shape)
+    agent.record_event(ended)
+
 
 _OPTIONS = frozenset({"request_id", "parent", "traceparent", "attributes", "device", "fingerprint"})
 

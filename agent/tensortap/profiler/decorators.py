@@ -8,8 +8,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, cast
 
-from tensortap._compiling import is_compiling
-from tensortap.profiler import context
+from tensortap._base import context
+from tensortap._base.compiling import is_compiling
 
 Function: TypeAlias = Callable[..., Any]
 NewEvent: TypeAlias = Callable[[], AbstractContextManager[object, None]]

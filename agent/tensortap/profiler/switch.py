@@ -1,11 +1,12 @@
 """Turns events on and off while the agent runs."""
 
-from tensortap import _agent, _lifecycle
+from tensortap import _api
+from tensortap._core import agent
 
 
 def start() -> None:
     """Record events again after `stop`. `init` starts the profiler; before it this does nothing."""
-    _lifecycle.set_profiling(True)
+    _api.set_profiling(True)
 
 
 def stop(timeout: float = 5.0) -> bool:
@@ -13,10 +14,10 @@ def stop(timeout: float = 5.0) -> bool:
 
     Events that are open are still recorded when they end. Logs, errors and tensors carry on.
     """
-    _lifecycle.set_profiling(False)
-    return _lifecycle.flush(timeout)
+    _api.set_profiling(False)
+    return _api.flush(timeout)
 
 
 def started() -> bool:
     """Return whether events are being recorded."""
-    return _agent.profiling is not None
+    return agent.profiling is not None

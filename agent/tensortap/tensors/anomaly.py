@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensortap.tensors.baseline import Kind, Symptom
-from tensortap.tensors.kernels import record
+from tensortap.tensors.probes import record
 from tensortap.tensors.readings import Reading
-from tensortap.tensors.statistics import Stats
+from tensortap.tensors.stats import Stats
 from tensortap.tensors.step import Step
 
 

@@ -6,9 +6,9 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
-from tensortap._forks import reset_in_child
-from tensortap.tensors.devices import Readback, gather
-from tensortap.tensors.kernels.record import Records
+from tensortap._base.forks import reset_in_child
+from tensortap.tensors.probes.devices import Readback, gather
+from tensortap.tensors.probes.record import Records
 
 
 class Backlog:

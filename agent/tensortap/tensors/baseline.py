@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from tensortap.tensors.slots import MODEL, Role, Slot
-from tensortap.tensors.statistics import Stats
+from tensortap.tensors.stats import Stats
 
 Kind: TypeAlias = Literal["nan", "inf", "explosion", "overflow"]
 

@@ -7,27 +7,26 @@ from contextvars import ContextVar
 from threading import get_ident
 from typing import TypeAlias
 
-from tensortap import _agent
-from tensortap._guard import count, guard, warn_once
-from tensortap.fleet import watched
-from tensortap.fleet.checks import check
-from tensortap.fleet.watched import OpenStep, StepObserver
-from tensortap.profiler.clock import now_ns
-from tensortap.profiler.context import model as model_in_use
+from tensortap._base.clock import now_ns
+from tensortap._base.context import model as model_in_use
+from tensortap._base.guard import count, guard, warn_once
+from tensortap._core import agent, watched
+from tensortap._core.checks import check
+from tensortap._core.watched import OpenStep, StepObserver
 from tensortap.tensors.anomaly import Anomaly
 from tensortap.tensors.backlog import Backlog
 from tensortap.tensors.baseline import Thresholds
-from tensortap.tensors.devices import Devices, ticks
-from tensortap.tensors.devices.host import HostDevice
-from tensortap.tensors.inspection import Inspection
-from tensortap.tensors.kernels import record
-from tensortap.tensors.kernels.record import Records
+from tensortap.tensors.checksums.schedule import IDLE_SHARE, SHARE, ChecksumSchedule
+from tensortap.tensors.drilldown import Drilldown
+from tensortap.tensors.probes import record
+from tensortap.tensors.probes.devices import Devices, ticks
+from tensortap.tensors.probes.host import HostDevice
+from tensortap.tensors.probes.layout import UnsupportedError, View, view_of
+from tensortap.tensors.probes.record import Records
 from tensortap.tensors.report import Report
 from tensortap.tensors.review import JUDGED_TOGETHER, Review
 from tensortap.tensors.slots import MODEL, Point, Slot, Slots
 from tensortap.tensors.step import Step
-from tensortap.tensors.views import UnsupportedError, View, view_of
-from tensortap.tensors.weights.audit import IDLE_SHARE, SHARE, Audit
 from tensortap_proto import fleet_pb2
 from tensortap_proto.fleet_pb2 import Check
 
@@ -54,7 +53,7 @@ class Monitor:
         capacity: int,
         has_layers: bool,
         report: Report,
-        audit: Audit,
+        audit: ChecksumSchedule,
         thresholds: Thresholds,
         window: float,
         every: int,
@@ -64,7 +63,7 @@ class Monitor:
         self.slots = Slots(capacity)
         self.devices = Devices(self.slots)
         self.audit = audit
-        self.inspection = Inspection()
+        self.inspection = Drilldown()
         self.closed = self.orphaned = False
         self.advises = True  # False under an engine's plugin, whose users never call `watch`.
         self._skipped = ""  # why a tensor could not be probed
@@ -96,7 +95,7 @@ class Monitor:
 
     def begin(self, step: Step) -> None:
         if step.checked:
-            step.checked = self._steps % self._every == 0 and _agent.running is not None
+            step.checked = self._steps % self._every == 0 and agent.running is not None
             self._steps += 1
             if observer := self._observer:
                 step.observer = observer
@@ -165,7 +164,7 @@ class Monitor:
         if not quiet or review.anomalies or self.inspection.suspect or review.judge.learning:
             self.poll(all_steps=False)
         due = step.end_ns > self.audit.due_ns
-        if due and step.thread and _agent.running and not (failed or step.captured):
+        if due and step.thread and agent.running and not (failed or step.captured):
             self.audit.slice(SHARE)
 
     def poll(self, *, all_steps: bool = True) -> None:
@@ -256,7 +255,7 @@ class Monitor:
             self.end(step, failed=True)
         complete = self.drain(deadline)
         self.poll()
-        if self._awaiting_step_since is not None and _agent.running:
+        if self._awaiting_step_since is not None and agent.running:
             self._warn_of_no_steps()
         return self.audit.close() and complete
 

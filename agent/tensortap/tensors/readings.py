@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tensortap.tensors.kernels import record
-from tensortap.tensors.kernels.record import Records
+from tensortap.tensors.probes import record
+from tensortap.tensors.probes.record import Records
 from tensortap.tensors.slots import Slot
-from tensortap.tensors.statistics import Stats, decode
+from tensortap.tensors.stats import Stats, decode
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from tensortap import _agent
-from tensortap._guard import count, warn_once
-from tensortap.models.model import labels
-from tensortap.profiler.context import Parent
-from tensortap.profiler.ids import random_bits
-from tensortap.profiler.span import Attributes, AttributeValue, SpanEvent, SpanRecord, TreeSpan
+from tensortap._base.context import Parent, random_bits
+from tensortap._base.guard import count, warn_once
+from tensortap._base.records import Attributes, AttributeValue, SpanEvent, SpanRecord, TreeSpan
+from tensortap._core import agent as _agent
+from tensortap.models.registry import labels
 from tensortap.tensors.anomaly import Anomaly, Finding
-from tensortap.tensors.history import Levels
 from tensortap.tensors.readings import Reading
-from tensortap.tensors.statistics import NAMES
+from tensortap.tensors.stats import NAMES
 from tensortap.tensors.step import Step
+from tensortap.tensors.summary import Levels
 from tensortap_proto import attributes as names
 
 _LISTED_ROWS = _LISTED_REQUESTS = 256

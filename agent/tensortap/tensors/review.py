@@ -1,21 +1,64 @@
-"""What becomes of a step's records: healthy steps join the window, and the others are announced."""
+"""What becomes of a step's records: healthy steps join a window, and the others are reported."""
 
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
-from tensortap._guard import count
-from tensortap.tensors.aftermath import Aftermath
+from tensortap._base.clock import now_ns
+from tensortap._base.guard import count
 from tensortap.tensors.anomaly import Anomaly, Finding
 from tensortap.tensors.baseline import Thresholds
-from tensortap.tensors.inspection import Inspection
-from tensortap.tensors.judge import Judge
-from tensortap.tensors.kernels import record
-from tensortap.tensors.kernels.record import Records
+from tensortap.tensors.detect import Aftermath, Detector
+from tensortap.tensors.drilldown import Drilldown
+from tensortap.tensors.probes import record
+from tensortap.tensors.probes.record import Records
+from tensortap.tensors.readings import read
 from tensortap.tensors.report import Report
-from tensortap.tensors.slots import Slots
+from tensortap.tensors.slots import Role, Slots
 from tensortap.tensors.step import Step
-from tensortap.tensors.window import Window
+from tensortap.tensors.summary import History
+
+
+class Window:
+    def __init__(self, slots: Slots, report: Report, seconds: float) -> None:
+        self._slots, self._report, self._length_ns = slots, report, seconds * 1e9
+        self.history = History(slots)
+        self.with_inner = False  # whether the probes inside layers are sent too
+        self.reset()
+
+    @property
+    def due(self) -> bool:
+        return self._steps > 0 and now_ns() - self._start_ns >= self._length_ns
+
+    def add(self, stacked: Records, steps: Sequence[Step]) -> None:
+        """`stacked` has a table for each step."""
+        if self._steps == 0:
+            self._start_ns = steps[0].start_ns
+        self._steps += len(steps)
+        self._end_ns = steps[-1].end_ns
+        records = record.merged(stacked) if len(steps) > 1 else stacked[0]
+        record.merge(self._total[: len(records)], records)
+        self.history.add(stacked, steps)
+
+    def discard(self, indexes: list[int]) -> None:
+        """Forget slots, so that their next owners start clean."""
+        self._total[indexes] = 0
+
+    def send(self) -> None:
+        if self._steps:
+            hidden = (Role.INPUT,) if self.with_inner else (Role.INPUT, Role.INNER)
+            shown = [s if s and s.point.role not in hidden else None for s in self._slots.by_index]
+            if readings := read(self._total, shown):
+                times, levels = (self._start_ns, self._end_ns), self.history.end_window(readings)
+                self._report.healthy(readings, *times, steps=self._steps, levels=levels)
+        self.reset()
+
+    def reset(self) -> None:
+        self._total = record.empty(self._slots.capacity)
+        self._steps: int = 0
+        self._start_ns = self._end_ns = 0
+
 
 _UNDELIVERED = 1024
 # A model's step leaves the caches cold, which makes judging ten times dearer than in a loop. So
@@ -30,13 +73,13 @@ class Review:
         self,
         slots: Slots,
         report: Report,
-        inspection: Inspection,
+        inspection: Drilldown,
         *,
         thresholds: Thresholds,
         window: float,
         keeps_anomalies: bool,
     ) -> None:
-        self.judge = Judge(slots, thresholds)
+        self.judge = Detector(slots, thresholds)
         self.window = Window(slots, report, window)
         self.anomalies: deque[Anomaly] = deque(maxlen=_UNDELIVERED)
         self._report, self._inspection = report, inspection

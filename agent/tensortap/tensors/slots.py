@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensortap.tensors.kernels.dtypes import DType
-from tensortap.tensors.views import UnsupportedError, View
+from tensortap.tensors.probes.layout import DType, UnsupportedError, View
 
 MODEL = "(model)"  # as a module's name: the model itself
 _MOST_OBSERVED = 128  # names that vary must leave room for a look inside a block

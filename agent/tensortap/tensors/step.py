@@ -5,12 +5,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tensortap.profiler.clock import now_ns
-from tensortap.profiler.context import Parent, current_parent, current_request_id
-from tensortap.tensors.kernels.record import ALL_ROWS, LAST_ROW
+from tensortap._base.clock import now_ns
+from tensortap._base.context import Parent, current_parent, current_request_id
+from tensortap.tensors.probes.record import ALL_ROWS, LAST_ROW
 
 if TYPE_CHECKING:
-    from tensortap.fleet.watched import StepObserver
+    from tensortap._core.watched import StepObserver
     from tensortap.tensors.monitor import Monitor
 
 PHASES = ("prefill", "decode", "mixed")

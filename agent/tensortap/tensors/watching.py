@@ -11,19 +11,17 @@ from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
-from tensortap import _agent
-from tensortap._guard import count, guard, warn_once
+from tensortap._base.guard import count, guard, warn_once
+from tensortap._core import agent, watched
 from tensortap.errors.capture import capture_exception
-from tensortap.fleet import watched
-from tensortap.models.model import Key, Model, is_module, is_session, uncompiled
-from tensortap.models.registry import registry
+from tensortap.models.registry import Key, Model, is_module, is_session, registry, uncompiled
 from tensortap.tensors.anomaly import Anomaly
 from tensortap.tensors.baseline import Thresholds
+from tensortap.tensors.checksums.scan import Parameter
+from tensortap.tensors.checksums.schedule import ChecksumSchedule
 from tensortap.tensors.monitor import Monitor
 from tensortap.tensors.report import Report
 from tensortap.tensors.step import PHASES, Step
-from tensortap.tensors.weights.audit import Audit
-from tensortap.tensors.weights.scan import Parameter
 from tensortap_proto.attributes import REQUEST_ID
 
 _CLOSE_SECONDS = 2.0
@@ -76,7 +74,7 @@ class Watch:
         self._on_collection = weakref.finalize(model, _orphan, self)
         with guard:
             monitor.audit.read_all()
-        _agent.add_source(monitor)
+        agent.add_source(monitor)
         watched.add(monitor)
 
     def step(
@@ -147,7 +145,7 @@ class Watch:
                 registry.discard(self._entry)
                 watched.remove(self._monitor)
                 self._detach()
-                _agent.remove_source(self._monitor)
+                agent.remove_source(self._monitor)
                 if not self._monitor.close(time.monotonic() + _CLOSE_SECONDS):
                     _abandoned.append(self._monitor)
 
@@ -235,7 +233,9 @@ def watch(
             capacity=capacity,
             has_layers=has_layers,
             report=Report(key, statistics),
-            audit=Audit(key, parameters, default_shard if shard is None else lambda: str(shard)),
+            audit=ChecksumSchedule(
+                key, parameters, default_shard if shard is None else lambda: str(shard)
+            ),
             thresholds=Thresholds(explosion=explosion, overflow=overflow),
             window=window,
             every=every,

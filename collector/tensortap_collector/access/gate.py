@@ -1,19 +1,45 @@
-"""Which token allows what, on either port."""
+"""Which token allows what, on either port, and the gate before gRPC's services.
+
+It is a signed expiry, not the token: browsers send a cookie to every port of its host. Any
+collector with the same token can check it, and removing the token ends it.
+"""
 
 import enum
 import hashlib
+import hmac
 import ipaddress
 import logging
 import math
 import socket
 import time
-from typing import ClassVar
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NoReturn, Self
+from urllib.parse import quote, unquote, urlencode
 
 import grpc
 from prometheus_client import CollectorRegistry, Counter
+from starlette.types import Scope
 
-from tensortap_collector.access import sessions
 from tensortap_collector.settings import ListenerSettings, StartupError
+
+COOKIE = "tensortap_session"
+LIFETIME_SECONDS = 7 * 86400
+
+
+def start(key: bytes) -> str:
+    return _signed(key, str(int(time.time()) + LIFETIME_SECONDS))
+
+
+def is_valid(session: str, key: bytes) -> bool:
+    expiry = session.partition(".")[0]
+    genuine = session.isascii() and hmac.compare_digest(session, _signed(key, expiry))
+    return genuine and time.time() < int(expiry)
+
+
+def _signed(key: bytes, expiry: str) -> str:
+    return f"{expiry}.{hmac.new(key, f'console {expiry}'.encode(), 'sha256').hexdigest()}"
+
 
 log = logging.getLogger(__name__)
 
@@ -90,11 +116,11 @@ class Gate:
     def sign_in(self, token: str) -> str:
         """A session for the console. Raise a `Denial` unless the token may read."""
         self.check(Permission.READ, f"Bearer {token}")
-        return sessions.start(_digest(token.strip()))
+        return start(_digest(token.strip()))
 
     def permission_of(self, session: str) -> Permission | None:
         for digest, permission in self._permissions.items():
-            if permission is not Permission.INGEST and sessions.is_valid(session, digest):
+            if permission is not Permission.INGEST and is_valid(session, digest):
                 return permission
         return None
 
@@ -133,3 +159,65 @@ def _is_local(listener: socket.socket) -> bool:
     if listener.family == socket.AF_UNIX:
         return True
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+SIGN_IN, SIGN_OUT, STATIC = "/sign-in", "/sign-out", "/static/"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Visit:
+    root: str  # the way from this page to the console's first, with a final slash
+    here: str  # the way from there to this page, with its query
+    session: Permission | None  # what the visitor has signed in for
+    may_change: bool
+
+    @classmethod
+    def of(cls, scope: Scope, *, prefix: str, session: Permission | None, may_change: bool) -> Self:
+        # Relative links work under whatever prefix a proxy has removed.
+        depth = scope["raw_path"].count(b"/") - 1
+        query = scope["query_string"].decode("latin-1")
+        return cls(
+            root=f"{prefix}/" if prefix else "../" * depth or "./",
+            here=quote(scope["path"][1:]) + (f"?{query}" if query else ""),
+            session=session,
+            may_change=may_change,
+        )
+
+    def sign_in_url(self, *, come_back: bool = True) -> str:
+        query = f"?{urlencode({'next': self.here})}" if come_back and self.here else ""
+        return f"{self.root}{SIGN_IN[1:]}{query}"
+
+
+_HEALTH = "/grpc.health.v1.Health/"
+
+
+class GrpcGate(grpc.aio.ServerInterceptor):
+    """Every call but a health check sends data. A denied call's body is never read."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+
+    @classmethod
+    def if_needed(cls, gate: Gate) -> list[Self]:
+        """An interceptor costs each call something, even if it lets all pass."""
+        return [cls(gate)] if gate.guards(Permission.INGEST) else []
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        if not handler_call_details.method.startswith(_HEALTH):
+            metadata = dict(handler_call_details.invocation_metadata)
+            try:
+                self._gate.check(Permission.INGEST, str(metadata.get("authorization", "")))
+            except Denial as denial:
+                return self._denying(denial)
+        return await continuation(handler_call_details)
+
+    def _denying(self, denial: Denial) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        async def deny(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> NoReturn:
+            self._gate.record(denial, transport="grpc", peer=unquote(context.peer()))
+            await context.abort(denial.grpc_code, str(denial))
+
+        return grpc.stream_unary_rpc_method_handler(deny)

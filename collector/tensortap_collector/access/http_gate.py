@@ -8,10 +8,19 @@ from starlette.requests import cookie_parser
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tensortap_collector.access import sessions
-from tensortap_collector.access.browsers import BrowserRules
-from tensortap_collector.access.gate import Denial, Forbidden, Gate, Permission, Unauthenticated
-from tensortap_collector.access.visit import SIGN_IN, SIGN_OUT, STATIC, Visit
+from tensortap_collector.access import gate as gates
+from tensortap_collector.access.browser import BrowserRules
+from tensortap_collector.access.gate import (
+    SIGN_IN,
+    SIGN_OUT,
+    STATIC,
+    Denial,
+    Forbidden,
+    Gate,
+    Permission,
+    Unauthenticated,
+    Visit,
+)
 
 # What holds no telemetry. Any other path is guarded, so a new route cannot be left open by mistake.
 _PUBLIC_PATHS = ("/healthz", "/readyz")
@@ -70,7 +79,7 @@ class HttpGate:
 
     def _visit(self, scope: Scope, headers: Headers) -> Visit:
         cookies = cookie_parser(headers.get("cookie", ""))
-        session = self._gate.permission_of(cookies.get(sessions.COOKIE, ""))
+        session = self._gate.permission_of(cookies.get(gates.COOKIE, ""))
         try:
             self._gate.check(Permission.ADMIN, headers.get("authorization", ""), session=session)
         except Denial:

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from tensortap_collector.analyze import copies, grouping, tracebacks, user_rules, values
-from tensortap_collector.analyze.causes import Cause, cause_of
-from tensortap_collector.analyze.copies import Sighting
-from tensortap_collector.analyze.findings import Finding, check_count
-from tensortap_collector.analyze.grouping import Group
-from tensortap_collector.analyze.origin import Origin
+from tensortap_collector.analyze import duplicates, grouping, tracebacks, user_rules, values
+from tensortap_collector.analyze.duplicates import Sighting
+from tensortap_collector.analyze.grouping import Cause, Group, cause_of
+from tensortap_collector.analyze.occurrences import Finding, check_count
+from tensortap_collector.analyze.resource import Origin
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.analyze.values import MAX_MESSAGE, MAX_STACK, Attributes, by_key, text
 from tensortap_proto import attributes as names
@@ -50,8 +49,8 @@ def in_log(
         occurrence.type = values.clip(cause.type)
         occurrence.message, occurrence.stack = cause.message, said
     finding = _finding(occurrence, cause, attributes, origin, rules, body=body)
-    if finding.kind == "error" and (key := copies.key_of(finding, cause.origin, origin)):
-        finding.failure_key, finding.failure_form = key, copies.log_form(cause.depth)
+    if finding.kind == "error" and (key := duplicates.key_of(finding, cause.origin, origin)):
+        finding.failure_key, finding.failure_form = key, duplicates.log_form(cause.depth)
     yield finding
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from tensortap_proto.stored_pb2 import IssueHead, Occurrence, Worker
 
 if TYPE_CHECKING:
-    from tensortap_collector.analyze.findings import Finding
-    from tensortap_collector.analyze.measures import Rows
+    from tensortap_collector.analyze.metrics import Rows
+    from tensortap_collector.analyze.occurrences import Finding
 
 # A listing never spans two slices, so a search can resume at any time by going back one slice.
 SLICE = 10_000_000

@@ -3,8 +3,8 @@
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tensortap_collector.analyze import grouping, values
-from tensortap_collector.analyze.findings import Finding
-from tensortap_collector.analyze.origin import Origin
+from tensortap_collector.analyze.occurrences import Finding
+from tensortap_collector.analyze.resource import Origin
 from tensortap_collector.analyze.values import Attributes, by_key, text
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import Anomaly, Occurrence, TensorSummary

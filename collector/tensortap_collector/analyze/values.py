@@ -1,4 +1,4 @@
-"""Reads OTLP values, of whatever type and size a sender chose, as bounded values of known types."""
+"""Reads OTLP values, of whatever type and size a sender chose, as bounded values."""
 
 import base64
 import json
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
 Attributes = Mapping[str, AnyValue]
 
@@ -96,3 +97,29 @@ def believable_time(nanoseconds: int, received: int) -> int:
     """In microseconds. A time that is missing or far ahead would top or end every list for good."""
     time = nanoseconds // 1000
     return time if 0 < time <= received + _MAX_CLOCK_LEAD else received
+
+
+WARNING = 13
+ERROR = 17
+MAX_SEVERITY = 24
+SEVERITIES = {
+    "trace": 1,
+    "verbose": 1,
+    "debug": 5,
+    "info": 9,
+    "warn": WARNING,
+    "warning": WARNING,
+    "error": ERROR,
+    "critical": 21,
+    "fatal": 21,
+}
+
+
+def time_of(record: LogRecord, received: int) -> int:
+    return believable_time(record.time_unix_nano or record.observed_time_unix_nano, received)
+
+
+def severity_of(record: LogRecord) -> int:
+    """0 when unknown. Senders that tail files often give only the text."""
+    number = record.severity_number
+    return number if 0 < number <= MAX_SEVERITY else SEVERITIES.get(record.severity_text.lower(), 0)

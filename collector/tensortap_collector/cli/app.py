@@ -8,20 +8,16 @@ from typing import Annotated, NoReturn
 import typer
 
 from tensortap_collector.cli import (
-    collector,
+    fleet,
     issues,
     live_settings,
-    logs,
-    models,
-    parked,
-    relay,
     run,
+    serve,
     status,
+    telemetry,
     tensors,
-    trace,
-    workers,
 )
-from tensortap_collector.cli.credentials import with_credentials
+from tensortap_collector.cli.client import with_credentials
 from tensortap_collector.cli.demo import command as demo
 from tensortap_collector.cli.doctor import command as doctor
 from tensortap_collector.cli.failure import reporting
@@ -62,19 +58,19 @@ def _options(
 
 for command, examples in (
     (demo.demo, demo.EXAMPLES),
-    (collector.collector, collector.EXAMPLES),
-    (relay.relay, relay.EXAMPLES),
-    (status.status, status.EXAMPLES),
-    (parked.parked, parked.EXAMPLES),
+    (serve.collector, serve.COLLECTOR_EXAMPLES),
+    (serve.relay, serve.RELAY_EXAMPLES),
+    (status.status, status.STATUS_EXAMPLES),
+    (status.parked, status.PARKED_EXAMPLES),
     (issues.issues, issues.EXAMPLES),
     (issues.resolve, issues.RESOLVE_EXAMPLES),
     (issues.mute, issues.MUTE_EXAMPLES),
     (issues.reopen, issues.REOPEN_EXAMPLES),
-    (logs.logs, logs.EXAMPLES),
-    (trace.trace, trace.EXAMPLES),
+    (telemetry.logs, telemetry.LOGS_EXAMPLES),
+    (telemetry.trace, telemetry.TRACE_EXAMPLES),
     (tensors.tensors, tensors.EXAMPLES),
-    (workers.workers, workers.EXAMPLES),
-    (models.models, models.EXAMPLES),
+    (fleet.workers, fleet.WORKERS_EXAMPLES),
+    (fleet.models, fleet.MODELS_EXAMPLES),
     (live_settings.settings, live_settings.EXAMPLES),
     (live_settings.set_, live_settings.SET_EXAMPLES),
     (live_settings.unset, live_settings.UNSET_EXAMPLES),

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from tensortap_collector.cli import formats, options
-from tensortap_collector.cli.api import Api, Document
+from tensortap_collector.cli import options, output
+from tensortap_collector.cli.client import Api, Document
 from tensortap_collector.cli.failure import Exit, fail, note
-from tensortap_collector.cli.terminal import Cell, Column, Terminal
+from tensortap_collector.cli.output import Cell, Column, Terminal
 
 EXAMPLES = "tensortap settings\n"
 SET_EXAMPLES = """\
@@ -85,7 +85,7 @@ def set_(
     if as_json:
         Terminal().json(answer)
     else:
-        until = formats.clock(answer["expires_at"])
+        until = output.clock(answer["expires_at"])
         Terminal().write(f"{answer['id']}  {_value(answer)} for {_target(answer)}, until {until}")
     if is_unknown:
         note("no worker has exactly that id, so the setting waits for one that does")
@@ -105,7 +105,7 @@ def unset(
 
 
 def _row(setting: Document) -> list[Cell]:
-    until = formats.clock(setting["expires_at"])
+    until = output.clock(setting["expires_at"])
     return [setting["id"], _value(setting), until, setting["workers"], _target(setting)]
 
 

@@ -1,10 +1,16 @@
-"""`tensortap status`."""
+"""`tensortap status` and `tensortap parked`: the state of the store and its destinations."""
 
-from tensortap_collector.cli import formats, options
-from tensortap_collector.cli.api import Api
-from tensortap_collector.cli.terminal import Column, Terminal, text
+import enum
+from typing import Annotated
 
-EXAMPLES = """\
+import typer
+
+from tensortap_collector.cli import options, output
+from tensortap_collector.cli.client import Api, Document
+from tensortap_collector.cli.failure import Exit, fail
+from tensortap_collector.cli.output import Cell, Column, Terminal, text
+
+STATUS_EXAMPLES = """\
 tensortap status
 tensortap status --url http://collector:4318 --json
 """
@@ -37,7 +43,7 @@ def status(url: options.Url = options.DEFAULT_URL, as_json: options.Json = False
         [
             (
                 "storage",
-                f"{formats.size(storage['bytes'])} of {formats.size(storage['max_bytes'])}",
+                f"{output.size(storage['bytes'])} of {output.size(storage['max_bytes'])}",
             ),
             ("shards", storage["shards"]),
             *[(label, answer[name]) for name, label in _COUNTERS.items() if answer[name]],
@@ -60,3 +66,71 @@ def status(url: options.Url = options.DEFAULT_URL, as_json: options.Json = False
             for destination in answer["destinations"]
         ],
     )
+
+
+PARKED_EXAMPLES = """\
+tensortap parked
+tensortap parked retry --destination jaeger
+tensortap parked retry 3f9c2a71d04b8e65
+tensortap parked discard --all
+"""
+
+_COLUMNS = [
+    *map(Column, ("ID", "PARKED", "DESTINATION", "SIGNAL")),
+    *(Column(title, "right") for title in ("ITEMS", "SIZE")),
+    Column("REASON"),
+]
+
+
+class _Action(enum.StrEnum):
+    LIST = "list"
+    RETRY = "retry"
+    DISCARD = "discard"
+
+
+def parked(
+    action: Annotated[_Action, typer.Argument(help="What to do with them.")] = _Action.LIST,
+    batch_id: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="Retry or discard only this batch.")
+    ] = None,
+    destination: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this destination.")
+    ] = None,
+    signal: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only traces, logs or metrics.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Retry or discard them all.")] = False,
+    limit: options.Limit = 50,
+    url: options.Url = options.DEFAULT_URL,
+    as_json: options.Json = False,
+) -> None:
+    """List, retry or discard the batches that a destination refused."""
+    terminal = Terminal()
+    if action is _Action.LIST:
+        if batch_id is not None or everything:
+            fail("an ID and --all are for `retry` and `discard`", Exit.USAGE)
+        answer = Api(url).collect("parked", limit=limit, destination=destination, signal=signal)
+        if not as_json:
+            terminal.table(_COLUMNS, map(_row, answer["parked"]))
+            terminal.footer("parked batches", {**answer, "parked batches": answer["parked"]})
+    else:
+        chosen = {"id": batch_id, "destination": destination, "signal": signal}
+        if any(chosen.values()) == everything:
+            fail("give either an ID, --destination or --signal, or else --all", Exit.USAGE)
+        for name, value in chosen.items():
+            if value and not value.isprintable():
+                fail(f"the {name} must be printable text", Exit.USAGE)
+        answer = Api(url).post("parked", action.value, body={**chosen, "all": everything})
+        if not as_json:
+            done = "Queued again" if action is _Action.RETRY else "Discarded"
+            batches = f"{answer['batches']:,} batch{'' if answer['batches'] == 1 else 'es'}"
+            terminal.write(f"{done}: {batches} with {output.plural(answer['items'], 'item')}")
+    if as_json:
+        terminal.json(answer)
+
+
+def _row(batch: Document) -> list[Cell]:
+    return [
+        *(batch["id"], output.age(batch["parked_at"]), batch["destination"], batch["signal"]),
+        *(batch["items"], output.size(batch["bytes"]), batch["reason"]),
+    ]

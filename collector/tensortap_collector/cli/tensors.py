@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from tensortap_collector.cli import formats, options
-from tensortap_collector.cli.api import Api, Document
+from tensortap_collector.cli import options, output
+from tensortap_collector.cli.client import Api, Document
+from tensortap_collector.cli.environment import printable
 from tensortap_collector.cli.failure import note
-from tensortap_collector.cli.printable import printable
-from tensortap_collector.cli.terminal import Cell, Column, Terminal, text
+from tensortap_collector.cli.output import Cell, Column, Terminal, text
 
 EXAMPLES = """\
 tensortap tensors --model gpt2 --since 15m
@@ -63,7 +63,7 @@ def tensors(
         if position:
             terminal.line()
         latest = max(windows[-1]["time"] for windows in layers.values())
-        terminal.write(text(title, "bold"), text(f"  {formats.age(latest)}", "dim"))
+        terminal.write(text(title, "bold"), text(f"  {output.age(latest)}", "dim"))
         (_show_history if history else _show_latest)(terminal, layers)
     terminal.footer("tensors", answer)
     _note_anomalies(api, service=service, model=model, worker=worker, since=since)
@@ -102,11 +102,11 @@ def _workers_of(issue: Document) -> list[str]:
 
 def _line(issue: Document) -> str:
     workers = _workers_of(issue)
-    where = formats.plural(issue["workers"], "worker")
+    where = output.plural(issue["workers"], "worker")
     if 0 < len(workers) <= _WORKERS_NAMED:
         where = ", ".join(workers)
     return printable(
-        f"{issue['id']}  {issue['title']}, on {where}, {formats.age(issue['last_seen'])}"
+        f"{issue['id']}  {issue['title']}, on {where}, {output.age(issue['last_seen'])}"
     )
 
 
@@ -126,23 +126,23 @@ def _show_latest(terminal: Terminal, layers: _Layers) -> None:
     rows: list[list[Cell]] = []
     for name, windows in layers.items():
         trend = _trend(windows[-_TREND_WINDOWS:])
-        if bad := formats.non_finite(*windows):
+        if bad := output.non_finite(*windows):
             trend += text(" ") + bad
-        rows.append([name, *formats.statistics(windows[-1]), trend])
-    terminal.table([Column("LAYER"), *formats.STATISTICS_COLUMNS, Column("ABSMAX TREND")], rows)
+        rows.append([name, *output.statistics(windows[-1]), trend])
+    terminal.table([Column("LAYER"), *output.STATISTICS_COLUMNS, Column("ABSMAX TREND")], rows)
 
 
 def _show_history(terminal: Terminal, layers: _Layers) -> None:
     columns = [Column("LAYER"), Column("TIME"), Column("STEPS", "right")]
     terminal.table(
-        [*columns, *formats.STATISTICS_COLUMNS, Column("")],
+        [*columns, *output.STATISTICS_COLUMNS, Column("")],
         [
             (
                 name,
-                formats.clock(window["time"]),
+                output.clock(window["time"]),
                 window["steps"],
-                *formats.statistics(window),
-                formats.non_finite(window),
+                *output.statistics(window),
+                output.non_finite(window),
             )
             for name, windows in layers.items()
             for window in windows

@@ -2,18 +2,18 @@
 
 from starlette.routing import Route
 
-from tensortap_collector.console import assets, fleet, issues, sign_in, tensors, traces
+from tensortap_collector.console import fleet, issues, pages, sign_in, tensors, traces
 from tensortap_collector.console.pages import Site
-from tensortap_collector.query.roster import Roster
+from tensortap_collector.query.fleet import WorkerList
 
 
 def routes(site: Site) -> list[Route]:
-    workers = Roster(site.store)
+    workers = WorkerList(site.store)
     return [
         *issues.routes(site),
         *tensors.routes(site, workers),
         *fleet.routes(site, workers),
         *traces.routes(site),
         *sign_in.routes(site),
-        assets.route(),
+        pages.assets_route(),
     ]

@@ -7,17 +7,14 @@ from collections import Counter
 from starlette.requests import Request
 from starlette.routing import Route
 
-from tensortap_collector.batch import Signal
-from tensortap_collector.console.pages import Site, View, page
-from tensortap_collector.console.paging import part_of
-from tensortap_collector.query import records, roster, shapes
-from tensortap_collector.query.answers import Json, NotFound
-from tensortap_collector.query.fleet import worker_shape
-from tensortap_collector.query.parameters import Parameters
-from tensortap_collector.query.roster import Roster
+from tensortap_collector.console.pages import Site, View, page, part_of
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.query import fleet, records, shapes
+from tensortap_collector.query.answers import Json, NotFound, Parameters
+from tensortap_collector.query.fleet import WorkerList, worker_shape
 from tensortap_collector.store import Store
+from tensortap_collector.store.batches import Selector
 from tensortap_collector.store.issues import IssueFilter
-from tensortap_collector.store.timeline import Selector
 
 _WORKERS_ON_A_PAGE = 100
 _LOGS = 50
@@ -25,13 +22,13 @@ _ISSUES = 20  # of the service, which are searched for the worker
 _MAX_AGE_SECONDS = 20
 
 
-def routes(site: Site, workers: Roster) -> list[Route]:
+def routes(site: Site, workers: WorkerList) -> list[Route]:
     return [page(site, "/fleet", functools.partial(_fleet, workers))]
 
 
-async def _fleet(workers: Roster, site: Site, request: Request) -> View:
+async def _fleet(workers: WorkerList, site: Site, request: Request) -> View:
     given = Parameters(request, "service", "worker", "state", "q", "page")
-    service, states = given.text("service"), given.choices("state", roster.STATES)
+    service, states = given.text("service"), given.choices("state", fleet.STATES)
     if worker := given.text("worker"):
         return await _worker(site, service, worker)
     words = (given.text("q") or "").casefold().split()
@@ -46,18 +43,18 @@ async def _fleet(workers: Roster, site: Site, request: Request) -> View:
         "fleet.html",
         {
             "services": sorted({one.worker.service for one in everyone}),
-            "states": roster.STATES,
+            "states": fleet.STATES,
             "in_state": Counter(one.state for one in members),
             "crashed": sum(one.heartbeat.crashed for one in members),
             "impaired": sum(1 for one in members if one.impaired and one.state == "live"),
             "dropped": [one.heartbeat.dropped for one in members if one.heartbeat.dropped],
             "spooled": sum(one.heartbeat.spool_bytes for one in members if one.state == "live"),
-            "models": await asyncio.to_thread(roster.model_totals, members),
-            "gpus": await asyncio.to_thread(roster.gpu_totals, members),
-            "causes": await asyncio.to_thread(roster.drop_totals, members),
+            "models": await asyncio.to_thread(fleet.model_totals, members),
+            "gpus": await asyncio.to_thread(fleet.gpu_totals, members),
+            "causes": await asyncio.to_thread(fleet.drop_totals, members),
             "status": await site.store.status(),
             "workers": part_of(matching, given, size=_WORKERS_ON_A_PAGE),
-            "gpu_total": roster.gpu_total,
+            "gpu_total": fleet.gpu_total,
         },
     )
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tensortap_collector.analyze.findings import Finding
-from tensortap_collector.query.layers import Report
+from tensortap_collector.analyze.occurrences import Finding
+from tensortap_collector.query.tensors import Report
 
 COLUMNS = 60
 SHADES = 9

@@ -1,24 +1,80 @@
-"""What all pages share: their templates, their links, and their errors."""
+"""What all pages share: their templates, static files, links, paging and errors."""
 
 import functools
-from collections.abc import Awaitable, Callable, Mapping
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from importlib import resources
+from pathlib import PurePath
+from typing import Any, Generic, TypeVar
 from urllib.parse import parse_qsl, quote, urlencode
 
 import jinja2
+import xxhash
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from tensortap_collector.access import Gate
-from tensortap_collector.access.gate import Permission
-from tensortap_collector.access.visit import Visit
-from tensortap_collector.console import assets, formats
-from tensortap_collector.query.answers import NotFound, short_body
-from tensortap_collector.query.parameters import BadParameter
+from tensortap_collector.access.gate import STATIC, Permission, Visit
+from tensortap_collector.console import formats
+from tensortap_collector.query.answers import BadParameter, NotFound, Parameters, short_body
 from tensortap_collector.settings import Settings
 from tensortap_collector.store import Store, StoreError
+
+_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+
+
+def assets_route() -> Route:
+    return Route(STATIC + "{name}", _serve)
+
+
+def path(name: str) -> str:
+    return f"{STATIC[1:]}{name}?v={_version(name)}"
+
+
+async def _serve(request: Request) -> Response:
+    name = request.path_params["name"]
+    if name not in _files():
+        return Response(status_code=404)
+    # During an upgrade, another collector's page may ask for another version.
+    current = request.query_params.get("v") == _version(name)
+    headers = {"cache-control": "max-age=31536000, immutable"} if current else {}
+    return Response(_files()[name], headers=headers, media_type=_TYPES[PurePath(name).suffix])
+
+
+@functools.cache
+def _files() -> dict[str, bytes]:
+    folder = resources.files(__package__) / "static"
+    return {f.name: f.read_bytes() for f in folder.iterdir() if PurePath(f.name).suffix in _TYPES}
+
+
+@functools.cache
+def _version(name: str) -> str:
+    return xxhash.xxh32_hexdigest(_files()[name])
+
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Part(Generic[T]):
+    items: Sequence[T]
+    number: int
+    pages: int
+    skipped: int
+    total: int
+
+
+def part_of(items: Sequence[T], given: Parameters, *, size: int, holding: int = 0) -> Part[T]:
+    """The page that was asked for, or else the one with the item at `holding`."""
+    wanted = given.text("page") or str(holding // size + 1)
+    if not wanted.isdecimal() or int(wanted) < 1:
+        raise BadParameter("page must be a whole number from 1")
+    pages = max(math.ceil(len(items) / size), 1)
+    number = min(int(wanted), pages)  # the list may have shrunk since the link was made
+    skipped = (number - 1) * size
+    return Part(items[skipped : skipped + size], number, pages, skipped, len(items))
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +148,7 @@ def _shared(site: Site, request: Request) -> dict[str, Any]:
         "query": request.query_params,
         "url": url,
         "here": here,
-        "static": lambda name: visit.root + assets.path(name),
+        "static": lambda name: visit.root + path(name),
         "endpoint": _endpoint(site.settings, request),
         "sending_needs_token": site.gate.guards(Permission.INGEST),
     }

@@ -11,18 +11,16 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector.analyze.facts import Source
-from tensortap_collector.analyze.logs import ERROR
+from tensortap_collector.analyze.values import ERROR
 from tensortap_collector.console import heat_map
 from tensortap_collector.console.pages import Site, View, page
-from tensortap_collector.query import layers, peers, roster, shapes
-from tensortap_collector.query.answers import Json
-from tensortap_collector.query.layers import Report
-from tensortap_collector.query.parameters import BadParameter, Parameters
-from tensortap_collector.query.peers import Standing
-from tensortap_collector.query.roster import Roster
+from tensortap_collector.query import fleet, shapes, tensors
+from tensortap_collector.query.answers import BadParameter, Json, Parameters
+from tensortap_collector.query.fleet import WorkerList
+from tensortap_collector.query.tensors import Report, Standing
 from tensortap_collector.store import Store
+from tensortap_collector.store.batches import Selector
 from tensortap_collector.store.issues import IssueFilter
-from tensortap_collector.store.timeline import Selector
 
 _RANGES = {"1m": 60, "10m": 600, "1h": 3600}
 _DEFAULT_RANGE = "10m"
@@ -55,14 +53,14 @@ class _Strip:
     far: bool
 
 
-def routes(site: Site, workers: Roster) -> list[Route]:
+def routes(site: Site, workers: WorkerList) -> list[Route]:
     return [page(site, "/tensors", functools.partial(_tensors, workers))]
 
 
-async def _tensors(workers: Roster, site: Site, request: Request) -> View:
+async def _tensors(workers: WorkerList, site: Site, request: Request) -> View:
     view = ("statistic", "range", "name", "layer", "at", "until")
     given = Parameters(request, *Source._fields, *view)
-    statistic = _choice(given, "statistic", list(layers.STATISTICS))
+    statistic = _choice(given, "statistic", list(tensors.STATISTICS))
     chosen_range = _choice(given, "range", list(_RANGES), _DEFAULT_RANGE)
     length = _RANGES[chosen_range] * 10**6
     at = given.since("at")
@@ -74,13 +72,13 @@ async def _tensors(workers: Roster, site: Site, request: Request) -> View:
         version=given.text("version"),
     )
     store, members = site.store, await workers.members(max_age=_CHOICES_SECONDS)
-    shared = {"models": await asyncio.to_thread(roster.model_totals, members)}
+    shared = {"models": await asyncio.to_thread(fleet.model_totals, members)}
     if (last := await _last(store, wanted, until)) is None:
         return View("tensors_empty.html", shared)
     if not wanted.worker:
         last = await _most_troubled(store, wanted, last, length)
 
-    history = await layers.history(store, last, length=length)
+    history = await tensors.history(store, last, length=length)
     source, reports = last.source, history.reports
     drawn = await asyncio.to_thread(
         heat_map.heat_map,
@@ -89,7 +87,7 @@ async def _tensors(workers: Roster, site: Site, request: Request) -> View:
         since=last.time - length,
         pattern=given.text("name"),
     )
-    comparison = await peers.compare(store, reports)
+    comparison = await tensors.compare(store, reports)
     order = [row.layer for row in drawn.rows]
     outliers = await _outliers(store, source.service, drawn.times[0])
     blames = [one for one in outliers if one.worker == source.worker and one.layer in order]
@@ -107,7 +105,7 @@ async def _tensors(workers: Roster, site: Site, request: Request) -> View:
                 if one.worker.service == source.service
                 and (source.model, source.version) in one.models
             ],
-            "statistics": list(layers.STATISTICS),
+            "statistics": list(tensors.STATISTICS),
             "statistic": statistic,
             "ranges": list(_RANGES),
             "chosen_range": chosen_range,
@@ -135,7 +133,7 @@ def _choice(given: Parameters, name: str, allowed: Sequence[str], default: str =
 
 
 async def _last(store: Store, selector: Selector, until: int | None) -> Report | None:
-    found = await layers.search(store, selector, until=until, limit=1)
+    found = await tensors.search(store, selector, until=until, limit=1)
     return found.items[0] if found.items else None
 
 

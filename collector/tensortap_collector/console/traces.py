@@ -11,12 +11,10 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector.analyze import tensors, values
-from tensortap_collector.console.pages import Site, View, page
-from tensortap_collector.console.paging import part_of
-from tensortap_collector.query import shapes, span_tree
-from tensortap_collector.query.answers import Json, NotFound
-from tensortap_collector.query.parameters import Parameters, trace_id
-from tensortap_collector.query.span_tree import Node
+from tensortap_collector.console.pages import Site, View, page, part_of
+from tensortap_collector.query import records, shapes
+from tensortap_collector.query.answers import Json, NotFound, Parameters, trace_id
+from tensortap_collector.query.records import Node
 from tensortap_proto import attributes as names
 
 _SPANS_ON_A_PAGE = 250
@@ -61,7 +59,7 @@ async def _trace(site: Site, request: Request) -> View:
     given = Parameters(request, "span", "root", "q", "page")
     wanted = trace_id(request.path_params["id"])
     nodes, found = await asyncio.gather(
-        span_tree.spans(site.store, wanted), span_tree.logs(site.store, wanted)
+        records.spans(site.store, wanted), records.logs(site.store, wanted)
     )
     if not nodes and not found.items:
         raise NotFound("there is no such trace; it may be unsampled, or past the retention window")
@@ -84,7 +82,7 @@ async def _trace(site: Site, request: Request) -> View:
             "workers": list({(n.worker.service, n.worker.id): n.worker for n in nodes}.values()),
             "requests": _requests(nodes),
             "failures": _failures(nodes),
-            "cut": len(nodes) >= span_tree.MAX_SPANS,
+            "cut": len(nodes) >= records.MAX_SPANS,
             "root": root,
             "axis": _axis(within),
             "spans": part_of(shown, given, size=_SPANS_ON_A_PAGE, holding=selected or 0),

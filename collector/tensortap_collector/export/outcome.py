@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 from typing import Protocol
 
-from tensortap_collector.batch import Signal
+from tensortap_collector.otlp.batch import Signal
 
 
 @dataclass(frozen=True, slots=True)

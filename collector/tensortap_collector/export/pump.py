@@ -1,16 +1,19 @@
-"""Moves one of the store's export queues to its destination."""
+"""Moves each of the store's export queues to its destination."""
 
 import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from tensortap_collector.export.outcome import Objection, Refused
-from tensortap_collector.export.report import Report
-from tensortap_collector.export.sender import Answered, Sender
-from tensortap_collector.store import ExportQueue, Parking, QueuedBatch, StoreError
+from prometheus_client import CollectorRegistry
+
+from tensortap_collector.export.client import GrpcTransport, HttpTransport
+from tensortap_collector.export.outcome import Objection, Refused, Transport
+from tensortap_collector.export.sender import Answered, Counters, Report, Sender
+from tensortap_collector.settings import Destination
+from tensortap_collector.store import ExportQueue, Parking, QueuedBatch, Store, StoreError
 
 T = TypeVar("T")
 
@@ -136,3 +139,41 @@ async def _insist(settle: Callable[[], Awaitable[T]]) -> T:
         with contextlib.suppress(StoreError):
             return await settle()
         await asyncio.sleep(_STORE_RETRY_SECONDS)
+
+
+_ABANDONED_SECONDS = 10
+_FINISH_SECONDS = 3
+
+
+@contextlib.asynccontextmanager
+async def exporting(
+    store: Store, destinations: Sequence[Destination], registry: CollectorRegistry, *, alone: bool
+) -> AsyncIterator[list[asyncio.Task[None]]]:
+    """Export until the block ends, then briefly finish what is queued. Yields the running tasks.
+
+    `alone` says that no other collector uses this store, so unfinished batches resume at once.
+    """
+    counters = Counters(registry)
+    abandoned = 0 if alone else _ABANDONED_SECONDS
+    async with contextlib.AsyncExitStack() as stack:
+        pumps = []
+        for destination in destinations:
+            transport: Transport = (
+                GrpcTransport(destination) if destination.uses_grpc else HttpTransport(destination)
+            )
+            stack.push_async_callback(transport.close)
+            reports = {s: Report(destination, s, counters) for s in destination.signals}
+            for queue in store.export_queues(destination.name):
+                report = reports[queue.signal]
+                sender = Sender(transport, queue.signal, report)
+                pumps.append(Pump(queue, sender, report, abandoned_seconds=abandoned))
+        tasks = {pump: asyncio.create_task(pump.run()) for pump in pumps}
+        running = list(tasks.values())
+        try:
+            yield running
+        finally:
+            if finishing := [task for pump, task in tasks.items() if pump.finish()]:
+                await asyncio.wait(finishing, timeout=_FINISH_SECONDS)
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)

@@ -12,7 +12,7 @@ import httpx
 from tensortap_collector.store import Store, StoreError
 from tensortap_collector.store.issue_parts import IssueStatus
 from tensortap_collector.store.issues import IssueDetails
-from tensortap_collector.store.notices import Notice
+from tensortap_collector.store.webhooks import Notice
 
 log = logging.getLogger(__name__)
 

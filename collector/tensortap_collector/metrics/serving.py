@@ -1,4 +1,4 @@
-"""One /metrics for all processes of `--workers N`, whichever of them gets the scrape.
+"""Serves /metrics for all processes, with the fleet's series in the collector that holds the lease.
 
 Each sample of a process's own keeps its number as a label. A sum made here would fall when one
 process restarts, which Prometheus would read as a restart of all, and count the others' totals
@@ -7,6 +7,10 @@ again. The fleet's samples come from the first process alone, as they are.
 
 import asyncio
 import contextlib
+import logging
+import math
+import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -18,7 +22,115 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tensortap_collector.metrics.reporter import Reporter
+from tensortap_collector.metrics import fleet
+from tensortap_collector.store import Store, StoreError
+
+log = logging.getLogger(__name__)
+
+_LEASE_SECONDS = 10
+_UNSCRAPED_SECONDS = 300
+# Together within the 10 s that Prometheus gives a scrape.
+_LEASE_PATIENCE, _PART_PATIENCE = 2, 5
+_CHEAP_SECONDS = 0.25
+_REST = 20  # times what a dear part took, so that scrapes leave the collector time to receive
+_OLDEST_SECONDS = 60
+
+
+class Reporter:
+    """The lease follows scrapes, so a collector that Prometheus does not know cannot keep it."""
+
+    def __init__(self, store: Store, *, public_url: str | None = None) -> None:
+        self._store, self._public_url = store, public_url
+        self._name = secrets.token_hex(8)
+        self._scraped = -math.inf  # when it last reported
+        self._parts = list(map(_Part, (self._series, self._status, self._issues, self._workers)))
+
+    async def text(self) -> bytes:
+        """In Prometheus's format."""
+        reports = await self._hold(_LEASE_SECONDS)
+        self._scraped = time.monotonic() if reports else -math.inf
+        texts = await asyncio.gather(*(part.text() for part in self._parts if reports))
+        meaning = "1 on the collector that reports the fleet's metrics."
+        flag = fleet.gauge("tensortap_fleet_reporter", meaning, [], [((), reports)])
+        return b"".join([_render([flag]), *texts])
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        renewing = asyncio.create_task(self._keep_lease())
+        try:
+            yield
+        finally:
+            tasks = [renewing, *(part.reading for part in self._parts if part.reading)]
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            if self._scraped > -math.inf:
+                await self._hold(0)
+
+    async def _keep_lease(self) -> None:
+        while True:
+            await asyncio.sleep(_LEASE_SECONDS / 5)
+            if time.monotonic() - self._scraped < _UNSCRAPED_SECONDS:
+                await self._hold(_LEASE_SECONDS)
+
+    async def _hold(self, seconds: float) -> bool:
+        try:
+            async with asyncio.timeout(_LEASE_PATIENCE):
+                return await self._store.series.hold_lease(self._name, seconds)
+        except (StoreError, TimeoutError):
+            return False
+
+    async def _series(self) -> Iterable[Metric]:
+        return fleet.of_series(await self._store.series.read())
+
+    async def _status(self) -> Iterable[Metric]:
+        return fleet.of_status(await self._store.status())
+
+    async def _issues(self) -> Iterable[Metric]:
+        return fleet.of_issues(await self._store.issues.states(), self._public_url)
+
+    async def _workers(self) -> Iterable[Metric]:
+        beats = self._store.fleet.beats
+        return fleet.of_workers(await beats.pulses(), await beats.live(layers=True))
+
+
+class _Part:
+    """Families that are read together. A slow reading outlives its scrape and serves the next."""
+
+    def __init__(self, read: Callable[[], Awaitable[Iterable[Metric]]]) -> None:
+        self._read = read
+        self._text = b""
+        self._read_at = self._due = -math.inf
+        self.reading: asyncio.Task[None] | None = None
+
+    async def text(self) -> bytes:
+        if time.monotonic() >= self._due:
+            if self.reading is None or self.reading.done():
+                self.reading = asyncio.create_task(self._refresh())
+            await asyncio.wait([self.reading], timeout=_PART_PATIENCE)
+        return self._text if time.monotonic() - self._read_at < 2 * _OLDEST_SECONDS else b""
+
+    async def _refresh(self) -> None:
+        began = time.monotonic()
+        try:
+            # The families are generators, so they are built in the thread too.
+            self._text = await asyncio.to_thread(_render, await self._read())
+        except StoreError as error:
+            log.debug("Cannot read the fleet's metrics: %s", error)
+            self._text = b""
+            return
+        self._read_at = time.monotonic()
+        if (took := self._read_at - began) > _CHEAP_SECONDS:
+            self._due = self._read_at + min(_REST * (took - _CHEAP_SECONDS), _OLDEST_SECONDS)
+
+
+def _render(metrics: Iterable[Metric]) -> bytes:
+    class Given(Collector):
+        def collect(self) -> Iterable[Metric]:
+            return metrics
+
+    return generate_latest(Given())
+
 
 _ANSWER_SECONDS = 3
 _FLEET_SECONDS = 8

@@ -6,13 +6,21 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from starlette.requests import Request
 from starlette.routing import Route
 
-from tensortap_collector import otlp_json
-from tensortap_collector.batch import Signal
-from tensortap_collector.query import batches, fleet, issues, parked, records, shapes
-from tensortap_collector.query.answers import PAGING, Json, NotFound, fallback, listed, route
-from tensortap_collector.query.parameters import Parameters, trace_id
+from tensortap_collector.otlp import json
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.query import export, fleet, issues, records, shapes
+from tensortap_collector.query.answers import (
+    PAGING,
+    Json,
+    NotFound,
+    Parameters,
+    fallback,
+    listed,
+    route,
+    trace_id,
+)
 from tensortap_collector.store import Store
-from tensortap_collector.store.timeline import Selector
+from tensortap_collector.store.batches import Selector
 
 
 def routes(store: Store) -> list[Route]:
@@ -23,9 +31,9 @@ def routes(store: Store) -> list[Route]:
         route(store, "traces/{id}", _trace),
         route(store, "logs", _logs),
         route(store, "tensors", _tensors),
-        *batches.routes(store),
+        *export.batch_routes(store),
         *fleet.routes(store),
-        *parked.routes(store),
+        *export.parked_routes(store),
     ]
     return [*known, fallback(known)]
 
@@ -43,7 +51,7 @@ async def _trace(store: Store, request: Request) -> Json:
         trace.resource_spans.extend(records.spans_of_trace(batch, wanted))
     if not trace.resource_spans:
         raise NotFound("there is no such trace; it may have left the retention window")
-    return otlp_json.to_json(trace)
+    return json.to_json(trace)
 
 
 async def _logs(store: Store, request: Request) -> Json:

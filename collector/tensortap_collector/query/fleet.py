@@ -1,19 +1,190 @@
-"""The routes about the fleet: its workers, their models and their live settings."""
+"""The routes about the fleet: its workers, with their models and GPUs."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector.analyze.replicas import Replica, without_equals
-from tensortap_collector.query import fleet_settings
-from tensortap_collector.query.answers import PAGING, Json, listed, route
-from tensortap_collector.query.parameters import Parameters
-from tensortap_collector.query.roster import state_of
+from tensortap_collector.query import live_settings
+from tensortap_collector.query.answers import PAGING, Json, Parameters, listed, route
 from tensortap_collector.query.shapes import optionals, texts, timestamp
 from tensortap_collector.store import Store
 from tensortap_collector.store.fleet import Location, SeenModel, SeenWorker
-from tensortap_collector.store.fleet_beats import Beat, State
-from tensortap_proto.fleet_pb2 import Check, Gpu, Model
+from tensortap_collector.store.heartbeats import Beat, State
+from tensortap_proto.fleet_pb2 import Check, Gpu, Heartbeat, Model
 from tensortap_proto.stored_pb2 import Worker
+
+UNKNOWN_STATE = "unknown"  # of a worker that sends no heartbeats
+STATES = ("live", "vanished", "unreachable", "left", UNKNOWN_STATE)
+LOST_STATES = ("vanished", "unreachable")
+
+_LARGE = 1000
+_NO_HEARTBEAT = Heartbeat()
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    worker: Worker
+    state: str
+    last_seen: int
+    heartbeat: Heartbeat  # empty if it sends none
+    models: Sequence[tuple[str, str]]  # each name and version
+    faults: Sequence[str]  # of its GPUs
+    impaired: Sequence[str]  # its checks that are partial or unavailable, as "probes partial"
+    words: str  # what a search looks through, casefolded
+
+    @property
+    def urgency(self) -> tuple[bool, ...]:
+        """Sorts lowest for those that need a look. One that left on purpose is history."""
+        lost = self.state in LOST_STATES or self.heartbeat.crashed
+        is_history = self.state == "left" and not lost
+        return is_history, not self.faults, not lost, not self.heartbeat.dropped, not self.impaired
+
+
+@dataclass(frozen=True, slots=True)
+class ModelTotal:
+    service: str
+    name: str
+    version: str
+    workers: int
+    steps: int
+    uncompared: int  # workers whose layers are not compared, for want of equal weights
+
+
+@dataclass(frozen=True, slots=True)
+class GpuTotal:
+    """Of one GPU model."""
+
+    model: str
+    count: int
+    used_bytes: int
+    total_bytes: int
+    hottest: int | None
+    faulty: int
+
+
+class WorkerList:
+    """Reads the fleet. A large one takes seconds, so it is kept; a small one is never stale."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._reading = asyncio.Lock()
+        self._members: Sequence[Member] = ()
+        self._read_at = 0.0
+
+    async def members(self, *, max_age: float) -> Sequence[Member]:
+        """The most urgent first, and then by service and id. `max_age` is in seconds."""
+        async with self._reading:
+            if len(self._members) < _LARGE or time.monotonic() - self._read_at > max_age:
+                self._members = await self._read()
+                self._read_at = time.monotonic()
+            return self._members
+
+    async def _read(self) -> list[Member]:
+        members = (
+            _member(seen, [(model.name, model.version) for model in held])
+            for seen, held in await self._store.fleet.everyone()
+        )
+        return await asyncio.to_thread(sorted, members, key=lambda member: member.urgency)
+
+
+def faults_of(gpu: Gpu) -> list[str]:
+    faults = [f"Xid {code}" for code in sorted({xid.code for xid in gpu.xids})]
+    return [*faults, f"{gpu.ecc_uncorrected:,} uncorrected ECC"] if gpu.ecc_uncorrected else faults
+
+
+def state_of(check: Check) -> str:
+    """A state that only a newer agent knows must not pass for one that is on."""
+    known = check.state in Check.State.values()
+    return Check.State.Name(check.state if known else Check.UNAVAILABLE).lower()
+
+
+def model_totals(members: Iterable[Member]) -> list[ModelTotal]:
+    workers: Counter[tuple[str, str, str]] = Counter()
+    steps: Counter[tuple[str, str, str]] = Counter()
+    replicas = []
+    for member in members:
+        if member.state in ("live", UNKNOWN_STATE):
+            service = member.worker.service
+            workers.update({(service, *model) for model in member.models})
+            for model in member.heartbeat.models:
+                steps[service, model.name, model.version] += model.steps
+                replicas.append(Replica(member.worker, model))
+    uncompared = Counter(
+        (one.worker.service, one.model.name, one.model.version) for one in without_equals(replicas)
+    )
+    return [ModelTotal(*key, workers[key], steps[key], uncompared[key]) for key in sorted(workers)]
+
+
+def gpu_totals(members: Iterable[Member]) -> list[GpuTotal]:
+    """A GPU that several workers share counts once, by its latest reading."""
+    latest = {
+        gpu.uuid or (member.worker.id, number): gpu
+        for member in sorted(members, key=lambda member: member.last_seen)
+        if member.state != "left"
+        for number, gpu in enumerate(member.heartbeat.gpus)
+    }
+    by_model = defaultdict(list)
+    for gpu in latest.values():
+        by_model[gpu.model].append(gpu)
+    return [gpu_total(by_model[model]) for model in sorted(by_model)]
+
+
+def gpu_total(gpus: Sequence[Gpu]) -> GpuTotal:
+    return GpuTotal(
+        model=gpus[0].model,
+        count=len(gpus),
+        used_bytes=sum(gpu.memory_used_bytes for gpu in gpus),
+        total_bytes=sum(gpu.memory_total_bytes for gpu in gpus),
+        hottest=max(gpu.temperature_celsius for gpu in gpus) or None,
+        faulty=sum(1 for gpu in gpus if gpu.xids or gpu.ecc_uncorrected),
+    )
+
+
+def drop_totals(members: Iterable[Member]) -> list[tuple[str, int, int]]:
+    """Each cause with its count and its number of workers, the largest count first."""
+    counts: Counter[str] = Counter()
+    workers: Counter[str] = Counter()
+    for member in members:
+        for cause, count in member.heartbeat.counters.items():
+            if count:
+                counts[cause] += count
+                workers[cause] += 1
+    return [(cause, count, workers[cause]) for cause, count in counts.most_common()]
+
+
+def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> Member:
+    worker = seen.worker
+    heartbeat = seen.beat.heartbeat if seen.beat else _NO_HEARTBEAT
+    # The store forgets what a vanished worker held, but its last heartbeat says.
+    models = held or sorted({(model.name, model.version) for model in heartbeat.models})
+    faults = list(dict.fromkeys(fault for gpu in heartbeat.gpus for fault in faults_of(gpu)))
+    unsound = (one for one in heartbeat.checks if one.state not in (Check.ON, Check.OFF))
+    impaired = list(dict.fromkeys(f"{one.name} {state_of(one)}" for one in unsound))
+    words = [worker.id, worker.host, worker.pod, worker.gpu, worker.gpu_model, worker.gpu_driver]
+    words += (f"{gpu.uuid} {gpu.model}" for gpu in heartbeat.gpus)
+    words += (f"{name}:{version}" for name, version in models)
+    words += (cause for cause, count in heartbeat.counters.items() if count)
+    if impaired:
+        words += ["impaired", *impaired]
+    if heartbeat.crashed:
+        words.append("crashed")
+    return Member(
+        worker=worker,
+        state=seen.beat.pulse.state.name.lower() if seen.beat else UNKNOWN_STATE,
+        last_seen=seen.last_seen,
+        heartbeat=heartbeat,
+        models=models,
+        faults=faults,
+        impaired=impaired,
+        words=" ".join([*words, *faults]).casefold(),
+    )
+
 
 _STATES = {state.name.lower(): state for state in State}
 _LATEST_TIME = 2**57  # microseconds, and within the years that a date can show
@@ -23,7 +194,7 @@ def routes(store: Store) -> list[Route]:
     return [
         route(store, "workers", _workers),
         route(store, "models", _models),
-        *fleet_settings.routes(store),
+        *live_settings.routes(store),
     ]
 
 

@@ -8,15 +8,23 @@ from collections.abc import Set
 from starlette.requests import Request
 from starlette.routing import Route
 
-from tensortap_collector.batch import Signal
+from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import records, shapes
-from tensortap_collector.query.answers import PAGING, Json, NotFound, json_body, listed, route
-from tensortap_collector.query.parameters import BadParameter, Parameters
+from tensortap_collector.query.answers import (
+    PAGING,
+    BadParameter,
+    Json,
+    NotFound,
+    Parameters,
+    json_body,
+    listed,
+    route,
+)
 from tensortap_collector.query.shapes import hex_id, optionals, summary, texts, timestamp
-from tensortap_collector.store import Store, trend
+from tensortap_collector.store import Store, issue_parts
+from tensortap_collector.store.batches import Selector
 from tensortap_collector.store.issue_parts import Issue, IssueStatus
 from tensortap_collector.store.issues import IssueDetails, IssueFilter
-from tensortap_collector.store.timeline import Selector
 from tensortap_proto.stored_pb2 import Anomaly, ErrorStatus, FailedRequest, Occurrence
 
 FILTERS = ("service", "status", "kind", "q", "since", "request_id")
@@ -101,8 +109,8 @@ def id_of(request: Request) -> str:
 
 def period_of(given: Parameters) -> str:
     period = given.text("trend") or "1h"
-    if period not in trend.PERIODS:
-        raise BadParameter(f"trend must be one of {', '.join(trend.PERIODS)}")
+    if period not in issue_parts.PERIODS:
+        raise BadParameter(f"trend must be one of {', '.join(issue_parts.PERIODS)}")
     return period
 
 

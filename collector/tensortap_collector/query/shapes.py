@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from tensortap_collector.analyze import logs, tensors, values
-from tensortap_collector.batch import Signal
+from tensortap_collector.analyze import tensors, values
+from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query.answers import Json
 from tensortap_collector.query.records import FoundLog, FoundTensor
 from tensortap_collector.store.status import Status
@@ -40,7 +40,7 @@ def status(found: Status) -> Json:
 def log(found: FoundLog) -> Json:
     record = found.record
     attributes = values.by_key(record.attributes)
-    severity = logs.severity_of(record)
+    severity = values.severity_of(record)
     return {
         "time": timestamp(found.time),
         "service": found.worker.service,

@@ -11,10 +11,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tensortap_collector.receive import otlp_grpc, otlp_http, shape
-from tensortap_collector.receive.otlp_http import PROTOBUF
-from tensortap_collector.receive.quotas import Room
-from tensortap_collector.receive.refusal import Overloaded, Refusal, Unsupported
+from tensortap_collector.receive import otlp, validate
+from tensortap_collector.receive.admission import Overloaded, Refusal, Room, Unsupported
+from tensortap_collector.receive.otlp import PROTOBUF
 from tensortap_proto import fleet_pb2
 from tensortap_proto.fleet_pb2 import Heartbeat, HeartbeatReply
 
@@ -69,23 +68,23 @@ class FleetService:
         self, _requests: object, context: grpc.aio.ServicerContext[bytes, bytes]
     ) -> bytes:
         try:
-            return await self._receive("grpc", partial(otlp_grpc.read_message, context))
+            return await self._receive("grpc", partial(otlp.read_message, context))
         except Refusal as refusal:
-            await otlp_grpc.abort(refusal, context)
+            await otlp.abort(refusal, context)
 
     async def _over_http(self, request: Request) -> Response:
         async def read() -> bytes:
-            media_type, encoding = otlp_http.format_of(request)
+            media_type, encoding = otlp.format_of(request)
             if media_type != PROTOBUF or encoding not in ("identity", "gzip"):
                 raise Unsupported(f"a heartbeat is {PROTOBUF}, with or without gzip")
             limit = self._max_request_bytes
-            body = await otlp_http.read_body(request, limit)
-            return otlp_http.gunzip(body, limit) if encoding == "gzip" else body
+            body = await otlp.read_body(request, limit)
+            return otlp.gunzip(body, limit) if encoding == "gzip" else body
 
         try:
             return Response(await self._receive("http", read), media_type=PROTOBUF)
         except Refusal as refusal:
-            return otlp_http.refuse(refusal, PROTOBUF)
+            return otlp.refuse(refusal, PROTOBUF)
 
     async def _receive(self, transport: str, read: Callable[[], Awaitable[bytes]]) -> bytes:
         self._in_progress += 1
@@ -94,7 +93,7 @@ class FleetService:
             try:
                 body = await _in_time(read)
                 async with self._room.holding(len(body)):
-                    heartbeat = await shape.decode(body, Heartbeat, "a heartbeat")
+                    heartbeat = await validate.decode(body, Heartbeat, "a heartbeat")
                     reply = await self._listener.beat(heartbeat)
             finally:
                 self._slots.release()

@@ -10,9 +10,8 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from tensortap_collector.otlp_services import SERVICES
-from tensortap_collector.receive.receiver import Keeper
-from tensortap_collector.receive.refusal import Unavailable
+from tensortap_collector.otlp.batch import SERVICES
+from tensortap_collector.receive.admission import Keeper, Unavailable
 
 log = logging.getLogger(__name__)
 

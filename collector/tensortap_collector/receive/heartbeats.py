@@ -9,12 +9,12 @@ import time
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
-from tensortap_collector.analyze.origin import origin_of
+from tensortap_collector.analyze.resource import origin_of
 from tensortap_collector.analyze.values import clip
-from tensortap_collector.receive.refusal import Full, Malformed, TooLarge, Unavailable
+from tensortap_collector.receive.admission import Full, Malformed, TooLarge, Unavailable
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
-from tensortap_collector.store.fleet_beats import MAX_STATUS_BYTES
 from tensortap_collector.store.fleet_settings import LiveSetting
+from tensortap_collector.store.heartbeats import MAX_STATUS_BYTES
 from tensortap_proto.fleet_pb2 import Check, Heartbeat, HeartbeatReply
 from tensortap_proto.stored_pb2 import Worker
 

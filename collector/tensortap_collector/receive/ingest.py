@@ -11,12 +11,11 @@ from prometheus_client import CollectorRegistry, Counter
 
 from tensortap_collector.analyze import TooManyErrors, analyze
 from tensortap_collector.analyze.user_rules import Rule
-from tensortap_collector.batch import Batch, Signal
-from tensortap_collector.otlp_services import SERVICES, Response
-from tensortap_collector.outline import has_plain_ids
-from tensortap_collector.receive import shape
-from tensortap_collector.receive.ids import remove_invalid_ids
-from tensortap_collector.receive.refusal import Full, TooLarge, Unavailable
+from tensortap_collector.otlp.batch import SERVICES, Batch, Response, Signal
+from tensortap_collector.otlp.columns import has_plain_ids
+from tensortap_collector.receive import validate
+from tensortap_collector.receive.admission import Full, TooLarge, Unavailable
+from tensortap_collector.receive.validate import remove_invalid_ids
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
 
 T = TypeVar("T")
@@ -41,7 +40,7 @@ class Ingest:
 
     async def keep(self, signal: Signal, payload: bytes) -> Response:
         parse = partial(Batch.decode, signal)
-        batch = await shape.decode_with(parse, payload, signal.request_type, f"OTLP {signal}")
+        batch = await validate.decode_with(parse, payload, signal.request_type, f"OTLP {signal}")
         if signal is Signal.TRACES and await _study(batch, has_plain_ids, batch.outline):
             await self._add(batch)
             return SERVICES[signal].response_type()

@@ -1,9 +1,11 @@
-"""Opening the two ports, and serving on them until told to stop."""
+"""Sets up a collector's or a relay's process, opens its two ports, and serves until stopped."""
 
 import asyncio
 import contextlib
 import errno
+import logging
 import os
+import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
@@ -12,6 +14,8 @@ from urllib.parse import urlsplit
 
 import grpc
 import uvicorn
+import uvloop
+from prometheus_client import disable_created_metrics
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import BaseRoute
@@ -192,3 +196,24 @@ class _HttpServer(uvicorn.Server):
                 for connection in list(self.server_state.connections):
                     connection.transport.abort()
         stopping.result()
+
+
+def run_until_signalled(work: Coroutine[None, None, None]) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger(__package__).setLevel(logging.INFO)
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    _allow_most_open_files()
+    _keep_freed_memory()
+    uvloop.run(until_signalled(work))
+
+
+def _allow_most_open_files() -> None:
+    """A worker holds up to 4 connections, so the usual soft limit of 1,024 is soon reached."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _keep_freed_memory() -> None:
+    """glibc keeps twice the largest block ever freed, and otherwise faults in each batch's anew."""
+    bytes(8 << 20)

@@ -1,4 +1,7 @@
-"""The relay's spool, and the threads that empty it and dead processes' towards upstream."""
+"""The relay's spool, and the threads that empty it and dead processes' towards the collector.
+
+Otherwise each restart during an outage would add a full spool to the disk.
+"""
 
 import asyncio
 import contextlib
@@ -7,21 +10,51 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tensortap.delivery.batch import Batch
-from tensortap.delivery.destination import Signal
-from tensortap.delivery.sender import Sender
-from tensortap.delivery.spool.adoption import Adopter
-from tensortap.delivery.spool.directory import route_of
-from tensortap.delivery.spool.files import Rank
-from tensortap.delivery.spool.space import Spool
-from tensortap_collector.receive.refusal import Full, TooLarge, Unavailable
-from tensortap_collector.relay.leftovers import Leftovers
+from tensortap._delivery.batch import Batch
+from tensortap._delivery.destination import Signal
+from tensortap._delivery.sender import Sender
+from tensortap._delivery.spool import files
+from tensortap._delivery.spool.directory import Directory, Root, directories, route_of
+from tensortap._delivery.spool.files import Rank
+from tensortap._delivery.spool.journal import Spool
+from tensortap._delivery.spool.recovery import SpoolRecovery
+from tensortap_collector.receive.admission import Full, TooLarge, Unavailable
 from tensortap_collector.relay.settings import RelaySettings
 from tensortap_collector.settings import StartupError
+
+
+class Leftovers:
+    """Make it before the adopter starts, which would hold their locks. Raises OSError."""
+
+    def __init__(self, root: Root, route: str) -> None:
+        self._sizes: dict[Path, dict[str, int]] = {}
+        for found in directories(root.path):
+            is_ours = found.keep and (root.chosen or found.route == route)
+            if is_ours and (directory := Directory.claim(found.path)):
+                try:
+                    self._sizes[found.path] = {
+                        file.path.name: files.footprint(file.path.lstat().st_size)
+                        for file in files.listed(found.path)
+                    }
+                finally:
+                    directory.release()
+
+    def measure(self) -> tuple[int, int]:
+        """Return the batches that remain, and their bytes."""
+        for path, sizes in self._sizes.items():
+            if sizes:
+                names: list[str] = []
+                with contextlib.suppress(FileNotFoundError):
+                    names = os.listdir(path)
+                self._sizes[path] = {name: sizes[name] for name in names if name in sizes}
+        remaining = [size for sizes in self._sizes.values() for size in sizes.values()]
+        return len(remaining), sum(remaining)
+
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +96,11 @@ class Outbox(Collector):
             for (signal, is_urgent), rank in _LANES.items()
         }
         self._new_adopter = functools.partial(
-            Adopter, self._root, self._upstreams.values(), limit=self._limit, routes=set(routes)
+            SpoolRecovery,
+            self._root,
+            self._upstreams.values(),
+            limit=self._limit,
+            routes=set(routes),
         )
         self._adopter = self._new_adopter()
         for sender in self._senders.values():

@@ -1,28 +1,129 @@
-"""The one place that wires a relay together, and takes it apart in order."""
+"""Wires a relay together: it keeps batches on disk, and passes heartbeats on at once."""
 
 import asyncio
 import contextlib
+import dataclasses
 import gc
 import socket
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.trace.v1.trace_pb2 import Status
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from tensortap.delivery.destination import Destination
-from tensortap.delivery.spool.directory import route_of
+from tensortap._delivery.batch import Batch
+from tensortap._delivery.destination import Destination
+from tensortap._delivery.spool.directory import route_of
+from tensortap._delivery.transport import Accepted, Outcome, Transport, TryAgain, transport_to
 from tensortap_collector.access import Certificates, Gate, GrpcGate
-from tensortap_collector.main_loop import run_until_signalled
-from tensortap_collector.receive import listen
+from tensortap_collector.analyze import values
+from tensortap_collector.otlp.batch import Response, Signal, records_by_scope
+from tensortap_collector.receive import listen, validate
+from tensortap_collector.receive.admission import (
+    Malformed,
+    Receiver,
+    Refusal,
+    Unavailable,
+    Unimplemented,
+)
 from tensortap_collector.receive.fleet_service import FleetService
 from tensortap_collector.receive.health import Health
-from tensortap_collector.receive.otlp_grpc import grpc_server
-from tensortap_collector.receive.otlp_http import otlp_routes
-from tensortap_collector.receive.receiver import Receiver
-from tensortap_collector.relay.heartbeats import Heartbeats
-from tensortap_collector.relay.intake import Intake
+from tensortap_collector.receive.listen import run_until_signalled
+from tensortap_collector.receive.otlp import grpc_server, otlp_routes
+from tensortap_collector.receive.validate import remove_invalid_ids
 from tensortap_collector.relay.outbox import Outbox
 from tensortap_collector.relay.settings import RelaySettings, socket_path
 from tensortap_collector.settings import StartupError
+from tensortap_proto.fleet_pb2 import Heartbeat, HeartbeatReply
+
+
+class Intake:
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+
+    async def keep(self, signal: Signal, payload: bytes) -> Response:
+        request = await validate.decode(payload, signal.request_type, f"OTLP {signal}")
+        groups = records_by_scope(signal, request)
+        records, has_errors = sum(map(len, groups)), _has_errors(signal, groups)
+        # Only for the answer. The bytes go on as they came, so that a repeat is still known.
+        response = remove_invalid_ids(signal, request)
+        if records:
+            await self._outbox.put(signal.value, Batch(payload, records), is_urgent=has_errors)
+        return response
+
+    async def keep_goodbye(self, heartbeat: bytes) -> None:
+        await self._outbox.put("heartbeat", Batch(heartbeat, 0), is_urgent=True)
+
+    async def check(self) -> None:
+        await asyncio.to_thread(self._outbox.check)
+
+
+def _has_errors(signal: Signal, groups: list[Any]) -> bool:
+    records = (record for group in groups for record in group)
+    if signal is Signal.LOGS:
+        return any(values.severity_of(record) >= values.ERROR for record in records)
+    if signal is Signal.TRACES:
+        return any(span.status.code == Status.STATUS_CODE_ERROR for span in records)
+    return False
+
+
+_CONNECTIONS = 8
+_TIMEOUT = 4.0  # under the agent's, so that it hears why
+
+
+class Heartbeats:
+    """A heartbeat says that its worker is alive now, so none is kept for later.
+
+    A goodbye is, by `keep`: its worker will not say it again, and would seem to have vanished.
+    """
+
+    def __init__(
+        self, upstream: Destination, *, name: str, keep: Callable[[bytes], Awaitable[None]]
+    ) -> None:
+        self._name = name
+        self._keep = keep
+        upstream = dataclasses.replace(upstream, timeout=_TIMEOUT)
+        self._transports = [transport_to(upstream) for _ in range(_CONNECTIONS)]
+        self._idle = list(self._transports)  # a stack, so that few of them ever connect
+        self._threads = ThreadPoolExecutor(_CONNECTIONS, thread_name_prefix="relay-heartbeat")
+
+    async def beat(self, heartbeat: Heartbeat) -> HeartbeatReply:
+        heartbeat.relay = heartbeat.relay or self._name  # the nearest of a chain
+        payload = heartbeat.SerializeToString()
+        if heartbeat.goodbye:
+            with contextlib.suppress(Refusal):
+                await self._keep(payload)
+                return HeartbeatReply()
+        loop = asyncio.get_running_loop()
+        return _reply(await loop.run_in_executor(self._threads, self._send, payload))
+
+    def missed(self) -> None:
+        """Its sender tries again, and the collector judges a relay's workers together."""
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for transport in self._transports:
+            transport.disconnect()
+
+    def _send(self, payload: bytes) -> Outcome:
+        transport: Transport = self._idle.pop()
+        try:
+            return transport.send(payload)
+        finally:
+            self._idle.append(transport)
+
+
+def _reply(outcome: Outcome) -> HeartbeatReply:
+    if isinstance(outcome, TryAgain):
+        raise Unavailable(f"the relay's upstream is away: {outcome.reason}")
+    if isinstance(outcome, Accepted):
+        with contextlib.suppress(DecodeError):  # Some servers answer any path with a page.
+            return HeartbeatReply.FromString(outcome.body)
+    elif not outcome.unknown_method:
+        raise Malformed(f"the relay's upstream answered {outcome.reason}")
+    raise Unimplemented("the relay's upstream takes no heartbeats")
 
 
 def run(settings: RelaySettings) -> None:

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 from pydantic import ByteSize, Field, FilePath, field_validator, model_validator
 
-from tensortap.delivery.destination import Destination, Signal, Tls
-from tensortap.delivery.spool.directory import Root
-from tensortap.delivery.spool.space import DEFAULT_BYTES
+from tensortap._delivery.destination import Destination, Signal, Tls
+from tensortap._delivery.spool.directory import Root
+from tensortap._delivery.spool.journal import DEFAULT_BYTES
 from tensortap_collector.settings import ListenerSettings, Token
 
 _UPSTREAM = "grpc://HOST:PORT or http://HOST:PORT (grpcs, https for TLS), or unix:PATH"

@@ -1,16 +1,21 @@
-"""The settings that only a collector has."""
+"""The settings that only a collector has, with its `[[export]]` tables."""
 
 import enum
 import os
 import re
+import ssl
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
     ByteSize,
+    ConfigDict,
     Field,
+    FilePath,
     SecretStr,
     field_validator,
     model_validator,
@@ -20,9 +25,93 @@ from pydantic_settings import (
 )
 
 from tensortap_collector.analyze.user_rules import Rule
-from tensortap_collector.settings.destination import Destination
-from tensortap_collector.settings.listener import ListenerSettings
-from tensortap_collector.settings.values import MIB, LinkBase, check_url, split
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.settings.listener import MIB, LinkBase, ListenerSettings, check_url, split
+
+
+class Destination(BaseModel):
+    """An OTLP receiver to export to. Redis remembers its progress under `name`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+    endpoint: str
+    name: str = Field(min_length=1)  # the endpoint, unless given
+    signals: frozenset[Signal] = Field(default=frozenset(Signal), min_length=1)
+    headers: dict[str, SecretStr] = {}
+    compression: Literal["none", "gzip"] = "none"
+    drop_when_full: bool = False
+    timeout_seconds: float = Field(default=10, gt=0, le=3600)
+    ca_file: FilePath | None = None
+    cert_file: FilePath | None = None
+    key_file: FilePath | None = None
+
+    @property
+    def uses_grpc(self) -> bool:
+        return self.endpoint.startswith("grpc")
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.endpoint.startswith(("grpcs:", "https:"))
+
+    def tls_context(self) -> ssl.SSLContext:
+        context = ssl.create_default_context(cafile=self.ca_file)
+        if self.cert_file:
+            # With no password at all, an encrypted key would prompt on the terminal.
+            context.load_cert_chain(self.cert_file, self.key_file, password="")
+        return context
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_after_endpoint(cls, value: object) -> object:
+        if isinstance(value, str):
+            value = {"endpoint": value}
+        if isinstance(value, dict) and isinstance(value.get("endpoint"), str):
+            return {"name": value["endpoint"].rstrip("/"), **value}
+        return value
+
+    @field_validator("endpoint")
+    @classmethod
+    def _check_endpoint(cls, endpoint: str) -> str:
+        endpoint = endpoint.rstrip("/")
+        # The endpoint appears in logs and metrics.
+        if "@" in endpoint or "?" in endpoint:
+            raise ValueError("an endpoint takes no credentials or query; put them in `headers`")
+        if not re.fullmatch(r"(grpc|http)s?://[!-~]+", endpoint):
+            raise ValueError("expected grpc://HOST:PORT or http://HOST:PORT (grpcs, https for TLS)")
+        url = urlsplit(endpoint)
+        if not url.hostname or url.port == 0:
+            raise ValueError("expected a host and a port")
+        if url.scheme.startswith("grpc") and (url.path or url.port is None):
+            raise ValueError(f"expected {url.scheme}://HOST:PORT, with no path")
+        if suffix := re.search(r"/v1/(traces|logs|metrics)$", url.path):
+            raise ValueError(f"leave out {suffix[0]}, which is appended; `signals` picks signals")
+        return endpoint
+
+    @field_validator("headers")
+    @classmethod
+    def _check_headers(cls, headers: dict[str, SecretStr]) -> dict[str, SecretStr]:
+        # Checked here because gRPC and HTTP libraries quote a bad value in their errors.
+        for name, value in headers.items():
+            if not re.fullmatch(r"[A-Za-z0-9_.-]+", name):
+                raise ValueError("a header's name takes letters, digits and _ . - only")
+            if name.lower().endswith("-bin"):
+                raise ValueError(f"{name} names a binary header, and only text is supported")
+            if not re.fullmatch(r"[!-~]([ -~]*[!-~])?", value.get_secret_value()):
+                raise ValueError(f"{name} must be printable ASCII, with no space around it")
+        return {name.lower(): value for name, value in headers.items()}
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        if (self.cert_file is None) != (self.key_file is None):
+            raise ValueError("cert_file and key_file go together")
+        if (self.ca_file or self.cert_file) and not self.uses_tls:
+            raise ValueError("certificates need a grpcs:// or https:// endpoint")
+        if self.ca_file or self.cert_file:
+            try:
+                self.tls_context()
+            except OSError as error:
+                raise ValueError(f"cannot load the certificates as PEM: {error}") from None
+        return self
 
 
 class Role(enum.StrEnum):

@@ -19,8 +19,7 @@ from pydantic_settings import (
 
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.secret_file import read_secret
-from tensortap_collector.settings.collector import Settings
-from tensortap_collector.settings.destination import Destination
+from tensortap_collector.settings.collector import Destination, Settings
 from tensortap_collector.settings.listener import ListenerSettings
 
 _SECRET = re.compile(r"(.*_)?(token|password)|redis|webhook")

@@ -1,14 +1,15 @@
 """The hot window in Redis. Only this package knows a key; see docs/reference/storage.md."""
 
-from tensortap_collector.store.errors import (
+from tensortap_collector.store.export import ExportQueue, Parking, Part, QueuedBatch
+from tensortap_collector.store.shard import (
     BatchTooLarge,
+    Destination,
+    Retention,
     StoreError,
     StoreFull,
     StoreIncompatible,
     StoreUnavailable,
 )
-from tensortap_collector.store.export_queue import ExportQueue, Parking, Part, QueuedBatch
-from tensortap_collector.store.options import Destination, Retention
 from tensortap_collector.store.store import Store
 
 __all__ = [

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import xxhash
 
 from tensortap_collector.analyze.facts import IssueFacts
-from tensortap_collector.batch import Signal
+from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.store.shard import Shard
 from tensortap_proto import request_ids
 from tensortap_proto.stored_pb2 import FailedRequest

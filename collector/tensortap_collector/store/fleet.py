@@ -11,22 +11,21 @@ from typing import Any
 
 from tensortap_collector.analyze.facts import HeldModel, Inventory
 from tensortap_collector.store import fleet_census
-from tensortap_collector.store.fleet_beats import (
+from tensortap_collector.store.fleet_census import Census
+from tensortap_collector.store.fleet_patrol import REPORT_SECONDS, PatrolBook
+from tensortap_collector.store.fleet_settings import LiveSettings
+from tensortap_collector.store.heartbeats import (
+    UNUSED_SECONDS,
     Beat,
     Beats,
+    ParameterLists,
     Pulse,
     State,
     latest,
     members_of,
     name_of,
 )
-from tensortap_collector.store.fleet_census import Census
-from tensortap_collector.store.fleet_parameters import UNUSED_SECONDS, ParameterLists
-from tensortap_collector.store.fleet_patrol import REPORT_SECONDS, PatrolBook
-from tensortap_collector.store.fleet_settings import LiveSettings
-from tensortap_collector.store.options import Retention
-from tensortap_collector.store.page import Page
-from tensortap_collector.store.shard import Shard
+from tensortap_collector.store.shard import Page, Retention, Shard
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import Worker
 

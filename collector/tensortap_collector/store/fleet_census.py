@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from tensortap_collector.analyze.findings import worker_dimensions
+from tensortap_collector.analyze.occurrences import worker_dimensions
 from tensortap_proto.stored_pb2 import Worker
 
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import xxhash
 
-from tensortap_collector.store.errors import StoreFull
-from tensortap_collector.store.fleet_beats import shard_of
-from tensortap_collector.store.shard import Shard
+from tensortap_collector.store.heartbeats import shard_of
+from tensortap_collector.store.shard import Shard, StoreFull
 
 REPORT_SECONDS = 3600  # for which a report is remembered after it was last made
 

@@ -7,10 +7,10 @@ import xxhash
 import zstandard
 
 from tensortap_collector.analyze.facts import Facts, IssueFacts
-from tensortap_collector.batch import Batch
-from tensortap_collector.store import failed_requests, fleet, series, timeline, trend, worker_sketch
+from tensortap_collector.otlp.batch import Batch
+from tensortap_collector.store import batches, failed_requests, fleet, issue_parts, metrics
 from tensortap_collector.store.batches import lookup_hash
-from tensortap_collector.store.fleet_beats import name_of
+from tensortap_collector.store.heartbeats import name_of
 from tensortap_collector.store.shard import Argument
 from tensortap_proto.stored_pb2 import Occurrence
 
@@ -33,7 +33,7 @@ def digest_of(batch: Batch) -> bytes:
 def encode(batch: Batch, facts: Facts, digest: bytes) -> tuple[int, list[Argument]]:
     """Returns the room that the batch needs if all that it mentions is new, and the arguments."""
     data = _compress(batch.data)
-    rows = [row for listing in facts.listings for row in timeline.rows_for(listing)]
+    rows = [row for listing in facts.listings for row in batches.rows_for(listing)]
     updates: list[Argument] = [len(facts.issues)]
     for issue in facts.issues:
         updates += _issue_arguments(issue)
@@ -61,7 +61,7 @@ def encode(batch: Batch, facts: Facts, digest: bytes) -> tuple[int, list[Argumen
     return need, [
         *(batch.signal.value, digest, need, size),
         *(facts.items, facts.received, data, lookups, b"".join(rows)),
-        *series.pack(facts),
+        *metrics.pack(facts),
         *updates,
     ]
 
@@ -77,10 +77,10 @@ def _allocated(size: int) -> int:
 def _issue_arguments(issue: IssueFacts) -> list[Argument]:
     best = _pack(issue.best)
     arguments: list[Argument] = [
-        *(issue.id, timeline.facet("service", issue.head.service)),
+        *(issue.id, batches.facet("service", issue.head.service)),
         *(issue.count, issue.first_seen, issue.last_seen),
-        *(issue.rank, issue.head.SerializeToString(), best, worker_sketch.pack(issue.workers)),
-        trend.pack(issue.minutes),
+        *(issue.rank, issue.head.SerializeToString(), best, issue_parts.pack_sketch(issue.workers)),
+        issue_parts.pack_trend(issue.minutes),
         len(issue.recent),
     ]
     for sample in issue.recent:

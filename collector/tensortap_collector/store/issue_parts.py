@@ -1,14 +1,71 @@
-"""Each shard counts the occurrences in its own batches. This merges their parts of an issue."""
+"""Each shard counts the occurrences in its own batches. This merges their parts of an issue.
+
+Unlike a HyperLogLog, this is exact until it is full, and shards' sketches merge without a write.
+"""
 
 import asyncio
 import enum
+import struct
+import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensortap_collector.store import trend, worker_sketch
+import xxhash
+
 from tensortap_collector.store.shard import Shard
 from tensortap_proto.stored_pb2 import FailedRequest, IssueHead
+
+PERIODS = {"1h": (60, 60), "24h": (3600, 24), "30d": (86400, 30)}  # seconds a bucket, and buckets
+
+_BUCKET = struct.Struct(">Id")  # its number since 1970, and its count
+
+
+@dataclass(frozen=True, slots=True)
+class Trend:
+    start: int
+    step_seconds: int
+    counts: Sequence[int]  # the last bucket is the current one
+
+
+def pack_trend(minutes: Mapping[int, int]) -> bytes:
+    return b"".join(_BUCKET.pack(*bucket) for bucket in sorted(minutes.items()))
+
+
+def merge_trends(parts: Iterable[bytes], period: str) -> Trend:
+    step, length = PERIODS[period]
+    oldest = int(time.time()) // step - length + 1
+    counts = [0] * length
+    for bucket, count in _BUCKET.iter_unpack(b"".join(parts)):
+        if bucket >= oldest:
+            counts[min(bucket - oldest, length - 1)] += int(count)  # Redis's clock may be ahead
+    return Trend(oldest * step * 10**6, step, counts)
+
+
+_SIZE = 2048  # MAX_SKETCH in lua/sketch.lua
+_BITS = 52  # a Lua number holds them all
+
+
+def pack_sketch(workers: Iterable[str]) -> bytes:
+    hashes = sorted(xxhash.xxh3_64_intdigest(w.encode()) >> (64 - _BITS) for w in workers)[:_SIZE]
+    return struct.pack(f">{len(hashes)}Q", *hashes)
+
+
+def count(sketches: Sequence[bytes]) -> int:
+    if len(sketches) == 1:  # sorted and distinct already
+        (only,) = sketches
+        return len(only) // 8 if len(only) < _SIZE * 8 else _estimate(int.from_bytes(only[-8:]))
+    hashes: set[int] = set()
+    for sketch in sketches:
+        hashes.update(struct.unpack(f">{len(sketch) // 8}Q", sketch))
+    if all(len(sketch) < _SIZE * 8 for sketch in sketches):
+        return len(hashes)
+    return max(len(hashes), _estimate(sorted(hashes)[_SIZE - 1]))
+
+
+def _estimate(largest_kept: int) -> int:
+    return max(_SIZE, round((_SIZE - 1) * (1 << _BITS) / largest_kept))
+
 
 _STATE = ("rank", "head", "count", "last", "status", "status_at", "regressed", "announced")
 
@@ -40,7 +97,7 @@ class Issue:
     count: int
     workers: int
     first_seen: int
-    trend: trend.Trend
+    trend: Trend
     request: FailedRequest | None = None  # when it was looked up by one
 
 
@@ -57,9 +114,9 @@ async def load_issues(
             id=issue_id.decode(),
             state=_state(parts),
             count=sum(map(int, _each(parts, "count"))),
-            workers=worker_sketch.count(_each(parts, "workers")),
+            workers=count(_each(parts, "workers")),
             first_seen=min(map(int, _each(parts, "first"))),
-            trend=trend.merge(_each(parts, f"trend:{period}"), period),
+            trend=merge_trends(_each(parts, f"trend:{period}"), period),
         )
         for issue_id, parts in found.items()
     }

@@ -11,8 +11,8 @@ from typing import Any
 import zstandard
 
 from tensortap_collector.analyze.blame import Blame, Spread, blame
-from tensortap_collector.analyze.findings import RECENT_SAMPLES
-from tensortap_collector.store import failed_requests, issue_sieve, timeline
+from tensortap_collector.analyze.occurrences import RECENT_SAMPLES
+from tensortap_collector.store import batches, failed_requests, issue_sieve
 from tensortap_collector.store.fleet import FleetReader
 from tensortap_collector.store.issue_parts import (
     Issue,
@@ -21,8 +21,7 @@ from tensortap_collector.store.issue_parts import (
     load_issues,
     load_states,
 )
-from tensortap_collector.store.page import Page
-from tensortap_collector.store.shard import Shard
+from tensortap_collector.store.shard import Page, Shard
 from tensortap_collector.store.status import evicted_issues
 from tensortap_proto.stored_pb2 import Occurrence
 
@@ -189,11 +188,9 @@ class Issues:
 
     async def _descend(self, wanted: IssueFilter, after: bytes) -> AsyncIterator[bytes]:
         """Each issue's highest position under `after`."""
-        within = (
-            timeline.facet("service", wanted.service) if wanted.service else timeline.EVERYTHING
-        )
+        within = batches.facet("service", wanted.service) if wanted.service else batches.EVERYTHING
         met: set[bytes] = set()
-        async for position, _ in timeline.descend(
+        async for position, _ in batches.descend(
             self._shards, "issues:timeline", within, below=after, since=wanted.since
         ):
             if (key := position[8:]) not in met:

@@ -1,21 +1,81 @@
-"""One shard: a family of keys in one Cluster slot, and the scripts that run on them."""
+"""One shard: a family of keys in one Cluster slot, and the scripts that run on it."""
 
 import asyncio
 import functools
 import hashlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from redis import exceptions
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.sentinel import MasterNotFoundError
 
-from tensortap_collector.store.errors import StoreFull, StoreUnavailable
+from tensortap_collector.otlp.batch import Signal
+
+
+class StoreError(Exception):
+    pass
+
+
+class StoreUnavailable(StoreError):
+    """Redis did not answer, or cannot serve now. Trying again is safe."""
+
+
+class StoreFull(StoreError):
+    """There is no room until a destination catches up. The sender should retry later."""
+
+
+class BatchTooLarge(StoreError):
+    """The batch would not fit even an empty shard. Retrying cannot help."""
+
+
+class StoreIncompatible(StoreError):
+    """This Redis cannot be used: a bad URL, an old server, or data in another format."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Retention:
+    """Ages are in seconds, from arrival. Collectors that share a Redis should agree on these."""
+
+    max_bytes: int = 512 * 2**20  # every key of every shard
+    max_age: float = 24 * 3600  # batches, workers and models
+    max_issues: int = 20_000
+    max_issue_age: float = 30 * 24 * 3600
+    # How long a destination that no running collector names may hold back trimming.
+    destination_grace: float = 600
+
+    def __post_init__(self) -> None:
+        for name in ("max_bytes", "max_age", "max_issues", "max_issue_age", "destination_grace"):
+            if not 0 < getattr(self, name) < 2**50:
+                raise ValueError(f"{name} must be a positive number, not {getattr(self, name)}")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Destination:
+    name: str  # its identity in Redis and in the API: stable across restarts, and free of secrets
+    signals: frozenset[Signal] = frozenset(Signal)
+    drop_when_full: bool = False  # lose its backlog rather than push back on the senders
+
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Page(Generic[T]):
+    items: Sequence[T]
+    next: bytes | None  # pass it as `after` for the following page; any bytes are safe there
+
+    @classmethod
+    def first(cls, found: Sequence[tuple[bytes, T]], limit: int) -> "Page[T]":
+        """The first `limit` of (position, item) pairs."""
+        last = found[limit - 1][0] if len(found) > limit else None
+        return cls([item for _, item in found[:limit]], last)
+
 
 Client = Redis | RedisCluster
 Argument = bytes | str | int | float

@@ -5,11 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensortap_collector.batch import Signal
-from tensortap_collector.store import worker_sketch
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.store import issue_parts
 from tensortap_collector.store.connection import FORMAT_VERSION
-from tensortap_collector.store.options import Retention
-from tensortap_collector.store.shard import Shard
+from tensortap_collector.store.shard import Retention, Shard
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +46,7 @@ async def evicted_issues(shards: Sequence[Shard]) -> int:
     sketches = await asyncio.gather(
         *(shard.command("GET", f"{shard.prefix}issues:evicted") for shard in shards)
     )
-    return worker_sketch.count([sketch for sketch in sketches if sketch])
+    return issue_parts.count([sketch for sketch in sketches if sketch])
 
 
 async def read_status(shards: Sequence[Shard], retention: Retention) -> Status:

@@ -6,19 +6,24 @@ from collections.abc import Sequence
 from typing import Self
 
 from tensortap_collector.analyze import Facts
-from tensortap_collector.batch import Batch
-from tensortap_collector.store import client, connection, failures, ingest
+from tensortap_collector.otlp.batch import Batch
+from tensortap_collector.store import connection, duplicates, ingest
 from tensortap_collector.store.batches import BatchReader
-from tensortap_collector.store.errors import BatchTooLarge, StoreError, StoreFull
-from tensortap_collector.store.export_queue import ExportQueue
+from tensortap_collector.store.export import ExportQueue, Parked
 from tensortap_collector.store.fleet import FleetReader
 from tensortap_collector.store.issues import Issues
-from tensortap_collector.store.notices import Notices
-from tensortap_collector.store.options import Destination, Retention
-from tensortap_collector.store.parked import Parked
-from tensortap_collector.store.series import FleetSeries
-from tensortap_collector.store.shard import Argument, Shard
+from tensortap_collector.store.metrics import FleetSeries
+from tensortap_collector.store.shard import (
+    Argument,
+    BatchTooLarge,
+    Destination,
+    Retention,
+    Shard,
+    StoreError,
+    StoreFull,
+)
 from tensortap_collector.store.status import Status, read_status
+from tensortap_collector.store.webhooks import Notices
 
 # Shares of a shard's bytes.
 _TRIM_TO = 0.8
@@ -55,7 +60,7 @@ class Store:
         self.notices = Notices(shards)
         self.parked = Parked(shards)
         self.series = FleetSeries(shards, retention.max_age)
-        window = min(failures.WINDOW_SECONDS, retention.max_age)
+        window = min(duplicates.WINDOW_SECONDS, retention.max_age)
         self._failure_limits = (int(window * 1000), int(self._budget * _FAILURES))
 
     @classmethod
@@ -98,7 +103,7 @@ class Store:
         limit = int(self._budget * (_ERRORS_UP_TO if facts.issues else _PUSH_BACK_AT))
         if facts.issues:
             # Only now: a batch that is refused for good must claim nothing.
-            counted = await failures.count_once(self._shards, facts, digest, self._failure_limits)
+            counted = await duplicates.count_once(self._shards, facts, digest, self._failure_limits)
             if counted is not facts:
                 size, arguments = ingest.encode(batch, counted, digest)
         segment = (self._budget // 32, int(self._retention.max_age * 1000 / 16))
@@ -138,7 +143,7 @@ class Store:
 
     async def follow_master(self) -> None:
         """Under Sentinel, leaves a master that has been replaced. Call it about once a second."""
-        await client.follow_master(self._shards[0].client)
+        await connection.follow_master(self._shards[0].client)
 
     async def ready(self) -> bool:
         """Whether every shard takes writes, however much of the budget is spent."""
@@ -175,7 +180,7 @@ class Store:
         return await read_status(self._shards, self._retention)
 
     async def close(self) -> None:
-        await client.close_client(self._shards[0].client)
+        await connection.close_client(self._shards[0].client)
 
     async def _register(self, shard: Shard) -> None:
         routes: list[Argument] = []

@@ -1,6 +1,6 @@
 import pytest
 
-from tensortap.fleet import checks, watched
+from tensortap._core import checks, watched
 
 
 class Stub:

@@ -4,8 +4,8 @@ import threading
 import pytest
 
 import tensortap as tap
-from tensortap import _resource
-from tensortap.fleet import gpus
+from tensortap._base import resource
+from tensortap.fleet import gpu_health
 from tensortap_proto import attributes as names
 from tests.support.nvml import GPUS, fail, fake_nvml
 from tests.support.otlp_sink import attributes
@@ -13,9 +13,9 @@ from tests.support.otlp_sink import attributes
 
 @pytest.fixture
 def nvml(monkeypatch):
-    for name in ("CUDA_VISIBLE_DEVICES", *_resource._LOCAL_RANKS):
+    for name in ("CUDA_VISIBLE_DEVICES", *resource._LOCAL_RANKS):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(gpus, "_POLL", 0.01)
+    monkeypatch.setattr(gpu_health, "_POLL", 0.01)
     monkeypatch.setitem(sys.modules, "pynvml", fake_nvml())
     return sys.modules["pynvml"]
 

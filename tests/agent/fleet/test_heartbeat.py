@@ -7,7 +7,7 @@ import pytest
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 import tensortap as tap
-from tensortap.fleet import checks, watched
+from tensortap._core import checks, watched
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Check, HeartbeatReply
 from tests.support.otlp_sink import attributes

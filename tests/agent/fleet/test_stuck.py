@@ -4,9 +4,9 @@ import time
 import torch
 
 import tensortap as tap
-from tensortap.fleet.stuck import StuckSteps
-from tensortap.fleet.watched import OpenStep
-from tensortap.profiler import clock
+from tensortap._base import clock
+from tensortap._core.watched import OpenStep
+from tensortap.fleet.stuck_steps import StuckSteps
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 

@@ -4,12 +4,12 @@ import time
 
 import pytest
 
-from tensortap._settings import read_settings
-from tensortap.delivery.spool.own import deliver_orphans
+from tensortap._delivery.settings import read_settings
+from tensortap._delivery.spool.own import deliver_orphans
 
 _PRELUDE = """
 import os, signal, sys, time, tensortap as tap
-from tensortap.delivery.spool import adoption
+from tensortap._delivery.spool import adoption
 adoption._INTERVAL = 0.1
 tap.init(endpoint=sys.argv[1], instance_id="worker")
 log = tap.logger()

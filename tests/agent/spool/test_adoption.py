@@ -5,12 +5,12 @@ import time
 import pytest
 
 import tensortap as tap
-from tensortap import _agent
-from tensortap.delivery.batch import Batch
-from tensortap.delivery.spool import files
-from tensortap.delivery.spool.directory import Root
-from tensortap.delivery.spool.files import Rank
-from tensortap.delivery.spool.space import Spool
+from tensortap._core import agent
+from tensortap._delivery.batch import Batch
+from tensortap._delivery.spool import files
+from tensortap._delivery.spool.directory import Root
+from tensortap._delivery.spool.files import Rank
+from tensortap._delivery.spool.journal import Spool
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import Sink, attributes
 
@@ -19,7 +19,7 @@ def _leave_behind(sink, name="left"):
     sink.refuse()
     tap.init(endpoint=sink.endpoint)
     tap.begin("op", name).end()
-    assert _agent.current().pipeline.persist(time.monotonic() + 20)
+    assert agent.current().pipeline.persist(time.monotonic() + 20)
     assert not tap.shutdown(0.4)
 
 
@@ -55,7 +55,7 @@ def test_running_workers_deliver_a_dead_one_once_though_its_forked_child_lives(
 for number in range(20):
     tap.begin("op", str(number)).end()
     tap.flush(0.01)
-from tensortap import _agent
+from tensortap._core import agent as _agent
 _agent.current().pipeline.persist(time.monotonic() + 20)
 if os.fork() == 0:
     sys.stdin.read()

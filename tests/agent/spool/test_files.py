@@ -2,11 +2,10 @@ import shutil
 from pathlib import Path
 
 import tensortap as tap
-from tensortap.delivery.attributes import Limits
-from tensortap.delivery.batch import Batch
-from tensortap.delivery.encoding import Envelope, LogEncoder
-from tensortap.delivery.spool import files
-from tensortap.logs.record import LogRecord, Severity
+from tensortap._base.records import LogRecord, Severity
+from tensortap._delivery.batch import Batch
+from tensortap._delivery.encode import Envelope, Limits, LogEncoder
+from tensortap._delivery.spool import files
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 

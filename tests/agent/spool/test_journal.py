@@ -2,7 +2,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import tensortap as tap
-from tensortap.delivery.spool import files
+from tensortap._delivery.spool import files
 
 
 def test_errors_survive_sigkill_and_what_was_on_its_way_has_the_same_bytes(sink, worker, adopt):

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tensortap as tap
-from tensortap import _agent
-from tensortap.delivery.batch import Batch
-from tensortap.delivery.spool import files
-from tensortap.delivery.spool.directory import Root
-from tensortap.delivery.spool.files import Rank
-from tensortap.delivery.spool.space import Spool
+from tensortap._core import agent as _agent
+from tensortap._delivery.batch import Batch
+from tensortap._delivery.spool import files
+from tensortap._delivery.spool.directory import Root
+from tensortap._delivery.spool.files import Rank
+from tensortap._delivery.spool.journal import Spool
 
 
 def _on_disk(spool_dir):

@@ -1,6 +1,6 @@
 import pytest
 
-from tensortap_collector.analyze import causes, gists
+from tensortap_collector.analyze import grouping
 
 TEMPLATES = [
     "prompt of {} tokens is longer than the context",
@@ -19,12 +19,12 @@ TEMPLATES = [
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_reducing_a_shape_once_gives_each_message_its_own_cause(template, monkeypatch):
     messages = [template.format(number) for number in (9, 1, 2, 5, 99, 10, 64, 700)]
-    found = [causes.cause_of("", message) for message in messages]
-    monkeypatch.setattr(causes, "shape_of", str)
-    monkeypatch.setattr(gists, "shape_of", str)
-    assert found == [causes.cause_of.__wrapped__("", message) for message in messages]
+    found = [grouping.cause_of("", message) for message in messages]
+    monkeypatch.setattr(grouping, "shape_of", str)
+    monkeypatch.setattr(grouping, "shape_of", str)
+    assert found == [grouping.cause_of.__wrapped__("", message) for message in messages]
 
 
 def test_messages_that_differ_in_their_measures_are_reduced_once():
-    first, second = (gists.gist_of(f"block {n} of 8x{n} is already free") for n in (123, 456))
+    first, second = (grouping.gist_of(f"block {n} of 8x{n} is already free") for n in (123, 456))
     assert first is second

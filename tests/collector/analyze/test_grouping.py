@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.grouping import our_groups, read_rows, score
-from tensortap_collector.analyze.causes import cause_of
-from tensortap_collector.analyze.grouping import by_cause, by_fingerprint, by_tensor
+from tensortap_collector.analyze.grouping import by_cause, by_fingerprint, by_tensor, cause_of
 
 LABELLED = Path(__file__).parents[4] / "shared/data/errors/errors.jsonl"
 NODE = "Non-zero status code returned while running {} node. Name:'{}' Status Message: {}"

@@ -8,8 +8,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from tensortap_collector.analyze import analyze
-from tensortap_collector.analyze.findings import MAX_ISSUES_PER_BATCH
-from tensortap_collector.batch import Batch, Signal
+from tensortap_collector.analyze.occurrences import MAX_ISSUES_PER_BATCH
+from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_proto import attributes as names
 from tests.support.batches import (
     SECOND,

@@ -14,9 +14,9 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from tensortap_collector.cli import follow
-from tensortap_collector.cli.api import Api
+from tensortap_collector.cli import telemetry
 from tensortap_collector.cli.app import app
+from tensortap_collector.cli.client import Api
 from tensortap_collector.cli.failure import Exit, Failure
 from tensortap_proto import __version__
 from tests.collector.cli.telemetry import (
@@ -171,7 +171,7 @@ def test_following_shows_each_record_once_even_late_ones_and_twins(collector):
         return [one["message"] for one in follower.poll(time.monotonic() + later)]
 
     send(collector, "tail", "w", logs=[fresh("old", age=20), fresh("latest")])
-    follower = follow.Follower(Api(collector.url), {"service": "tail"})
+    follower = telemetry.Follower(Api(collector.url), {"service": "tail"})
     assert [one["message"] for one in follower.start(limit=1, since=None)] == ["latest"]
     twin = fresh("twin")
     send(collector, "tail", "w", logs=[fresh("late", age=30), twin, twin, fresh("new")])
@@ -183,8 +183,8 @@ def test_following_shows_each_record_once_even_late_ones_and_twins(collector):
 
 
 def test_following_says_when_it_cannot_keep_up(collector, monkeypatch, capsys):
-    monkeypatch.setattr(follow, "_MOST_RECORDS", 2)
-    follower = follow.Follower(Api(collector.url), {"service": "flood"})
+    monkeypatch.setattr(telemetry, "_MOST_RECORDS", 2)
+    follower = telemetry.Follower(Api(collector.url), {"service": "flood"})
     send(collector, "flood", "w", logs=[fresh(str(n)) for n in range(5)])
     assert [one["message"] for one in follower.poll(time.monotonic())] == ["3", "4"]
     assert follower.poll(time.monotonic()) == []
@@ -200,8 +200,8 @@ def test_following_outlasts_an_outage_but_not_a_denial(collector, monkeypatch, c
                 raise Failure("it is down", failures.pop())
             return super().get(*path, **filters)
 
-    monkeypatch.setattr(follow, "_POLL_SECONDS", 0)
-    polls = iter(follow.Follower(Flaky(collector.url), {"service": "outage"}))
+    monkeypatch.setattr(telemetry, "_POLL_SECONDS", 0)
+    polls = iter(telemetry.Follower(Flaky(collector.url), {"service": "outage"}))
     send(collector, "outage", "w", logs=[fresh("meanwhile")])
     assert [one["message"] for one in next(polls)] == ["meanwhile"]
     down, up = capsys.readouterr().err.splitlines()

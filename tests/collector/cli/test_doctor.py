@@ -17,10 +17,10 @@ import trustme
 from typer.testing import CliRunner
 
 import tensortap
-from tensortap.delivery.spool import files
+from tensortap._delivery.spool import files
 from tensortap_collector.cli.app import app
-from tensortap_collector.cli.doctor import gpu, triton
-from tensortap_collector.cli.variables import unknown_variables
+from tensortap_collector.cli.doctor import gpu
+from tensortap_collector.cli.environment import unknown_variables
 from tensortap_proto.fleet_pb2 import Check
 from tests.support import nvml
 from tests.support.certificates import Certificates
@@ -279,21 +279,21 @@ def test_each_visible_gpu_is_examined(monkeypatch, tmp_path):
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
 def test_triton_needs_a_compiler_and_a_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(triton.sysconfig, "get_path", lambda name: tmp_path)
+    monkeypatch.setattr(gpu.sysconfig, "get_path", lambda name: tmp_path)
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert "gcc" in triton.check(has_gpu=True).fix
+    assert "gcc" in gpu.check_triton(has_gpu=True).fix
     monkeypatch.setenv("CC", sys.executable)
-    assert "python3-dev" in triton.check(has_gpu=True).fix
+    assert "python3-dev" in gpu.check_triton(has_gpu=True).fix
     (tmp_path / "Python.h").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "Python.h" / "cache"))
-    assert "TRITON_CACHE_DIR" in triton.check(has_gpu=True).fix
+    assert "TRITON_CACHE_DIR" in gpu.check_triton(has_gpu=True).fix
 
 
 @pytest.mark.slow
 def test_a_probe_runs_apart_and_its_last_words_are_shown(monkeypatch):
-    assert triton.probe("cpu").status == "ok"
-    monkeypatch.setattr(triton, "_PROBE", "raise RuntimeError('no kernel image')")
-    assert triton.probe("cuda").detail == "a probe failed: RuntimeError: no kernel image"
+    assert gpu.probe("cpu").status == "ok"
+    monkeypatch.setattr(gpu, "_PROBE", "raise RuntimeError('no kernel image')")
+    assert gpu.probe("cuda").detail == "a probe failed: RuntimeError: no kernel image"
 
 
 def test_it_runs_without_the_collector_extra_and_prints_only_text(sink):

@@ -14,10 +14,10 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from typer.testing import CliRunner
 
-from tensortap_collector.batch import Signal
 from tensortap_collector.cli.app import app
-from tensortap_collector.cli.files import importing, replay
-from tensortap_collector.otlp_json import to_json
+from tensortap_collector.cli.files import import_, replay
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.otlp.json import to_json
 from tests.support.batches import anomaly, batch, bulky_span, error, span
 from tests.support.collector import clean_environment, running_collector
 from tests.support.otlp_sink import Sink
@@ -173,7 +173,7 @@ def test_bad_lines_and_spans_are_named_and_the_rest_is_stored(target, tmp_path):
 
 
 def test_a_large_request_goes_in_pieces_that_are_known_again(target, tmp_path, monkeypatch):
-    monkeypatch.setattr(importing, "_LARGEST_REQUEST", 12_000)
+    monkeypatch.setattr(import_, "_LARGEST_REQUEST", 12_000)
     path = tmp_path / "large.json"
     path.write_text(json.dumps(to_json(batch(*(bulky_span(trace=12) for _ in range(8))).request)))
     assert cli(target, "import", path).stdout.startswith("8 spans  ")

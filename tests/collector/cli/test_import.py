@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tensortap_collector.cli.app import app
-from tensortap_collector.cli.files import importing
+from tensortap_collector.cli.files import import_
 from tests.support.collector import running_collector
 
 DATA = Path(__file__).parents[2] / "data"
@@ -70,14 +70,14 @@ def test_an_onnx_runtime_profile_is_dated_by_its_name(cli, collector, tmp_path):
 
 
 def test_an_interrupted_import_is_finished_by_the_next(cli, collector, tmp_path, monkeypatch):
-    path, send = write_operators(tmp_path / "many.json", 1200), importing._send
+    path, send = write_operators(tmp_path / "many.json", 1200), import_._send
 
     def send_then_stop(*arguments):
         send(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(importing, "_send", send_then_stop)
+        patch.setattr(import_, "_send", send_then_stop)
         assert cli("import", path).exit_code
     (result,) = json.loads(cli("import", path, "--json").stdout)["imports"]
     assert result["sent"] == 701

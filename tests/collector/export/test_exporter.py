@@ -15,11 +15,11 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client import CollectorRegistry
 
 from tensortap_collector import store as storage
-from tensortap_collector.batch import Signal
-from tensortap_collector.export import exporter
-from tensortap_collector.export.exporter import exporting
+from tensortap_collector.export import pump
+from tensortap_collector.export.pump import exporting
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.receive.admission import Unavailable
 from tensortap_collector.receive.ingest import Ingest
-from tensortap_collector.receive.refusal import Unavailable
 from tensortap_collector.settings import Destination
 from tests.support.batches import batch, bulky_span
 from tests.support.otlp_client import logs_request, spans_of, spans_request
@@ -275,7 +275,7 @@ def test_a_parked_batchs_reason_cannot_leak_a_header(pipeline, sink):
 
 
 def test_a_dead_collectors_batch_is_taken_over_once_it_has_been_idle(pipeline, sink, monkeypatch):
-    monkeypatch.setattr(exporter, "_ABANDONED_SECONDS", 0.05)
+    monkeypatch.setattr(pump, "_ABANDONED_SECONDS", 0.05)
     export = pipeline(to(sink, signals=["traces"]))
     export.add(spans_request("theirs"))
     assert export.abandon()

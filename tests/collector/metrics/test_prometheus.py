@@ -12,7 +12,7 @@ import httpx
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
-from tensortap_collector.batch import Signal
+from tensortap_collector.otlp.batch import Signal
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Gpu, Layer, Xid
 from tests.support.batches import anomaly, batch, span, tensor, window

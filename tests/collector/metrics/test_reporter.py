@@ -8,9 +8,9 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Status
 from prometheus_client.parser import text_string_to_metric_families
 
 import tensortap as tap
-from tensortap_collector.analyze.measures import SUM, Family
-from tensortap_collector.batch import Batch, Signal
+from tensortap_collector.analyze.metrics import SUM, Family
 from tensortap_collector.metrics import Reporter
+from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_collector.store import Destination, Retention, Store
 from tensortap_collector.store.shard import Shard
 from tensortap_proto import attributes as names

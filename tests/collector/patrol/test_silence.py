@@ -2,8 +2,8 @@
 
 import pytest
 
-from tensortap_collector.patrol.silence import Route, judge
-from tensortap_collector.store.fleet_beats import Pulse, State
+from tensortap_collector.fleet.silence import Route, judge
+from tensortap_collector.store.heartbeats import Pulse, State
 
 
 def pulse(worker, seen, *, since=1, state=State.LIVE, collector="a", relay=""):

@@ -1,6 +1,6 @@
 import asyncio
 
-from tensortap_collector.receive.quotas import Rate, Room
+from tensortap_collector.receive.admission import Rate, Room
 
 
 def test_a_rate_allows_one_seconds_burst_however_long_it_has_rested():

@@ -3,9 +3,8 @@ import asyncio
 import pytest
 from prometheus_client import CollectorRegistry
 
-from tensortap_collector.batch import Signal
-from tensortap_collector.receive.receiver import Receiver
-from tensortap_collector.receive.refusal import Overloaded, Unavailable
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.receive.admission import Overloaded, Receiver, Unavailable
 
 
 class SlowKeeper:

@@ -11,7 +11,7 @@ import grpc
 import httpx
 import pytest
 
-from tensortap_collector.batch import Signal
+from tensortap_collector.otlp.batch import Signal
 from tensortap_proto.fleet_pb2 import HeartbeatReply
 from tests.support.certificates import Certificates
 from tests.support.collector import clean_environment, running_collector, wait_for

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tensortap_collector.batch import Signal
+from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.store import Destination
 from tests.support.batches import batch, log, opened, span
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tensortap_collector.analyze.findings import fold
+from tensortap_collector.analyze.occurrences import fold
 from tensortap_collector.store import StoreUnavailable
 from tensortap_collector.store.shard import Shard
 from tensortap_proto import attributes as names

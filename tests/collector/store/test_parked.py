@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tensortap_collector.batch import Signal
+from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.store import Destination, Parking
 from tests.support.batches import batch, bulky_span, log, opened, span
 

@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 
-from tensortap_collector.batch import Signal
+from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.store import Destination, Retention, Store, StoreFull
 from tensortap_proto.attributes import FINGERPRINT
 from tests.support.batches import (

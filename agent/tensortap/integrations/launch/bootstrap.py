@@ -4,7 +4,7 @@ import functools
 import sys
 
 import tensortap
-from tensortap import _environment as env
+from tensortap._base import env
 from tensortap.integrations.launch.environment import WATCH
 
 

@@ -15,10 +15,10 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from tensortap._compiling import is_compiling
-from tensortap._guard import count, guard, warn_once
+from tensortap._base.compiling import is_compiling
+from tensortap._base.guard import count, guard, warn_once
 from tensortap.integrations.launch.imports import after_import
-from tensortap.models.model import Model, uncompiled
+from tensortap.models.registry import Model, uncompiled
 
 if TYPE_CHECKING:
     from tensortap.tensors.watching import Watch

@@ -8,13 +8,12 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensortap import _environment as env
-from tensortap import _redaction
-from tensortap._guard import guard
+from tensortap._base import env, redaction
+from tensortap._base.guard import guard
 from tensortap_proto import attributes as names
 
 if TYPE_CHECKING:
-    from tensortap._settings import Settings
+    from tensortap._delivery.settings import Settings
 
 WATCH = "TENSORTAP_RUN_WATCH"
 
@@ -43,19 +42,19 @@ def deliver_what_is_left(pid: int, status: int, *, timeout: float) -> None:
     with guard:  # Nothing here may change the program's exit status.
         if env.flag("OTEL_SDK_DISABLED", default=False):
             return
-        from tensortap.delivery.spool.own import deliver_orphans
-        from tensortap.errors.crash_report import note_child_exit
+        from tensortap._delivery.spool.crash import note_child_exit
+        from tensortap._delivery.spool.own import deliver_orphans
 
         settings = _settings()
         if settings.spool_root is not None:
-            _redaction.patterns = _redaction.read_patterns(None)
+            redaction.patterns = redaction.read_patterns(None)
             note_child_exit(settings.spool_root.path, pid, status)
             deliver_orphans(settings, time.monotonic() + timeout)
 
 
 def _as_url(endpoint: str) -> str:
     """In the variable, a bare host:port means TLS. The option means what `init`'s argument does."""
-    from tensortap.delivery.destination import read_destination
+    from tensortap._delivery.destination import read_destination
 
     destination = read_destination("traces", endpoint)
     if destination.socket is not None:
@@ -67,7 +66,7 @@ def _as_url(endpoint: str) -> str:
 
 
 def _settings() -> Settings:
-    from tensortap._settings import read_settings
+    from tensortap._delivery.settings import read_settings
 
     no_arguments: dict[str, Any] = dict.fromkeys(inspect.signature(read_settings).parameters)
     return read_settings(**no_arguments)
@@ -79,6 +78,6 @@ def _check() -> None:
     env.flag(WATCH, default=False)
     env.flag("TENSORTAP_FAULTHANDLER", default=True)
     _settings()
-    _redaction.read_patterns(None)
+    redaction.read_patterns(None)
     setup.activate(None)
     setup.deactivate()

@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from tensortap._guard import guard
+from tensortap._base.guard import guard
 
 
 def after_import(name: str, react: Callable[[ModuleType], None]) -> None:

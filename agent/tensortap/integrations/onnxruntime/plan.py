@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from tensortap.integrations.onnxruntime.twin import blueprint_of
-from tensortap.tensors.kernels.dtypes import DTYPES, DType
+from tensortap.integrations.onnxruntime.session import blueprint_of
+from tensortap.tensors.probes.layout import DTYPES, DType
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap_proto.attributes import OUTPUT_BLOCK
 

@@ -1,4 +1,4 @@
-"""Stands in for the run methods of a watched session."""
+"""Stands in for the run methods of a watched session, and makes each run a step."""
 
 import contextlib
 import contextvars
@@ -6,26 +6,124 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 from onnxruntime.capi.onnxruntime_pybind11_state import EPFail
 
-from tensortap import _agent
-from tensortap._guard import guard
-from tensortap.integrations.onnxruntime import native_logs
-from tensortap.integrations.onnxruntime.failures import Explained, error_from
-from tensortap.integrations.onnxruntime.loading import warn_of_fallback
-from tensortap.integrations.onnxruntime.methods import PARAMETERS, Method
-from tensortap.integrations.onnxruntime.node_profile import MOST_RUNS, NodeProfile
+from tensortap._base import context
+from tensortap._base.guard import guard
+from tensortap._core import agent
+from tensortap.integrations.onnxruntime import logs
 from tensortap.integrations.onnxruntime.plan import FLOATING, Plan
-from tensortap.integrations.onnxruntime.steps import Steps
-from tensortap.integrations.onnxruntime.twin import blueprint_of
+from tensortap.integrations.onnxruntime.profile import MOST_RUNS, NodeProfile
+from tensortap.integrations.onnxruntime.session import (
+    Explained,
+    blueprint_of,
+    error_from,
+    warn_of_fallback,
+)
 from tensortap.models.registry import registry
-from tensortap.profiler import context
 from tensortap.profiler.api import begin, event
-from tensortap.tensors.kernels.dtypes import DTYPES
 from tensortap.tensors.monitor import Monitor
-from tensortap.tensors.views import UnsupportedError
+from tensortap.tensors.probes.layout import DTYPES, UnsupportedError
+from tensortap.tensors.step import Step
+
+# Each method's required parameters.
+PARAMETERS = {
+    "run": ("output_names", "input_feed"),
+    "run_with_ort_values": ("output_names", "input_dict_ort_values"),
+    "run_with_iobinding": ("iobinding",),
+    "run_async": ("output_names", "input_feed", "callback", "user_data"),
+}
+
+
+class Method:
+    """Holds its session as a bound method does, so it stays good wherever it is kept."""
+
+    def __init__(self, session: Any, name: str, call: Callable[..., Any]) -> None:
+        """`call` gets this, and a call's arguments, with the required ones by position."""
+        self.session, self.name = session, name
+        self.original = self.__wrapped__ = getattr(session, name)
+        self._call: Callable[..., Any] | None = call
+        self._was_own = name in vars(session)
+        setattr(session, name, self)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        by_keyword = PARAMETERS[self.name][len(arguments) :]
+        if (call := self._call) is None or not keywords.keys() >= set(by_keyword):
+            return self.original(*arguments, **keywords)
+        arguments += tuple(keywords.pop(name) for name in by_keyword)
+        return call(self, arguments, keywords)
+
+    def remove(self) -> None:
+        """Whatever has wrapped this since stays in place, and calls pass through."""
+        self._call = None
+        if vars(self.session).get(self.name) is not self:
+            return
+        if self._was_own:
+            setattr(self.session, self.name, self.original)
+        else:
+            delattr(self.session, self.name)
+
+
+class Steps:
+    """Opens a step for each watch whose user has not."""
+
+    def __init__(
+        self, plans: Mapping[Monitor, Plan], *, like: Mapping[Monitor, Step | None] | None = None
+    ) -> None:
+        """With `like`, all steps are new, and have the requests and rows of those."""
+        self._plans, self._like = plans, like
+        self._steps: dict[Monitor, Step] = {}
+        self._own: list[Monitor] = []
+        self.checked = False
+
+    def __enter__(self) -> Self:
+        with guard:
+            for monitor in self._plans:
+                step = monitor.current_step() if self._like is None else None
+                if step is None:
+                    step = _copy(self._like[monitor] if self._like else None)
+                    monitor.begin(step)
+                    self._own.append(monitor)
+                self._steps[monitor] = step
+                self.checked |= step.checked
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        for monitor in reversed(self._own):
+            with guard:
+                monitor.end(self._steps[monitor], failed=kind is not None)
+
+    def probe(self, values: Mapping[str, Any]) -> None:
+        """`values` are arrays or OrtValues, by name."""
+        for monitor, step in self._steps.items():
+            for point in self._plans[monitor].points if step.checked else ():
+                if (array := _array(values.get(point.name))) is not None:
+                    monitor.probe(step, point, array)
+
+
+def _copy(step: Step | None) -> Step:
+    if step is None:
+        return Step()
+    return Step(
+        request_ids=step.request_ids,
+        live_rows=step.live_rows,
+        row_ends=step.row_ends,
+        checked=step.checked,
+    )
+
+
+def _array(value: Any) -> Any:
+    if value is None or isinstance(value, np.ndarray):
+        return value
+    if (device := value.device_name()) == "cpu":
+        return value.numpy()
+    # Copying it to the host would wait for the device, which bound outputs are there to avoid.
+    UnsupportedError(f"cannot read an ONNX Runtime output on {device}").skip()
+    return None
+
 
 _SPAN = "session", "onnxruntime.run"
 _CLOSE_SECONDS = 2.0
@@ -72,7 +170,7 @@ class Runs:
             monitor.devices.open("cpu").prepare(dtypes)
         first, self._plans = not self._plans, {**self._plans, monitor: plan}
         if first:
-            self._stop_following = native_logs.follow()
+            self._stop_following = logs.follow()
             self._methods.update(
                 Method(session, name, self._call) for name in PARAMETERS if hasattr(session, name)
             )
@@ -104,7 +202,7 @@ class Runs:
 
     def _call(self, method: Method, arguments: Arguments, keywords: Keywords) -> Any:
         plans, session = self._plans, method.session
-        if not plans or _agent.running is None:
+        if not plans or agent.running is None:
             return method.original(*arguments, **keywords)
         if session.get_providers() != self._providers:
             self._follow_providers(session)

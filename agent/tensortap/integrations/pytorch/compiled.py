@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from tensortap import _agent
-from tensortap._guard import guard
+from tensortap._base.guard import guard
+from tensortap._core import agent
 from tensortap.integrations.pytorch import sites
-from tensortap.tensors import single
+from tensortap.tensors import observe as single
 
 
 class _Tokens:
@@ -44,7 +44,7 @@ def _operator(arguments: str) -> Callable[[Callable[..., None]], None]:
 @_operator("Tensor[] tensors, str suffixes, str key, str action")
 def _visit(tensors: list[torch.Tensor], suffixes: str, key: str, action: str) -> None:
     site = sites.by_key.get(key)
-    if site and _agent.running:
+    if site and agent.running:
         activations = list(zip(suffixes.split("\n"), tensors, strict=False))
         if action == "probe":
             site.probe(activations, compiled=True)

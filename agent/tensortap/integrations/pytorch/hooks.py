@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
-from tensortap import _agent
-from tensortap._guard import guard
+from tensortap._base.guard import guard
+from tensortap._core import agent
 from tensortap.integrations.pytorch import sites
 from tensortap.integrations.pytorch.outputs import activations
 from tensortap.integrations.pytorch.plan import Plan, is_leaf
 from tensortap.tensors.monitor import Monitor, innermost
+from tensortap.tensors.probes.layout import UnsupportedError
 from tensortap.tensors.slots import MODEL, Point, Role
-from tensortap.tensors.views import UnsupportedError
 from tensortap_proto.attributes import INPUT_OF
 
 _watches = itertools.count()
@@ -49,7 +49,7 @@ class _Layer(_SiteHook):
             from tensortap.integrations.pytorch import compiled
 
             compiled.visit(self.key, "probe", self.device, activations(output))
-        elif _agent.running and not _is_tracing():
+        elif agent.running and not _is_tracing():
             site, step = self.site, innermost.get()
             ours = step and step.monitor is site.monitor and not step.ended
             try:
@@ -68,7 +68,7 @@ class _Enter(_SiteHook):
             from tensortap.integrations.pytorch import compiled
 
             compiled.visit(self.key, "enter", self.device, [])
-        elif _agent.running and not _is_tracing():
+        elif agent.running and not _is_tracing():
             try:
                 self.site.enter()
             except Exception:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tensortap.tensors.weights.scan import Parameter, Place
+from tensortap.tensors.checksums.scan import Parameter, Place
 
 
 class Parameters:

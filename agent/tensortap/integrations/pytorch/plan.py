@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from tensortap.tensors.kernels.dtypes import DTYPES, DType
+from tensortap.tensors.probes.layout import DTYPES, DType
 from tensortap.tensors.slots import MODEL
 from tensortap_proto.attributes import OUTPUT_BLOCK
 

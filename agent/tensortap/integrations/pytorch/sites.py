@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from tensortap.tensors.devices import ticks
-from tensortap.tensors.devices.host import Repeat
 from tensortap.tensors.monitor import Monitor
+from tensortap.tensors.probes.devices import ticks
+from tensortap.tensors.probes.host import Repeat
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.step import Step
 from tensortap_proto.attributes import OUTPUT_BLOCK

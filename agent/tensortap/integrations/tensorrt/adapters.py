@@ -1,17 +1,41 @@
-"""TensorRT's ILogger and IErrorRecorder. It calls them from C++, so they never raise."""
+"""TensorRT's logger, error recorder and profiler, and the errors of its ONNX parser."""
 
-from collections.abc import Iterator
+import importlib
+import importlib.util
+import math
+import os
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
-from tensortap._guard import guard
-from tensortap.errors import recorder
-from tensortap.errors.codes import RuntimeCode
-from tensortap.errors.status import Status
+from tensortap._base import clock, context
+from tensortap._base.guard import count, guard
+from tensortap._base.records import Severity, SpanRecord
+from tensortap._core import agent as _agent
+from tensortap.errors import status as recorder
+from tensortap.errors.status import ParserCode, RuntimeCode, Status
 from tensortap.integrations.tensorrt import errors
-from tensortap.integrations.tensorrt.bindings import trt
-from tensortap.logs.native import log_native
-from tensortap.logs.record import Severity
+from tensortap.logs.emit import log_native
+from tensortap.models.registry import labels
+from tensortap.profiler.api import event
+from tensortap_proto import attributes as names
+
+_PACKAGES = ("tensorrt", "tensorrt_lean", "tensorrt_bindings", "tensorrt_lean_bindings")
+
+
+def _load() -> Any:
+    imported = [name for name in _PACKAGES if name in sys.modules]
+    for name in imported or filter(importlib.util.find_spec, _PACKAGES):
+        return importlib.import_module(name)
+    raise ModuleNotFoundError(
+        "tensortap's TensorRT adapters need the tensorrt or tensorrt-lean package", name="tensorrt"
+    )
+
+
+trt: Any = _load()
+
 
 _BELOW_ERROR = {"WARNING": Severity.WARNING, "INFO": Severity.INFO, "VERBOSE": Severity.VERBOSE}
 
@@ -110,3 +134,105 @@ def recording(owner: Any, *, capacity: int = 256) -> Iterator[ErrorRecorder]:
         yield own
     finally:
         owner.error_recorder = earlier
+
+
+_MOST_LAYERS = 16_384
+
+# The names and nanoseconds reported in the open run.
+_run: ContextVar[list[tuple[str, int]] | None] = ContextVar("tensortap.tensorrt", default=None)
+
+
+class Profiler(trt.IProfiler):  # type: ignore[misc]
+    """Records each layer's time as a `node` span under the open event.
+
+    TensorRT gives durations only, after the layers have run. Inside `run` the spans are laid end
+    to end; elsewhere each ends when it is reported. `forward_to` is another IProfiler.
+    """
+
+    def __init__(self, *, forward_to: Any = None) -> None:
+        trt.IProfiler.__init__(self)
+        self._next = forward_to
+
+    @contextmanager
+    def run(self, name: str = "tensorrt.execute", /, **keywords: Any) -> Iterator[None]:
+        """Make an execution one span, with its layers under it. Keywords are those of `event`."""
+        layers: list[tuple[str, int]] = []
+        with event("session", name, **keywords):
+            token = _run.set(layers)
+            try:
+                yield
+            finally:
+                _run.reset(token)
+                with guard:
+                    _record(layers)
+
+    def report_layer_time(self, layer_name: str, ms: float) -> None:
+        with guard:
+            layers = _run.get()
+            if not 0 <= ms < math.inf or len(layers or ()) >= _MOST_LAYERS:
+                count("tensorrt.layers_dropped")
+            elif layers is None:
+                _record([(layer_name, round(ms * 1e6))])
+            else:
+                layers.append((layer_name, round(ms * 1e6)))
+        if self._next is not None:
+            with guard:
+                self._next.report_layer_time(layer_name, ms)
+
+
+def _record(layers: Sequence[tuple[str, int]]) -> None:
+    if (agent := _agent.running) is None:
+        return
+    attributes = {names.CATEGORY: "node", **labels(context.model.get())}
+    parent = context.current_parent()
+    start = clock.now_ns() - sum(duration for _, duration in layers)
+    for name, duration in layers:
+        agent.record_span(SpanRecord(name, start, start + duration, parent, attributes))
+        start += duration
+
+
+def parser_errors(parser: Any) -> list[Status]:
+    """Return the errors that an OnnxParser holds. This reports nothing."""
+    return [_status(parser.get_error(index)) for index in range(parser.num_errors)]
+
+
+def parse(parser: Any, model: bytes | str | os.PathLike[str]) -> list[Status]:
+    """Parse a serialised model or a file, and report and return its errors: none on success.
+
+    The parser also logs each error in several lines, which are stored but not counted.
+    """
+    parser.clear_errors()
+    found: list[Status] = []
+    logged = errors.thread.held = []
+    try:
+        if isinstance(model, str | os.PathLike):
+            parsed = parser.parse_from_file(os.fspath(model))
+        else:
+            parsed = parser.parse(model)
+        if not parsed:
+            # A file that cannot be read is only logged.
+            reason = logged[0].description if logged else "the parser gave no reason"
+            found = parser_errors(parser) or [Status(ParserCode.MODEL_DESERIALIZE_FAILED, reason)]
+    finally:
+        errors.thread.held = None
+        with guard:
+            for status in logged:
+                errors.report(status, echo=bool(found))
+            for status in found:
+                errors.report(status)
+    return found
+
+
+def _status(error: Any) -> Status:
+    name, node, line = error.code().name, error.node(), error.line()
+    return Status(
+        ParserCode.__members__.get(name, name),
+        error.desc(),
+        file=error.file() or None,
+        line=line if line > 0 else None,
+        function=error.func() or None,
+        node_index=node if node >= 0 else None,
+        node_name=error.node_name() or None,
+        operator=error.node_operator() or None,
+        function_stack=error.local_function_stack(),
+    )

@@ -7,10 +7,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tensortap.errors import reporting
-from tensortap.errors.codes import Code, RuntimeCode
-from tensortap.errors.recorder import ErrorRecorder
-from tensortap.errors.status import Status
+from tensortap.errors import status as reporting
+from tensortap.errors.status import Code, ErrorRecorder, RuntimeCode, Status
 from tensortap_proto import attributes as names
 
 CATEGORY = "tensorrt"

@@ -1,20 +1,48 @@
-"""The collector's side: its settings, its API and its Redis. These need the collector extra."""
+"""The collector's side: its settings, API, workers and Redis. These need the collector extra."""
 
 import asyncio
 import shutil
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from tensortap_collector.cli import credentials, formats, options
-from tensortap_collector.cli.api import Api
-from tensortap_collector.cli.doctor import workers
+from tensortap_collector.cli import client as credentials
+from tensortap_collector.cli import options, output
+from tensortap_collector.cli.client import Api
 from tensortap_collector.cli.doctor.finding import Finding, failed, ok, skipped, warning
 from tensortap_collector.cli.failure import Exit, Failure
+from tensortap_collector.cli.fleet import impaired
 from tensortap_collector.settings import StartupError, load_settings
 from tensortap_collector.store import StoreError, StoreIncompatible
-from tensortap_collector.store.client import close_client, open_client
+from tensortap_collector.store.connection import close_client, open_client
 from tensortap_collector.store.shard import store_errors
+
+_MOST_WORKERS = 10_000
+_MOST_FINDINGS = 10
+
+
+def check_workers(api: Api) -> list[Finding]:
+    """One warning for each service, check and state, the most widespread first."""
+    live = api.collect("workers", limit=_MOST_WORKERS, state="live")["workers"]
+    if not (reporting := [worker for worker in live if worker.get("checks")]):
+        return [skipped("workers", "no live worker reports its checks")]
+    reasons: defaultdict[tuple[str, str, str], dict[str, str | None]] = defaultdict(dict)
+    for worker in reporting:
+        for one in impaired(worker):
+            reasons[worker["service"], one["name"], one["state"]][worker["id"]] = one["reason"]
+    if not reasons:
+        count = output.plural(len(reporting), "live worker")
+        return [ok("workers", f"no check is partial or unavailable on {count}")]
+
+    findings = []
+    for key in sorted(reasons, key=lambda key: -len(reasons[key]))[:_MOST_FINDINGS]:
+        (service, name, state), (example, reason) = key, next(iter(reasons[key].items()))
+        detail = f"{name}: {state} on {output.plural(len(reasons[key]), 'worker')} of {service}"
+        fix = f"Faults there may go unreported. See `tensortap workers {example}`."
+        findings.append(warning("workers", f"{detail}: {reason}" if reason else detail, fix=fix))
+    return findings
+
 
 _API_FIXES = {
     Exit.DENIED: "Put the read token in TENSORTAP_TOKEN, or its file in TENSORTAP_TOKEN_FILE.",
@@ -73,7 +101,7 @@ def _ask_collector(
     """What its API does and says of the workers, and what it says of its Redis, if anything."""
     redis, fleet = None, [skipped("workers", "no collector to ask")]
     try:
-        credentials.given.set(credentials.from_environment())
+        credentials.given_credentials.set(credentials.from_environment())
         api = Api(url, timeout=timeout)
         if problem := api.why_not_ready():
             fix = "Bring Redis back; if it is full, see the backlogs in `tensortap status`."
@@ -82,12 +110,12 @@ def _ask_collector(
         redis = ok("redis", f"{api.shown_url} can keep batches")
         api.get("status")
         if of_workers:
-            fleet = workers.check(api)
+            fleet = check_workers(api)
     except Failure as failure:
         fix = _API_FIXES.get(Exit(failure.exit_code), _API_FIX)
         return [(failed if is_needed else warning)("api", failure.message, fix=fix), *fleet], redis
     finally:
-        credentials.given.set(credentials.Credentials())
+        credentials.given_credentials.set(credentials.Credentials())
     return [ok("api", f"{api.shown_url} answers queries"), *fleet], redis
 
 
@@ -116,7 +144,7 @@ def _redis(url: str, budget: int, timeout: float) -> list[Finding]:
         fix = "Set its maxmemory-policy to noeviction."
         doubts.append(warning("redis", "it may evict acknowledged data", fix=fix))
     if limit and limit < budget and not is_cluster:
-        detail = f"its maxmemory is {formats.size(limit)}, and retention is {formats.size(budget)}"
+        detail = f"its maxmemory is {output.size(limit)}, and retention is {output.size(budget)}"
         doubts.append(warning("redis", detail, fix="Raise maxmemory, or lower retention_bytes."))
     if info.get("aof_enabled") == 0:
         fix = "Set appendonly yes, unless a replica takes over when it fails."

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tensortap_collector.cli.doctor.finding import Finding, Verdict, skipped
-from tensortap_collector.cli.extras import missing_packages
-from tensortap_collector.cli.printable import printable
+from tensortap_collector.cli.environment import missing_packages, printable
 
 SUMMARY = "Check this machine's setup, and say how to fix what is wrong."
 _EXAMPLES = """\
@@ -78,12 +77,12 @@ def _examine(options: argparse.Namespace, wanted: Collection[str]) -> Iterator[F
             timeout=options.timeout,
         )
     if wants("gpu", "triton"):
-        from tensortap_collector.cli.doctor import gpu, triton
+        from tensortap_collector.cli.doctor import gpu
 
-        findings, has_gpu = gpu.check(timeout=options.timeout)
+        findings, has_gpu = gpu.check_gpus(timeout=options.timeout)
         yield from findings
         if wants("triton"):
-            yield triton.check(has_gpu=has_gpu)
+            yield gpu.check_triton(has_gpu=has_gpu)
     if wants("vllm"):
         from tensortap_collector.cli.doctor import vllm
 

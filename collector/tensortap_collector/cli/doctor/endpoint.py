@@ -10,8 +10,8 @@ import ssl
 import time
 from collections.abc import Iterator, Sequence
 
-from tensortap.delivery.destination import Destination, is_loopback
-from tensortap.delivery.transport import Accepted, Outcome, Refused, transport_to
+from tensortap._delivery.destination import Destination, is_loopback
+from tensortap._delivery.transport import Accepted, Outcome, Refused, transport_to
 from tensortap_collector.cli.doctor.finding import Finding, failed, ok, skipped, warning
 
 _ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"

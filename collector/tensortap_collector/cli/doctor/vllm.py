@@ -10,7 +10,7 @@ from importlib import metadata
 from tensortap_collector.cli.doctor.finding import Finding, failed, ok, skipped, warning
 
 _SECONDS = 180
-_SURVEY = "tensortap.integrations.vllm.survey"
+_SURVEY = "tensortap.integrations.engines.vllm.survey"
 
 
 def check() -> Iterator[Finding]:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import xxhash
 
 from tensortap.profiler.chrome_trace import MAX_BYTES
-from tensortap_collector import otlp_json
-from tensortap_collector.batch import Batch, Signal
+from tensortap_collector.otlp import json as otlp_json
+from tensortap_collector.otlp.batch import Batch, Signal
 
 Source = io.BufferedReader | gzip.GzipFile
 

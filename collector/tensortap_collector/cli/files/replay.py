@@ -9,13 +9,11 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from pydantic import ValidationError
 
-from tensortap_collector.batch import Signal
 from tensortap_collector.cli.failure import Exit, fail
-from tensortap_collector.export.otlp_grpc import GrpcTransport
-from tensortap_collector.export.otlp_http import HttpTransport
+from tensortap_collector.export.client import GrpcTransport, HttpTransport
 from tensortap_collector.export.outcome import Accepted, Objection, Refused, Transport, TryLater
-from tensortap_collector.export.resize import halve
-from tensortap_collector.otlp_services import SERVICES
+from tensortap_collector.export.sender import halve
+from tensortap_collector.otlp.batch import SERVICES, Signal
 from tensortap_collector.secret_file import read_secret
 from tensortap_collector.settings import Destination
 

@@ -1,0 +1,146 @@
+"""Trace and span ids, and the open span of this thread or task.
+
+Events live in OpenTelemetry's own context variable, as its current span. So an application's
+spans and ours nest both ways, and its propagators see our ids, with no bridge between the two.
+"""
+
+import random
+import re
+import struct
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from tensortap._base.forks import reset_in_child
+
+_STOCK = 256
+
+_generator = random.Random()
+random_bits = _generator.getrandbits
+
+# Drawn many at a time. Taking one is atomic, and raises IndexError when a `new_` call is due.
+_span_ids: list[bytes] = []
+_trace_ids: list[bytes] = []
+take_span_id, take_trace_id = _span_ids.pop, _trace_ids.pop
+_span_stock, _trace_stock = struct.Struct("8s" * _STOCK), struct.Struct("16s" * _STOCK)
+
+
+def new_span_id() -> bytes:
+    return _restock(_span_ids, _span_stock)
+
+
+def new_trace_id() -> bytes:
+    return _restock(_trace_ids, _trace_stock)
+
+
+def _restock(stock: list[bytes], layout: struct.Struct) -> bytes:
+    drawn: tuple[bytes, ...] = layout.unpack(_generator.randbytes(layout.size))
+    stock += drawn[1:]
+    return drawn[0]
+
+
+def _part_from_parent() -> None:
+    _generator.seed()
+    _span_ids.clear()
+    _trace_ids.clear()
+
+
+reset_in_child(_part_from_parent)
+
+
+# The key of the nearest request id. Contexts inherit it, also through the application's spans.
+REQUEST_KEY = "tensortap.request"
+
+# Stand-ins until `connect`, so that importing tensortap does not import OpenTelemetry.
+variable: ContextVar[dict[str, Any]] = ContextVar("tensortap", default={})  # noqa: B039
+span_key = "tensortap.span"
+
+# The name and version of the model in use. What is recorded while it is set carries both.
+model: ContextVar[tuple[str, str | None] | None] = ContextVar("tensortap.model", default=None)
+
+_TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
+
+
+class Parent(NamedTuple):
+    """A span's identity, which may be kept and used on any thread."""
+
+    trace_id: int
+    span_id: int
+    sampled: bool = True
+    trace_state: str = ""
+    request_id: str | None = None
+
+    @property
+    def traceparent(self) -> str:
+        return f"00-{self.trace_id:032x}-{self.span_id:016x}-{self.sampled:02x}"
+
+
+class OwnSpan:
+    """The part of an event that its children and log records read."""
+
+    __slots__ = ("_span_id", "_trace")
+
+    _span_id: bytes
+    # Trace id (empty until the start), sampled, trace state and, unless it is sampled, the id of
+    # its local root. A root and the events under it share one tuple.
+    _trace: tuple[bytes, bool, str, bytes]
+
+
+def connect(event_class: type) -> None:
+    """Move into OpenTelemetry's context, and have it take `event_class` for a span."""
+    global variable, span_key
+    from opentelemetry import context, trace
+
+    probe = trace.set_span_in_context(trace.INVALID_SPAN, context.Context())
+    token: Any = context.attach(probe)
+    context.detach(token)
+    trace.Span.register(event_class)
+    variable, (span_key,) = token.var, probe
+
+
+def current_span() -> Any:
+    """Return the open event or OpenTelemetry span, or None."""
+    return variable.get().get(span_key)
+
+
+def current_request_id() -> str | None:
+    """Return the request id of the nearest enclosing event that has one."""
+    return variable.get().get(REQUEST_KEY)
+
+
+def current_parent() -> Parent | None:
+    """Return the identity of the open event or OpenTelemetry span."""
+    return identify(current_span(), current_request_id())
+
+
+def identify(span: Any, request_id: str | None) -> Parent | None:
+    """Return the identity of an event or an OpenTelemetry span, if it has one."""
+    if span is None:
+        return None
+    if isinstance(span, OwnSpan):
+        trace_id, sampled, state, _ = span._trace
+        if not trace_id:
+            return None
+        span_id = int.from_bytes(span._span_id)
+        return Parent(int.from_bytes(trace_id), span_id, sampled, state, request_id)
+    ids = span.get_span_context()
+    if not ids.is_valid:
+        return None
+    state = ids.trace_state.to_header() if ids.trace_state else ""
+    return Parent(ids.trace_id, ids.span_id, ids.trace_flags.sampled, state, request_id)
+
+
+def traceparent() -> str | None:
+    """Return the W3C `traceparent` header of the open span, or None when there is none."""
+    parent = current_parent()
+    return parent.traceparent if parent else None
+
+
+def parse_traceparent(header: object) -> Parent | None:
+    """Return the caller's span that a W3C `traceparent` header names, or None if it is invalid."""
+    if isinstance(header, bytes):
+        header = header.decode("latin-1")
+    match = _TRACEPARENT.fullmatch(header.strip()) if isinstance(header, str) else None
+    if not match or (match[1] == "00" and match[5]):
+        return None
+    trace_id, span_id, flags = (int(digits, 16) for digits in match.group(2, 3, 4))
+    return Parent(trace_id, span_id, bool(flags & 1)) if trace_id and span_id else None

@@ -1,0 +1,156 @@
+"""Finished spans and log records, as they wait to be encoded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from tensortap._base.context import Parent
+from tensortap._base.values import PLAIN_TYPES
+from tensortap_proto import attributes as names
+
+if TYPE_CHECKING:
+    from tensortap._base.context import Parent
+
+
+_LONGEST_CACHED_TEXT = 256
+
+
+class Shape:
+    """Shared between events and threads, so only the encoder may change it, and only `heads`."""
+
+    __slots__ = ("_under", "attributes", "category", "heads", "name", "request_id")
+
+    def __init__(self, category: str, name: str, attributes: dict[str, Any]) -> None:
+        self.category = category
+        self.name = name
+        self.attributes = attributes
+        self.request_id: str | None = attributes.get(names.REQUEST_ID)
+        # Who encoded it, and all that precedes the ids of a root span and of a child span.
+        self.heads: tuple[object, bytes, bytes] = (None, b"", b"")
+        self._under: tuple[object, Shape | None] = (None, None)  # the latest `under_model`
+
+    def with_attributes(self, attributes: dict[str, Any]) -> Shape:
+        return Shape(self.category, self.name, {**self.attributes, **attributes})
+
+    def under_model(self, model: tuple[str, str | None]) -> Shape:
+        """Add a model's name and version, unless the event names a model itself."""
+        known, shape = self._under
+        if shape is None or known != model:
+            if names.MODEL_NAME in self.attributes:
+                return self
+            added = {names.MODEL_NAME: model[0]}
+            if model[1] is not None:
+                added[names.MODEL_VERSION] = model[1]
+            shape = self.with_attributes(added)
+            self._under = (model, shape)
+        return shape
+
+
+@lru_cache(maxsize=2048, typed=True)  # Typed, because 1, 1.0 and True are equal.
+def shared_shape(category: str, name: str, /, **attributes: Any) -> Shape:
+    """Raises for values that need cleaning or that the cache must not keep, such as prompts."""
+    if type(category) is not str or type(name) is not str:
+        raise TypeError
+    for value in (name, *attributes.values()):
+        kind = type(value)
+        if kind not in PLAIN_TYPES or (kind is str and len(value) > _LONGEST_CACHED_TEXT):
+            raise TypeError
+    return Shape(category, name, attributes)
+
+
+AttributeValue: TypeAlias = bool | int | float | str | Sequence[bool | int | float | str]
+Attributes: TypeAlias = Mapping[str, AttributeValue]
+
+
+@dataclass(frozen=True, slots=True)
+class SpanEvent:
+    """Something that happened at one moment of a span."""
+
+    name: str
+    time_ns: int
+    attributes: Attributes
+
+
+@dataclass(frozen=True, slots=True)
+class SpanRecord:
+    """A finished span. Its attributes are read later, so they must not change."""
+
+    name: str
+    start_ns: int
+    end_ns: int
+    parent: Parent | None = None
+    attributes: Attributes = field(default_factory=dict)
+    events: Sequence[SpanEvent] = ()
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TreeSpan:
+    """One span of a finished tree, for `Agent.record_tree`. The record's `parent` is not read."""
+
+    record: SpanRecord
+    span_id: int  # from 1 to 2**64 - 1, and unique in the trace, such as `ids.random_bits(64)`
+    parent_id: int | None = None  # another span's id, or None at the top of the tree
+
+
+@dataclass(frozen=True, slots=True)
+class FullSpan:
+    """A record with its ids."""
+
+    record: SpanRecord
+    trace_id: bytes
+    span_id: bytes
+    parent_id: bytes  # empty for a root
+    trace_state: str = ""
+
+
+# An event with no span events and no error, which is nearly every one, is a bare tuple because
+# nothing is cheaper to build: shape, trace id, span id, parent id (empty for a root), start, end.
+PlainSpan: TypeAlias = tuple[Shape, bytes, bytes, bytes, int, int]
+QueuedSpan: TypeAlias = bytes | PlainSpan | FullSpan  # Bytes are encoded already.
+
+
+class EndedEvent(NamedTuple):
+    """An event that needs more than a place in the queue. It begins as a `PlainSpan` does."""
+
+    shape: Shape
+    trace_id: bytes
+    span_id: bytes
+    parent_id: bytes
+    start_ns: int
+    end_ns: int
+    sampled: bool
+    trace_state: str
+    events: Sequence[SpanEvent]
+    error: str | None
+
+    def queued(self) -> QueuedSpan:
+        if self.error is None and not (self.events or self.trace_state):
+            return self[:6]
+        attributes = {names.CATEGORY: self.shape.category, **self.shape.attributes}
+        record = SpanRecord(
+            self.shape.name, self.start_ns, self.end_ns, None, attributes, self.events, self.error
+        )
+        return FullSpan(record, self.trace_id, self.span_id, self.parent_id, self.trace_state)
+
+
+class Severity(IntEnum):
+    """The five severities, with their OTLP numbers."""
+
+    VERBOSE = 5
+    INFO = 9
+    WARNING = 13
+    ERROR = 17
+    FATAL = 21
+
+
+class LogRecord(NamedTuple):
+    time_ns: int
+    severity: Severity
+    message: str
+    attributes: Attributes
+    parent: Parent | None = None

@@ -1,0 +1,1 @@
+"""The running agent: what routes, samples and counts every record."""

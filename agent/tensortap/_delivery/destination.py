@@ -1,0 +1,210 @@
+"""Where and how one signal is sent, read from the OTEL_EXPORTER_OTLP_* variables."""
+
+import contextlib
+import ipaddress
+import os
+import re
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, TypeAlias
+from urllib.parse import quote, urlsplit
+
+from tensortap._base import env
+
+Signal: TypeAlias = Literal["traces", "logs", "metrics", "heartbeat"]
+Headers: TypeAlias = tuple[tuple[str, str], ...]
+
+_HEADER_NAME = re.compile(r"[0-9a-z_.-]+")
+_HEADER_VALUE = re.compile(r"[ -~]*")
+_TOKEN = re.compile(r"[!-~]{1,8192}")
+_LONGEST_SOCKET_PATH = 103  # bytes, on macOS; Linux takes 107
+
+
+@dataclass(frozen=True, slots=True)
+class Tls:
+    """PEM files. Without a `certificate`, the usual public authorities are trusted."""
+
+    certificate: Path | None = None
+    client_certificate: Path | None = None
+    client_key: Path | None = None
+
+    def context(self) -> ssl.SSLContext:
+        context = ssl.create_default_context(cafile=self.certificate)
+        if self.client_certificate:
+            # With no password given, OpenSSL would ask the terminal for one.
+            context.load_cert_chain(self.client_certificate, self.client_key, password="")
+        return context
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    signal: Signal
+    protocol: Literal["grpc", "http/protobuf"]
+    host: str
+    port: int
+    path: str = ""  # HTTP only
+    tls: Tls | None = None
+    headers: Headers = field(default=(), repr=False)
+    timeout: float = 10.0
+    gzip: bool = False
+    socket: str | None = None  # the path of a Unix socket, which takes the place of the port
+    token_file: Path | None = None  # where the token in `headers` came from
+
+    @property
+    def address(self) -> str:
+        if self.socket is not None:
+            return f"unix:{self.socket}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def current_headers(self) -> Headers:
+        """A token's file is read for each request, so that it can be replaced at any time."""
+        if self.token_file is not None:
+            with contextlib.suppress(ValueError):  # It is being replaced.
+                return _with_token(self.headers, _read_token(self.token_file))
+        return self.headers
+
+
+def read_destination(
+    signal: Signal, endpoint: str | None, *, token: str | None = None, longest_ms: int = 0
+) -> Destination:
+    """`endpoint` and `token` beat the variables. `longest_ms`, unless 0, caps the timeout."""
+
+    def variables(option: str) -> tuple[str, str]:
+        return f"OTEL_EXPORTER_OTLP_{signal.upper()}_{option}", f"OTEL_EXPORTER_OTLP_{option}"
+
+    def choice(option: str, *choices: str) -> str:
+        return env.choice(env.first(*variables(option)), choices, default=choices[0])
+
+    is_grpc = choice("PROTOCOL", "grpc", "http/protobuf") == "grpc"
+    usual_port = 4317 if is_grpc else 4318
+    variable = env.first(*variables("ENDPOINT")) if endpoint is None else None
+    given = variable or env.Setting("endpoint", str(endpoint or "127.0.0.1").strip())
+    socket = _socket_path(given)
+    scheme, host, port, path = ("", "localhost", None, "") if socket else _split(given, is_grpc)
+
+    tls = _read_tls(
+        *(
+            env.first(*variables(name))
+            for name in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")
+        )
+    )
+    # OpenTelemetry's variable means TLS unless told otherwise, and its headers may hold tokens.
+    expects_tls = tls != Tls() or (variable is not None and not is_loopback(host))
+    insecure = env.flag(*variables("INSECURE"), default=bool(socket) or not expects_tls)
+    if socket or given.name != variables("ENDPOINT")[0]:
+        path = f"{path.rstrip('/')}/v1/{signal}"
+
+    headers, token_file = _authorize(_read_headers(env.first(*variables("HEADERS"))), token)
+    timeouts = (env.integer(*variables("TIMEOUT"), default=10_000), longest_ms)
+    return Destination(
+        signal=signal,
+        protocol="grpc" if is_grpc else "http/protobuf",
+        host=host,
+        port=port or {"https": 443, "http": 80}.get(scheme, usual_port),
+        path=path or "/",
+        tls=tls if scheme == "https" or not (scheme or insecure) else None,
+        headers=headers,
+        timeout=min(filter(None, timeouts), default=2**31) / 1000,  # 0 means no limit
+        gzip=choice("COMPRESSION", "none", "gzip") == "gzip",
+        socket=socket,
+        token_file=token_file,
+    )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _socket_path(endpoint: env.Setting) -> str | None:
+    if not endpoint.value.startswith("unix:"):
+        return None
+    path = endpoint.value.removeprefix("unix:").removeprefix("//")
+    if not (path and path.isprintable()):
+        raise endpoint.invalid("unix: and then the path of a socket")
+    path = str(Path(path).absolute())  # The worker may change its directory.
+    if len(os.fsencode(path)) > _LONGEST_SOCKET_PATH:
+        raise endpoint.invalid(f"a socket whose whole path has up to {_LONGEST_SOCKET_PATH} bytes")
+    return path
+
+
+def _split(endpoint: env.Setting, is_grpc: bool) -> tuple[str, str, int | None, str]:
+    if "@" in endpoint.value:
+        raise ValueError(f"{endpoint.name} must hold no password: use OTEL_EXPORTER_OTLP_HEADERS")
+    invalid = endpoint.invalid("host:port, http://host:port, https://host:port or unix:path")
+    try:
+        url = urlsplit(endpoint.value if "://" in endpoint.value else f"//{endpoint.value}")
+        host, port = (url.hostname or "").encode("idna").decode(), url.port
+    except ValueError:
+        raise invalid from None
+    schemes = ("", "http", "https", "grpc") if is_grpc else ("", "http", "https")
+    if url.scheme not in schemes or not re.fullmatch(r"[\w.:%-]+", host) or port == 0:
+        raise invalid
+    if is_grpc and url.path.strip("/"):
+        raise endpoint.invalid("without a path, unless OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf")
+    return url.scheme, host, port, quote(url.path, safe="/%:")
+
+
+def _read_tls(
+    certificate: env.Setting | None, client: env.Setting | None, key: env.Setting | None
+) -> Tls:
+    if (client is None) != (key is None):
+        raise ValueError(
+            "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY go together"
+        )
+    tls = Tls(
+        *(Path(each.value).absolute() if each else None for each in (certificate, client, key))
+    )
+    if tls != Tls():
+        try:
+            tls.context()
+        except OSError as error:
+            given = ", ".join(
+                f"{each.name}={each.value}" for each in (certificate, client, key) if each
+            )
+            raise ValueError(f"cannot load the PEM files of {given}: {error}") from None
+    return tls
+
+
+def _authorize(headers: Headers, token: str | None) -> tuple[Headers, Path | None]:
+    if token is not None:
+        return _with_token(headers, _checked_token("token", token)), None
+    if "authorization" in dict(headers):  # This signal goes to a receiver with its own tokens.
+        return headers, None
+    if variable := env.first("TENSORTAP_TOKEN"):
+        return _with_token(headers, _checked_token(*variable)), None
+    if variable := env.first("TENSORTAP_TOKEN_FILE"):
+        file = Path(variable.value).absolute()
+        return _with_token(headers, _read_token(file)), file
+    return headers, None
+
+
+def _with_token(headers: Headers, token: str) -> Headers:
+    return tuple({**dict(headers), "authorization": f"Bearer {token}"}.items())
+
+
+def _read_token(file: Path) -> str:
+    name = f"TENSORTAP_TOKEN_FILE ({file})"
+    try:
+        return _checked_token(name, file.read_text("utf-8-sig"))
+    except OSError as error:
+        raise ValueError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{name} must be saved as UTF-8") from None
+
+
+def _checked_token(name: str, token: object) -> str:
+    if not (isinstance(token, str) and _TOKEN.fullmatch(token.strip())):
+        raise ValueError(f"{name} must be one word of up to 8192 printable ASCII characters")
+    return token.strip()
+
+
+def _read_headers(setting: env.Setting | None) -> Headers:
+    headers = tuple((name.lower(), value) for name, value in env.pairs(setting).items())
+    for position, (name, value) in enumerate(headers, 1):
+        if setting and not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
+            raise ValueError(f"{setting.name}: item {position} has a character that headers forbid")
+    return headers

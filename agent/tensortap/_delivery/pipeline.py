@@ -1,0 +1,251 @@
+"""Wires the four lanes to their senders, and runs the background thread that encodes.
+
+Each lane has its own sender, so that neither a slow batch of spans nor one signal's dead endpoint
+holds up an error. Only senders wait for the network.
+"""
+
+from __future__ import annotations
+
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensortap._base.guard import guard
+from tensortap._base.records import Attributes
+from tensortap._delivery.buffer import Batching, Buffer, Encode, ErrorBuffer, Record
+from tensortap._delivery.encode import Envelope, Limits, LogEncoder, SpanEncoder
+from tensortap._delivery.sender import Sender
+from tensortap._delivery.spool.files import Rank
+from tensortap._delivery.spool.journal import Journal
+from tensortap._delivery.spool.own import open_spool
+from tensortap._delivery.transport import Transport
+from tensortap_proto.attributes import SERVICE_INSTANCE_ID
+
+if TYPE_CHECKING:
+    from tensortap._delivery.settings import Settings, SignalSettings
+
+_TICK = 0.5  # Each wake-up finds cold caches and takes the GIL from the worker.
+_SLICE_TIME = 0.0005
+_BACKLOG_BYTES = {Rank.BULK: 4 << 20, Rank.LOGS: 1 << 20, Rank.ERRORS: 2 << 20}  # compressed
+# About 1.6 MB of spans or logs, and more than a real worker makes before the encoder gets the GIL.
+_UNENCODED = {Rank.BULK: 2560, Rank.LOGS: 4096, Rank.ERRORS: 4096}
+_LEAST_SPOOLING_TIME = 0.1  # at shutdown, even with no time left
+_URGENT = Batching(capacity=8192, size=256, delay=0)
+_TIGHT = Limits(count=128, length=256)  # for a record that would not fit into a batch
+
+
+class Pipeline:
+    """`transports`, by signal, take the place of the network."""
+
+    def __init__(
+        self, settings: Settings, resource: Attributes, transports: Mapping[str, Transport]
+    ) -> None:
+        self._transports = transports
+        self.instance_id = str(resource.get(SERVICE_INSTANCE_ID))
+        self._envelope = Envelope(resource)
+        self.resource = self._envelope.resource  # as an encoded Resource
+        # None only wakes the thread; a lock is released once everything is encoded. Unlike a
+        # condition, this queue may be used in a signal handler.
+        self._requests: queue.SimpleQueue[threading.Lock | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="tensortap", daemon=True)
+        self._stopped = False
+        self._slice_end = 0.0
+        self._persisting = False
+        self.spool = open_spool(settings)
+
+        traces, logs = settings.traces, settings.logs
+        usual = SpanEncoder(traces.limits, settings.span_event_limits, self._breathe)
+        self.heads_key = usual.key
+        span_encoders = [usual.encode, SpanEncoder(_TIGHT, _TIGHT, self._breathe).encode]
+        log_encoders = [LogEncoder(logs.limits).encode, LogEncoder(_TIGHT).encode]
+        self._lanes: list[Buffer[Any]] = []
+        # Errors are encoded on the worker's threads, which have no need to breathe.
+        at_once = [
+            SpanEncoder(traces.limits, settings.span_event_limits, lambda: None).encode,
+            SpanEncoder(_TIGHT, _TIGHT, lambda: None).encode,
+        ]
+        error_encoders = [LogEncoder(logs.limits).encode, LogEncoder(_TIGHT).encode]
+        self.error_logs = self._error_lane("error_logs", logs, error_encoders)
+        self.failed_spans = self._error_lane("failed_spans", traces, at_once)
+        self.logs = self._lane("logs", logs, logs.batching, log_encoders, Rank.LOGS)
+        self.spans = self._lane("spans", traces, traces.batching, span_encoders, Rank.BULK)
+        self._error_lanes: list[ErrorBuffer[Any]] = [self.error_logs, self.failed_spans]
+        self._journals = [lane.journal for lane in self._error_lanes if lane.journal]
+        self._senders = [lane.sender for lane in self._lanes if lane.sender]
+
+    @property
+    def lost(self) -> int:
+        """How many records have been dropped."""
+        return sum(lane.lost for lane in self._lanes) + sum(s.lost for s in self._senders)
+
+    @property
+    def has_sent(self) -> bool:
+        return any(sender.has_sent for sender in self._senders)
+
+    def errors_are_crowded(self) -> bool:
+        """Whether errors are piling up, as they do while the receiver is away."""
+        senders = (self.error_logs.lane.sender, self.failed_spans.lane.sender)
+        return any(sender.is_crowded for sender in senders if sender)
+
+    def start(self, tick: Callable[[], bool]) -> None:
+        """`tick` runs every 500 ms for as long as it returns True, and again after a `wake`."""
+        self._tick = tick
+        # All at once, because Python refuses to start a thread at exit.
+        for sender in self._senders:
+            sender.start()
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._requests.put(None)
+
+    def flush(self, deadline: float) -> bool:
+        """Return whether everything so far was acknowledged in time. A dropped record never is."""
+        return self.send_all(deadline) and not self.lost
+
+    def send_all(self, deadline: float) -> bool:
+        """Return whether nothing recorded so far still waits. What does goes to the spool."""
+        if self._encode_all(deadline):
+            marks = [(sender, sender.hurry(deadline)) for sender in self._senders]
+            if all(sender.wait(mark, deadline) for sender, mark in marks):
+                return True
+        self._persisting = True
+        self.wake()
+        return False
+
+    def persist(self, deadline: float) -> bool:
+        """Put all that waits into the spool, as far as it takes it. Returns False if too late."""
+        if not self._encode_all(deadline):
+            return False
+        self._persisting = True
+        return self._take_turn(deadline)
+
+    def stop(self, deadline: float) -> None:
+        """Spool what is left. The background thread does that, since a disk may hang."""
+        spooled_by = max(deadline, time.monotonic() + _LEAST_SPOOLING_TIME)
+        self._stopped = True
+        self.close_journals()
+        self.wake()
+        for sender in self._senders:
+            sender.stop(deadline)
+        self._thread.join(max(spooled_by - time.monotonic(), 0))
+        for lane in self._lanes:
+            lane.close()
+        for sender in self._senders:
+            sender.close()
+
+    def close_journals(self) -> None:
+        for journal in self._journals:
+            journal.close()
+
+    def _encode_all(self, deadline: float) -> bool:
+        marks = [(journal, journal.cut()) for journal in self._journals]
+        while self._take_turn(deadline):
+            if all(journal.is_taken(mark) for journal, mark in marks):
+                return True
+            if time.monotonic() >= deadline:
+                break
+            time.sleep(0.001)  # Another thread is adding to a file that holds an earlier error.
+        return False
+
+    def _take_turn(self, deadline: float) -> bool:
+        """Have the background thread encode everything, and return whether it did in time."""
+        encoded = threading.Lock()
+        encoded.acquire()
+        self._requests.put(encoded)
+        if self._stopped or not encoded.acquire(timeout=max(deadline - time.monotonic(), 0)):
+            return False
+        return not self._stopped
+
+    def _lane(
+        self,
+        name: str,
+        signal: SignalSettings,
+        batching: Batching,
+        encoders: Sequence[Encode[Record]],
+        rank: Rank,
+    ) -> Buffer[Record]:
+        sender = None
+        if destination := signal.destination:
+            sender = Sender(
+                name,
+                destination,
+                capacity=_BACKLOG_BYTES[rank],
+                spool=self.spool,
+                rank=rank,
+                transport=self._transports.get(destination.signal),
+            )
+        lane: Buffer[Record] = Buffer(
+            name, batching, encoders, self._envelope, sender, self.wake, unencoded=_UNENCODED[rank]
+        )
+        self._lanes.append(lane)
+        return lane
+
+    def _error_lane(
+        self, name: str, signal: SignalSettings, encoders: Sequence[Encode[Record]]
+    ) -> ErrorBuffer[Record]:
+        journal = None
+        if self.spool and (to := signal.destination):
+            journal = Journal(self.spool, to.signal, self._envelope.wrap([], 0), self.wake)
+        lane: Buffer[Record] = self._lane(name, signal, _URGENT, encoders, Rank.ERRORS)
+        return ErrorBuffer(lane, journal, encoders, self.wake)
+
+    def _run(self) -> None:
+        next_tick, next_work = 0.0, math.inf
+        requests: list[threading.Lock | None] = []
+        while not self._stopped:
+            now = time.monotonic()
+            if now >= next_tick or (requests and next_tick == math.inf):
+                next_tick = now + _TICK if self._tick() else math.inf
+            if requests or now >= next_work:
+                next_work = self._work(flushing=any(requests))
+                _release(requests)
+            requests = self._wait(min(next_tick, next_work))
+        if self.spool:
+            self._persisting = True
+            self._work(flushing=True)
+        _release(requests + self._wait(0))
+
+    def _work(self, *, flushing: bool) -> float:
+        """Give each lane its turn. Returns the time at which one needs another."""
+        self._slice_end = time.monotonic() + _SLICE_TIME
+        earliest = math.inf
+        if persisting := self._persisting:
+            self._persisting = False
+        for errors in self._error_lanes:
+            with guard:
+                errors.work(flushing=flushing)
+        for lane in self._lanes:
+            with guard:
+                earliest = min(earliest, lane.work(self._breathe, flushing=flushing) or math.inf)
+        for sender in self._senders if persisting else ():
+            with guard:
+                sender.persist()
+        return earliest
+
+    def _wait(self, until: float) -> list[threading.Lock | None]:
+        """Sleep until a time or a request, and return the requests."""
+        timeout = None if until == math.inf else max(until - time.monotonic(), 0)
+        try:
+            first = self._requests.get(timeout=timeout)
+        except queue.Empty:
+            return []
+        return [first, *(self._requests.get() for _ in range(self._requests.qsize()))]
+
+    def _breathe(self) -> None:
+        """Offer the GIL after each slice of work, which Python would only do after 5 ms."""
+        # A busy worker then keeps the GIL for those 5 ms, so a lane that is behind cannot offer.
+        if time.monotonic() < self._slice_end or self._stopped:
+            return
+        if threading.get_ident() != self._thread.ident:  # A worker encodes in a burst.
+            return
+        if not any(lane.is_behind for lane in self._lanes):
+            time.sleep(0)
+            self._slice_end = time.monotonic() + _SLICE_TIME
+
+
+def _release(requests: list[threading.Lock | None]) -> None:
+    for flush in filter(None, requests):
+        flush.release()

@@ -1,0 +1,263 @@
+"""The files that show how a process ended, and the crash record that is made of them.
+
+They belong to the spool's stored format. `crash_report` reads them.
+"""
+
+import contextlib
+import faulthandler
+import os
+import re
+import signal
+import socket
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+
+from tensortap._base import env
+from tensortap._base.forks import reset_in_child
+from tensortap._base.records import LogRecord, Severity
+from tensortap._delivery.encode import Envelope, Limits, LogEncoder
+from tensortap_proto import attributes as names
+from tensortap_proto.fleet_pb2 import Heartbeat, Model
+
+WORKER = "crash.worker"  # a Heartbeat: the latest, or else only the resource
+STACK = "crash.stack"  # what faulthandler printed; empty until then
+STATUS = "crash.status"  # in decimal: the exit status, or minus the signal
+REPORT = "crash.report"  # the export request that was first made of the others
+FILES = (WORKER, STACK, STATUS, REPORT)
+
+
+class _Output:
+    """Only faulthandler holds this, so it is freed when the application enables its own."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]
+        try:  # noqa: SIM105 - at exit, the module's globals may be gone
+            close(self._descriptor)
+        except OSError:  # A daemon closes every descriptor.
+            pass
+
+
+_output: "weakref.ref[_Output] | None" = None
+_current: "CrashFiles | None" = None
+
+
+class CrashFiles:
+    """Until `close`, this process's death is a crash. Nothing here raises OSError.
+
+    `resource` is an encoded Resource. A `forked` child, such as a data loader's, is often killed
+    on purpose, so only its faults count until it has been given a heartbeat to `note`.
+    """
+
+    def __init__(self, directory: Path, resource: bytes, *, forked: bool) -> None:
+        global _current
+        self._directory: Path | None = directory
+        _current = self
+        self._keep(Heartbeat(resource=resource, goodbye=forked))
+        if env.flag("TENSORTAP_FAULTHANDLER", default=True):
+            with contextlib.suppress(OSError):
+                _print_faults_to(directory / STACK)
+
+    def note(self, heartbeat: Heartbeat) -> None:
+        """Keep a heartbeat that is about to be sent, for the goodbye that must follow it."""
+        kept = Heartbeat()
+        kept.CopyFrom(heartbeat)
+        del kept.models[:]
+        kept.models.extend(
+            Model(name=model.name, version=model.version, steps=model.steps)
+            for model in heartbeat.models
+        )
+        self._keep(kept)
+
+    def close(self) -> None:
+        """The process is ending on purpose, or its agent is.
+
+        faulthandler stays enabled, on a file that is gone: to disable it would also remove the
+        handlers that a library has installed since.
+        """
+        directory, self._directory = self._directory, None
+        if directory is not None:
+            for name in FILES:
+                with contextlib.suppress(OSError):
+                    (directory / name).unlink()
+
+    def _keep(self, heartbeat: Heartbeat) -> None:
+        if (directory := self._directory) is not None:
+            write(directory / WORKER, heartbeat.SerializeToString())
+            if self._directory is None:  # Another thread closed it meanwhile.
+                with contextlib.suppress(OSError):
+                    (directory / WORKER).unlink()
+
+
+def expect_end(expected: bool) -> None:
+    """Say whether this process is about to end on purpose, without stopping its agent."""
+    if _current is not None and (directory := _current._directory) is not None:
+        write(directory / STATUS, b"0" if expected else b"")
+
+
+def write(path: Path, content: bytes) -> None:
+    """Replace a file whole, if the disk allows."""
+    partial = path.with_name(f"{path.name}.new")
+    try:
+        with open(_create(partial), "wb") as file:
+            file.write(content)
+        partial.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _create(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+
+
+def _print_faults_to(path: Path) -> None:
+    global _output
+    # faulthandler has a single output, and an application that chose one keeps it.
+    if faulthandler.is_enabled() and not (_output and _output()):
+        return
+    output = _Output(_create(path))
+    faulthandler.enable(output, all_threads=True)
+    _output = weakref.ref(output)
+
+
+def _part_from_parent() -> None:
+    """A child's fault is not its parent's."""
+    global _current
+    if _current is not None:
+        _current._directory, _current = None, None
+    if _output and _output():
+        with contextlib.suppress(OSError):
+            _print_faults_to(Path(os.devnull))
+
+
+reset_in_child(_part_from_parent)
+
+
+_MAX_FILE = 4 << 20
+_MAX_STACK = 32_000
+_GROUPING_FRAMES = 3
+_FAULT = re.compile(r"^Fatal Python error: (.{1,100})", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.{1,600})", line (\d{1,9}) in (.{1,600})$', re.MULTILINE)
+_KILLED = "Worker was killed"
+_WHO_KILLS = "It left no stack. SIGKILL does this, often from the kernel when memory runs out."
+
+
+@dataclass(frozen=True, slots=True)
+class LastWords:
+    """Send `record` first, and then `goodbye`, so that a crash is not also a vanished worker."""
+
+    record: bytes | None  # an OTLP logs request with one record; None if it did not crash
+    goodbye: bytes | None  # a Heartbeat; None if it never sent one
+
+
+def last_words(directory: Path) -> LastWords:
+    """Read the spool directory of a dead process. The caller must hold its lock.
+
+    Whoever asks again gets the same bytes, so the collector counts the crash once. Damaged or
+    missing files give less, and never an error.
+    """
+    worker, _ = _worker(directory)
+    if worker is None:
+        return LastWords(None, None)
+    record = _read(directory / REPORT) or _record(directory, worker)
+    if not worker.sequence:
+        return LastWords(record, None)
+    worker.sequence, worker.goodbye = min(worker.sequence + 1, 2**63), True
+    worker.crashed = record is not None
+    return LastWords(record, worker.SerializeToString(deterministic=True))
+
+
+def note_child_exit(spool: Path, pid: int, status: int) -> None:
+    """Record how a child of this process ended: its exit status, or minus its signal."""
+    for path in spool.glob(f"*/{WORKER}"):
+        found = {pair.key: pair.value for pair in _worker(path.parent)[1].attributes}
+        with contextlib.suppress(KeyError):
+            who = found[names.HOST_NAME].string_value, found[names.PROCESS_PID].int_value
+            if who == (socket.gethostname(), pid):
+                write(path.with_name(STATUS), b"%d" % status)
+
+
+def _worker(directory: Path) -> tuple[Heartbeat | None, Resource]:
+    try:
+        worker = Heartbeat.FromString(_read(directory / WORKER))
+        return worker if worker.resource else None, Resource.FromString(worker.resource)
+    except DecodeError:
+        return None, Resource()
+
+
+def _record(directory: Path, worker: Heartbeat) -> bytes | None:
+    printed = _read(directory / STACK).decode(errors="replace")
+    noted = re.fullmatch(rb"-?\d{1,3}", _read(directory / STATUS))
+    status = int(noted[0]) if noted else None
+    if fault := _FAULT.search(printed):
+        message, attributes = _describe_fault(fault[1], printed[fault.end() :])
+    elif worker.goodbye or status == 0:
+        return None
+    else:
+        message, attributes = _describe_end(status)
+    attributes |= {names.CATEGORY: "tensortap", names.ISSUE_KIND: "crash"}
+    if len(worker.models) == 1:
+        attributes[names.MODEL_NAME] = worker.models[0].name
+        if worker.models[0].version:
+            attributes[names.MODEL_VERSION] = worker.models[0].version
+    record = LogRecord(_last_sign_of_life(directory), Severity.FATAL, message, attributes)
+    encoded = LogEncoder(Limits(count=128, length=2 * _MAX_STACK)).encode([record])
+    request = Envelope(worker.resource).wrap(encoded, len(encoded[0]))
+    write(directory / REPORT, request)
+    return request
+
+
+def _describe_fault(fault: str, printed: str) -> tuple[str, dict[str, Any]]:
+    # The thread that faulted goes first. One that Python did not start is not among them.
+    threads = sorted(printed.strip().split("\n\n"), key=lambda t: not t.startswith("Current"))
+    frames = _FRAME.findall(threads[0]) if threads[0].startswith("Current") else []
+    places = [f"{function} ({Path(file).name})" for file, _, function in frames[:_GROUPING_FRAMES]]
+    attributes: dict[str, Any] = {
+        names.FINGERPRINT: ("crash", fault, *places),
+        names.ERROR_TYPE: fault,
+        names.EXCEPTION_STACKTRACE: "\n\n".join(threads)[:_MAX_STACK],
+    }
+    if not frames:
+        return f"Worker crashed: {fault}", attributes
+    file, line, function = frames[0]
+    where = {names.CODE_FILE: file, names.CODE_LINE: int(line), names.CODE_FUNCTION: function}
+    return f"Worker crashed: {fault} in {places[0]}", attributes | where
+
+
+def _describe_end(status: int | None) -> tuple[str, dict[str, Any]]:
+    if status is None or status == -signal.SIGKILL:  # One issue, whoever saw the status.
+        return f"{_KILLED}\n{_WHO_KILLS}", {names.FINGERPRINT: ("crash", "killed")}
+    if status > 0:
+        message, cause = f"Worker exited abruptly with status {status}", str(status)
+    else:
+        cause = {-known: known.name for known in signal.Signals}.get(status, f"signal {-status}")
+        message = f"{_KILLED} by {cause}"
+    return message, {names.FINGERPRINT: ("crash", cause)}
+
+
+def _last_sign_of_life(directory: Path) -> int:
+    """Not the present time: a crash may be found days later."""
+    latest = 0
+    with contextlib.suppress(OSError):
+        for path in directory.iterdir():
+            with contextlib.suppress(OSError):
+                latest = max(latest, path.stat().st_mtime_ns)
+    return min(latest, 2**63)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(_MAX_FILE)
+    except OSError:
+        return b""

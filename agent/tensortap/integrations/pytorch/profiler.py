@@ -1,0 +1,431 @@
+"""`capture`: torch.profiler around a block, in turns with the program's own, turned into spans.
+
+Kineto, under torch.profiler, has one trace for the whole process and does not defend it: of two
+profilers that overlap, even if one is only warming up, the second to stop crashes the process.
+
+torch's profiler belongs to the thread that started it, and both stopping it and saving its trace
+call CUDA, so that thread does both. A thread of the capture's own reads the trace.
+"""
+
+import functools
+import gc
+import math
+import os
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from io import BufferedReader
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+
+from tensortap._base import clock, context
+from tensortap._base.compiling import is_compiling
+from tensortap._base.context import random_bits
+from tensortap._base.forks import reset_in_child
+from tensortap._base.guard import count, guard, warn_once
+from tensortap._base.records import Attributes, SpanRecord, TreeSpan
+from tensortap._core import agent as _agent
+from tensortap.models.registry import labels
+from tensortap.profiler.chrome_trace import MAX_SPANS, ProfileError, parse_profile, read_content
+from tensortap_proto import attributes as names
+
+# Not torch.profiler.profile, its wrapper, which warns about schedules.
+_Profile: Any = torch.autograd.profiler.profile
+
+_lock = threading.RLock()
+_theirs: weakref.WeakSet[Any] = weakref.WeakSet()
+_ours: "Turn | None" = None
+_thread = threading.local()
+
+
+class Turn:
+    """Our use of the profiler. `give_way` is called by a thread that is about to start another."""
+
+    def __init__(self, give_way: Callable[[], None]) -> None:
+        self.give_way = give_way
+        self.overtaken = False
+        self.profiler: Any = None
+
+    def start(self, *, shapes: bool) -> bool:
+        """Start profiling this thread, unless a profiler is running."""
+        global _ours
+        if _ours:  # Without the lock, which is held while a capture waits for the GPU.
+            return False
+        with _lock:
+            _follow_profilers()
+            if _ours or _others_running():
+                return False
+            _clear_abandoned()
+            if _is_thread_profiled():
+                return False
+            device = "cuda" if _uses_cuda() else None
+            self.profiler = _Profile(use_kineto=True, use_device=device, record_shapes=shapes)
+            _ours = self
+            try:
+                self.profiler.__enter__()
+            except BaseException:
+                _ours = None
+                raise
+        return True
+
+    def stop(self) -> Any:
+        """Return the stopped profiler, or None if another has taken its trace."""
+        global _ours
+        with _lock:
+            _ours = None
+            profiler, self.profiler = self.profiler, None
+            if self.overtaken or not _is_thread_profiled():
+                _mute_thread()
+                _thread.abandoned = True
+                if not _others_running():
+                    _clear_abandoned()
+                return None
+            try:
+                profiler.__exit__(None, None, None)
+            except RuntimeError:
+                # It waits for the GPU first, which fails after a device error. The host's events
+                # then show what ran last.
+                if not _is_thread_profiled():
+                    raise
+                profiler.use_device = None
+                profiler.__exit__(None, None, None)
+            return profiler
+
+
+def builds_cuda_graph() -> bool:
+    """Waiting for the GPU would then spoil the graph."""
+    return _uses_cuda() and torch.cuda.is_current_stream_capturing()
+
+
+def _uses_cuda() -> bool:
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call, unused-ignore]
+
+
+def _is_thread_profiled() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
+def _others_running() -> bool:
+    return any(each.entered and each.kineto_results is None for each in _theirs)
+
+
+def _mute_thread() -> None:
+    """For a profiler that cannot be stopped safely: it must at least not grow."""
+    if _is_thread_profiled():
+        cpu = torch._C._profiler.ProfilerActivity.CPU
+        torch._C._autograd._toggle_collection_dynamic(False, {cpu})
+
+
+def _clear_abandoned() -> None:
+    """Stop an overtaken profiler of this thread, by giving it a trace to stop."""
+    if vars(_thread).pop("abandoned", False) and _is_thread_profiled():
+        blank = _Profile(use_kineto=True)
+        torch._C._autograd._prepare_profiler(blank.config(), blank.kineto_activities)
+        torch._C._autograd._disable_profiler()
+        torch.autograd.profiler._set_is_profiler_enabled(False)
+
+
+@functools.cache
+def _follow_profilers() -> None:
+    prepare = _Profile._prepare_trace
+
+    @functools.wraps(prepare)
+    def prepare_in_turn(profiler: Any) -> Any:
+        if not (_ours and _ours.profiler is profiler):
+            with _lock:
+                _theirs.add(profiler)
+                profiler.entered, turn = True, _ours
+            if turn:
+                turn.give_way()
+                with _lock:
+                    turn.overtaken = True
+        return prepare(profiler)
+
+    _Profile._prepare_trace = prepare_in_turn
+    # Nothing in torch tells of a profiler that is warming up, so look for those made until now.
+    _theirs.update(
+        each for each in gc.get_referrers(_Profile) if type(each) is _Profile and each.enabled
+    )
+
+
+def _leave_parents_turn() -> None:
+    global _lock
+    _lock = threading.RLock()
+    if _ours:
+        _mute_thread()  # A forked child may not call CUDA, which stopping does.
+
+
+reset_in_child(_leave_parents_turn)
+
+
+_MAX_TRACE_BYTES = 128 << 20
+_MAX_UNREAD = 4  # captures whose trace is still being read
+_SLICE_TIME = 0.0005
+_GIVE_WAY_TIME = 5.0  # how long a profiler on another thread waits for a capture to stop
+
+_unread: set["_Run"] = set()
+
+
+class Capture:
+    """A `with` block that is profiled. Made by `capture`."""
+
+    def __init__(
+        self,
+        name: str,
+        seconds: float,
+        max_spans: int,
+        shapes: bool,
+        *,
+        on_recorded: Callable[[context.Parent], None] = lambda span: None,
+    ) -> None:
+        self._on_recorded = on_recorded
+        self._name, self._seconds, self._max_spans, self._shapes = name, seconds, max_spans, shapes
+        self._run: _Run | None = None
+        self._depth = 0
+
+    def __enter__(self) -> Self:
+        if is_compiling():
+            return self
+        self._depth += 1
+        if _agent.profiling and self._depth == 1:
+            with guard:
+                run = _Run(self._name, self._seconds, self._max_spans, self._on_recorded)
+                self._run = run if run.start(self._shapes) else None
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if is_compiling():
+            return
+        self._depth -= 1
+        if self._run and not self._depth:
+            run, self._run = self._run, None
+            with guard:
+                run.end()
+
+    def check(self) -> None:
+        """Stop profiling if the time is up. For a long loop over compiled code or no modules."""
+        if not is_compiling() and self._run:
+            self._run.check()
+
+
+def capture(
+    name: str = "torch.profiler",
+    *,
+    seconds: float = 2.0,
+    max_spans: int = MAX_SPANS,
+    shapes: bool = False,
+) -> Capture:
+    """Profile the torch operators that this thread runs in a `with` block, and their GPU work.
+
+    They become spans under one called `name`, under the open event. The end of the capture waits
+    for the GPU. While another profiler runs, the block runs without a capture.
+
+    seconds: profiling stops at the first module call, or `check()`, after this time.
+    max_spans: of more spans than this, the longest are kept.
+    shapes: also record the shapes and types of each operator's inputs.
+    """
+    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise ValueError(f"seconds must be a finite number above 0, not {seconds!r}")
+    if not (isinstance(max_spans, int) and max_spans >= 1):
+        raise ValueError(f"max_spans must be a whole number from 1, not {max_spans!r}")
+    return Capture(str(name), min(seconds, threading.TIMEOUT_MAX), max_spans, bool(shapes))
+
+
+def is_backlogged() -> bool:
+    """Whether a capture would be skipped now, because earlier ones are still being read."""
+    return len(_unread) >= _MAX_UNREAD
+
+
+class _Run:
+    """One run of the profiler, from its start until its spans are queued."""
+
+    def __init__(
+        self,
+        name: str,
+        seconds: float,
+        max_spans: int,
+        on_recorded: Callable[[context.Parent], None],
+    ) -> None:
+        self._on_recorded = on_recorded
+        self._name, self._seconds, self._max_spans = name, seconds, max_spans
+        self._parent = context.current_parent()
+        self._labels = labels(context.model.get())
+        self._owner = (os.getpid(), threading.get_ident())
+        self._turn: Turn | None = None
+        self._trace: BufferedReader | None = None
+        self._due = threading.Event()  # set when it has to stop early, or has stopped
+        self._stopped = threading.Event()
+        self._reader = threading.Thread(target=self._watch, name="tensortap-capture", daemon=True)
+        self._start_ns = self._end_ns = self._limit_ns = 0
+        self._slice_end = 0.0
+
+    def start(self, shapes: bool) -> bool:
+        if "torch" not in sys.modules:
+            return _skip("no_torch", "the program has not imported torch")
+
+        if is_backlogged():
+            return _skip("backlog", "earlier captures are still being read")
+        if builds_cuda_graph():
+            return _skip("cuda_graph", "a CUDA graph is being captured")
+        turn = Turn(self._give_way)
+        if not turn.start(shapes=shapes):
+            return _skip("busy", "another profiler or capture is running")
+        self._turn = turn
+        self._start_ns = clock.now_ns()
+        self._limit_ns = self._start_ns + int(self._seconds * 1e9)
+        try:
+            self._reader.start()
+        except BaseException:
+            self._stop()
+            raise
+        if self._parent and (agent := _agent.running):
+            # Now, since sampling decides when the request ends, before the trace has been read.
+            agent.record_tree((), self._parent, keep=True)
+        return True
+
+    def end(self) -> None:
+        if self._on_own_thread():
+            self._stop()
+        else:  # A generator went on elsewhere, or another profiler is about to start.
+            self._limit_ns = min(self._limit_ns, clock.now_ns())
+            self._due.set()
+
+    def check(self, *hook_arguments: object) -> None:
+        if is_compiling() or clock.now_ns() < self._limit_ns or not self._on_own_thread():
+            return
+        with guard:
+            if not builds_cuda_graph():
+                self._stop()
+
+    def tick(self) -> None:
+        pass
+
+    def drain(self, deadline: float) -> bool:
+        self._slice_end = math.inf
+        self._reader.join(max(deadline - time.monotonic(), 0))
+        return not self._reader.is_alive()
+
+    def _on_own_thread(self) -> bool:
+        return self._owner == (os.getpid(), threading.get_ident())
+
+    def _give_way(self) -> None:
+        with guard:
+            self.end()
+            if self._owner[0] == os.getpid():
+                self._stopped.wait(_GIVE_WAY_TIME)
+
+    def _stop(self) -> None:
+        turn, self._turn = self._turn, None
+        if turn is None:
+            return
+        self._end_ns = clock.now_ns()
+        try:
+            profiler = turn.stop()
+            if profiler is None:
+                _skip("interrupted", "another profiler took over")
+                return
+            with tempfile.TemporaryDirectory(prefix="tensortap-") as folder:
+                path = os.path.join(folder, "trace.json")
+                profiler.export_chrome_trace(path)
+                self._trace = open(path, "rb")  # noqa: SIM115  It outlives its name.
+            if self._reader.is_alive():
+                _unread.add(self)
+                _agent.add_source(self)
+        except OSError as error:
+            _skip("unsaved", f"its trace cannot be saved ({error.strerror})")
+        finally:
+            self._stopped.set()
+            self._due.set()
+
+    def _watch(self) -> None:
+        self._due.wait(self._seconds)
+        if not self._stopped.is_set():
+            with guard:
+                self._interrupt()
+            self._stopped.wait()
+        with guard:
+            if self._trace:
+                with self._trace as file:
+                    self._record(file)
+        _agent.remove_source(self)
+        _unread.discard(self)
+
+    def _interrupt(self) -> None:
+        """Have the next module call stop the profiler. Until now, that has cost nothing."""
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        if dynamo and dynamo.counters["stats"].get("unique_graphs"):
+            return  # A new hook would make torch.compile compile again.
+        with sys.modules["torch"].nn.modules.module.register_module_forward_pre_hook(self.check):
+            self._stopped.wait()
+
+    def _record(self, file: BufferedReader) -> None:
+        agent = _agent.running
+        if agent is None:
+            return
+        shift = clock.now_ns() - time.time_ns()  # Events do not follow steps of the wall clock.
+        try:
+            profile = parse_profile(
+                read_content(file, max_bytes=_MAX_TRACE_BYTES),
+                start_ns=self._start_ns - shift,
+                # The other half of the queue is for the worker's own events.
+                max_spans=min(self._max_spans, agent.settings.traces.batching.capacity // 2),
+                until_ns=self._limit_ns - shift,
+                breathe=self._breathe,
+            )
+        except ProfileError as error:
+            _skip("unreadable", f"its trace is {error}")
+            return
+        if profile.dropped:
+            count("profile.spans_dropped", profile.dropped)
+        attributes: Attributes = {
+            names.CATEGORY: "session",
+            names.PROFILE_RUNTIME: profile.runtime,
+            names.PROFILE_DROPPED: profile.dropped,
+            names.PROFILE_TIMED_OUT: self._end_ns >= self._limit_ns,
+            **self._labels,
+        }
+        end_ns = max(
+            [min(self._end_ns, self._limit_ns), *(s.end_ns + shift for s in profile.spans)]
+        )
+        record = SpanRecord(self._name, self._start_ns, end_ns, None, attributes)
+        top = TreeSpan(record, _new_id())
+        spans = [top]
+        for span in profile.tree(_new_id, under=top.span_id, shared=self._labels, shift_ns=shift):
+            self._breathe()
+            spans.append(span)
+        trace_id = agent.record_tree(spans, self._parent, keep=True)
+        self._on_recorded(context.Parent(trace_id, top.span_id))
+
+    def _breathe(self) -> None:
+        """Offer the GIL after each slice of work, unless a flush is waiting."""
+        if time.monotonic() >= self._slice_end:
+            self._slice_end = time.monotonic() + _SLICE_TIME
+            time.sleep(0)
+
+
+def _new_id() -> int:
+    return random_bits(64) or 1
+
+
+def _skip(cause: str, reason: str) -> bool:
+    count(f"captures.{cause}")
+    warn_once(("capture", cause), f"tensortap recorded no profile: {reason}")
+    return False
+
+
+def _forget_parent() -> None:
+    while _unread:
+        _agent.remove_source(_unread.pop())
+
+
+reset_in_child(_forget_parent)

@@ -1,0 +1,191 @@
+"""Decides whether a step was healthy, and if not, which tensor is to blame.
+
+After one bad step, a KV cache or an encoder's output makes a later, healthy layer the first to
+go wrong in the steps that follow.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from tensortap.tensors.anomaly import Finding
+from tensortap.tensors.baseline import LEARNING_STEPS, Baseline, Symptom, Thresholds
+from tensortap.tensors.probes import record
+from tensortap.tensors.probes.record import Records
+from tensortap.tensors.readings import Reading, read
+from tensortap.tensors.slots import Role, Slot, Slots
+from tensortap.tensors.step import Step
+
+_PRECEDING = 8
+_EXTREMES = [record.LOW, record.HIGH]
+_NONFINITE = [record.NAN, record.POSINF, record.NEGINF]
+
+
+class Detector:
+    def __init__(self, slots: Slots, thresholds: Thresholds) -> None:
+        self._slots, self._thresholds = slots, thresholds
+        self._learning_steps = 0
+        self._baselines: dict[int, Baseline] = {}
+        # Records that exceed these words nowhere hold nothing new, so nearly every step is
+        # settled by one comparison, without decoding.
+        self._familiar = np.full((slots.capacity, record.WORDS), record.ONES, np.uint64)
+
+    @property
+    def learning(self) -> bool:
+        """Whether the probes' bounds may still be too wide to flag an explosion."""
+        return self._learning_steps > 0
+
+    def admit(self, slot: Slot) -> None:
+        self._learning_steps = LEARNING_STEPS
+        baseline = self._baselines[slot.index] = Baseline(slot, self._thresholds)
+        self._familiar[slot.index, _EXTREMES + _NONFINITE] = record.ONES if slot.temporary else 0
+        self._slots.set_bounds(slot, *baseline.bounds())
+
+    def passes(self, steps: Records) -> bool:
+        """Whether these steps, stacked, hold nothing new, so that none needs `examine`."""
+        return not (self.learning or (steps.max(0) > self._familiar[: steps.shape[1]]).any())
+
+    def examine(self, records: Records) -> Finding | None:
+        """Learns from the step unless it has a fault."""
+        self._learning_steps -= 1
+        unfamiliar = records > self._familiar[: len(records)]
+        if not unfamiliar.any():
+            return None
+        slots = self._slots.by_index[:]
+        fresh = read(
+            records, [slots[i] for i in np.flatnonzero(unfamiliar.any(1)) if i < len(slots)]
+        )
+        if records[:, record.PADDING].any():
+            # Where rows mean something else, as in one expert's tokens, padding shows as live.
+            batched = {reading.slot for reading in _batched(read(records, slots))}
+            fresh = [r for r in fresh if r.slot in batched or not self._of(r).fault(r.stats)]
+        faults = {r: symptom for r in fresh if (symptom := self._of(r).fault(r.stats))}
+        if faults:
+            first = min(faults, key=lambda reading: reading.onset)
+            for reading in fresh[: fresh.index(first)]:
+                if reading not in faults and (hint := self._of(reading).suspicion(reading.stats)):
+                    return self._blame(reading, hint, read(records, slots), [*faults])
+            return self._blame(first, faults[first], read(records, slots), [first, *faults])
+
+        hot = {r: symptom for r in fresh if (symptom := self._of(r).overflow(r.stats))}
+        for reading in fresh:
+            self._learn(reading, familiar=reading not in hot)
+        for reading, symptom in hot.items():
+            return self._blame(reading, symptom, read(records, slots), [*hot])
+        return None
+
+    def revisit(self, earlier: Finding, records: Records) -> Finding:
+        """Sharpen an earlier finding by this step's look inside its layer, even a healthy layer."""
+        readings = read(records, self._slots.by_index[:])
+        for reading in readings:
+            if reading.slot is earlier.noticed.slot:
+                again = self._blame(reading, earlier.symptom, readings, [])
+                return earlier if again.blamed is reading else again
+        return earlier
+
+    def _of(self, reading: Reading) -> Baseline:
+        return self._baselines[reading.slot.index]
+
+    def _learn(self, reading: Reading, *, familiar: bool) -> None:
+        slot, baseline = reading.slot, self._of(reading)
+        baseline.learn(reading.stats)
+        self._learning_steps = max(self._learning_steps, LEARNING_STEPS - baseline.steps)
+        if (bounds := baseline.bounds()) != (slot.low, slot.high):
+            self._slots.set_bounds(slot, *bounds)
+        if familiar and baseline.steps >= LEARNING_STEPS:
+            known, usual = self._familiar[slot.index], baseline.usual()
+            room = record.key_of(-usual, slot.dtype) ^ record.ONES, record.key_of(usual, slot.dtype)
+            for word, key in zip(_EXTREMES, room, strict=True):
+                known[word] = max(int(known[word]), int(reading.words[word]), key)
+
+    def _blame(
+        self, noticed: Reading, symptom: Symptom, readings: list[Reading], bad: list[Reading]
+    ) -> Finding:
+        """Moves the blame inward, if modules that ran since the last healthy one were probed."""
+        module = noticed.slot.point.module
+        earlier = [reading for reading in readings if reading.first < noticed.first]
+        since = max(
+            (
+                reading.first
+                for reading in earlier
+                if reading.slot.point.role == Role.LAYER and reading.slot.point.module != module
+            ),
+            default=0,
+        )
+        # Inner modules have no history, so they answer to the limit of the one that noticed.
+        limit = symptom.limit or self._of(noticed).limit
+        inner = {
+            reading: found
+            for reading in earlier
+            if reading.slot.temporary
+            and reading.first > since
+            # Layers may share a module, such as an activation, which then goes bad in a later one.
+            and reading.onset < noticed.onset
+            and (found := self._inner_symptom(reading, symptom, limit))
+        }
+        blamed = min(inner, key=lambda reading: reading.onset, default=noticed)
+        preceding = [
+            reading
+            for reading in earlier
+            if reading.first < blamed.first and reading.slot.point.role != Role.INPUT
+        ]
+        batched = {reading.slot for reading in _batched(readings)}
+        bad = [reading for reading in bad if reading.slot in batched]
+        return Finding(inner.get(blamed, symptom), blamed, noticed, preceding[-_PRECEDING:], bad)
+
+    def _inner_symptom(self, reading: Reading, noticed: Symptom, limit: float) -> Symptom | None:
+        baseline = self._of(reading)
+        if noticed.kind == "overflow":
+            return baseline.overflow(reading.stats)
+        found = baseline.fault(reading.stats) or baseline.suspicion(reading.stats)
+        if found and found.kind in ("nan", "inf"):
+            return found
+        exploded = limit < math.inf and baseline.magnitude(reading.stats) > limit
+        return Symptom("explosion", limit) if exploded else None
+
+
+def _batched(readings: list[Reading]) -> list[Reading]:
+    """Those whose rows are the step's: layers with as many as the first block, and the rest."""
+    blocks = [r for r in readings if r.slot.point.in_layer]
+    blocks.sort(key=lambda reading: reading.slot.point.module != reading.slot.point.block)
+    return [
+        reading
+        for reading in readings
+        if reading.slot.point.role in (Role.LAYER, Role.OBSERVED)
+        and (not reading.slot.point.in_layer or reading.rows == blocks[0].rows)
+    ]
+
+
+_REMEMBERED = 4096
+
+
+class Aftermath:
+    def __init__(self) -> None:
+        # By request id or state. States stay too, which keeps their ids unique.
+        self._causes: dict[Hashable, tuple[Slot, Sequence[object]]] = {}
+        self._latest: dict[Slot, Finding] = {}
+
+    def cause_of(self, finding: Finding, step: Step, request_ids: Sequence[str]) -> Finding:
+        """The earlier finding that explains this one, or else this one."""
+        slot, states = finding.noticed.slot, [id(reference) for reference in step.state]
+        self._latest[slot] = finding
+        known = [self._causes[key][0] for key in states if key in self._causes]
+        if all(one in self._causes for one in request_ids):
+            known += [self._causes[one][0] for one in request_ids]
+        cause = next((earlier for earlier in known if _runs_before(earlier, slot)), slot)
+        for key in (*states, *request_ids):
+            self._causes[key] = cause, step.state
+        while len(self._causes) > _REMEMBERED:
+            del self._causes[next(iter(self._causes))]
+        return self._latest[cause]
+
+    def forget(self, healthy: Step) -> None:
+        if self._causes:
+            for key in (*map(id, healthy.state), *healthy.request_ids):
+                self._causes.pop(key, None)
+
+
+def _runs_before(one: Slot, other: Slot) -> bool:
+    """Slots are born in the order in which their modules first ran."""
+    return one.point.block != other.point.block and one.born < other.born

@@ -1,0 +1,149 @@
+"""A GPU's tables: which one a probe writes to, and how the host learns what it holds.
+
+Only the model's own threads get here. The background thread sees a `Readback`, which is NumPy.
+"""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensortap._base.guard import count
+from tensortap.tensors.probes.layout import DTYPES, DType, UnsupportedError, View
+from tensortap.tensors.probes.record import WORDS
+from tensortap.tensors.probes.ring import Readback, Ring
+from tensortap.tensors.slots import Role, Slot, Slots
+from tensortap.tensors.step import Step
+
+if TYPE_CHECKING:
+    from tensortap.tensors.probes.cuda_driver import Driver
+
+_TABLES = 16  # how many (step, stream) pairs can be open at once
+_RING_RECORDS = 8192
+_OFF = -1  # as a count of live rows
+_USUAL = [DTYPES[name] for name in ("float32", "float16", "bfloat16")]
+
+# A graph keeps the addresses that it captured, and nothing tells us when the last one is gone.
+_in_graphs: list["CudaDevice"] = []
+
+
+@dataclass(slots=True, eq=False)
+class _Table:
+    address: int
+    control: int  # the address of its count of live rows, which its slots' bounds follow
+    live_rows: int = 0
+    bounds_version: int = -1
+    stream: int | None = None
+    last_read: Readback | None = None
+
+    def usable_on(self, stream: int) -> bool:
+        """Stream order protects a table on its own stream; elsewhere it must have been cleared."""
+        return self.stream in (stream, None) or bool(self.last_read and self.last_read.arrived)
+
+
+class CudaDevice:
+    def __init__(self, driver: "Driver", slots: Slots) -> None:
+        self._driver, self._slots = driver, slots
+        records, control = slots.capacity * WORDS, slots.capacity * 2 + 1
+        words = -(-(records + control) // WORDS) * WORDS
+        self._memory, address = driver.allocate((_TABLES + 1) * words)
+        starts = range(address, address + (_TABLES + 1) * words * 8, words * 8)
+        # Graphs are captured on one stream and replayed on another, so they have their own table.
+        self._graph_table, *self._free = (_Table(at, at + records * 8) for at in starts)
+        self._has_graphs = False
+        self._bounds = driver.allocate_pinned(slots.capacity * 2).view(np.float64)
+        ring_records = max(_RING_RECORDS, 8 * slots.capacity)
+        self._ring = Ring(driver.allocate_pinned(ring_records * WORDS), slots.capacity)
+        self._lock = threading.RLock()
+        self._configure(self._graph_table, _OFF, driver.stream())
+        driver.wait()  # other streams may use the tables from here on
+        if slots.capacity > 1:
+            self.prepare(_USUAL)
+
+    def prepare(self, dtypes: Iterable[DType]) -> None:
+        for dtype in dtypes:
+            self._driver.prepare(dtype)
+
+    def begin(self, step: Step) -> None:
+        if self._has_graphs and not self._driver.failed and not self._driver.capturing():
+            live_rows = step.live_rows if step.checked else _OFF
+            self._configure(self._graph_table, live_rows, self._driver.stream())
+            if step.checked:
+                step.tables[self, None] = self._graph_table
+
+    def probe(self, step: Step, view: View, slot: Slot, tick: int) -> None:
+        driver = self._driver
+        if driver.failed:
+            raise UnsupportedError(f"cannot read tensors on {view.device} after a CUDA error")
+        capturing = driver.capturing()
+        if view.dtype not in driver.prepared:
+            if capturing or slot.point.role != Role.OBSERVED:
+                raise UnsupportedError(
+                    f"no kernel for {view.dtype.name} on {view.device} was compiled in warm-up"
+                )
+            driver.prepare(view.dtype)
+        stream = driver.stream()
+        if capturing:
+            step.captured = True
+            if slot.temporary:
+                return
+            if not self._has_graphs:
+                self._has_graphs = True
+                _in_graphs.append(self)
+            table = self._graph_table
+        elif step.checked:
+            table = step.tables.get((self, stream)) or self._lease(step, stream)
+            self._configure(table, step.live_rows, stream)
+        else:
+            return
+        out, bounds = table.address + slot.index * WORDS * 8, table.control + 8 + slot.index * 16
+        driver.probe(view, out, table.control, bounds, tick, stream)
+
+    def end(self, step: Step, used: int) -> list[Any]:
+        readbacks = []
+        for key in [key for key in step.tables if isinstance(key, tuple) and key[0] is self]:
+            table, stream = step.tables.pop(key), key[1]
+            if self._driver.failed:
+                continue
+            with self._lock:
+                readback, address, seal = self._ring.reserve(used)
+                table.last_read = readback
+                if stream is None:
+                    # Off until the next step, or a stray replay would be blamed on its requests.
+                    on, table.live_rows = self._driver.stream(), _OFF
+                    self._driver.collect(table.address, address, seal, table.control, used, on)
+                else:
+                    self._driver.collect(table.address, address, seal, 0, used, stream)
+                    self._free.append(table)
+            if readback:
+                readbacks.append(readback)
+            else:
+                count("tensors.steps_unread")
+                step.checked = False
+        return readbacks
+
+    def wait(self) -> None:
+        self._driver.wait()
+
+    def _lease(self, step: Step, stream: int) -> _Table:
+        with self._lock:
+            table = next((table for table in self._free[::-1] if table.usable_on(stream)), None)
+            if table is None:
+                raise UnsupportedError(f"more than {_TABLES} steps and streams are open on one GPU")
+            self._free.remove(table)
+        table.stream = stream
+        step.tables[self, stream] = table
+        return table
+
+    def _configure(self, table: _Table, live_rows: int, stream: int) -> None:
+        version, words = self._slots.version, 0
+        if table.bounds_version != version:
+            # A copy that is still in flight may see these newer bounds, which does no harm.
+            self._bounds[:] = self._slots.bounds.ravel()
+            words = 2 * max(self._slots.used, 1)
+        elif table.live_rows == live_rows:
+            return
+        self._driver.configure(table.control, live_rows, self._bounds.ctypes.data, words, stream)
+        table.live_rows, table.bounds_version = live_rows, version

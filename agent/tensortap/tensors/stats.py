@@ -1,0 +1,75 @@
+"""One tensor's statistics, as users see them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensortap.tensors.probes import record
+from tensortap.tensors.probes.layout import DType
+from tensortap_proto.attributes import TENSOR_STATISTICS
+
+NAMES = (*TENSOR_STATISTICS, "avg")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stats:
+    """`min`, `max`, `mean`, `l2norm` and `absmax` cover the finite elements, and are None when
+    there are none. `count` covers all. Padding rows count only in `padding_nonfinite`.
+
+    `stats["mean"]` looks a statistic up by name.
+    """
+
+    min: float | None
+    max: float | None
+    mean: float | None
+    l2norm: float | None
+    absmax: float | None
+    count: int
+    nan: int
+    posinf: int
+    neginf: int
+    zeros: int
+    padding_nonfinite: int = 0
+
+    @property
+    def avg(self) -> float | None:
+        return self.mean
+
+    def __getitem__(self, name: str) -> float | None:
+        if name not in NAMES:
+            raise KeyError(f"unknown statistic {name!r}; choose from {', '.join(NAMES)}")
+        value: float | None = getattr(self, name)
+        return value
+
+
+def decode(words: NDArray[np.uint64], dtype: DType) -> Stats:
+    """Over several probes, `l2norm` is the root mean square of their norms, so that it stays
+    comparable however many there were."""
+    sums: list[float] = words.view(np.float64)[record.ADDED].tolist()
+    finite = sums[record.COUNT] - sums[record.NAN] - sums[record.POSINF] - sums[record.NEGINF]
+    low = high = mean = l2norm = absmax = None
+    if finite > 0:
+        low = record.value_of(int(words[record.LOW]) ^ record.ONES, dtype)
+        high = record.value_of(int(words[record.HIGH]), dtype)
+        absmax = max(abs(low), abs(high))
+        mean = sums[record.SUM] / finite + sums[record.SUM_LARGE] / finite * record.SCALE
+        l2norm = math.hypot(
+            math.sqrt(sums[record.SQUARES_LARGE]) * record.SCALE,
+            math.sqrt(sums[record.SQUARES]),
+            math.sqrt(sums[record.SQUARES_SMALL]) / record.SCALE,
+        ) / math.sqrt(max(sums[record.PROBES], 1))
+    return Stats(
+        min=low,
+        max=high,
+        mean=mean,
+        l2norm=l2norm,
+        absmax=absmax,
+        count=int(sums[record.COUNT]),
+        nan=int(sums[record.NAN]),
+        posinf=int(sums[record.POSINF]),
+        neginf=int(sums[record.NEGINF]),
+        zeros=int(sums[record.ZEROS]),
+        padding_nonfinite=int(sums[record.PADDING]),
+    )

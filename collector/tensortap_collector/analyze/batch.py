@@ -1,0 +1,154 @@
+"""The one pass over a batch. Its inner loops run for every record that the fleet sends."""
+
+from collections.abc import Sequence
+
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.proto.logs.v1.logs_pb2 import ResourceLogs
+from opentelemetry.proto.metrics.v1.metrics_pb2 import ResourceMetrics
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
+
+from tensortap_collector.analyze import duplicates, errors, tensors, values
+from tensortap_collector.analyze.facts import SLICE, Facts, Inventory, Listing, Source
+from tensortap_collector.analyze.metrics import Measures
+from tensortap_collector.analyze.occurrences import Finding, check_count, fold
+from tensortap_collector.analyze.resource import Origin, SpanModels, inventory_in, origin_of
+from tensortap_collector.analyze.user_rules import Rule
+from tensortap_collector.analyze.values import believable_time, by_key, integer
+from tensortap_collector.otlp.batch import Batch, Signal
+from tensortap_proto import attributes as names
+from tensortap_proto.stored_pb2 import Worker
+
+MAX_LISTINGS = 10_000  # bounds the time for which one batch holds Redis
+
+
+def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
+    """`now` is the time of arrival in Unix nanoseconds, as from `time.time_ns()`.
+
+    Raises `TooManyErrors`.
+    """
+    found = _Pass(int(now) // 1000, rules)
+    if batch.signal is Signal.TRACES:
+        found.read_spans(batch)
+    elif isinstance(request := batch.request, ExportLogsServiceRequest):
+        for records in request.resource_logs:
+            found.read_logs(records)
+    elif isinstance(request, ExportMetricsServiceRequest):
+        for metrics in request.resource_metrics:
+            found.read_metrics(metrics)
+    return Facts(
+        received=found.received,
+        items=found.items,
+        trace_ids=found.trace_ids - {b"", bytes(16)},
+        listings=list(found.listings.values()),
+        issues=fold(found.findings),
+        workers=list(found.workers.values()),
+        models={source for source in found.sources if source.model},
+        inventories=list(found.inventories.values()),
+        rows=found.measures.rows,
+    )
+
+
+class _Pass:
+    def __init__(self, received: int, rules: Sequence[Rule]) -> None:
+        self.received = received
+        self.rules = rules
+        self.items = 0
+        self.trace_ids: set[bytes] = set()
+        self.listings: dict[tuple[Source, int], Listing] = {}
+        self.findings: list[Finding] = []
+        self.workers: dict[tuple[str, str], Worker] = {}
+        self.sources: set[Source] = set()
+        self.inventories: dict[tuple[str, str], Inventory] = {}
+        self.measures = Measures()
+
+    def read_spans(self, batch: Batch) -> None:
+        models = SpanModels(batch.data)
+        for group in batch.outline:
+            origin = self._meet(group.resource)
+            sightings: list[duplicates.Sighting] = []
+            failed: list[Span] = []
+            for scope in group.scopes:
+                self.items += len(scope.encoded)
+                self.trace_ids |= scope.trace_ids
+                for span in self.measures.add_scope(scope, models.of(scope, origin), origin):
+                    self._read_span(span, origin, sightings, failed)
+                    check_count(len(self.findings) + len(sightings))
+            if sightings:
+                self.findings += duplicates.distinct(sightings, failed, group, origin)
+
+    def read_logs(self, records: ResourceLogs) -> None:
+        origin = self._meet(records.resource)
+        for scope in records.scope_logs:
+            self.items += len(scope.log_records)
+            for record in scope.log_records:
+                self.trace_ids.add(record.trace_id)
+                time, severity = values.time_of(record, self.received), values.severity_of(record)
+                self._list(origin.source, time, severity)
+                if severity >= values.ERROR:
+                    self.findings += errors.in_log(record, time, origin, self.rules)
+                    check_count(len(self.findings))
+
+    def read_metrics(self, metrics: ResourceMetrics) -> None:
+        for scope in metrics.scope_metrics:
+            for metric in scope.metrics:
+                if kind := metric.WhichOneof("data"):
+                    self.items += len(getattr(metric, kind).data_points)
+
+    def _read_span(
+        self, span: Span, origin: Origin, sightings: list[duplicates.Sighting], failed: list[Span]
+    ) -> None:
+        name, has_failed = span.name, span.status.code == Status.STATUS_CODE_ERROR
+        if name == names.INVENTORY_SPAN:
+            self._read_inventory(span, origin)
+        elif not (has_failed or span.events):  # Exceptions and tensors are both events.
+            return
+        elif name == names.UNSENT_SPAN:
+            self.measures.add_unsent(span, origin)
+        elif name == names.TENSOR_STATS_SPAN:
+            if span.events:
+                self._read_tensors(span, origin)
+            if has_failed:
+                failed.append(span)
+        elif (seen := errors.in_span(span, self.received, origin, self.rules)) is not None:
+            sightings += seen
+            failed.append(span)
+
+    def _read_tensors(self, span: Span, origin: Origin) -> None:
+        attributes = by_key(span.attributes)
+        source = origin.source_of(attributes)
+        time = believable_time(span.end_time_unix_nano, self.received)
+        self.sources.add(source)
+        if names.ANOMALY_KIND not in attributes:
+            self._list(source, time, 0)
+            steps = integer(attributes.get(names.STEPS)) or 1
+            self.measures.add_steps(source.service, source.model, steps)
+        elif not errors.is_echo(attributes):
+            self._list(source, time, values.ERROR)
+            self.findings.append(tensors.anomaly_in(span, attributes, time, origin))
+
+    def _read_inventory(self, span: Span, origin: Origin) -> None:
+        found = inventory_in(span, origin.source, self.received)
+        known = self.inventories.setdefault((found.service, found.worker), found)
+        if found.time > known.time:
+            self.inventories[found.service, found.worker] = found
+
+    def _meet(self, resource: Resource) -> Origin:
+        origin = origin_of(resource)
+        self.workers[origin.source.service, origin.source.worker] = origin.worker
+        self.sources.add(origin.source)
+        return origin
+
+    def _list(self, source: Source, time: int, severity: int) -> None:
+        key = (source, time // SLICE)
+        if (listing := self.listings.get(key)) is None:
+            if len(self.listings) < MAX_LISTINGS:
+                self.listings[key] = Listing(source, time, time, severity)
+            return
+        if time > listing.newest:
+            listing.newest = time
+        elif time < listing.oldest:
+            listing.oldest = time
+        if severity > listing.severity:
+            listing.severity = severity

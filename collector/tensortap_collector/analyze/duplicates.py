@@ -1,0 +1,141 @@
+"""Tells the copies of one failure from separate failures.
+
+A stock SDK records an exception on each span that it passes up through, marks those spans as
+failed, and sends any log record about it in another batch. Copies among a batch's spans are
+dropped here. For the rest, findings get a key and a form, by which the store counts them once.
+"""
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import xxhash
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+from tensortap_collector.analyze import values
+from tensortap_collector.analyze.occurrences import Finding
+from tensortap_collector.analyze.resource import Origin
+from tensortap_collector.otlp.columns import Group
+from tensortap_proto import attributes as names
+
+
+class Sighting(NamedTuple):
+    """A failure as one span shows it."""
+
+    finding: Finding
+    span: Span
+    text: str  # of the exception that began it
+    is_status: bool  # the span only says that it failed
+
+
+def key_of(finding: Finding, text: str, origin: Origin) -> bytes:
+    """Empty where no copy can be recognised, or where the sender marks its copies itself."""
+    trace_id = finding.occurrence.trace_id
+    if origin.marks_echoes or not any(trace_id) or not text or finding.count > 1:
+        return b""
+    said = json.dumps([origin.worker.service, origin.worker.id, text])
+    return xxhash.xxh3_128_digest(trace_id + said.encode())
+
+
+def log_form(depth: int) -> bytes:
+    """Logged again by a caller, an exception has a deeper stack. A repeat has the same."""
+    return b"log%d" % depth
+
+
+def distinct(
+    sightings: list[Sighting], failed: list[Span], spans: Group, origin: Origin
+) -> Iterator[Finding]:
+    """A finding for each failure. `failed` has every span that shows one, even as an echo."""
+    tree = _Tree(spans, {sighting.span.trace_id for sighting in sightings})
+    # A span's bare status adds nothing to a failure below it, or to an exception just above it.
+    explained = tree.above(failed)
+    raised = {_id(s.span) for s in sightings if not s.is_status}
+    alike: dict[tuple[bytes, str], list[Sighting]] = defaultdict(list)
+    for sighting in sightings:
+        span = sighting.span
+        if sighting.is_status and (
+            _id(span) in explained or (not span.status.message and _parent_id(span) in raised)
+        ):
+            continue
+        alike[span.trace_id, sighting.text].append(sighting)
+    for group in alike.values():
+        kept = _innermost(group, tree)
+        # Siblings share a form, so they add up. A span's ancestors each have another.
+        parents = {sighting.span.parent_span_id[:8] for sighting in kept}
+        form = b"span" + parents.pop() if len(parents) == 1 else b"cousins"
+        for finding, span, text, _ in kept:
+            if not finding.occurrence.request_ids:
+                finding.occurrence.request_ids.extend(tree.request_ids(span))
+            if key := key_of(finding, text, origin):
+                finding.failure_key, finding.failure_form = key, form
+            yield finding
+
+
+def _innermost(group: list[Sighting], tree: "_Tree") -> list[Sighting]:
+    if len(group) == 1:
+        return group
+    # An exception has a stack, so it stands for the statuses below it unless they are more.
+    raised = [sighting for sighting in group if not sighting.is_status]
+    return max(_leaves(raised, tree), _leaves(group, tree), key=len) or group[:1]
+
+
+def _leaves(group: list[Sighting], tree: "_Tree") -> list[Sighting]:
+    above = tree.above(sighting.span for sighting in group)
+    # Recorded by hand and again as it leaves the span, it has two stacks. Retries have one.
+    by_span: dict[bytes, dict[str, list[Sighting]]] = defaultdict(lambda: defaultdict(list))
+    for sighting in group:
+        if (span_id := _id(sighting.span)) not in above:
+            by_span[span_id][sighting.finding.occurrence.stack].append(sighting)
+    return [kept for stacks in by_span.values() for kept in max(stacks.values(), key=len)]
+
+
+def _id(span: Span) -> bytes:
+    return span.trace_id + span.span_id
+
+
+def _parent_id(span: Span) -> bytes:
+    return span.trace_id + span.parent_span_id
+
+
+class _Tree:
+    """The spans of the traces that have failures."""
+
+    _MAX_STEPS = 20  # for each span, so that a deep trace with many errors takes linear time
+
+    def __init__(self, spans: Group, traces: set[bytes]) -> None:
+        self._spans: dict[bytes, bytes] = {}
+        for scope in spans.scopes:
+            self._spans |= scope.of_traces(traces)
+        self._decoded = functools.cache(Span.FromString)
+        self._steps = 10_000 + self._MAX_STEPS * len(self._spans)
+        self._request_ids: dict[bytes, list[str]] = {}
+
+    def above(self, spans: Iterable[Span]) -> set[bytes]:
+        """Their ancestors. Each is visited once, which also ends a cycle."""
+        found: set[bytes] = set()
+        for start in spans:
+            span: Span | None = start
+            while span and span.parent_span_id and (parent := _parent_id(span)) not in found:
+                found.add(parent)
+                self._steps -= 1
+                encoded = self._spans.get(parent) if self._steps > 0 else None
+                span = None if encoded is None else self._decoded(encoded)
+        return found
+
+    def request_ids(self, start: Span) -> list[str]:
+        """Those of the nearest ancestor that has any."""
+        path: list[bytes] = []
+        found: list[str] = []
+        span = start
+        while not found and (parent := _parent_id(span)) in self._spans:
+            if parent in self._request_ids:
+                found = self._request_ids[parent]
+                break
+            self._request_ids[parent] = []
+            path.append(parent)
+            span = self._decoded(self._spans[parent])
+            found = values.texts(values.by_key(span.attributes).get(names.REQUEST_ID))
+        self._request_ids.update(dict.fromkeys(path, found))
+        return found

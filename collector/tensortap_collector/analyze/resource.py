@@ -1,0 +1,129 @@
+"""Who sent a record: the worker behind an OTLP resource, and its models.
+
+Reading each span's attributes would double the cost of a batch; searching its bytes does not.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import repeat
+
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+
+from tensortap_collector.analyze.facts import HeldModel, Inventory, Source
+from tensortap_collector.analyze.values import Attributes, believable_time, by_key, text, texts
+from tensortap_collector.otlp.columns import Scope
+from tensortap_proto import attributes as names
+from tensortap_proto.stored_pb2 import Worker
+
+_SDK_NAME = "telemetry.sdk.name"
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    worker: Worker
+    source: Source  # with the model that the resource names, if any
+    marks_echoes: bool = False  # our agent does, so its other records are all separate failures
+
+    def source_of(self, attributes: Attributes) -> Source:
+        """The source of a record, which may name a model of its own."""
+        return self.source._replace(
+            model=text(attributes.get(names.MODEL_NAME)) or self.source.model,
+            version=text(attributes.get(names.MODEL_VERSION)) or self.source.version,
+        )
+
+
+def origin_of(resource: Resource) -> Origin:
+    get = by_key(resource.attributes).get
+    service = text(get(names.SERVICE_NAME)) or "unknown_service"
+    host, pod, pid = (
+        text(get(key)) for key in (names.HOST_NAME, names.POD_NAME, names.PROCESS_PID)
+    )
+    process = ":".join(filter(None, (pod or host, pid)))
+    worker = Worker(
+        id=text(get(names.SERVICE_INSTANCE_ID)) or process or service,
+        service=service,
+        service_version=text(get(names.SERVICE_VERSION)),
+        host=host,
+        pod=pod,
+        pid=pid,
+        rank=text(get(names.RANK)),
+        gpu=text(get(names.GPU_ID)),
+        gpu_model=text(get(names.GPU_MODEL)),
+        gpu_driver=text(get(names.GPU_DRIVER)),
+    )
+    model, version = text(get(names.MODEL_NAME)), text(get(names.MODEL_VERSION))
+    source = Source(service, worker.id, model, version)
+    return Origin(worker, source, marks_echoes=text(get(_SDK_NAME)) == "tensortap")
+
+
+MAX_MODELS = 1000
+_MAX_PROVIDERS, _MAX_OUTPUTS = 16, 64
+
+
+def inventory_in(span: Span, source: Source, received: int) -> Inventory:
+    models = []
+    for event in span.events[:MAX_MODELS]:
+        get = by_key(event.attributes).get
+        if name := text(get(names.MODEL_NAME)):
+            model = HeldModel(
+                name=name,
+                version=text(get(names.MODEL_VERSION)),
+                providers=texts(get(names.MODEL_PROVIDERS))[:_MAX_PROVIDERS],
+                outputs=texts(get(names.MODEL_OUTPUTS))[:_MAX_OUTPUTS],
+                since=believable_time(event.time_unix_nano, received),
+            )
+            models.append(model)
+    time = believable_time(span.end_time_unix_nano, received)
+    return Inventory(source.service, source.worker, time, models)
+
+
+_MODEL = names.MODEL_NAME.encode() + b"\x12"  # an attribute's key, and the tag of its value
+_PROFILE = names.PROFILE_KIND.encode() + b"\x12"
+
+
+class SpanModels:
+    def __init__(self, data: bytes) -> None:
+        self._has_profile = _PROFILE in data
+        self._first = first = _model_mark(data)
+        self._has_one = (
+            bool(first) and not self._has_profile and data.count(_MODEL) == data.count(first)
+        )
+
+    def of(self, scope: Scope, origin: Origin) -> str | Sequence[str | None]:
+        """The model of all the scope's spans, or that of each. A captured profile's have None."""
+        usual = origin.source.model
+        if not (self._first or self._has_profile):
+            return usual
+        if self._has_one:
+            # Not `in`, which first tries the needle as an integer and takes twice as long.
+            places = list(map(bytes.rfind, scope.encoded, repeat(_MODEL)))
+            first = next((index for index, place in enumerate(places) if place >= 0), None)
+            if first is None:
+                return usual
+            if names.MODEL_NAME in (attributes := by_key(scope.span(first).attributes)):
+                model = origin.source_of(attributes).model
+                if model == usual or -1 not in places:
+                    return model
+                return [usual if place < 0 else model for place in places]
+        return list(self._of_each(scope, origin))
+
+    def _of_each(self, scope: Scope, origin: Origin) -> Iterator[str | None]:
+        known = {b"": origin.source.model}
+        for index, data in enumerate(scope.encoded):
+            if self._has_profile and _PROFILE in data:
+                yield None
+                continue
+            # A mark may be inside some text, so the first span with each is read properly.
+            if (model := known.get(mark := _model_mark(data))) is None:
+                attributes = by_key(scope.span(index).attributes)
+                model = origin.source_of(attributes).model
+                if names.MODEL_NAME in attributes:
+                    known[mark] = model
+            yield model
+
+
+def _model_mark(data: bytes) -> bytes:
+    """The first model attribute's key with its value, as encoded, or nothing."""
+    at = data.find(_MODEL, 0, len(data) - 1)
+    return data[at : at + len(_MODEL) + 1 + data[at + len(_MODEL)]] if at >= 0 else b""

@@ -1,0 +1,315 @@
+"""`tensortap logs` and `tensortap trace`.
+
+The API lists records by their own times, and they arrive out of order. So each poll reaches back
+over earlier ones, and leaves out what they saw: a little in most polls, and far in a few.
+"""
+
+import itertools
+import json
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from tensortap_collector.cli import options, output
+from tensortap_collector.cli.client import Api, Document
+from tensortap_collector.cli.failure import Exit, Failure, note
+from tensortap_collector.cli.output import Column, Terminal, text
+from tensortap_proto import attributes
+
+_POLL_SECONDS = 1.0
+_USUAL_DELAY = 4.0
+_LONGEST_DELAY = 60.0
+_SWEEP_SECONDS = 10.0
+_MOST_RECORDS = 10_000
+
+
+class Follower:
+    def __init__(self, api: Api, filters: Mapping[str, str | None]) -> None:
+        self._api, self._filters = api, filters
+        # Counted, because two records can be alike in everything. Each sweep starts a new count
+        # and keeps the last, since the far edge of a poll moves with the request's own delay.
+        self._seen: Counter[str] = Counter()
+        self._seen_before: Counter[str] = Counter()
+        self._polled = self._swept = self._settled = time.monotonic()
+        self._catching_up_until = 0.0
+
+    def start(self, *, limit: int, since: str | None) -> list[Document]:
+        """The latest records so far, the oldest first."""
+        self._unseen(self._fetch(self._settled - _LONGEST_DELAY)["logs"])
+        latest: list[Document] = self._api.collect(
+            "logs", limit=limit, since=since, **self._filters
+        )["logs"]
+        self._unseen(latest)
+        return latest[::-1]
+
+    def __iter__(self) -> Iterator[list[Document]]:
+        """What each poll brings, for ever. It outlasts a restart of the collector or Redis."""
+        is_reachable = True
+        while True:
+            time.sleep(_POLL_SECONDS)
+            try:
+                records = self.poll(time.monotonic())
+            except Failure as failure:
+                if failure.exit_code != Exit.UNREACHABLE:
+                    raise
+                if is_reachable:
+                    note(f"{failure.message.rstrip('.')}. Trying again until it answers.")
+                is_reachable = False
+                # Workers will then deliver what they have spooled, with its old times.
+                self._catching_up_until = time.monotonic() + _LONGEST_DELAY
+                continue
+            if not is_reachable:
+                note("the collector answers again")
+            is_reachable = True
+            yield records
+
+    def poll(self, now: float) -> list[Document]:
+        """The records that no earlier call has seen, the oldest first."""
+        sweeps = now - self._swept >= _SWEEP_SECONDS
+        page = self._fetch(
+            self._settled - _LONGEST_DELAY if sweeps else self._polled - _USUAL_DELAY
+        )
+        records = page["logs"]
+        unseen = self._unseen(records, forget=sweeps)
+        if page["next_cursor"] and unseen and unseen[0] is records[-1]:
+            note("records come too fast, and some are left out: filter them")
+        self._polled = now
+        if sweeps:
+            self._swept = now
+            if now > self._catching_up_until:
+                self._settled = now
+        return unseen
+
+    def _fetch(self, start: float) -> Document:
+        # As an age, so that this machine's clock need not agree with the collector's.
+        age = f"{max(time.monotonic() - start, 0):.3f}s"
+        return self._api.collect("logs", limit=_MOST_RECORDS, since=age, **self._filters)
+
+    def _unseen(self, records: list[Document], *, forget: bool = False) -> list[Document]:
+        counts: Counter[str] = Counter()
+        unseen = []
+        for record in reversed(records):
+            key = json.dumps(record, sort_keys=True)
+            counts[key] += 1
+            if counts[key] > max(self._seen[key], self._seen_before[key]):
+                unseen.append(record)
+        if forget:
+            self._seen_before, self._seen = self._seen, Counter()
+        self._seen |= counts
+        return unseen
+
+
+LOGS_EXAMPLES = """\
+tensortap logs --severity warning --since 15m
+tensortap logs --worker gpu-17:4242 --text "out of memory"
+tensortap logs --follow --service llm
+tensortap logs --trace 5b8efff798038103d269b633813fc60c
+"""
+
+_STYLES = {"verbose": "dim", "warning": "yellow", "error": "red", "fatal": "bold red"}
+
+
+def logs(
+    service: options.Service = None,
+    worker: options.Worker = None,
+    severity: Annotated[
+        str | None,
+        typer.Option(metavar="LEVEL", help="At least verbose, info, warning, error or fatal."),
+    ] = None,
+    trace: Annotated[str | None, typer.Option(metavar="ID", help="Only this trace.")] = None,
+    contains: Annotated[
+        str | None,
+        typer.Option("--text", metavar="TEXT", help="Only messages with this, in any case."),
+    ] = None,
+    since: options.Since = None,
+    follow: Annotated[
+        bool,
+        typer.Option(
+            "--follow", "-f", help="Go on showing new records. With --json, one object a line."
+        ),
+    ] = False,
+    limit: options.Limit = 100,
+    url: options.Url = options.DEFAULT_URL,
+    as_json: options.Json = False,
+) -> None:
+    """Show the latest log records, the newest last."""
+    api, terminal = Api(url), Terminal()
+    filters = {
+        "service": service,
+        "worker": worker,
+        "severity": severity,
+        "trace": trace,
+        "text": contains,
+    }
+    if follow:
+        follower = Follower(api, filters)
+        first = follower.start(limit=limit, since=since)
+        _stream(terminal, itertools.chain([first], follower), as_json=as_json)
+        return
+    answer = api.collect("logs", limit=limit, since=since, **filters)
+    if as_json:
+        terminal.json(answer)
+        return
+    terminal.table(
+        [Column("TIME"), Column("LEVEL"), Column("WORKER"), Column("MESSAGE", prose=True)],
+        map(_row, reversed(answer["logs"])),
+    )
+    terminal.footer("logs", answer)
+
+
+def _stream(terminal: Terminal, polls: Iterable[list[Document]], *, as_json: bool) -> None:
+    widths = [0, len("warning"), 0]  # They only grow, so that the columns settle.
+    for records in polls:
+        if as_json:
+            for record in records:
+                terminal.json_line(record)
+            continue
+        rows = list(map(_row, records))
+        widths = [
+            max([width, *(row[n].cell_len for row in rows)]) for n, width in enumerate(widths)
+        ]
+        for *lead, message in rows:
+            for cell, width in zip(lead, widths, strict=True):
+                cell.pad_right(width - cell.cell_len + 2)
+            terminal.write(*lead, message)
+
+
+def _row(record: Document) -> list[Text]:
+    return [
+        text(output.clock(record["time"], timespec="milliseconds")),
+        text(record["severity"] or output.UNKNOWN, _STYLES.get(record["severity"], "")),
+        text(record["worker"] or output.UNKNOWN),
+        _message(record),
+    ]
+
+
+def _message(record: Document) -> Text:
+    """The logger, the message with its exception, and the request."""
+    details = record["attributes"]
+    message = text(record["message"] or "")
+    if record["logger"]:
+        message = Text.assemble(text(f"{record['logger']}: ", "dim"), message)
+    exception = details.get(attributes.EXCEPTION_MESSAGE)
+    if exception and str(exception) not in (record["message"] or ""):
+        message += text(f" {details.get(attributes.EXCEPTION_TYPE, 'error')}: {exception}", "red")
+    if request := details.get(attributes.REQUEST_ID):
+        message += text(f" request={request}", "dim")
+    return message
+
+
+TRACE_EXAMPLES = """\
+tensortap trace 5b8efff798038103d269b633813fc60c
+tensortap trace 5b8efff798038103d269b633813fc60c --json > trace.json
+"""
+
+_STATUS_ERROR = 2
+_DEEPEST_INDENT = 60
+
+
+@dataclass(frozen=True)
+class _Span:
+    id: str
+    parent: str
+    name: str
+    start: int
+    end: int
+    worker: str
+    request: str
+    failure: str
+
+
+def trace(
+    trace_id: Annotated[str, typer.Argument(metavar="ID", help="32 hex digits.")],
+    url: options.Url = options.DEFAULT_URL,
+    as_json: options.Json = False,
+) -> None:
+    """Show a trace as a tree, with durations and failures."""
+    answer, terminal = Api(url).get("traces", trace_id), Terminal()
+    if as_json:
+        terminal.json(answer)
+        return
+
+    spans = sorted(_spans(answer), key=lambda span: (span.start, -span.end))
+    terminal.write(text(f"{'START':>10}  {'DURATION':>10}  SPAN", "dim"))
+    requests: dict[str, str] = {}  # each span's, be it its own or an ancestor's
+    for span, parent, branch in _tree(spans):
+        offset, length = span.start - spans[0].start, span.end - span.start
+        lead = text(f"{output.duration(offset) if offset else '0':>10}  ", "dim")
+        lead = Text.assemble(lead, f"{output.duration(length):>10}  ", text(branch, "dim"))
+        label = Text.assemble(text(span.name, "bold"))
+        if parent is None or span.worker != parent.worker:
+            label += text(f"  {span.worker}", "cyan")
+        inherited = requests.get(span.parent, "")
+        requests[span.id] = span.request or inherited
+        if requests[span.id] != inherited:
+            label += text(f"  request={span.request}", "cyan")
+        if span.failure:
+            label += text(f"  ✗ {span.failure}", "red")
+        guides = branch.replace("├─", "│ ").replace("└─", "  ")
+        terminal.paragraph(
+            lead, label, then=text(" " * (lead.cell_len - len(branch)) + guides, "dim")
+        )
+
+
+def _tree(spans: list[_Span]) -> Iterator[tuple[_Span, _Span | None, str]]:
+    """Every span once, depth first, with its parent and the lines that lead to it."""
+    ids = {span.id for span in spans}
+    children = defaultdict(list)
+    for span in spans:
+        children[span.parent].append(span)
+    shown: set[_Span] = set()
+    # Roots come first. A span whose parent has not arrived is one, and at last so is any in a loop.
+    for root in sorted(spans, key=lambda span: span.parent in ids):
+        stack: list[tuple[_Span, _Span | None, str, str]] = [(root, None, "", "")]
+        while stack:
+            span, parent, branch, indent = stack.pop()
+            if span in shown:
+                continue
+            shown.add(span)
+            yield span, parent, branch
+            indent = indent[:_DEEPEST_INDENT]
+            for position, child in enumerate(reversed(children.pop(span.id, []))):
+                fork, guide = ("├─ ", "│  ") if position else ("└─ ", "   ")
+                stack.append((child, span, indent + fork, indent + guide))
+
+
+def _spans(trace: Document) -> Iterator[_Span]:
+    for group in trace["resourceSpans"]:
+        resource = _attributes(group.get("resource", {}))
+        origin = resource.get(attributes.SERVICE_INSTANCE_ID) or resource.get(attributes.HOST_NAME)
+        worker = "@".join(filter(None, (resource.get(attributes.SERVICE_NAME), origin)))
+        for scope in group.get("scopeSpans", ()):
+            for span in scope.get("spans", ()):
+                yield _Span(
+                    id=span.get("spanId", "?"),
+                    parent=span.get("parentSpanId", ""),
+                    name=span.get("name", ""),
+                    start=int(span.get("startTimeUnixNano", 0)),
+                    end=int(span.get("endTimeUnixNano", 0)),
+                    worker=worker,
+                    request=_attributes(span).get(attributes.REQUEST_ID, ""),
+                    failure=_failure(span),
+                )
+
+
+def _failure(span: Document) -> str:
+    for event in span.get("events", ()):
+        if event.get("name") == attributes.EXCEPTION_EVENT:
+            details = _attributes(event)
+            parts = map(details.get, (attributes.EXCEPTION_TYPE, attributes.EXCEPTION_MESSAGE))
+            return ": ".join(filter(None, parts)) or "exception"
+    status = span.get("status", {})
+    return str(status.get("message") or "failed") if status.get("code") == _STATUS_ERROR else ""
+
+
+def _attributes(holder: Document) -> dict[str, str]:
+    return {
+        entry.get("key", ""): str(value)
+        for entry in holder.get("attributes", ())
+        for value in entry.get("value", {}).values()
+    }

@@ -1,0 +1,1 @@
+"""OTLP requests as data: batches, a cheap view of their columns, and OTLP/JSON."""

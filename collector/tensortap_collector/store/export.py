@@ -1,0 +1,232 @@
+"""What each destination has yet to receive, and the batches that it refused for good."""
+
+import asyncio
+import enum
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any, Literal
+
+import xxhash
+import zstandard
+
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.store.connection import SOCKET_TIMEOUT
+from tensortap_collector.store.shard import Argument, Page, Shard, StoreUnavailable
+
+# Every collector reads under one name. Batches are reclaimed by idle time alone, so separate
+# names would only pile up in Redis as collectors come and go.
+_CONSUMER = "collector"
+
+_decompress = zstandard.ZstdDecompressor().decompress
+
+
+@dataclass(frozen=True, slots=True)
+class QueuedBatch:
+    id: bytes
+    items: int  # spans, log records or data points
+    size: int  # of data()
+    compressed: bytes = field(repr=False)
+
+    def data(self) -> bytes:
+        """The OTLP request as it was received. Requests of one signal merge by concatenation."""
+        return _decompress(self.compressed)
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Some of a batch's items, as an OTLP request."""
+
+    data: bytes = field(repr=False)
+    items: int
+
+
+class Parking(enum.Enum):
+    PARKED = b"parked"
+    LOST = b"lost"  # for want of room
+    WAITING = b"waiting"  # for want of room, it is still in the queue
+    SETTLED = b"settled"  # by an earlier call, or by trimming
+
+
+class ExportQueue:
+    """At least once: a batch that was read stays stored until it is acknowledged.
+
+    Every call may raise StoreUnavailable, and may then be repeated.
+    """
+
+    def __init__(
+        self,
+        shard: Shard,
+        destination: str,
+        signal: Signal,
+        register: Callable[[], Awaitable[None]],
+        *,
+        parking_bytes: int,
+    ) -> None:
+        self.destination = destination
+        self.signal = signal
+        self._shard = shard
+        self._register = register
+        self._parking_bytes = parking_bytes
+        self._stream = f"{shard.prefix}batches:{signal}"
+
+    async def read(self, *, count: int = 16, wait: float = 1.0) -> list[QueuedBatch]:
+        """Takes batches that no collector has read, waiting `wait` seconds (5 at most) for one."""
+        block = int(min(wait, SOCKET_TIMEOUT / 2) * 1000)
+        reply = await self._group_command(
+            *("XREADGROUP", "GROUP", self.destination, _CONSUMER, "COUNT", count),
+            *(("BLOCK", block) if block > 0 else ()),
+            *("STREAMS", self._stream, ">"),
+        )
+        return _batches(reply[0][1]) if reply else []
+
+    async def reclaim(self, *, idle: float, count: int = 16) -> list[QueuedBatch]:
+        """Takes batches that were read but neither acknowledged nor held for `idle` seconds.
+
+        After those come the parked batches that someone has asked to retry.
+        """
+        start = b"0-0"
+        while True:
+            start, entries, *_ = await self._group_command(
+                *("XAUTOCLAIM", self._stream, self.destination, _CONSUMER),
+                *(int(idle * 1000), start, "COUNT", count),
+            )
+            if entries:
+                return _batches(entries)
+            if start == b"0-0":
+                break
+        retries = await self._shard.run(
+            "retries_take", self.signal, self.destination, int(idle * 1000), count
+        )
+        return _batches([(key, {b"items": items, b"data": data}) for key, items, data in retries])
+
+    async def hold(self, batches: Sequence[QueuedBatch]) -> None:
+        """Restarts the idle time of batches still being sent, so that nobody reclaims them."""
+        if batches:
+            await self._shard.run(
+                "hold", self.signal, self.destination, _CONSUMER, *(batch.id for batch in batches)
+            )
+
+    async def acknowledge(self, batches: Sequence[QueuedBatch], *, lost: int = 0) -> None:
+        """Releases batches for trimming, counting `lost` of their items as refused for good.
+
+        Repeating the call counts nothing twice.
+        """
+        pairs = (value for batch in batches for value in (batch.id, batch.items))
+        await self._shard.run("acknowledge", self.signal, self.destination, lost, *pairs)
+
+    async def park(
+        self,
+        batch: QueuedBatch,
+        reason: str,
+        *,
+        part: Part | None = None,
+        lost: int = 0,
+        share: float = 1,
+        may_wait: bool = False,
+    ) -> Parking:
+        """Releases a refused batch for trimming, and keeps a copy of it or of its refused `part`.
+
+        `lost` of the other items were rejected for good. The copy must fit in `share` of the room
+        for parking; otherwise it is lost or, with `may_wait`, nothing changes.
+        Repeating the call counts nothing twice.
+        """
+        copy = batch.id
+        if b"-" in copy:  # not a retry, which keeps its id
+            place = f"{self._stream}:{self.destination}:".encode()
+            copy = xxhash.xxh3_64_hexdigest(place + batch.id).encode()
+        outcome = await self._shard.run(
+            "park",
+            *(self.signal, self.destination, batch.id, batch.items, lost),
+            *(int(self._parking_bytes * share), int(may_wait)),
+            *(copy, (part or batch).items, reason.encode(errors="replace")),
+            zstandard.compress(part.data, 1) if part else batch.compressed,
+        )
+        return Parking(outcome)
+
+    async def _group_command(self, *arguments: Any) -> Any:
+        try:
+            return await self._shard.command(*arguments)
+        except StoreUnavailable as error:
+            if "NOGROUP" not in str(error):
+                raise
+        await self._register()  # Redis came back empty
+        return await self._shard.command(*arguments)
+
+
+def _batches(entries: list[tuple[bytes, dict[bytes, bytes]]]) -> list[QueuedBatch]:
+    return [
+        QueuedBatch(
+            entry_id,
+            int(fields[b"items"]),
+            zstandard.frame_content_size(fields[b"data"]),
+            fields[b"data"],
+        )
+        for entry_id, fields in entries
+        if fields
+    ]
+
+
+Release = Literal["retry", "discard"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ParkedBatch:
+    id: str
+    destination: str
+    signal: Signal
+    items: int
+    bytes: int  # in Redis
+    reason: str
+    parked_at: int  # in milliseconds
+
+
+class Parked:
+    """A `destination` or `signal` of None stands for any."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self._shards = shards
+
+    async def page(
+        self, *, destination: str | None, signal: Signal | None, limit: int, after: bytes | None
+    ) -> Page[ParkedBatch]:
+        """The latest first."""
+        arguments = (signal or "", destination or "", after or b"\xff", limit + 1)
+        replies = await asyncio.gather(*(s.run("parked_list", *arguments) for s in self._shards))
+        found = [(row[0], _parse(*row)) for rows in replies for row in rows]
+        return Page.first(sorted(found, key=itemgetter(0), reverse=True), limit)
+
+    async def release(
+        self,
+        action: Release,
+        *,
+        batch_id: str | None = None,
+        destination: str | None = None,
+        signal: Signal | None = None,
+    ) -> tuple[int, int]:
+        """Returns how many batches and items went back to the backlog, or were given up."""
+        arguments = (signal or "", destination or "", batch_id or "", action)
+        batches = items = 0
+        for shard in self._shards:
+            # The first call fixes the time, so a batch that is refused again is not taken twice.
+            latest: Argument = ""
+            while True:
+                released, held, latest = await shard.run("parked_release", *arguments, latest)
+                if not released:
+                    break
+                batches, items = batches + released, items + held
+        return batches, items
+
+
+def _parse(
+    member: bytes, signal: bytes, destination: bytes, items: bytes, size: bytes, reason: bytes
+) -> ParkedBatch:
+    return ParkedBatch(
+        id=member[8:].decode(),
+        destination=destination.decode(),
+        signal=Signal(signal.decode()),
+        items=int(items),
+        bytes=int(size),
+        reason=reason.decode(),
+        parked_at=int.from_bytes(member[:8]),
+    )
