@@ -16,6 +16,7 @@ from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.sentinel import MasterNotFoundError
 
 from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.store import scripts
 
 
 class StoreError(Exception):
@@ -141,6 +142,19 @@ class Shard:
                 return await self._execute("EVALSHA", digest, *keys, *arguments)
             except exceptions.NoScriptError:
                 return await self._execute("EVAL", source, *keys, *arguments)
+
+    async def call(self, function: str, /, **arguments: object) -> Any:
+        """Runs a function in lua/ as a script, with arguments named as its parameters are."""
+        script = scripts.load(function)
+        # The first key routes the call. While a slot moves, each of its two nodes has only some of
+        # the shard's keys. Both refuse a call that declares two keys which do not exist, so no
+        # script sees half a shard.
+        rest = (2, self.prefix, f"{self.prefix}absent", *script.encode(arguments))
+        with store_errors():
+            try:
+                return await self._execute("EVALSHA", script.sha1, *rest)
+            except exceptions.NoScriptError:
+                return await self._execute("EVAL", script.source, *rest)
 
     async def _execute(self, *arguments: Argument) -> Any:
         client: Any = self.client  # redis-py leaves execute_command untyped
