@@ -1,0 +1,90 @@
+"""The step: one forward pass of a model, with its requests, rows, phase, load and times."""
+
+import bisect
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from threading import get_ident
+from typing import Any, Protocol, TypeAlias
+
+from tensortap._base.clock import now_ns
+from tensortap._base.context import Parent, current_parent, current_request_id
+
+ModelKey: TypeAlias = tuple[str, str | None]  # a model's name and version
+
+PHASES = ("prefill", "decode", "mixed")
+ALL_ROWS = 2**62  # as a count of live rows: none is padding
+
+_ids = itertools.count(1)
+
+
+class StepObserver(Protocol):
+    """Called around a step on the model's thread, outside compiled code. Neither method raises."""
+
+    def before_step(self) -> None: ...
+
+    def after_step(self) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """One forward pass.
+
+    An adapter describes it once. Probes, the step's span, stuck detection, profiles and request
+    records all read that description. A row is an index of a tensor's first dimension.
+    """
+
+    request_ids: tuple[str, ...] = ()  # in the order of rows; an id repeats for each sequence
+    row_ends: tuple[int, ...] = ()  # where each request's rows end, if requests have several
+    live_rows: int = ALL_ROWS  # the rows from here on are padding
+    phase: str | None = None  # one of PHASES, if it is known
+    load: int | None = None  # the amount of work, such as tokens; by default the live rows
+    typical: bool = True  # false when its input is known to give unusual statistics
+    warmup: bool = False  # it runs on dummy data, so it is never started, counted or checked
+
+    id: int = 0  # rises within a process
+    model: ModelKey | None = None
+    parent: Parent | None = None  # the span that it runs in, and so its trace
+    start_ns: int = 0
+    end_ns: int = 0
+    thread: int | None = None  # the one that runs it; None between two calls of an engine
+    ended: bool = False  # tasks that began inside it still have it in their context
+    failed: bool = False  # an exception ended it
+
+    # The rest is the working state of the watch that runs it.
+    runner: object = None
+    owner: str | None = None  # the module whose plain call opened it, if no `watch.step` did
+    outer: "Step | None" = None  # the step of any watch that was open around it
+    outer_model: ModelKey | None = None
+    observer: StepObserver | None = None
+    checked: bool = True  # whether its probes run
+    eager: bool = True  # false once a probe came from compiled code
+    captured: bool = False  # its probes went into a CUDA graph instead of running
+    reached_layers: bool = False  # a layer's probe was launched, and not by graph replay
+    tables: dict[Hashable, Any] = field(default_factory=dict)  # each device's tables of records
+    # Stand-ins for the caches that the call took or gave, which carry a NaN into later steps.
+    state: Sequence[object] = ()
+
+    def start(self) -> None:
+        """Take an id, the time and the thread, and the open span and request unless it has them."""
+        self.id, self.start_ns, self.thread = next(_ids), now_ns(), get_ident()
+        if self.parent is None:
+            self.parent = current_parent()
+        if not self.request_ids and (request_id := current_request_id()) is not None:
+            self.request_ids = (request_id,)
+        if self.load is None and self.live_rows != ALL_ROWS:
+            self.load = self.live_rows
+
+    def distinct_requests(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.request_ids))
+
+    def requests_in(self, rows: Sequence[int], total: int) -> list[str] | None:
+        """Whose `rows` these are, in a tensor with `total` rows; None if that would be a guess."""
+        ids = self.request_ids
+        if self.row_ends and total >= self.row_ends[-1]:
+            owners = [bisect.bisect_right(self.row_ends, row) for row in rows]
+        elif len(ids) in (total, min(total, self.live_rows)):
+            owners = list(rows)
+        else:
+            return None
+        return [ids[owner] for owner in owners if owner < len(ids)] or None
