@@ -95,7 +95,7 @@ def _span(name: str, key: Key) -> Iterator[Event]:
 
 
 def _call(loader: Callable[[], Any]) -> Any:
-    from tensortap.integrations.onnxruntime.session import Explained  # It imports no runtime.
+    from tensortap.integrations.onnxruntime.logs import Explained  # It imports no runtime.
 
     with Explained():
         instance = loader()

@@ -15,14 +15,10 @@ from tensortap._base import context
 from tensortap._base.guard import guard
 from tensortap._core import agent
 from tensortap.integrations.onnxruntime import logs
+from tensortap.integrations.onnxruntime.logs import Explained, error_from
 from tensortap.integrations.onnxruntime.plan import FLOATING, Plan
 from tensortap.integrations.onnxruntime.profile import MOST_RUNS, NodeProfile
-from tensortap.integrations.onnxruntime.session import (
-    Explained,
-    blueprint_of,
-    error_from,
-    warn_of_fallback,
-)
+from tensortap.integrations.onnxruntime.session import blueprint_of, warn_of_fallback
 from tensortap.models.registry import registry
 from tensortap.profiler.api import begin, event
 from tensortap.tensors.monitor import Monitor

@@ -1,27 +1,20 @@
-"""`capture`: torch.profiler around a block, in turns with the program's own, turned into spans.
+"""`capture` and `--profile-steps`: torch.profiler around a block or a step, turned into spans.
 
-Kineto, under torch.profiler, has one trace for the whole process and does not defend it: of two
-profilers that overlap, even if one is only warming up, the second to stop crashes the process.
-
-torch's profiler belongs to the thread that started it, and both stopping it and saving its trace
-call CUDA, so that thread does both. A thread of the capture's own reads the trace.
+This module does not import torch. Its profiler belongs to the thread that started it, and both
+stopping it and saving its trace call CUDA, so that thread does both. A thread of the capture's own
+reads the trace.
 """
 
-import functools
-import gc
 import math
 import os
 import sys
 import tempfile
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from io import BufferedReader
 from types import TracebackType
-from typing import Any, Self
-
-import torch
+from typing import TYPE_CHECKING, Self
 
 from tensortap._base import clock, context
 from tensortap._base.compiling import is_compiling
@@ -34,134 +27,8 @@ from tensortap.models.registry import labels
 from tensortap.profiler.chrome_trace import MAX_SPANS, ProfileError, parse_profile, read_content
 from tensortap_proto import attributes as names
 
-# Not torch.profiler.profile, its wrapper, which warns about schedules.
-_Profile: Any = torch.autograd.profiler.profile
-
-_lock = threading.RLock()
-_theirs: weakref.WeakSet[Any] = weakref.WeakSet()
-_ours: "Turn | None" = None
-_thread = threading.local()
-
-
-class Turn:
-    """Our use of the profiler. `give_way` is called by a thread that is about to start another."""
-
-    def __init__(self, give_way: Callable[[], None]) -> None:
-        self.give_way = give_way
-        self.overtaken = False
-        self.profiler: Any = None
-
-    def start(self, *, shapes: bool) -> bool:
-        """Start profiling this thread, unless a profiler is running."""
-        global _ours
-        if _ours:  # Without the lock, which is held while a capture waits for the GPU.
-            return False
-        with _lock:
-            _follow_profilers()
-            if _ours or _others_running():
-                return False
-            _clear_abandoned()
-            if _is_thread_profiled():
-                return False
-            device = "cuda" if _uses_cuda() else None
-            self.profiler = _Profile(use_kineto=True, use_device=device, record_shapes=shapes)
-            _ours = self
-            try:
-                self.profiler.__enter__()
-            except BaseException:
-                _ours = None
-                raise
-        return True
-
-    def stop(self) -> Any:
-        """Return the stopped profiler, or None if another has taken its trace."""
-        global _ours
-        with _lock:
-            _ours = None
-            profiler, self.profiler = self.profiler, None
-            if self.overtaken or not _is_thread_profiled():
-                _mute_thread()
-                _thread.abandoned = True
-                if not _others_running():
-                    _clear_abandoned()
-                return None
-            try:
-                profiler.__exit__(None, None, None)
-            except RuntimeError:
-                # It waits for the GPU first, which fails after a device error. The host's events
-                # then show what ran last.
-                if not _is_thread_profiled():
-                    raise
-                profiler.use_device = None
-                profiler.__exit__(None, None, None)
-            return profiler
-
-
-def builds_cuda_graph() -> bool:
-    """Waiting for the GPU would then spoil the graph."""
-    return _uses_cuda() and torch.cuda.is_current_stream_capturing()
-
-
-def _uses_cuda() -> bool:
-    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call, unused-ignore]
-
-
-def _is_thread_profiled() -> bool:
-    return torch._C._autograd._profiler_enabled()
-
-
-def _others_running() -> bool:
-    return any(each.entered and each.kineto_results is None for each in _theirs)
-
-
-def _mute_thread() -> None:
-    """For a profiler that cannot be stopped safely: it must at least not grow."""
-    if _is_thread_profiled():
-        cpu = torch._C._profiler.ProfilerActivity.CPU
-        torch._C._autograd._toggle_collection_dynamic(False, {cpu})
-
-
-def _clear_abandoned() -> None:
-    """Stop an overtaken profiler of this thread, by giving it a trace to stop."""
-    if vars(_thread).pop("abandoned", False) and _is_thread_profiled():
-        blank = _Profile(use_kineto=True)
-        torch._C._autograd._prepare_profiler(blank.config(), blank.kineto_activities)
-        torch._C._autograd._disable_profiler()
-        torch.autograd.profiler._set_is_profiler_enabled(False)
-
-
-@functools.cache
-def _follow_profilers() -> None:
-    prepare = _Profile._prepare_trace
-
-    @functools.wraps(prepare)
-    def prepare_in_turn(profiler: Any) -> Any:
-        if not (_ours and _ours.profiler is profiler):
-            with _lock:
-                _theirs.add(profiler)
-                profiler.entered, turn = True, _ours
-            if turn:
-                turn.give_way()
-                with _lock:
-                    turn.overtaken = True
-        return prepare(profiler)
-
-    _Profile._prepare_trace = prepare_in_turn
-    # Nothing in torch tells of a profiler that is warming up, so look for those made until now.
-    _theirs.update(
-        each for each in gc.get_referrers(_Profile) if type(each) is _Profile and each.enabled
-    )
-
-
-def _leave_parents_turn() -> None:
-    global _lock
-    _lock = threading.RLock()
-    if _ours:
-        _mute_thread()  # A forked child may not call CUDA, which stopping does.
-
-
-reset_in_child(_leave_parents_turn)
-
+if TYPE_CHECKING:
+    from tensortap.integrations.pytorch.kineto import Turn
 
 _MAX_TRACE_BYTES = 128 << 20
 _MAX_UNREAD = 4  # captures whose trace is still being read
@@ -272,12 +139,13 @@ class _Run:
     def start(self, shapes: bool) -> bool:
         if "torch" not in sys.modules:
             return _skip("no_torch", "the program has not imported torch")
+        from tensortap.integrations.pytorch import kineto
 
         if is_backlogged():
             return _skip("backlog", "earlier captures are still being read")
-        if builds_cuda_graph():
+        if kineto.builds_cuda_graph():
             return _skip("cuda_graph", "a CUDA graph is being captured")
-        turn = Turn(self._give_way)
+        turn = kineto.Turn(self._give_way)
         if not turn.start(shapes=shapes):
             return _skip("busy", "another profiler or capture is running")
         self._turn = turn
@@ -304,7 +172,9 @@ class _Run:
         if is_compiling() or clock.now_ns() < self._limit_ns or not self._on_own_thread():
             return
         with guard:
-            if not builds_cuda_graph():
+            from tensortap.integrations.pytorch import kineto
+
+            if not kineto.builds_cuda_graph():
                 self._stop()
 
     def tick(self) -> None:
@@ -380,7 +250,7 @@ class _Run:
                 # The other half of the queue is for the worker's own events.
                 max_spans=min(self._max_spans, agent.settings.traces.batching.capacity // 2),
                 until_ns=self._limit_ns - shift,
-                breathe=self._breathe,
+                breathe=self._yield_gil,
             )
         except ProfileError as error:
             _skip("unreadable", f"its trace is {error}")
@@ -401,12 +271,12 @@ class _Run:
         top = TreeSpan(record, _new_id())
         spans = [top]
         for span in profile.tree(_new_id, under=top.span_id, shared=self._labels, shift_ns=shift):
-            self._breathe()
+            self._yield_gil()
             spans.append(span)
         trace_id = agent.record_tree(spans, self._parent, keep=True)
         self._on_recorded(context.Parent(trace_id, top.span_id))
 
-    def _breathe(self) -> None:
+    def _yield_gil(self) -> None:
         """Offer the GIL after each slice of work, unless a flush is waiting."""
         if time.monotonic() >= self._slice_end:
             self._slice_end = time.monotonic() + _SLICE_TIME
