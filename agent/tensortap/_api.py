@@ -14,8 +14,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tensortap._base import clock, context, env, redaction
-from tensortap._base import guard as _guard
-from tensortap._base.guard import guard
+from tensortap._base.guard import forward_warnings, guard
 from tensortap._core import agent as _agent
 from tensortap.integrations.process import excepthooks
 from tensortap.logs import config, setup, standard
@@ -231,7 +230,7 @@ def _stop(timeout: float, *, replaced: bool = False) -> bool:
 
 def _use(agent: _agent.Agent | None, *, profiling: bool = True) -> None:
     _agent.running, _agent.profiling = agent, agent if profiling else None
-    _guard.forward_warning = agent.record_warning if agent else None
+    forward_warnings(agent.record_warning if agent else None)
 
 
 def _start(

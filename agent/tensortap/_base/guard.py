@@ -1,11 +1,14 @@
-"""What the agent does about its own troubles: it swallows them, counts them and says so once."""
+"""The guard, which keeps the agent's own exceptions out of the worker; counters; warnings."""
 
+import functools
+import inspect
+import itertools
 import logging
-import os
+import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
-from types import TracebackType
+from types import CodeType, FrameType, TracebackType
 
 _MAX_WARNINGS = 1000
 
@@ -13,16 +16,33 @@ _log = logging.getLogger("tensortap")
 _lock = threading.RLock()  # Reentrant, since a signal handler may log while it is held.
 _counts: dict[str, int] = {}
 _warned: set[Hashable] = set()
-
-# The running agent sets this, to send warnings to the collector too.
-forward_warning: Callable[[str], None] | None = None
+_forward: Callable[[str], None] | None = None
 
 
-class _Guard:
-    """Keeps the agent's own exceptions out of the worker. Tests fail on what it `swallowed`."""
+class Guard:
+    """A context manager that swallows the agent's exceptions, counts them and warns once.
 
-    def __init__(self) -> None:
-        self.swallowed: deque[str] = deque(maxlen=16)
+    Tests fail on what it has `swallowed`. What the application's signal handler raises inside it,
+    such as a job's time limit, is not the agent's and passes through.
+
+    A guard with a `feature` name protects code that relies on something outside the agent. An
+    `expected` exception there is no bug: it sets `failed`, and goes to `on_failure`, which by
+    default warns that the feature is unavailable.
+    """
+
+    swallowed: deque[str] = deque(maxlen=16)  # noqa: RUF012 - shared by all guards on purpose
+
+    def __init__(
+        self,
+        feature: str | None = None,
+        *,
+        expected: tuple[type[Exception], ...] = (),
+        on_failure: Callable[[Exception], object] | None = None,
+    ) -> None:
+        self.feature = feature
+        self.failed = False
+        self._expected = expected
+        self._on_failure = on_failure or self._warn_unavailable
 
     def __enter__(self) -> None:
         pass
@@ -33,21 +53,85 @@ class _Guard:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) or is_from_signal_handler(error):
             return False
-        count("internal_errors")
         try:
-            # Text, because the exception would keep its frames, and so their tensors, alive.
-            text = logging.Formatter().formatException((type(error), error, traceback))
-            self.swallowed.append(text)
-            key = ("internal", type(error).__name__)
-            warn_once(key, f"tensortap ignored an error of its own:\n{text}")
-        except Exception:  # noqa: BLE001 - the stack may be full, or the error unprintable
-            pass
+            if isinstance(error, self._expected):
+                self.failed = True
+                self._on_failure(error)
+            else:
+                self._note_bug(error)
+        except Exception as second:  # noqa: BLE001 - the stack may be full, or the error unprintable
+            reraise_interruption(second)
         return True
 
+    def _warn_unavailable(self, error: Exception) -> None:
+        warn_once(("feature", self.feature), f"tensortap has turned off {self.feature}: {error}")
 
-guard = _Guard()
+    def _note_bug(self, error: Exception) -> None:
+        count("internal_errors")
+        # Text, because the exception would keep its frames, and so their tensors, alive.
+        text = logging.Formatter().formatException((type(error), error, error.__traceback__))
+        self.swallowed.append(text)
+        within = f" in {self.feature}" if self.feature else ""
+        key = ("internal", self.feature, type(error).__name__)
+        warn_once(key, f"tensortap ignored an error of its own{within}:\n{text}")
+
+
+guard = Guard()
+
+
+def reraise_interruption(error: BaseException) -> None:
+    """Call this first in an `except` that a signal handler's exception could reach."""
+    if is_from_signal_handler(error):
+        raise error
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Whether a signal handler raised `error`, in the middle of whatever code was running.
+
+    A handler is known by its arguments, one of which is the frame that it interrupted, or by being
+    installed: it may have dropped its arguments, or put the earlier handler back.
+    """
+    trace = error.__traceback__
+    if trace is None or trace.tb_next is None:
+        return False
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    handlers = {_code_of(signal.getsignal(number)) for number in _SIGNALS}
+    while (inner := trace.tb_next) is not None:
+        if inner.tb_frame.f_code in handlers or _was_handed(inner.tb_frame, trace.tb_frame):
+            return True
+        trace = inner
+    return False
+
+
+_SIGNALS = sorted(signal.valid_signals())
+
+
+def _code_of(handler: object) -> CodeType | None:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    if not callable(handler):
+        return None
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+
+
+def _was_handed(callee: FrameType, caller: FrameType) -> bool:
+    """Whether `callee` has a signal's number and `caller` as two arguments in a row."""
+    code, found = callee.f_code, callee.f_locals
+    arguments = [found.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if code.co_flags & inspect.CO_VARARGS:
+        rest = found.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        arguments += rest if type(rest) is tuple else ()
+    pairs = itertools.pairwise(arguments)
+    return any(type(number) is int and frame is caller for number, frame in pairs)
+
+
+def forward_warnings(send: Callable[[str], None] | None) -> None:
+    """Have `warn_once` also call `send`, which takes warnings to the collector."""
+    global _forward
+    _forward = send
 
 
 def count(name: str, n: int = 1) -> None:
@@ -70,9 +154,10 @@ def warn_once(key: Hashable, message: str, *, forward: bool = True) -> None:
         _warned.add(key)
     try:
         _log.warning("%s", message)
-    except Exception:  # noqa: BLE001 - the application's handlers and filters may raise anything
+    except Exception as error:  # noqa: BLE001 - the application's handlers may raise anything
+        reraise_interruption(error)
         count("logs.unprinted")
-    if forward and (send := forward_warning):
+    if forward and (send := _forward):
         send(message)
 
 
@@ -89,6 +174,3 @@ def reset() -> None:
     _counts.clear()
     _warned.clear()
     guard.swallowed.clear()
-
-
-os.register_at_fork(after_in_child=reset)

@@ -1,46 +1,103 @@
-"""Wraps a hook or method that others may wrap too, before or after us."""
+"""Wraps a function or method of another library, in a way that can be undone."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
-_PAST_THE_END = 1_000_000  # So that a traceback shows no line of the other file as ours.
+from tensortap._base.guard import Guard, guard
+
+_INHERITED = object()
 
 
 class Patch:
     """While applied, `owner.name(...)` calls `around(earlier, ...)`.
 
-    With `in_file`, the two frames that this adds to a stack pass for frames of that file.
+    `owner` is a module, a class or an instance. Others may wrap the same name before or after us.
+    A static or class method stays one.
     """
 
-    def __init__(
-        self, owner: object, name: str, around: Callable[..., Any], *, in_file: str | None = None
-    ) -> None:
-        self._owner, self._name, self._around, self._file = owner, name, around, in_file
-        self._wrapper: Callable[..., Any] | None = None
-        self._earlier: Any = None
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        self._owner, self._name, self._around = owner, name, around
+        self._installed: object = None
+        self._replaced: object = None
 
-    def apply(self) -> None:
-        if self._wrapper is not None:
-            return
-        earlier = self._earlier = getattr(self._owner, self._name)
-
-        @functools.wraps(earlier, updated=())
-        def wrapper(*arguments: Any, **keywords: Any) -> Any:
-            if self._wrapper is not wrapper:
-                return earlier(*arguments, **keywords)
-            return self._around(earlier, *arguments, **keywords)
-
-        if self._file is not None:
-            for function in (wrapper, self._around):
-                function.__code__ = function.__code__.replace(
-                    co_filename=self._file, co_firstlineno=_PAST_THE_END
-                )
-        self._wrapper = wrapper
-        setattr(self._owner, self._name, wrapper)
+    def apply(self) -> Self:
+        """Raises AttributeError if the owner has no such name. A second call does nothing."""
+        if self._installed is not None:
+            return self
+        owner, name = self._owner, self._name
+        found = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
+        if isinstance(found, staticmethod | classmethod):
+            installed: object = type(found)(self._wrap(found.__func__, lambda: installed))
+        else:
+            installed = self._wrap(getattr(owner, name), lambda: installed)
+        self._replaced = vars(owner).get(name, _INHERITED)
+        setattr(owner, name, installed)
+        self._installed = installed
+        return self
 
     def remove(self) -> None:
         """If someone has wrapped ours since, it stays in their chain and only passes calls on."""
-        if self._wrapper is not None and getattr(self._owner, self._name) is self._wrapper:
-            setattr(self._owner, self._name, self._earlier)
-        self._wrapper = self._earlier = None
+        if self._installed is not None and vars(self._owner).get(self._name) is self._installed:
+            if self._replaced is _INHERITED:
+                delattr(self._owner, self._name)
+            else:
+                setattr(self._owner, self._name, self._replaced)
+        self._installed = self._replaced = None
+
+    def _wrap(self, earlier: Callable[..., Any], installed: Callable[[], object]) -> Any:
+        @functools.wraps(earlier, updated=())
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            if self._installed is not installed():
+                return earlier(*arguments, **keywords)
+            return self._around(earlier, *arguments, **keywords)
+
+        return wrapper
+
+
+class Patches:
+    """Patches that are removed together."""
+
+    def __init__(self) -> None:
+        self._applied: list[Patch] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._applied)
+
+    def add(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        self._applied.append(Patch(owner, name, around).apply())
+
+    def remove(self) -> None:
+        while self._applied:
+            self._applied.pop().remove()
+
+
+def observing(
+    *,
+    before: Callable[..., object] | None = None,
+    after: Callable[[Any, BaseException | None], object] | None = None,
+    guard: Guard = guard,
+) -> Callable[..., Any]:
+    """Return an `around` that leaves the call alone.
+
+    `before` gets the call's arguments, and `after` its result and exception. Both run in `guard`.
+    """
+
+    def around(earlier: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if before:
+            with guard:
+                before(*arguments, **keywords)
+        try:
+            result = earlier(*arguments, **keywords)
+        except BaseException as error:
+            if after:
+                with guard:
+                    after(None, error)
+            raise
+        if after:
+            with guard:
+                after(result, None)
+        return result
+
+    return around

@@ -43,6 +43,12 @@ def capture_logging(enabled: bool) -> None:
     _update()
 
 
+def downgrade_errors(accepts: Callable[[logging.LogRecord], bool] | None) -> None:
+    """Send the errors that `accepts` as warnings, such as an engine's for a client's mistake."""
+    global is_harmless
+    is_harmless = accepts
+
+
 def start(*, by_default: bool) -> None:
     global _by_default
     _by_default = by_default
@@ -87,7 +93,7 @@ def _call_handlers(
 
 
 # Handlers, such as loguru's, take the first frame outside `logging` for the caller.
-_patch = Patch(logging.Logger, "callHandlers", _call_handlers, in_file=logging.__file__)
+_patch = Patch(logging.Logger, "callHandlers", _call_handlers)
 
 
 def _capture(record: logging.LogRecord) -> None:
