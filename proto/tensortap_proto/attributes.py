@@ -39,6 +39,12 @@ THREAD = "thread.name"
 # the first one's Unix nanoseconds. Its own time is the last one's.
 ERROR_COUNT = "tensortap.error.count"
 ERROR_FIRST_TIME = "tensortap.error.first_time_unix_nano"
+# One error record can name many requests, as an array in REQUEST_ID. With an ERROR_COUNT of 0 it
+# counts no failure, and only adds its requests to the issue.
+ERROR_MAX_REQUESTS = 4096  # in one record
+# An array beside the request ids: each one's own trace id in hex, or "" for the record's trace.
+ERROR_TRACE_IDS = "tensortap.error.trace_ids"
+ERROR_REQUESTS_DROPPED = "tensortap.error.requests_dropped"  # more that failed, and are not named
 
 # An error record can choose its issue: a string or an array, which replaces the computed grouping.
 FINGERPRINT = "tensortap.fingerprint"
@@ -151,6 +157,13 @@ MODEL_OUTPUTS = "tensortap.model.outputs"  # array of names
 # after each change, and repeats it this often while it holds any.
 INVENTORY_SPAN = "model.inventory"
 INVENTORY_SECONDS = 60
+
+# A `requests.summary` span: a worker's records of many requests. See request_records.py.
+REQUESTS_SPAN = "requests.summary"
+REQUESTS_IDS = "tensortap.requests.ids"  # array of strings
+REQUESTS_ROWS = "tensortap.requests.rows"  # bytes: a packed row for each id
+REQUESTS_LABELS = "tensortap.requests.labels"  # array of the strings to which rows refer
+REQUESTS_DROPPED = "tensortap.requests.dropped"  # what a bound left out, between the span's times
 
 # An `events.unsent` span: the events that sampling or an error storm left out, so that metrics
 # stay exact. It has a span event for each event name and model, with the model's name.

@@ -1,0 +1,391 @@
+"""Keeps one record for each request that this worker serves, and sends many in one span.
+
+The worker's threads only append to an inbox. The background thread folds that into records, and a
+step then costs as much as the requests that joined or left the batch.
+"""
+
+import threading
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from tensortap._base import clock
+from tensortap._base.guard import count, guard
+from tensortap._base.records import SpanRecord
+from tensortap_proto import attributes as names
+from tensortap_proto import request_records as wire
+from tensortap_proto.request_ids import MAX_LENGTH, shortened
+from tensortap_proto.request_records import NO_USAGE, USAGE_ATTRIBUTES, Usage
+
+PERIOD = 2.0  # seconds between sends
+IDLE_NS = 2 * 10**9  # A request that takes part in no step for so long has ended.
+FIRST_SHOWN_NS = 3 * 10**9  # A running request is sent at this age,
+SHOWN_AGAIN_NS = 30 * 10**9  # and then this often.
+
+MAX_RECORDS = 8192  # With more, those that have ended are sent early.
+MAX_IN_STEP = 16384
+MAX_TRACES = 8  # of one request
+_MAX_MODELS = 64
+_FOLD_AT = 1024  # entries in the inbox, from which the thread that adds one folds them
+_MAX_INBOX = 16 * _FOLD_AT
+_ROWS_IN_SPAN = 256
+_LOCK_PATIENCE = 0.25  # A signal handler may flush while its own thread holds the lock.
+
+# An event or step that is still open: its request's id, its start, and its trace id or b"".
+InProgress: TypeAlias = tuple[str, int, bytes]
+
+
+class _Record:
+    """A request on this worker. The step counts are those since it was last sent."""
+
+    # Defaults on the class, since most records set few of them.
+    steps = batch_sum = largest_batch = flags = 0
+    closed_ns = 0  # when an event or the engine last ended it
+    shown_ns = 0  # when it was last sent as running
+    model = ""
+    traces: tuple[bytes, ...] = ()
+    usage = NO_USAGE
+
+    def __init__(self, start_ns: int, end_ns: int) -> None:
+        self.start_ns, self.end_ns = start_ns, end_ns
+
+    def add_trace(self, trace_id: bytes) -> None:
+        if trace_id and trace_id not in self.traces:
+            if len(self.traces) < MAX_TRACES:
+                self.traces += (trace_id,)
+            else:
+                self.flags |= wire.TRACES_DROPPED
+
+
+class _Batch:
+    """The requests in a model's latest step, and running totals over its steps.
+
+    A request's own counts are the totals when it leaves, less those when it joined.
+    """
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self.request_ids: Sequence[str] = ()
+        self.present: set[str] = set()
+        self.joined: dict[str, tuple[int, int, int]] = {}  # steps, batch_sum and the time then
+        self.steps = self.batch_sum = self.end_ns = 0
+        # The steps that no later one has matched in size, and their sizes.
+        self._peak_steps: list[int] = []
+        self._peak_sizes: list[int] = []
+
+    def count_step(self, size: int, end_ns: int) -> None:
+        while self._peak_sizes and self._peak_sizes[-1] <= size:
+            del self._peak_sizes[-1], self._peak_steps[-1]
+        self._peak_steps.append(self.steps)
+        self._peak_sizes.append(size)
+        self.steps += 1
+        self.batch_sum += size
+        self.end_ns = max(self.end_ns, end_ns)
+
+    def largest_since(self, step: int) -> int:
+        return self._peak_sizes[bisect_left(self._peak_steps, step)]
+
+
+class RequestRecorder:
+    """Folds steps and events into a record for each request. `wake` asks for `tick` to be called.
+
+    `in_progress` takes functions that list the open events and steps. Their requests count as
+    running, and a long one is sent before it ends.
+    """
+
+    def __init__(self, *, send: Callable[[SpanRecord], None], wake: Callable[[], None]) -> None:
+        self.in_progress: list[Callable[[], Iterable[InProgress]]] = []
+        self._send, self._wake = send, wake
+        self._inbox: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._lock = threading.Lock()  # No thread of the worker waits for it, but in a flush.
+        self._records: dict[str, _Record] = {}
+        self._batches: dict[str, _Batch] = {}
+        self._room = MAX_RECORDS
+        self._dropped = self._dropped_since = 0
+        self._ticking = False
+        self._due = 0.0
+
+    def __bool__(self) -> bool:
+        """Whether a flush would send anything."""
+        return bool(self._inbox or self._records or self._batches or self._open_work())
+
+    def add_step(
+        self, request_ids: Sequence[str], start_ns: int, end_ns: int, model: str = ""
+    ) -> None:
+        """Note a finished step. `request_ids` is read later, so it must not change."""
+        if request_ids:
+            self._put(self._fold_step, (request_ids, start_ns, end_ns, model))
+
+    def add_event(
+        self,
+        request_id: str,
+        trace_id: bytes,
+        start_ns: int,
+        end_ns: int,
+        attributes: Mapping[str, object],
+        failed: bool = False,
+    ) -> None:
+        """Note an ended event. `attributes` is read later, for the model and `gen_ai.*`."""
+        self._put(self._fold_event, (request_id, trace_id, start_ns, end_ns, attributes, failed))
+
+    def add_failure(self, request_ids: Sequence[str]) -> None:
+        """Mark requests as failed, even if the error's own record is never sent."""
+        if request_ids:
+            self._put(self._fold_failure, (request_ids, clock.now_ns()))
+
+    def finish(self, request_id: str, usage: Usage = NO_USAGE) -> None:
+        """Note that an engine has ended a request, and what it says of it."""
+        self._put(self._fold_finish, (request_id, usage, clock.now_ns()))
+
+    def expect(self) -> None:
+        """Have `tick` look at `in_progress`. Call it as a request's event or step begins."""
+        if not self._ticking:
+            self._ticking = True
+            self._due = time.monotonic() + PERIOD
+            self._wake()
+
+    def tick(self) -> bool:
+        """Send what is due, and return whether anything is left."""
+        if self._ticking and self._lock.acquire(blocking=False):
+            try:
+                self._fold()
+                if time.monotonic() >= self._due:
+                    self._due = time.monotonic() + PERIOD
+                    self._send_records(flushing=False)
+                    self._ticking = False  # First, so that no thread's `expect` is missed.
+                    if self:
+                        self._ticking = True
+            finally:
+                self._lock.release()
+        return self._ticking
+
+    def release(self, *, final: bool = False) -> None:
+        """Send every record now. With `final`, only open events and steps are still running."""
+        if self._lock.acquire(timeout=_LOCK_PATIENCE):
+            try:
+                self._fold()
+                self._send_records(flushing=True, final=final)
+            finally:
+                self._lock.release()
+
+    def _put(self, fold: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        inbox = self._inbox
+        if len(inbox) >= _FOLD_AT:
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._fold()
+                finally:
+                    self._lock.release()
+            elif len(inbox) >= _MAX_INBOX:
+                self._drop(1 if isinstance(arguments[0], str) else len(arguments[0]))
+                return
+        inbox.append((fold, arguments))
+        if not self._ticking:
+            self.expect()
+
+    def _fold(self) -> None:
+        take, records = self._inbox.popleft, self._records
+        with guard:
+            for _ in range(len(self._inbox)):
+                fold, arguments = take()
+                fold(*arguments)
+                if len(records) > self._room:
+                    self._send_records(flushing=True)
+
+    def _fold_step(
+        self, request_ids: Sequence[str], start_ns: int, end_ns: int, model: str
+    ) -> None:
+        batch = self._batches.get(model)
+        if batch is None:
+            if len(self._batches) >= _MAX_MODELS:
+                self._close(next(iter(self._batches.values())))
+            batch = self._batches[model] = _Batch(model)
+        if request_ids != batch.request_ids:
+            present = set(request_ids[:MAX_IN_STEP])
+            for request_id in batch.present - present:
+                self._settle(batch, request_id, batch.joined.pop(request_id))
+            mark = (batch.steps, batch.batch_sum, start_ns)
+            for request_id in present - batch.present:
+                batch.joined[request_id] = mark
+            batch.request_ids, batch.present = request_ids, present
+        if len(request_ids) > MAX_IN_STEP:
+            self._drop(len(request_ids) - MAX_IN_STEP, start_ns)
+        batch.count_step(len(batch.present), end_ns)
+
+    def _fold_event(
+        self,
+        request_id: str,
+        trace_id: bytes,
+        start_ns: int,
+        end_ns: int,
+        attributes: Mapping[str, object],
+        failed: bool,
+    ) -> None:
+        record = self._record(request_id, start_ns, end_ns)
+        if end_ns > record.closed_ns:
+            record.closed_ns = end_ns
+        record.add_trace(trace_id)
+        if failed:
+            record.flags |= wire.FAILED
+        if names.MODEL_NAME in attributes:
+            record.model = str(attributes[names.MODEL_NAME])
+        if not USAGE_ATTRIBUTES.isdisjoint(attributes):
+            record.usage = record.usage.updated(wire.usage_in(attributes))
+
+    def _fold_failure(self, request_ids: Sequence[str], time_ns: int) -> None:
+        for request_id in request_ids[:MAX_IN_STEP]:
+            self._known_record(request_id, time_ns).flags |= wire.FAILED
+
+    def _fold_finish(self, request_id: str, usage: Usage, time_ns: int) -> None:
+        record = self._known_record(request_id, time_ns)
+        record.closed_ns = time_ns
+        if usage is not NO_USAGE:
+            record.usage = record.usage.updated(usage)
+
+    def _record(self, request_id: str, start_ns: int, end_ns: int) -> _Record:
+        """The request's record, stretched to cover these times."""
+        if len(request_id) > MAX_LENGTH:
+            request_id = shortened(request_id)
+        record = self._records.get(request_id)
+        if record is None:
+            record = self._records[request_id] = _Record(start_ns, end_ns)
+        elif record.flags & wire.UNTIMED:
+            record.flags ^= wire.UNTIMED
+            record.start_ns, record.end_ns = start_ns, end_ns
+        else:
+            record.start_ns = min(record.start_ns, start_ns)
+            record.end_ns = max(record.end_ns, end_ns)
+        return record
+
+    def _known_record(self, request_id: str, time_ns: int) -> _Record:
+        """For news that may come long after a request's work, and must not stretch its times."""
+        for batch in self._batches.values():
+            self._catch_up(batch, request_id)
+        record = self._records.get(shortened(request_id))
+        if record is None:
+            record = self._record(request_id, time_ns, time_ns)
+            record.flags |= wire.UNTIMED
+        return record
+
+    def _catch_up(self, batch: _Batch, request_id: str) -> None:
+        """Bring the record of a request that is still in the batch up to date."""
+        if mark := batch.joined.get(request_id):
+            self._settle(batch, request_id, mark)
+            batch.joined[request_id] = (batch.steps, batch.batch_sum, mark[2])
+
+    def _settle(self, batch: _Batch, request_id: str, mark: tuple[int, int, int]) -> None:
+        steps, batch_sum, start_ns = mark
+        if batch.steps > steps:
+            record = self._record(request_id, start_ns, batch.end_ns)
+            record.steps += batch.steps - steps
+            record.batch_sum += batch.batch_sum - batch_sum
+            record.largest_batch = max(record.largest_batch, batch.largest_since(steps))
+            record.model = batch.model or record.model
+
+    def _close(self, batch: _Batch) -> None:
+        for request_id, mark in batch.joined.items():
+            self._settle(batch, request_id, mark)
+        del self._batches[batch.model]
+
+    def _drop(self, requests: int, since_ns: int = 0) -> None:
+        count("requests.dropped", requests)
+        self._dropped_since = self._dropped_since or since_ns or clock.now_ns()
+        self._dropped += requests
+
+    def _open_work(self) -> list[InProgress]:
+        found: list[InProgress] = []
+        for source in self.in_progress:
+            with guard:
+                found += source()
+        return found
+
+    def _send_records(self, *, flushing: bool, final: bool = False) -> None:
+        now = clock.now_ns()
+        in_batch: set[str] = set()
+        for batch in tuple(self._batches.values()):
+            if final or now - batch.end_ns >= IDLE_NS:
+                self._close(batch)
+                continue
+            for request_id in batch.present:
+                self._catch_up(batch, request_id)
+            in_batch.update(map(shortened, batch.present))
+        in_progress: set[str] = set()
+        for request_id, start_ns, trace_id in self._open_work():
+            self._record(request_id, start_ns, start_ns).add_trace(trace_id)
+            in_progress.add(shortened(request_id))
+
+        rows = _Rows(self._send, now)
+        for request_id, record in tuple(self._records.items()):
+            if request_id in in_progress:
+                is_running = True
+            elif record.closed_ns >= record.end_ns or record.flags & wire.UNTIMED:
+                is_running = False
+            else:  # An engine may leave a request out of a few steps.
+                is_paused = not flushing and now - record.end_ns < IDLE_NS
+                is_running = is_paused or request_id in in_batch
+            if not is_running:
+                del self._records[request_id]
+                rows.add(request_id, record, record.end_ns, 0)
+            elif flushing or now >= _next_shown(record):
+                record.shown_ns = now
+                seen_ns = now if request_id in in_progress else record.end_ns
+                rows.add(request_id, record, seen_ns, wire.RUNNING)
+                record.steps = record.batch_sum = record.largest_batch = 0
+        dropped, since, self._dropped, self._dropped_since = (
+            self._dropped,
+            self._dropped_since,
+            0,
+            0,
+        )
+        rows.send(dropped, since)
+        self._room = len(self._records) + MAX_RECORDS  # Those left are in steps or open events.
+
+
+def _next_shown(record: _Record) -> int:
+    if record.shown_ns:
+        return record.shown_ns + SHOWN_AGAIN_NS
+    return record.start_ns + FIRST_SHOWN_NS
+
+
+class _Rows:
+    """Packs records into `requests.summary` spans."""
+
+    def __init__(self, send: Callable[[SpanRecord], None], now_ns: int) -> None:
+        self._send, self._now_ns = send, now_ns
+        self._ids: list[str] = []
+        self._rows: list[bytes] = []
+        self._labels = {"": 0}
+
+    def add(self, request_id: str, record: _Record, end_ns: int, flags: int) -> None:
+        labels, usage = self._labels, record.usage
+        reason = labels.setdefault(usage.finish_reason, len(labels))
+        model = labels.setdefault(record.model, len(labels))
+        steps = (record.steps, record.batch_sum, record.largest_batch)
+        flags |= record.flags
+        for trace_id in record.traces or (b"",):
+            self._ids.append(request_id)
+            self._rows.append(
+                wire.ROW.pack(
+                    record.start_ns, end_ns, trace_id, *steps, *usage[:4], reason, model, flags
+                )
+            )
+            steps = (0, 0, 0)
+        if len(self._ids) >= _ROWS_IN_SPAN:
+            self.send()
+
+    def send(self, dropped: int = 0, dropped_since_ns: int = 0) -> None:
+        if not (self._ids or dropped):
+            return
+        attributes: dict[str, Any] = {
+            names.CATEGORY: "tensortap",
+            names.REQUESTS_IDS: tuple(self._ids),
+            names.REQUESTS_ROWS: b"".join(self._rows),
+            names.REQUESTS_LABELS: tuple(self._labels)[1:],
+        }
+        if dropped:
+            attributes[names.REQUESTS_DROPPED] = dropped
+        start_ns = min(dropped_since_ns or self._now_ns, self._now_ns)
+        self._ids, self._rows, self._labels = [], [], {"": 0}
+        self._send(SpanRecord(names.REQUESTS_SPAN, start_ns, self._now_ns, None, attributes))

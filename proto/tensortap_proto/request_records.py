@@ -1,0 +1,85 @@
+"""The rows of a `requests.summary` span, and the `gen_ai.*` attributes that fill them.
+
+A row is what one worker has seen of one request since its last row about it, so rows add up.
+"""
+
+import struct
+from collections.abc import Mapping
+from typing import NamedTuple
+
+UNKNOWN = -1
+
+# A row's flags.
+RUNNING = 1  # The request had not ended on this worker.
+FAILED = 2
+TRACES_DROPPED = 4  # It had more traces than a record holds.
+UNTIMED = 8  # The row only brings news, such as a failure: its times are not the request's.
+
+# Start and end in Unix nanoseconds; a trace id or zeros; steps, the sum of their batch sizes and
+# the largest; the four numbers of `Usage`; the labels of the finish reason and the model; flags.
+# A label counts from 1 in REQUESTS_LABELS, and 0 is none.
+ROW = struct.Struct("<QQ16sIQIqqqqHHB")
+
+
+class Usage(NamedTuple):
+    """What an engine says of a request."""
+
+    queue_micros: int = UNKNOWN
+    first_token_micros: int = UNKNOWN
+    input_tokens: int = UNKNOWN
+    output_tokens: int = UNKNOWN
+    finish_reason: str = ""
+
+    @classmethod
+    def of(
+        cls,
+        queue_seconds: object = None,
+        first_token_seconds: object = None,
+        input_tokens: object = None,
+        output_tokens: object = None,
+        finish_reason: object = None,
+    ) -> "Usage":
+        """A value of the wrong type or out of range is unknown."""
+        if isinstance(finish_reason, list | tuple):  # OpenTelemetry has one for each choice.
+            finish_reason = finish_reason[0] if finish_reason else None
+        return cls(
+            _whole(queue_seconds, 10**6),
+            _whole(first_token_seconds, 10**6),
+            _whole(input_tokens, 1),
+            _whole(output_tokens, 1),
+            finish_reason[:64] if isinstance(finish_reason, str) else "",
+        )
+
+    def updated(self, later: "Usage") -> "Usage":
+        """These values, but for those that `later` knows."""
+        fields = zip(self, later, NO_USAGE, strict=True)
+        return Usage._make(old if new == unknown else new for old, new, unknown in fields)
+
+
+NO_USAGE = Usage()
+
+# For each argument of `Usage.of`: OpenTelemetry's names, then its older ones and vLLM's.
+_SOURCES = (
+    ("gen_ai.latency.time_in_queue",),
+    (
+        "gen_ai.server.time_to_first_token",
+        "gen_ai.response.time_to_first_chunk",
+        "gen_ai.latency.time_to_first_token",
+    ),
+    ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens"),
+    ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
+    ("gen_ai.response.finish_reasons", "gen_ai.response.finish_reason"),
+)
+USAGE_ATTRIBUTES = frozenset(name for source in _SOURCES for name in source)
+
+
+def usage_in(attributes: Mapping[str, object]) -> Usage:
+    return Usage.of(
+        *(next((attributes[n] for n in source if n in attributes), None) for source in _SOURCES)
+    )
+
+
+def _whole(value: object, scale: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e9:
+        return UNKNOWN
+    return round(value * scale)
