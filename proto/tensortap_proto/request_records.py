@@ -14,6 +14,7 @@ RUNNING = 1  # The request had not ended on this worker.
 FAILED = 2
 TRACES_DROPPED = 4  # It had more traces than a record holds.
 UNTIMED = 8  # The row only brings news, such as a failure: its times are not the request's.
+STEP_TRACE = 16  # The trace is that of its first step, which other requests share.
 
 # Start and end in Unix nanoseconds; a trace id or zeros; steps, the sum of their batch sizes and
 # the largest; the four numbers of `Usage`; the labels of the finish reason and the model; flags.

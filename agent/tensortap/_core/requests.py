@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tensortap._base import clock
+from tensortap._base.context import Parent
 from tensortap._base.guard import count, guard
 from tensortap._base.records import SpanRecord
+from tensortap._core.step import Step
 from tensortap_proto import attributes as names
 from tensortap_proto import request_records as wire
 from tensortap_proto.request_ids import MAX_LENGTH, shortened
@@ -35,6 +37,8 @@ _LOCK_PATIENCE = 0.25  # A signal handler may flush while its own thread holds t
 
 # An event or step that is still open: its request's id, its start, and its trace id or b"".
 InProgress: TypeAlias = tuple[str, int, bytes]
+# A batch's steps and sum of sizes when a request joined it, and that step's start and span.
+_Mark: TypeAlias = tuple[int, int, int, Parent | None]
 
 
 class _Record:
@@ -46,6 +50,7 @@ class _Record:
     shown_ns = 0  # when it was last sent as running
     model = ""
     traces: tuple[bytes, ...] = ()
+    first_step: Parent | None = None  # whose trace stands in if it has none of its own
     usage = NO_USAGE
 
     def __init__(self, start_ns: int, end_ns: int) -> None:
@@ -69,7 +74,7 @@ class _Batch:
         self.model = model
         self.request_ids: Sequence[str] = ()
         self.present: set[str] = set()
-        self.joined: dict[str, tuple[int, int, int]] = {}  # steps, batch_sum and the time then
+        self.joined: dict[str, _Mark] = {}
         self.steps = self.batch_sum = self.end_ns = 0
         # The steps that no later one has matched in size, and their sizes.
         self._peak_steps: list[int] = []
@@ -111,12 +116,15 @@ class RequestRecorder:
         """Whether a flush would send anything."""
         return bool(self._inbox or self._records or self._batches or self._open_work())
 
-    def add_step(
-        self, request_ids: Sequence[str], start_ns: int, end_ns: int, model: str = ""
-    ) -> None:
-        """Note a finished step. `request_ids` is read later, so it must not change."""
-        if request_ids:
-            self._put(self._fold_step, (request_ids, start_ns, end_ns, model))
+    def add_step(self, step: Step) -> None:
+        """Note a finished step."""
+        if request_ids := step.request_ids:
+            model = step.model[0] if step.model else ""
+            self._put(
+                self._fold_step, (request_ids, step.start_ns, step.end_ns, model, step.parent)
+            )
+            if step.failed:
+                self.add_failure(request_ids)
 
     def add_event(
         self,
@@ -195,18 +203,23 @@ class RequestRecorder:
                     self._send_records(flushing=True)
 
     def _fold_step(
-        self, request_ids: Sequence[str], start_ns: int, end_ns: int, model: str
+        self,
+        request_ids: Sequence[str],
+        start_ns: int,
+        end_ns: int,
+        model: str,
+        parent: Parent | None,
     ) -> None:
         batch = self._batches.get(model)
         if batch is None:
             if len(self._batches) >= _MAX_MODELS:
                 self._close(next(iter(self._batches.values())))
             batch = self._batches[model] = _Batch(model)
-        if request_ids != batch.request_ids:
+        if request_ids is not batch.request_ids and request_ids != batch.request_ids:
             present = set(request_ids[:MAX_IN_STEP])
             for request_id in batch.present - present:
                 self._settle(batch, request_id, batch.joined.pop(request_id))
-            mark = (batch.steps, batch.batch_sum, start_ns)
+            mark = (batch.steps, batch.batch_sum, start_ns, parent)
             for request_id in present - batch.present:
                 batch.joined[request_id] = mark
             batch.request_ids, batch.present = request_ids, present
@@ -273,16 +286,17 @@ class RequestRecorder:
         """Bring the record of a request that is still in the batch up to date."""
         if mark := batch.joined.get(request_id):
             self._settle(batch, request_id, mark)
-            batch.joined[request_id] = (batch.steps, batch.batch_sum, mark[2])
+            batch.joined[request_id] = (batch.steps, batch.batch_sum, *mark[2:])
 
-    def _settle(self, batch: _Batch, request_id: str, mark: tuple[int, int, int]) -> None:
-        steps, batch_sum, start_ns = mark
+    def _settle(self, batch: _Batch, request_id: str, mark: _Mark) -> None:
+        steps, batch_sum, start_ns, parent = mark
         if batch.steps > steps:
             record = self._record(request_id, start_ns, batch.end_ns)
             record.steps += batch.steps - steps
             record.batch_sum += batch.batch_sum - batch_sum
             record.largest_batch = max(record.largest_batch, batch.largest_since(steps))
             record.model = batch.model or record.model
+            record.first_step = record.first_step or parent
 
     def _close(self, batch: _Batch) -> None:
         for request_id, mark in batch.joined.items():
@@ -364,7 +378,10 @@ class _Rows:
         model = labels.setdefault(record.model, len(labels))
         steps = (record.steps, record.batch_sum, record.largest_batch)
         flags |= record.flags
-        for trace_id in record.traces or (b"",):
+        traces = record.traces
+        if not traces and record.first_step:
+            traces, flags = (record.first_step.trace_id.to_bytes(16),), flags | wire.STEP_TRACE
+        for trace_id in traces or (b"",):
             self._ids.append(request_id)
             self._rows.append(
                 wire.ROW.pack(
