@@ -94,6 +94,11 @@ def of_status(status: Status) -> Iterator[Metric]:
     for signal, items in status.stored.items():
         stored.add_metric([signal.value], items)
     yield stored
+    yield CounterMetricFamily(
+        "tensortap_store_index_errors",
+        "Batches that were stored, but that queries or issue counts miss a part of.",
+        value=status.index_errors,
+    )
     yield gauge(
         "tensortap_store_bytes", "What the store spends of its budget.", [], [((), status.bytes)]
     )

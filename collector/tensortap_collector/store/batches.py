@@ -18,14 +18,17 @@ import zstandard
 from tensortap_collector.analyze.facts import SLICE, Listing
 from tensortap_collector.analyze.values import WARNING
 from tensortap_collector.otlp.batch import Signal
-from tensortap_collector.store.shard import Page, Shard
+from tensortap_collector.store import scripts
+from tensortap_collector.store.shard import HASH_SIZE, Page, Shard
 
-EVERYTHING = bytes(8)
+EVERYTHING = bytes(HASH_SIZE)
 END_OF_TIME = 2**63
 
 # After the facet: newest, newest - oldest, severity, and a short hash of each part of the source.
 _ROW = struct.Struct(">QIB4H")
 _PAGE = 256
+
+scripts.define(EVERYTHING=EVERYTHING, ROW_SIZE=HASH_SIZE + _ROW.size)
 
 
 def facet(dimension: str, value: str = "") -> bytes:
@@ -152,12 +155,19 @@ class Arrival:
     batch: StoredBatch
 
 
+def shard_for(shards: Sequence[Shard], digest: bytes) -> Shard:
+    """The shard of a batch, or of a dedup key, with this hash."""
+    return shards[int.from_bytes(digest[:4]) % len(shards)]
+
+
 def arrival_position(time: int) -> bytes:
     """Just before what arrived from this Unix microsecond on."""
     return _ARRIVAL.pack(max(time // 1000 - 1, 0), 0, 0, 0)
 
 
 class BatchReader:
+    """Reads stored batches: by trace, by arrival, or through the timeline."""
+
     def __init__(self, shards: Sequence[Shard]) -> None:
         self._shards = shards
 
@@ -169,7 +179,7 @@ class BatchReader:
 
     async def holds(self, digest: bytes) -> bool:
         """Whether adding the batch with this digest would be a repeat."""
-        shard = self._shards[int.from_bytes(digest[:4]) % len(self._shards)]
+        shard = shard_for(self._shards, digest)
         return bool(await shard.command("HEXISTS", f"{shard.prefix}seen", digest))
 
     async def last_arrival(self) -> bytes:
@@ -276,7 +286,10 @@ class BatchReader:
 
     async def _find(self, signal: Signal, trace_id: bytes) -> list[tuple[Shard, bytes]]:
         replies = await asyncio.gather(
-            *(shard.run("find", signal, lookup_hash(trace_id)) for shard in self._shards)
+            *(
+                shard.call("find_lookups", signal=signal, hash=lookup_hash(trace_id))
+                for shard in self._shards
+            )
         )
         found = [
             (shard, batch_id)

@@ -12,7 +12,7 @@ import zstandard
 
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.store.connection import SOCKET_TIMEOUT
-from tensortap_collector.store.shard import Argument, Page, Shard, StoreUnavailable
+from tensortap_collector.store.shard import UINT64, Page, Shard, StoreUnavailable
 
 # Every collector reads under one name. Batches are reclaimed by idle time alone, so separate
 # names would only pile up in Redis as collectors come and go.
@@ -49,8 +49,9 @@ class Parking(enum.Enum):
 
 
 class ExportQueue:
-    """At least once: a batch that was read stays stored until it is acknowledged.
+    """One shard's batches of one signal that a destination has yet to receive.
 
+    Delivery is at least once: a batch that was read stays stored until it is acknowledged.
     Every call may raise StoreUnavailable, and may then be repeated.
     """
 
@@ -69,6 +70,7 @@ class ExportQueue:
         self._register = register
         self._parking_bytes = parking_bytes
         self._stream = f"{shard.prefix}batches:{signal}"
+        self._queue = {"signal": signal, "destination": destination}
 
     async def read(self, *, count: int = 16, wait: float = 1.0) -> list[QueuedBatch]:
         """Takes batches that no collector has read, waiting `wait` seconds (5 at most) for one."""
@@ -95,25 +97,24 @@ class ExportQueue:
                 return _batches(entries)
             if start == b"0-0":
                 break
-        retries = await self._shard.run(
-            "retries_take", self.signal, self.destination, int(idle * 1000), count
+        retries = await self._shard.call(
+            "take_retries", **self._queue, idle_ms=int(idle * 1000), count=count
         )
         return _batches([(key, {b"items": items, b"data": data}) for key, items, data in retries])
 
     async def hold(self, batches: Sequence[QueuedBatch]) -> None:
         """Restarts the idle time of batches still being sent, so that nobody reclaims them."""
         if batches:
-            await self._shard.run(
-                "hold", self.signal, self.destination, _CONSUMER, *(batch.id for batch in batches)
-            )
+            ids = [batch.id for batch in batches]
+            await self._shard.call("hold_batches", **self._queue, consumer=_CONSUMER, ids=ids)
 
     async def acknowledge(self, batches: Sequence[QueuedBatch], *, lost: int = 0) -> None:
         """Releases batches for trimming, counting `lost` of their items as refused for good.
 
         Repeating the call counts nothing twice.
         """
-        pairs = (value for batch in batches for value in (batch.id, batch.items))
-        await self._shard.run("acknowledge", self.signal, self.destination, lost, *pairs)
+        settled = [{"id": batch.id, "items": batch.items} for batch in batches]
+        await self._shard.call("acknowledge_batches", **self._queue, batches=settled, lost=lost)
 
     async def park(
         self,
@@ -135,12 +136,18 @@ class ExportQueue:
         if b"-" in copy:  # not a retry, which keeps its id
             place = f"{self._stream}:{self.destination}:".encode()
             copy = xxhash.xxh3_64_hexdigest(place + batch.id).encode()
-        outcome = await self._shard.run(
-            "park",
-            *(self.signal, self.destination, batch.id, batch.items, lost),
-            *(int(self._parking_bytes * share), int(may_wait)),
-            *(copy, (part or batch).items, reason.encode(errors="replace")),
-            zstandard.compress(part.data, 1) if part else batch.compressed,
+        outcome = await self._shard.call(
+            "park_batch",
+            **self._queue,
+            id=batch.id,
+            items=batch.items,
+            lost=lost,
+            refused=(part or batch).items,
+            copy_id=copy,
+            reason=reason.encode(errors="replace"),
+            data=zstandard.compress(part.data, 1) if part else batch.compressed,
+            max_bytes=int(self._parking_bytes * share),
+            may_wait=may_wait,
         )
         return Parking(outcome)
 
@@ -182,7 +189,7 @@ class ParkedBatch:
 
 
 class Parked:
-    """A `destination` or `signal` of None stands for any."""
+    """The batches that destinations refused. A `destination` or `signal` of None means any."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self._shards = shards
@@ -191,8 +198,10 @@ class Parked:
         self, *, destination: str | None, signal: Signal | None, limit: int, after: bytes | None
     ) -> Page[ParkedBatch]:
         """The latest first."""
-        arguments = (signal or "", destination or "", after or b"\xff", limit + 1)
-        replies = await asyncio.gather(*(s.run("parked_list", *arguments) for s in self._shards))
+        wanted = {"signal": signal, "destination": destination or None, "below": after or b"\xff"}
+        replies = await asyncio.gather(
+            *(shard.call("list_parked", **wanted, count=limit + 1) for shard in self._shards)
+        )
         found = [(row[0], _parse(*row)) for rows in replies for row in rows]
         return Page.first(sorted(found, key=itemgetter(0), reverse=True), limit)
 
@@ -205,13 +214,15 @@ class Parked:
         signal: Signal | None = None,
     ) -> tuple[int, int]:
         """Returns how many batches and items went back to the backlog, or were given up."""
-        arguments = (signal or "", destination or "", batch_id or "", action)
+        wanted = {"signal": signal, "destination": destination or None, "id": batch_id or None}
         batches = items = 0
         for shard in self._shards:
             # The first call fixes the time, so a batch that is refused again is not taken twice.
-            latest: Argument = ""
+            latest = None
             while True:
-                released, held, latest = await shard.run("parked_release", *arguments, latest)
+                released, held, latest = await shard.call(
+                    "release_parked", **wanted, retry=action == "retry", until_ms=latest
+                )
                 if not released:
                     break
                 batches, items = batches + released, items + held
@@ -222,11 +233,11 @@ def _parse(
     member: bytes, signal: bytes, destination: bytes, items: bytes, size: bytes, reason: bytes
 ) -> ParkedBatch:
     return ParkedBatch(
-        id=member[8:].decode(),
+        id=member[UINT64.size :].decode(),
         destination=destination.decode(),
         signal=Signal(signal.decode()),
         items=int(items),
         bytes=int(size),
         reason=reason.decode(),
-        parked_at=int.from_bytes(member[:8]),
+        parked_at=UINT64.unpack_from(member)[0],
     )

@@ -42,7 +42,7 @@ async def find(shards: Sequence[Shard], request_id: str) -> dict[bytes, FailedRe
     """By issue id, when the request first met it."""
     replies = await asyncio.gather(
         *(
-            shard.run("find", signal, _hash(spelling))
+            shard.call("find_lookups", signal=signal, hash=_hash(spelling))
             for spelling in {request_id, request_ids.without_prompt_number(request_id)}
             for shard in shards
             for signal in (Signal.TRACES, Signal.LOGS)

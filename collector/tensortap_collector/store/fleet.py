@@ -9,8 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensortap_collector.analyze.facts import HeldModel, Inventory
-from tensortap_collector.store import fleet_census
+from tensortap_collector.analyze.facts import Facts, HeldModel, Inventory
+from tensortap_collector.store import fleet_census, scripts
 from tensortap_collector.store.fleet_census import Census
 from tensortap_collector.store.fleet_patrol import REPORT_SECONDS, PatrolBook
 from tensortap_collector.store.fleet_settings import LiveSettings
@@ -31,7 +31,7 @@ from tensortap_proto.stored_pb2 import Worker
 
 # A worker that has missed so many repeats of its inventory is taken for dead.
 _SILENCE = 5 * names.INVENTORY_SECONDS * 10**6
-_TIMES = struct.Struct(">QQ")  # an inventory's own, and its arrival's
+_INVENTORY_TIMES = struct.Struct(">QQ")  # an inventory's own, and its arrival's
 _CENSUS_SECONDS = 2
 _CHUNK = 1000
 
@@ -41,6 +41,8 @@ _PARAMETERS = 0.04
 _REPORTS = 0.01
 
 _DEFAULT_RETENTION = Retention()
+
+scripts.define(INVENTORY_TIMES=_INVENTORY_TIMES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +68,21 @@ class SeenModel:
     locations: Sequence[Location]
 
 
-def pack_inventory(inventory: Inventory, received: int) -> bytes:
+def pack_updates(facts: Facts) -> dict[str, object]:
+    """What a batch shows of the fleet, for `record_fleet` in lua/fleet.lua."""
+    return {
+        "workers": {name_of(one.service, one.id): one.SerializeToString() for one in facts.workers},
+        "models": [json.dumps([m.service, m.model, m.version, m.worker]) for m in facts.models],
+        "inventories": [
+            {"worker": name_of(one.service, one.worker), "record": _pack(one, facts.received)}
+            for one in facts.inventories
+        ],
+    }
+
+
+def _pack(inventory: Inventory, received: int) -> bytes:
     models = json.dumps([model._asdict() for model in inventory.models])
-    return _TIMES.pack(inventory.time, received) + models.encode()
+    return _INVENTORY_TIMES.pack(inventory.time, received) + models.encode()
 
 
 class FleetReader:
@@ -136,14 +150,27 @@ class FleetReader:
 
     async def trim(self) -> None:
         """Applies the retention to what heartbeats left. `Store.trim` does the rest."""
-        limits = (
-            *(int(self._max_age * 1000), int(self._budget * _BEATS * 0.7)),
-            *(int(self._max_age * 1000), int(self._budget * _BEATS * 0.9)),
-            *(UNUSED_SECONDS * 1000, int(self._budget * _PARAMETERS * 0.8)),
-            *(REPORT_SECONDS * 1000, int(self._budget * _REPORTS * 0.6)),
-        )
+
+        def limits(seconds: float, share: float, *, spare_seconds: int = 0) -> dict[str, int]:
+            return {
+                "max_age_ms": int(seconds * 1000),
+                "max_bytes": int(self._budget * share),
+                "spare_ms": spare_seconds * 1000,
+            }
+
+        # Twice: processes that have only just ended are what people look for, so they go last.
+        processes = [
+            limits(self._max_age, _BEATS * 0.7, spare_seconds=600),
+            limits(self._max_age, _BEATS * 0.9),
+        ]
+        caches = {
+            "parameters": limits(UNUSED_SECONDS, _PARAMETERS * 0.8),
+            "reports": limits(REPORT_SECONDS, _REPORTS * 0.6),
+        }
         for shard in self._shards:
-            while await shard.run("fleet_trim", *limits):
+            while await shard.call(
+                "trim_heartbeats", process_limits=processes, cache_limits=caches
+            ):
                 pass
 
     async def models(
@@ -196,15 +223,16 @@ class FleetReader:
         """Each worker with each of its models, and when that was last heard."""
         start = members_of(service)
         inventories: dict[bytes, bytes] = {}
-        for reply in await asyncio.gather(*(shard.run("inventories") for shard in self._shards)):
-            for member, record in zip(reply[::2], reply[1::2], strict=True):
+        calls = (one.command("HGETALL", f"{one.prefix}workers:inventories") for one in self._shards)
+        for reply in await asyncio.gather(*calls):
+            for member, record in reply.items():
                 if member.startswith(start):
                     inventories[member] = max(record, inventories.get(member, record))
         found, now = [], time.time_ns() // 1000
         for member, record in inventories.items():
-            _, received = _TIMES.unpack_from(record)
+            _, received = _INVENTORY_TIMES.unpack_from(record)
             if now - received < _SILENCE:
-                models = json.loads(record[_TIMES.size :].decode())
+                models = json.loads(record[_INVENTORY_TIMES.size :].decode())
                 found += [(member, _held(fields), received) for fields in models]
         # Without an inventory a heartbeat has to do, and for other SDKs a model's mention.
         unlisted = {
@@ -263,7 +291,9 @@ class FleetReader:
     async def _latest(self, key: str, service: str | None) -> dict[bytes, tuple[int, int]]:
         """Each member's latest time, and the shard that saw it then."""
         start = members_of(service)
-        replies = await asyncio.gather(*(shard.run("fleet", key) for shard in self._shards))
+        replies = await asyncio.gather(
+            *(one.command("ZRANGE", one.prefix + key, 0, -1, "WITHSCORES") for one in self._shards)
+        )
         found: dict[bytes, tuple[int, int]] = {}
         for number, reply in enumerate(replies):
             for member, milliseconds in zip(reply[::2], reply[1::2], strict=True):

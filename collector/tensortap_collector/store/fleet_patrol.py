@@ -30,8 +30,8 @@ class PatrolBook:
 
         `disturbed` says that it has had to turn heartbeats away since its last call.
         """
-        now, leads, fields = await self._shards[0].run(
-            "fleet_check_in", collector, lapse, int(disturbed)
+        now, leads, fields = await self._shards[0].call(
+            "check_in", collector=collector, lapse_ms=lapse, disturbed=disturbed
         )
         up_since = {}
         for name, times in zip(fields[::2], fields[1::2], strict=True):
@@ -49,9 +49,11 @@ class PatrolBook:
         """
         field = xxhash.xxh3_128_hexdigest(key.encode()).encode()
         shard = shard_of(self._shards, field)
-        size = await shard.run("fleet_keep", "reports", self._limit, field, payload)
-        if size < 0:
+        size = await shard.call(
+            "keep_cache_entry", cache="reports", field=field, value=payload, max_bytes=self._limit
+        )
+        if size == b"full":
             raise StoreFull("there is no room for another report: raise retention_bytes")
         if size and (first := await shard.command("HGET", f"{shard.prefix}reports", field)):
             await send(first)
-            await shard.run("fleet_sent", field)
+            await shard.call("empty_cache_entry", cache="reports", field=field)

@@ -14,6 +14,7 @@ from json.encoder import encode_basestring_ascii as _quote
 import xxhash
 import zstandard
 
+from tensortap_collector.store import scripts
 from tensortap_collector.store.shard import BatchTooLarge, Shard, StoreFull
 from tensortap_proto.fleet_pb2 import Heartbeat, Parameter, Weights
 from tensortap_proto.stored_pb2 import Worker
@@ -22,7 +23,6 @@ MAX_STATUS_BYTES = 64 * 1024
 MAX_LAYER_BYTES = 512 * 1024
 
 _PULSE = struct.Struct(">QQQIB")  # sequence, seen, since, interval and state; the route follows
-_OVERHEAD = 800  # what Redis spends on a process, beside its text
 _CHUNK = 500  # processes in one call, which holds Redis and then the event loop
 
 _compress = zstandard.ZstdCompressor(level=1).compress
@@ -35,6 +35,9 @@ class State(enum.IntEnum):
     LEFT = 1
     VANISHED = 2
     UNREACHABLE = 3
+
+
+scripts.define(HEADER=_PULSE, LIVE=State.LIVE, LEFT=State.LEFT)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -86,15 +89,22 @@ class Beats:
             )
         fits = len(whole) <= MAX_LAYER_BYTES
         member = _member(worker.service, worker.id, beat.started_unix_micro)
-        outcome = await shard_of(self._shards, member).run(
-            "fleet_beat",
-            *(self._limit, _OVERHEAD, member, min(beat.sequence, 2**53), int(beat.goodbye)),
-            *(interval, 2 * interval + 1000, json.dumps([collector, beat.relay])),
-            *(worker.SerializeToString(), status, _compress(whole) if whole and fits else b""),
+        outcome = await shard_of(self._shards, member).call(
+            "add_heartbeat",
+            process=member,
+            sequence=min(beat.sequence, 2**53),
+            goodbye=beat.goodbye,
+            interval_ms=interval,
+            lapse_ms=2 * interval + 1000,
+            route=json.dumps([collector, beat.relay]),
+            worker=worker.SerializeToString(),
+            status=status,
+            whole=_compress(whole) if whole and fits else b"",
+            max_bytes=self._limit,
         )
         if outcome == b"full":
             raise StoreFull("there is no room for another worker: raise retention_bytes")
-        return not layered or (fits and outcome != b"lean")
+        return not layered or (fits and outcome != b"without layers")
 
     async def pulses(self, service: str | None = None, worker: str | None = None) -> list[Pulse]:
         start = name_of(service, worker)[:-1] if service and worker else members_of(service)
@@ -122,7 +132,9 @@ class Beats:
         for number, wanted in by_shard.items():
             for start in range(0, len(wanted), _CHUNK):
                 chunk = wanted[start : start + _CHUNK]
-                rows = await self._shards[number].run("fleet_details", *(p.member for p in chunk))
+                rows = await self._shards[number].call(
+                    "read_heartbeats", processes=[one.member for one in chunk]
+                )
                 found += [
                     Beat(pulse, Worker.FromString(worker), Heartbeat.FromString(status))
                     for pulse, (worker, status) in zip(chunk, rows, strict=True)
@@ -133,14 +145,19 @@ class Beats:
     async def mark(self, pulse: Pulse, state: State) -> None:
         """Does nothing if the process has been heard since `pulse` was read."""
         shard = shard_of(self._shards, pulse.member)
-        await shard.run("fleet_mark", pulse.member, pulse.seen, int(state))
+        await shard.call(
+            "set_process_state", process=pulse.member, seen_ms=pulse.seen, new_state=state
+        )
 
     async def _rows(self, start: bytes, *fields: str) -> AsyncIterator[list[bytes]]:
         after = {shard.number: b"[" + start for shard in self._shards}
         while after:
             end = b"(" + start + b"\xff"
             calls = (
-                self._shards[n].run("fleet_read", after[n], end, _CHUNK, *fields) for n in after
+                self._shards[n].call(
+                    "list_heartbeats", start=after[n], stop=end, count=_CHUNK, fields=fields
+                )
+                for n in after
             )
             replies = dict(zip(after, await asyncio.gather(*calls), strict=True))
             after = {n: b"(" + rows[-1][0] for n, rows in replies.items() if len(rows) == _CHUNK}
@@ -200,7 +217,6 @@ def _pulse(member: bytes, packed: bytes) -> Pulse:
 
 UNUSED_SECONDS = 3600  # after which a list is trimmed
 
-_MISSING = -1
 _MAX_REMEMBERED = 100_000
 
 
@@ -220,16 +236,19 @@ class ParameterLists:
         if renewed is not None and now - renewed < trust_seconds:
             return False
         field = _field(weights.digest)
-        value = []
+        value = None
         if weights.parameters:
-            value = [zstandard.compress(Weights(parameters=weights.parameters).SerializeToString())]
+            value = zstandard.compress(Weights(parameters=weights.parameters).SerializeToString())
         shard = shard_of(self._shards, field)
-        size: int = await shard.run("fleet_keep", "parameters", self._limit, field, *value)
-        if size != _MISSING:  # also with no room, or it would be sent with every heartbeat
+        outcome = await shard.call(
+            "keep_cache_entry", cache="parameters", field=field, value=value, max_bytes=self._limit
+        )
+        is_missing: bool = outcome == b"missing"
+        if not is_missing:  # also with no room, or it would be sent with every heartbeat
             if len(self._renewed) >= _MAX_REMEMBERED:
                 self._renewed.clear()
             self._renewed[weights.digest] = now
-        return size == _MISSING
+        return is_missing
 
     async def read(self, digests: Iterable[int]) -> dict[int, Sequence[Parameter]]:
         """Those of the lists that are stored."""

@@ -1,18 +1,31 @@
-"""Turns a batch and its facts into the arguments of lua/add.lua, in its order."""
+"""Prepares a batch for the store: decides which of its failures count, and builds its updates.
 
-import json
+One failure may arrive in several forms, such as a log record and a span's event, in different
+batches and so at different shards. So before a batch is added, it registers each failure's dedup
+key at the shard that the key hashes to. The entry names the batch, so a retry gets the same
+answer, whichever of the two calls was lost.
+"""
+
+import asyncio
+import dataclasses
+import struct
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import xxhash
 import zstandard
 
 from tensortap_collector.analyze.facts import Facts, IssueFacts
+from tensortap_collector.analyze.occurrences import Finding, fold
 from tensortap_collector.otlp.batch import Batch
-from tensortap_collector.store import batches, failed_requests, fleet, issue_parts, metrics
-from tensortap_collector.store.batches import lookup_hash
-from tensortap_collector.store.heartbeats import name_of
-from tensortap_collector.store.shard import Argument
+from tensortap_collector.store import batches, failed_requests, fleet, issue_parts, metrics, scripts
+from tensortap_collector.store.shard import HASH_SIZE, Shard
 from tensortap_proto.stored_pb2 import Occurrence
+
+DEDUP_WINDOW_SECONDS = 600
+_MAX_DEDUP_KEYS = 10_000  # of one batch, which bounds the time for which it holds Redis
 
 # Estimates of what Redis spends, in bytes.
 _STREAM_NODE = 4096  # smaller batches share a node
@@ -21,7 +34,16 @@ _ROW = 200  # in the timeline, and again in the catalog
 _LOOKUP = 100
 _ISSUE = 4_000
 
+# The hashes of the batch and the form, the occurrences, and how many of them counted.
+scripts.define(DEDUP_ENTRY=struct.Struct(f">{HASH_SIZE}s4sdd"))
+
 _compress = zstandard.ZstdCompressor(level=1).compress
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedBatch:
+    need: int  # the bytes that it takes if all that it mentions is new
+    arguments: Mapping[str, object]  # for `add_batch` in lua/batches.lua
 
 
 def digest_of(batch: Batch) -> bytes:
@@ -30,40 +52,38 @@ def digest_of(batch: Batch) -> bytes:
     return hasher.digest()
 
 
-def encode(batch: Batch, facts: Facts, digest: bytes) -> tuple[int, list[Argument]]:
-    """Returns the room that the batch needs if all that it mentions is new, and the arguments."""
+def encode(batch: Batch, facts: Facts, digest: bytes) -> EncodedBatch:
     data = _compress(batch.data)
     rows = [row for listing in facts.listings for row in batches.rows_for(listing)]
-    updates: list[Argument] = [len(facts.issues)]
-    for issue in facts.issues:
-        updates += _issue_arguments(issue)
-    indexed = 0
-    if facts.issues:
-        requests = failed_requests.entries(facts.issues)
-        updates.append(len(requests))
-        for issue_id, record, hashes in requests:
-            updates += (issue_id, record, b"".join(hashes))
-            indexed += len(hashes) * (_LOOKUP + len(record))
-    updates.append(len(facts.workers))
-    for worker in facts.workers:
-        updates += (name_of(worker.service, worker.id), worker.SerializeToString())
-    updates.append(len(facts.models))
-    updates += (json.dumps([m.service, m.model, m.version, m.worker]) for m in facts.models)
-    updates.append(len(facts.inventories))
-    for inventory in facts.inventories:
-        member = name_of(inventory.service, inventory.worker)
-        updates += (member, fleet.pack_inventory(inventory, facts.received))
-
+    failed = failed_requests.entries(facts.issues)
+    updates = {
+        "issues": list(map(_issue_update, facts.issues)),
+        "failed_requests": [
+            {"issue": issue, "record": record, "hashes": b"".join(hashes)}
+            for issue, record, hashes in failed
+        ],
+        "fleet": fleet.pack_updates(facts),
+    }
     size = _allocated(len(data)) + _BATCH + _ROW * len(rows)
-    need = size + indexed + _LOOKUP * len(facts.trace_ids) + _ISSUE * len(facts.issues)
-    need += sum(len(update) for update in updates if isinstance(update, bytes | str))
-    lookups = b"".join(map(lookup_hash, facts.trace_ids))
-    return need, [
-        *(batch.signal.value, digest, need, size),
-        *(facts.items, facts.received, data, lookups, b"".join(rows)),
-        *metrics.pack(facts),
-        *updates,
-    ]
+    need = size + _LOOKUP * len(facts.trace_ids) + _ISSUE * len(facts.issues)
+    need += sum(len(hashes) * (_LOOKUP + len(record)) for _, record, hashes in failed)
+    need += len(scripts.pack(updates))
+    series_fields, series_rows = metrics.pack(facts)
+    arguments = {
+        "signal": batch.signal.value,
+        "digest": digest,
+        "items": facts.items,
+        "received": str(facts.received),
+        "data": data,
+        "size": size,
+        "need": need,
+        "trace_hashes": b"".join(map(batches.lookup_hash, facts.trace_ids)),
+        "rows": b"".join(rows),
+        "series_fields": series_fields,
+        "series_rows": series_rows,
+        **updates,
+    }
+    return EncodedBatch(need, arguments)
 
 
 def _allocated(size: int) -> int:
@@ -74,26 +94,105 @@ def _allocated(size: int) -> int:
     return size + -size % (1 << (size.bit_length() - 3))
 
 
-def _issue_arguments(issue: IssueFacts) -> list[Argument]:
-    best = _pack(issue.best)
-    arguments: list[Argument] = [
-        *(issue.id, batches.facet("service", issue.head.service)),
-        *(issue.count, issue.first_seen, issue.last_seen),
-        *(issue.rank, issue.head.SerializeToString(), best, issue_parts.pack_sketch(issue.workers)),
-        issue_parts.pack_trend(issue.minutes),
-        len(issue.recent),
-    ]
-    for sample in issue.recent:
-        arguments += (sample.time_unix_micro, best if sample is issue.best else _pack(sample))
-    dimensions = defaultdict(list)
+def _issue_update(issue: IssueFacts) -> dict[str, object]:
+    """For `count_issue` in lua/issues.lua."""
+    breakdowns: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for (dimension, value), count in issue.breakdowns.items():
-        dimensions[dimension].append((value, count))
-    arguments.append(len(dimensions))
-    for dimension, values in dimensions.items():
-        arguments += (dimension, sum(count for _, count in values), len(values))
-        arguments += (part for pair in values for part in pair)
-    return arguments
+        breakdowns[dimension][value] = count
+    return {
+        "id": issue.id,
+        "service": batches.facet("service", issue.head.service),
+        "count": str(issue.count),
+        "first_seen": str(issue.first_seen),
+        "last_seen": str(issue.last_seen),
+        "rank": issue.rank,
+        "head": issue.head.SerializeToString(),
+        "best": _pack(issue.best),
+        "workers": issue_parts.pack_sketch(issue.workers),
+        "minutes": issue_parts.pack_trend(issue.minutes),
+        "recent": [  # one without data is the best
+            {"time": str(one.time_unix_micro), "data": None if one is issue.best else _pack(one)}
+            for one in issue.recent
+        ],
+        "breakdowns": [
+            {
+                "dimension": dimension,
+                "total": str(sum(counts.values())),
+                "values": list(counts),
+                "counts": list(map(str, counts.values())),
+            }
+            for dimension, counts in breakdowns.items()
+        ],
+    }
 
 
 def _pack(occurrence: Occurrence) -> bytes:
     return _compress(occurrence.SerializeToString())
+
+
+class _Failure(NamedTuple):
+    """The hashes of a failure's dedup key and of one of its forms."""
+
+    key: bytes
+    form: bytes
+
+
+async def deduplicate(
+    shards: Sequence[Shard], facts: Facts, digest: bytes, limits: Mapping[str, int]
+) -> Facts:
+    """The facts without what other batches count. `limits` has `window_ms` and `max_bytes`."""
+    findings = [finding for issue in facts.issues for finding in issue.findings]
+    if not any(finding.failure_key for finding in findings):
+        return facts
+    kept: list[Finding] = []
+    failures: dict[_Failure, list[Finding]] = defaultdict(list)
+    for finding in sorted(findings, key=lambda finding: -finding.specificity):
+        if finding.failure_key and len(failures) < _MAX_DEDUP_KEYS:
+            # Without a form of their own, each batch's findings are a form.
+            form = xxhash.xxh32_digest(finding.failure_form or digest)
+            failures[_Failure(xxhash.xxh3_128_digest(finding.failure_key), form)].append(finding)
+        else:
+            kept.append(finding)
+    by_shard: dict[int, list[_Failure]] = defaultdict(list)
+    for failure in failures:
+        by_shard[batches.shard_for(shards, failure.key).number].append(failure)
+
+    def describe(failure: _Failure) -> dict[str, object]:
+        first, counts = failures[failure][0], [finding.count for finding in failures[failure]]
+        occurrences = sum(counts) if first.failure_form else max(counts)
+        key, form = failure
+        return {"key": key, "form": form, "issue": _issue_hash(first), "occurrences": occurrences}
+
+    async def ask(shard: Shard, asked: list[_Failure]) -> list[Finding]:
+        described = list(map(describe, asked))
+        answers = await shard.call(
+            "deduplicate", batch=digest[:HASH_SIZE], failures=described, limits=limits
+        )
+        return [
+            finding
+            for failure, answer in zip(asked, answers, strict=True)
+            for finding in _share_out(failures[failure], *answer)
+        ]
+
+    for settled in await asyncio.gather(*(ask(shards[n], asked) for n, asked in by_shard.items())):
+        kept += settled
+    if sum(finding.count for finding in kept) == sum(issue.count for issue in facts.issues):
+        return facts
+    return dataclasses.replace(facts, issues=fold(kept))
+
+
+def _share_out(findings: list[Finding], granted: int, counted_in: bytes) -> list[Finding]:
+    kept = []
+    for finding in findings:
+        count = min(finding.count, granted)
+        granted -= count
+        if count == finding.count:
+            kept.append(finding)
+        elif count or _issue_hash(finding) == counted_in:
+            # Even uncounted, it may bring the issue a stack or a request id.
+            kept.append(dataclasses.replace(finding, count=count))
+    return kept
+
+
+def _issue_hash(finding: Finding) -> bytes:
+    return xxhash.xxh3_64_digest(finding.issue_id.encode())

@@ -1,6 +1,7 @@
-"""Each shard counts the occurrences in its own batches. This merges their parts of an issue.
+"""Merges the shards' parts of an issue. Each shard counts the occurrences in its own batches.
 
-Unlike a HyperLogLog, this is exact until it is full, and shards' sketches merge without a write.
+Distinct workers are counted by a sketch of their smallest hashes (k minimum values). Unlike a
+HyperLogLog it is exact until it is full, and the shards' sketches merge without a write.
 """
 
 import asyncio
@@ -11,14 +12,25 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import xxhash
 
-from tensortap_collector.store.shard import Shard
+from tensortap_collector.store import scripts
+from tensortap_collector.store.shard import UINT64, Shard
 from tensortap_proto.stored_pb2 import FailedRequest, IssueHead
 
 PERIODS = {"1h": (60, 60), "24h": (3600, 24), "30d": (86400, 30)}  # seconds a bucket, and buckets
 
 _BUCKET = struct.Struct(">Id")  # its number since 1970, and its count
+_MAX_SKETCH = 2048  # hashes
+_SKETCH_BITS = 52  # of a hash: a Lua number holds them all
+
+scripts.define(
+    BUCKET=_BUCKET,
+    TRENDS=[(f"trend:{name}", step // 60, length) for name, (step, length) in PERIODS.items()],
+    MAX_SKETCH=_MAX_SKETCH,
+    SKETCH_BITS=_SKETCH_BITS,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,29 +54,22 @@ def merge_trends(parts: Iterable[bytes], period: str) -> Trend:
     return Trend(oldest * step * 10**6, step, counts)
 
 
-_SIZE = 2048  # MAX_SKETCH in lua/sketch.lua
-_BITS = 52  # a Lua number holds them all
-
-
 def pack_sketch(workers: Iterable[str]) -> bytes:
-    hashes = sorted(xxhash.xxh3_64_intdigest(w.encode()) >> (64 - _BITS) for w in workers)[:_SIZE]
-    return struct.pack(f">{len(hashes)}Q", *hashes)
+    hashes = (xxhash.xxh3_64_intdigest(one.encode()) >> (64 - _SKETCH_BITS) for one in workers)
+    return b"".join(map(UINT64.pack, sorted(hashes)[:_MAX_SKETCH]))
 
 
-def count(sketches: Sequence[bytes]) -> int:
+def count_distinct(sketches: Sequence[bytes]) -> int:
+    full = any(len(sketch) >= _MAX_SKETCH * UINT64.size for sketch in sketches)
     if len(sketches) == 1:  # sorted and distinct already
         (only,) = sketches
-        return len(only) // 8 if len(only) < _SIZE * 8 else _estimate(int.from_bytes(only[-8:]))
-    hashes: set[int] = set()
-    for sketch in sketches:
-        hashes.update(struct.unpack(f">{len(sketch) // 8}Q", sketch))
-    if all(len(sketch) < _SIZE * 8 for sketch in sketches):
-        return len(hashes)
-    return max(len(hashes), _estimate(sorted(hashes)[_SIZE - 1]))
+        return _estimate(*UINT64.unpack(only[-UINT64.size :])) if full else len(only) // UINT64.size
+    hashes = set[int]().union(*(np.frombuffer(one, UINT64.format).tolist() for one in sketches))
+    return max(len(hashes), _estimate(sorted(hashes)[_MAX_SKETCH - 1])) if full else len(hashes)
 
 
 def _estimate(largest_kept: int) -> int:
-    return max(_SIZE, round((_SIZE - 1) * (1 << _BITS) / largest_kept))
+    return max(_MAX_SKETCH, round((_MAX_SKETCH - 1) * (1 << _SKETCH_BITS) / largest_kept))
 
 
 _STATE = ("rank", "head", "count", "last", "status", "status_at", "regressed", "announced")
@@ -81,7 +86,7 @@ class IssueStatus(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class IssueState:
-    """What is cheap to read of an issue: enough to filter it, or to tell whether it is news."""
+    """What is cheap to read of an issue: enough to filter it, or to tell webhooks of it."""
 
     head: IssueHead
     last_seen: int
@@ -114,7 +119,7 @@ async def load_issues(
             id=issue_id.decode(),
             state=_state(parts),
             count=sum(map(int, _each(parts, "count"))),
-            workers=count(_each(parts, "workers")),
+            workers=count_distinct(_each(parts, "workers")),
             first_seen=min(map(int, _each(parts, "first"))),
             trend=merge_trends(_each(parts, f"trend:{period}"), period),
         )
@@ -126,7 +131,7 @@ async def load_parts(
     shard: Shard, ids: Collection[bytes], fields: Sequence[str]
 ) -> list[tuple[bytes, _Part]]:
     """Some fields of those of the issues that one shard has."""
-    reply = await shard.run("issues", len(fields), *fields, *ids) if ids else ()
+    reply = await shard.call("read_issues", ids=list(ids), fields=fields) if ids else ()
     return [
         (key, {f: v for f, v in zip(fields, values, strict=True) if v}) for key, values in reply
     ]
@@ -139,7 +144,7 @@ async def _load(
     for parts in await asyncio.gather(*(load_parts(shard, ids, fields) for shard in shards)):
         for issue_id, part in parts:
             found[issue_id].append(part)
-    # Marks alone make no issue, nor does a failure whose counted form has yet to arrive.
+    # A status alone makes no issue, nor does a failure whose counted form has yet to arrive.
     return {key: parts for key, parts in found.items() if any(map(int, _each(parts, "count")))}
 
 

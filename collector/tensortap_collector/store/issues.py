@@ -12,7 +12,7 @@ import zstandard
 
 from tensortap_collector.analyze.blame import Blame, Spread, blame
 from tensortap_collector.analyze.occurrences import RECENT_SAMPLES
-from tensortap_collector.store import batches, failed_requests, issue_sieve
+from tensortap_collector.store import batches, failed_requests, issue_sieve, scripts
 from tensortap_collector.store.fleet import FleetReader
 from tensortap_collector.store.issue_parts import (
     Issue,
@@ -25,10 +25,12 @@ from tensortap_collector.store.shard import Page, Shard
 from tensortap_collector.store.status import evicted_issues
 from tensortap_proto.stored_pb2 import Occurrence
 
-_MAX_VALUES = 100
+_MAX_VALUES = 100  # of one breakdown
 _ROUND = 500  # the most states that a search reads at once, after its first round
 _SAMPLE = 250  # like issues come in runs, so fewer say little about the rate of matches
 _SIFT_BEYOND = 1000  # a search that expects to read more states sifts the issues first
+
+scripts.define(MAX_BREAKDOWN_VALUES=_MAX_VALUES, RECENT_SAMPLES=RECENT_SAMPLES)
 
 _decompress = zstandard.ZstdDecompressor().decompress
 
@@ -100,7 +102,9 @@ class Issues:
         return (await load_issues(self._shards, [issue_id.encode()], period)).get(issue_id.encode())
 
     async def details(self, issue_id: str, *, period: str = "1h") -> IssueDetails | None:
-        replies = await asyncio.gather(*(s.run("issue_details", issue_id) for s in self._shards))
+        replies = await asyncio.gather(
+            *(s.call("read_issue_details", id=issue_id) for s in self._shards)
+        )
         issue = await self.get(issue_id, period=period)
         parts = [reply for reply in replies if reply]
         if issue is None or not parts:
@@ -129,7 +133,12 @@ class Issues:
         if (issue := await self.get(issue_id)) is None:
             return None
         now = max(time.time_ns() // 1000, issue.state.status_at + 1)  # collectors' clocks differ
-        await asyncio.gather(*(s.run("set_status", issue_id, status, now) for s in self._shards))
+        await asyncio.gather(
+            *(
+                s.call("set_issue_status", id=issue_id, status=status, time=str(now))
+                for s in self._shards
+            )
+        )
         return await self.get(issue_id)
 
     async def states(self) -> dict[str, IssueState]:

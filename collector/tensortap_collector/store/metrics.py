@@ -8,27 +8,30 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
 from tensortap_collector.analyze import Facts, metrics, values
-from tensortap_collector.analyze.metrics import MAX_LABEL, Rows, Series
+from tensortap_collector.analyze.metrics import MAX_LABEL, MAX_SERIES, OTHER, Rows, Series
+from tensortap_collector.store import scripts
 from tensortap_collector.store.shard import Shard
 
 _CHUNK = 1000
 _LONGEST_PAUSE = 600  # seconds between looks for idle series
+_FIGURE = struct.Struct("<d")
+
+scripts.define(FIGURE=_FIGURE, MAX_SERIES=MAX_SERIES, OTHER=OTHER)
 
 
-def pack(facts: Facts) -> tuple[bytes, bytes]:
-    """The fields, a line each, and their rows, for lua/count_series.lua."""
+def pack(facts: Facts) -> tuple[list[bytes], list[list[float]]]:
+    """The hash fields of the series that a batch adds to, and what it adds to each."""
     rows = facts.rows
     if facts.issues:
         found = (finding for issue in facts.issues for finding in issue.findings)
         rows = {**rows, **metrics.of_findings(found)}
     if any(len(series.name) > MAX_LABEL for series in rows):
         rows = _shortened(rows)
-    figures: list[float] = []
-    for row in rows.values():
-        figures.append(len(row))
-        figures += row
-    return b"\n".join(map(_field, rows)), struct.pack(f"<{len(figures)}d", *figures)
+    # As floats, since a sum of nanoseconds may exceed what MessagePack's integers hold.
+    return list(map(_field, rows)), [list(map(float, row)) for row in rows.values()]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -49,43 +52,45 @@ def _merge(rows: dict[Series, Sequence[float]], series: Series, row: Sequence[fl
 
 
 class FleetSeries:
+    """Reads and trims the series. Batches add to them as they are stored."""
+
     def __init__(self, shards: Sequence[Shard], max_age: float) -> None:
         self._shards = shards
         self._max_age = max_age
         self._next_trim = 0.0
 
     async def read(self) -> Rows:
-        parts, _ = await self._parts()
-        return await asyncio.to_thread(_summed, parts)
+        return await asyncio.to_thread(_summed, await self._parts())
 
     async def hold_lease(self, holder: str, seconds: float) -> bool:
         """Whether `holder` is the one to report, for so long. With 0 seconds it resigns."""
-        return bool(await self._shards[0].run("series_lease", holder, int(seconds * 1000)))
+        return await self._shards[0].hold_lease("series", holder, seconds)
 
     async def trim(self) -> None:
         """A series goes from all shards or none: Prometheus would take a fall for a restart."""
         if time.monotonic() < self._next_trim:
             return
-        parts, now = await self._parts()
-        since = int(now - self._max_age * 1000)
+        since = int(await self._shards[0].now_ms() - self._max_age * 1000)
         idle = [
             field
-            for field, stored in parts.items()
-            if all(struct.unpack_from("<d", value)[0] <= since for value in stored)
+            for field, stored in (await self._parts()).items()
+            if all(_FIGURE.unpack_from(value)[0] <= since for value in stored)
         ]
         for start in range(0, len(idle), _CHUNK):
             chunk = idle[start : start + _CHUNK]
-            await asyncio.gather(*(s.run("series_forget", since, *chunk) for s in self._shards))
+            await asyncio.gather(
+                *(s.call("forget_series", fields=chunk, idle_since_ms=since) for s in self._shards)
+            )
         self._next_trim = time.monotonic() + min(self._max_age / 16, _LONGEST_PAUSE)
 
-    async def _parts(self) -> tuple[dict[bytes, list[bytes]], int]:
-        """Each field's values, and Redis's time in milliseconds."""
-        replies = await asyncio.gather(*(shard.run("series_read") for shard in self._shards))
+    async def _parts(self) -> dict[bytes, list[bytes]]:
+        """Each field's values, one from each shard that has it."""
+        calls = (shard.command("HGETALL", f"{shard.prefix}series") for shard in self._shards)
         parts = defaultdict(list)
-        for _, pairs in replies:
-            for field, value in zip(pairs[::2], pairs[1::2], strict=True):
+        for values_by_field in await asyncio.gather(*calls):
+            for field, value in values_by_field.items():
                 parts[field].append(value)
-        return parts, max(now for now, _ in replies)
+        return parts
 
 
 def _summed(parts: dict[bytes, list[bytes]]) -> Rows:
@@ -93,5 +98,5 @@ def _summed(parts: dict[bytes, list[bytes]]) -> Rows:
     for field, stored in parts.items():
         series = Series(*json.loads(field))
         for value in stored:
-            _merge(rows, series, struct.unpack(f"<{len(value) // 8}d", value)[1:])
+            _merge(rows, series, np.frombuffer(value, _FIGURE.format)[1:].tolist())
     return rows

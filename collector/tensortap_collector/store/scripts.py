@@ -64,8 +64,15 @@ def define(**constants: Constant) -> None:
             define(**{f"{name}_SIZE": value.size})
 
 
+def pack(value: object) -> bytes:
+    packed: bytes = msgpack.packb(value, use_bin_type=False)  # cmsgpack has no binary type
+    return packed
+
+
 @dataclass(frozen=True, slots=True)
 class Script:
+    """A Lua function with all that it needs, as Redis runs it."""
+
     name: str
     parameters: frozenset[str]
     source: str
@@ -82,7 +89,7 @@ class Script:
                 long += (name, value)
             else:
                 packed[name] = value
-        return [msgpack.packb(packed, use_bin_type=False), *long]  # cmsgpack has no binary type
+        return [pack(packed), *long]
 
 
 @dataclass(frozen=True, slots=True)

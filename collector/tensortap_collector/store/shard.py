@@ -1,14 +1,11 @@
 """One shard: a family of keys in one Cluster slot, and the scripts that run on it."""
 
 import asyncio
-import functools
-import hashlib
-import re
+import struct
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any, Generic, TypeVar
 
 from redis import exceptions
@@ -18,9 +15,14 @@ from redis.asyncio.sentinel import MasterNotFoundError
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.store import scripts
 
+HASH_SIZE = 8  # bytes of a hashed id or facet
+UINT64 = struct.Struct(">Q")  # a time or a hash, packed so that it sorts as bytes
+
+scripts.define(SIGNALS=tuple(Signal), HASH_SIZE=HASH_SIZE, UINT64=UINT64)
+
 
 class StoreError(Exception):
-    pass
+    """The base of all that the store raises."""
 
 
 class StoreUnavailable(StoreError):
@@ -108,21 +110,10 @@ def store_errors() -> Iterator[None]:
             raise asyncio.CancelledError
 
 
-def _source(name: str) -> str:
-    """Redis has no `require`, so a line `--include NAME` stands for that file."""
-    text = (resources.files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
-    return re.sub(r"(?m)^ *--include (\w+)$", lambda line: _source(line[1]), text)
-
-
-@functools.cache
-def _script(name: str) -> tuple[str, str]:
-    shebang, body = _source(name).split("\n", 1)
-    source = "\n".join([shebang, _source("prelude"), body])
-    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
-
-
 @dataclass(frozen=True, slots=True)
 class Shard:
+    """The keys that share one prefix, and so one Cluster slot."""
+
     client: Client
     number: int
     prefix: str
@@ -130,18 +121,6 @@ class Shard:
     async def command(self, *arguments: Argument) -> Any:
         with store_errors():
             return await self._execute(*arguments)
-
-    async def run(self, script: str, *arguments: Argument) -> Any:
-        """Runs lua/<script>.lua. Its first declared key is the prefix, which routes the call."""
-        source, digest = _script(script)
-        # While a slot moves, each of its two nodes has only some of the shard's keys. Both refuse
-        # a call that declares two keys which do not exist, so no script sees half a shard.
-        keys = (2, self.prefix, f"{self.prefix}absent")
-        with store_errors():
-            try:
-                return await self._execute("EVALSHA", digest, *keys, *arguments)
-            except exceptions.NoScriptError:
-                return await self._execute("EVAL", source, *keys, *arguments)
 
     async def call(self, function: str, /, **arguments: object) -> Any:
         """Runs a function in lua/ as a script, with arguments named as its parameters are."""
@@ -155,6 +134,15 @@ class Shard:
                 return await self._execute("EVALSHA", script.sha1, *rest)
             except exceptions.NoScriptError:
                 return await self._execute("EVAL", script.source, *rest)
+
+    async def now_ms(self) -> int:
+        """The time by the clock that stamps the shard's records."""
+        return int(await self.call("now_ms"))
+
+    async def hold_lease(self, name: str, holder: str, seconds: float) -> bool:
+        """Takes or renews a lease unless another holder has it. With 0 seconds, gives it up."""
+        duration = int(seconds * 1000)
+        return bool(await self.call("hold_lease", name=name, holder=holder, duration_ms=duration))
 
     async def _execute(self, *arguments: Argument) -> Any:
         client: Any = self.client  # redis-py leaves execute_command untyped

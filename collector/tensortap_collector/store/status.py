@@ -46,14 +46,14 @@ async def evicted_issues(shards: Sequence[Shard]) -> int:
     sketches = await asyncio.gather(
         *(shard.command("GET", f"{shard.prefix}issues:evicted") for shard in shards)
     )
-    return issue_parts.count([sketch for sketch in sketches if sketch])
+    return issue_parts.count_distinct([sketch for sketch in sketches if sketch])
 
 
 async def read_status(shards: Sequence[Shard], retention: Retention) -> Status:
     totals: Counter[str] = Counter()
     signals = defaultdict(set)
     counts = defaultdict(list)
-    for state, exports in await asyncio.gather(*(shard.run("status") for shard in shards)):
+    for state, exports in await asyncio.gather(*(shard.call("read_status") for shard in shards)):
         for field, value in zip(state[::2], state[1::2], strict=True):
             totals[field.decode()] += int(value)
         for name, signal, *figures in exports:

@@ -2,19 +2,20 @@
 
 import asyncio
 import functools
+import logging
+import time
 from collections.abc import Sequence
 from typing import Self
 
 from tensortap_collector.analyze import Facts
 from tensortap_collector.otlp.batch import Batch
-from tensortap_collector.store import connection, duplicates, ingest
-from tensortap_collector.store.batches import BatchReader
+from tensortap_collector.store import connection, ingest
+from tensortap_collector.store.batches import BatchReader, shard_for
 from tensortap_collector.store.export import ExportQueue, Parked
 from tensortap_collector.store.fleet import FleetReader
 from tensortap_collector.store.issues import Issues
 from tensortap_collector.store.metrics import FleetSeries
 from tensortap_collector.store.shard import (
-    Argument,
     BatchTooLarge,
     Destination,
     Retention,
@@ -33,14 +34,17 @@ _COUNTED = 0.99  # the rest is for the few keys that every shard has, which are 
 _LARGEST_BATCH = 0.5
 _ISSUES = 0.25
 _FLEET = 0.1
-_FAILURES = 0.04
+_DEDUP_KEYS = 0.04
 _PARKED = 0.1
 _SERIES = 0.03
 
 _SMALL_ERROR_BYTES = 8_000
+_INDEX_WARNING_SECONDS = 60
 _FULL = "the store is full of data that has not been exported yet"
 
 _DEFAULT_RETENTION = Retention()
+
+log = logging.getLogger(__name__)
 
 
 class Store:
@@ -60,8 +64,11 @@ class Store:
         self.notices = Notices(shards)
         self.parked = Parked(shards)
         self.series = FleetSeries(shards, retention.max_age)
-        window = min(duplicates.WINDOW_SECONDS, retention.max_age)
-        self._failure_limits = (int(window * 1000), int(self._budget * _FAILURES))
+        self._dedup_limits = {
+            "window_ms": int(min(ingest.DEDUP_WINDOW_SECONDS, retention.max_age) * 1000),
+            "max_bytes": int(self._budget * _DEDUP_KEYS),
+        }
+        self._next_index_warning = 0.0
 
     @classmethod
     async def open(
@@ -93,35 +100,32 @@ class Store:
         if not facts.items:
             return True
         digest = ingest.digest_of(batch)
-        shard = self._shards[int.from_bytes(digest[:4]) % len(self._shards)]
-        size, arguments = ingest.encode(batch, facts, digest)
-        if size > self._budget * _LARGEST_BATCH:
+        shard = shard_for(self._shards, digest)
+        encoded = ingest.encode(batch, facts, digest)
+        if encoded.need > self._budget * _LARGEST_BATCH:
             raise BatchTooLarge(
-                f"the batch needs {size} bytes in Redis, and the retention budget allows"
+                f"the batch needs {encoded.need} bytes in Redis, and the retention budget allows"
                 f" {int(self._budget * _LARGEST_BATCH)} for one: send smaller batches"
             )
         limit = int(self._budget * (_ERRORS_UP_TO if facts.issues else _PUSH_BACK_AT))
         if facts.issues:
-            # Only now: a batch that is refused for good must claim nothing.
-            counted = await duplicates.count_once(self._shards, facts, digest, self._failure_limits)
+            # Only now: a batch that is refused for good must register no dedup key.
+            counted = await ingest.deduplicate(self._shards, facts, digest, self._dedup_limits)
             if counted is not facts:
-                size, arguments = ingest.encode(batch, counted, digest)
-        segment = (self._budget // 32, int(self._retention.max_age * 1000 / 16))
-        limits = (limit, *segment, int(self._budget * _SERIES))
-        append = functools.partial(shard.run, "add", *limits, *arguments)
+                encoded = ingest.encode(batch, counted, digest)
         try:
-            outcome = await append()
+            outcome = await self._append(shard, encoded, limit)
         except StoreFull:
             # Redis's own limit is below the budget: give up some of the window to keep going.
             used = await shard.command("HGET", f"{shard.prefix}state", "bytes")
             await self._trim(shard, int(int(used or 0) * _TRIM_TO))
-            outcome = await append()
+            outcome = await self._append(shard, encoded, limit)
         if outcome == b"full":
-            await self._trim(shard, min(int(self._budget * _TRIM_TO), limit - size))
-            outcome = await append()
+            await self._trim(shard, min(int(self._budget * _TRIM_TO), limit - encoded.need))
+            outcome = await self._append(shard, encoded, limit)
         if outcome == b"full":
             raise StoreFull(_FULL)
-        return bool(outcome == b"added")
+        return outcome == b"added"
 
     async def trim(self) -> None:
         """Applies the retention, and tells Redis that this collector's destinations still exist.
@@ -148,7 +152,7 @@ class Store:
     async def ready(self) -> bool:
         """Whether every shard takes writes, however much of the budget is spent."""
         try:
-            await asyncio.gather(*(shard.run("writable") for shard in self._shards))
+            await asyncio.gather(*(shard.call("bytes_if_writable") for shard in self._shards))
         except StoreError:
             return False
         return True
@@ -158,7 +162,7 @@ class Store:
 
         Pushing back is no reason while errors get through: a load balancer would stop those too.
         """
-        used = await asyncio.gather(*(shard.run("writable") for shard in self._shards))
+        used = await asyncio.gather(*(shard.call("bytes_if_writable") for shard in self._shards))
         if min(used) + _SMALL_ERROR_BYTES > self._budget * _ERRORS_UP_TO:
             raise StoreFull(_FULL)
 
@@ -182,22 +186,46 @@ class Store:
     async def close(self) -> None:
         await connection.close_client(self._shards[0].client)
 
+    async def _append(self, shard: Shard, batch: ingest.EncodedBatch, max_bytes: int) -> bytes:
+        limits = {
+            "max_bytes": max_bytes,
+            "segment_bytes": self._budget // 32,
+            "segment_ms": int(self._retention.max_age * 1000 / 16),
+            "series_bytes": int(self._budget * _SERIES),
+        }
+        reply: list[bytes] = await shard.call("add_batch", **batch.arguments, limits=limits)
+        outcome, *failure = reply
+        if failure and time.monotonic() >= self._next_index_warning:
+            self._next_index_warning = time.monotonic() + _INDEX_WARNING_SECONDS
+            log.warning("A batch was stored, but queries will miss a part of it: %r", failure[0])
+        return outcome
+
     async def _register(self, shard: Shard) -> None:
-        routes: list[Argument] = []
-        for destination in self._destinations.values():
-            for signal in destination.signals:
-                routes += (signal, destination.name, int(destination.drop_when_full))
-        grace = int(self._retention.destination_grace * 1000) if self._knows_destinations else ""
-        await shard.run("register", int(self._budget * _COUNTED), grace, *routes)
+        queues = [
+            {"signal": signal, "name": destination.name, "drops": destination.drop_when_full}
+            for destination in self._destinations.values()
+            for signal in destination.signals
+        ]
+        await shard.call(
+            "register_collector",
+            budget=str(int(self._budget * _COUNTED)),
+            queues=queues if self._knows_destinations else None,
+            grace_ms=int(self._retention.destination_grace * 1000),
+        )
 
     async def _trim(self, shard: Shard, target: int) -> None:
         retention = self._retention
-        limits = (
-            *(target, int(retention.max_age * 1000)),
-            *(int(self._budget * _ISSUES), int(retention.max_issue_age * 1000)),
-            *(retention.max_issues, int(self._budget * _FLEET)),
-            *self._failure_limits,
-        )
         # Each call does a bounded amount of work, so that ingest gets its turn in between.
-        while await shard.run("trim", *limits):
+        while await shard.call(
+            "trim_shard",
+            target_bytes=target,
+            max_age_ms=int(retention.max_age * 1000),
+            issue_limits={
+                "max_age_ms": int(retention.max_issue_age * 1000),
+                "max_count": retention.max_issues,
+                "max_bytes": int(self._budget * _ISSUES),
+            },
+            dedup_limits=self._dedup_limits,
+            fleet_bytes=int(self._budget * _FLEET),
+        ):
             pass

@@ -15,7 +15,7 @@ from typing import Literal
 import xxhash
 
 from tensortap_collector.store.issue_parts import IssueState, IssueStatus, load_states
-from tensortap_collector.store.shard import Argument, Shard
+from tensortap_collector.store.shard import Shard
 
 _ROUND = 200
 _STALE_SECONDS = 3600  # a webhook that is added later does not get the whole history
@@ -49,7 +49,9 @@ class Notices:
         self._turn = (self._turn + 1) % len(self._shards)  # so that no shard starves the others
         for shard in (*self._shards[self._turn :], *self._shards[: self._turn]):
             if room := count - len(found):
-                for packed in await shard.run("notices_take", _hash(url), room, int(lease * 1000)):
+                for packed in await shard.call(
+                    "take_webhook_jobs", webhook=_hash(url), count=room, hide_ms=int(lease * 1000)
+                ):
                     _, episode, queued_at = _NOTICE.unpack_from(packed)
                     found.append(
                         Notice(packed[_NOTICE.size :].decode(), episode, queued_at, packed)
@@ -68,7 +70,9 @@ class Notices:
             by_shard[self._home(notice.issue_id.encode()).number].append(notice.packed)
         await asyncio.gather(
             *(
-                self._shards[number].run("notices_settle", outcome, int(delay * 1000), *packed)
+                self._shards[number].call(
+                    "settle_webhook_jobs", jobs=packed, outcome=outcome, delay_ms=int(delay * 1000)
+                )
                 for number, packed in by_shard.items()
             )
         )
@@ -81,7 +85,7 @@ class Notices:
         times = await shard.command("ZMSCORE", key, *ids)
         states = await load_states(self._shards, ids)
         now = int(time.time())
-        read: list[Argument] = []
+        read = []
         for issue_id, milliseconds in zip(ids, times, strict=True):
             if milliseconds is None:  # another collector was quicker
                 continue
@@ -89,10 +93,12 @@ class Notices:
             episode = _episode(state) if state else -1
             is_fresh = now - float(milliseconds) / 1000 < _STALE_SECONDS
             if state and is_fresh and episode > state.announced and _is_active(state):
-                notices = (_NOTICE.pack(_hash(url), episode, now) + issue_id for url in urls)
-                await self._home(issue_id).run("announce", issue_id, episode, *notices)
-            read += (issue_id, int(float(milliseconds)), episode)
-        await shard.run("news_read", *read)
+                jobs = [_NOTICE.pack(_hash(url), episode, now) + issue_id for url in urls]
+                await self._home(issue_id).call(
+                    "queue_webhook_jobs", id=issue_id, episode=str(episode), jobs=jobs
+                )
+            read.append({"id": issue_id, "time_ms": float(milliseconds), "episode": str(episode)})
+        await shard.call("consume_issue_feed", entries=read)
         return len(ids)
 
     def _home(self, issue_id: bytes) -> Shard:

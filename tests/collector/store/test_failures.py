@@ -69,16 +69,18 @@ async def test_a_form_with_another_message_opens_no_second_issue(api):
     assert await counts(api) == [1]
 
 
-async def test_a_retry_after_a_crash_between_the_claim_and_the_batch_counts_once(api, monkeypatch):
-    first, second, run = keyed(b"k", b"log"), keyed(b"k", b"event"), Shard.run
+async def test_a_retry_after_a_crash_between_the_dedup_key_and_the_batch_counts_once(
+    api, monkeypatch
+):
+    first, second, call = keyed(b"k", b"log"), keyed(b"k", b"event"), Shard.call
 
-    async def crash_before_adding(shard, script, *arguments):
-        if script == "add":
+    async def crash_before_adding(shard, script, **arguments):
+        if script == "add_batch":
             raise StoreUnavailable("gone")
-        return await run(shard, script, *arguments)
+        return await call(shard, script, **arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Shard, "run", crash_before_adding)
+        patch.setattr(Shard, "call", crash_before_adding)
         with pytest.raises(StoreUnavailable):
             await api.store.add(*first)
     await api.store.add(*second)
@@ -87,7 +89,7 @@ async def test_a_retry_after_a_crash_between_the_claim_and_the_batch_counts_once
     assert await counts(api) == [1]
 
 
-async def test_claims_stay_within_their_share_of_the_budget(server):
+async def test_dedup_keys_stay_within_their_share_of_the_budget(server):
     async with opened(server.url, max_bytes=200_000) as api:
         for n in range(300):
             await api.store.add(*keyed(b"%d" % n))

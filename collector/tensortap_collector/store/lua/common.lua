@@ -7,6 +7,7 @@ local prefix = KEYS[1]
 local state = prefix .. 'state'
 local call = redis.call
 
+-- script: no-writes
 local function now_ms()
   local time = call('TIME')
   return time[1] * 1000 + math.floor(time[2] / 1000)

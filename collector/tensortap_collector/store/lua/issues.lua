@@ -1,13 +1,401 @@
-#!lua flags=no-writes
--- Some fields of this shard's part of each of the given issues.
+-- Issues: counting occurrences, dedup keys, statuses, reading, eviction and the webhooks' queue.
+-- Each shard holds its own part of an issue, and issue_parts.py merges them.
+-- Occurrences' times are microseconds, and arrive as strings so that they are stored exactly.
 
-local fields, parts = {}, {}
-for i = 1, take_number() do fields[i] = take() end
-while taken < #ARGV do
-  local id = take()
-  local issue = prefix .. 'issue:' .. id
-  if call('EXISTS', issue) == 1 then
-    parts[#parts + 1] = {id, call('HMGET', issue, unpack(fields))}
+-- Estimates of what Redis spends beside the payload.
+local ISSUE_OVERHEAD, STUB_OVERHEAD, SAMPLE_OVERHEAD = 1800, 400, 140
+local VALUE_OVERHEAD, DIMENSION_OVERHEAD = 64, 160
+
+local function issue_key(id) return prefix .. 'issue:' .. id end
+
+-- An issue's members in issues:timeline: among all issues, and among its service's.
+local function timeline_members(id, service, last_seen)
+  local position = struct.pack(UINT64, tonumber(last_seen)) .. id
+  return EVERYTHING .. position, service .. position
+end
+
+-- Tells collectors' search indexes that an issue's head or status has changed, or that it has gone.
+-- A reader that is more changes behind than there are issues does better to read those.
+local function log_change(id)
+  local log, issues = prefix .. 'issues:changes', call('ZCARD', prefix .. 'issues:touched')
+  if issues == 0 then
+    call('DEL', log)
+  else
+    call('XADD', log, 'MAXLEN', '~', issues, '*', 'id', id)
   end
 end
-return parts
+
+-- Lets a shard hold the status of an issue of which it has no occurrence. Returns the issue's key.
+local function ensure_issue(id)
+  local issue = issue_key(id)
+  if call('ZADD', prefix .. 'issues:touched', 'NX', now_ms(), id) == 1 then
+    call('HINCRBY', issue, 'bytes', STUB_OVERHEAD)
+    charge(STUB_OVERHEAD, 'issue_bytes')
+  end
+  return issue
+end
+
+-- Counting ----------------------------------------------------------------------------------------
+
+-- A sketch counts distinct things by their smallest hashes, sorted and packed.
+local function add_to_sketch(sketch, hashes)
+  for at = 1, #hashes, UINT64_SIZE do
+    local hash = struct.unpack(UINT64, hashes, at)
+    local low, high = 0, #sketch / UINT64_SIZE
+    while low < high do
+      local middle = math.floor((low + high) / 2)
+      if struct.unpack(UINT64, sketch, middle * UINT64_SIZE + 1) < hash then
+        low = middle + 1
+      else
+        high = middle
+      end
+    end
+    local packed, cut = hashes:sub(at, at + UINT64_SIZE - 1), low * UINT64_SIZE
+    if low < MAX_SKETCH and sketch:sub(cut + 1, cut + UINT64_SIZE) ~= packed then
+      sketch = sketch:sub(1, cut) .. packed .. sketch:sub(cut + 1, (MAX_SKETCH - 1) * UINT64_SIZE)
+    end
+  end
+  return sketch
+end
+
+-- Lua's own < on strings follows the server's locale.
+local function precedes(a, b)
+  for i = 1, #a do
+    if a:byte(i) ~= b:byte(i) then return a:byte(i) < b:byte(i) end
+  end
+  return false
+end
+
+-- Like the functions that follow, it returns the bytes by which the issue has grown.
+local function add_samples(issue, samples, best)
+  local key, grown = issue .. ':recent', 0
+  for _, sample in ipairs(samples) do
+    local data = sample.data or best
+    grown = grown + call('ZADD', key, sample.time, data) * (#data + SAMPLE_OVERHEAD)
+  end
+  for _ = RECENT_SAMPLES + 1, call('ZCARD', key) do
+    grown = grown - #call('ZPOPMIN', key)[1] - SAMPLE_OVERHEAD
+  end
+  return grown
+end
+
+-- The Space-Saving algorithm. A newcomer takes over the lowest score, so a culprit that appears
+-- late cannot be pushed out by rarer newcomers. Readers subtract what it inherited.
+local function replace_rarest(issue, dimension, newcomer)
+  local value, score = unpack(call('ZPOPMIN', issue .. ':by:' .. dimension))
+  local inherited = issue .. ':inherited'
+  local old, new = dimension .. ':' .. value, dimension .. ':' .. newcomer
+  local grown = #new + VALUE_OVERHEAD - call('HDEL', inherited, old) * (#old + VALUE_OVERHEAD)
+  call('HSET', inherited, new, score)
+  call('ZADD', issue .. ':by:' .. dimension, score, newcomer)
+  return grown - #value - VALUE_OVERHEAD
+end
+
+local function add_breakdowns(issue, breakdowns)
+  local grown = 0
+  for _, breakdown in ipairs(breakdowns) do
+    local dimension, total = breakdown.dimension, breakdown.total
+    local key = issue .. ':by:' .. dimension
+    if call('HINCRBY', issue, 'by:' .. dimension, total) == tonumber(total) then
+      grown = grown + DIMENSION_OVERHEAD
+    end
+    for i, value in ipairs(breakdown.values) do
+      local count = breakdown.counts[i]
+      if not call('ZADD', key, 'XX', 'INCR', count, value) then
+        if call('ZCARD', key) >= MAX_BREAKDOWN_VALUES then
+          grown = grown + replace_rarest(issue, dimension, value)
+        end
+        grown = grown + #value + VALUE_OVERHEAD
+        call('ZINCRBY', key, count, value)
+      end
+    end
+  end
+  return grown
+end
+
+-- A trend is packed buckets in order of time. Nearly always, the last one is the one to add to.
+local function add_to_trend(trend, bucket, count)
+  local cut = #trend
+  while cut > 0 and struct.unpack(BUCKET, trend, cut - BUCKET_SIZE + 1) > bucket do
+    cut = cut - BUCKET_SIZE
+  end
+  local later = trend:sub(cut + 1)
+  if cut > 0 then
+    local known, sum = struct.unpack(BUCKET, trend, cut - BUCKET_SIZE + 1)
+    if known == bucket then cut, count = cut - BUCKET_SIZE, count + sum end
+  end
+  return trend:sub(1, cut) .. struct.pack(BUCKET, bucket, count) .. later
+end
+
+local function add_trends(issue, minutes, now)
+  local grown, this_minute = 0, math.floor(now / 60000)
+  for _, scale in ipairs(TRENDS) do
+    local field, minutes_a_bucket, length = unpack(scale)
+    local old = call('HGET', issue, field) or ''
+    local trend, oldest = old, math.floor(this_minute / minutes_a_bucket) - length + 1
+    for at = 1, #minutes, BUCKET_SIZE do
+      local minute, count = struct.unpack(BUCKET, minutes, at)
+      local bucket = math.floor(math.min(minute, this_minute) / minutes_a_bucket)
+      if bucket >= oldest then trend = add_to_trend(trend, bucket, count) end
+    end
+    if trend ~= old then
+      trend = trend:sub(-length * BUCKET_SIZE)
+      call('HSET', issue, field, trend)
+      grown = grown + #trend - #old
+    end
+  end
+  return grown
+end
+
+-- Adds one batch's occurrences of an issue, as ingest.py's `_issue_update` describes them.
+local function count_issue(update, now)
+  local id, count, last = update.id, update.count, update.last_seen
+  local issue, timeline = issue_key(id), prefix .. 'issues:timeline'
+  local old_first, old_last, old_rank, old_sketch, status, status_at, regressed = unpack(
+    call('HMGET', issue, 'first', 'last', 'rank', 'workers', 'status', 'status_at', 'regressed'))
+  local grown = old_first and 0 or ISSUE_OVERHEAD
+
+  call('ZADD', prefix .. 'issues:touched', now, id)
+  if old_first or status then
+    call('ZREM', prefix .. 'issues:singles', id)
+  else
+    call('ZADD', prefix .. 'issues:singles', now, id)
+  end
+  local is_new = call('HINCRBY', issue, 'count', count) == tonumber(count)
+  if count ~= '0' then
+    -- By the occurrence's own time, so that a late replay reopens nothing.
+    local is_back = status == 'resolved' and not regressed and tonumber(last) > tonumber(status_at)
+    if is_back then
+      call('HSET', issue, 'regressed', 1)
+      log_change(id)
+    end
+    if is_new or is_back then call('ZADD', prefix .. 'issues:news', now, id) end
+  end
+  if not old_first or tonumber(update.first_seen) < tonumber(old_first) then
+    call('HSET', issue, 'first', update.first_seen, 'service', update.service)
+  end
+  if not old_last or tonumber(last) > tonumber(old_last) then
+    if old_last then call('ZREM', timeline, timeline_members(id, update.service, old_last)) end
+    local in_all, in_service = timeline_members(id, update.service, last)
+    call('ZADD', timeline, 0, in_all, 0, in_service)
+    call('HSET', issue, 'last', last)
+  end
+  if not old_rank or precedes(update.rank, old_rank) then
+    grown = grown + #update.head - call('HSTRLEN', issue, 'head')
+    grown = grown + #update.best - call('HSTRLEN', issue, 'best')
+    call('HSET', issue, 'rank', update.rank, 'head', update.head, 'best', update.best)
+    log_change(id)
+  end
+  local sketch = add_to_sketch(old_sketch or '', update.workers)
+  if sketch ~= old_sketch then
+    call('HSET', issue, 'workers', sketch)
+    grown = grown + #sketch - #(old_sketch or '')
+  end
+  grown = grown + add_trends(issue, update.minutes, now)
+  grown = grown + add_samples(issue, update.recent, update.best)
+  grown = grown + add_breakdowns(issue, update.breakdowns)
+  call('HINCRBY', issue, 'bytes', grown)
+  charge(grown, 'issue_bytes')
+end
+
+-- Dedup keys --------------------------------------------------------------------------------------
+
+-- They live in two generations, so that forgetting one is a single command.
+local dedup_keys, old_dedup_keys = prefix .. 'failures:new', prefix .. 'failures:old'
+
+local function age_dedup_keys(limits)
+  local now = now_ms()
+  local age = now - counter('failures_since')
+  if age <= limits.window_ms and counter('failure_bytes:new') <= limits.max_bytes / 2 then
+    return
+  end
+  for _ = 1, age > 2 * limits.window_ms and 2 or 1 do
+    charge(-counter('failure_bytes:old'))
+    call('UNLINK', old_dedup_keys)
+    if call('EXISTS', dedup_keys) == 1 then call('RENAME', dedup_keys, old_dedup_keys) end
+    call('HSET', state, 'failure_bytes:old', counter('failure_bytes:new'), 'failure_bytes:new', 0)
+  end
+  call('HSET', state, 'failures_since', now)
+end
+
+-- Decides how many of a batch's occurrences of each failure count, and answers a retry the same.
+-- A key's record is the hash of the first issue to show it, then an entry for each batch and form.
+-- Returns, for each failure, that count and that hash.
+-- script: allow-oom
+local function deduplicate(batch, failures, limits)
+  local max_entries, overhead = 64, 100
+  age_dedup_keys(limits)
+  local answers, grown = {}, 0
+  for i, failure in ipairs(failures) do
+    local current = call('HGET', dedup_keys, failure.key)
+    local record = current or call('HGET', old_dedup_keys, failure.key) or failure.issue
+    local counted, in_form, granted = 0, failure.occurrences, nil
+    for at = HASH_SIZE + 1, #record, DEDUP_ENTRY_SIZE do
+      local its_batch, form, occurrences, its_grant = struct.unpack(DEDUP_ENTRY, record, at)
+      counted = counted + its_grant
+      if form == failure.form then
+        in_form = in_form + occurrences
+        if its_batch == batch then granted = its_grant end
+      end
+    end
+    if not granted then
+      granted = math.max(0, math.min(in_form - counted, failure.occurrences))
+      local size = #record + DEDUP_ENTRY_SIZE + overhead
+      if #record < max_entries * DEDUP_ENTRY_SIZE and has_room(grown + size) then
+        local entry = struct.pack(DEDUP_ENTRY, batch, failure.form, failure.occurrences, granted)
+        record = record .. entry
+        call('HSET', dedup_keys, failure.key, record)
+        grown = grown + #record - (current and #current or -overhead)
+      end
+    end
+    answers[i] = {granted, record:sub(1, HASH_SIZE)}
+  end
+  charge(grown, 'failure_bytes:new')
+  return answers
+end
+
+-- Reading, statuses and eviction ------------------------------------------------------------------
+
+-- Some fields of those of the issues that this shard has a part of.
+-- script: no-writes
+local function read_issues(ids, fields)
+  local parts = {}
+  for _, id in ipairs(ids) do
+    local issue = issue_key(id)
+    if call('EXISTS', issue) == 1 then
+      parts[#parts + 1] = {id, call('HMGET', issue, unpack(fields))}
+    end
+  end
+  return parts
+end
+
+-- This shard's samples and breakdowns of one issue.
+-- script: no-writes
+local function read_issue_details(id)
+  local issue = issue_key(id)
+  local fields = as_table(call('HGETALL', issue))
+  if not fields.rank then return nil end
+  local inherited = as_table(call('HGETALL', issue .. ':inherited'))
+  local breakdowns = {}
+  for field, total in pairs(fields) do
+    if field:sub(1, 3) == 'by:' then
+      local values = call('ZRANGE', issue .. ':' .. field, 0, -1, 'WITHSCORES')
+      for i = 1, #values, 2 do
+        values[i + 1] = values[i + 1] - (inherited[field:sub(4) .. ':' .. values[i]] or 0)
+      end
+      breakdowns[#breakdowns + 1] = {field:sub(4), total, values}
+    end
+  end
+  return {fields.rank, fields.best, call('ZRANGE', issue .. ':recent', 0, -1), breakdowns}
+end
+
+-- Does nothing if a later change got here first.
+-- script: allow-oom
+local function set_issue_status(id, status, time)
+  local issue = ensure_issue(id)
+  if tonumber(time) > (tonumber(call('HGET', issue, 'status_at')) or 0) then
+    call('HSET', issue, 'status', status, 'status_at', time)
+    call('HDEL', issue, 'regressed')
+    call('ZREM', prefix .. 'issues:singles', id)
+    log_change(id)
+  end
+end
+
+-- In a sketch, so that an issue counts once however many shards evict their parts of it.
+local function count_eviction(id)
+  local occurrences = call('HGET', issue_key(id), 'count')
+  if not occurrences then return end
+  local key, hash = prefix .. 'issues:evicted', redis.sha1hex(id):sub(1, SKETCH_BITS / 4)
+  -- In two halves, since Lua reads at most 32 bits of hexadecimal on some platforms.
+  hash = tonumber(hash:sub(1, -9), 16) * 2 ^ 32 + tonumber(hash:sub(-8), 16)
+  local old = call('GET', key) or ''
+  local sketch = add_to_sketch(old, struct.pack(UINT64, hash))
+  if sketch ~= old then call('SET', key, sketch) end
+  charge(#sketch - #old)
+  call('HINCRBY', state, 'occurrences_evicted', occurrences)
+end
+
+local function remove_issue(id)
+  local issue = issue_key(id)
+  local service, last, size = unpack(call('HMGET', issue, 'service', 'last', 'bytes'))
+  if last then call('ZREM', prefix .. 'issues:timeline', timeline_members(id, service, last)) end
+  for _, field in ipairs(call('HKEYS', issue)) do
+    if field:sub(1, 3) == 'by:' then call('UNLINK', issue .. ':' .. field) end
+  end
+  call('UNLINK', issue, issue .. ':recent', issue .. ':inherited')
+  for _, index in ipairs({'touched', 'singles', 'news'}) do
+    call('ZREM', prefix .. 'issues:' .. index, id)
+  end
+  log_change(id)
+  charge(-(size or 0), 'issue_bytes')
+end
+
+-- Webhooks ----------------------------------------------------------------------------------------
+
+-- The jobs that webhooks have yet to get, by when each is due. webhooks.py packs them.
+local webhook_jobs = prefix .. 'issues:outbox'
+local JOB_SIZE, MAX_JOBS = 160, 5000
+
+-- On the issue's home shard: queues an episode's jobs, unless some collector already has.
+-- script: allow-oom
+local function queue_webhook_jobs(id, episode, jobs)
+  local issue = ensure_issue(id)
+  if tonumber(episode) <= (tonumber(call('HGET', issue, 'announced')) or -1) then return end
+  call('HSET', issue, 'announced', episode)
+  for _, job in ipairs(jobs) do
+    if call('ZCARD', webhook_jobs) < MAX_JOBS then
+      charge(call('ZADD', webhook_jobs, now_ms(), job) * JOB_SIZE, 'issue_bytes')
+    else
+      call('HINCRBY', state, 'notices_dropped', 1)
+    end
+  end
+end
+
+-- Takes entries off the feed of new and regressed issues, unless they have been added again since.
+-- Each part records the episode, since any of them may outlive the others.
+-- script: allow-oom
+local function consume_issue_feed(entries)
+  for _, entry in ipairs(entries) do
+    local issue = issue_key(entry.id)
+    if tonumber(call('ZSCORE', prefix .. 'issues:news', entry.id)) == entry.time_ms then
+      call('ZREM', prefix .. 'issues:news', entry.id)
+    end
+    local announced = tonumber(call('HGET', issue, 'announced')) or -1
+    if tonumber(entry.episode) > announced and call('EXISTS', issue) == 1 then
+      call('HSET', issue, 'announced', entry.episode)
+    end
+  end
+end
+
+-- Hides a webhook's due jobs for a while. They become due again if their sender dies.
+-- script: allow-oom
+local function take_webhook_jobs(webhook, count, hide_ms)
+  local now, found = now_ms(), {}
+  for _, job in ipairs(call('ZRANGE', webhook_jobs, '-inf', now, 'BYSCORE')) do
+    if #found == count then break end
+    if job:sub(1, #webhook) == webhook then
+      call('ZADD', webhook_jobs, now + hide_ms, job)
+      found[#found + 1] = job
+    end
+  end
+  return found
+end
+
+-- The jobs were sent, were dropped, or are postponed.
+-- script: allow-oom
+local function settle_webhook_jobs(jobs, outcome, delay_ms)
+  for _, job in ipairs(jobs) do
+    if outcome == 'postponed' then
+      call('ZADD', webhook_jobs, 'XX', now_ms() + delay_ms, job)
+    elseif call('ZREM', webhook_jobs, job) == 1 then
+      charge(-JOB_SIZE, 'issue_bytes')
+      call('HINCRBY', state, 'notices_' .. outcome, 1)
+    end
+  end
+end
+
+local function drop_webhook_jobs(due_before)
+  local dropped = call('ZREMRANGEBYSCORE', webhook_jobs, '-inf', due_before)
+  if dropped > 0 then call('HINCRBY', state, 'notices_dropped', dropped) end
+  charge(-dropped * JOB_SIZE, 'issue_bytes')
+end

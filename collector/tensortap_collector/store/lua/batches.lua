@@ -1,0 +1,105 @@
+-- Batches: adding one with all that it brings, and the indexes that lead back to it.
+--
+-- A lookup segment is a hash from hashed ids to what they lead to. It serves a run of batches, and
+-- is freed with the last of them.
+
+local LOOKUP_OVERHEAD = 80 -- an estimate of what Redis spends beside the payload
+local MAX_LOOKUP = 16000 -- characters of one id's entries: over 1,000 batches
+local LOOKUPS_AT_ONCE = 1000 -- unpack fails at 8,000 values
+
+local function segment_key(signal, number) return prefix .. 'lookup:' .. signal .. ':' .. number end
+
+-- The number of the segment to add to, which is a new one if the last is too old or too full.
+local function current_segment(signal, limits, now)
+  local number = counter('segment:' .. signal)
+  local started, filled = unpack(call('HMGET', segment_key(signal, number), 'started', 'filled'))
+  if started and (now - started > limits.segment_ms or tonumber(filled) > limits.segment_bytes) then
+    return call('HINCRBY', state, 'segment:' .. signal, 1), true
+  end
+  return number, not started
+end
+
+-- Appends the entry to what each hashed id leads to, unless that already holds `unless`.
+-- The segment fills by what this takes, and by `batch_size`.
+local function add_lookups(segment, hashes, entry, batch_size, unless)
+  local grown = 0
+  for first = 1, #hashes, HASH_SIZE * LOOKUPS_AT_ONCE do
+    local fields, updates = {}, {}
+    for at = first, math.min(first + HASH_SIZE * LOOKUPS_AT_ONCE - 1, #hashes), HASH_SIZE do
+      fields[#fields + 1] = hashes:sub(at, at + HASH_SIZE - 1)
+    end
+    for i, known in ipairs(call('HMGET', segment, unpack(fields))) do
+      if not known or #known < MAX_LOOKUP and not (unless and known:find(unless, 1, true)) then
+        updates[#updates + 1] = fields[i]
+        updates[#updates + 1] = known and known .. ' ' .. entry or entry
+        grown = grown + #entry + (known and 4 or LOOKUP_OVERHEAD)
+      end
+    end
+    if #updates > 0 then call('HSET', segment, unpack(updates)) end
+  end
+  call('HINCRBY', segment, 'filled', batch_size + grown)
+  call('HINCRBY', segment, 'bytes', grown)
+  charge(grown)
+end
+
+local function add_to_timeline(signal, rows, id)
+  for at = 1, #rows, ROW_SIZE do
+    call('ZADD', prefix .. 'timeline:' .. signal, 0, rows:sub(at, at + ROW_SIZE - 1) .. id)
+  end
+end
+
+-- Drops a repeat, or appends a batch and applies its updates, which ingest.py builds. `size` is
+-- what the batch takes, and `need` what it may take with its updates.
+-- Returns 'repeat', 'full' or 'added', and with the last the error of an update that failed.
+-- script: writes
+local function add_batch(signal, digest, items, received, data, size, need, trace_hashes, rows,
+                         issues, failed_requests, fleet, series_fields, series_rows, limits)
+  if call('HEXISTS', prefix .. 'seen', digest) == 1 then
+    call('HINCRBY', state, 'repeats', 1)
+    return {'repeat'}
+  end
+  if counter('bytes') + need > limits.max_bytes then return {'full'} end
+
+  local now = now_ms()
+  local number, is_new = current_segment(signal, limits, now)
+  local segment = segment_key(signal, number)
+  -- None of a segment's own fields has a name as long as a hash, so none can collide with one.
+  if is_new then call('HSET', segment, 'started', now, 'filled', 0) end
+
+  local id = call('XADD', stream_key(signal), '*',
+    'items', items, 'received', received, 'data', data)
+  call('XADD', prefix .. 'catalog:' .. signal, id,
+    'items', items, 'size', size, 'digest', digest, 'segment', number, 'rows', rows)
+  call('HSET', prefix .. 'seen', digest, 1)
+  call('HINCRBY', state, 'stored:' .. signal, items)
+  charge(size)
+
+  -- Redis does not roll back, and the batch is stored by now: a damaged key must not fail the call.
+  local failure
+  local function try(update, ...)
+    local succeeded, problem = pcall(update, ...)
+    if not succeeded then failure = type(problem) == 'table' and problem.err or problem end
+  end
+  for _, issue in ipairs(issues) do try(count_issue, issue, now) end
+  for _, failed in ipairs(failed_requests) do
+    try(add_lookups, segment, failed.hashes, failed.issue .. failed.record, 0, failed.issue)
+  end
+  try(record_fleet, fleet, now)
+  try(add_lookups, segment, trace_hashes, id, size)
+  try(add_to_timeline, signal, rows, id)
+  if #series_fields > 0 then
+    try(count_series, series_fields, series_rows, limits.series_bytes, now)
+  end
+  if failure then call('HINCRBY', state, 'index_errors', 1) end
+  return {'added', failure}
+end
+
+-- What a hashed id leads to, such as a trace's batches: a space-separated string for each segment.
+-- script: no-writes
+local function find_lookups(signal, hash)
+  local found = {}
+  for number = counter('oldest_segment:' .. signal), counter('segment:' .. signal) do
+    found[#found + 1] = call('HGET', segment_key(signal, number), hash) or nil
+  end
+  return found
+end
