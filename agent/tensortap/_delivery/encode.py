@@ -26,7 +26,7 @@ from tensortap_proto import __version__
 from tensortap_proto import attributes as names
 
 _KEY, _VALUE = tag(1), tag(2)
-_STRING, _ARRAY, _ITEM = tag(1), tag(5), tag(1)
+_STRING, _ARRAY, _BYTES, _ITEM = tag(1), tag(5), tag(7), tag(1)
 _pack_double = struct.Struct("<d").pack
 
 # Counting and grouping errors depends on these, so the count limit spares them.
@@ -81,6 +81,8 @@ class AttributeEncoder:
                 parts.append(self._whole_number(key, value))
             elif kind is float and isfinite(value) and (prefix := self._before_float(key)):
                 parts += prefix, _pack_double(value)
+            elif kind is bytes and key == names.REQUESTS_ROWS:  # packed numbers, and no text
+                parts.append(self._join(key, delimited(_BYTES, value)))
             else:
                 parts.append(self._pair(key, clean_value(value)))
         return b"".join(parts)

@@ -58,12 +58,14 @@ class CrashFiles:
     on purpose, so only its faults count until it has been given a heartbeat to `note`.
     """
 
-    def __init__(self, directory: Path, resource: bytes, *, forked: bool) -> None:
+    def __init__(
+        self, directory: Path, resource: bytes, *, forked: bool, faulthandler: bool = True
+    ) -> None:
         global _current
         self._directory: Path | None = directory
         _current = self
         self._keep(Heartbeat(resource=resource, goodbye=forked))
-        if env.flag("TENSORTAP_FAULTHANDLER", default=True):
+        if env.flag("TENSORTAP_FAULTHANDLER", default=True) and faulthandler:
             with contextlib.suppress(OSError):
                 _print_faults_to(directory / STACK)
 
