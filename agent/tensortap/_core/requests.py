@@ -341,11 +341,12 @@ class RequestRecorder:
                 is_running = is_paused or request_id in in_batch
             if not is_running:
                 del self._records[request_id]
-                rows.add(request_id, record, record.end_ns, 0)
+                rows.add(request_id, record, 0)
             elif flushing or now >= _next_shown(record):
                 record.shown_ns = now
-                seen_ns = now if request_id in in_progress else record.end_ns
-                rows.add(request_id, record, seen_ns, wire.RUNNING)
+                if request_id in in_progress:  # Its last row must not end before this one.
+                    record.end_ns = max(record.end_ns, now)
+                rows.add(request_id, record, wire.RUNNING)
                 record.steps = record.batch_sum = record.largest_batch = 0
         dropped, since, self._dropped, self._dropped_since = (
             self._dropped,
@@ -372,7 +373,7 @@ class _Rows:
         self._rows: list[bytes] = []
         self._labels = {"": 0}
 
-    def add(self, request_id: str, record: _Record, end_ns: int, flags: int) -> None:
+    def add(self, request_id: str, record: _Record, flags: int) -> None:
         labels, usage = self._labels, record.usage
         reason = labels.setdefault(usage.finish_reason, len(labels))
         model = labels.setdefault(record.model, len(labels))
@@ -385,7 +386,14 @@ class _Rows:
             self._ids.append(request_id)
             self._rows.append(
                 wire.ROW.pack(
-                    record.start_ns, end_ns, trace_id, *steps, *usage[:4], reason, model, flags
+                    record.start_ns,
+                    record.end_ns,
+                    trace_id,
+                    *steps,
+                    *usage[:4],
+                    reason,
+                    model,
+                    flags,
                 )
             )
             steps = (0, 0, 0)

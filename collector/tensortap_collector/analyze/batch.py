@@ -10,9 +10,10 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from tensortap_collector.analyze import duplicates, errors, tensors, values
-from tensortap_collector.analyze.facts import SLICE, Facts, Inventory, Listing, Source
+from tensortap_collector.analyze.facts import SLICE, Facts, Finding, Inventory, Listing, Source
 from tensortap_collector.analyze.metrics import Measures
-from tensortap_collector.analyze.occurrences import Finding, check_count, fold
+from tensortap_collector.analyze.occurrences import check_count, fold
+from tensortap_collector.analyze.requests import RequestParts, may_name_requests
 from tensortap_collector.analyze.resource import Origin, SpanModels, inventory_in, origin_of
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.analyze.values import believable_time, by_key, integer
@@ -28,7 +29,7 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
 
     Raises `TooManyErrors`.
     """
-    found = _Pass(int(now) // 1000, rules)
+    found = _Pass(int(now) // 1000, rules, names_requests=may_name_requests(batch.data))
     if batch.signal is Signal.TRACES:
         found.read_spans(batch)
     elif isinstance(request := batch.request, ExportLogsServiceRequest):
@@ -37,21 +38,24 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
     elif isinstance(request, ExportMetricsServiceRequest):
         for metrics in request.resource_metrics:
             found.read_metrics(metrics)
+    found.requests.read_findings(found.findings)
     return Facts(
         received=found.received,
         items=found.items,
-        trace_ids=found.trace_ids - {b"", bytes(16)},
+        trace_ids=found.trace_ids - {b"", bytes(16)} | found.requests.log_keys,
         listings=list(found.listings.values()),
         issues=fold(found.findings),
         workers=list(found.workers.values()),
         models={source for source in found.sources if source.model},
         inventories=list(found.inventories.values()),
         rows=found.measures.rows,
+        requests=found.requests.parts(),
+        request_gaps=found.requests.gaps(),
     )
 
 
 class _Pass:
-    def __init__(self, received: int, rules: Sequence[Rule]) -> None:
+    def __init__(self, received: int, rules: Sequence[Rule], *, names_requests: bool) -> None:
         self.received = received
         self.rules = rules
         self.items = 0
@@ -62,6 +66,8 @@ class _Pass:
         self.sources: set[Source] = set()
         self.inventories: dict[tuple[str, str], Inventory] = {}
         self.measures = Measures()
+        self.names_requests = names_requests
+        self.requests = RequestParts(received)
 
     def read_spans(self, batch: Batch) -> None:
         models = SpanModels(batch.data)
@@ -72,9 +78,14 @@ class _Pass:
             for scope in group.scopes:
                 self.items += len(scope.encoded)
                 self.trace_ids |= scope.trace_ids
-                for span in self.measures.add_scope(scope, models.of(scope, origin), origin):
+                failures: set[int] = set()
+                for index, span in self.measures.add_scope(scope, models.of(scope, origin), origin):
                     self._read_span(span, origin, sightings, failed)
                     check_count(len(self.findings) + len(sightings))
+                    if span.status.code == Status.STATUS_CODE_ERROR:
+                        failures.add(index)
+                if self.names_requests:
+                    self.requests.read_spans(scope, failures, origin.worker)
             if sightings:
                 self.findings += duplicates.distinct(sightings, failed, group, origin)
 
@@ -86,9 +97,13 @@ class _Pass:
                 self.trace_ids.add(record.trace_id)
                 time, severity = values.time_of(record, self.received), values.severity_of(record)
                 self._list(origin.source, time, severity)
+                known = len(self.findings)
                 if severity >= values.ERROR:
                     self.findings += errors.in_log(record, time, origin, self.rules)
                     check_count(len(self.findings))
+                if self.names_requests:
+                    failed = len(self.findings) > known
+                    self.requests.read_log(record, time, origin.worker, failed=failed)
 
     def read_metrics(self, metrics: ResourceMetrics) -> None:
         for scope in metrics.scope_metrics:
@@ -102,6 +117,8 @@ class _Pass:
         name, has_failed = span.name, span.status.code == Status.STATUS_CODE_ERROR
         if name == names.INVENTORY_SPAN:
             self._read_inventory(span, origin)
+        elif name == names.REQUESTS_SPAN:
+            self.requests.read_summary(span, origin.worker)
         elif not (has_failed or span.events):  # Exceptions and tensors are both events.
             return
         elif name == names.UNSENT_SPAN:

@@ -14,11 +14,10 @@ from typing import NamedTuple
 import xxhash
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from tensortap_collector.analyze import values
-from tensortap_collector.analyze.occurrences import Finding
+from tensortap_collector.analyze import requests, values
+from tensortap_collector.analyze.facts import Finding
 from tensortap_collector.analyze.resource import Origin
 from tensortap_collector.otlp.columns import Group
-from tensortap_proto import attributes as names
 
 
 class Sighting(NamedTuple):
@@ -33,7 +32,7 @@ class Sighting(NamedTuple):
 def key_of(finding: Finding, text: str, origin: Origin) -> bytes:
     """Empty where no copy can be recognised, or where the sender marks its copies itself."""
     trace_id = finding.occurrence.trace_id
-    if origin.marks_echoes or not any(trace_id) or not text or finding.count > 1:
+    if origin.marks_echoes or not any(trace_id) or not text or finding.count != 1:
         return b""
     said = json.dumps([origin.worker.service, origin.worker.id, text])
     return xxhash.xxh3_128_digest(trace_id + said.encode())
@@ -66,8 +65,9 @@ def distinct(
         parents = {sighting.span.parent_span_id[:8] for sighting in kept}
         form = b"span" + parents.pop() if len(parents) == 1 else b"cousins"
         for finding, span, text, _ in kept:
-            if not finding.occurrence.request_ids:
-                finding.occurrence.request_ids.extend(tree.request_ids(span))
+            if not finding.requests and (inherited := tree.request_ids(span)):
+                finding.requests = dict.fromkeys(inherited, b"")
+                finding.occurrence.request_ids.extend(inherited[: values.MAX_ELEMENTS])
             if key := key_of(finding, text, origin):
                 finding.failure_key, finding.failure_form = key, form
             yield finding
@@ -136,6 +136,6 @@ class _Tree:
             self._request_ids[parent] = []
             path.append(parent)
             span = self._decoded(self._spans[parent])
-            found = values.texts(values.by_key(span.attributes).get(names.REQUEST_ID))
+            found = requests.ids_in(values.by_key(span.attributes))
         self._request_ids.update(dict.fromkeys(path, found))
         return found

@@ -1,23 +1,32 @@
 """Finds errors in log records, in spans' exception events and in failed spans."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from tensortap_collector.analyze import duplicates, grouping, tracebacks, user_rules, values
+from tensortap_collector.analyze import (
+    duplicates,
+    grouping,
+    requests,
+    tracebacks,
+    user_rules,
+    values,
+)
 from tensortap_collector.analyze.duplicates import Sighting
+from tensortap_collector.analyze.facts import Finding
 from tensortap_collector.analyze.grouping import Cause, Group, cause_of
-from tensortap_collector.analyze.occurrences import Finding, check_count
+from tensortap_collector.analyze.occurrences import check_count
 from tensortap_collector.analyze.resource import Origin
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.analyze.values import MAX_MESSAGE, MAX_STACK, Attributes, by_key, text
 from tensortap_proto import attributes as names
+from tensortap_proto.issue_kinds import VERDICTS, IssueKind
 from tensortap_proto.stored_pb2 import ErrorStatus, Occurrence
 
 MAX_COUNT = 10**9  # for one record, so that sums stay exact in Redis and Lua
-KINDS = frozenset({"stuck", "vanished", "crash", "weights", "divergence"})
 
 _MAX_TITLE = 200
 _MAX_CHOSEN_TITLE = 1_000  # it has to hold a parameter's full name
@@ -49,7 +58,9 @@ def in_log(
         occurrence.type = values.clip(cause.type)
         occurrence.message, occurrence.stack = cause.message, said
     finding = _finding(occurrence, cause, attributes, origin, rules, body=body)
-    if finding.kind == "error" and (key := duplicates.key_of(finding, cause.origin, origin)):
+    if finding.kind == IssueKind.ERROR and (
+        key := duplicates.key_of(finding, cause.origin, origin)
+    ):
         finding.failure_key, finding.failure_form = key, duplicates.log_form(cause.depth)
     yield finding
 
@@ -104,7 +115,6 @@ def _occurrence(attributes: Attributes, time: int, record: LogRecord | Span) -> 
         stack=text(get(names.EXCEPTION_STACKTRACE), MAX_STACK),
         trace_id=record.trace_id[:16],
         span_id=record.span_id[:8],
-        request_ids=values.texts(get(names.REQUEST_ID)),
         error_status=_status(attributes),
     )
 
@@ -142,10 +152,10 @@ def _finding(
         worker = copy.copy(worker)
         worker.gpu = gpu
     occurrence.worker, occurrence.host = worker.id, worker.host
-    kind, title = "error", _title(occurrence, cause, span_name)
+    kind, title = IssueKind.ERROR.value, _title(occurrence, cause, span_name)
     if parts := values.texts(get(names.FINGERPRINT))[:_MAX_FINGERPRINT_PARTS]:
         group = grouping.by_fingerprint(worker.service, parts)
-        if (chosen := text(get(names.ISSUE_KIND))) in KINDS:
+        if (chosen := text(get(names.ISSUE_KIND))) in VERDICTS:
             kind, title = chosen, values.clip(_first_line(body), _MAX_CHOSEN_TITLE) or title
     elif matched := user_rules.first_match(
         rules, worker.service, cause.type, occurrence.message, occurrence.stack
@@ -156,8 +166,7 @@ def _finding(
         title = rule.title or title
     else:
         group = _computed_group(worker.service, occurrence, cause, span_name)
-    first = (values.integer(get(names.ERROR_FIRST_TIME)) or 0) // 1000
-    return Finding(
+    finding = Finding(
         issue_id=group.issue_id,
         kind=kind,
         title=title,
@@ -166,11 +175,26 @@ def _finding(
         model_version=text(get(names.MODEL_VERSION)) or origin.source.version,
         occurrence=occurrence,
         specificity=0 if span_name else 1,  # a failed span says less than an exception or a log
-        count=min(max(values.integer(get(names.ERROR_COUNT)) or 1, 1), MAX_COUNT),
-        first_time=first if 0 < first < occurrence.time_unix_micro else None,
         grouped_by=group.grouped_by,
         tensor=text(get(names.ISSUE_TENSOR), _MAX_CHOSEN_TITLE),
     )
+    add_repeats(finding, attributes, requests.failed_in(attributes))
+    return finding
+
+
+def add_repeats(finding: Finding, attributes: Attributes, failed: Mapping[str, bytes]) -> None:
+    """Give a finding its requests, and the repeats that its record stands for."""
+    if failed:
+        finding.requests = failed
+        finding.occurrence.request_ids.extend(islice(failed, values.MAX_ELEMENTS))
+    if failed or names.ERROR_REQUESTS_DROPPED in attributes:
+        finding.requests_dropped = min(requests.dropped_in(attributes), MAX_COUNT)
+    if (count := values.integer(attributes.get(names.ERROR_COUNT))) is not None:
+        least = 0 if count == 0 and (failed or finding.requests_dropped) else 1
+        finding.count = min(max(count, least), MAX_COUNT)
+    first = (values.integer(attributes.get(names.ERROR_FIRST_TIME)) or 0) // 1000
+    if 0 < first < finding.occurrence.time_unix_micro:
+        finding.first_time = first
 
 
 def _computed_group(service: str, occurrence: Occurrence, cause: Cause, span_name: str) -> Group:

@@ -6,14 +6,14 @@ import operator
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from tensortap_collector.analyze import values
-from tensortap_collector.analyze.occurrences import Finding
+from tensortap_collector.analyze.facts import Finding, Rows, Series
 from tensortap_collector.analyze.resource import Origin
 from tensortap_collector.analyze.values import by_key
 from tensortap_collector.otlp.columns import Scope
@@ -29,8 +29,15 @@ SUM = len(names.DURATION_BOUNDS) + 1  # nanoseconds
 FAILED = SUM + 1
 
 _NOT_EVENTS = frozenset(
-    {names.TENSOR_STATS_SPAN, names.ANOMALY_REQUESTS_SPAN, names.INVENTORY_SPAN, names.UNSENT_SPAN}
+    {
+        names.TENSOR_STATS_SPAN,
+        names.ANOMALY_REQUESTS_SPAN,
+        names.INVENTORY_SPAN,
+        names.UNSENT_SPAN,
+        names.REQUESTS_SPAN,
+    }
 )
+_ALWAYS_READ = frozenset({names.INVENTORY_SPAN, names.REQUESTS_SPAN})
 _THRESHOLD = re.compile(r"(?:^|,)\s*ot=(?:[^,]*;)?th:([0-9a-f]{1,14})\s*(?:[;,]|$)")
 _BOUNDS = np.array(names.DURATION_BOUNDS, np.uint64)
 _MANY = 128  # spans; for fewer, NumPy's calls cost more than they save
@@ -45,16 +52,6 @@ class Family(enum.StrEnum):
     STEPS = "steps"
 
 
-class Series(NamedTuple):
-    family: str
-    service: str
-    model: str
-    name: str
-
-
-Rows = Mapping[Series, Sequence[float]]
-
-
 class Measures:
     """Of one batch."""
 
@@ -64,15 +61,15 @@ class Measures:
 
     def add_scope(
         self, scope: Scope, models: str | Sequence[str | None], origin: Origin
-    ) -> Iterator[Span]:
-        """Count its spans, and yield those that may say more than their duration."""
+    ) -> Iterator[tuple[int, Span]]:
+        """Count its spans, and yield those that may say more than their duration, by index."""
         service = origin.source.service
         if not scope.lines_up:
             for index in range(len(scope.encoded)):
                 span = scope.span(index)
                 model = models if isinstance(models, str) else models[index]
                 _add_unusual(self._event_row(service, model, span.name), span, origin)
-                yield span
+                yield index, span
             return
 
         # Each span gets the place of its row. The first row is for those that are counted apart.
@@ -87,12 +84,12 @@ class Measures:
 
         # Our agent tallies what it leaves out, so a caller's threshold must not count too.
         unusual = scope.unusual(with_state=not origin.marks_echoes)
-        if names.INVENTORY_SPAN in events:
-            unusual.update(i for i, name in enumerate(events) if name == names.INVENTORY_SPAN)
+        if not _ALWAYS_READ.isdisjoint(events):
+            unusual.update(i for i, name in enumerate(events) if name in _ALWAYS_READ)
         for index in sorted(unusual):
             _add_unusual(rows[places[index]], span := scope.span(index), origin)
             places[index] = 0
-            yield span
+            yield index, span
         in_bulk = len(places) >= _MANY and len(rows) <= MAX_SERIES  # it makes a table of the rows
         (_add_many if in_bulk else _add_few)(rows, places, scope)
 
@@ -173,6 +170,8 @@ def _stands_for_repeats(span: Span) -> bool:
 def of_findings(findings: Iterable[Finding]) -> Rows:
     counts = Measures()
     for finding in findings:
+        if not finding.count:
+            continue
         service, model = finding.worker.service, finding.model
         counts.row(Series(Family.ERRORS, service, model, finding.kind), 1)[0] += finding.count
         if kind := finding.occurrence.anomaly.kind:

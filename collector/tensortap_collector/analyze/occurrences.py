@@ -1,16 +1,16 @@
-"""Single occurrences, and how a batch's are folded into one update for each issue."""
+"""Folds a batch's findings into one update for each issue."""
 
 import dataclasses
 import heapq
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import xxhash
 
 from tensortap_collector.analyze import grouping
-from tensortap_collector.analyze.facts import IssueFacts
+from tensortap_collector.analyze.facts import Finding, IssueFacts
+from tensortap_proto.issue_kinds import IssueKind
 from tensortap_proto.stored_pb2 import IssueHead, Occurrence, Worker
 
 MINUTE = 60_000_000
@@ -29,27 +29,6 @@ def check_count(findings: int) -> None:
         raise TooManyErrors
 
 
-@dataclass(slots=True)  # a frozen one takes several times as long to build
-class Finding:
-    issue_id: str
-    kind: str
-    title: str
-    worker: Worker
-    model_version: str
-    occurrence: Occurrence
-    specificity: int = 0  # the occurrence with the highest gives the issue its title
-    count: int = 1  # more for a record that stands for folded repeats
-    first_time: int | None = None  # of those repeats; the occurrence's time is the last one's
-    grouped_by: str = ""
-    model: str = ""
-    tensor: str = ""  # the parameter or layer to blame, when the occurrence has no anomaly
-    # Equal for the forms in which one failure shows, in any batch. Empty when it has only one.
-    failure_key: bytes = b""
-    # Findings with one key and one form are separate failures, so a key counts as often as its
-    # most frequent form. Findings with one key and no form count once.
-    failure_form: bytes = b""
-
-
 def fold(findings: Iterable[Finding]) -> list[IssueFacts]:
     groups: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
@@ -57,7 +36,7 @@ def fold(findings: Iterable[Finding]) -> list[IssueFacts]:
             finding = dataclasses.replace(
                 finding,
                 issue_id=grouping.overflow_issue_id(finding.worker.service),
-                kind="error",
+                kind=IssueKind.ERROR,
                 title="Too many distinct errors in one batch",
                 grouped_by=f"the batch had more than {MAX_ISSUES_PER_BATCH:,} distinct issues",
             )
@@ -70,7 +49,7 @@ def _summarise(group: list[Finding]) -> IssueFacts:
     orders = [(-finding.specificity, time) for finding, time in zip(group, times, strict=True)]
     first = min(orders)
     best = min((f for f, order in zip(group, orders, strict=True) if order == first), key=_rank)
-    # A finding that counts for nothing is another form of a failure which has been counted.
+    # A finding that counts for nothing repeats a failure which has been counted.
     counted = [finding for finding in group if finding.count]
     recent = heapq.nlargest(RECENT_SAMPLES, counted, key=lambda f: f.occurrence.time_unix_micro)
     minutes: Counter[int] = Counter()
@@ -92,6 +71,7 @@ def _summarise(group: list[Finding]) -> IssueFacts:
         recent=[_sample(finding) for finding in recent],
         breakdowns=_breakdowns(counted),
         workers={finding.worker.id for finding in counted},
+        requests={request_id for finding in group for request_id in finding.requests},
         minutes=minutes,
         findings=group,
     )

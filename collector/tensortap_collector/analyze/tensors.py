@@ -2,11 +2,12 @@
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from tensortap_collector.analyze import grouping, values
-from tensortap_collector.analyze.occurrences import Finding
+from tensortap_collector.analyze import errors, grouping, requests, values
+from tensortap_collector.analyze.facts import Finding
 from tensortap_collector.analyze.resource import Origin
 from tensortap_collector.analyze.values import Attributes, by_key, text
 from tensortap_proto import attributes as names
+from tensortap_proto.issue_kinds import IssueKind
 from tensortap_proto.stored_pb2 import Anomaly, Occurrence, TensorSummary
 
 _MAX_PRECEDING = 32
@@ -51,7 +52,6 @@ def anomaly_in(span: Span, attributes: Attributes, time: int, origin: Origin) ->
         message=title,
         trace_id=span.trace_id[:16],
         span_id=span.span_id[:8],
-        request_ids=values.texts(get(names.ANOMALY_REQUEST_IDS, get(names.REQUEST_ID))),
         anomaly=Anomaly(
             kind=kind,
             model=source.model,
@@ -67,9 +67,9 @@ def anomaly_in(span: Span, attributes: Attributes, time: int, origin: Origin) ->
     if (attributed := values.boolean(get(names.ANOMALY_ATTRIBUTED))) is not None:
         occurrence.anomaly.attributed = attributed
     group = grouping.by_tensor(source.service, source.model, block)
-    return Finding(
+    finding = Finding(
         issue_id=group.issue_id,
-        kind="tensor",
+        kind=IssueKind.TENSOR.value,
         title=title,
         worker=origin.worker,
         model=source.model,
@@ -78,6 +78,13 @@ def anomaly_in(span: Span, attributes: Attributes, time: int, origin: Origin) ->
         specificity=_specificity(tensor, block),
         grouped_by=group.grouped_by,
     )
+    in_rows = values.texts(get(names.ANOMALY_REQUEST_IDS), names.ERROR_MAX_REQUESTS)
+    failed = dict.fromkeys(in_rows, b"")
+    # Otherwise an id may be that of an event around the step, whose rows can be healthy.
+    if not in_rows or names.ERROR_TRACE_IDS in attributes or names.ERROR_COUNT in attributes:
+        failed |= requests.failed_in(attributes)
+    errors.add_repeats(finding, attributes, failed)
+    return finding
 
 
 def _specificity(tensor: str, block: str) -> int:

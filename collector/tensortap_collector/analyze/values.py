@@ -78,19 +78,19 @@ def boolean(value: AnyValue | None) -> bool | None:
     return value.bool_value if value is not None and value.HasField("bool_value") else None
 
 
-def elements(value: AnyValue | None) -> list[AnyValue]:
+def elements(value: AnyValue | None, most: int = MAX_ELEMENTS) -> list[AnyValue]:
     """An array's first elements. A lone value is an array of one."""
     if value is None:
         return []
-    return value.array_value.values[:MAX_ELEMENTS] if value.HasField("array_value") else [value]
+    return value.array_value.values[:most] if value.HasField("array_value") else [value]
 
 
 def integers(value: AnyValue | None) -> list[int]:
     return [element.int_value for element in elements(value) if element.HasField("int_value")]
 
 
-def texts(value: AnyValue | None) -> list[str]:
-    return [string for element in elements(value) if (string := text(element))]
+def texts(value: AnyValue | None, most: int = MAX_ELEMENTS) -> list[str]:
+    return [string for element in elements(value, most) if (string := text(element))]
 
 
 def believable_time(nanoseconds: int, received: int) -> int:

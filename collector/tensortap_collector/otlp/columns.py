@@ -4,6 +4,7 @@ Protobuf merges the repeats of a single message and joins their lists. So readin
 one span turns each of their fields into a column, and checks every byte as OTLP's own types do.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import compress, count
@@ -14,6 +15,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span, Status
 
@@ -46,6 +48,7 @@ _VARIANTS: dict[str, tuple[Any, dict[str, Field]]] = {
     "EncodedResource": (ResourceSpans, {"scope_spans": Field(type_name="EncodedScope")}),
     "EncodedScope": (ScopeSpans, {"spans": _ALL_RAW}),
     "Marks": (Span, {**dict.fromkeys(_MARKED, _ALL_RAW), "attributes": _ONE_RAW}),
+    "Attributes": (Span, {"attributes": _ALL_RAW, "events": _ONE_RAW}),
 }
 
 
@@ -77,17 +80,28 @@ _END = b"\xff"
 _ENDS = b"".join(
     bytes([Span.DESCRIPTOR.fields_by_name[name].number << 3 | 2, 1]) + _END for name in _MARKED
 )
+_ATTRIBUTES_END = bytes([Span.DESCRIPTOR.fields_by_name["attributes"].number << 3 | 2, 1]) + _END
+
+
+class AttributeNames:
+    """The names that `Scope.attributes` looks for."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        # Encoders write a pair's key first, so these begin the wanted pairs.
+        starts = (re.escape(KeyValue(key=name).SerializeToString()) for name in names)
+        self.begins = re.compile(b"|".join(starts)).match
 
 
 class Scope:
     """The spans of one scope."""
 
-    __slots__ = ("_columns", "encoded", "ends", "lines_up", "starts", "trace_ids")
+    __slots__ = ("_columns", "_trace_column", "encoded", "ends", "lines_up", "starts", "trace_ids")
 
     def __init__(self, columns: Any, encoded: Sequence[bytes]) -> None:
         self._columns = columns
         self.encoded = encoded
-        self.trace_ids: set[bytes] = set(columns.trace_id[:])
+        self._trace_column: list[bytes] = columns.trace_id[:]
+        self.trace_ids = set(self._trace_column)
         self.starts: Sequence[int] = columns.start_time_unix_nano
         self.ends: Sequence[int] = columns.end_time_unix_nano
         # A span that lacks a field has no entry, so only a full column lines up with the spans.
@@ -101,9 +115,31 @@ class Scope:
     def span(self, index: int) -> Span:
         return Span.FromString(self.encoded[index])
 
+    def attributes(self, wanted: AttributeNames) -> list[tuple[KeyValue, list[int]]]:
+        """Each distinct attribute with one of these names, and the indexes of its spans."""
+        column = _TYPES["Attributes"].FromString(_ATTRIBUTES_END.join(self.encoded)).attributes[:]
+        spans: dict[bytes, list[int]] = {pair: [] for pair in filter(wanted.begins, set(column))}
+        if spans:
+            index = 0
+            for pair in filter({_END, *spans}.__contains__, column):
+                if pair == _END:
+                    index += 1
+                else:
+                    spans[pair].append(index)
+        in_order = sorted(spans.items(), key=lambda item: item[1][0])
+        return [(KeyValue.FromString(pair), indexes) for pair, indexes in in_order]
+
+    def traces_and_times(self) -> tuple[Sequence[bytes], Sequence[int], Sequence[int]]:
+        """Each span's trace id, start and end."""
+        if self.lines_up and len(self._trace_column) == len(self.encoded):
+            return self._trace_column, self.starts[:], self.ends[:]
+        spans = list(map(Span.FromString, self.encoded))
+        starts = [span.start_time_unix_nano or span.end_time_unix_nano for span in spans]
+        return [s.trace_id for s in spans], starts, [s.end_time_unix_nano for s in spans]
+
     def of_traces(self, traces: Set[bytes]) -> dict[bytes, bytes]:
         """Their encoded spans, each under its trace's id followed by its own."""
-        trace_ids, span_ids = self._columns.trace_id[:], self._columns.span_id[:]
+        trace_ids, span_ids = self._trace_column, self._columns.span_id[:]
         if not len(trace_ids) == len(span_ids) == len(self.encoded):
             spans = list(map(Span.FromString, self.encoded))
             trace_ids, span_ids = [s.trace_id for s in spans], [s.span_id for s in spans]
