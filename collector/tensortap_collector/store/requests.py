@@ -117,6 +117,11 @@ class RequestFilter:
     flags: int = 0  # FAILED or RUNNING
 
 
+class EncodedRequests(NamedTuple):
+    need: int  # bytes in Redis
+    records: Mapping[str, object] | None  # for `add_request_records` in lua/requests.lua
+
+
 class TooFar(Exception):
     """A list has read as many chunks as it may."""
 
@@ -135,10 +140,9 @@ class RequestRecords:
             "ages_ms": {"healthy": retention.max_age * 1000, "failed": failed_age * 1000},
         }
 
-    def encode(self, facts: Facts) -> tuple[int, dict[str, Any] | None]:
-        """The room that a batch's parts need, and the argument of `add_request_records`."""
+    def encode(self, facts: Facts) -> EncodedRequests:
         if not (facts.requests or facts.request_gaps):
-            return 0, None
+            return EncodedRequests(0, None)
         chunks: dict[str, list[dict[str, Any]]] = defaultdict(list)
         need = 0
         for sender, parts in facts.requests.items():
@@ -149,7 +153,7 @@ class RequestRecords:
                     chunks[tier].append(chunk)
                     need += chunk["size"] + 2 * len(chunk["keys"])
         gaps = [{"time": str(gap.end), "member": msgpack.packb(gap)} for gap in facts.request_gaps]
-        return need, {"chunks": chunks, "gaps": gaps, "limits": self.limits}
+        return EncodedRequests(need, {"chunks": chunks, "gaps": gaps, "limits": self.limits})
 
     async def history(self, request_id: str) -> History:
         return await history_of(self._shards, request_id)
