@@ -44,7 +44,7 @@ def run() -> Iterator[Result]:
     weights = [weight.detach().numpy() for weight in model.parameters()]
 
     with tap.watch(model) as watch:
-        ours = min(_milliseconds(watch._monitor.audit.read_all) for _ in range(5))
+        ours = min(_milliseconds(watch._runner.checksums.read_all) for _ in range(5))
     peer = min(_milliseconds(lambda: [zlib.crc32(one.data) for one in weights]) for _ in range(3))
     megabytes = sum(weight.nbytes for weight in weights) / 1e6
     yield Result(f"checksums of distilgpt2's {megabytes:.0f} MB", "ms", ours, "zlib CRC-32", peer)

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 import torch
 
 from benchmarks.report import Result, print_table
+from tensortap._core.step import ALL_ROWS
 from tensortap.tensors.probes.cuda_driver import driver_for
 from tensortap.tensors.probes.layout import view_of
-from tensortap.tensors.probes.record import ALL_ROWS, WORDS
+from tensortap.tensors.probes.record import WORDS
 
 CALLS, ROUNDS = 10, 7
 

@@ -11,6 +11,7 @@ import numpy as np
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
+from tensortap._core.step import ALL_ROWS
 from tensortap.tensors.probes import record, reference
 from tensortap.tensors.probes.layout import DTYPES, DType, Layout, layout_of
 from tensortap.tensors.stats import decode
@@ -26,7 +27,7 @@ class Case:
     offset: int  # of the first element, in bytes
     layout: Layout
     dtype: DType
-    live_rows: int = record.ALL_ROWS
+    live_rows: int = ALL_ROWS
     low: float = -INF
     high: float = INF
     tick: int = 1
@@ -151,7 +152,7 @@ def cases(draw, *, dtypes=None, max_size=20_000, like_torch=False):
         offset=offset,
         layout=layout,
         dtype=dtype,
-        live_rows=int(rng.integers(layout.rows + 2)) if rng.random() < 0.4 else record.ALL_ROWS,
+        live_rows=int(rng.integers(layout.rows + 2)) if rng.random() < 0.4 else ALL_ROWS,
         low=low,
         high=high,
         tick=int(rng.integers(2**31)),

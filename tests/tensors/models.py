@@ -81,7 +81,7 @@ def read_only_in_steps(monkeypatch):
 def described(watch, sent=()):
     """What a heartbeat would say of it."""
     model = fleet_pb2.Model()
-    watch._monitor.describe(model, sent=sent)
+    watch._runner.describe(model, sent=sent)
     return model
 
 

@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given
 
 import tensortap
+from tensortap._core.step import ALL_ROWS
 from tensortap.tensors.probes import record, reference
 from tensortap.tensors.probes.layout import DTYPES, layout_of
 from tensortap.tensors.stats import decode
@@ -43,7 +44,7 @@ def probe_array(array, records=None, *, slot=0, probe_for=cpu.probe_for, high=1e
     records = record.empty(1) if records is None else records
     layout = layout_of(array.shape, array.strides, array.itemsize)
     probe = probe_for(DTYPES[array.dtype.name])
-    probe(array.ctypes.data, layout, records, slot, record.ALL_ROWS, -high, high, tick)
+    probe(array.ctypes.data, layout, records, slot, ALL_ROWS, -high, high, tick)
     return records[slot]
 
 

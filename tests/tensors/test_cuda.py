@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import tensortap as tap
-from tensortap.tensors import monitor
+from tensortap.tensors import runner
 from tensortap.tensors.probes import cuda, layout, record
+from tensortap.tensors.probes.cuda import Ring
 from tensortap.tensors.probes.devices import Devices
-from tensortap.tensors.probes.ring import Ring
 from tensortap_proto import attributes as names
 from tests.tensors.fake_gpu import FakeGpu
 from tests.tensors.models import batch, net, summaries, titles
@@ -19,7 +19,7 @@ from tests.tensors.models import batch, net, summaries, titles
 def gpu(monkeypatch):
     """Every tensor that a watch sees seems to be on it."""
     gpu = FakeGpu()
-    monkeypatch.setattr(monitor, "view_of", lambda x: layout.view_of(x)._replace(device="cuda:0"))
+    monkeypatch.setattr(runner, "view_of", lambda x: layout.view_of(x)._replace(device="cuda:0"))
     monkeypatch.setattr(Devices, "_open_gpu", lambda self, _: cuda.CudaDevice(gpu, self._slots))
     return gpu
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tensortap as tap
-from tensortap._core import watched
+from tensortap._core.models import registry
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Check
 from tests.support.otlp_sink import attributes
@@ -19,17 +19,17 @@ BLOCKS = [f"blocks.{n}" for n in range(4)]
 def test_a_watch_is_known_to_the_fleet_until_it_closes(agent):
     model = net()
     with tap.watch(model, every=2, shard=1) as watch:
-        assert watch._monitor in watched.current()
+        assert watch._runner in registry.watches()
         with watch.warmup():
             model(batch())
         for _ in range(5):
             model(batch())
         assert (described(watch).steps, described(watch).weights.shard) == (5, "1")
-    assert watch._monitor not in watched.current()
+    assert watch._runner not in registry.watches()
 
 
 def states(watch):
-    return {one.name: Check.State.Name(one.state) for one in watch._monitor.checks()}
+    return {one.name: Check.State.Name(one.state) for one in watch._runner.checks()}
 
 
 def test_checks_say_what_is_on_and_what_the_user_turned_off(agent):
@@ -48,7 +48,7 @@ def test_weights_that_a_back_end_has_packed_away_make_checksums_partial(agent):
     model.head.unused = torch.nn.Parameter(torch.empty(0))
     model.stem.weight.data = torch.empty(0)
     with tap.watch(model) as watch:
-        *_, checksums = watch._monitor.checks()
+        *_, checksums = watch._runner.checks()
         assert described(watch).weights.bytes == sum(one.nbytes for one in model.parameters())
     assert checksums.state == Check.PARTIAL
     assert checksums.reason == "1 parameter is packed, offloaded or unreadable: stem.weight"
@@ -71,14 +71,14 @@ def test_layers_are_unavailable_while_steps_do_not_reach_their_probes(agent):
 def test_a_step_is_open_while_it_runs_and_warm_up_never_is(agent):
     model, during = net(), []
     with tap.watch(model, every=2) as watch:
-        model.head.register_forward_hook(lambda *_: during.append(watch._monitor.open_steps()))
+        model.head.register_forward_hook(lambda *_: during.append(watch._runner.open_steps()))
         with watch.step(["a"]):
             model(batch(1))
         model(batch())
         with watch.warmup():
             model(batch())
         model.blocks[0](batch())  # which never reaches the last block
-        assert watch._monitor.open_steps() == []
+        assert watch._runner.open_steps() == []
     (explicit,), (plain,), warmup = during
     assert (explicit.request_ids, explicit.thread) == (("a",), threading.get_ident())
     assert plain.start_ns > explicit.start_ns
@@ -89,26 +89,26 @@ def test_a_step_stays_open_until_its_gpu_has_finished(agent, gpu):  # noqa: F811
     model = net()
     with tap.watch(model) as watch:
         model(batch())
-        assert [step.thread for step in watch._monitor.open_steps()] == [None]
+        assert [step.ended for step in watch._runner.open_steps()] == [True]
         gpu.run()
         watch.poll()
-        assert watch._monitor.open_steps() == []
+        assert watch._runner.open_steps() == []
 
 
 def test_an_observer_surrounds_steps_until_it_withdraws(agent):
     model, calls = net(), []
 
     class Once:
-        def before_step(self):
+        def before_step(self, step):
             calls.append("before")
-            watch._monitor.observe_steps(None)
+            watch._runner.observe_steps(None)
 
         def after_step(self):
             calls.append("after")
 
     with tap.watch(model) as watch:
         model.head.register_forward_hook(lambda *_: calls.append("step"))
-        watch._monitor.observe_steps(Once())
+        watch._runner.observe_steps(Once())
         model(batch())
         model(batch())
     assert calls == ["before", "step", "after", "step"]
@@ -120,10 +120,10 @@ def test_the_probe_depth_adds_leaves_and_takes_them_away_again(agent):
         standing = hooks_on(model)
         model(batch())
         assert tap.flush()
-        watch._monitor.set_probe_depth("leaves")
+        watch._runner.set_probe_depth("leaves")
         for _ in range(25):  # The last ones are quiet, and still wait when the depth changes.
             model(batch())
-        watch._monitor.set_probe_depth(None)
+        watch._runner.set_probe_depth(None)
         model(batch())
         assert hooks_on(model) == standing
     before, deep, after = summaries(agent)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import tensortap as tap
-from tensortap._core import watched
+from tensortap._core.models import registry
 from tensortap.integrations.pytorch import parameters
 from tensortap.tensors.checksums import scan, schedule
 from tensortap_proto import attributes as names
@@ -238,8 +238,8 @@ def test_a_pass_keeps_no_weight_alive(agent):
         del model
         gc.collect()
         assert weight() is None
-        watch._monitor.tick()
-        assert watch._monitor not in watched.current()
+        watch._runner.tick()
+        assert watch._runner not in registry.watches()
     assert reading.collect() == []
 
 
@@ -269,7 +269,7 @@ def test_a_gpu_is_read_without_waiting_and_only_by_the_models_thread(agent, gpu)
         assert len(checksums(watch)) == 170
         flip(model.get_parameter(UP))
         run(model, 5)
-        ticking = threading.Thread(target=watch._monitor.tick)
+        ticking = threading.Thread(target=watch._runner.tick)
         ticking.start()
         ticking.join()
         assert changed_weights(agent) == []  # The GPU has run nothing yet.

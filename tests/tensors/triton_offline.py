@@ -29,14 +29,14 @@ def _set_mode(interpret):
 
 def interpret(case, multiprocessors=1):
     """The record that `case` leaves, by way of all three kernels."""
-    from tensortap.tensors.probes import gpu, gpu_plan
+    from tensortap.tensors.probes import cuda_driver, gpu
 
     table, host, control = record.empty(2), record.empty(2), np.zeros(3, np.int64)
     bounds, seal = np.array([case.low, case.high]), 12345
     at = control.ctypes.data
     gpu.configure[(1,)](at, case.live_rows, bounds.ctypes.data, 2)
     dense = case.layout.dense and case.address % 16 == 0
-    for launch in gpu_plan.plan(case.layout, case.dtype, dense, multiprocessors):
+    for launch in cuda_driver.plan(case.layout, case.dtype, dense, multiprocessors):
         addresses = (case.address + launch.offset, table.ctypes.data, at, at + 8)
         gpu.probe[(launch.programs,)](*addresses, case.tick, *launch.arguments)
     gpu.collect[(2,)](table.ctypes.data, host.ctypes.data, seal, at)
@@ -66,10 +66,10 @@ def ptx(kernel_name, capability, dtype=None, dense=None):
     from triton.backends.compiler import GPUTarget
 
     from tensortap.tensors.checksums import gpu as gpu_checksum
-    from tensortap.tensors.probes import gpu, gpu_plan
+    from tensortap.tensors.probes import cuda_driver, gpu
 
     kernel = getattr(gpu, kernel_name, None) or getattr(gpu_checksum, kernel_name)
-    chosen = gpu_plan.constants(DTYPES[dtype], dense) if dtype else ()
+    chosen = cuda_driver.constants(DTYPES[dtype], dense) if dtype else ()
     constants = dict(zip(filter(str.isupper, kernel.arg_names), chosen, strict=True))
     signature = {name: "constexpr" if name in constants else "i64" for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, constants)

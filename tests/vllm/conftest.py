@@ -5,8 +5,10 @@ import sys
 import pytest
 
 import tensortap as tap
+from tensortap.integrations.engines import stopping
 from tensortap.integrations.engines import vllm as plugin
-from tensortap.integrations.engines.vllm import fatal, request_ids, stopping
+from tensortap.integrations.engines.vllm import worker
+from tensortap.integrations.engines.vllm.plugin import FATAL_LOGS
 from tensortap.logs import standard
 
 
@@ -42,8 +44,9 @@ def enable(monkeypatch, sink):
             engine.worker.shutdown()
     stopping.dismiss([os.getpid()] if stopping._listener else [])
     tap.shutdown()
-    standard.is_harmless = None
+    standard.downgrade_errors(None)
     plugin._enable.cache_clear()
-    request_ids.external.cache_clear()
-    for name in fatal.LOGGERS:
+    worker.client_id.cache_clear()
+    worker._client_ids.cache_clear()
+    for name in FATAL_LOGS.loggers:
         vars(logging.getLogger(name)).pop("handle", None)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tensortap as tap
-from tensortap._core import watched
+from tensortap._core.models import registry
 from tensortap.tensors.checksums import schedule
 from tensortap_proto import fleet_pb2
 from tests.tensors.models import changed_weights, flip, read_only_in_steps
@@ -14,12 +14,12 @@ from tests.vllm.standin import Engine
 def _long_slices(monkeypatch):
     monkeypatch.setattr(schedule, "INTERVAL_NS", 0)
     read_only_in_steps(monkeypatch)
-    monkeypatch.setattr("tensortap.tensors.monitor.SHARE", 1e6)
+    monkeypatch.setattr("tensortap.tensors.runner.SHARE", 1e6)
 
 
 def weights():
     model = fleet_pb2.Model()
-    watched.current()[-1].describe(model, sent=())
+    registry.watches()[-1].describe(model, sent=())
     return model.weights
 
 
@@ -44,7 +44,7 @@ def test_sleeping_weights_are_not_read_and_wake_as_the_same_revision(enable):
     kept = weight.clone()
     engine.worker.sleep(1)
     weight.zero_()
-    watched.current()[-1].tick()
+    registry.watches()[-1].tick()
     assert weights().updating
     weight.copy_(kept)
     serve(engine)

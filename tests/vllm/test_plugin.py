@@ -237,7 +237,7 @@ def rename(monkeypatch, name):
         ("scheduled_new_reqs", True, "model.layers.1", ["prefill"]),
         ("served_model_name", True, "model.layers.1", ["prefill"]),
         ("validate_alive", True, "model.layers.1", ["prefill"]),
-        ("num_scheduled_tokens", False, "model.layers.1", ["prefill"]),
+        ("num_scheduled_tokens", True, "model.layers.1", ["prefill"]),
         ("prepare_inputs", True, "hidden_states", ["prefill"]),
         ("_dummy_run", True, "hidden_states", ["prefill"]),
         ("use_ubatching", True, "hidden_states", ["prefill"]),
@@ -261,5 +261,5 @@ def test_a_name_that_vllm_changed_is_one_warning_and_the_rest_works(
     found = [(one[names.ANOMALY_TENSOR], one[names.ANOMALY_REQUEST_IDS]) for one in anomalies(sink)]
     assert found == ([(tensor, request_ids)] if tensor else [])
     assert len(sink.named("vllm.step")) == 3 * spans
-    (warning,) = [one for one in own_warnings(caplog) if "seen no step" not in one]
+    (warning,) = own_warnings(caplog)
     assert name in warning

@@ -1,6 +1,6 @@
 import pytest
 
-from tensortap.integrations.engines.vllm.request_ids import external
+from tensortap.integrations.engines.vllm.worker import client_id
 
 X = "9f3c2a1b0d4e5f67"
 
@@ -27,4 +27,4 @@ X = "9f3c2a1b0d4e5f67"
     ],
 )
 def test_a_request_has_the_id_of_its_response(enable, internal, known):
-    assert external(f"{internal}-0a1b2c3d") == known
+    assert client_id(f"{internal}-0a1b2c3d") == known

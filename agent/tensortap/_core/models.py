@@ -1,6 +1,7 @@
-"""The models that this process holds, by name and version.
+"""The registry of this process's models, loaded or watched, by name and version.
 
-Each message is the whole list, so the latest one is the truth, whatever was lost before it.
+It outlives agents, since a model may be loaded or watched before `init`. Heartbeats, live settings,
+stuck detection and the agent's own thread all find a watch here.
 """
 
 import contextlib
@@ -8,22 +9,64 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from tensortap._base import context
 from tensortap._base.clock import now_ns
 from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import guard
 from tensortap._base.records import AttributeValue, SpanEvent, SpanRecord
-from tensortap._core import agent as _agent
+from tensortap._core import agent
+from tensortap._core.step import ModelKey, Step, StepObserver
+from tensortap._core.watched import beat_soon
 from tensortap_proto import attributes as names
 
-Key: TypeAlias = tuple[str, str | None]  # name and version
+if TYPE_CHECKING:
+    from tensortap_proto import fleet_pb2
 
 # What each open `with` block replaced. Not on the model, which threads and tasks enter at once.
-_replaced: ContextVar[tuple[Key | None, ...]] = ContextVar("tensortap.outer_models", default=())
+_replaced: ContextVar[tuple[ModelKey | None, ...]] = ContextVar(
+    "tensortap.outer_models", default=()
+)
+
+
+class Watched(Protocol):
+    """A watch, as the agent's threads see it. No method reaches a device or a module's hooks."""
+
+    dormant: bool  # in a forked child, until it runs a step there
+
+    @property
+    def model(self) -> ModelKey: ...
+
+    @property
+    def steps(self) -> int:
+        """How many it has begun."""
+
+    def tick(self) -> None:
+        """Record what is due, without blocking."""
+
+    def drain(self, deadline: float) -> bool:
+        """Record everything by a `time.monotonic` deadline, and return whether that worked."""
+
+    def describe(self, model: "fleet_pb2.Model", *, sent: Container[int]) -> None:
+        """Fill in all but the name and version. Leave out the parameters of a digest in `sent`."""
+
+    def checks(self) -> "list[fleet_pb2.Check]":
+        """New messages, without their model."""
+
+    def open_steps(self) -> Iterable[Step]:
+        """The steps that run now, and those that have ended but whose GPU has yet to finish."""
+
+    def set_probe_depth(self, depth: str | None) -> None:
+        """From the next step on, probe "blocks" or "leaves". None goes back to the watch's own."""
+
+    def observe_steps(self, observer: StepObserver | None) -> None:
+        """Call `observer` around each step from now on. It may itself call this, with None."""
+
+    def after_fork(self) -> None:
+        """In a forked child, forget what the parent will send, and replace locks."""
 
 
 class Model:
@@ -34,14 +77,19 @@ class Model:
     """
 
     def __init__(
-        self, key: Key, instance: Any, *, owned: bool, release: Callable[[], None] | None
+        self,
+        key: ModelKey,
+        instance: Any,
+        *,
+        release: Callable[[], None] | None,
+        watch: Watched | None = None,
     ) -> None:
-        """`release` runs when it is unloaded. An instance that is not `owned` is held weakly."""
+        """`release` runs when it is unloaded. The entry of a `watch` holds its instance weakly."""
         self.name, self.version = self._key = key
         self.outputs: tuple[str, ...] = ()
         self.providers: tuple[str, ...] = ()
-        self._reference = (lambda: instance) if owned else weakref.ref(instance)
-        self._owned, self._release = owned, release
+        self._reference = (lambda: instance) if watch is None else weakref.ref(instance)
+        self._watch, self._release = watch, release
         self._since_ns = now_ns()
         self._describe()
 
@@ -74,12 +122,12 @@ class Model:
                 self.providers = tuple(sorted(map(str, devices)))
 
 
-def title(key: Key) -> str:
+def title(key: ModelKey) -> str:
     name, version = key
     return repr(name) if version is None else f"{name!r} version {version!r}"
 
 
-def labels(key: Key | None) -> dict[str, str]:
+def labels(key: ModelKey | None) -> dict[str, str]:
     """The attributes that name a model."""
     named = zip((names.MODEL_NAME, names.MODEL_VERSION), key or (), strict=False)
     return {name: value for name, value in named if value is not None}
@@ -104,58 +152,55 @@ _LISTED_OUTPUTS = 64
 
 
 class Inventory:
-    """A source that sends after a change, to each new agent, and regularly while any is loaded."""
+    """Sends the `model.inventory` span: after a change, to each new agent, and once a minute.
+
+    Each is the whole list, so the latest is the truth. Unlike a heartbeat, it passes any receiver.
+    """
 
     def __init__(self, models: Callable[[], Sequence[Model]]) -> None:
         self._models = models
         self._lock = threading.RLock()
-        self._told: _agent.Agent | None = None  # the agent that has had a list, or is owed one
-        self._left: _agent.Agent | None = None
-        self._listed: list[Key] = []
+        self._told: agent.Agent | None = None  # the agent that has had a list, or is owed one
+        self._left: agent.Agent | None = None
+        self._listed: list[ModelKey] = []
         self._due = 0.0
 
     def note_change(self) -> None:
         with self._lock:
-            self._told, self._due = _agent.running, 0.0
-            _agent.add_source(self)
+            self._told, self._due = agent.running, 0.0
 
     def tick(self) -> None:
         with self._lock:
-            agent, models = _agent.running, self._models()
-            if agent is None or agent is self._left:
+            running, models = agent.running, self._models()
+            if running is None or running is self._left:
                 return
-            if agent is self._told:
+            if running is self._told:
                 # A watched model can be collected without a word to the registry.
                 changed = [model._key for model in models] != self._listed
                 due = changed or time.monotonic() >= self._due
             else:
                 due = bool(models)
             if due:
-                self._send(agent, models)
+                self._send(running, models)
             if not models:
                 self._told = None
-                _agent.remove_source(self)
-
-    def drain(self, deadline: float) -> bool:
-        self.tick()
-        return True
 
     def leave(self) -> None:
         """Say that this worker holds nothing, because its agent is about to stop."""
         with self._lock:
-            agent = self._left = _agent.running
-            if agent and (agent is self._told or self._models()):
-                self._send(agent, ())
+            running = self._left = agent.running
+            if running and (running is self._told or self._models()):
+                self._send(running, ())
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
 
-    def _send(self, agent: _agent.Agent, models: Sequence[Model]) -> None:
-        self._told, self._listed = agent, [model._key for model in models]
+    def _send(self, running: agent.Agent, models: Sequence[Model]) -> None:
+        self._told, self._listed = running, [model._key for model in models]
         self._due = time.monotonic() + names.INVENTORY_SECONDS
         now, events = now_ns(), [_event(model) for model in models]
         attributes = {names.CATEGORY: "session"}
-        agent.record_span(SpanRecord(names.INVENTORY_SPAN, now, now, None, attributes, events))
+        running.record_span(SpanRecord(names.INVENTORY_SPAN, now, now, None, attributes, events))
 
 
 def _event(model: Model) -> SpanEvent:
@@ -181,17 +226,39 @@ class Registry:
 
     def __init__(self) -> None:
         self._entries: list[Model] = []
-        self._loading: set[Key] = set()
+        self._loading: set[ModelKey] = set()
         self._lock = threading.RLock()
-        self.inventory = Inventory(self.models)
+        self.inventory = Inventory(self._own_models)
+        # The steps of the watches that have closed since one was last added. A worker closes its
+        # watch on its way out, and its goodbye should still say what it served.
+        self._last_closed: dict[ModelKey, int] = {}
+        self._inherited = False  # in a forked child that may never be a worker
+        self.closed_steps = 0  # of all that have ever closed
 
     def models(self) -> list[Model]:
         """One for each name and version: the loaded one, or else the first that was watched."""
-        found: dict[Key, Model] = {}
+        found: dict[ModelKey, Model] = {}
         for model in self._alive():
-            if model._owned or model._key not in found:
+            if model._watch is None or model._key not in found:
                 found[model._key] = model
         return list(found.values())
+
+    def watches(self) -> list[Watched]:
+        """The open watches whose models are alive."""
+        return [model._watch for model in self._alive() if model._watch]
+
+    def steps(self) -> int:
+        """How many steps all watches have ever begun."""
+        return self.closed_steps + sum(watch.steps for watch in self._all_watches())
+
+    def last_served(self) -> dict[ModelKey, int]:
+        """The steps of the latest watches, open or not, by model."""
+        return self._last_closed | {watch.model: watch.steps for watch in self._all_watches()}
+
+    def requests_in_progress(self) -> list[tuple[str, int, bytes]]:
+        """The requests of the steps that are open, as `RequestRecorder.in_progress` lists them."""
+        steps = [step for watch in self.watches() for step in watch.open_steps() if not step.ended]
+        return [(one, step.start_ns, b"") for step in steps for one in step.distinct_requests()]
 
     def find(self, name: str, version: str | None) -> Model:
         models = self.models()
@@ -206,11 +273,11 @@ class Registry:
 
     def owner_of(self, instance: object) -> Model | None:
         """The load that gave this instance."""
-        owners = (model for model in self._alive() if model._owned)
+        owners = (model for model in self._alive() if model._watch is None)
         return next((model for model in owners if uncompiled(model.instance) is instance), None)
 
     @contextlib.contextmanager
-    def reserved(self, key: Key) -> Iterator[None]:
+    def reserved(self, key: ModelKey) -> Iterator[None]:
         """Keep other loads of this name and version out."""
         with self._lock:
             if any(model._key == key for model in self._alive()):
@@ -227,22 +294,32 @@ class Registry:
 
     def add(self, model: Model) -> None:
         with self._lock:
-            self._entries = [*self._alive(), model]
-        self.inventory.note_change()
+            self._entries = [*self._entries, model]
+            if model._watch:
+                self._last_closed = {}
+            self._changed(watches=model._watch is not None)
 
-    def discard(self, model: Model) -> None:
+    def remove(self, models: Sequence[Model]) -> None:
         with self._lock:
-            self._entries = [other for other in self._entries if other is not model]
-        self.inventory.note_change()
+            closing = [one._watch for one in self._entries if one in models and one._watch]
+            self._entries = [one for one in self._entries if one not in models]
+            self._last_closed = self._last_closed | {watch.model: watch.steps for watch in closing}
+            self.closed_steps += sum(watch.steps for watch in closing)
+            self._changed(watches=bool(closing))
 
     def take(self, name: str, version: str | None) -> list[Model]:
         """Remove and return the load and the watches of one model, the latest first."""
         with self._lock:
             key = self.find(name, version)._key
             taken = [model for model in reversed(self._entries) if model._key == key]
-            self._entries = [model for model in self._entries if model._key != key]
-        self.inventory.note_change()
+            self.remove(taken)
         return taken
+
+    def close_orphans(self) -> None:
+        """Close the watches whose models are gone. It may call CUDA, so `tick` cannot."""
+        for model in self._entries:
+            if model.instance is None and model._release:
+                model._release()
 
     def describe_again(self, instance: object) -> None:
         """Catch up with a session that has changed its providers."""
@@ -251,14 +328,55 @@ class Registry:
                 model._describe()
         self.inventory.note_change()
 
+    def tick(self) -> None:
+        for watch in self._all_watches():
+            if not watch.dormant:
+                with guard:
+                    watch.tick()
+        with self._lock:
+            self.inventory.tick()
+            if not self._entries:
+                agent.remove_source(self)
+
+    def drain(self, deadline: float) -> bool:
+        drained = True
+        for watch in self._all_watches():
+            finished = False
+            with guard:
+                finished = watch.drain(deadline)
+            drained &= finished
+        self.inventory.tick()
+        return drained
+
+    def _own_models(self) -> list[Model]:
+        """A forked child lists its parent's only once it works. A data loader's never does."""
+        if self._inherited and (running := agent.running):
+            stepped = not all(watch.dormant for watch in self._all_watches())
+            self._inherited = not (stepped or running.pipeline.has_sent)
+        return [] if self._inherited else self.models()
+
+    def _changed(self, *, watches: bool) -> None:
+        self._inherited = False
+        self.inventory.note_change()
+        agent.add_source(self)
+        if watches:
+            beat_soon()
+
+    # The list is replaced, never changed, so reading it takes no lock.
     def _alive(self) -> list[Model]:
-        # The list is replaced, never changed, so reading it takes no lock.
-        return [model for model in self._entries if model._owned or model.instance is not None]
+        return [model for model in self._entries if model.instance is not None]
+
+    def _all_watches(self) -> list[Watched]:
+        """With those whose models are gone, which may still hold a window."""
+        return [model._watch for model in self._entries if model._watch]
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
         self._loading.clear()
+        self._inherited = bool(self._entries)
         self.inventory.after_fork()
+        for watch in self._all_watches():
+            watch.after_fork()
 
 
 registry = Registry()

@@ -11,7 +11,9 @@ from google.protobuf.message import DecodeError
 from tensortap._base import clock
 from tensortap._base.guard import counters, guard
 from tensortap._base.redaction import redact
-from tensortap._core import checks, watched
+from tensortap._core import checks
+from tensortap._core.models import registry
+from tensortap._core.step import ModelKey
 from tensortap._delivery.batch import utf8
 from tensortap._delivery.client import ForkBarrier
 from tensortap._delivery.destination import Destination
@@ -20,7 +22,6 @@ from tensortap._delivery.spool.recovery import SpoolRecovery
 from tensortap._delivery.transport import Accepted, Refused, Transport, transport_to
 from tensortap.fleet.gpu_health import Gpus
 from tensortap.fleet.live_settings import LiveSettings
-from tensortap.models.registry import Key, registry
 from tensortap_proto.fleet_pb2 import Check, Heartbeat, HeartbeatReply, Model, Setting
 
 # Of the process, since a later `init` may take the same instance id.
@@ -35,14 +36,14 @@ class State:
         self.acknowledged = False  # whether any heartbeat has been
         self._pipeline, self._gpus, self._live = pipeline, gpus, live
         self._started = clock.now_ns() // 1000
-        self._earlier_steps = watched.closed_steps  # under another agent, or in a fork's parent
+        self._earlier_steps = registry.closed_steps  # under another agent, or in a fork's parent
         self._sent: set[int] = set()  # the digests whose parameters the collector has
 
     def heartbeat(self, *, goodbye: bool) -> Heartbeat:
         models, spool = self._models(), self._pipeline.spool
-        steps = watched.closed_steps - self._earlier_steps + sum(model.steps for model in models)
+        steps = registry.steps() - self._earlier_steps
         if goodbye and not models and steps:
-            models = [_named(key, count) for key, count in tuple(watched.closed.items())]
+            models = [_named(key, count) for key, count in registry.last_served().items()]
         return Heartbeat(
             resource=self._pipeline.resource,
             sequence=next(_sequence),
@@ -68,7 +69,7 @@ class State:
         return not left_out.isdisjoint(wanted)
 
     def _models(self) -> list[Model]:
-        models, watches = [], watched.current()
+        models, watches = [], registry.watches()
         for watch in watches:
             model = _named(watch.model)
             with guard:
@@ -80,14 +81,14 @@ class State:
 
 
 def _checks_of_watches() -> Iterator[Check]:
-    for watch in watched.current():
+    for watch in registry.watches():
         with guard:
             for check in watch.checks():
                 check.model = _named(watch.model).name
                 yield check
 
 
-def _named(key: Key, steps: int = 0) -> Model:
+def _named(key: ModelKey, steps: int = 0) -> Model:
     name, version = (utf8(redact(part or "")).decode() for part in key)
     return Model(name=name, version=version, steps=steps)
 

@@ -1,8 +1,4 @@
-"""Applies the live settings that heartbeats bring back, and undoes each when it ends.
-
-Each step is a capture of its own, so the profiler is never left running in an idle worker, and
-steps may run on any thread.
-"""
+"""Applies the live settings that heartbeats bring back, and undoes each when it ends."""
 
 from __future__ import annotations
 
@@ -10,94 +6,46 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
-from tensortap._base import clock
-from tensortap._base.context import Parent
 from tensortap._base.env import Setting as Named
-from tensortap._base.guard import count, guard, warn_once
-from tensortap._base.records import LogRecord, Severity
-from tensortap._core import agent as _agent
+from tensortap._base.guard import count, warn_once
+from tensortap._base.records import Severity
 from tensortap._core import watched
-from tensortap._core.watched import Watched
+from tensortap._core.models import Watched, registry
 from tensortap.integrations.pytorch import profiler
 from tensortap.logs import config
-from tensortap.profiler.chrome_trace import MAX_SPANS
-from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Setting
-
-_MAX_STEPS = 100
-_STEP_SECONDS = 5.0
-
-
-class Profile:
-    """Profiles the next `steps` steps of any of `watches`, one at a time."""
-
-    def __init__(self, setting_id: str, steps: int, watches: Sequence[Watched]) -> None:
-        self.id = setting_id
-        self.done = False
-        self._remaining, self._watches = min(steps, _MAX_STEPS), watches
-        self._lock = threading.RLock()
-        self._capture = profiler.Capture(
-            "torch.profiler", _STEP_SECONDS, MAX_SPANS, False, on_recorded=self._announce
-        )
-        self._thread: int | None = None  # the one whose step is being profiled
-        self._depth = 0
-        for watch in watches:
-            watch.observe_steps(self)
-
-    def before_step(self) -> None:
-        with guard:
-            with self._lock:
-                if self._thread == threading.get_ident():
-                    self._depth += 1
-                    return
-                if self._thread is not None or not self._remaining or profiler.is_backlogged():
-                    return
-                self._thread, self._depth = threading.get_ident(), 1
-                self._remaining -= 1
-            self._capture.__enter__()
-
-    def after_step(self) -> None:
-        if self._thread != threading.get_ident():
-            return
-        self._depth -= 1
-        if not self._depth:
-            with guard:
-                self._capture.__exit__(None, None, None)
-                with self._lock:
-                    self._thread = None
-                    if not self._remaining:
-                        self.detach()
-
-    def cancel(self) -> None:
-        """A step under way is profiled to its end, since only its thread can stop the profiler."""
-        with self._lock:
-            self._remaining = 0
-            if self._thread is None:
-                self.detach()
-
-    def detach(self) -> None:
-        watches, self._watches = self._watches, ()
-        for watch in watches:
-            watch.observe_steps(None)
-        self.done = True
-
-    def _announce(self, span: Parent) -> None:
-        if agent := _agent.running:
-            message = f"live setting {self.id}: a step's profile is in trace {span.trace_id:032x}"
-            attributes = {names.CATEGORY: "tensortap"}
-            agent.record_log(LogRecord(clock.now_ns(), Severity.INFO, message, attributes, span))
-
 
 _MAX_SETTINGS = 256
 _MAX_PATTERN, _MAX_WILDCARDS = 256, 4  # Matching takes longer with each wildcard.
 
 
-class LiveSettings:
-    """`set_ratio` takes a sample ratio, or None for the worker's own. `wake` asks for ticks."""
+class StepProfile(Protocol):
+    """A profile of the next steps of some watches, which observes them until it is `done`."""
 
-    def __init__(self, set_ratio: Callable[[float | None], None], wake: Callable[[], None]) -> None:
-        self._set_ratio, self._wake = set_ratio, wake
+    id: str
+    done: bool
+
+    def cancel(self) -> None: ...
+
+    def detach(self) -> None: ...
+
+
+class LiveSettings:
+    """The live settings in force in this worker, each until it expires.
+
+    `set_ratio` takes a sample ratio, or None for the worker's own. `wake` asks for ticks.
+    `profile` takes a setting's id, a number of steps and the watches, and starts profiling them.
+    """
+
+    def __init__(
+        self,
+        set_ratio: Callable[[float | None], None],
+        wake: Callable[[], None],
+        profile: Callable[[str, int, Sequence[Watched]], StepProfile] = profiler.StepProfiler,
+    ) -> None:
+        self._set_ratio, self._wake, self._start_profile = set_ratio, wake, profile
         self._lock = threading.RLock()
         self._settings: list[tuple[Setting, float]] = []  # each with the time when it expires
         self._closed = False
@@ -105,7 +53,7 @@ class LiveSettings:
         self._levels: dict[str, Severity] = {}
         self._ratio: float | None = None
         self._depths: dict[Watched, str] = {}
-        self._profile: Profile | None = None
+        self._profile: StepProfile | None = None
         self._profiled: deque[str] = deque(maxlen=4 * _MAX_SETTINGS)
 
     def ids(self) -> list[str]:
@@ -188,12 +136,12 @@ class LiveSettings:
         for setting in self._of("profile_steps"):
             if setting.id not in self._profiled and (watches := _watches(setting)):
                 self._profiled.append(setting.id)
-                self._profile = Profile(setting.id, setting.profile_steps, watches)
+                self._profile = self._start_profile(setting.id, setting.profile_steps, watches)
                 return
 
 
 def _watches(setting: Setting) -> list[Watched]:
-    return [watch for watch in watched.current() if setting.model in ("", watch.model[0])]
+    return [watch for watch in registry.watches() if setting.model in ("", watch.model[0])]
 
 
 def _severity(level: str) -> Severity:

@@ -10,10 +10,10 @@ from typing import Any
 
 from tensortap._base import clock
 from tensortap._base.records import LogRecord, Severity
-from tensortap._core import watched
-from tensortap._core.watched import OpenStep, Watched
-from tensortap.models.registry import labels
+from tensortap._core.models import labels, registry
+from tensortap._core.step import ModelKey, Step
 from tensortap_proto import attributes as names
+from tensortap_proto.issue_kinds import IssueKind
 
 # A step that compiles its model may rightly take minutes.
 _COMPILERS = ("torch._dynamo.convert_frame", "triton.compiler")
@@ -23,17 +23,19 @@ _MAX_STACKS = 32_000
 
 
 class StuckSteps:
+    """Finds the steps that have been open for `seconds`, and reports each hang once."""
+
     def __init__(self, seconds: float, report: Callable[[LogRecord], None]) -> None:
         self._seconds, self._report = seconds, report
-        self._known: set[tuple[int, int]] = set()  # overdue steps, by watch and start
-        self._compiled: set[tuple[int, int]] = set()  # those that were seen to compile
+        self._known: set[int] = set()  # the ids of overdue steps
+        self._compiled: set[int] = set()  # those that were seen to compile
         self._quiet_until: dict[int, float] = {}
 
     def tick(self) -> None:
         now, limit = clock.now_ns(), self._seconds * 1e9
         overdue = {
-            (id(watch), step.start_ns): (watch, step)
-            for watch in watched.current()
+            step.id: (watch, step)
+            for watch in registry.watches()
             for step in watch.open_steps()
             if now - step.start_ns >= limit
         }
@@ -43,8 +45,9 @@ class StuckSteps:
         for key in sorted(overdue.keys() - self._known):
             watch, step = overdue[key]
             frames = sys._current_frames()
-            if step.thread is not None:
-                if step.thread not in frames:  # Its thread ended without closing it.
+            if not step.ended:
+                # An engine has yet to make its next call, or its thread ended without closing it.
+                if step.thread is None or step.thread not in frames:
                     continue
                 if _is_compiling(frames[step.thread]):
                     self._compiled.add(key)
@@ -54,21 +57,21 @@ class StuckSteps:
             # The steps that queued up behind a stuck one are the same hang.
             if id(watch) not in self._quiet_until:
                 self._quiet_until[id(watch)] = now + limit
-                self._report(_record(watch, step, now, frames))
+                self._report(_record(watch.model, step, now, frames))
 
 
-def _record(watch: Watched, step: OpenStep, now: int, frames: dict[int, FrameType]) -> LogRecord:
-    name, seconds = watch.model[0], (now - step.start_ns) / 1e9
-    what = "its GPU has not finished it" if step.thread is None else "it has not ended"
+def _record(model: ModelKey, step: Step, now: int, frames: dict[int, FrameType]) -> LogRecord:
+    name, seconds = model[0], (now - step.start_ns) / 1e9
+    what = "its GPU has not finished it" if step.ended else "it has not ended"
     attributes: dict[str, Any] = {
         names.CATEGORY: "tensortap",
-        names.FINGERPRINT: ("stuck", name),
-        names.ISSUE_KIND: "stuck",
-        names.EXCEPTION_STACKTRACE: _stacks(frames, step.thread),
-        **labels(watch.model),
+        names.FINGERPRINT: (IssueKind.STUCK.value, name),
+        names.ISSUE_KIND: IssueKind.STUCK.value,
+        names.EXCEPTION_STACKTRACE: _stacks(frames, None if step.ended else step.thread),
+        **labels(model),
     }
     if step.request_ids:
-        attributes[names.REQUEST_ID] = tuple(dict.fromkeys(step.request_ids))
+        attributes[names.REQUEST_ID] = step.distinct_requests()
     title = f"A step of {name} is stuck: {what} after {seconds:.0f} s"
     return LogRecord(now, Severity.ERROR, title, attributes, step.parent)
 

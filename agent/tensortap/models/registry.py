@@ -2,7 +2,6 @@
 
 from tensortap._core.models import (
     DuplicateModelError,
-    Key,
     Model,
     UnknownModelError,
     is_module,
@@ -14,7 +13,6 @@ from tensortap._core.models import (
 
 __all__ = [
     "DuplicateModelError",
-    "Key",
     "Model",
     "UnknownModelError",
     "is_module",

@@ -1,21 +1,74 @@
-"""Decides whether a step was healthy, and if not, which tensor is to blame.
+"""Decides whether a step was healthy, and if not, which tensor and requests are to blame.
 
 After one bad step, a KV cache or an encoder's output makes a later, healthy layer the first to
 go wrong in the steps that follow.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from tensortap.tensors.anomaly import Finding
-from tensortap.tensors.baseline import LEARNING_STEPS, Baseline, Symptom, Thresholds
+from tensortap._core.step import Step
+from tensortap.tensors.baseline import LEARNING_STEPS, Baseline, Kind, Symptom, Thresholds
 from tensortap.tensors.probes import record
 from tensortap.tensors.probes.record import Records
-from tensortap.tensors.readings import Reading, read
 from tensortap.tensors.slots import Role, Slot, Slots
-from tensortap.tensors.step import Step
+from tensortap.tensors.stats import Reading, Stats, read
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Anomaly:
+    """The first bad tensor of a step.
+
+    `request_ids` are those of the bad `rows`. When rows cannot be matched to requests, they are
+    all of the step's, and `attributed` is false.
+    """
+
+    kind: Kind
+    tensor: str
+    block: str
+    limit: float | None
+    stats: Stats
+    preceding: Mapping[str, Stats]
+    rows: tuple[int, ...]
+    request_ids: tuple[str, ...]
+    attributed: bool
+
+
+class Detection(NamedTuple):
+    """What the detector found in a step's records, before rows are matched to requests."""
+
+    symptom: Symptom
+    blamed: Reading
+    noticed: Reading  # the standing probe that the blame began with; it may be `blamed` itself
+    preceding: list[Reading]
+    bad: list[Reading]  # every tensor whose flagged rows spoil their requests
+
+    def in_step(self, step: Step) -> Anomaly:
+        rows: list[int] = []
+        owners: set[str] = set()
+        for reading in self.bad:
+            flagged = record.flagged_rows(reading.words)
+            rows = rows or flagged
+            if flagged and flagged[-1] == record.LAST_ROW:
+                flagged = [*flagged, *range(record.LAST_ROW + 1, reading.rows)]
+            owners.update(step.requests_in(flagged, reading.rows) or ())
+        requests = step.distinct_requests()  # One request may have several sequences.
+        return Anomaly(
+            kind=self.symptom.kind,
+            tensor=self.blamed.slot.point.name,
+            block=self.noticed.slot.point.block,
+            limit=self.symptom.limit,
+            stats=self.blamed.stats,
+            preceding={reading.slot.point.name: reading.stats for reading in self.preceding},
+            rows=tuple(rows),
+            request_ids=tuple(one for one in requests if one in owners or not owners),
+            attributed=bool(owners) or len(requests) == 1,
+        )
+
 
 _PRECEDING = 8
 _EXTREMES = [record.LOW, record.HIGH]
@@ -23,6 +76,8 @@ _NONFINITE = [record.NAN, record.POSINF, record.NEGINF]
 
 
 class Detector:
+    """Compares each step's records with its layers' baselines, which it learns as it goes."""
+
     def __init__(self, slots: Slots, thresholds: Thresholds) -> None:
         self._slots, self._thresholds = slots, thresholds
         self._learning_steps = 0
@@ -46,7 +101,7 @@ class Detector:
         """Whether these steps, stacked, hold nothing new, so that none needs `examine`."""
         return not (self.learning or (steps.max(0) > self._familiar[: steps.shape[1]]).any())
 
-    def examine(self, records: Records) -> Finding | None:
+    def examine(self, records: Records) -> Detection | None:
         """Learns from the step unless it has a fault."""
         self._learning_steps -= 1
         unfamiliar = records > self._familiar[: len(records)]
@@ -75,8 +130,8 @@ class Detector:
             return self._blame(reading, symptom, read(records, slots), [*hot])
         return None
 
-    def revisit(self, earlier: Finding, records: Records) -> Finding:
-        """Sharpen an earlier finding by this step's look inside its layer, even a healthy layer."""
+    def revisit(self, earlier: Detection, records: Records) -> Detection:
+        """Sharpen an earlier detection by this step's look inside its layer, even a healthy one."""
         readings = read(records, self._slots.by_index[:])
         for reading in readings:
             if reading.slot is earlier.noticed.slot:
@@ -101,7 +156,7 @@ class Detector:
 
     def _blame(
         self, noticed: Reading, symptom: Symptom, readings: list[Reading], bad: list[Reading]
-    ) -> Finding:
+    ) -> Detection:
         """Moves the blame inward, if modules that ran since the last healthy one were probed."""
         module = noticed.slot.point.module
         earlier = [reading for reading in readings if reading.first < noticed.first]
@@ -132,7 +187,7 @@ class Detector:
         ]
         batched = {reading.slot for reading in _batched(readings)}
         bad = [reading for reading in bad if reading.slot in batched]
-        return Finding(inner.get(blamed, symptom), blamed, noticed, preceding[-_PRECEDING:], bad)
+        return Detection(inner.get(blamed, symptom), blamed, noticed, preceding[-_PRECEDING:], bad)
 
     def _inner_symptom(self, reading: Reading, noticed: Symptom, limit: float) -> Symptom | None:
         baseline = self._of(reading)
@@ -160,16 +215,22 @@ def _batched(readings: list[Reading]) -> list[Reading]:
 _REMEMBERED = 4096
 
 
-class Aftermath:
+class CarriedBlame:
+    """Keeps the blame on the block where a fault began, while a cache carries it to later steps.
+
+    After one bad step, a KV cache or an encoder's output makes a later, healthy layer the first to
+    go wrong in the steps that follow.
+    """
+
     def __init__(self) -> None:
         # By request id or state. States stay too, which keeps their ids unique.
         self._causes: dict[Hashable, tuple[Slot, Sequence[object]]] = {}
-        self._latest: dict[Slot, Finding] = {}
+        self._latest: dict[Slot, Detection] = {}
 
-    def cause_of(self, finding: Finding, step: Step, request_ids: Sequence[str]) -> Finding:
-        """The earlier finding that explains this one, or else this one."""
-        slot, states = finding.noticed.slot, [id(reference) for reference in step.state]
-        self._latest[slot] = finding
+    def cause_of(self, detection: Detection, step: Step, request_ids: Sequence[str]) -> Detection:
+        """The earlier detection that explains this one, or else this one."""
+        slot, states = detection.noticed.slot, [id(reference) for reference in step.state]
+        self._latest[slot] = detection
         known = [self._causes[key][0] for key in states if key in self._causes]
         if all(one in self._causes for one in request_ids):
             known += [self._causes[one][0] for one in request_ids]

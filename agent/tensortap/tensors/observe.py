@@ -1,4 +1,4 @@
-"""`stats` and `observe`: one tensor at a time, outside any watch."""
+"""Probes one tensor at a time, for `stats` and `observe`."""
 
 import functools
 import sys
@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 
 from tensortap._base.clock import now_ns
-from tensortap._base.compiling import is_compiling
 from tensortap._base.context import model
+from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import guard
 from tensortap._core import agent
-from tensortap.tensors.anomaly import Finding
-from tensortap.tensors.backlog import Backlog
+from tensortap._core.step import Step
 from tensortap.tensors.baseline import Baseline, Thresholds
-from tensortap.tensors.monitor import innermost
-from tensortap.tensors.probes.devices import Devices, gather, ticks
+from tensortap.tensors.detect import Detection
+from tensortap.tensors.probes.devices import Devices, ReadbackQueue, gather, ticks
 from tensortap.tensors.probes.layout import UnsupportedError, View, view_of
 from tensortap.tensors.probes.record import Records
-from tensortap.tensors.readings import read
-from tensortap.tensors.report import Report
+from tensortap.tensors.report import StatsReporter
+from tensortap.tensors.runner import StepRunner, innermost
 from tensortap.tensors.slots import Point, Role, Slot, Slots
-from tensortap.tensors.stats import Stats, decode
-from tensortap.tensors.step import Step
+from tensortap.tensors.stats import Stats, decode, read
 
 
-class _Observations(Backlog):
+class _Observations(ReadbackQueue):
+    """The tensors observed outside any step whose GPU has yet to finish, as the agent's source."""
+
     def tick(self) -> None:
         self.poll()
 
@@ -36,6 +36,7 @@ class _Observations(Backlog):
 
 devices = Devices(Slots(1))
 _observations = _Observations()
+reset_in_child(_observations.after_fork)
 
 
 def stats(tensor: Any) -> Stats:
@@ -58,30 +59,22 @@ def stats(tensor: Any) -> Stats:
     return decode(records[0], view.dtype)
 
 
-def observe(name: str, tensor: Any, *, statistics: Iterable[str] | None = None) -> None:
-    """Record a tensor's statistics, as it is now, without waiting for its GPU.
-
-    Inside a watch's step, the tensor becomes one more of its layers. Elsewhere it is one span,
-    which holds the `statistics` named. NaN, +Inf and values close to overflow become an issue.
-    """
-    if is_compiling():
-        from tensortap.integrations.pytorch import compiled
-
-        compiled.observe(name, tensor)
-    elif agent.running:
+def observe_now(name: str, tensor: Any, statistics: Iterable[str] | None = None) -> None:
+    """`tensortap.observe`, for a tensor that has values: not one that is being compiled."""
+    if agent.running:
         with guard:
-            name, tensor = str(name), _as_array(tensor)
-            latest = innermost.get()
-            if latest and (monitor := latest.monitor) and (step := monitor.current_step()):
-                monitor.probe(step, Point(name, name, name, Role.OBSERVED), tensor)
+            name, tensor, latest = str(name), _as_array(tensor), innermost.get()
+            runner = latest and latest.runner
+            if isinstance(runner, StepRunner) and (step := runner.current_step()):
+                runner.observe(step, name, tensor)
                 return
             try:
-                _observe_alone(name, view_of(tensor), Report(model.get(), statistics))
+                _observe_alone(name, view_of(tensor), StatsReporter(model.get(), statistics))
             except UnsupportedError as error:
                 error.skip()
 
 
-def _observe_alone(name: str, view: View, report: Report) -> None:
+def _observe_alone(name: str, view: View, reporter: StatsReporter) -> None:
     if _capturing(view):
         raise UnsupportedError("observe() in a CUDA graph needs the capture inside watch.step()")
     step, slot = Step(), _slot(name, view)
@@ -90,19 +83,19 @@ def _observe_alone(name: str, view: View, report: Report) -> None:
     device.probe(step, view, slot, next(ticks))
     readbacks = device.end(step, 1)
     step.end_ns = now_ns()
-    _observations.add(readbacks, functools.partial(_receive, slot, step, report))
+    _observations.add(readbacks, functools.partial(_receive, slot, step, reporter))
     if not _observations.poll():
         agent.add_source(_observations)
 
 
-def _receive(slot: Slot, step: Step, report: Report, records: Records) -> None:
+def _receive(slot: Slot, step: Step, reporter: StatsReporter, records: Records) -> None:
     baseline = Baseline(slot, Thresholds())
     for reading in read(records, [slot]):
         if symptom := baseline.fault(reading.stats) or baseline.overflow(reading.stats):
-            finding = Finding(symptom, reading, reading, [], [reading])
-            report.anomaly(finding.in_step(step), finding, step)
+            detection = Detection(symptom, reading, reading, [], [reading])
+            reporter.anomaly(detection.in_step(step), detection, step)
         else:
-            report.healthy([reading], step.start_ns, step.end_ns, parent=step.parent)
+            reporter.healthy([reading], step.start_ns, step.end_ns, parent=step.parent)
 
 
 def _slot(name: str, view: View) -> Slot:
@@ -115,3 +108,6 @@ def _as_array(tensor: Any) -> Any:
 
 def _capturing(view: View) -> bool:
     return view.device != "cpu" and bool(sys.modules["torch"].cuda.is_current_stream_capturing())
+
+
+observe = observe_now

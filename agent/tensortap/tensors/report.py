@@ -1,17 +1,16 @@
 """Writes readings as `tensor.stats` spans."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from tensortap._base.context import Parent, random_bits
 from tensortap._base.guard import count, warn_once
 from tensortap._base.records import Attributes, AttributeValue, SpanEvent, SpanRecord, TreeSpan
-from tensortap._core import agent as _agent
-from tensortap.models.registry import labels
-from tensortap.tensors.anomaly import Anomaly, Finding
-from tensortap.tensors.readings import Reading
-from tensortap.tensors.stats import NAMES
-from tensortap.tensors.step import Step
-from tensortap.tensors.summary import Levels
+from tensortap._core import agent
+from tensortap._core.models import labels
+from tensortap._core.step import Step
+from tensortap.tensors.detect import Anomaly, Detection
+from tensortap.tensors.stats import NAMES, Reading
 from tensortap_proto import attributes as names
 
 _LISTED_ROWS = _LISTED_REQUESTS = 256
@@ -31,8 +30,15 @@ _TITLES = {
 }
 
 
-class Report:
-    """`statistics` chooses what healthy spans hold. An anomaly always goes in full."""
+class Levels(NamedTuple):
+    """The median rms of each layer in one sample, in execution order."""
+
+    step_kind: str
+    rms: Mapping[str, float]
+
+
+class StatsReporter:
+    """Sends one model's `tensor.stats` spans. `statistics` chooses what the healthy ones hold."""
 
     def __init__(
         self, model: tuple[str, str | None] | None, statistics: Iterable[str] | None
@@ -61,7 +67,7 @@ class Report:
         ]
         _send(SpanRecord(names.TENSOR_STATS_SPAN, start_ns, end_ns, parent, attributes, events))
 
-    def anomaly(self, anomaly: Anomaly, finding: Finding, step: Step) -> None:
+    def anomaly(self, anomaly: Anomaly, detection: Detection, step: Step) -> None:
         attributes: dict[str, AttributeValue] = {
             **self._attributes,
             names.ERROR_TYPE: f"tensor.{anomaly.kind}",
@@ -74,10 +80,10 @@ class Report:
         }
         if anomaly.limit is not None:
             attributes[names.ANOMALY_LIMIT] = anomaly.limit
-        readings = (*finding.preceding, finding.blamed)
+        readings = (*detection.preceding, detection.blamed)
         events = [_event(reading, step.end_ns, names.TENSOR_STATISTICS) for reading in readings]
         title = _TITLES[anomaly.kind].format(
-            tensor=anomaly.tensor, dtype=finding.blamed.slot.dtype.name
+            tensor=anomaly.tensor, dtype=detection.blamed.slot.dtype.name
         )
         # Jaeger shows an array as one text, and cannot search within it.
         if len(anomaly.request_ids) == 1:
@@ -116,13 +122,13 @@ def _event(
 
 
 def _send(span: SpanRecord) -> None:
-    if agent := _agent.current():
-        agent.record_span(span)
+    if running := agent.running:
+        running.record_span(span)
 
 
 def _send_with_requests(span: SpanRecord, request_ids: Sequence[str]) -> None:
     """The ids go on a child, since the events of a `tensor.stats` span are all tensors."""
-    if not (agent := _agent.current()):
+    if not (running := agent.running):
         return
     events = [
         SpanEvent("request", span.end_ns, {names.REQUEST_ID: request_id})
@@ -134,4 +140,4 @@ def _send_with_requests(span: SpanRecord, request_ids: Sequence[str]) -> None:
     )
     top = random_bits(64)
     tree = [TreeSpan(span, top), TreeSpan(child, random_bits(64), top)]
-    agent.record_tree(tree, span.parent, keep=True)
+    running.record_tree(tree, span.parent, keep=True)

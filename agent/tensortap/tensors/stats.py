@@ -1,4 +1,4 @@
-"""One tensor's statistics, as users see them."""
+"""One tensor's statistics, decoded from the record that its probes filled."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from tensortap.tensors.probes import record
 from tensortap.tensors.probes.layout import DType
+from tensortap.tensors.probes.record import Records
+from tensortap.tensors.slots import Slot
 from tensortap_proto.attributes import TENSOR_STATISTICS
 
 NAMES = (*TENSOR_STATISTICS, "avg")
@@ -73,3 +75,32 @@ def decode(words: NDArray[np.uint64], dtype: DType) -> Stats:
         zeros=int(sums[record.ZEROS]),
         padding_nonfinite=int(sums[record.PADDING]),
     )
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Reading:
+    """A slot's record, decoded."""
+
+    slot: Slot
+    words: NDArray[np.uint64]
+    stats: Stats
+    first: int  # the tick of its first probe
+    onset: int  # the tick of its first probe that flagged a row, or else `first`
+
+    @property
+    def rows(self) -> int:
+        return int(self.words[record.ROWS])
+
+
+def read(records: Records, slots: list[Slot | None]) -> list[Reading]:
+    """Those of `slots` that fired, in execution order."""
+    readings = []
+    for slot in slots:
+        if slot is None or slot.index >= len(records):
+            continue
+        words = records[slot.index].copy()  # a view would keep the whole step alive
+        first, flagged = (int(words[i]) ^ record.ONES for i in (record.FIRST, record.FIRST_FLAGGED))
+        if slot.born <= first < record.ONES:
+            onset = flagged if flagged < record.ONES else first
+            readings.append(Reading(slot, words, decode(words, slot.dtype), first, onset))
+    return sorted(readings, key=lambda reading: reading.first)

@@ -1,23 +1,25 @@
-"""Each layer's typical size in steps of one kind, which the collector compares among replicas.
+"""Summarises healthy steps: totals over a window, and each layer's typical size in like steps.
 
+The collector compares the typical sizes among replicas, and not the totals.
 A window's totals follow the traffic. A sequence's first token can be hundreds of times larger
 than the others, so they mostly measure its share, which prefix caches and answer lengths set.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensortap._base.clock import now_ns
+from tensortap._core.step import Step
 from tensortap.tensors.probes import record
 from tensortap.tensors.probes.record import Records
-from tensortap.tensors.readings import Reading
+from tensortap.tensors.report import Levels, StatsReporter
 from tensortap.tensors.slots import Role, Slots
-from tensortap.tensors.step import Step
+from tensortap.tensors.stats import Reading, read
 from tensortap_proto import fleet_pb2
 
 LEAST_STEPS = 8  # in a sample
@@ -27,13 +29,6 @@ _MOST_LAYERS = 256
 _LARGEST = 3e38  # fits the wire's float32
 _COMPARED = (Role.LAYER, Role.OBSERVED)
 _WORDS = [record.COUNT, record.SQUARES, record.ROWS]
-
-
-class Levels(NamedTuple):
-    """The median rms of each layer in one sample, in execution order."""
-
-    step_kind: str
-    rms: Mapping[str, float]
 
 
 @dataclass(slots=True)
@@ -139,3 +134,45 @@ def _kind_of(step: Step, elements: float, rows: int) -> str | None:
     # Within a factor of two in length, the share of first tokens moves an rms by under 1.5.
     size = elements / max(min(rows, step.live_rows), 1)
     return f"up to {2 ** math.ceil(math.log2(max(size, 1))):,} values a row"
+
+
+class Window:
+    """Merges the records of healthy steps, and sends them as one span every `seconds`."""
+
+    def __init__(self, slots: Slots, reporter: StatsReporter, seconds: float) -> None:
+        self._slots, self._reporter, self._length_ns = slots, reporter, seconds * 1e9
+        self.history = History(slots)
+        self.with_inner = False  # whether the probes inside layers are sent too
+        self.reset()
+
+    @property
+    def due(self) -> bool:
+        return self._steps > 0 and now_ns() - self._start_ns >= self._length_ns
+
+    def add(self, stacked: Records, steps: Sequence[Step]) -> None:
+        """`stacked` has a table for each step."""
+        if self._steps == 0:
+            self._start_ns = steps[0].start_ns
+        self._steps += len(steps)
+        self._end_ns = steps[-1].end_ns
+        records = record.merged(stacked) if len(steps) > 1 else stacked[0]
+        record.merge(self._total[: len(records)], records)
+        self.history.add(stacked, steps)
+
+    def discard(self, indexes: list[int]) -> None:
+        """Forget slots, so that their next owners start clean."""
+        self._total[indexes] = 0
+
+    def send(self) -> None:
+        if self._steps:
+            hidden = (Role.INPUT,) if self.with_inner else (Role.INPUT, Role.INNER)
+            shown = [s if s and s.point.role not in hidden else None for s in self._slots.by_index]
+            if readings := read(self._total, shown):
+                times, levels = (self._start_ns, self._end_ns), self.history.end_window(readings)
+                self._reporter.healthy(readings, *times, steps=self._steps, levels=levels)
+        self.reset()
+
+    def reset(self) -> None:
+        self._total = record.empty(self._slots.capacity)
+        self._steps: int = 0
+        self._start_ns = self._end_ns = 0

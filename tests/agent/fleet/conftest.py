@@ -1,6 +1,7 @@
 import pytest
 
-from tensortap._core import checks, watched
+from tensortap._core import checks
+from tensortap._core.models import Model, registry
 
 
 class Stub:
@@ -10,6 +11,20 @@ class Stub:
         self.model = (name, "1")
         self.digest, self.open, self.depth, self.observer = 1, [], None, None
         self.steps, self.own_checks = 7, [("probes",)]
+        self.dormant = False
+        self.entry = Model(self.model, self, release=self.close, watch=self)
+
+    def tick(self):
+        pass
+
+    def drain(self, deadline):
+        return True
+
+    def after_fork(self):
+        pass
+
+    def close(self):
+        registry.remove([self.entry])
 
     def describe(self, model, *, sent):
         model.steps, model.weights.digest = self.steps, self.digest
@@ -35,9 +50,9 @@ def watch_stub():
 
     def add(name):
         made.append(Stub(name))
-        watched.add(made[-1])
+        registry.add(made[-1].entry)
         return made[-1]
 
     yield add
     for stub in made:
-        watched.remove(stub)
+        stub.close()

@@ -134,9 +134,9 @@ def test_heartbeats_carry_checks_and_a_plugins_first_reason_beats_the_watchs(fle
 
 
 def test_the_goodbye_says_what_a_closed_watch_served(fleet, watch_stub):
-    watched.remove(watch_stub("before this agent"))
+    watch_stub("before this agent").close()
     tap.init(endpoint=fleet.endpoint)
-    watched.remove(watch_stub("gpt2"))
+    watch_stub("gpt2").close()
     assert not later(fleet).models
     assert tap.shutdown(20)
     last = fleet.heartbeats[-1]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tensortap as tap
+from tensortap._core.step import Step
 from tensortap_proto.fleet_pb2 import HeartbeatReply, Setting
 
 log = tap.logger("kv.cache")
@@ -93,7 +94,7 @@ def test_a_profile_that_is_withdrawn_in_a_step_still_stops_the_profiler(fleet, w
     tap.init(endpoint=fleet.endpoint)
     model = watch_stub("gpt2")
     send(fleet, {"profile_steps": 50})
-    model.observer.before_step()
+    model.observer.before_step(Step())
     send(fleet)
     model.observer.after_step()
     assert model.observer is None

@@ -5,14 +5,19 @@ import torch
 
 import tensortap as tap
 from tensortap._base import clock
-from tensortap._core.watched import OpenStep
+from tensortap._core.step import Step
 from tensortap.fleet.stuck_steps import StuckSteps
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 
 
-def ago(seconds):
-    return clock.now_ns() - int(seconds * 1e9)
+def begun(seconds_ago, thread):
+    """With no thread, it has ended on the host and waits for its GPU."""
+    step = Step()
+    step.start()
+    step.start_ns = clock.now_ns() - int(seconds_ago * 1e9)
+    step.thread, step.ended = thread, thread is None
+    return step
 
 
 class Waiting(torch.nn.Module):
@@ -55,11 +60,11 @@ def test_a_step_that_hangs_is_reported_once_with_every_threads_stack(fleet):
 def test_steps_that_a_gpu_never_finishes_are_one_report(watch_stub):
     records, model = [], watch_stub("gpt2")
     stuck = StuckSteps(60, records.append)
-    model.open = [OpenStep(ago(30), None)]
+    model.open = [begun(30, None)]
     stuck.tick()
     assert not records
     for seconds in (90, 80, 70):
-        model.open.append(OpenStep(ago(seconds), None))
+        model.open.append(begun(seconds, None))
         stuck.tick()
     (record,) = records
     assert record.message == "A step of gpt2 is stuck: its GPU has not finished it after 90 s"
@@ -69,17 +74,17 @@ def test_a_step_that_compiles_gets_ten_times_as_long(watch_stub):
     records, model = [], watch_stub("gpt2")
     stuck = StuckSteps(60, records.append)
     compiler = {"__name__": "torch._dynamo.convert_frame", "stuck": stuck}
-    model.open = [OpenStep(ago(500), threading.get_ident())]
+    model.open = [begun(500, threading.get_ident())]
     exec("stuck.tick()", compiler)
     stuck.tick()  # Nor is it stuck the moment that the compiler is done.
     assert not records
-    model.open = [OpenStep(ago(700), threading.get_ident())]
+    model.open = [begun(700, threading.get_ident())]
     exec("stuck.tick()", compiler)
     assert len(records) == 1
 
 
 def test_a_step_left_open_by_a_thread_that_ended_is_not_stuck(watch_stub):
     records = []
-    watch_stub("gpt2").open = [OpenStep(ago(90), thread=-1)]
+    watch_stub("gpt2").open = [begun(90, thread=-1)]
     StuckSteps(60, records.append).tick()
     assert not records

@@ -6,22 +6,22 @@ before it is compiled. So nothing is added to the calls of modules that are not 
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import itertools
-import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from tensortap._base.compiling import is_compiling
 from tensortap._base.guard import count, guard, warn_once
+from tensortap._base.patch import Patch
+from tensortap._core.models import is_session, uncompiled
 from tensortap.integrations.launch.imports import after_import
-from tensortap.models.registry import Model, uncompiled
 
 if TYPE_CHECKING:
-    from tensortap.tensors.watching import Watch
+    from tensortap.tensors.watch import Watch
 
 _MOST_MODELS = 64  # A program may call eval() on each layer.
 
@@ -29,65 +29,75 @@ _MOST_MODELS = 64  # A program may call eval() on each layer.
 _found: weakref.WeakKeyDictionary[Any, tuple[Watch, set[object]]] = weakref.WeakKeyDictionary()
 _programs_own: weakref.WeakSet[Any] = weakref.WeakSet()
 _in_train = ContextVar("tensortap.in_train", default=False)
+_installed = False
 
 
 def install() -> None:
+    global _installed
+    _installed = True
     after_import("torch", _find_modules)
     after_import("onnxruntime", _find_sessions)
-    after_import("tensortap.tensors.watching", _yield_to_program)
+
+
+@contextlib.contextmanager
+def yielding(model: Any) -> Iterator[None]:
+    """The program watches `model` in this block. That replaces our watch, or each would report."""
+    if _installed:
+        _release_overlapping(model)
+    yield
+    if _installed and _is_hashable(model):
+        _programs_own.add(model)
 
 
 def _find_modules(torch: ModuleType) -> None:
-    _after_eval(torch.nn.Module)
-    _after(torch.nn.Module, "_apply", _follow_move)  # under to(), cuda() and half()
+    Patch(torch.nn.Module, "train", _train).apply()
+    Patch(torch.nn.Module, "_apply", _apply).apply()  # under to(), cuda() and half()
     # TorchScript refuses hooks. Not jit.script itself, which looks at its caller's frame.
-    script = torch.jit._recursive.create_script_module
-
-    @functools.wraps(script)
-    def script_unwatched(module: Any, *args: Any, **kwargs: Any) -> Any:
-        _release_overlapping(module)
-        return script(module, *args, **kwargs)
-
-    torch.jit._recursive.create_script_module = script_unwatched
+    Patch(torch.jit._recursive, "create_script_module", _script).apply()
 
 
 def _find_sessions(onnxruntime: ModuleType) -> None:
-    _after(onnxruntime.InferenceSession, "__init__", _consider_session)
+    Patch(onnxruntime.InferenceSession, "__init__", _open_session).apply()
 
 
-def _after(owner: type, method: str, react: Callable[[Any], None]) -> None:
-    original = getattr(owner, method)
-
-    @functools.wraps(original)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
-        if not is_compiling():
-            with guard:
-                react(self)
-        return result
-
-    setattr(owner, method, wrapper)
-
-
-def _after_eval(module_class: Any) -> None:
+def _train(train: Callable[..., Any], model: Any, mode: bool = True) -> Any:
     """By the outermost `train(False)`, since transformers' own `eval` calls only that."""
-    original = module_class.train
+    if is_compiling() or _in_train.get():
+        return train(model, mode)
+    token = _in_train.set(True)
+    try:
+        result = train(model, mode)
+    finally:
+        _in_train.reset(token)
+    if not mode:
+        with guard:
+            _consider(model)
+    return result
 
-    @functools.wraps(original)
-    def train(self: Any, mode: bool = True) -> Any:
-        if is_compiling() or _in_train.get():
-            return original(self, mode)
-        token = _in_train.set(True)
-        try:
-            result = original(self, mode)
-        finally:
-            _in_train.reset(token)
-        if not mode:
-            with guard:
-                _consider(self)
-        return result
 
-    module_class.train = train
+def _apply(apply: Callable[..., Any], model: Any, *arguments: Any, **keywords: Any) -> Any:
+    result = apply(model, *arguments, **keywords)
+    if not is_compiling():
+        with guard:
+            _follow_move(model)
+    return result
+
+
+def _script(script: Callable[..., Any], module: Any, *arguments: Any, **keywords: Any) -> Any:
+    _release_overlapping(module)
+    return script(module, *arguments, **keywords)
+
+
+def _open_session(
+    init: Callable[..., None], session: Any, *arguments: Any, **keywords: Any
+) -> None:
+    init(session, *arguments, **keywords)
+    if not is_compiling():
+        with guard:
+            from tensortap.integrations.onnxruntime.session import is_ours
+
+            if not is_ours.get():
+                _watch(session)
 
 
 def _consider(model: Any) -> None:
@@ -109,20 +119,12 @@ def _follow_move(model: Any) -> None:
         _watch(model)
 
 
-def _consider_session(session: Any) -> None:
-    # Above this are the wrapper and the session's maker, which may be a watch that needs a twin.
-    if not sys._getframe(2).f_globals.get("__name__", "").startswith("tensortap."):
-        _watch(session)
-
-
 def _watch(model: Any) -> None:
-    from tensortap.tensors import watching
-
     if len(_found) >= _MOST_MODELS:
         reason = f"{_MOST_MODELS} models are watched already"
     else:
         try:
-            watch = watching.watch.__wrapped__(model)  # type: ignore[attr-defined]
+            watch = _new_watch(model)
         except (TypeError, ValueError) as error:
             reason = str(error)
         else:
@@ -132,20 +134,16 @@ def _watch(model: Any) -> None:
     warn_once(("run", reason), f"tensortap does not watch {type(model).__name__}: {reason}")
 
 
-def _yield_to_program(watching: Any) -> None:
-    """The program's own `watch` replaces ours, or each anomaly would be reported twice."""
-    original = watching.watch
+def _new_watch(model: Any) -> Watch:
+    from tensortap.tensors.watch import Options
 
-    @functools.wraps(original)
-    def watch(model: Any, **options: Any) -> Any:
-        target = uncompiled(model.instance if isinstance(model, Model) else model)
-        _release_overlapping(target)
-        result = original(model, **options)
-        if _is_hashable(target):
-            _programs_own.add(target)
-        return result
+    if is_session(model):
+        from tensortap.integrations.onnxruntime.runs import watch_session
 
-    watching.watch = watch
+        return watch_session(model, Options())
+    from tensortap.integrations.pytorch.hooks import watch_module
+
+    return watch_module(model, Options())
 
 
 def _release_overlapping(model: Any) -> None:

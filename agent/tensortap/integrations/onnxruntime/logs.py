@@ -90,7 +90,7 @@ def _set_callback(*arguments: object) -> None:
 
 def _on_line(severity: int, category: str, log_id: str, place: str, message: str) -> None:
     if message.startswith(f"Config with key [{EXTERNAL_DATA_FOLDER}] already exists"):
-        return  # A twin's doing, and nothing that the user could act on.
+        return  # A shadow session's doing, and nothing that the user could act on.
     with guard:
         found = _LOCATION.fullmatch(place)
         line = Line(

@@ -13,8 +13,8 @@ from tensortap._base.clock import now_ns
 from tensortap._base.context import Parent, random_bits
 from tensortap._base.guard import count
 from tensortap._base.records import Attributes, SpanRecord, TreeSpan
-from tensortap._core import agent as _agent
-from tensortap.models.registry import labels
+from tensortap._core import agent
+from tensortap._core.models import labels
 from tensortap.profiler.chrome_trace import Profile, read_profile
 from tensortap_proto import attributes as names
 
@@ -28,32 +28,32 @@ class _Run(NamedTuple):
 
 
 class NodeProfile:
-    """Runs borrow its twin one at a time, so a node's time says whose it is.
+    """Runs borrow its shadow session one at a time, so a node's time says whose it is.
 
-    The profiler writes nothing until it ends, and cannot start again, so the twin then goes.
+    The profiler writes nothing until it ends, and cannot start again, so its session then goes.
     """
 
     def __init__(self, build: Callable[[str], Any], runs: int) -> None:
-        """`build` loads a twin that writes its profile under a path prefix."""
+        """`build` loads a shadow session that writes its profile under a path prefix."""
         self._folder = tempfile.TemporaryDirectory(prefix="tensortap-profile-")
-        self._twin = build(os.path.join(self._folder.name, "nodes"))
-        self._start_ns = self._twin.get_profiling_start_time_ns() + now_ns() - time.time_ns()
+        self._shadow = build(os.path.join(self._folder.name, "nodes"))
+        self._start_ns = self._shadow.get_profiling_start_time_ns() + now_ns() - time.time_ns()
         self._wanted, self._pid = runs, os.getpid()
         self._runs: list[_Run] = []
         self._busy = threading.Lock()
-        _agent.add_source(self)
+        agent.add_source(self)
 
     def borrow(self) -> Any:
-        """The twin, for the run whose span is open; None if it is busy, done or not wanted."""
-        if self._twin is None or self._pid != os.getpid() or _agent.profiling is None:
+        """The session, for the run whose span is open; None if it is busy, done or not wanted."""
+        if self._shadow is None or self._pid != os.getpid() or agent.profiling is None:
             return None
         if not self._busy.acquire(blocking=False):
             return None
-        if self._twin is None or len(self._runs) == self._wanted:
+        if self._shadow is None or len(self._runs) == self._wanted:
             self._busy.release()
             return None
         self._runs.append(_Run(now_ns(), context.current_parent(), labels(context.model.get())))
-        return self._twin
+        return self._shadow
 
     def give_back(self) -> None:
         self._busy.release()
@@ -70,17 +70,17 @@ class NodeProfile:
             return True
         if not self._busy.acquire(timeout=max(deadline - time.monotonic(), 0)):
             return False
-        twin, self._twin = self._twin, None
+        shadow, self._shadow = self._shadow, None
         self._busy.release()
-        if twin is not None:
-            _agent.remove_source(self)
+        if shadow is not None:
+            agent.remove_source(self)
             with self._folder:
-                path = twin.end_profiling()
-                if self._runs and (agent := _agent.running):
-                    self._send(agent, read_profile(path, start_ns=self._start_ns))
+                path = shadow.end_profiling()
+                if self._runs and (running := agent.running):
+                    self._send(running, read_profile(path, start_ns=self._start_ns))
         return True
 
-    def _send(self, agent: _agent.Agent, profile: Profile) -> None:
+    def _send(self, running: agent.Agent, profile: Profile) -> None:
         starts = [run.start_ns for run in self._runs]
         trees: list[list[TreeSpan]] = [[] for _ in starts]
         placed: dict[int | None, tuple[int, int]] = {}  # by position: its run, and its id
@@ -95,6 +95,6 @@ class NodeProfile:
             record = SpanRecord(span.name, span.start_ns, span.end_ns, None, attributes)
             trees[run].append(TreeSpan(record, own, above))
         for owner, tree in zip(self._runs, trees, strict=True):
-            agent.record_tree(tree, owner.span, keep=True)
+            running.record_tree(tree, owner.span, keep=True)
         if profile.dropped:
             count("onnxruntime.node_spans_dropped", profile.dropped)

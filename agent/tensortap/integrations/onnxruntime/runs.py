@@ -1,11 +1,13 @@
-"""Stands in for the run methods of a watched session, and makes each run a step."""
+"""Watches an ONNX Runtime session: wraps its run methods, and makes each run a step."""
 
 import contextlib
 import contextvars
+import functools
+import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,16 +16,40 @@ from onnxruntime.capi.onnxruntime_pybind11_state import EPFail
 from tensortap._base import context
 from tensortap._base.guard import guard
 from tensortap._core import agent
+from tensortap._core.models import registry
+from tensortap._core.step import Step
 from tensortap.integrations.onnxruntime import logs
 from tensortap.integrations.onnxruntime.logs import Explained, error_from
-from tensortap.integrations.onnxruntime.plan import FLOATING, Plan
 from tensortap.integrations.onnxruntime.profile import MOST_RUNS, NodeProfile
-from tensortap.integrations.onnxruntime.session import blueprint_of, warn_of_fallback
-from tensortap.models.registry import registry
+from tensortap.integrations.onnxruntime.session import source_of, warn_of_fallback
 from tensortap.profiler.api import begin, event
-from tensortap.tensors.monitor import Monitor
-from tensortap.tensors.probes.layout import DTYPES, UnsupportedError
-from tensortap.tensors.step import Step
+from tensortap.tensors.probes.layout import DTYPES, DType, UnsupportedError
+from tensortap.tensors.runner import StepRunner
+from tensortap.tensors.slots import MODEL, Point, Role
+from tensortap.tensors.watch import Options, Watch
+from tensortap_proto.attributes import OUTPUT_BLOCK
+
+FLOATING = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
+_OTHERS = {f"tensor({name})": name for name in ("bool", "uint8", "int8", "int16", "int32", "int64")}
+_SPARE_SLOTS = 128  # for `observe`
+
+
+class Plan:
+    """The values of a session that get probes: its outputs, and the inner ones that match."""
+
+    def __init__(self, session: Any, *, patterns: Iterable[str] | None) -> None:
+        path = getattr(session, "_model_path", None)
+        stem = os.path.splitext(os.path.basename(path or ""))[0]
+        self.model_name: str = stem or session.get_modelmeta().graph_name or "InferenceSession"
+        self.intermediates = source_of(session).matching(patterns) if patterns else []
+        readable = FLOATING | _OTHERS
+        outputs = [output for output in session.get_outputs() if output.type in readable]
+        self.dtypes: set[DType] = {DTYPES[readable[output.type]] for output in outputs}
+        # In the order in which they are probed, which decides the blame.
+        self.points = [Point(name, name, name, Role.LAYER) for name in self.intermediates]
+        self.points += [Point(output.name, MODEL, OUTPUT_BLOCK, Role.LAYER) for output in outputs]
+        self.capacity = len(self.points) + _SPARE_SLOTS
+
 
 # Each method's required parameters.
 PARAMETERS = {
@@ -63,41 +89,44 @@ class Method:
             delattr(self.session, self.name)
 
 
-class Steps:
+class RunSteps:
     """Opens a step for each watch whose user has not."""
 
     def __init__(
-        self, plans: Mapping[Monitor, Plan], *, like: Mapping[Monitor, Step | None] | None = None
+        self,
+        plans: Mapping[StepRunner, Plan],
+        *,
+        like: Mapping[StepRunner, Step | None] | None = None,
     ) -> None:
         """With `like`, all steps are new, and have the requests and rows of those."""
         self._plans, self._like = plans, like
-        self._steps: dict[Monitor, Step] = {}
-        self._own: list[Monitor] = []
+        self._steps: dict[StepRunner, Step] = {}
+        self._own: list[StepRunner] = []
         self.checked = False
 
     def __enter__(self) -> Self:
         with guard:
-            for monitor in self._plans:
-                step = monitor.current_step() if self._like is None else None
+            for runner in self._plans:
+                step = runner.current_step() if self._like is None else None
                 if step is None:
-                    step = _copy(self._like[monitor] if self._like else None)
-                    monitor.begin(step)
-                    self._own.append(monitor)
-                self._steps[monitor] = step
+                    step = _copy(self._like[runner] if self._like else None)
+                    runner.begin(step)
+                    self._own.append(runner)
+                self._steps[runner] = step
                 self.checked |= step.checked
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        for monitor in reversed(self._own):
+        for runner in reversed(self._own):
             with guard:
-                monitor.end(self._steps[monitor], failed=kind is not None)
+                runner.end(self._steps[runner], failed=kind is not None)
 
     def probe(self, values: Mapping[str, Any]) -> None:
         """`values` are arrays or OrtValues, by name."""
-        for monitor, step in self._steps.items():
-            for point in self._plans[monitor].points if step.checked else ():
+        for runner, step in self._steps.items():
+            for point in self._plans[runner].points if step.checked else ():
                 if (array := _array(values.get(point.name))) is not None:
-                    monitor.probe(step, point, array)
+                    runner.probe(step, point, array)
 
 
 def _copy(step: Step | None) -> Step:
@@ -107,7 +136,8 @@ def _copy(step: Step | None) -> Step:
         request_ids=step.request_ids,
         live_rows=step.live_rows,
         row_ends=step.row_ends,
-        checked=step.checked,
+        phase=step.phase,
+        warmup=not step.checked,
     )
 
 
@@ -131,51 +161,56 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 
-def attach(session: Any, plan: Plan, monitor: Monitor) -> "Runs":
-    """Have every run of `session` checked by `monitor`, until `Runs.detach`."""
+def watch_session(
+    session: Any, options: Options, *, intermediates: Iterable[str] | None = None
+) -> Watch:
+    plan = Plan(session, patterns=intermediates)
+    runner = options.new_runner(
+        session, default_name=plan.model_name, capacity=plan.capacity, has_layers=False
+    )
     with _lock:
         runs = _watched[session] = _watched.get(session) or Runs(session)
-    with runs.lock:  # its own, since a twin may be slow to load
-        runs.add(session, plan, monitor)
-    return runs
+    with runs.lock:  # its own, since a shadow session may be slow to load
+        runs.add(session, plan, runner)
+    return Watch(session, runner, functools.partial(runs.detach, runner), runs.profile)
 
 
 class Runs:
-    """The watches of one session, which share a span for each run and one twin."""
+    """The watches of one session, which share a span for each run and one shadow session."""
 
     def __init__(self, session: Any) -> None:
         self.lock = threading.RLock()
         self._session = weakref.ref(session)
-        self._blueprint = blueprint_of(session)
+        self._source = source_of(session)
         self._outputs = [output.name for output in session.get_outputs()]
         self._providers = session.get_providers()
-        self._plans: dict[Monitor, Plan] = {}  # replaced, never changed
-        self._twin: tuple[Any, list[str]] = None, []  # with the values that only it gives
+        self._plans: dict[StepRunner, Plan] = {}  # replaced, never changed
+        self._shadow: tuple[Any, list[str]] = None, []  # with the values that only it gives
         self._profile: tuple[NodeProfile | None, list[str]] = None, []
         self._methods: weakref.WeakSet[Method] = weakref.WeakSet()
         self._stop_following: Callable[[], None] = lambda: None
 
-    def add(self, session: Any, plan: Plan, monitor: Monitor) -> None:
-        known = self._twin[1]
+    def add(self, session: Any, plan: Plan, runner: StepRunner) -> None:
+        known = self._shadow[1]
         if new := [name for name in plan.intermediates if name not in known]:
-            self._load_twin(session, known + new)
+            self._load_shadow(session, known + new)
         dtypes = set(plan.dtypes)
-        if twin := self._twin[0]:
-            dtypes |= {DTYPES[FLOATING[o.type]] for o in twin.get_outputs() if o.type in FLOATING}
+        if shadow := self._shadow[0]:
+            dtypes |= {DTYPES[FLOATING[o.type]] for o in shadow.get_outputs() if o.type in FLOATING}
         with guard:
-            monitor.devices.open("cpu").prepare(dtypes)
-        first, self._plans = not self._plans, {**self._plans, monitor: plan}
+            runner.devices.open("cpu").prepare(dtypes)
+        first, self._plans = not self._plans, {**self._plans, runner: plan}
         if first:
             self._stop_following = logs.follow()
             self._methods.update(
                 Method(session, name, self._call) for name in PARAMETERS if hasattr(session, name)
             )
 
-    def detach(self, monitor: Monitor) -> None:
+    def detach(self, runner: StepRunner) -> None:
         with self.lock:
-            self._plans = {one: plan for one, plan in self._plans.items() if one is not monitor}
+            self._plans = {one: plan for one, plan in self._plans.items() if one is not runner}
             if not any(plan.intermediates for plan in self._plans.values()):
-                self._twin = None, []
+                self._shadow = None, []
             if self._plans:
                 return
             self._stop_following()
@@ -186,13 +221,13 @@ class Runs:
     def profile(self, runs: int) -> None:
         if not (isinstance(runs, int) and 1 <= runs <= MOST_RUNS):
             raise ValueError(f"runs must be a whole number from 1 to {MOST_RUNS}, not {runs!r}")
-        session, extra = self._session(), self._twin[1]
+        session, extra = self._session(), self._shadow[1]
         if session is None or not self._plans:
             raise ValueError("this watch is closed")
         self._end_profile()
 
         def build(prefix: str) -> Any:
-            return self._blueprint.build(session, extra, profile_prefix=prefix)
+            return self._source.build(session, extra, profile_prefix=prefix)
 
         self._profile = NodeProfile(build, runs), extra
 
@@ -206,7 +241,7 @@ class Runs:
         try:
             if method.name == "run_async":
                 return self._start(method, plans, arguments, keywords)
-            with event(*_SPAN), Steps(plans) as steps, Explained():
+            with event(*_SPAN), RunSteps(plans) as steps, Explained():
                 if method.name != "run_with_iobinding":
                     return self._fetch(method, steps, arguments, keywords)
                 result = method.original(*arguments, **keywords)
@@ -223,23 +258,23 @@ class Runs:
                     profile.send_if_complete()
             context.model.reset(token)
 
-    def _fetch(self, method: Method, steps: Steps, arguments: Arguments, keywords: Keywords) -> Any:
+    def _fetch(
+        self, method: Method, steps: RunSteps, arguments: Arguments, keywords: Keywords
+    ) -> Any:
         wanted = arguments[0] or self._outputs
-        (twin, extra), (profile, profiled) = self._twin, self._profile
+        (shadow, extra), (profile, profiled) = self._shadow, self._profile
         borrowed = None
         if not (isinstance(wanted, list | tuple) and all(one in self._outputs for one in wanted)):
-            twin = None  # The session's own refusal must stand.
+            shadow = None  # The session's own refusal must stand.
         elif profile and (borrowed := profile.borrow()):
-            twin, extra = borrowed, profiled
+            shadow, extra = borrowed, profiled
         elif not steps.checked:
-            twin = None
+            shadow = None
         results = None
         try:
-            if twin is not None:
-                run = getattr(twin, method.name)
-                with contextlib.suppress(
-                    EPFail
-                ):  # The session may have a provider to fall back to.
+            if shadow is not None:
+                run = getattr(shadow, method.name)
+                with contextlib.suppress(EPFail):  # The session may have another provider.
                     results = run([*wanted, *extra], *arguments[1:], **keywords)
         finally:
             if profile and borrowed:
@@ -253,21 +288,21 @@ class Runs:
     def _start(
         self,
         method: Method,
-        plans: Mapping[Monitor, Plan],
+        plans: Mapping[StepRunner, Plan],
         arguments: Arguments,
         keywords: Keywords,
     ) -> Any:
         """An asynchronous run is a step of its own, on the thread that gets its results."""
         wanted, feed, callback, *rest = arguments
         span, caller = begin(*_SPAN), contextvars.copy_context()
-        outer = {monitor: monitor.current_step() for monitor in plans}
+        outer = {runner: runner.current_step() for runner in plans}
 
         def check(results: Sequence[Any], message: str) -> None:
             with guard, span:
                 if message:
                     span.record_exception(error_from(message))
                 else:
-                    with Steps(plans, like=outer) as steps:
+                    with RunSteps(plans, like=outer) as steps:
                         steps.probe(dict(zip(wanted or self._outputs, results, strict=False)))
 
         def finish(results: Sequence[Any], user_data: object, message: str) -> Any:
@@ -288,21 +323,21 @@ class Runs:
             UnsupportedError("cannot tell which outputs an IOBinding holds").skip()
         return dict(zip(names, binding.get_outputs(), strict=False))
 
-    def _load_twin(self, session: Any, values: list[str]) -> None:
-        twin = self._blueprint.build(session, values)
-        floating = {output.name for output in twin.get_outputs() if output.type in FLOATING}
+    def _load_shadow(self, session: Any, values: list[str]) -> None:
+        shadow = self._source.build(session, values)
+        floating = {output.name for output in shadow.get_outputs() if output.type in FLOATING}
         if floating.isdisjoint(values):
             raise ValueError(f"intermediates must be floating-point tensors, unlike {values[0]!r}")
-        self._twin = twin, [name for name in values if name in floating]
+        self._shadow = shadow, [name for name in values if name in floating]
 
     def _follow_providers(self, session: Any) -> None:
         self._providers = session.get_providers()
         with guard:
             registry.describe_again(session)
             self._end_profile()
-            (twin, values), self._twin = self._twin, (None, [])
-            if twin:
-                self._load_twin(session, values)
+            (shadow, values), self._shadow = self._shadow, (None, [])
+            if shadow:
+                self._load_shadow(session, values)
 
     def _end_profile(self) -> None:
         (profile, _), self._profile = self._profile, (None, [])

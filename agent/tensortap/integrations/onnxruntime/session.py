@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import onnxruntime
@@ -19,16 +20,19 @@ from tensortap.integrations.onnxruntime import logs
 from tensortap.integrations.onnxruntime.logs import Explained
 from tensortap.logs.logger import logger
 
+# True while tensortap itself opens a session, which `tensortap run --watch` then leaves alone.
+is_ours = ContextVar("tensortap.onnxruntime.is_ours", default=False)
+
 _options_lock = threading.Lock()
-_blueprints: "weakref.WeakKeyDictionary[Any, Blueprint]" = weakref.WeakKeyDictionary()
+_sources: "weakref.WeakKeyDictionary[Any, SessionSource]" = weakref.WeakKeyDictionary()
 
 
-def blueprint_of(session: Any) -> "Blueprint":
+def source_of(session: Any) -> "SessionSource":
     """The first call notes the state of the session's file, so make it right after the load."""
-    return _blueprints.setdefault(session, Blueprint(session))
+    return _sources.setdefault(session, SessionSource(session))
 
 
-class Blueprint:
+class SessionSource:
     """Where a session's model came from. ONNX Runtime has no public way to ask."""
 
     def __init__(self, session: Any) -> None:
@@ -52,8 +56,8 @@ class Blueprint:
         return [name for name in values if name in chosen and name not in outputs]
 
     def build(self, session: Any, values: Sequence[str], *, profile_prefix: str = "") -> Any:
-        """Load a twin of `session` that also gives `values`."""
-        source = self._source()
+        """Load a shadow of `session` that also gives `values`."""
+        source = self._file_or_bytes()
         if values:
             model = self._model()
             for name in values:
@@ -64,7 +68,7 @@ class Blueprint:
         changes = {
             "enable_profiling": bool(profile_prefix),
             "profile_file_prefix": profile_prefix,
-            "optimized_model_filepath": "",  # or the twin would overwrite the session's
+            "optimized_model_filepath": "",  # or the shadow session would overwrite the session's
         }
         chosen = session.get_provider_options()
         providers = [(name, chosen.get(name, {})) for name in session.get_providers()]
@@ -74,12 +78,12 @@ class Blueprint:
                 setattr(options, name, value)
             if values and self._path and _has_external_data(model):
                 _lend_folder(options, os.path.dirname(self._path), undo)
-            return onnxruntime.InferenceSession(source, options, providers, enable_fallback=0)
+            return _new_session(source, options, providers, enable_fallback=0)
 
-    def _source(self) -> str | bytes:
+    def _file_or_bytes(self) -> str | bytes:
         source = self._path or self._bytes
         if source is None:
-            raise ValueError("this session was not made from a file or bytes, so it has no twin")
+            raise ValueError("this session was not made from a file or bytes, so cannot load again")
         if self._stamp is None or self._file_stamp() != self._stamp:
             raise ValueError(f"{self._path} has changed or gone since the session was loaded")
         return source
@@ -91,7 +95,7 @@ class Blueprint:
             raise ModuleNotFoundError(
                 "intermediates need the onnx package: pip install onnx"
             ) from error
-        source = self._source()
+        source = self._file_or_bytes()
         if source[4:8] == b"ORTM" or (isinstance(source, str) and source.endswith(".ort")):
             raise ValueError("intermediates need a model in ONNX format, not in ORT format")
         if isinstance(source, bytes):
@@ -131,13 +135,21 @@ def open_session(path: str | os.PathLike[str], providers: Any, options: Any) -> 
     stop_following = logs.follow()
     try:
         with Explained():
-            # Absolute, so that a twin can be loaded after the program has changed its directory.
-            session = onnxruntime.InferenceSession(os.path.abspath(path), options, providers)
+            # Absolute, so that a shadow session can be loaded from any working directory.
+            session = _new_session(os.path.abspath(path), options, providers)
     finally:
         stop_following()
     wanted = [one if isinstance(one, str) else one[0] for one in providers or ()]
     warn_of_fallback(wanted, session.get_providers())
     return session
+
+
+def _new_session(*arguments: Any, **keywords: Any) -> Any:
+    token = is_ours.set(True)
+    try:
+        return onnxruntime.InferenceSession(*arguments, **keywords)
+    finally:
+        is_ours.reset(token)
 
 
 def _is_provider(one: object) -> bool:

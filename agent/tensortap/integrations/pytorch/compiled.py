@@ -11,7 +11,7 @@ import torch
 from tensortap._base.guard import guard
 from tensortap._core import agent
 from tensortap.integrations.pytorch import sites
-from tensortap.tensors import observe as single
+from tensortap.tensors.observe import devices, observe_now
 
 
 class _Tokens:
@@ -56,7 +56,7 @@ def _visit(tensors: list[torch.Tensor], suffixes: str, key: str, action: str) ->
 
 @_operator("Tensor tensor, str name")
 def _observe(tensor: torch.Tensor, name: str) -> None:
-    single.observe(name, tensor)
+    observe_now(name, tensor)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -71,7 +71,7 @@ def _make_token(device: str, observing: bool) -> bool:
         setattr(_tokens, _attribute(device), token)
     if observing:
         with guard:  # now, because the first run may allocate from a graph's private pool
-            single.devices.open(device)
+            devices.open(device)
     return True
 
 

@@ -1,6 +1,7 @@
-"""The forward hooks of one watch."""
+"""Watches a torch module, through forward hooks on it and on its layers."""
 
 import itertools
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -11,12 +12,48 @@ from torch.utils.hooks import RemovableHandle
 from tensortap._base.guard import guard
 from tensortap._core import agent
 from tensortap.integrations.pytorch import sites
-from tensortap.integrations.pytorch.outputs import activations
+from tensortap.integrations.pytorch.parameters import Parameters, default_shard
 from tensortap.integrations.pytorch.plan import Plan, is_leaf
-from tensortap.tensors.monitor import Monitor, innermost
 from tensortap.tensors.probes.layout import UnsupportedError
+from tensortap.tensors.runner import StepRunner, innermost
 from tensortap.tensors.slots import MODEL, Point, Role
+from tensortap.tensors.watch import Options, Watch
 from tensortap_proto.attributes import INPUT_OF
+
+_MOST = 8
+_DEEPEST = 3
+# Old-style caches are tuples of tensors that grow with the sequence, and are checked as they fill.
+_CACHES = ("past_key_values", "cache")
+
+
+def activations(output: Any) -> list[tuple[str, torch.Tensor]]:
+    """The floating-point tensors in what a module returned. torch.compile traces this.
+
+    Each comes with a suffix for its name, such as `[1]` or `.logits`.
+    """
+    found: list[tuple[str, torch.Tensor]] = []
+    _search(output, "", 0, found)
+    return found
+
+
+def _search(value: Any, path: str, depth: int, found: list[tuple[str, torch.Tensor]]) -> None:
+    if isinstance(value, torch.Tensor):
+        if value.is_floating_point() and len(found) < _MOST:
+            found.append((path, value))
+    elif depth == _DEEPEST or len(found) == _MOST:
+        return
+    elif isinstance(value, (tuple, list)):
+        for index, item in enumerate(value[:_MOST]):
+            _search(item, f"{path}[{index}]", depth + 1, found)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if key not in _CACHES:
+                _search(item, f"{path}.{key}", depth + 1, found)
+    elif hasattr(type(value), "__dataclass_fields__"):
+        for key in type(value).__dataclass_fields__:
+            if key not in _CACHES:
+                _search(getattr(value, key, None), f"{path}.{key}", depth + 1, found)
+
 
 _watches = itertools.count()
 # Under torch.jit.trace, even reading a shape changes the traced graph.
@@ -51,7 +88,7 @@ class _Layer(_SiteHook):
             compiled.visit(self.key, "probe", self.device, activations(output))
         elif agent.running and not _is_tracing():
             site, step = self.site, innermost.get()
-            ours = step and step.monitor is site.monitor and not step.ended
+            ours = step and step.runner is site.runner and not step.ended
             try:
                 if step and ours and step.owner in _WHOLE and type(output) is Tensor:
                     site.probe_first(step, site.point, output)
@@ -99,14 +136,14 @@ class _Leave(_SiteHook):
 class _Inner(_Hook):
     """Before a call, it probes the module's input; after, its output."""
 
-    def __init__(self, monitor: Monitor, point: Point) -> None:
-        self.monitor, self.point = monitor, point
+    def __init__(self, runner: StepRunner, point: Point) -> None:
+        self.runner, self.point = runner, point
 
     def __call__(self, module: Any, arguments: Any, *output: Any) -> None:
-        if not (is_dynamo_compiling() or _is_tracing()) and (step := self.monitor.current_step()):
+        if not (is_dynamo_compiling() or _is_tracing()) and (step := self.runner.current_step()):
             with guard:
                 for _, tensor in activations(output or arguments[:1])[:1]:
-                    self.monitor.probe(step, self.point, tensor)
+                    self.runner.probe(step, self.point, tensor)
 
 
 def _run_uncompiled(*hooks: type[_Hook]) -> None:
@@ -124,14 +161,42 @@ def _run_uncompiled(*hooks: type[_Hook]) -> None:
 _run_uncompiled(_Layer, _Enter, _Leave, _Inner)
 
 
+def watch_module(
+    model: torch.nn.Module,
+    options: Options,
+    *,
+    leaves: bool = False,
+    patterns: Iterable[str] | None = None,
+    checksums: bool | torch.nn.Module = True,
+    engine_layers: Container[str] | None = None,
+) -> Watch:
+    """An engine opens the steps itself, so with `engine_layers` the model's own call is no step.
+
+    Only the layers in the children that it names are then probed.
+    """
+    plan = Plan(model, leaves=leaves, patterns=patterns, children=engine_layers)
+    weights = model if checksums is True else checksums
+    runner = options.new_runner(
+        model,
+        default_name=plan.model_name,
+        capacity=plan.capacity,
+        has_layers=bool(plan.layers),
+        parameters=None if weights is False else Parameters(weights),
+        default_shard=default_shard,
+    )
+    return Watch(model, runner, Hooks(plan, runner, on_model=engine_layers is None).remove)
+
+
 class Hooks:
-    def __init__(self, plan: Plan, monitor: Monitor) -> None:
-        self._plan, self._monitor = plan, monitor
+    """The forward hooks of one watch: on its layers, and with `on_model` around the whole call."""
+
+    def __init__(self, plan: Plan, runner: StepRunner, *, on_model: bool) -> None:
+        self._plan, self._runner = plan, runner
         dtypes = plan.dtypes()
         for device in dtypes:
             with guard:
                 try:
-                    monitor.devices.open(device).prepare(dtypes[device])
+                    runner.devices.open(device).prepare(dtypes[device])
                 except UnsupportedError as error:
                     error.skip()
 
@@ -139,7 +204,7 @@ class Hooks:
         self._keys = {name: f"{watch}:{name}" for name in (*plan.layers, MODEL)}
         for name, key in self._keys.items():
             block = plan.block_of(name)
-            sites.by_key[key] = sites.Site(monitor, name, block, ends_stack=name in ends)
+            sites.by_key[key] = sites.Site(runner, name, block, ends_stack=name in ends)
 
         def hook(kind: type[_SiteHook], name: str) -> Any:
             key = self._keys[name]
@@ -147,18 +212,21 @@ class Hooks:
 
         self._inner: list[RemovableHandle] = []
         self._standing = [
-            *(plan.modules[name].register_forward_hook(hook(_Layer, name)) for name in plan.layers),
-            plan.model.register_forward_pre_hook(hook(_Enter, MODEL)),
-            plan.model.register_forward_hook(
-                hook(_Leave, MODEL), with_kwargs=True, always_call=True
-            ),
+            plan.modules[name].register_forward_hook(hook(_Layer, name)) for name in plan.layers
         ]
-        monitor.inspection.look_inside = self._look_inside
+        if on_model:
+            self._standing += [
+                plan.model.register_forward_pre_hook(hook(_Enter, MODEL)),
+                plan.model.register_forward_hook(
+                    hook(_Leave, MODEL), with_kwargs=True, always_call=True
+                ),
+            ]
+        runner.drilldown.look_inside = self._look_inside
 
     def remove(self) -> None:
         for key in self._keys.values():
             del sites.by_key[key]
-        self._monitor.inspection.look_inside = lambda module, leaves: None
+        self._runner.drilldown.look_inside = lambda module, leaves: None
         self._look_inside(None, False)
         for handle in self._standing:
             handle.remove()
@@ -173,7 +241,7 @@ class Hooks:
             block = self._plan.block_of(name)
             if name in close and is_leaf(module):
                 point = Point(INPUT_OF + name, name, block, Role.INPUT)
-                self._inner.append(module.register_forward_pre_hook(_Inner(self._monitor, point)))
+                self._inner.append(module.register_forward_pre_hook(_Inner(self._runner, point)))
             if name not in self._plan.layers:
                 point = Point(name, name, block, Role.INNER)
-                self._inner.append(module.register_forward_hook(_Inner(self._monitor, point)))
+                self._inner.append(module.register_forward_hook(_Inner(self._runner, point)))

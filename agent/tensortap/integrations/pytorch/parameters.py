@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tensortap._base.guard import reraise_interruption
 from tensortap.tensors.checksums.scan import Parameter, Place
 
 
@@ -86,7 +87,8 @@ def _locate(
         storage, size = tensor.untyped_storage(), tensor.element_size()
         shape, strides = tuple(tensor.shape), tuple(stride * size for stride in tensor.stride())
         address = tensor.data_ptr()
-    except RuntimeError:  # sparse, nested or in a backend's own layout
+    except RuntimeError as error:  # sparse, nested or in a backend's own layout
+        reraise_interruption(error)
         return None
     if not address or tensor.device.type not in ("cpu", "cuda"):
         return None

@@ -1,10 +1,10 @@
-"""Which modules of a model to probe."""
+"""Chooses which modules of a torch model to probe."""
 
 import fnmatch
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import torch
 from torch import nn
@@ -20,7 +20,17 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # these are never called
 
 
 class Plan:
-    def __init__(self, model: nn.Module, *, leaves: bool, patterns: Iterable[str] | None) -> None:
+    """The modules of a model that get probes, and the blocks that they belong to."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        leaves: bool = False,
+        patterns: Iterable[str] | None = None,
+        children: Container[str] | None = None,
+    ) -> None:
+        """`children` names the model's children to look in, if not all."""
         model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
         self.model_name = type(model).__name__
         # Weak, so that a watch never keeps a model's weights in memory.
@@ -28,9 +38,13 @@ class Plan:
         self.modules = weakref.WeakValueDictionary(
             (name.replace("._orig_mod", ""), module)
             for name, module in model.named_modules()
-            if name and not isinstance(module, _CONTAINERS)
+            if name
+            and not isinstance(module, _CONTAINERS)
+            and (children is None or name.partition(".")[0] in children)
         )
-        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        if any(
+            isinstance(module, torch.jit.ScriptModule) for module in (model, *self.modules.values())
+        ):
             raise TypeError("watch() cannot hook TorchScript; use observe() on the outputs")
         blocks = set(_blocks(model) or _called_children(model))
         blocks |= {getattr(block, "_orig_mod", block) for block in blocks}

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from io import BufferedReader
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
@@ -20,10 +20,11 @@ from tensortap._base import clock, context
 from tensortap._base.compiling import is_compiling
 from tensortap._base.context import random_bits
 from tensortap._base.forks import reset_in_child
-from tensortap._base.guard import count, guard, warn_once
-from tensortap._base.records import Attributes, SpanRecord, TreeSpan
-from tensortap._core import agent as _agent
-from tensortap.models.registry import labels
+from tensortap._base.guard import count, guard, reraise_interruption, warn_once
+from tensortap._base.records import Attributes, LogRecord, Severity, SpanRecord, TreeSpan
+from tensortap._core import agent
+from tensortap._core.models import Watched, labels
+from tensortap._core.step import ModelKey, Step
 from tensortap.profiler.chrome_trace import MAX_SPANS, ProfileError, parse_profile, read_content
 from tensortap_proto import attributes as names
 
@@ -56,14 +57,18 @@ class Capture:
         self._depth = 0
 
     def __enter__(self) -> Self:
-        if is_compiling():
-            return self
-        self._depth += 1
-        if _agent.profiling and self._depth == 1:
-            with guard:
-                run = _Run(self._name, self._seconds, self._max_spans, self._on_recorded)
-                self._run = run if run.start(self._shapes) else None
+        if not is_compiling():
+            self.start(context.current_parent(), context.model.get())
         return self
+
+    def start(self, parent: context.Parent | None, model: ModelKey | None) -> None:
+        self._depth += 1
+        if agent.profiling and self._depth == 1:
+            with guard:
+                run = _Run(
+                    self._name, self._seconds, self._max_spans, self._on_recorded, parent, model
+                )
+                self._run = run if run.start(self._shapes) else None
 
     def __exit__(
         self,
@@ -113,6 +118,74 @@ def is_backlogged() -> bool:
     return len(_unread) >= _MAX_UNREAD
 
 
+_MAX_STEPS = 100
+_STEP_SECONDS = 5.0
+
+
+class StepProfiler:
+    """Profiles the next `steps` steps of any of `watches`, one at a time.
+
+    Each step is a capture of its own, so the profiler is never left running in an idle worker, and
+    steps may run on any thread.
+    """
+
+    def __init__(self, setting_id: str, steps: int, watches: Sequence[Watched]) -> None:
+        self.id = setting_id
+        self.done = False
+        self._remaining, self._watches = min(steps, _MAX_STEPS), watches
+        self._lock = threading.RLock()
+        self._capture = Capture(
+            "torch.profiler", _STEP_SECONDS, MAX_SPANS, False, on_recorded=self._announce
+        )
+        self._thread: int | None = None  # the one whose step is being profiled
+        self._depth = 0
+        for watch in watches:
+            watch.observe_steps(self)
+
+    def before_step(self, step: Step) -> None:
+        with guard:
+            with self._lock:
+                if self._thread == threading.get_ident():
+                    self._depth += 1
+                    return
+                if self._thread is not None or not self._remaining or is_backlogged():
+                    return
+                self._thread, self._depth = threading.get_ident(), 1
+                self._remaining -= 1
+            self._capture.start(step.parent, step.model)
+
+    def after_step(self) -> None:
+        if self._thread != threading.get_ident():
+            return
+        self._depth -= 1
+        if not self._depth:
+            with guard:
+                self._capture.__exit__(None, None, None)
+                with self._lock:
+                    self._thread = None
+                    if not self._remaining:
+                        self.detach()
+
+    def cancel(self) -> None:
+        """A step under way is profiled to its end, since only its thread can stop the profiler."""
+        with self._lock:
+            self._remaining = 0
+            if self._thread is None:
+                self.detach()
+
+    def detach(self) -> None:
+        watches, self._watches = self._watches, ()
+        for watch in watches:
+            watch.observe_steps(None)
+        self.done = True
+
+    def _announce(self, span: context.Parent) -> None:
+        if running := agent.running:
+            message = f"live setting {self.id}: a step's profile is in trace {span.trace_id:032x}"
+            attributes = {names.CATEGORY: "tensortap"}
+            running.record_log(LogRecord(clock.now_ns(), Severity.INFO, message, attributes, span))
+
+
 class _Run:
     """One run of the profiler, from its start until its spans are queued."""
 
@@ -122,11 +195,12 @@ class _Run:
         seconds: float,
         max_spans: int,
         on_recorded: Callable[[context.Parent], None],
+        parent: context.Parent | None,
+        model: ModelKey | None,
     ) -> None:
         self._on_recorded = on_recorded
         self._name, self._seconds, self._max_spans = name, seconds, max_spans
-        self._parent = context.current_parent()
-        self._labels = labels(context.model.get())
+        self._parent, self._labels = parent, labels(model)
         self._owner = (os.getpid(), threading.get_ident())
         self._turn: Turn | None = None
         self._trace: BufferedReader | None = None
@@ -156,9 +230,9 @@ class _Run:
         except BaseException:
             self._stop()
             raise
-        if self._parent and (agent := _agent.running):
+        if self._parent and (running := agent.running):
             # Now, since sampling decides when the request ends, before the trace has been read.
-            agent.record_tree((), self._parent, keep=True)
+            running.record_tree((), self._parent, keep=True)
         return True
 
     def end(self) -> None:
@@ -210,8 +284,9 @@ class _Run:
                 self._trace = open(path, "rb")  # noqa: SIM115  It outlives its name.
             if self._reader.is_alive():
                 _unread.add(self)
-                _agent.add_source(self)
+                agent.add_source(self)
         except OSError as error:
+            reraise_interruption(error)
             _skip("unsaved", f"its trace cannot be saved ({error.strerror})")
         finally:
             self._stopped.set()
@@ -227,7 +302,7 @@ class _Run:
             if self._trace:
                 with self._trace as file:
                     self._record(file)
-        _agent.remove_source(self)
+        agent.remove_source(self)
         _unread.discard(self)
 
     def _interrupt(self) -> None:
@@ -239,8 +314,8 @@ class _Run:
             self._stopped.wait()
 
     def _record(self, file: BufferedReader) -> None:
-        agent = _agent.running
-        if agent is None:
+        running = agent.running
+        if running is None:
             return
         shift = clock.now_ns() - time.time_ns()  # Events do not follow steps of the wall clock.
         try:
@@ -248,7 +323,7 @@ class _Run:
                 read_content(file, max_bytes=_MAX_TRACE_BYTES),
                 start_ns=self._start_ns - shift,
                 # The other half of the queue is for the worker's own events.
-                max_spans=min(self._max_spans, agent.settings.traces.batching.capacity // 2),
+                max_spans=min(self._max_spans, running.settings.traces.batching.capacity // 2),
                 until_ns=self._limit_ns - shift,
                 breathe=self._yield_gil,
             )
@@ -273,7 +348,7 @@ class _Run:
         for span in profile.tree(_new_id, under=top.span_id, shared=self._labels, shift_ns=shift):
             self._yield_gil()
             spans.append(span)
-        trace_id = agent.record_tree(spans, self._parent, keep=True)
+        trace_id = running.record_tree(spans, self._parent, keep=True)
         self._on_recorded(context.Parent(trace_id, top.span_id))
 
     def _yield_gil(self) -> None:
@@ -295,7 +370,7 @@ def _skip(cause: str, reason: str) -> bool:
 
 def _forget_parent() -> None:
     while _unread:
-        _agent.remove_source(_unread.pop())
+        agent.remove_source(_unread.pop())
 
 
 reset_in_child(_forget_parent)

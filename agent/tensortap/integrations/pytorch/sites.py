@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 
 import torch
 
-from tensortap.tensors.monitor import Monitor
+from tensortap._base.guard import reraise_interruption
+from tensortap._core.step import Step
 from tensortap.tensors.probes.devices import ticks
 from tensortap.tensors.probes.host import Repeat
+from tensortap.tensors.runner import StepRunner
 from tensortap.tensors.slots import MODEL, Point, Role
-from tensortap.tensors.step import Step
 from tensortap_proto.attributes import OUTPUT_BLOCK
 
 Activations: TypeAlias = Sequence[tuple[str, torch.Tensor]]
@@ -29,8 +30,8 @@ class Site:
     from its first layer to one that `ends_stack`.
     """
 
-    def __init__(self, monitor: Monitor, module: str, block: str, *, ends_stack: bool) -> None:
-        self.monitor, self.module, self.ends_stack = monitor, module, ends_stack
+    def __init__(self, runner: StepRunner, module: str, block: str, *, ends_stack: bool) -> None:
+        self.runner, self.module, self.ends_stack = runner, module, ends_stack
         self.point = Point(module, module, block, Role.LAYER)
         self._points: dict[tuple[int, str], Point] = {}
         # One attribute, since threads share it: a tensor's form, its probe, and `in_layer`.
@@ -39,8 +40,8 @@ class Site:
     def probe(
         self, activations: Activations, step: Step | None = None, *, compiled: bool = False
     ) -> None:
-        monitor = self.monitor
-        step = step or monitor.current_step()
+        runner = self.runner
+        step = step or runner.current_step()
         if step is None or step.owner == self.module != MODEL:
             step = self.enter()
         step.eager &= not compiled
@@ -48,14 +49,14 @@ class Site:
             for index, (suffix, tensor) in enumerate(activations):
                 point = self._points.get((index, suffix)) or self._name(index, suffix)
                 if index or type(tensor) is not torch.Tensor:
-                    monitor.probe(step, point, tensor)
+                    runner.probe(step, point, tensor)
                 else:
                     self.probe_first(step, point, tensor)
         finally:
             if self.ends_stack and step.owner not in (None, MODEL):
                 step.state = [object()]
                 _handed_over.set(step.state)
-                monitor.end(step)
+                runner.end(step)
 
     def probe_first(self, step: Step, point: Point, tensor: torch.Tensor) -> None:
         """A model's step leaves the CPU's caches cold, so each call here costs ten times the usual.
@@ -66,8 +67,10 @@ class Site:
         try:
             if tensor.is_cpu and tensor.is_contiguous() and (address := tensor.data_ptr()):
                 form = point, tensor.shape, tensor.dtype, tensor.is_neg()
-        except RuntimeError:  # sparse, nested or under vmap, which `probe` knows how to treat
-            pass
+        except (
+            RuntimeError
+        ) as error:  # sparse, nested or under vmap, which `probe` knows how to treat
+            reraise_interruption(error)
         if form and (last := self._last) and last[0] == form:
             _, repeat, in_layer = last
             step.reached_layers |= in_layer
@@ -75,25 +78,25 @@ class Site:
             return
         if tensor.is_floating_point():
             self._last = None
-            if (probed := self.monitor.probe(step, point, tensor)) and form:
+            if (probed := self.runner.probe(step, point, tensor)) and form:
                 device, view, slot = probed
                 if again := device.repeater(view, slot):
                     self._last = form, again, point.in_layer
 
     def enter(self) -> Step:
         """Open a step, unless the user has."""
-        step = self.monitor.current_step()
+        step = self.runner.current_step()
         if step and step.owner is not None:
             # No hook runs when a KeyboardInterrupt, or an error in compiled code, leaves a call.
-            self.monitor.end(step, failed=True)
-            step = self.monitor.current_step()
+            self.runner.end(step, failed=True)
+            step = self.runner.current_step()
         if step is None:
-            self.monitor.begin(step := Step(owner=self.module))
+            self.runner.begin(step := Step(owner=self.module))
         return step
 
     def leave(self, outputs: Activations, state: Iterable[Any] = (), *, failed: bool) -> None:
         """`state` is what the model's call took and gave."""
-        if step := self.monitor.current_step():
+        if step := self.runner.current_step():
             try:
                 self.probe(outputs, step)
                 step.state = [
@@ -106,7 +109,7 @@ class Site:
                     _handed_over.set(())
             finally:
                 if step.owner is not None:
-                    self.monitor.end(step, failed=failed)
+                    self.runner.end(step, failed=failed)
 
     def _name(self, index: int, suffix: str) -> Point:
         """A layer's first tensor takes the layer's own name."""

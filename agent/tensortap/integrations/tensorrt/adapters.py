@@ -13,12 +13,12 @@ from typing import Any
 from tensortap._base import clock, context
 from tensortap._base.guard import count, guard
 from tensortap._base.records import Severity, SpanRecord
-from tensortap._core import agent as _agent
+from tensortap._core import agent
+from tensortap._core.models import labels
 from tensortap.errors import status as recorder
 from tensortap.errors.status import ParserCode, RuntimeCode, Status
 from tensortap.integrations.tensorrt import errors
 from tensortap.logs.emit import log_native
-from tensortap.models.registry import labels
 from tensortap.profiler.api import event
 from tensortap_proto import attributes as names
 
@@ -181,13 +181,13 @@ class Profiler(trt.IProfiler):  # type: ignore[misc]
 
 
 def _record(layers: Sequence[tuple[str, int]]) -> None:
-    if (agent := _agent.running) is None:
+    if (running := agent.running) is None:
         return
     attributes = {names.CATEGORY: "node", **labels(context.model.get())}
     parent = context.current_parent()
     start = clock.now_ns() - sum(duration for _, duration in layers)
     for name, duration in layers:
-        agent.record_span(SpanRecord(name, start, start + duration, parent, attributes))
+        running.record_span(SpanRecord(name, start, start + duration, parent, attributes))
         start += duration
 
 

@@ -12,9 +12,9 @@ from tensortap._base.guard import guard
 from tensortap.tensors.checksums import reference
 from tensortap.tensors.checksums.reference import MODULUS, Region, regions
 from tensortap.tensors.probes import host
+from tensortap.tensors.probes.cuda import Readback, Ring
 from tensortap.tensors.probes.layout import UnsupportedError
 from tensortap.tensors.probes.record import SEAL, WORDS
-from tensortap.tensors.probes.ring import Readback, Ring
 
 if TYPE_CHECKING:
     from tensortap.tensors.probes.cuda_driver import Driver

@@ -1,36 +1,39 @@
-"""When a watch's weights are read, what they should be, and what is reported."""
+"""Schedules the checksums of a watch's weights, and reports those that change in place."""
 
-import contextlib
 import hashlib
 import math
 import os
 import threading
-import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from tensortap._base.clock import now_ns
-from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import count, guard, warn_once
 from tensortap._base.records import AttributeValue, LogRecord, Severity
-from tensortap._core import agent as _agent
-from tensortap._core import watched
+from tensortap._core import agent, watched
 from tensortap._core.checks import check
-from tensortap.models.registry import Key, labels
+from tensortap._core.models import labels
+from tensortap._core.step import ModelKey
 from tensortap.tensors.checksums.scan import Checksum, Parameter, Scan
 from tensortap_proto import attributes as names
 from tensortap_proto import fleet_pb2
+from tensortap_proto.issue_kinds import IssueKind
 
 
 class Listing(NamedTuple):
+    """One state of a model's weights, as heartbeats carry it."""
+
     layout: int
     digest: int
     parameters: tuple[tuple[str, int], ...]
     bytes: int
 
 
-class Ledger:
-    """`listing` is None until a whole pass has seen one state of the model."""
+class ExpectedChecksums:
+    """Holds the checksum that each parameter should have, and calls `on_change` if one differs.
+
+    `listing` is None until a whole pass has seen one state of the model.
+    """
 
     def __init__(self, on_change: Callable[[Checksum], None]) -> None:
         self._on_change = on_change
@@ -92,22 +95,25 @@ _NEVER = 2**63
 
 
 class ChecksumSchedule:
-    """`parameters` is None for a model that has no checksums, but a shard and revisions."""
+    """Reads a model's weights again and again, in short slices, except during an announced update.
+
+    `parameters` is None for a model that has no checksums, but a shard and revisions.
+    """
 
     def __init__(
-        self, model: Key, parameters: Iterable[Parameter] | None, shard: Callable[[], str]
+        self, model: ModelKey, parameters: Iterable[Parameter] | None, shard: Callable[[], str]
     ) -> None:
         self._model, self._shard = model, shard
         self._scan = None if parameters is None else Scan(parameters)
         self._closed_scan: Scan | None = None  # owns memory that a GPU may still write to
-        self._ledger = Ledger(self._report)
+        self._expected = ExpectedChecksums(self._report)
         self._lock = threading.RLock()
         self._updates = 0  # that are under way
+        self._digest_before: int | None = None  # the first of them began
         self._reported: set[str] = set()
         self._revision = ""
         self._sliced_ns, self._debt = 0, 0.0
         self.due_ns = _NEVER  # A step that ends after this calls `slice`.
-        _audits.add(self)
 
     @property
     def on_host(self) -> bool:
@@ -117,13 +123,13 @@ class ChecksumSchedule:
     def read_all(self) -> None:
         """Take the weights as they are now to be right. Waits for their devices."""
         with self._lock:
-            self._ledger, self._reported = Ledger(self._report), set()
+            self._expected, self._reported = ExpectedChecksums(self._report), set()
             if scan := self._scan:
                 self.due_ns = 0
                 scan.restart()
                 if (checksums := scan.finish()) is not None:
-                    self._ledger.enter(checksums)
-                    self._ledger.end_pass(disturbed=scan.disturbed)
+                    self._expected.enter(checksums)
+                    self._expected.end_pass(disturbed=scan.disturbed)
                 scan.restart()
                 self._sliced_ns = now_ns()
                 self.due_ns = self._sliced_ns + INTERVAL_NS
@@ -134,7 +140,7 @@ class ChecksumSchedule:
             return
         try:
             if (scan := self._scan) and not self._updates:
-                now, listing = now_ns(), self._ledger.listing
+                now, listing = now_ns(), self._expected.listing
                 self.due_ns = now + INTERVAL_NS
                 if self._settle(scan):
                     seconds = min((now - self._sliced_ns) / 1e9 * share, _LONGEST_SLICE)
@@ -143,34 +149,32 @@ class ChecksumSchedule:
                     self._debt = min(max(spent - seconds, 0.0), _LONGEST_SLICE)
                     if scan.on_host:
                         self._settle(scan)
-                if self._ledger.listing is not listing:
+                if self._expected.listing is not listing:
                     watched.beat_soon()
         finally:
             self._lock.release()
 
-    @contextlib.contextmanager
-    def updating(self, revision: str | None) -> Iterator[None]:
+    def begin_update(self) -> None:
+        """Read nothing until the matching `end_update`."""
         with self._lock:
             self._updates += 1
-            before = self._ledger.listing
+            if self._updates == 1:
+                listing = self._expected.listing
+                self._digest_before = listing.digest if listing else None
         watched.beat_soon()
-        try:
-            yield
-        except BaseException:
-            revision = None  # Half an update is not that revision.
-            raise
-        finally:
-            with self._lock:
-                with guard:
-                    self._end_update(revision, before.digest if before else None)
-                self._updates -= 1
-            watched.beat_soon()
+
+    def end_update(self, revision: str | None) -> None:
+        with self._lock:
+            with guard:
+                self._take_revision(revision)
+            self._updates -= 1
+        watched.beat_soon()
 
     def describe(self, model: fleet_pb2.Model, sent: Container[int]) -> None:
         # Not under the lock, which an update holds while it waits for a GPU.
-        ledger, updating = self._ledger, self._updates > 0
-        listing, revision, shard = ledger.listing, self._revision, self._shard()
-        updating |= self._updates > 0 or ledger is not self._ledger
+        expected, updating = self._expected, self._updates > 0
+        listing, revision, shard = expected.listing, self._revision, self._shard()
+        updating |= self._updates > 0 or expected is not self._expected
         updating |= self._scan is not None and listing is None
         weights = model.weights
         if shard or revision or updating:
@@ -183,7 +187,7 @@ class ChecksumSchedule:
                     weights.parameters.add(name=name, checksum=checksum)
 
     def check(self) -> fleet_pb2.Check:
-        scan, listing, states = self._scan, self._ledger.listing, fleet_pb2.Check
+        scan, listing, states = self._scan, self._expected.listing, fleet_pb2.Check
         if scan is None:
             return check("checksums", states.OFF, "the watch was given no parameters")
         if not (unread := scan.unread):
@@ -204,13 +208,13 @@ class ChecksumSchedule:
             self._scan, self._closed_scan = None, scan
             return scan is None or scan.collect() is not None
 
-    def _end_update(self, revision: str | None, digest_before: int | None) -> None:
+    def _take_revision(self, revision: str | None) -> None:
         if self._updates == 1:
             self.read_all()
-        listing = self._ledger.listing
+        listing = self._expected.listing
         if revision is not None:
             self._revision = revision
-        elif self._updates == 1 and listing and listing.digest != digest_before:
+        elif self._updates == 1 and listing and listing.digest != self._digest_before:
             # Named after its result, it is compared only with updates that had the same one.
             self._revision = f"{listing.digest:016x}"
         elif self._updates == 1 and listing is None:
@@ -220,9 +224,9 @@ class ChecksumSchedule:
         """Enter what has been read, and return whether no device is still at work."""
         if (checksums := scan.collect()) is None:
             return False
-        self._ledger.enter(checksums)
+        self._expected.enter(checksums)
         if scan.complete:
-            self._ledger.end_pass(disturbed=scan.disturbed)
+            self._expected.end_pass(disturbed=scan.disturbed)
             scan.restart()
         return True
 
@@ -235,28 +239,19 @@ class ChecksumSchedule:
                 f"more than {_MOST_REPORTED} weights of {model!r} have changed in place, and the "
                 "rest go unreported",
             )
-        elif agent := _agent.running:
+        elif running := agent.running:
             self._reported.add(name)
             attributes: dict[str, AttributeValue] = {
                 **labels(self._model),
-                names.FINGERPRINT: ("weights", model, name),
-                names.ISSUE_KIND: "weights",
+                names.FINGERPRINT: (IssueKind.WEIGHTS.value, model, name),
+                names.ISSUE_KIND: IssueKind.WEIGHTS.value,
                 names.ISSUE_TENSOR: name,
                 names.TENSOR_DEVICE: changed.place.device,
             }
             title = f"Weight {name} of {model} changed in place"
-            agent.record_log(LogRecord(now_ns(), Severity.ERROR, title, attributes))
+            running.record_log(LogRecord(now_ns(), Severity.ERROR, title, attributes))
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         self._lock = threading.RLock()
         if self._scan:
             self._scan.restart()  # Another thread may have been half-way through a slice.
-
-
-def _after_fork() -> None:
-    for audit in _audits:
-        audit._after_fork()
-
-
-_audits: weakref.WeakSet[ChecksumSchedule] = weakref.WeakSet()
-reset_in_child(_after_fork)

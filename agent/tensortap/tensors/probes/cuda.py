@@ -1,5 +1,9 @@
 """A GPU's tables: which one a probe writes to, and how the host learns what it holds.
 
+Only the model's own threads call CUDA here. The background thread sees a `Readback`, which reads
+pinned memory through NumPy.
+
+
 Only the model's own threads get here. The background thread sees a `Readback`, which is NumPy.
 """
 
@@ -9,16 +13,69 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensortap._base.guard import count
+from tensortap._core.step import Step
 from tensortap.tensors.probes.layout import DTYPES, DType, UnsupportedError, View
-from tensortap.tensors.probes.record import WORDS
-from tensortap.tensors.probes.ring import Readback, Ring
+from tensortap.tensors.probes.record import SEAL, WORDS, Records
 from tensortap.tensors.slots import Role, Slot, Slots
-from tensortap.tensors.step import Step
 
 if TYPE_CHECKING:
     from tensortap.tensors.probes.cuda_driver import Driver
+
+
+# Odd and irregular, so that neither an old record nor a half-written one adds up to a new seal.
+_SEAL_STEP = 0x2545F4914F6CDD1D
+
+
+class Readback:
+    """Records on their way. They have arrived once each one's words add up to the seal."""
+
+    quiet = False
+
+    def __init__(self, pinned: Records, busy: NDArray[np.bool_], seal: int) -> None:
+        self._pinned, self._busy, self._seal = pinned, busy, seal
+        self._records: Records | None = None
+
+    @property
+    def arrived(self) -> bool:
+        return self._records is not None
+
+    def records(self) -> Records | None:
+        if self._records is None:
+            copy = self._pinned.copy()  # first, so that what we check is what we keep
+            if (copy.sum(axis=1) == self._seal).all():
+                copy[:, SEAL] = 0
+                self._records = copy
+                self._busy[:] = False
+        return self._records
+
+
+class Ring:
+    def __init__(self, pinned: NDArray[np.uint64], capacity: int) -> None:
+        records = pinned.reshape(-1, WORDS)
+        self._waste, self._records = records[:capacity], records[capacity:]
+        self._address = self._records.ctypes.data
+        self._busy = np.zeros(len(self._records), np.bool_)
+        self._next = self._seal = 0
+
+    def reserve(self, size: int) -> tuple[Readback | None, int, int]:
+        """A readback of `size` records, the address to write them to, and their seal.
+
+        When the GPU is a whole ring behind the host there is no readback, and the records go
+        to waste: the worker never waits for us.
+        """
+        self._seal = (self._seal + _SEAL_STEP) % 2**63
+        start = self._next if self._next + size <= len(self._records) else 0
+        place = slice(start, start + size)
+        if self._busy[place].any():
+            return None, self._waste.ctypes.data, self._seal
+        self._busy[place] = True
+        self._next = place.stop
+        readback = Readback(self._records[place], self._busy[place], self._seal)
+        return readback, self._address + start * WORDS * 8, self._seal
+
 
 _TABLES = 16  # how many (step, stream) pairs can be open at once
 _RING_RECORDS = 8192

@@ -1,18 +1,78 @@
-"""The only code that calls CUDA."""
+"""Makes every CUDA call of probes and checksums, and turns a tensor's layout into launches."""
 
 import functools
-from typing import Any
+import itertools
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from numpy.typing import NDArray
 
 from tensortap.tensors.checksums import gpu as gpu_checksum
 from tensortap.tensors.checksums.reference import BLOCK_BYTES, Region, regions
-from tensortap.tensors.probes import gpu, gpu_plan
-from tensortap.tensors.probes.layout import DType, View, layout_of
+from tensortap.tensors.probes import gpu
+from tensortap.tensors.probes.layout import DType, Layout, View, layout_of
 from tensortap.tensors.probes.record import WORDS
+
+_STRIDED_DIMS = 4
+# An fp32 accumulator takes one term a round, and more than this would drift past 1e-5.
+_MOST_ROUNDS = 64
+PROGRAMS_PER_SM = 4  # as many as its registers hold at once
+
+_ELEMENTS = {
+    "float64": tl.float64,
+    "float32": tl.float32,
+    "float16": tl.float16,
+    "bfloat16": tl.uint16,
+    "int64": tl.int64,
+    "int32": tl.int32,
+    "int16": tl.int16,
+    "int8": tl.int8,
+}
+
+
+class Launch(NamedTuple):
+    programs: int
+    offset: int  # in bytes, from the tensor's address
+    arguments: tuple[Any, ...]  # those of `gpu.probe` after `tick`
+
+
+def constants(dtype: DType, dense: bool) -> tuple[Any, ...]:
+    """The arguments that choose a compiled variant."""
+    return dtype.name, _ELEMENTS.get(dtype.name, tl.uint8), dense
+
+
+@functools.lru_cache(maxsize=4096)
+def plan(layout: Layout, dtype: DType, dense: bool, multiprocessors: int) -> tuple[Launch, ...]:
+    """One launch, unless a row has more strided dimensions than the kernel takes.
+
+    `dense` must be false unless the layout is dense and the address is a multiple of 16.
+    """
+    by_size = sorted(layout.inner)
+    looped = by_size[:-_STRIDED_DIMS]
+    inner = by_size[-_STRIDED_DIMS:] if looped else list(layout.inner)
+    row_size = math.prod(size for size, _ in inner)
+    size = layout.rows * row_size
+
+    width = 16 // dtype.size
+    body = size - size % width if dense else size
+    one_round = gpu.VECTORS.value * width
+    rounds = math.ceil(body / (one_round * multiprocessors * PROGRAMS_PER_SM))
+    chunk = one_round * min(max(rounds, 1), _MOST_ROUNDS)
+    programs = -(-body // chunk) + (body < size or size == 0)
+
+    dims = [(1, 0)] * (_STRIDED_DIMS - len(inner)) + inner
+    strided = [n for size, stride in dims for n in (size, stride // dtype.size)][1:]
+    shape = (chunk, layout.rows, row_size, layout.row_stride // dtype.size, *strided)
+    offsets = itertools.product(*([i * stride for i in range(size)] for size, stride in looped))
+    return tuple(
+        Launch(programs, sum(offset), (int(n == 0), *shape, *constants(dtype, dense)))
+        for n, offset in enumerate(offsets)
+    )
+
 
 _USUAL_BANDWIDTH = 1e12  # for a torch that does not tell
 
@@ -82,7 +142,7 @@ class Driver:
     def probe(self, view: View, out: int, live_rows: int, bounds: int, tick: int, on: int) -> None:
         """`out`, `live_rows` and `bounds` are device addresses, and `on` is a stream."""
         dense = view.layout.dense and view.address % 16 == 0
-        for launch in gpu_plan.plan(view.layout, view.dtype, dense, self._multiprocessors):
+        for launch in plan(view.layout, view.dtype, dense, self._multiprocessors):
             arguments = (view.address + launch.offset, out, live_rows, bounds, tick)
             variant = (view.dtype, dense)
             self._launch(gpu.probe, variant, launch.programs, arguments + launch.arguments, on)

@@ -2,16 +2,18 @@
 
 import itertools
 import threading
-from collections.abc import Iterable
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from tensortap._core.step import Step
 from tensortap.tensors.probes import record
 from tensortap.tensors.probes.cuda import CudaDevice
 from tensortap.tensors.probes.host import HostDevice
 from tensortap.tensors.probes.layout import DType, UnsupportedError, View
 from tensortap.tensors.probes.record import Records
 from tensortap.tensors.slots import Slot, Slots
-from tensortap.tensors.step import Step
 
 # Stamps every probe, so that a record itself says when it ran, even under graph replay.
 ticks = itertools.count(1)
@@ -87,3 +89,39 @@ def gather(readbacks: list[Readback]) -> Records | None:
     for table in tables[1:]:
         record.merge(tables[0], table)
     return tables[0] if tables else record.empty(0)
+
+
+class ReadbackQueue:
+    """The steps whose records are on their way from a device, in order.
+
+    Whichever thread finds that a step's records have arrived passes them on, and holds `lock`
+    meanwhile. Nothing here calls CUDA.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[list[Readback], Callable[[Records], None]]] = deque()
+        self.lock = threading.RLock()
+
+    def add(self, readbacks: list[Readback], receive: Callable[[Records], None]) -> int:
+        """Return how many steps are waiting."""
+        self._waiting.append((readbacks, receive))
+        return len(self._waiting)
+
+    def poll(self) -> bool:
+        """Return whether nothing is left."""
+        with self.lock:
+            while self._waiting and (records := gather(self._waiting[0][0])) is not None:
+                self._waiting.popleft()[1](records)
+            return not self._waiting
+
+    def wait(self, deadline: float) -> bool:
+        while not self.poll():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.001)
+        return True
+
+    def after_fork(self) -> None:
+        """The parent will send what is waiting."""
+        self._waiting.clear()
+        self.lock = threading.RLock()

@@ -1,19 +1,19 @@
 """Probes of tensors in host memory."""
 
 import importlib.util
-import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensortap._base.forks import around_fork
 from tensortap._base.guard import guard
+from tensortap._core.step import Step
 from tensortap.tensors.probes import record, reference
 from tensortap.tensors.probes.layout import DType, View
 from tensortap.tensors.probes.record import Probe, Records
 from tensortap.tensors.slots import Slot, Slots
-from tensortap.tensors.step import Step
 
 _RECORD_BYTES = record.WORDS * 8
 
@@ -25,9 +25,7 @@ _kernels: dict[DType, Probe] = {}
 _compiled: dict[DType, Callable[..., None] | None] = {}
 compiling = threading.Lock()
 # A child that is forked in the middle of a compile would wait for ever on this and Numba's locks.
-os.register_at_fork(
-    before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release
-)
+around_fork(before=compiling.acquire, in_parent=compiling.release, in_child=compiling.release)
 
 
 def _compile(dtype: DType) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensortap._base.guard import count, warn_once
+from tensortap._base.guard import count, reraise_interruption, warn_once
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -106,7 +106,8 @@ def view_of(tensor: Any, *, by_row: bool = True) -> View:
         try:
             # Sparse, nested and vmapped tensors raise here; meta and freed ones are at address 0.
             address, strides = tensor.data_ptr(), tensor.stride()
-        except RuntimeError:
+        except RuntimeError as error:
+            reraise_interruption(error)
             if tensor.is_nested and tensor.is_contiguous():  # as nn.TransformerEncoder makes
                 return view_of(tensor.values(), by_row=False)
             address, strides = 0, None

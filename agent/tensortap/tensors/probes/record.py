@@ -49,7 +49,6 @@ SEAL = 17  # set on the way from a device to the host, so that the host can tell
 FLAGS = 18
 LAST_ROW = (WORDS - FLAGS) * 64 - 1  # its bit also stands for every later row
 
-ALL_ROWS = 2**62
 ONES = 2**64 - 1
 SIGN = 2**63
 

@@ -1,38 +1,64 @@
-"""Starts the agent in one of vLLM's processes, and attaches to the worker if it gets one."""
+"""What the plugin does in every process of vLLM: the agent, its errors and its clean stop."""
 
 import contextlib
 import functools
-import multiprocessing
+import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from http import HTTPStatus
 from typing import Any
 
-from tensortap import _api
-from tensortap._base import env
-from tensortap._base.patch import Patch
-from tensortap._core import agent
-from tensortap.integrations.engines.vllm import fatal, mistakes, stopping
-from tensortap.integrations.engines.vllm.patching import Feature
-from tensortap.integrations.engines.vllm.steps import Steps  # before any fork
+from tensortap._base.patch import Patch, observing
+from tensortap._core import agent, failure
+from tensortap.integrations.engines import stopping
+from tensortap.integrations.engines.engine import (
+    FatalLogs,
+    Feature,
+    Hook,
+    start_agent,
+    worker_resource,
+)
+from tensortap.integrations.engines.vllm.worker import WorkerAdapter
+from tensortap.integrations.launch.imports import after_import
 from tensortap.logs import standard
-from tensortap_proto import attributes as names
 
 # vLLM runs this module as a short-lived process, to learn what a model class supports.
 _INSPECTION = "vllm.model_executor.models.registry"
 # With its own tracing, vLLM overwrites the first for its children. The second keeps the user's.
 _TRACES, _USERS_TRACES = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "TENSORTAP_VLLM_TRACES_ENDPOINT"
 
-_workers, _identity = Feature("steps"), Feature("identity")
-_own_settings: object = None  # those of the agent that we started, which a fork keeps
+FATAL_LOGS = FatalLogs(
+    loggers=(
+        "vllm.v1.engine.core",
+        "vllm.v1.executor.multiproc_executor",
+        "vllm.logging_utils.dump_input",
+    ),
+    fatal=(
+        "EngineCore failed to start",
+        "EngineCore encountered a fatal error",
+        "WorkerProc failed",
+        "WorkerProc hit an exception",
+        "Error getting async model runner output",
+        "Worker proc %s died unexpectedly",
+    ),
+    consequences=(
+        "Dumping input data",
+        "Dumping scheduler",
+        "Worker failed with error",
+        "WorkerProc initialization failed",
+    ),
+)
+
+_steps, _identity = Feature("vLLM", "steps"), Feature("vLLM", "identity")
+_errors, _clean_stop = Feature("vLLM", "errors"), Feature("vLLM", "clean_stop")
 
 
 def enable(*, layers: bool) -> None:
     """Raises ValueError, having changed nothing, if a setting of the agent is invalid."""
     if getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None) == _INSPECTION:
         return
-    if agent.running is None:
-        _start_agent({})
+    _start_agent({})
     if agent.running is None:  # OTEL_SDK_DISABLED
         return
     if layers:
@@ -40,10 +66,11 @@ def enable(*, layers: bool) -> None:
         # graphs with probes to others. A key of our own would not do: a graph that is loaded
         # skips the tracing which defines the probes' operators and makes their token.
         os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
-    fatal.attach()
-    stopping.attach()
-    standard.is_harmless = mistakes.is_clients
-    with _workers:
+    FATAL_LOGS.attach()
+    standard.downgrade_errors(_is_clients_mistake)
+    _follow_engine_death()
+    _stop_children_cleanly()
+    with _steps:
         from vllm.v1.worker.worker_base import WorkerWrapperBase
 
         # Patching the instance that this holds serves any platform's subclass of the worker,
@@ -55,7 +82,7 @@ def _init_device(
     layers: bool, original: Callable[..., Any], wrapper: Any, *arguments: Any, **keywords: Any
 ) -> Any:
     result = original(wrapper, *arguments, **keywords)
-    with _workers:
+    with _steps:
         _attach(wrapper.worker, layers=layers)
     return result
 
@@ -67,28 +94,19 @@ def _attach(worker: Any, *, layers: bool) -> None:
         # A hub's revision equals what was asked for, such as "main", and knows its commit.
         model = config.served_model_name, getattr(config.revision, "resolved", config.revision)
     with _identity:
-        if agent.running and agent.running.settings is _own_settings:
-            _start_agent({names.RANK: worker.rank, **_gpu(worker.device)})
-    stopping.check_executor(worker)
-    from tensortap.integrations.engines.vllm.probes import Probes
+        _start_agent(worker_resource(worker.rank, worker.device))
+    with _clean_stop:
+        parallel = worker.vllm_config.parallel_config
+        backends = ("distributed_executor_backend", "data_parallel_backend")
+        if any(getattr(parallel, name, None) == "ray" for name in backends):
+            reason = "Ray kills its actors unannounced, so a stop reads as a crash"
+            _clean_stop.is_unavailable(reason)
+    WorkerAdapter(worker, model).attach(layers=layers)
 
-    # In this order, so that a step's span is open around its probes.
-    Probes(worker, model).attach(layers=layers)
-    Steps(model).attach(worker)
 
-
-def _start_agent(resource: dict[str, object]) -> None:
-    global _own_settings
-    attributes = env.pairs(env.first("OTEL_RESOURCE_ATTRIBUTES"))
-    named = names.SERVICE_NAME in attributes or env.first("OTEL_SERVICE_NAME")
-    # A worker stays the one that it was before it knew its rank.
-    instance = agent.running.pipeline.instance_id if agent.running else None
-    chosen = attributes.get(names.SERVICE_INSTANCE_ID)
-    if chosen and not instance and multiprocessing.parent_process():
-        instance = f"{chosen}-{os.getpid()}"  # as a forked child has
+def _start_agent(resource: Mapping[str, object]) -> None:
     with _users_traces_endpoint():
-        _api.init(service=None if named else "vllm", instance_id=instance, resource=resource)
-    _own_settings = agent.running and agent.running.settings
+        start_agent("vllm", resource)
 
 
 @contextlib.contextmanager
@@ -104,9 +122,117 @@ def _users_traces_endpoint() -> Iterator[None]:
             os.environ[_TRACES] = current
 
 
-def _gpu(device: Any) -> dict[str, object]:
-    """vLLM's workers all see every GPU and have no LOCAL_RANK, so only they know their own."""
-    if getattr(device, "type", None) != "cuda":
-        return {}
-    found = sys.modules["torch"].cuda.get_device_properties(device)
-    return {names.GPU_ID: f"GPU-{found.uuid}", names.GPU_MODEL: found.name}
+class _EngineDeath:
+    """Decides whether the front end's `EngineDeadError`, which every request then gets, counts.
+
+    A core that is killed has no last word, and then these errors are the only news.
+    """
+
+    def __init__(self) -> None:
+        self._is_explained = False  # whether the latest engine's end is known already
+
+    def client_starting(self, *_: Any, **__: Any) -> None:
+        self._is_explained = False
+
+    def client_stopping(self, client: Any, *_: Any, **__: Any) -> None:
+        """The requests that a normal stop cuts off get the same error."""
+        self._is_explained |= not client.resources.engine_dead
+
+    def core_answered(self, result: Any, error: BaseException | None) -> None:
+        """If it said that it is dead, it has also reported why."""
+        if error is not None and type(error).__name__ == "EngineDeadError":
+            failure.report(error)
+            self._is_explained = True
+
+    def error_made(self, error: BaseException, *_: Any, **__: Any) -> None:
+        if self._is_explained:
+            failure.report(error)
+
+
+ENGINE_DEATH_HOOKS = (
+    Hook("client", "__init__", _EngineDeath.client_starting),
+    Hook("client", "shutdown", _EngineDeath.client_stopping),
+    Hook("resources", "validate_alive", after=_EngineDeath.core_answered),
+    Hook("dead_error", "__init__", _EngineDeath.error_made),
+)
+
+
+def _follow_engine_death() -> None:
+    with _errors:
+        from vllm.v1.engine.core_client import BackgroundResources, MPClient
+        from vllm.v1.engine.exceptions import EngineDeadError
+
+        owners = {
+            "client": MPClient,
+            "resources": BackgroundResources,
+            "dead_error": EngineDeadError,
+        }
+        _errors.attach(ENGINE_DEATH_HOOKS, owners, _EngineDeath())
+
+
+def _stop_children_cleanly() -> None:
+    """By default vLLM follows SIGTERM with SIGKILL at once."""
+    if not stopping.listen(_clean_stop):
+        return
+
+    def before_kill(module: Any) -> None:
+        with _clean_stop:
+            around = observing(before=lambda pid: stopping.dismiss([pid]), guard=_clean_stop)
+            Patch(module, "kill_process_tree", around).apply()
+
+    def before_killing_ranks(module: Any) -> None:
+        """A rank that waits for a failed peer never sees the request to stop, and is killed too."""
+        with _clean_stop:
+            around = observing(
+                before=lambda ranks: stopping.dismiss(one.pid for one in ranks), guard=_clean_stop
+            )
+            Patch(module.MultiprocExecutor, "_ensure_worker_termination", around).apply()
+
+    after_import("vllm.v1.utils", before_kill)
+    after_import("vllm.entrypoints.launchers.dp_supervisor", before_kill)
+    after_import("vllm.v1.executor.multiproc_executor", before_killing_ranks)
+
+
+_FRONT_END = ("vllm.entrypoints", "vllm.renderers", "vllm.multimodal", "uvicorn")
+# vLLM takes any ValueError for a client's, but these have no client, or answer 500 whatever failed.
+_OF_SERVER = (
+    "vllm.entrypoints.cli",
+    "vllm.entrypoints.launchers",
+    "vllm.entrypoints.rl",
+    "vllm.entrypoints.serve.elastic_ep",
+    "vllm.entrypoints.serve.fault_tolerance",
+)
+# The engine core logs this, and answers only the request that brought the grammar.
+_BAD_GRAMMAR = "Failed to compile grammar for request"
+# The web framework answers these itself.
+_OF_FRAMEWORK = ("RequestValidationError", "ClientDisconnect")
+
+
+def _is_clients_mistake(record: logging.LogRecord) -> bool:
+    """vLLM often logs one as an error. What counts is the status that the client gets for it."""
+    if isinstance(record.msg, str) and record.msg.startswith(_BAD_GRAMMAR):
+        return True
+    if not record.name.startswith(_FRONT_END) or record.name.startswith(_OF_SERVER):
+        return False
+    arguments = record.args if isinstance(record.args, tuple) else ()
+    logged = record.exc_info[1] if isinstance(record.exc_info, tuple) else None
+    with _errors:
+        for value in (logged, *arguments, sys.exception()):
+            if isinstance(value, TypeError) and "stream generator" in str(record.msg):
+                return False  # The request was accepted, so this is a bug in what serves it.
+            if status := _status(value):
+                return 400 <= status < 500 or status == HTTPStatus.NOT_IMPLEMENTED
+    return False
+
+
+def _status(value: object) -> int | None:
+    if isinstance(value, Exception):
+        if type(value).__name__ in _OF_FRAMEWORK:
+            return HTTPStatus.BAD_REQUEST
+        if type(value).__name__ == "HTTPException":
+            return getattr(value, "status_code", None)
+        from vllm.entrypoints.serve import create_error_response
+
+        value = create_error_response(value)
+    code = getattr(getattr(value, "error", None), "code", None)
+    return code if isinstance(code, int) else None

@@ -8,27 +8,37 @@ import pkgutil
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-OLD_RUNNER = "the old model runner has no hooks; use vLLM 0.36, or VLLM_USE_V2_MODEL_RUNNER=1"
+from tensortap.integrations.engines.engine import Hook
+from tensortap.integrations.engines.vllm import plugin, worker
 
-_WORKER = "vllm.v1.worker.gpu_worker:Worker"
-_RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
-_HOOKS = {
-    "steps": (
+_CLASSES = {
+    "worker": "vllm.v1.worker.gpu_worker:Worker",
+    "runner": "vllm.v1.worker.gpu.model_runner:GPUModelRunner",
+    "model_state": "vllm.v1.worker.gpu.model_states.interface:ModelState",
+    "client": "vllm.v1.engine.core_client:MPClient",
+    "resources": "vllm.v1.engine.core_client:BackgroundResources",
+    "dead_error": "vllm.v1.engine.exceptions:EngineDeadError",
+}
+
+
+def _paths(*hooks: Hook) -> list[str]:
+    return [f"{_CLASSES[hook.owner]}.{hook.method}" for hook in hooks]
+
+
+_NEEDED = {
+    "steps": [
         "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
-        *(f"{_WORKER}.{name}" for name in ("execute_model", "sample_tokens")),
-    ),
-    "probes": (f"{_WORKER}.load_model", f"{_RUNNER}.sample", f"{_RUNNER}.pool"),
-    "logits": ("vllm.v1.worker.gpu.model_states.interface:ModelState.compute_sample_logits",),
-    "layers": tuple(f"{_RUNNER}.{name}" for name in ("prepare_inputs", "_dummy_run")),
-    "checksums": (f"{_WORKER}.has_incomplete_weight_update", f"{_WORKER}.reload_weights"),
-    "errors": (
-        "vllm.v1.engine.core_client:BackgroundResources.validate_alive",
-        "vllm.entrypoints.serve:create_error_response",
-    ),
-    "clean_stop": (
+        *_paths(*worker.STEP_HOOKS),
+    ],
+    "probes": _paths(*worker.MODEL_HOOKS, *worker.OUTPUT_HOOKS),
+    "logits": _paths(*worker.LOGITS_HOOKS),
+    "layers": _paths(*worker.LAYER_HOOKS),
+    "checksums": _paths(*worker.WEIGHT_HOOKS),
+    "errors": ["vllm.entrypoints.serve:create_error_response", *_paths(*plugin.ENGINE_DEATH_HOOKS)],
+    "clean_stop": [
         "vllm.v1.utils:kill_process_tree",
         "vllm.v1.executor.multiproc_executor:MultiprocExecutor._ensure_worker_termination",
-    ),
+    ],
 }
 
 
@@ -37,12 +47,12 @@ def obstacles() -> Iterator[tuple[str, str]]:
     from vllm import envs
     from vllm.platforms import current_platform
 
-    if find_spec("vllm.v1.worker.gpu_model_runner") and not envs.VLLM_USE_V2_MODEL_RUNNER:
-        yield "probes", OLD_RUNNER
-    for check, hooks in _HOOKS.items():
-        for hook in hooks:
+    if find_spec(worker.OLD_RUNNER) and not envs.VLLM_USE_V2_MODEL_RUNNER:
+        yield "probes", worker.OLD_RUNNER_ADVICE
+    for check, paths in _NEEDED.items():
+        for path in paths:
             try:
-                pkgutil.resolve_name(hook)
+                pkgutil.resolve_name(path)
             except (AttributeError, ImportError) as error:
                 yield check, str(error)
                 break

@@ -1,6 +1,6 @@
-"""Lets the agents of vLLM's child processes say goodbye before their parent kills them.
+"""Lets the agents of an engine's child processes say goodbye before their parent kills them.
 
-By default vLLM follows SIGTERM with SIGKILL at once, so no handler in a child has time to run,
+An engine may follow SIGTERM with SIGKILL at once. No handler in a child then has time to run,
 and every normal stop would look like a crash. Only the parent knows that the kill is meant.
 """
 
@@ -12,57 +12,32 @@ import sys
 import threading
 import time
 from collections.abc import Iterable
-from types import ModuleType
-from typing import Any
 
-from tensortap import _api
-from tensortap._base.forks import reset_in_child
-from tensortap.integrations.engines.vllm.patching import Feature
-from tensortap.integrations.launch.imports import after_import
+from tensortap._api import shutdown
+from tensortap._base.forks import start_in_child
+from tensortap._base.guard import guard
+from tensortap.integrations.engines.engine import Feature
 
-_KILLERS = ("vllm.v1.utils", "vllm.entrypoints.launchers.dp_supervisor")
 _PATIENCE = 2.5  # a little more than an agent's shutdown may take
 _CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 
-_feature = Feature("clean_stop")
 _listener: socket.socket | None = None
 
 
-def attach() -> None:
+def listen(feature: Feature) -> bool:
+    """Wait for `dismiss` here and in forked children. Return whether this system allows that."""
     if sys.platform != "linux":
-        _feature.is_unavailable("it needs Linux")
-        return
-    with _feature:
+        feature.is_unavailable("it needs Linux")
+        return False
+    with feature:
         if _listener is None:
             _listen()
-    for name in _KILLERS:
-        after_import(name, _wrap_kill)
-    after_import("vllm.v1.executor.multiproc_executor", _wrap_executor)
-
-
-def check_executor(worker: Any) -> None:
-    with _feature:
-        parallel = worker.vllm_config.parallel_config
-        backends = ("distributed_executor_backend", "data_parallel_backend")
-        if any(getattr(parallel, name, None) == "ray" for name in backends):
-            _feature.is_unavailable("Ray kills its actors unannounced, so a stop reads as a crash")
-
-
-def _wrap_kill(module: ModuleType) -> None:
-    _feature.wrap(module, "kill_process_tree", before=lambda pid: dismiss([pid]))
-
-
-def _wrap_executor(module: Any) -> None:
-    """A rank that waits for a failed peer never sees the request to stop, and is killed too."""
-    with _feature:
-        executor, name = module.MultiprocExecutor, "_ensure_worker_termination"
-        _feature.wrap(executor, name, before=lambda workers: dismiss(one.pid for one in workers))
-        setattr(executor, name, staticmethod(getattr(executor, name)))
+    return True
 
 
 def dismiss(pids: Iterable[int]) -> None:
     """Have the agents of these processes and their descendants shut down, and wait for that."""
-    import psutil  # vLLM depends on it.
+    import psutil  # The engines depend on it.
 
     family = list(pids)
     for pid in tuple(family):
@@ -96,7 +71,7 @@ def _listen() -> None:
 
 def _serve(listener: socket.socket) -> None:
     global _listener
-    with _feature:
+    with guard:
         while _listener:
             with listener.accept()[0] as connection:
                 peer = connection.getsockopt(
@@ -104,7 +79,7 @@ def _serve(listener: socket.socket) -> None:
                 )
                 pid, uid, _ = _CREDENTIALS.unpack(peer)
                 if pid and uid == os.geteuid():  # one that could kill this process anyway
-                    _api.shutdown()
+                    shutdown()
                     _listener = None
                     listener.close()
 
@@ -115,4 +90,4 @@ def _listen_in_child() -> None:
         _listen()
 
 
-reset_in_child(_listen_in_child)
+start_in_child(_listen_in_child)

@@ -1,10 +1,9 @@
-"""One watched model's steps: it opens and ends them, runs their probes and gets the records."""
+"""Runs one watched model's steps: opens and ends them, launches probes and collects records."""
 
 import functools
 import time
 from collections.abc import Callable, Container, Hashable
 from contextvars import ContextVar
-from threading import get_ident
 from typing import TypeAlias
 
 from tensortap._base.clock import now_ns
@@ -12,22 +11,21 @@ from tensortap._base.context import model as model_in_use
 from tensortap._base.guard import count, guard, warn_once
 from tensortap._core import agent, watched
 from tensortap._core.checks import check
-from tensortap._core.watched import OpenStep, StepObserver
-from tensortap.tensors.anomaly import Anomaly
-from tensortap.tensors.backlog import Backlog
+from tensortap._core.step import ModelKey, Step, StepObserver
+from tensortap.errors.capture import capture_exception
+from tensortap.tensors.analyzer import ANALYZED_TOGETHER, Drilldown, StepAnalyzer
 from tensortap.tensors.baseline import Thresholds
 from tensortap.tensors.checksums.schedule import IDLE_SHARE, SHARE, ChecksumSchedule
-from tensortap.tensors.drilldown import Drilldown
+from tensortap.tensors.detect import Anomaly
 from tensortap.tensors.probes import record
-from tensortap.tensors.probes.devices import Devices, ticks
+from tensortap.tensors.probes.devices import Devices, Readback, ReadbackQueue, ticks
 from tensortap.tensors.probes.host import HostDevice
 from tensortap.tensors.probes.layout import UnsupportedError, View, view_of
 from tensortap.tensors.probes.record import Records
-from tensortap.tensors.report import Report
-from tensortap.tensors.review import JUDGED_TOGETHER, Review
-from tensortap.tensors.slots import MODEL, Point, Slot, Slots
-from tensortap.tensors.step import Step
+from tensortap.tensors.report import StatsReporter
+from tensortap.tensors.slots import MODEL, Point, Role, Slot, Slots
 from tensortap_proto import fleet_pb2
+from tensortap_proto.attributes import REQUEST_ID
 from tensortap_proto.fleet_pb2 import Check
 
 _SILENCE_SECONDS = 60.0
@@ -40,46 +38,48 @@ Probed: TypeAlias = tuple[HostDevice, View, Slot]
 innermost: ContextVar[Step | None] = ContextVar("tensortap.step", default=None)
 
 
-class Monitor:
-    """Methods are for the model's threads, except `tick` and those of `fleet.watched.Watched`.
+class StepRunner:
+    """Takes each step of one watch from `begin` to `end`, and hands it to all that read it.
 
-    Those never reach a GPU.
+    Its methods are for the model's threads, except those of `Watched`, which never reach a GPU.
     """
 
     def __init__(
         self,
-        model: tuple[str, str | None],
+        model: ModelKey,
         *,
         capacity: int,
         has_layers: bool,
-        report: Report,
-        audit: ChecksumSchedule,
+        reporter: StatsReporter,
+        checksums: ChecksumSchedule,
         thresholds: Thresholds,
         window: float,
         every: int,
         on_anomaly: Callable[[Anomaly], object] | None,
+        advises: bool,
     ) -> None:
+        """`advises` is false under an engine's plugin, whose users never call `watch`."""
         self.model, self.name = model, model[0]
         self.slots = Slots(capacity)
         self.devices = Devices(self.slots)
-        self.audit = audit
-        self.inspection = Drilldown()
-        self.closed = self.orphaned = False
-        self.advises = True  # False under an engine's plugin, whose users never call `watch`.
+        self.checksums = checksums
+        self.drilldown = Drilldown()
+        self.closed = self.dormant = False
+        self._advises = advises
         self._skipped = ""  # why a tensor could not be probed
         self._layers_are_silent = False  # in the latest step that should have reached them
         self._every, self._on_anomaly = every, on_anomaly
         self._has_layers = has_layers
         self._patience = _PATIENT_TICKS if window >= _SHORT_WINDOW else 1
-        self._review = Review(
+        self._analyzer = StepAnalyzer(
             self.slots,
-            report,
-            self.inspection,
+            reporter,
+            self.drilldown,
             thresholds=thresholds,
             window=window,
             keeps_anomalies=on_anomaly is not None,
         )
-        self._backlog = Backlog(self._forget)
+        self._readbacks = ReadbackQueue()
         self._steps = self._steps_at_tick = self._ticks = 0
         # A thread has one plain call at a time, so its next replaces one that was interrupted.
         self._open: dict[Hashable, Step] = {}
@@ -89,33 +89,52 @@ class Monitor:
 
     def current_step(self) -> Step | None:
         step = innermost.get()
-        while step and (step.monitor is not self or step.ended):
+        while step and (step.runner is not self or step.ended):
             step = step.outer
         return None if self.closed else step
 
     def begin(self, step: Step) -> None:
-        if step.checked:
-            step.checked = self._steps % self._every == 0 and agent.running is not None
+        step.model = self.model
+        if step.warmup:
+            step.checked = False
+        else:
+            running = agent.running
+            step.checked &= self._steps % self._every == 0 and running is not None
             self._steps += 1
+            if self.dormant:
+                self.dormant = False
+                watched.beat_soon()
+            step.start()
             if observer := self._observer:
                 step.observer = observer
-                observer.before_step()
-            step.start()
-            step.thread = get_ident()
+                observer.before_step(step)
+                step.start_ns = now_ns()  # A profiler may take seconds to start.
+            if running and step.request_ids and hasattr(running, "requests"):
+                running.requests.expect()
             # A step that a layer opened stays open if the call never reaches the last one.
             if step.owner in (None, MODEL):
                 self._open[step.thread if step.owner else step] = step
         outer = innermost.get()
         while outer and outer.ended:
             outer = outer.outer
-        step.monitor, step.outer, step.outer_model = self, outer, model_in_use.get()
+        step.runner, step.outer, step.outer_model = self, outer, model_in_use.get()
         innermost.set(step)
         model_in_use.set(self.model)
-        look = self.inspection
+        look = self.drilldown
         if look.suspect != look.probed_suspect or look.leaves != look.probed_leaves:
-            self._move_inspection()
+            self._move_drilldown()
         for device in self.devices.opened.values():
             device.begin(step)
+
+    def start_checking(self, step: Step) -> None:
+        """Turn on the probes of a step that began unchecked, while its rows were unknown."""
+        step.checked = agent.running is not None
+        for device in self.devices.opened.values():
+            device.begin(step)
+
+    def observe(self, step: Step, name: str, tensor: object) -> None:
+        """Probe a tensor as one more of the step's layers."""
+        self.probe(step, Point(name, name, name, Role.OBSERVED), tensor)
 
     def probe(self, step: Step, point: Point, tensor: object) -> Probed | None:
         """For a tensor in host memory, return what it takes to probe the like of it again."""
@@ -124,8 +143,8 @@ class Monitor:
             view, tick = view_of(tensor), next(ticks)
             slot = self.slots.by_key.get((point, view.dtype))
             if slot is None:
-                with self._backlog.lock:
-                    self._review.judge.admit(slot := self.slots.add(point, view, tick))
+                with self._readbacks.lock:
+                    self._analyzer.detector.admit(slot := self.slots.add(point, view, tick))
             slot.shape = view.shape
             device = self.devices.opened.get(view.device) or self.devices.open(view.device)
             device.probe(step, view, slot, tick)
@@ -135,8 +154,13 @@ class Monitor:
             return None
         return (device, view, slot) if isinstance(device, HostDevice) else None
 
+    def report_error(self, step: Step, error: BaseException | None) -> None:
+        """Call this before the events around the step do, since they do not know its requests."""
+        if isinstance(error, Exception) and step.request_ids:
+            capture_exception(error, attributes={REQUEST_ID: step.distinct_requests()})
+
     def end(self, step: Step, *, failed: bool = False) -> None:
-        step.ended = True
+        step.ended, step.failed = True, failed
         self._open.pop(step.thread if step.owner == MODEL else step, None)
         if innermost.get() is step:
             innermost.set(step.outer)
@@ -152,58 +176,56 @@ class Monitor:
         if step.observer:
             step.observer.after_step()
         step.end_ns = now_ns()
-        quiet = len(readbacks) == 1 and readbacks[0].quiet
-        if readbacks or step.checked:
-            if not quiet:
-                self._unread.add(step)
-            excused = failed or step.captured or not (step.checked and self._has_layers)
-            doubtful = not (step.reached_layers or excused)
-            waiting = self._backlog.add(readbacks, functools.partial(self._receive, step, doubtful))
-            quiet = quiet and waiting < JUDGED_TOGETHER and not doubtful
-        review = self._review
-        if not quiet or review.anomalies or self.inspection.suspect or review.judge.learning:
-            self.poll(all_steps=False)
-        due = step.end_ns > self.audit.due_ns
-        if due and step.thread and agent.running and not (failed or step.captured):
-            self.audit.slice(SHARE)
+        running = None if step.warmup else agent.running
+        if running and step.request_ids and hasattr(running, "requests"):
+            running.requests.add_step(step)
+        if self._on_anomaly is None:
+            if self._submit(step, readbacks):
+                self.poll(all_steps=False)
+        else:
+            # One hold of the lock, or another thread could take this step's anomaly, and the step
+            # would return before the callback has run.
+            with self._readbacks.lock:
+                self._submit(step, readbacks)
+                anomalies = self._take_anomalies(all_steps=False)
+            self._call_back(anomalies)
+        if running and step.end_ns > self.checksums.due_ns and not (failed or step.captured):
+            self.checksums.slice(SHARE)
 
     def poll(self, *, all_steps: bool = True) -> None:
-        """Judge what has arrived, and call back on this thread, which may use the GPU."""
-        with self._backlog.lock:
-            self._backlog.poll()
-            if all_steps:
-                self._review.catch_up()
-            if not self._review.anomalies:
-                return
-            anomalies = list(self._review.anomalies)
-            self._review.anomalies.clear()
-        for anomaly in anomalies:
-            with guard:
-                assert self._on_anomaly
-                self._on_anomaly(anomaly)
+        """Analyse what has arrived, and call back on this thread, which may use the GPU."""
+        with self._readbacks.lock:
+            anomalies = self._take_anomalies(all_steps=all_steps)
+        self._call_back(anomalies)
+
+    def end_update(self, revision: str | None) -> None:
+        """Also ends the window, so that none mixes the layers of two revisions."""
+        with guard, self._readbacks.lock:
+            self._readbacks.poll()
+            self._analyzer.send_window()
+            self._analyzer.window.history.clear()
+        self.checksums.end_update(revision)
 
     def tick(self) -> None:
-        if self.orphaned:
-            watched.remove(self)
         idle, self._steps_at_tick = self._steps == self._steps_at_tick, self._steps
         self._ticks += 1
-        # Quiet steps are the cheaper to judge the more they are, and more are coming.
-        if idle or self._unread or self._review.window.due or self._ticks % self._patience == 0:
-            with self._backlog.lock:
-                self._backlog.poll()
-                self._review.catch_up()
-                if self._review.window.due:
-                    self._review.send_window()
+        # Quiet steps are the cheaper to analyse the more they are, and more are coming.
+        if idle or self._unread or self._analyzer.window.due or self._ticks % self._patience == 0:
+            with self._readbacks.lock:
+                self._readbacks.poll()
+                self._analyzer.catch_up()
+                if self._analyzer.window.due:
+                    self._analyzer.send_window()
         since = self._awaiting_step_since
         if since is not None and time.monotonic() - since > _SILENCE_SECONDS:
             self._warn_of_no_steps()
-        if self.audit.on_host and not self._open and now_ns() > self.audit.due_ns:
-            self.audit.slice(IDLE_SHARE if idle else SHARE, gpus=False)
+        if self.checksums.on_host and not self._open and now_ns() > self.checksums.due_ns:
+            self.checksums.slice(IDLE_SHARE if idle else SHARE, gpus=False)
 
     def describe(self, model: fleet_pb2.Model, *, sent: Container[int]) -> None:
         model.steps = self._steps
-        self._review.window.history.describe(model)
-        self.audit.describe(model, sent)
+        self._analyzer.window.history.describe(model)
+        self.checksums.describe(model, sent)
 
     @property
     def steps(self) -> int:
@@ -219,33 +241,22 @@ class Monitor:
             layers = check("layers", Check.OFF, "only outputs are probed")
         elif self._layers_are_silent or probes.state == Check.UNAVAILABLE:
             layers = check("layers", Check.UNAVAILABLE, "no layer's probe fired in the last step")
-        return [probes, layers, self.audit.check()]
+        return [probes, layers, self.checksums.check()]
 
-    def open_steps(self) -> list[OpenStep]:
-        running = [(step, step.thread) for step in tuple(self._open.values())]
-        return [
-            OpenStep(step.start_ns, thread, step.parent, step.request_ids)
-            for step, thread in (*running, *((step, None) for step in tuple(self._unread)))
-        ]
+    def open_steps(self) -> list[Step]:
+        return [*tuple(self._open.values()), *tuple(self._unread)]
 
     def set_probe_depth(self, depth: str | None) -> None:
-        with self._backlog.lock:
-            self.inspection.ask_for_leaves(depth == "leaves")
+        with self._readbacks.lock:
+            self.drilldown.ask_for_leaves(depth == "leaves")
 
     def observe_steps(self, observer: StepObserver | None) -> None:
         self._observer = observer
 
-    def forget_history(self) -> None:
-        """End the window, so that none mixes the layers of two revisions."""
-        with self._backlog.lock:
-            self._backlog.poll()
-            self._review.send_window()
-            self._review.window.history.clear()
-
     def drain(self, deadline: float) -> bool:
-        complete = self._backlog.wait(deadline)
-        with self._backlog.lock:
-            self._review.send_window()
+        complete = self._readbacks.wait(deadline)
+        with self._readbacks.lock:
+            self._analyzer.send_window()
         return complete
 
     def close(self, deadline: float) -> bool:
@@ -257,7 +268,42 @@ class Monitor:
         self.poll()
         if self._awaiting_step_since is not None and agent.running:
             self._warn_of_no_steps()
-        return self.audit.close() and complete
+        return self.checksums.close() and complete
+
+    def after_fork(self) -> None:
+        self.dormant, self._steps, self._awaiting_step_since = True, 0, None
+        self._readbacks.after_fork()
+        self.checksums.after_fork()
+        self._analyzer.forget()
+        self._open.clear()
+        self._unread.clear()
+
+    def _submit(self, step: Step, readbacks: list[Readback]) -> bool:
+        """Queue an ended step's records, and return whether to analyse them without delay."""
+        quiet = len(readbacks) == 1 and readbacks[0].quiet
+        if readbacks or step.checked:
+            if not quiet:
+                self._unread.add(step)
+            excused = step.failed or step.captured or not (step.checked and self._has_layers)
+            doubtful = not (step.reached_layers or excused)
+            receive = functools.partial(self._receive, step, doubtful)
+            waiting = self._readbacks.add(readbacks, receive)
+            quiet = quiet and waiting < ANALYZED_TOGETHER and not doubtful
+        return not quiet or bool(self.drilldown.suspect) or self._analyzer.detector.learning
+
+    def _take_anomalies(self, *, all_steps: bool) -> list[Anomaly]:
+        self._readbacks.poll()
+        if all_steps:
+            self._analyzer.catch_up()
+        anomalies = list(self._analyzer.anomalies)
+        self._analyzer.anomalies.clear()
+        return anomalies
+
+    def _call_back(self, anomalies: list[Anomaly]) -> None:
+        for anomaly in anomalies:
+            with guard:
+                assert self._on_anomaly
+                self._on_anomaly(anomaly)
 
     def _receive(self, step: Step, doubtful: bool, records: Records) -> None:
         self._unread.discard(step)
@@ -267,26 +313,21 @@ class Monitor:
         elif doubtful or step.reached_layers:
             self._layers_are_silent = False
         if len(records):
-            self._review.add(step, records)
+            self._analyzer.add(step, records)
 
     def _any_layer_fired(self, records: Records) -> bool:
         fired = zip(self.slots.by_index, records[:, record.FIRST], strict=False)
         return any(first and slot and slot.point.in_layer for slot, first in fired)
 
-    def _move_inspection(self) -> None:
-        with self._backlog.lock:
-            self._backlog.poll()  # Quiet steps wait there, with records of the slots that go now.
-            self._review.catch_up()
-            if self.inspection.probed_leaves and not self.inspection.leaves:
-                self._review.send_window()
-            self._review.window.with_inner = self.inspection.leaves
-            self.inspection.move()
-            self._review.window.discard(self.slots.release_temporary())
-
-    def _forget(self) -> None:
-        self._review.forget()
-        self._open.clear()
-        self._unread.clear()
+    def _move_drilldown(self) -> None:
+        with self._readbacks.lock:
+            self._readbacks.poll()  # Quiet steps wait there, with records of the slots that go now.
+            self._analyzer.catch_up()
+            if self.drilldown.probed_leaves and not self.drilldown.leaves:
+                self._analyzer.send_window()
+            self._analyzer.window.with_inner = self.drilldown.leaves
+            self.drilldown.move()
+            self._analyzer.window.discard(self.slots.release_temporary())
 
     def _warn_of_no_probes(self) -> None:
         count("tensors.steps_without_probes")
@@ -297,12 +338,12 @@ class Monitor:
         warn_once(
             ("no probes", self),
             f"no layer probe of {self.name!r} fired in a step, so its layers went unchecked."
-            + (advice if self.advises else ""),
+            + (advice if self._advises else ""),
         )
 
     def _warn_of_no_steps(self) -> None:
         self._awaiting_step_since = None
-        if self.advises:
+        if self._advises:
             warn_once(
                 ("no steps", self),
                 f"the watch on {self.name!r} has seen no step. If the model has run, call watch() "

@@ -1,0 +1,296 @@
+"""The part of an inference engine's plugin that is the same for every engine.
+
+An engine's own module is a table of `Hook`s, whose callbacks drive an `Engine`, and a function that
+describes the engine's batch as a `Step`.
+"""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensortap._api import flush, init
+from tensortap._base import context, env
+from tensortap._base.forks import reset_in_child
+from tensortap._base.guard import Guard, count, guard, warn_once
+from tensortap._base.patch import Patch, observing
+from tensortap._core import agent, checks, failure
+from tensortap._core.models import labels
+from tensortap._core.step import ModelKey, Step
+from tensortap.profiler.api import begin, event
+from tensortap.profiler.event import Event
+from tensortap.tensors.runner import StepRunner
+from tensortap.tensors.watch import Options, Watch, runner_of
+from tensortap_proto import attributes as names
+from tensortap_proto.fleet_pb2 import Check
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_FATAL_FLUSH_SECONDS = 2.0  # vLLM leaves 4 s between SIGTERM and SIGKILL.
+
+_own_settings: object = None  # those of the agent that the plugin started, which a fork keeps
+_inherited_span: object = None
+
+
+class Hook(NamedTuple):
+    """One of the engine's methods, and what to call around it. Both callbacks get the adapter."""
+
+    owner: str  # a key of the `owners` that `Feature.attach` is given
+    method: str
+    before: Callable[..., object] | None = None  # also gets the call's arguments
+    after: Callable[[Any, Any, BaseException | None], object] | None = None  # result and exception
+
+
+class Feature(Guard):
+    """A part of a plugin that relies on the engine's private names, and has a check of its name.
+
+    As a guard, it takes an error that a changed name would cause for just that, and says so once.
+    """
+
+    def __init__(self, engine: str, name: str) -> None:
+        """`engine` is the name that users know, such as "vLLM"."""
+        mismatches = (AttributeError, ImportError, TypeError)
+        super().__init__(name, expected=mismatches, on_failure=self._mismatch)
+        self._engine, self.name = engine, name
+
+    def works(self) -> None:
+        checks.note(self.name)
+
+    def is_off(self, reason: str) -> None:
+        """By the user's choice, so with no warning."""
+        checks.note(self.name, Check.OFF, reason)
+
+    def is_unavailable(self, reason: str) -> None:
+        checks.note(self.name, Check.UNAVAILABLE, reason)
+        message = f"tensortap's {self.name!r} check is unavailable: {reason}"
+        warn_once((self._engine, reason), message)
+
+    def attach(self, hooks: Sequence[Hook], owners: Mapping[str, object], adapter: object) -> bool:
+        """Apply all of `hooks` and return True, or none if the engine lacks one of the methods."""
+        with self:
+            for hook in hooks:
+                getattr(owners[hook.owner], hook.method)
+            for owner, method, before, after in hooks:
+                if before or after:
+                    around = observing(
+                        before=before and before.__get__(adapter),
+                        after=after and after.__get__(adapter),
+                        guard=self,
+                    )
+                    Patch(owners[owner], method, around).apply()
+            return True
+        return False
+
+    def _mismatch(self, error: Exception) -> None:
+        count(f"{self._engine.lower()}.mismatches")
+        self.is_unavailable(f"this {self._engine} is not as tensortap expects: {error}")
+
+
+class Engine:
+    """One worker's model and steps, driven by callbacks that run before and after its methods.
+
+    A step may take several calls of the engine. It is a trace, `NAME.step`, with a span for each.
+    """
+
+    def __init__(self, name: str, model: ModelKey | None) -> None:
+        self.step: Step | None = None  # the open one
+        self._name, self._model = name, model
+        self._watch: Watch | None = None
+        self._span: Event | None = None
+        self._call: Event | None = None
+        self._warmups: list[Step] = []
+        self._updating = False
+        self._revision: str | None = None  # that the update under way leads to
+
+    @property
+    def warming_up(self) -> bool:
+        return bool(self._warmups)
+
+    @property
+    def updating(self) -> bool:
+        return self._updating
+
+    def model_loaded(
+        self, model: nn.Module, *, layers: Collection[str], checksums: bool, shard: str | None
+    ) -> None:
+        """Watch `model`, with probes on the layers in those of its children that `layers` names."""
+        from tensortap.integrations.pytorch.hooks import watch_module
+
+        self.close()
+        options = self._options(shard)
+        self._watch = watch_module(model, options, checksums=checksums, engine_layers=layers)
+
+    def close(self) -> None:
+        self.end_step()
+        watch, self._watch, self._updating = self._watch, None, False
+        if watch:
+            watch.close()
+
+    def begin_warmup(self) -> None:
+        """Until `end_warmup`, the engine runs dummy data. Graphs that it captures get probes."""
+        self._warmups.append(step := Step(warmup=True))
+        if self._watch:
+            runner_of(self._watch).begin(step)
+
+    def end_warmup(self) -> None:
+        step = self._warmups.pop()
+        if isinstance(step.runner, StepRunner):
+            step.runner.end(step)
+
+    def begin_step(self, step: Step, *, new_requests: Iterable[str] = ()) -> None:
+        """Open a step. No probe of it runs until `start_checking`."""
+        self.end_step()
+        if _inherited_span is not None and context.current_span() is _inherited_span:
+            context.variable.set({})
+        runner = self._runner()
+        attributes: dict[str, object] = {**labels(runner.model)}
+        if step.load is not None:
+            attributes[names.STEP_REQUESTS] = len(step.request_ids)
+            attributes[names.STEP_TOKENS] = step.load
+        # Listing every request in every step would dwarf all other telemetry.
+        if new := list(dict.fromkeys(new_requests)):
+            attributes[names.STEP_NEW_REQUEST_IDS] = new
+        self._span = begin("session", f"{self._name}.step", attributes=attributes)
+        step.parent, step.checked = context.identify(self._span, None), False
+        self.step = step
+        runner.begin(step)
+
+    def start_checking(self) -> None:
+        """Say that the open step's rows are described, so that padding can be told from a fault."""
+        if self.step:
+            self._runner().start_checking(self.step)
+
+    def observe(self, name: str, tensor: object) -> None:
+        """Probe a tensor of the open step, as it is now."""
+        if (step := self.step) and step.checked and tensor is not None and not self._warmups:
+            self._runner().observe(step, name, tensor)
+
+    def begin_call(self, method: str) -> None:
+        """The open step runs on this thread until `end_call`. Only in a call can it be stuck."""
+        if self.step:
+            self.step.thread = get_ident()
+            self._call = event("op", f"{self._name}.{method}", parent=self._span)
+            self._call.__enter__()
+
+    def end_call(self, error: BaseException | None = None) -> None:
+        call, self._call = self._call, None
+        if self.step:
+            self.step.thread = None
+            self._runner().report_error(self.step, error)
+        if call:
+            call.__exit__(None if error is None else type(error), error, None)
+
+    def end_step(self, error: BaseException | None = None) -> None:
+        """This also ends its call."""
+        step, span = self.step, self._span
+        if step is None or span is None:
+            return
+        self.end_call(error)
+        self.step = self._span = None
+        try:
+            self._runner().end(step, failed=error is not None)
+        finally:
+            span.end(error=error)
+
+    def requests_finished(self, request_ids: Iterable[str]) -> None:
+        if (running := agent.running) and hasattr(running, "requests"):
+            for request_id in request_ids:
+                running.requests.finish(request_id)
+
+    def weights_changing(self, revision: str | None = None) -> None:
+        """Read no weight until `weights_settled`: they may change, or even be unmapped."""
+        if self._watch and not self._updating:
+            self._updating, self._revision = True, revision
+            runner_of(self._watch).checksums.begin_update()
+
+    def weights_settled(self) -> None:
+        """Read all weights, and take them to be right."""
+        if self._watch and self._updating:
+            self._updating = False
+            runner_of(self._watch).end_update(self._revision)
+
+    def _runner(self) -> StepRunner:
+        if self._watch is None:  # The load went unseen. Steps are still timed, and can be stuck.
+            runner = self._options(None).new_runner(
+                self, default_name=self._name, capacity=1, has_layers=False
+            )
+            self._watch = Watch(self, runner, detach=lambda: None)
+        return runner_of(self._watch)
+
+    def _options(self, shard: str | None) -> Options:
+        name, version = self._model or (None, None)
+        return Options(name=name, version=version, shard=shard, advises=False)
+
+
+def start_agent(service: str, resource: Mapping[str, object]) -> None:
+    """Start an agent from the environment, unless the program has started its own.
+
+    A later call replaces it with one that has the same instance id and this `resource`, since a
+    worker learns its rank and GPU late, and what is spooled or queued already has the old one.
+    Raises ValueError, having changed nothing, if a setting is invalid.
+    """
+    global _own_settings
+    running = agent.running
+    if running and not (resource and running.settings is _own_settings):
+        return
+    attributes = env.pairs(env.first("OTEL_RESOURCE_ATTRIBUTES"))
+    named = names.SERVICE_NAME in attributes or env.first("OTEL_SERVICE_NAME")
+    instance = running.pipeline.instance_id if running else None
+    chosen = attributes.get(names.SERVICE_INSTANCE_ID)
+    if chosen and not instance and multiprocessing.parent_process():
+        instance = f"{chosen}-{os.getpid()}"  # as a forked child has
+    init(service=None if named else service, instance_id=instance, resource=resource)
+    _own_settings = agent.running and agent.running.settings
+
+
+def worker_resource(rank: int, device: Any) -> dict[str, object]:
+    """An engine's workers see every GPU and have no LOCAL_RANK, so only they know their own."""
+    if getattr(device, "type", None) != "cuda":
+        return {names.RANK: rank}
+    found = sys.modules["torch"].cuda.get_device_properties(device)
+    return {names.RANK: rank, names.GPU_ID: f"GPU-{found.uuid}", names.GPU_MODEL: found.name}
+
+
+class FatalLogs(NamedTuple):
+    """How an engine logs the errors after which it kills the process, by how the messages start.
+
+    It catches them, so no exception hook sees them. The bridge from `logging` records them.
+    """
+
+    loggers: tuple[str, ...]
+    fatal: tuple[str, ...]  # Only after these may we wait: other threads go on serving.
+    consequences: tuple[str, ...]  # of a failure that has been reported, so they do not count
+
+    def attach(self) -> None:
+        for name in self.loggers:
+            # Not a handler, which the engine's next `dictConfig` would remove.
+            Patch(logging.getLogger(name), "handle", self._handle).apply()
+
+    def _handle(
+        self, handle: Callable[[logging.LogRecord], None], record: logging.LogRecord
+    ) -> None:
+        message = record.msg if isinstance(record.msg, str) else ""
+        with guard:
+            error = record.exc_info[1] if record.exc_info else None
+            if message.startswith(self.consequences):
+                vars(record)[names.ERROR_ECHO] = True
+            elif error is not None and str(error).startswith(self.consequences):
+                failure.report(error)
+        handle(record)
+        if message.startswith(self.fatal):
+            flush(_FATAL_FLUSH_SECONDS)
+
+
+def _note_inherited_span() -> None:
+    """An engine may fork inside its start-up span, which then never ends in the child."""
+    global _inherited_span
+    _inherited_span = context.current_span()
+
+
+reset_in_child(_note_inherited_span)

@@ -1,0 +1,299 @@
+"""Follows one of vLLM's workers: its hooks, and its batches as steps.
+
+A step is a call of `execute_model` and, if that returns None, one of `sample_tokens`. It covers a
+forward pass and its logits, so a fault is one anomaly. Layers and hidden states have a row for each
+token. The logits have one for each request, or one for each token when all requests verify drafts,
+and the watch tells these apart by count.
+"""
+
+import functools
+import os
+import re
+from typing import Any
+
+from tensortap._core.step import ModelKey, Step
+from tensortap.integrations.engines.engine import Engine, Feature, Hook
+from tensortap_proto.request_ids import is_of_server, without_prompt_number
+
+OLD_RUNNER = "vllm.v1.worker.gpu_model_runner"
+OLD_RUNNER_ADVICE = (
+    "the old model runner has no hooks; use vLLM 0.36, or VLLM_USE_V2_MODEL_RUNNER=1"
+)
+
+_PROMPT_TAIL = 64  # tokens
+
+_steps, _request_ids = Feature("vLLM", "steps"), Feature("vLLM", "request_ids")
+_probes, _logits = Feature("vLLM", "probes"), Feature("vLLM", "logits")
+_layers, _checksums = Feature("vLLM", "layers"), Feature("vLLM", "checksums")
+
+
+class WorkerAdapter:
+    """The callbacks of the hooks below, for one worker."""
+
+    def __init__(self, worker: Any, model: ModelKey | None) -> None:
+        self._worker, self._engine = worker, Engine("vllm", model)
+        self._repetitive: set[str] = set()  # requests, by vLLM's own ids
+        self._probing = self._with_layers = False
+        self._follows_weights = False  # whether every way of disturbing the weights is hooked
+
+    def attach(self, *, layers: bool) -> None:
+        owners = {"worker": self._worker}
+        _probes.attach(MODEL_HOOKS, owners, self)
+        if not _steps.attach(STEP_HOOKS, owners, self):
+            _probes.is_unavailable("steps cannot be followed")
+            return
+        _steps.works()
+        self._follows_weights = _checksums.attach(WEIGHT_HOOKS, owners, self)
+        with _probes:
+            runner = owners["runner"] = self._worker.model_runner
+            if any(kind.__module__ == OLD_RUNNER for kind in type(runner).__mro__):
+                for feature in (_probes, _logits, *[_layers] * layers):
+                    feature.is_unavailable(OLD_RUNNER_ADVICE)
+                return
+            self._probing = _probes.attach(OUTPUT_HOOKS, owners, self)
+            self._with_layers = layers and _layers.attach(LAYER_HOOKS, owners, self)
+
+    def loaded(self, result: Any, error: BaseException | None) -> None:
+        """The weights' memory pool is closed by now, and memory is yet to be measured."""
+        self._engine.close()
+        if error is not None:
+            return
+        worker = self._worker
+        model, layers, shard, checksums = worker.get_model(), [], None, False
+        if self._with_layers:
+            with _layers:
+                layers = _language_model(model, worker.vllm_config)
+        self._with_layers = bool(layers)
+        with _checksums:
+            shard = _shard(worker)
+            checksums = self._follows_weights and _wants_checksums(worker.vllm_config)
+        self._engine.model_loaded(model, layers=layers, checksums=checksums, shard=shard)
+        if self._follows_weights:
+            # Warm-up may still repack weights, and does so alike in all replicas.
+            self._engine.weights_changing(revision="")
+        if self._probing:
+            with _logits:
+                runner = worker.model_runner
+                _logits.works()
+                _logits.attach(LOGITS_HOOKS, {"model_state": runner.model_state}, self)
+                if runner.batch_sharder is not None:
+                    _logits.is_unavailable("sampling is sharded by batch")
+
+    def shutting_down(self, *_: Any, **__: Any) -> None:
+        self._engine.close()
+
+    def warming_up(self, *_: Any, **__: Any) -> None:
+        self._engine.begin_warmup()
+
+    def dummy_run_ended(self, result: Any, error: BaseException | None) -> None:
+        self._engine.end_warmup()
+
+    def warmed_up(self, result: Any, error: BaseException | None) -> None:
+        self._engine.end_warmup()
+        if error is None:
+            self._settle_weights()
+
+    def weights_changing(self, *_: Any, **__: Any) -> None:
+        self._engine.weights_changing()
+
+    def executing(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
+        engine = self._engine
+        if engine.warming_up:
+            return
+        engine.end_step()
+        new: list[str] = []
+        with _request_ids:
+            if finished := scheduler_output.finished_req_ids:
+                self._repetitive -= finished
+                engine.requests_finished(map(client_id, finished))
+            for request in scheduler_output.scheduled_new_reqs:
+                new.append(client_id(request.req_id))
+                if _repeats_itself(request.prompt_token_ids):
+                    self._repetitive.add(request.req_id)
+        if tokens := scheduler_output.num_scheduled_tokens:
+            self._settle_weights()  # A real step is the only sure sign that they are back.
+            step = Step(request_ids=_client_ids(tuple(tokens)), load=sum(tokens.values()))
+            engine.begin_step(step, new_requests=new)
+            engine.begin_call("execute_model")
+
+    def executed(self, result: Any, error: BaseException | None) -> None:
+        if result is None and error is None:
+            self._engine.end_call()
+        else:
+            self._engine.end_step(error)
+
+    def sampling_tokens(self, *_: Any, **__: Any) -> None:
+        self._engine.begin_call("sample_tokens")
+
+    def sampled_tokens(self, result: Any, error: BaseException | None) -> None:
+        self._engine.end_step(error)
+
+    def inputs_prepared(self, batch: Any, error: BaseException | None) -> None:
+        if self._with_layers and error is None:
+            self._start_checking(batch)
+
+    def sampling(self, hidden_states: Any, input_batch: Any, *_: Any, **__: Any) -> None:
+        self._start_checking(input_batch)
+        self._engine.observe("hidden_states", hidden_states)
+
+    def pooling(self, *_: Any, **__: Any) -> None:
+        if (state := self._worker.model_runner.execute_model_state) is not None:
+            self.sampling(state.hidden_states, state.input_batch)
+
+    def logits_computed(self, logits: Any, error: BaseException | None) -> None:
+        self._engine.observe("logits", logits)  # before masks and penalties change them in place
+
+    def _start_checking(self, batch: Any) -> None:
+        engine = self._engine
+        if engine.warming_up or (engine.step and engine.step.checked):
+            return
+        if (step := engine.step) is None:  # The scheduler's output could not be read.
+            engine.begin_step(step := Step())
+        with _probes:
+            self._describe(step, batch)
+            engine.start_checking()
+
+    def _describe(self, step: Step, batch: Any) -> None:
+        """Fill in the rows, whose order only the model runner's batch knows."""
+        step.request_ids, step.phase, step.typical = (), "mixed", False
+        with _request_ids:
+            step.request_ids = _client_ids(tuple(batch.req_ids))
+            # Adaptive verification shares out the draft tokens on the GPU, unseen by the host.
+            adaptive = self._worker.model_runner.adaptive_verification is not None
+            if not (adaptive and batch.num_draft_tokens):
+                ends = batch.query_start_loc_np[1 : len(step.request_ids) + 1]
+                step.row_ends = tuple(ends.tolist())
+            step.typical = not self._repetitive or self._repetitive.isdisjoint(batch.req_ids)
+            if not batch.has_prefill:
+                step.phase = "decode"
+            elif batch.is_prefilling_np.all():
+                step.phase = "prefill"
+        step.live_rows = int(batch.num_tokens)
+
+    def _settle_weights(self) -> None:
+        if self._engine.updating:
+            with _checksums:
+                if not self._worker.has_incomplete_weight_update():
+                    self._engine.weights_settled()
+
+
+_on = WorkerAdapter
+STEP_HOOKS = (
+    Hook("worker", "compile_or_warm_up_model", _on.warming_up, _on.warmed_up),
+    Hook("worker", "execute_model", _on.executing, _on.executed),
+    Hook("worker", "sample_tokens", _on.sampling_tokens, _on.sampled_tokens),
+)
+MODEL_HOOKS = (
+    Hook("worker", "load_model", after=_on.loaded),
+    Hook("worker", "shutdown", _on.shutting_down),
+)
+OUTPUT_HOOKS = (Hook("runner", "sample", _on.sampling), Hook("runner", "pool", _on.pooling))
+LOGITS_HOOKS = (Hook("model_state", "compute_sample_logits", after=_on.logits_computed),)
+# Without all of these, a layer's probe would take padding or dummy data for real.
+LAYER_HOOKS = (
+    Hook("worker", "determine_available_memory", _on.warming_up, _on.dummy_run_ended),
+    Hook("runner", "_dummy_run", _on.warming_up, _on.dummy_run_ended),
+    Hook("runner", "capture_model", _on.warming_up, _on.dummy_run_ended),
+    Hook("runner", "prepare_inputs", after=_on.inputs_prepared),
+)
+WEIGHT_HOOKS = (
+    Hook("worker", "sleep", _on.weights_changing),
+    Hook("worker", "discard", _on.weights_changing),
+    Hook("worker", "checkpoint_prepare", _on.weights_changing),
+    Hook("worker", "reset_weights", _on.weights_changing),
+    Hook("worker", "reload_weights", _on.weights_changing),
+    Hook("worker", "start_weight_update", _on.weights_changing),
+    Hook("worker", "start_draft_weight_update", _on.weights_changing),
+    Hook("worker", "has_incomplete_weight_update"),  # only called
+)
+
+
+def _repeats_itself(prompt: list[int] | None) -> bool:
+    """A prompt that repeats one token makes a sound layer hundreds of times larger."""
+    tail = (prompt or [])[-_PROMPT_TAIL:]
+    return len(set(tail)) <= max(len(tail) // 4, 1)
+
+
+def _language_model(model: Any, config: Any) -> list[str]:
+    """Name the children of `model` whose layers get probes, or warn and name none.
+
+    An image or audio encoder is left out, since its rows are not the batch's tokens.
+    """
+    from vllm import envs
+
+    parallel = config.parallel_config
+    if not envs.VLLM_DISABLE_COMPILE_CACHE:
+        _layers.is_unavailable("vLLM's compile cache is on, and its graphs have no probes")
+    elif parallel.use_ubatching:
+        _layers.is_unavailable("microbatches run the layers on other threads")
+    elif parallel.use_sequence_parallel_moe or parallel.prefill_context_parallel_size > 1:
+        _layers.is_unavailable("each rank holds only some of a batch's tokens")
+    else:
+        language = model.get_language_model() if hasattr(model, "get_language_model") else model
+        children = model.named_children()
+        return [
+            name for name, child in children if language is model or language in child.modules()
+        ]
+    return []
+
+
+def _shard(worker: Any) -> str:
+    parallel = worker.vllm_config.parallel_config
+    shard = (
+        f"rank {worker.rank} of tp {parallel.tensor_parallel_size}, "
+        f"pp {parallel.pipeline_parallel_size}"
+    )
+    if parallel.data_parallel_size > 1:  # Experts are spread over these ranks too.
+        shard += f", dp {parallel.data_parallel_rank} of {parallel.data_parallel_size}"
+    return shard
+
+
+def _wants_checksums(config: Any) -> bool:
+    if os.environ.get("TENSORTAP_VLLM_CHECKSUMS", "").strip().lower() in ("0", "false"):
+        _checksums.is_off("TENSORTAP_VLLM_CHECKSUMS is 0")
+        return False
+    if config.parallel_config.enable_eplb or config.offload_config.prefetch.offload_group_size:
+        reason = "expert load balancing and prefetch offloading rewrite weights in place"
+        _checksums.is_unavailable(reason)
+        return False
+    return True
+
+
+_RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")
+_SAMPLE = re.compile(r"\A\d+_")  # with n > 1
+_BEAM = re.compile(r"-[0-9a-f]{16,}-beam-\d+\Z")
+# These routes number every prompt, even a lone one, so the last number is never the client's.
+_NUMBERED = re.compile(
+    r"((?:cmpl|embd|pooling|classify|score|generative-scoring|decision)-.+?)"
+    r"(?:-prompt-\d+-chunk-\d+|-\d+)",
+    re.DOTALL,
+)
+# Requests that the server makes on behalf of a client's.
+_AUXILIARY = re.compile(
+    r"(decision-.+)-prefix|((?:transcribe|translate)-.+)-(?:fallback-\d+|lang_detect)|(resp_.+)_\d+"
+)
+
+
+@functools.lru_cache(maxsize=4)  # Most steps have the batch of the one before, in two orders.
+def _client_ids(request_ids: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(client_id, request_ids))
+
+
+@functools.lru_cache(maxsize=8192)
+def client_id(request_id: str) -> str:
+    """Turn the id that vLLM's workers see into the one that its client knows."""
+    randomized = True
+    with _request_ids:
+        from vllm import envs
+
+        randomized = not envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION
+    if randomized:
+        request_id = _RANDOM_SUFFIX.sub("", request_id)
+    # Only in the server's own ids is a number known to be one that it added.
+    if not is_of_server(bare := _SAMPLE.sub("", request_id)):
+        return request_id
+    bare = _BEAM.sub("", bare)
+    if auxiliary := _AUXILIARY.fullmatch(bare):
+        return without_prompt_number("".join(auxiliary.groups("")))
+    numbered = _NUMBERED.fullmatch(bare)
+    return numbered[1] if numbered else without_prompt_number(bare)

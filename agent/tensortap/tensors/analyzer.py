@@ -1,0 +1,171 @@
+"""Analyses each step's records: healthy steps join a window, and the others are reported."""
+
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from tensortap._base.guard import count
+from tensortap._core.step import Step
+from tensortap.tensors.baseline import Thresholds
+from tensortap.tensors.detect import Anomaly, CarriedBlame, Detection, Detector
+from tensortap.tensors.probes import record
+from tensortap.tensors.probes.record import Records
+from tensortap.tensors.report import StatsReporter
+from tensortap.tensors.slots import Slots
+from tensortap.tensors.summary import Window
+
+_SUSPECT_STEPS = 64  # how long a block stays under a closer look, for faults that come and go
+
+
+class Drilldown:
+    """Chooses the modules to probe inside the layers: a suspect's for a while, or all leaves.
+
+    `suspect` and `leaves` are what is wanted. Only the model's threads may `move` the probes.
+    """
+
+    def __init__(self) -> None:
+        # The runtime's adapter sets this, to probe inside one module (or none), and all leaves.
+        self.look_inside: Callable[[str | None, bool], None] = lambda module, leaves: None
+        self.suspect: str | None = None
+        self.leaves = False
+        self.probed_suspect: str | None = None
+        self.probed_leaves = False
+        self._suspect_steps = 0
+        self._leaves_asked = False
+        self._eager: bool | None = None  # whether the layers have only ever run uncompiled
+
+    def ask_for_leaves(self, asked: bool) -> None:
+        self._leaves_asked = asked
+        self.leaves = asked and bool(self._eager)
+
+    def note(self, step: Step) -> None:
+        if step.reached_layers and self._eager is not False:
+            self._eager = step.eager
+            self.leaves = self._leaves_asked and step.eager
+
+    def begin_suspecting(self, module: str, step: Step) -> None:
+        # New hooks would make compiled code recompile, and a graph would not run them.
+        if step.eager and step.reached_layers:
+            self.suspect, self._suspect_steps = module, _SUSPECT_STEPS
+
+    def count_healthy_step(self) -> None:
+        if self.suspect:
+            self._suspect_steps -= 1
+            if self._suspect_steps <= 0:
+                self.suspect = None
+
+    def move(self) -> None:
+        self.probed_suspect, self.probed_leaves = self.suspect, self.leaves
+        self.look_inside(self.suspect, self.leaves)
+
+
+_UNDELIVERED = 1024
+# A model's step leaves the caches cold, which makes analysis ten times dearer than in a loop. So
+# steps in which no probe flagged a row wait for others, for a few ticks at most.
+ANALYZED_TOGETHER = 32
+
+
+class StepAnalyzer:
+    """Runs the detector on each step's records, and passes them to the window or the reporter.
+
+    Its runner calls it under one lock. With `keeps_anomalies`, they also wait in `anomalies`.
+    """
+
+    def __init__(
+        self,
+        slots: Slots,
+        reporter: StatsReporter,
+        drilldown: Drilldown,
+        *,
+        thresholds: Thresholds,
+        window: float,
+        keeps_anomalies: bool,
+    ) -> None:
+        self.detector = Detector(slots, thresholds)
+        self.window = Window(slots, reporter, window)
+        self.anomalies: deque[Anomaly] = deque(maxlen=_UNDELIVERED)
+        self._reporter, self._drilldown = reporter, drilldown
+        self._keeps_anomalies = keeps_anomalies
+        self._carried = CarriedBlame()
+        self._waiting: deque[tuple[Step, Records]] = deque()
+        self._running_hot: set[str] = set()  # tensors reported near overflow in this window
+        self._ever_hot: set[str] = set()
+
+    def add(self, step: Step, records: Records) -> None:
+        self._waiting.append((step, records))
+        flagged = record.any_flagged(records.data.cast("B"))
+        urgent = flagged or self._drilldown.suspect or self.detector.learning
+        if self._keeps_anomalies and not urgent:  # Some faults flag no row.
+            urgent = not self.detector.passes(records[None])
+        if urgent or len(self._waiting) >= ANALYZED_TOGETHER:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        if len(self._waiting) > 1:
+            self._pass_together()
+        while self._waiting:
+            self._analyze(*self._waiting.popleft())
+
+    def send_window(self) -> None:
+        self.catch_up()
+        self.window.send()
+        self._running_hot.clear()
+
+    def forget(self) -> None:
+        self._waiting.clear()
+        self.anomalies.clear()
+        self.window.reset()
+        self.window.history.clear()
+
+    def _pass_together(self) -> None:
+        """Settle all the waiting steps as one, if none of them holds anything new."""
+        steps, tables = zip(*self._waiting, strict=True)
+        if len(set(map(len, tables))) > 1:
+            return
+        stacked = np.array(tables)
+        if self.detector.passes(stacked):
+            self._waiting.clear()
+            self.window.add(stacked, steps)
+            for step in steps:
+                self._drilldown.note(step)
+                self._note_healthy(step)
+
+    def _analyze(self, step: Step, records: Records) -> None:
+        self._drilldown.note(step)
+        if (detection := self.detector.examine(records)) and detection.symptom.kind != "overflow":
+            self._on_fault(detection, step, records)
+            return
+        self.window.add(records[None], [step])
+        self._note_healthy(step)
+        if detection:
+            self._on_overflow(detection, step)
+
+    def _note_healthy(self, step: Step) -> None:
+        self._carried.forget(step)
+        self._drilldown.count_healthy_step()
+
+    def _on_fault(self, detection: Detection, step: Step, records: Records) -> None:
+        cause = self._carried.cause_of(detection, step, detection.in_step(step).request_ids)
+        if cause is detection:
+            self._drilldown.begin_suspecting(detection.noticed.slot.point.module, step)
+        else:
+            cause = self.detector.revisit(cause, records)
+        self._announce(cause._replace(bad=detection.bad), step)
+
+    def _on_overflow(self, detection: Detection, step: Step) -> None:
+        """A model can run close to overflow for ever, so this is said once a window."""
+        if (module := detection.noticed.slot.point.module) not in self._ever_hot:
+            self._ever_hot.add(module)
+            self._drilldown.begin_suspecting(module, step)
+        if (tensor := detection.blamed.slot.point.name) not in self._running_hot:
+            self._running_hot.add(tensor)
+            self._announce(detection, step)
+
+    def _announce(self, detection: Detection, step: Step) -> None:
+        anomaly = detection.in_step(step)
+        self._reporter.anomaly(anomaly, detection, step)
+        if self._keeps_anomalies:
+            if len(self.anomalies) == _UNDELIVERED:
+                count("tensors.callbacks_dropped")
+            self.anomalies.append(anomaly)
