@@ -25,8 +25,8 @@ import transformers
 from numpy.typing import NDArray
 
 from tensortap.tensors.summary import LEAST_STEPS
-from tensortap_collector.analyze.replicas import Replica, diverging_layers
-from tensortap_collector.analyze.replicas.layers import WINDOWS
+from tensortap_collector.analyze.peers import Replica
+from tensortap_collector.fleet.layers import WINDOWS, diverging_layers
 from tensortap_proto.fleet_pb2 import Layer, Model
 from tensortap_proto.stored_pb2 import Worker
 

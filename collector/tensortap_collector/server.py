@@ -17,9 +17,8 @@ from tensortap_collector import console, processes, query
 from tensortap_collector.access import Certificates, Gate, GrpcGate
 from tensortap_collector.export.pump import exporting
 from tensortap_collector.export.webhook import notify
-from tensortap_collector.fleet.checks import Patrol
+from tensortap_collector.fleet.checks import FleetChecks
 from tensortap_collector.metrics import Reporter, offering_metrics, serving_metrics
-from tensortap_collector.private_redis import private_redis
 from tensortap_collector.processes import Assignment
 from tensortap_collector.receive.admission import Receiver, Unavailable
 from tensortap_collector.receive.fleet_service import FleetService
@@ -38,6 +37,7 @@ from tensortap_collector.receive.listen import (
 from tensortap_collector.receive.otlp import grpc_server, otlp_routes
 from tensortap_collector.settings import MIB, Role, Settings, StartupError
 from tensortap_collector.store import Destination, Retention, Store, StoreError
+from tensortap_collector.store.embedded import private_redis
 
 __all__ = ["StartupError", "run"]
 
@@ -188,18 +188,18 @@ class _Process:
         interval = settings.heartbeat_seconds
         heartbeats = Heartbeats(store, collector=name, interval_seconds=interval)
         fleet = FleetService(heartbeats, registry, max_request_bytes=settings.max_request_bytes)
-        patrol = Patrol(
+        checks = FleetChecks(
             store,
             ingest,
             collector=name,
             interval_seconds=interval,
             misses=lambda: heartbeats.misses,
         )
-        await patrol.announce()
+        await checks.announce()
         # Each process checks in, since only it knows of the heartbeats that it turned away.
-        self.keep(patrol.keep_checking_in())
+        self.keep(checks.keep_checking_in())
         if assignment.number == 0:
-            self.keep(patrol.keep_patrolling())
+            self.keep(checks.keep_checking())
 
         gates = GrpcGate.if_needed(self.gate)
         server = grpc_server(receiver, interceptors=gates, reuse_port=settings.workers > 1)

@@ -82,7 +82,7 @@ async def _fill(url):
 
         await api.set_status((await api.all("issues"))[0]["id"], "resolved")
         fleet = api.store.fleet
-        await fleet.patrol.check_in("collector:4317", lapse=30_000, disturbed=False)
+        await fleet.coordination.check_in("collector:4317", lapse=30_000, disturbed=False)
         await api.store.series.hold_lease("collector", 30)
         ratio = Setting(sample_ratio=0.5)
         await fleet.settings.add(ratio, service="llm", worker="", seconds=CENTURIES)

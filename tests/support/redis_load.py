@@ -34,8 +34,10 @@ async def mixed_load(api, n, *, scale=1):
             await api.send(*records, worker=worker, resource={names.HOST_NAME: f"host-{n // 8}"})
     with contextlib.suppress(StoreFull):
         beat = heartbeat(worker, models=[held], goodbye=n % 3 == 0)
-        await fleet.beats.add(Worker(service="llm", id=worker), beat, interval=1000, collector="c")
+        await fleet.heartbeats.add(
+            Worker(service="llm", id=worker), beat, interval=1000, collector="c"
+        )
     await fleet.parameters.offer(held.weights, trust_seconds=0)
     with contextlib.suppress(StoreFull):
-        await fleet.patrol.report_once(worker, rng.randbytes(300), discard)
-    await api.store.notices.queue(["http://hooks.test/a"])
+        await fleet.coordination.report_once(worker, rng.randbytes(300), discard)
+    await api.store.webhooks.queue(["http://hooks.test/a"])

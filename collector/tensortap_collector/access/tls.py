@@ -21,6 +21,8 @@ class _Loaded:
 
 
 class Certificates:
+    """A server's certificate files, loaded for HTTP and for gRPC."""
+
     def __init__(self, cert_file: Path, key_file: Path, client_ca_file: Path | None) -> None:
         self._cert_file = cert_file
         self._key_file = key_file

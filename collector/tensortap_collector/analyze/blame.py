@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from tensortap_proto.issue_kinds import VERDICTS
+
 # In order of preference where they explain an issue equally well: a host outlasts its workers.
 _NOUNS = {
     "host": "host",
@@ -15,8 +17,6 @@ _NOUNS = {
     "gpu_model": "GPU model",
     "rank": "rank",
 }
-# These are verdicts on one worker, so a culprit that has them all needs no more evidence.
-_VERDICTS = frozenset({"stuck", "vanished", "crash", "weights", "divergence"})
 
 _ALL = 1 - 1e-9  # as a sum of shares
 _MAX_CULPRITS = 3
@@ -50,7 +50,7 @@ class Blame:
 
 def blame(occurrences: Spread, fleet: Spread, *, kind: str, workers: int) -> Blame:
     """`workers` is how many had the issue."""
-    verdict = kind in _VERDICTS
+    verdict = kind in VERDICTS  # a culprit that has all of those needs no more evidence
     dimensions = sorted(_NOUNS, key=lambda name: not (verdict and name == "worker"))
     candidates = [
         candidate

@@ -1,1 +1,1 @@
-"""What collectors do about the fleet as a whole, one of them at a time."""
+"""Checks of the fleet as a whole. A detector is one file here, and one line in checks.py."""

@@ -1,145 +1,49 @@
 """Runs the fleet's detectors in the collector that holds the lease, and records their findings."""
 
 import asyncio
+import dataclasses
 import functools
-import json
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyValue
-from opentelemetry.proto.logs.v1.logs_pb2 import SEVERITY_NUMBER_ERROR
-from opentelemetry.proto.resource.v1.resource_pb2 import Resource
-
-from tensortap_collector.analyze.replicas import (
-    Outlier,
-    Replica,
-    differing_weights,
-    disputed_digests,
-    diverging_layers,
-)
-from tensortap_collector.fleet import silence
-from tensortap_collector.fleet.silence import Cut
+from tensortap_collector.fleet import layers, silence, weights
+from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.receive.admission import Keeper, Refusal
 from tensortap_collector.store import Store, StoreError
-from tensortap_collector.store.fleet_patrol import CheckIn
-from tensortap_collector.store.heartbeats import Beat, Pulse, State
-from tensortap_proto import attributes as names
+from tensortap_collector.store.heartbeats import CheckIn, HeartbeatHeader, StoredHeartbeat
 
-_SCOPE = "tensortap.patrol"
-_NAMED_WORKERS = 10
-
-_Attributes = Mapping[str, str | Sequence[str]]
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
-    key: str  # equal for the same finding, in any round and at any collector
-    payload: bytes  # an OTLP logs request
+class Detector:
+    """A pure function from the fleet's summary to the faults that it shows."""
+
+    name: str
+    detect: Callable[[FleetSummary], list[FleetFinding]]
+    compares_peers: bool  # it needs the live workers' whole heartbeats, so it runs less often
 
 
-def vanished(beat: Beat, now: int) -> Report:
-    pulse, heartbeat = beat.pulse, beat.heartbeat
-    where = f" on {beat.worker.host}" if beat.worker.host else ""
-    evidence = [
-        f"{pulse.worker}{where} has sent no heartbeat for {(now - pulse.seen) / 1000:.0f} s."
-        f" It had run {heartbeat.steps:,} steps."
-    ]
-    if pulse.relay:
-        evidence.append(f"It was heard through the relay {pulse.relay}.")
-    for gpu in heartbeat.gpus:
-        if gpu.xids:
-            evidence.append(f"{gpu.uuid} had reported Xid {gpu.xids[-1].code}.")
-    attributes: dict[str, str | Sequence[str]] = {
-        names.ISSUE_KIND: "vanished",
-        names.FINGERPRINT: ["vanished"],
-    }
-    if len(heartbeat.models) == 1:
-        attributes[names.MODEL_NAME] = heartbeat.models[0].name
-        attributes[names.MODEL_VERSION] = heartbeat.models[0].version
-    resource = Resource.FromString(heartbeat.resource)
-    title = "Worker vanished without a goodbye"
-    return Report(
-        json.dumps(["vanished", pulse.member.decode(), pulse.seen]),
-        _request(resource, now, title, " ".join(evidence), attributes),
-    )
-
-
-def cut_off(cut: Cut, now: int) -> Report:
-    """The route is the culprit, so the record is its own and none of its workers'."""
-    kind, name = cut.route
-    workers = sorted(pulse.worker for pulse in cut.pulses)
-    listed = ", ".join(workers[:_NAMED_WORKERS]) + (", …" if workers[_NAMED_WORKERS:] else ".")
-    evidence = f"All {len(workers):,} workers of the {kind} {name} are silent: {listed}"
-    owner = {names.SERVICE_NAME: f"tensortap-{kind}", names.SERVICE_INSTANCE_ID: name}
-    attributes = {names.ISSUE_KIND: "vanished", names.FINGERPRINT: ["unreachable"]}
-    title = f"All the workers of a {kind} went silent together"
-    return Report(
-        json.dumps(["unreachable", kind, name, max(pulse.seen for pulse in cut.pulses)]),
-        _request(Resource(attributes=_pairs(owner)), now, title, evidence, attributes),
-    )
-
-
-def outlier_key(outlier: Outlier, pulse: Pulse) -> str:
-    return json.dumps([*outlier.fingerprint, outlier.replica.model.version, pulse.member.decode()])
-
-
-def outlying(outlier: Outlier, beat: Beat, now: int) -> Report:
-    attributes: _Attributes = {
-        names.ISSUE_KIND: outlier.kind,
-        names.FINGERPRINT: outlier.fingerprint,
-        names.ISSUE_TENSOR: outlier.tensor,
-        names.MODEL_NAME: outlier.replica.model.name,
-        names.MODEL_VERSION: outlier.replica.model.version,
-    }
-    resource = Resource.FromString(beat.heartbeat.resource)
-    return Report(
-        outlier_key(outlier, beat.pulse),
-        _request(resource, now, outlier.title, outlier.evidence, attributes),
-    )
-
-
-def _request(
-    resource: Resource, now: int, title: str, evidence: str, attributes: _Attributes
-) -> bytes:
-    request = ExportLogsServiceRequest()
-    scope = request.resource_logs.add(resource=resource).scope_logs.add()
-    scope.scope.name = _SCOPE
-    scope.log_records.add(
-        time_unix_nano=now * 10**6,
-        observed_time_unix_nano=now * 10**6,
-        severity_number=SEVERITY_NUMBER_ERROR,
-        severity_text="ERROR",
-        body=_value(f"{title}\n{evidence}"),
-        attributes=_pairs(attributes),
-    )
-    return request.SerializeToString()
-
-
-def _pairs(attributes: _Attributes) -> list[KeyValue]:
-    return [KeyValue(key=key, value=_value(value)) for key, value in attributes.items() if value]
-
-
-def _value(value: str | Sequence[str]) -> AnyValue:
-    if isinstance(value, str):
-        return AnyValue(string_value=value)
-    return AnyValue(array_value=ArrayValue(values=map(_value, value)))
-
-
-log = logging.getLogger(__name__)
+DETECTORS = (
+    Detector("silence", silence.detect, compares_peers=False),
+    Detector("weights", weights.detect, compares_peers=True),
+    Detector("layers", layers.detect, compares_peers=True),
+)
 
 _ROUNDS_PER_HEARTBEAT = 5
 _SHORTEST_PAUSE = 0.1
 _REST = 4  # times what a round took, so that a large fleet leaves the collector time to receive
 _COMPARISON_REST = 50  # times what it took, but at most until every worker has been heard again
-_RENEW_SECONDS = 60  # how often Redis is told that an outlier still differs
+_RENEW_SECONDS = 60  # how often Redis is told that a finding still holds
 
 
-class Patrol:
+class FleetChecks:
+    """One collector's part: it checks in, and runs the detectors while it holds the lease."""
+
     def __init__(
         self,
         store: Store,
@@ -160,7 +64,9 @@ class Patrol:
         self._comparison_due = -math.inf
         self._misses = misses
         self._misses_told = -1  # a start is a disturbance too, however quick
-        self._renewed: dict[str, float] = {}
+        self._overdue: dict[HeartbeatHeader, StoredHeartbeat] = {}
+        self._recorded: dict[str, dict[str, float]] = {}  # when, by detector and finding
+        self._broken: set[str] = set()
 
     async def announce(self) -> None:
         """Call it before serving, or the first workers would seem to predate an outage."""
@@ -172,7 +78,7 @@ class Patrol:
             await asyncio.sleep(self._pause)
             await self.announce()
 
-    async def keep_patrolling(self) -> None:
+    async def keep_checking(self) -> None:
         failing = False
         while True:
             started = time.monotonic()
@@ -180,7 +86,7 @@ class Patrol:
             problem = await self._try(functools.partial(self.round, compare=compare))
             if problem and not failing:
                 trace = None if isinstance(problem, StoreError | Refusal) else problem
-                log.warning("Cannot patrol the fleet: %s", problem, exc_info=trace)
+                log.warning("Cannot check the fleet: %s", problem, exc_info=trace)
             failing = problem is not None
             rest = 0 if failing else _REST * (time.monotonic() - started)
             await asyncio.sleep(max(self._pause, min(rest, self._lapse / 1000)))
@@ -191,10 +97,11 @@ class Patrol:
         if check_in is None or not check_in.leads:
             return
         await self._fleet.trim()
-        await self._look_for_silence(check_in)
+        summary = await self._summarise(check_in)
+        await self._run_detectors(summary, comparing=False)
         if compare:
             started = time.monotonic()
-            await self._compare_replicas(check_in.now)
+            await self._run_detectors(await self._with_peers(summary), comparing=True)
             took = time.monotonic() - started
             self._comparison_due = started + min(_COMPARISON_REST * took, self._interval)
 
@@ -203,59 +110,65 @@ class Patrol:
         if not await self._store.ready():
             return None
         misses = self._misses()
-        check_in = await self._fleet.patrol.check_in(
+        check_in = await self._fleet.coordination.check_in(
             self._collector, lapse=self._lapse, disturbed=misses != self._misses_told
         )
         self._misses_told = misses
         return check_in
 
-    async def _look_for_silence(self, check_in: CheckIn) -> None:
-        beats, now = self._fleet.beats, check_in.now
-        verdicts = silence.judge(
-            await beats.pulses(),
-            now=now,
-            watching_since=check_in.up_since[self._collector],
+    async def _summarise(self, check_in: CheckIn) -> FleetSummary:
+        headers = await self._fleet.heartbeats.headers()
+        overdue = {header for header in headers if silence.is_overdue(header, check_in.now)}
+        # A heartbeat changes only with its header, and unreachable workers stay overdue for long.
+        known = {header: self._overdue[header] for header in overdue & self._overdue.keys()}
+        read = await self._fleet.heartbeats.details(overdue - known.keys())
+        self._overdue = known | {stored.header: stored for stored in read}
+        return FleetSummary(
+            now=check_in.now,
+            collector=self._collector,
             up_since=check_in.up_since,
+            headers=headers,
+            overdue=self._overdue,
         )
-        # The state changes last, so that a crash in between leaves the finding to be made again.
-        for cut in verdicts.cuts:
-            await self._report(cut_off(cut, now))
-            for pulse in cut.pulses:
-                await beats.mark(pulse, State.UNREACHABLE)
-        for beat in await beats.details(verdicts.vanished):
-            await self._report(vanished(beat, now))
-            await beats.mark(beat.pulse, State.VANISHED)
 
-    async def _compare_replicas(self, now: int) -> None:
-        live = await self._fleet.beats.live(layers=True)
-        replicas = [Replica(beat.worker, model) for beat in live for model in beat.heartbeat.models]
-        if not replicas:
-            return
-        digests = await asyncio.to_thread(disputed_digests, replicas)
-        parameters = await self._fleet.parameters.read(digests)
+    async def _with_peers(self, summary: FleetSummary) -> FleetSummary:
+        stored = await self._fleet.heartbeats.live(layers=True)
+        live = {(one.worker.service, one.worker.id): one for one in stored}
+        summary = dataclasses.replace(summary, live=live)
+        digests = await asyncio.to_thread(weights.disputed_digests, summary.replicas)
+        if not digests:
+            return summary
+        return dataclasses.replace(summary, parameters=await self._fleet.parameters.read(digests))
 
-        def compare() -> list[Outlier]:
-            return differing_weights(replicas, parameters) + diverging_layers(replicas)
+    async def _run_detectors(self, summary: FleetSummary, *, comparing: bool) -> None:
+        for detector in (each for each in DETECTORS if each.compares_peers == comparing):
+            try:
+                findings = await asyncio.to_thread(detector.detect, summary)
+            except Exception:  # one detector's fault must not blind the others
+                if detector.name not in self._broken:
+                    log.exception("The fleet detector %s failed", detector.name)
+                self._broken.add(detector.name)
+            else:
+                self._broken.discard(detector.name)
+                await self._record(detector, findings, summary.now)
 
-        pulses = {(beat.worker.service, beat.worker.id): beat.pulse for beat in live}
-        renewed = {}
-        for outlier in await asyncio.to_thread(compare):
-            pulse = pulses[outlier.replica.worker.service, outlier.replica.worker.id]
-            key = outlier_key(outlier, pulse)
-            renewed[key] = self._renewed.get(key, -math.inf)
-            if time.monotonic() - renewed[key] > _RENEW_SECONDS:
-                for beat in await self._fleet.beats.details([pulse]):
-                    await self._report(outlying(outlier, beat, now))
-                renewed[key] = time.monotonic()
-        self._renewed = renewed
-
-    async def _report(self, report: Report) -> None:
-        await self._fleet.patrol.report_once(report.key, report.payload, self._send)
+    async def _record(self, detector: Detector, findings: list[FleetFinding], now: int) -> None:
+        earlier, recorded = self._recorded.get(detector.name, {}), {}
+        for finding in findings:
+            recorded[finding.key] = earlier.get(finding.key, -math.inf)
+            if time.monotonic() - recorded[finding.key] > _RENEW_SECONDS:
+                request = finding.as_log_request(now)
+                await self._fleet.coordination.report_once(finding.key, request, self._send)
+                recorded[finding.key] = time.monotonic()
+            # Last, so that a crash in between leaves the finding to be made again.
+            for header, state in finding.new_states.items():
+                await self._fleet.heartbeats.mark(header, state)
+        self._recorded[detector.name] = recorded
 
     async def _try(self, work: Callable[[], Awaitable[object]]) -> Exception | None:
         try:
             await work()
         except Exception as error:  # noqa: BLE001
-            # Any at all: a heartbeat that broke the patrol would stop each collector in turn.
+            # Any at all: a heartbeat that broke the checks would stop each collector in turn.
             return error
         return None

@@ -1,77 +1,107 @@
-"""Decides what workers' silence means: that they have vanished, or that the way to them is cut.
+"""Finds workers that have vanished, and tells them from workers whose route has been cut.
 
-A pure function of the pulses and of which collectors are up. Times are in milliseconds.
+Times are in milliseconds.
 """
 
 import bisect
 import itertools
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tensortap_collector.store.heartbeats import Pulse, State
+from tensortap_collector.fleet.findings import FleetFinding, FleetSummary, resource_of
+from tensortap_collector.store.heartbeats import HeartbeatHeader, State, StoredHeartbeat
+from tensortap_proto.issue_kinds import IssueKind
 
-_MISSED_BEATS = 3
+_MISSED_HEARTBEATS = 3
 _SLACK = 2000
 _RECONNECT = 5000  # the longest that an agent or a relay waits between attempts
 # So many, with no worker left beside them, are more likely cut off than dead. A collector that is
 # up takes more, so that a dead host's eight workers are still named.
 _TOGETHER = 2
 _TOGETHER_AT_A_LIVE_COLLECTOR = 10
+_NAMED_WORKERS = 10
+_EXPECTED = (State.LIVE, State.UNREACHABLE)
 
 
 class Route(NamedTuple):
+    """What a worker's heartbeats come through."""
+
     kind: Literal["relay", "collector"]
     name: str
 
 
 @dataclass(frozen=True, slots=True)
 class Cut:
+    """A route whose workers have all gone silent."""
+
     route: Route
-    pulses: Sequence[Pulse]
+    headers: Sequence[HeartbeatHeader]
 
 
 @dataclass(frozen=True, slots=True)
 class Verdicts:
-    vanished: list[Pulse] = field(default_factory=list)
+    vanished: list[HeartbeatHeader] = field(default_factory=list)
     cuts: list[Cut] = field(default_factory=list)
 
 
-def allowed_silence(pulse: Pulse) -> int:
-    return _MISSED_BEATS * pulse.interval + _SLACK
+def detect(fleet: FleetSummary) -> list[FleetFinding]:
+    verdicts = judge(
+        fleet.headers,
+        now=fleet.now,
+        watching_since=fleet.up_since[fleet.collector],
+        up_since=fleet.up_since,
+    )
+    vanished = (fleet.overdue[one] for one in verdicts.vanished if one in fleet.overdue)
+    return [*map(_cut_off, verdicts.cuts), *(_vanished(one, fleet.now) for one in vanished)]
+
+
+def is_overdue(header: HeartbeatHeader, now: int) -> bool:
+    return header.state in _EXPECTED and header.seen + allowed_silence(header) < now
+
+
+def allowed_silence(header: HeartbeatHeader) -> int:
+    return _MISSED_HEARTBEATS * header.interval + _SLACK
 
 
 def judge(
-    pulses: Iterable[Pulse], *, now: int, watching_since: int, up_since: Mapping[str, int]
+    headers: Iterable[HeartbeatHeader],
+    *,
+    now: int,
+    watching_since: int,
+    up_since: Mapping[str, int],
 ) -> Verdicts:
     """`watching_since` is from when the judging collector has been up, and `up_since` all's."""
 
-    def deadline(pulse: Pulse) -> int:
-        allowed = allowed_silence(pulse)
+    def deadline(header: HeartbeatHeader) -> int:
+        allowed = allowed_silence(header)
         # The workers of a collector that is away need time to find another.
-        resumed = max(watching_since, up_since.get(pulse.collector, pulse.seen + allowed))
-        return pulse.seen + allowed if resumed <= pulse.seen else resumed + _RECONNECT + allowed
+        resumed = max(watching_since, up_since.get(header.collector, header.seen + allowed))
+        return header.seen + allowed if resumed <= header.seen else resumed + _RECONNECT + allowed
 
     routes = defaultdict(list)
-    for pulse in pulses:
-        route = Route("relay", pulse.relay) if pulse.relay else Route("collector", pulse.collector)
-        routes[route].append(pulse)
+    for header in headers:
+        route = (
+            Route("relay", header.relay) if header.relay else Route("collector", header.collector)
+        )
+        routes[route].append(header)
 
     verdicts = Verdicts()
     for route, peers in routes.items():
-        expected = [peer for peer in peers if peer.state in (State.LIVE, State.UNREACHABLE)]
+        expected = [peer for peer in peers if peer.state in _EXPECTED]
         if not (overdue := [peer for peer in expected if deadline(peer) < now]):
             continue
         witnesses = _Witnesses(peers)
-        unexplained: list[Pulse] = []
-        for pulse in overdue:
-            (verdicts.vanished if witnesses.heard_without(pulse) else unexplained).append(pulse)
-        fresh = [pulse for pulse in unexplained if pulse.state is State.LIVE]
+        unexplained: list[HeartbeatHeader] = []
+        for header in overdue:
+            (verdicts.vanished if witnesses.heard_without(header) else unexplained).append(header)
+        fresh = [header for header in unexplained if header.state is State.LIVE]
         if len(overdue) < len(expected):
             # The others will soon bear witness or fall silent too, unless they keep being replaced.
             verdicts.vanished.extend(
-                pulse for pulse in fresh if deadline(pulse) + _patience(pulse) < now
+                header for header in fresh if deadline(header) + _patience(header) < now
             )
             continue
         is_up = route.kind == "collector" and route.name in up_since
@@ -82,14 +112,14 @@ def judge(
     return verdicts
 
 
-def _patience(pulse: Pulse) -> int:
-    return 2 * (allowed_silence(pulse) + _RECONNECT)
+def _patience(header: HeartbeatHeader) -> int:
+    return 2 * (allowed_silence(header) + _RECONNECT)
 
 
 class _Witnesses:
     """When a route is known to have worked, from the workers that were heard over it."""
 
-    def __init__(self, peers: Sequence[Pulse]) -> None:
+    def __init__(self, peers: Sequence[HeartbeatHeader]) -> None:
         ordered = sorted(peers, key=lambda peer: peer.since)
         self._starts = [peer.since for peer in ordered]
         self._ends = list(itertools.accumulate((peer.seen for peer in ordered), max))
@@ -98,8 +128,50 @@ class _Witnesses:
             default=0,
         )
 
-    def heard_without(self, pulse: Pulse) -> bool:
+    def heard_without(self, header: HeartbeatHeader) -> bool:
         """Whether the route carried on after this worker fell silent, or has long been back."""
-        earlier = bisect.bisect_right(self._starts, pulse.seen + pulse.interval)
+        earlier = bisect.bisect_right(self._starts, header.seen + header.interval)
         carried_until = self._ends[earlier - 1] if earlier else 0
-        return max(carried_until, self._steady_until) > pulse.seen + allowed_silence(pulse) * 2 // 3
+        return (
+            max(carried_until, self._steady_until) > header.seen + allowed_silence(header) * 2 // 3
+        )
+
+
+def _vanished(last: StoredHeartbeat, now: int) -> FleetFinding:
+    header, heartbeat = last.header, last.heartbeat
+    where = f" on {last.worker.host}" if last.worker.host else ""
+    evidence = [
+        f"{header.worker}{where} has sent no heartbeat for {(now - header.seen) / 1000:.0f} s."
+        f" It had run {heartbeat.steps:,} steps."
+    ]
+    if header.relay:
+        evidence.append(f"It was heard through the relay {header.relay}.")
+    for gpu in heartbeat.gpus:
+        if gpu.xids:
+            evidence.append(f"{gpu.uuid} had reported Xid {gpu.xids[-1].code}.")
+    return FleetFinding(
+        key=json.dumps(["vanished", header.member.decode(), header.seen]),
+        kind=IssueKind.VANISHED,
+        fingerprint=["vanished"],
+        title="Worker vanished without a goodbye",
+        evidence=" ".join(evidence),
+        resource=heartbeat.resource,
+        model=heartbeat.models[0] if len(heartbeat.models) == 1 else None,
+        new_states={header: State.VANISHED},
+    )
+
+
+def _cut_off(cut: Cut) -> FleetFinding:
+    """The route is the culprit, so the finding is its own and none of its workers'."""
+    kind, name = cut.route
+    workers = sorted(header.worker for header in cut.headers)
+    listed = ", ".join(workers[:_NAMED_WORKERS]) + (", …" if workers[_NAMED_WORKERS:] else ".")
+    return FleetFinding(
+        key=json.dumps(["unreachable", kind, name, max(header.seen for header in cut.headers)]),
+        kind=IssueKind.VANISHED,
+        fingerprint=["unreachable"],
+        title=f"All the workers of a {kind} went silent together",
+        evidence=f"All {len(workers):,} workers of the {kind} {name} are silent: {listed}",
+        resource=resource_of(f"tensortap-{kind}", name),
+        new_states=dict.fromkeys(cut.headers, State.UNREACHABLE),
+    )

@@ -20,17 +20,30 @@ from tensortap_collector.analyze.metrics import (
     Rows,
 )
 from tensortap_collector.analyze.values import clip
-from tensortap_collector.store.heartbeats import Beat, Pulse, latest
+from tensortap_collector.store import Status
+from tensortap_collector.store.heartbeats import HeartbeatHeader, StoredHeartbeat, latest
 from tensortap_collector.store.issue_parts import IssueState, IssueStatus
-from tensortap_collector.store.status import Status
 from tensortap_proto.attributes import DURATION_BOUNDS
 from tensortap_proto.fleet_pb2 import Gpu
+
+_BOUNDS = [*(floatToGoString(bound / 1e9) for bound in DURATION_BOUNDS), "+Inf"]  # type: ignore[no-untyped-call]
+_STATES = ("backlog", "parked", "exported", "lost", "dropped")
+_LISTED = 20  # of each kind, so that a flood of errors hides no tensor issue
+_MAX_GPUS = 500
+_GPU_LABELS = ("gpu", "gpu_model", "host")
+_GPU_FIELDS = (
+    ("temperature_celsius", "temperature_celsius", "The GPU's temperature."),
+    ("memory_used_bytes", "memory_used_bytes", "The GPU's memory in use."),
+    ("memory_total_bytes", "memory_total_bytes", "The GPU's memory."),
+    ("ecc_corrected", "ecc_corrected_errors", "Corrected since the driver was loaded."),
+    ("ecc_uncorrected", "ecc_uncorrected_errors", "Uncorrected since the driver was loaded."),
+)
 
 Point = tuple[Sequence[str], float]
 
 
 def gauge(name: str, meaning: str, labels: Sequence[str], points: Iterable[Point]) -> Metric:
-    """The caller bounds the points. Of those with equal labels, the first stands."""
+    """A gauge with these points, which the caller bounds. Of equal labels, the first stands."""
     found: dict[tuple[str, ...], float] = {}
     for key, value in points:
         found.setdefault(tuple(key), value)
@@ -56,10 +69,6 @@ def total(
 
 def shortened(labels: Iterable[str]) -> tuple[str, ...]:
     return tuple(clip(label, MAX_LABEL) for label in labels)
-
-
-_BOUNDS = [*(floatToGoString(bound / 1e9) for bound in DURATION_BOUNDS), "+Inf"]  # type: ignore[no-untyped-call]
-_STATES = ("backlog", "parked", "exported", "lost", "dropped")
 
 
 def of_series(rows: Rows) -> Iterator[Metric]:
@@ -111,9 +120,6 @@ def of_status(status: Status) -> Iterator[Metric]:
     )
 
 
-_LISTED = 20  # of each kind, so that a flood of errors hides no tensor issue
-
-
 def of_issues(states: Mapping[str, IssueState], public_url: str | None) -> Iterator[Metric]:
     latest = sorted(states.items(), key=lambda pair: -pair[1].last_seen)
     yield total(
@@ -141,23 +147,14 @@ def of_issues(states: Mapping[str, IssueState], public_url: str | None) -> Itera
     )
 
 
-_MAX_GPUS = 500
-_GPU_LABELS = ("gpu", "gpu_model", "host")
-_GPU_FIELDS = (
-    ("temperature_celsius", "temperature_celsius", "The GPU's temperature."),
-    ("memory_used_bytes", "memory_used_bytes", "The GPU's memory in use."),
-    ("memory_total_bytes", "memory_total_bytes", "The GPU's memory."),
-    ("ecc_corrected", "ecc_corrected_errors", "Corrected since the driver was loaded."),
-    ("ecc_uncorrected", "ecc_uncorrected_errors", "Uncorrected since the driver was loaded."),
-)
-
-
-def of_workers(pulses: Iterable[Pulse], live: Sequence[Beat]) -> Iterator[Metric]:
+def of_workers(
+    headers: Iterable[HeartbeatHeader], live: Sequence[StoredHeartbeat]
+) -> Iterator[Metric]:
     yield total(
         "tensortap_workers",
         "Workers that send heartbeats.",
         ["service", "state"],
-        (((pulse.service, pulse.state.name.lower()), 1) for pulse in latest(pulses).values()),
+        (((header.service, header.state.name.lower()), 1) for header in latest(headers).values()),
         fixed=1,
     )
     yield total(
@@ -165,33 +162,33 @@ def of_workers(pulses: Iterable[Pulse], live: Sequence[Beat]) -> Iterator[Metric
         "Live workers that hold a model.",
         ["service", "model", "version"],
         (
-            ((beat.pulse.service, *model), 1)
-            for beat in live
-            for model in {(each.name, each.version) for each in beat.heartbeat.models}
+            ((stored.header.service, *model), 1)
+            for stored in live
+            for model in {(each.name, each.version) for each in stored.heartbeat.models}
         ),
     )
     yield total(
         "tensortap_worker_dropped_records",
         "Records that live workers have lost since they started.",
         ["service"],
-        (((beat.pulse.service,), beat.heartbeat.dropped) for beat in live),
+        (((stored.header.service,), stored.heartbeat.dropped) for stored in live),
     )
     yield total(
         "tensortap_worker_spool_bytes",
         "What waits on live workers' disks.",
         ["service"],
-        (((beat.pulse.service,), beat.heartbeat.spool_bytes) for beat in live),
+        (((stored.header.service,), stored.heartbeat.spool_bytes) for stored in live),
     )
     yield _layers(live)
     yield from _gpus(live)
 
 
-def _layers(live: Sequence[Beat]) -> Metric:
+def _layers(live: Sequence[StoredHeartbeat]) -> Metric:
     found: dict[tuple[str, str, str], list[float]] = defaultdict(list)
     depths: dict[tuple[str, str, str], int] = {}
-    for beat in live:
-        for model in beat.heartbeat.models:
-            service, name = beat.pulse.service, model.name
+    for stored in live:
+        for model in stored.heartbeat.models:
+            service, name = stored.header.service, model.name
             for depth, layer in enumerate(model.layers):
                 if layer.rms and math.isfinite(rms := layer.rms[-1]):
                     found[key := (service, name, layer.name)].append(rms)
@@ -208,12 +205,12 @@ def _layers(live: Sequence[Beat]) -> Metric:
     )
 
 
-def _gpus(live: Sequence[Beat]) -> Iterator[Metric]:
+def _gpus(live: Sequence[StoredHeartbeat]) -> Iterator[Metric]:
     # Workers may share a GPU, and the last one heard knows best.
     gpus = {
-        gpu.uuid: (shortened((gpu.uuid, gpu.model, beat.worker.host)), gpu)
-        for beat in sorted(live, key=lambda beat: beat.pulse.seen)
-        for gpu in beat.heartbeat.gpus
+        gpu.uuid: (shortened((gpu.uuid, gpu.model, stored.worker.host)), gpu)
+        for stored in sorted(live, key=lambda stored: stored.header.seen)
+        for gpu in stored.heartbeat.gpus
     }.values()
     counts = (((gpu.model,), 1) for _, gpu in gpus)
     yield total("tensortap_gpus", "GPUs of live workers.", ["gpu_model"], counts)

@@ -30,20 +30,30 @@ log = logging.getLogger(__name__)
 _LEASE_SECONDS = 10
 _UNSCRAPED_SECONDS = 300
 # Together within the 10 s that Prometheus gives a scrape.
-_LEASE_PATIENCE, _PART_PATIENCE = 2, 5
+_LEASE_TIMEOUT, _READ_TIMEOUT = 2, 5
 _CHEAP_SECONDS = 0.25
 _REST = 20  # times what a dear part took, so that scrapes leave the collector time to receive
 _OLDEST_SECONDS = 60
 
+# Between the processes of one collector.
+_ANSWER_SECONDS = 3
+_FLEET_SECONDS = 8
+_END = b"# EOF\n"
+
 
 class Reporter:
-    """The lease follows scrapes, so a collector that Prometheus does not know cannot keep it."""
+    """Renders the fleet's metrics while this collector holds their lease.
+
+    The lease follows scrapes, so a collector that Prometheus does not know cannot keep it.
+    """
 
     def __init__(self, store: Store, *, public_url: str | None = None) -> None:
         self._store, self._public_url = store, public_url
         self._name = secrets.token_hex(8)
         self._scraped = -math.inf  # when it last reported
-        self._parts = list(map(_Part, (self._series, self._status, self._issues, self._workers)))
+        self._parts = list(
+            map(_CachedFamilies, (self._series, self._status, self._issues, self._workers))
+        )
 
     async def text(self) -> bytes:
         """In Prometheus's format."""
@@ -75,7 +85,7 @@ class Reporter:
 
     async def _hold(self, seconds: float) -> bool:
         try:
-            async with asyncio.timeout(_LEASE_PATIENCE):
+            async with asyncio.timeout(_LEASE_TIMEOUT):
                 return await self._store.series.hold_lease(self._name, seconds)
         except (StoreError, TimeoutError):
             return False
@@ -90,11 +100,11 @@ class Reporter:
         return fleet.of_issues(await self._store.issues.states(), self._public_url)
 
     async def _workers(self) -> Iterable[Metric]:
-        beats = self._store.fleet.beats
-        return fleet.of_workers(await beats.pulses(), await beats.live(layers=True))
+        heartbeats = self._store.fleet.heartbeats
+        return fleet.of_workers(await heartbeats.headers(), await heartbeats.live(layers=True))
 
 
-class _Part:
+class _CachedFamilies:
     """Families that are read together. A slow reading outlives its scrape and serves the next."""
 
     def __init__(self, read: Callable[[], Awaitable[Iterable[Metric]]]) -> None:
@@ -107,7 +117,7 @@ class _Part:
         if time.monotonic() >= self._due:
             if self.reading is None or self.reading.done():
                 self.reading = asyncio.create_task(self._refresh())
-            await asyncio.wait([self.reading], timeout=_PART_PATIENCE)
+            await asyncio.wait([self.reading], timeout=_READ_TIMEOUT)
         return self._text if time.monotonic() - self._read_at < 2 * _OLDEST_SECONDS else b""
 
     async def _refresh(self) -> None:
@@ -130,11 +140,6 @@ def _render(metrics: Iterable[Metric]) -> bytes:
             return metrics
 
     return generate_latest(Given())
-
-
-_ANSWER_SECONDS = 3
-_FLEET_SECONDS = 8
-_END = b"# EOF\n"
 
 
 @contextlib.asynccontextmanager
@@ -196,6 +201,8 @@ async def _read(socket: Path, seconds: float) -> bytes | None:
 
 
 class _Joined(Collector):
+    """The processes' own metrics as one set, each sample labelled with its process."""
+
     def __init__(self, texts: Sequence[bytes | None]) -> None:
         self._texts = texts
 

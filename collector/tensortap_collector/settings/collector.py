@@ -20,9 +20,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_settings import (
-    NoDecode,
-)
+from pydantic_settings import NoDecode
 
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.otlp.batch import Signal
@@ -115,6 +113,8 @@ class Destination(BaseModel):
 
 
 class Role(enum.StrEnum):
+    """A part of a collector's work, which `--roles` can give to separate collectors."""
+
     INGEST = "ingest"
     EXPORT = "export"
     QUERY = "query"

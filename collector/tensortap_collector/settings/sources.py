@@ -9,13 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import (
-    ValidationError,
-)
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
-from pydantic_settings import (
-    EnvSettingsSource,
-)
+from pydantic_settings import EnvSettingsSource
 
 from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.secret_file import read_secret

@@ -10,7 +10,7 @@ from tensortap_collector.store.shard import (
     StoreIncompatible,
     StoreUnavailable,
 )
-from tensortap_collector.store.store import Store
+from tensortap_collector.store.store import Status, Store
 
 __all__ = [
     "BatchTooLarge",
@@ -20,6 +20,7 @@ __all__ = [
     "Part",
     "QueuedBatch",
     "Retention",
+    "Status",
     "Store",
     "StoreError",
     "StoreFull",

@@ -23,7 +23,11 @@ from tensortap_collector.store.shard import (
 )
 
 SOCKET_TIMEOUT = 10.0
+FORMAT_VERSION = 1
 
+_FORMAT_KEY = "tensortap:format"
+_CLUSTER_SHARDS = 16
+_SLOTS = 16384
 _SENTINEL_PORT = 26379
 _SENTINEL_TIMEOUT = 1.0
 _BAD_URL = (
@@ -32,6 +36,19 @@ _BAD_URL = (
 )
 
 _log = logging.getLogger(__name__)
+
+
+async def connect(url: str) -> list[Shard]:
+    """Opens a client, and returns the shards of the store that it finds or begins there."""
+    client = await open_client(url)
+    try:
+        count = await agree_on_format(
+            client, _CLUSTER_SHARDS if isinstance(client, RedisCluster) else 1
+        )
+    except BaseException:
+        await close_client(client)
+        raise
+    return [Shard(client, n, f"tensortap:{{{shard_tag(n, count)}}}:") for n in range(count)]
 
 
 async def open_client(url: str) -> Client:
@@ -166,25 +183,6 @@ def _check_server(info: dict[str, Any]) -> None:
         raise StoreIncompatible(f"tensortap needs Redis 7 or later, or Valkey; this is {version}")
     if info.get("maxmemory") and info.get("maxmemory_policy", "").startswith("allkeys"):
         _log.warning("Redis may evict acknowledged data: set its maxmemory-policy to noeviction")
-
-
-FORMAT_VERSION = 1
-
-_FORMAT_KEY = "tensortap:format"
-_CLUSTER_SHARDS = 16
-_SLOTS = 16384
-
-
-async def connect(url: str) -> list[Shard]:
-    client = await open_client(url)
-    try:
-        count = await agree_on_format(
-            client, _CLUSTER_SHARDS if isinstance(client, RedisCluster) else 1
-        )
-    except BaseException:
-        await close_client(client)
-        raise
-    return [Shard(client, n, f"tensortap:{{{shard_tag(n, count)}}}:") for n in range(count)]
 
 
 async def agree_on_format(client: Client, shards: int) -> int:

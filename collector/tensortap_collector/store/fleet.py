@@ -1,71 +1,103 @@
-"""The fleet in the store: the workers and models that heartbeats and batches have shown."""
+"""The workers and models that heartbeats and batches have shown, and the live settings for them."""
 
 import asyncio
 import json
+import secrets
 import struct
 import time
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from google.protobuf import json_format
+
 from tensortap_collector.analyze.facts import Facts, HeldModel, Inventory
-from tensortap_collector.store import fleet_census, scripts
-from tensortap_collector.store.fleet_census import Census
-from tensortap_collector.store.fleet_patrol import REPORT_SECONDS, PatrolBook
-from tensortap_collector.store.fleet_settings import LiveSettings
+from tensortap_collector.analyze.occurrences import worker_dimensions
+from tensortap_collector.store import scripts
 from tensortap_collector.store.heartbeats import (
+    REPORT_SECONDS,
     UNUSED_SECONDS,
-    Beat,
-    Beats,
+    Coordination,
+    HeartbeatHeader,
+    HeartbeatStore,
     ParameterLists,
-    Pulse,
     State,
+    StoredHeartbeat,
     latest,
     members_of,
     name_of,
 )
 from tensortap_collector.store.shard import Page, Retention, Shard
 from tensortap_proto import attributes as names
+from tensortap_proto.fleet_pb2 import Setting
 from tensortap_proto.stored_pb2 import Worker
 
 # A worker that has missed so many repeats of its inventory is taken for dead.
 _SILENCE = 5 * names.INVENTORY_SECONDS * 10**6
 _INVENTORY_TIMES = struct.Struct(">QQ")  # an inventory's own, and its arrival's
-_CENSUS_SECONDS = 2
+_COUNTS_SECONDS = 2
 _CHUNK = 1000
 
 # Shares of a shard's bytes.
-_BEATS = 0.15
+_HEARTBEATS = 0.15
 _PARAMETERS = 0.04
 _REPORTS = 0.01
 
 _DEFAULT_RETENTION = Retention()
 
-scripts.define(INVENTORY_TIMES=_INVENTORY_TIMES)
+MAX_SETTINGS = 200
+
+_SETTING_TIMES = struct.Struct(">QQ")  # a setting's start and end
+
+scripts.define(
+    INVENTORY_TIMES=_INVENTORY_TIMES, SETTING_TIMES=_SETTING_TIMES, MAX_SETTINGS=MAX_SETTINGS
+)
 
 
 @dataclass(frozen=True, slots=True)
 class SeenWorker:
+    """A worker that has sent a batch or a heartbeat."""
+
     worker: Worker
     last_seen: int
-    beat: Beat | None  # None for one that sends no heartbeats
+    latest: StoredHeartbeat | None  # None for one that sends no heartbeats
+
+    @property
+    def beat(self) -> StoredHeartbeat | None:  # TRANSITION
+        return self.latest
 
 
 @dataclass(frozen=True, slots=True)
 class Location:
+    """A model on one worker."""
+
     worker: Worker
     model: HeldModel
     last_seen: int
-    beat: Beat | None
+    latest: StoredHeartbeat | None
+
+    @property
+    def beat(self) -> StoredHeartbeat | None:  # TRANSITION
+        return self.latest
 
 
 @dataclass(frozen=True, slots=True)
 class SeenModel:
+    """One version of a service's model, with the workers that hold it."""
+
     service: str
     name: str
     version: str
     locations: Sequence[Location]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerCounts:
+    """How a service's live workers are spread, to compare with where an issue happens."""
+
+    workers: int
+    counts: Mapping[str, Mapping[str, int]]  # how many workers have each value of each dimension
 
 
 def pack_updates(facts: Facts) -> dict[str, object]:
@@ -85,17 +117,23 @@ def _pack(inventory: Inventory, received: int) -> bytes:
     return _INVENTORY_TIMES.pack(inventory.time, received) + models.encode()
 
 
-class FleetReader:
+class Fleet:
+    """Joins heartbeats with what batches show, and holds the fleet's other stores."""
+
     def __init__(self, shards: Sequence[Shard], retention: Retention = _DEFAULT_RETENTION) -> None:
         self._shards = shards
         self._max_age = retention.max_age
         self._budget = retention.max_bytes // len(shards)
-        self._censuses: dict[str, tuple[float, Census]] = {}
+        self._counts: dict[str, tuple[float, WorkerCounts]] = {}
         self._counting = asyncio.Lock()
-        self.beats = Beats(shards, int(self._budget * _BEATS))
+        self.heartbeats = HeartbeatStore(shards, int(self._budget * _HEARTBEATS))
         self.parameters = ParameterLists(shards, int(self._budget * _PARAMETERS))
-        self.patrol = PatrolBook(shards, int(self._budget * _REPORTS))
+        self.coordination = Coordination(shards, int(self._budget * _REPORTS))
         self.settings = LiveSettings(shards[0])
+
+    @property
+    def beats(self) -> HeartbeatStore:  # TRANSITION
+        return self.heartbeats
 
     async def workers(
         self,
@@ -110,43 +148,43 @@ class FleetReader:
             batches = await self._last_batch(name_of(service, worker))
         else:
             batches = await self._latest("workers", service)
-        pulses = latest(await self.beats.pulses(service, worker))
-        members = batches.keys() | pulses.keys()
+        headers = latest(await self.heartbeats.headers(service, worker))
+        members = batches.keys() | headers.keys()
         if states:
-            members = {member for member, pulse in pulses.items() if pulse.state in states}
+            members = {member for member, header in headers.items() if header.state in states}
         if worker:
             members = {member for member in members if json.loads(member)[1] == worker}
         page = Page.first([(at, at) for at in sorted(members) if at > (after or b"")], limit)
-        found = await self._describe(page.items, batches, pulses)
+        found = await self._describe(page.items, batches, headers)
         return Page([found[member] for member in page.items if member in found], page.next)
 
     async def everyone(self) -> list[tuple[SeenWorker, Sequence[HeldModel]]]:
         """What `workers` and `models` say of the whole fleet, in their order, in one reading."""
         batches = await self._latest("workers", None)
-        pulses = latest(await self.beats.pulses())
+        headers = latest(await self.heartbeats.headers())
         holdings = defaultdict(list)
-        for member, held, _ in await self._holdings(None, pulses):
+        for member, held, _ in await self._holdings(None, headers):
             holdings[member].append(held)
-        found = await self._describe(batches.keys() | pulses.keys(), batches, pulses)
+        found = await self._describe(batches.keys() | headers.keys(), batches, headers)
         return [
             (found[member], sorted(holdings[member], key=lambda held: (held.name, held.version)))
             for member in sorted(found)
         ]
 
-    async def census(self, service: str) -> Census:
+    async def worker_counts(self, service: str) -> WorkerCounts:
         """The service's live workers, as they were at most a few seconds ago.
 
         One that sends no heartbeats is live for five minutes after a batch.
         """
         async with self._counting:
             now = time.monotonic()
-            self._censuses = {name: kept for name, kept in self._censuses.items() if kept[0] > now}
-            if service not in self._censuses:
-                census = await self._count(service)
+            self._counts = {name: kept for name, kept in self._counts.items() if kept[0] > now}
+            if service not in self._counts:
+                counts = await self._count(service)
                 # Only what was dear to count is kept for long, so a small fleet's is never stale.
                 done = time.monotonic()
-                self._censuses[service] = (done + min(20 * (done - now), _CENSUS_SECONDS), census)
-            return self._censuses[service][1]
+                self._counts[service] = (done + min(20 * (done - now), _COUNTS_SECONDS), counts)
+            return self._counts[service][1]
 
     async def trim(self) -> None:
         """Applies the retention to what heartbeats left. `Store.trim` does the rest."""
@@ -160,8 +198,8 @@ class FleetReader:
 
         # Twice: processes that have only just ended are what people look for, so they go last.
         processes = [
-            limits(self._max_age, _BEATS * 0.7, spare_seconds=600),
-            limits(self._max_age, _BEATS * 0.9),
+            limits(self._max_age, _HEARTBEATS * 0.7, spare_seconds=600),
+            limits(self._max_age, _HEARTBEATS * 0.9),
         ]
         caches = {
             "parameters": limits(UNUSED_SECONDS, _PARAMETERS * 0.8),
@@ -183,19 +221,19 @@ class FleetReader:
         after: bytes | None,
     ) -> Page[SeenModel]:
         places: defaultdict[bytes, list[tuple[bytes, HeldModel, int]]] = defaultdict(list)
-        pulses = latest(await self.beats.pulses(service))
-        for member, held, seen in await self._holdings(service, pulses):
+        headers = latest(await self.heartbeats.headers(service))
+        for member, held, seen in await self._holdings(service, headers):
             owner, holder = json.loads(member)
             if model in (None, held.name) and worker in (None, holder):
                 at = json.dumps([owner, held.name, held.version]).encode()
                 places[at].append((member, held, seen))
         page = Page.first([(at, at) for at in sorted(places) if at > (after or b"")], limit)
         members = {member for at in page.items for member, _, _ in places[at]}
-        described = await self._describe(members, await self._latest("workers", service), pulses)
+        described = await self._describe(members, await self._latest("workers", service), headers)
 
         def locate(member: bytes, held: HeldModel, seen: int) -> Location:
             if known := described.get(member):
-                return Location(known.worker, held, seen, known.beat)
+                return Location(known.worker, held, seen, known.latest)
             return Location(Worker(id=json.loads(member)[1]), held, seen, None)
 
         found = []
@@ -205,20 +243,20 @@ class FleetReader:
             found.append(SeenModel(owner, name, version, locations))
         return Page(found, page.next)
 
-    async def _count(self, service: str) -> Census:
+    async def _count(self, service: str) -> WorkerCounts:
         batches = await self._latest("workers", service)
-        pulses = latest(await self.beats.pulses(service))
+        headers = latest(await self.heartbeats.headers(service))
         recent = time.time_ns() // 1000 - _SILENCE
-        members = {member for member, pulse in pulses.items() if pulse.state is State.LIVE}
-        members |= {one for one, (seen, _) in batches.items() if seen > recent} - pulses.keys()
+        members = {member for member, header in headers.items() if header.state is State.LIVE}
+        members |= {one for one, (seen, _) in batches.items() if seen > recent} - headers.keys()
         versions = defaultdict(set)
-        for member, held, _ in await self._holdings(service, pulses):
+        for member, held, _ in await self._holdings(service, headers):
             versions[member].add(held.version)
-        found = await self._describe(members, batches, pulses)
-        return fleet_census.count((seen.worker, versions[one]) for one, seen in found.items())
+        found = await self._describe(members, batches, headers)
+        return _count_workers((seen.worker, versions[one]) for one, seen in found.items())
 
     async def _holdings(
-        self, service: str | None, pulses: Mapping[bytes, Pulse]
+        self, service: str | None, headers: Mapping[bytes, HeartbeatHeader]
     ) -> list[tuple[bytes, HeldModel, int]]:
         """Each worker with each of its models, and when that was last heard."""
         start = members_of(service)
@@ -236,36 +274,36 @@ class FleetReader:
                 found += [(member, _held(fields), received) for fields in models]
         # Without an inventory a heartbeat has to do, and for other SDKs a model's mention.
         unlisted = {
-            pulse: member
-            for member, pulse in pulses.items()
-            if pulse.state is State.LIVE and member not in inventories
+            header: member
+            for member, header in headers.items()
+            if header.state is State.LIVE and member not in inventories
         }
         listed = set(inventories)
-        for beat in await self.beats.details(unlisted):
-            member = unlisted[beat.pulse]
-            for name, version in {(one.name, one.version) for one in beat.heartbeat.models}:
-                found.append((member, HeldModel(name, version), beat.pulse.seen * 1000))
+        for stored in await self.heartbeats.details(unlisted):
+            member = unlisted[stored.header]
+            for name, version in {(one.name, one.version) for one in stored.heartbeat.models}:
+                found.append((member, HeldModel(name, version), stored.header.seen * 1000))
                 listed.add(member)
         for mention, (seen, _) in (await self._latest("models", service)).items():
             owner, name, version, worker = json.loads(mention.decode())
             if (member := name_of(owner, worker)) not in listed:
                 found.append((member, HeldModel(name, version), seen))
-        gone = {one for one, pulse in pulses.items() if pulse.state is State.VANISHED}
+        gone = {one for one, header in headers.items() if header.state is State.VANISHED}
         return [holding for holding in found if holding[0] not in gone]
 
     async def _describe(
         self,
         members: Collection[bytes],
         batches: Mapping[bytes, tuple[int, int]],
-        pulses: Mapping[bytes, Pulse],
+        headers: Mapping[bytes, HeartbeatHeader],
     ) -> dict[bytes, SeenWorker]:
         """Leaves out a worker that has been trimmed in between."""
         found = {}
-        beating = {pulses[member]: member for member in members if member in pulses}
-        for beat in await self.beats.details(beating):
-            member = beating[beat.pulse]
+        heard = {headers[member]: member for member in members if member in headers}
+        for stored in await self.heartbeats.details(heard):
+            member = heard[stored.header]
             # Not its last batch's time: the record of a worker's vanishing is in its name.
-            found[member] = SeenWorker(beat.worker, beat.pulse.seen * 1000, beat)
+            found[member] = SeenWorker(stored.worker, stored.header.seen * 1000, stored)
         by_shard = defaultdict(list)
         for member in members:
             if member in batches and member not in found:
@@ -306,3 +344,75 @@ class FleetReader:
 def _held(fields: Mapping[str, Any]) -> HeldModel:
     """A newer collector may have stored more fields."""
     return HeldModel(**{name: fields[name] for name in HeldModel._fields if name in fields})
+
+
+def _count_workers(workers: Iterable[tuple[Worker, Collection[str]]]) -> WorkerCounts:
+    """Takes each worker with the versions of its models."""
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    total = 0
+    for worker, versions in workers:
+        total += 1
+        for dimension, value in worker_dimensions(worker):
+            if value:
+                counts[dimension][value] += 1
+        for version in filter(None, versions):
+            counts["model_version"][version] += 1
+    return WorkerCounts(total, dict(counts))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LiveSetting:
+    """A setting for the workers that match whichever of service, worker and model it gives."""
+
+    service: str
+    worker: str
+    setting: Setting
+    created: int  # in milliseconds
+    expires: int
+
+
+class LiveSettings:
+    """A short list on the first shard, which every collector reads to answer heartbeats."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+
+    async def all(self) -> list[LiveSetting]:
+        """Oldest first."""
+        return await self._call("list_settings")
+
+    async def add(
+        self, setting: Setting, *, service: str, worker: str, seconds: float
+    ) -> LiveSetting | None:
+        """Gives it an id. Returns None when there are MAX_SETTINGS already."""
+        fields = json_format.MessageToDict(setting, preserving_proto_field_name=True)
+        entry = json.dumps({"service": service, "worker": worker, "setting": fields})
+        lifetime = round(seconds * 1000)
+        added = await self._call(
+            "add_setting", id=secrets.token_hex(4), json=entry, lifetime_ms=lifetime
+        )
+        return added[0] if added else None
+
+    async def remove(self, setting_id: str) -> LiveSetting | None:
+        removed = await self._call("remove_setting", id=setting_id)
+        return removed[0] if removed else None
+
+    async def _call(self, function: str, **arguments: object) -> list[LiveSetting]:
+        now, fields = await self._shard.call(function, **arguments)
+        found = []
+        for name, entry in zip(fields[::2], fields[1::2], strict=True):
+            created, expires = _SETTING_TIMES.unpack_from(entry)
+            stored = json.loads(entry[_SETTING_TIMES.size :])
+            remaining = min(expires - now, 2**32 - 1)  # Redis's clock may have been set back
+            setting = Setting(id=name.decode(), remaining_millis=remaining)
+            json_format.ParseDict(stored["setting"], setting, ignore_unknown_fields=True)
+            found.append(
+                LiveSetting(
+                    service=stored["service"],
+                    worker=stored["worker"],
+                    setting=setting,
+                    created=created,
+                    expires=expires,
+                )
+            )
+        return sorted(found, key=lambda one: one.created)

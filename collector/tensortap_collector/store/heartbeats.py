@@ -1,4 +1,4 @@
-"""Each process's latest heartbeat, and the lists of checksums that heartbeats name."""
+"""Each process's latest heartbeat, its checksums, and the state that fleet checks share."""
 
 import asyncio
 import enum
@@ -7,7 +7,7 @@ import json
 import struct
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii as _quote
 
@@ -21,15 +21,18 @@ from tensortap_proto.stored_pb2 import Worker
 
 MAX_STATUS_BYTES = 64 * 1024
 MAX_LAYER_BYTES = 512 * 1024
+UNUSED_SECONDS = 3600  # after which a list of checksums is trimmed
+REPORT_SECONDS = 3600  # for which a report is remembered after it was last made
 
-_PULSE = struct.Struct(">QQQIB")  # sequence, seen, since, interval and state; the route follows
+_HEADER = struct.Struct(">QQQIB")  # sequence, seen, since, interval and state; the route follows
 _CHUNK = 500  # processes in one call, which holds Redis and then the event loop
+_MAX_REMEMBERED = 100_000  # digests
 
 _compress = zstandard.ZstdCompressor(level=1).compress
 
 
 class State(enum.IntEnum):
-    """Stored by number."""
+    """Whether a process is still heard, or how it ended. Stored by number."""
 
     LIVE = 0
     LEFT = 1
@@ -37,11 +40,11 @@ class State(enum.IntEnum):
     UNREACHABLE = 3
 
 
-scripts.define(HEADER=_PULSE, LIVE=State.LIVE, LEFT=State.LEFT)
+scripts.define(HEADER=_HEADER, LIVE=State.LIVE, LEFT=State.LEFT)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Pulse:
+class HeartbeatHeader:
     """When and how a process was last heard."""
 
     service: str
@@ -60,25 +63,35 @@ class Pulse:
 
 
 @dataclass(frozen=True, slots=True)
-class Beat:
-    pulse: Pulse
+class StoredHeartbeat:
+    """A process's latest heartbeat."""
+
+    header: HeartbeatHeader
     worker: Worker
     heartbeat: Heartbeat  # without its parameters
 
+    @property
+    def pulse(self) -> HeartbeatHeader:  # TRANSITION
+        return self.header
 
-class Beats:
+
+class HeartbeatStore:
+    """Keeps one heartbeat for each process, within `limit` bytes on each shard."""
+
     def __init__(self, shards: Sequence[Shard], limit: int) -> None:
         self._shards = shards
         self._limit = limit
 
-    async def add(self, worker: Worker, beat: Heartbeat, *, interval: int, collector: str) -> bool:
+    async def add(
+        self, worker: Worker, heartbeat: Heartbeat, *, interval: int, collector: str
+    ) -> bool:
         """Returns False if there was no room for its layers. Raises StoreFull or BatchTooLarge."""
         kept = Heartbeat()
-        kept.CopyFrom(beat)
+        kept.CopyFrom(heartbeat)
         for model in kept.models:
             if model.HasField("weights"):
                 model.weights.ClearField("parameters")
-        layered = not beat.goodbye and any(model.layers for model in kept.models)
+        layered = not heartbeat.goodbye and any(model.layers for model in kept.models)
         whole = kept.SerializeToString() if layered else b""
         for model in kept.models:
             model.ClearField("layers")
@@ -88,15 +101,15 @@ class Beats:
                 f"a heartbeat holds at most {MAX_STATUS_BYTES} bytes beside layers and parameters"
             )
         fits = len(whole) <= MAX_LAYER_BYTES
-        member = _member(worker.service, worker.id, beat.started_unix_micro)
+        member = _member(worker.service, worker.id, heartbeat.started_unix_micro)
         outcome = await shard_of(self._shards, member).call(
             "add_heartbeat",
             process=member,
-            sequence=min(beat.sequence, 2**53),
-            goodbye=beat.goodbye,
+            sequence=min(heartbeat.sequence, 2**53),
+            goodbye=heartbeat.goodbye,
             interval_ms=interval,
             lapse_ms=2 * interval + 1000,
-            route=json.dumps([collector, beat.relay]),
+            route=json.dumps([collector, heartbeat.relay]),
             worker=worker.SerializeToString(),
             status=status,
             whole=_compress(whole) if whole and fits else b"",
@@ -106,28 +119,36 @@ class Beats:
             raise StoreFull("there is no room for another worker: raise retention_bytes")
         return not layered or (fits and outcome != b"without layers")
 
-    async def pulses(self, service: str | None = None, worker: str | None = None) -> list[Pulse]:
+    async def headers(
+        self, service: str | None = None, worker: str | None = None
+    ) -> list[HeartbeatHeader]:
         start = name_of(service, worker)[:-1] if service and worker else members_of(service)
-        pulses = [_pulse(*row) async for row in self._rows(start)]
-        return [pulse for pulse in pulses if pulse.worker == worker] if worker else pulses
+        headers = [_header(*row) async for row in self._rows(start)]
+        return [header for header in headers if header.worker == worker] if worker else headers
 
-    async def live(self, service: str | None = None, *, layers: bool = False) -> list[Beat]:
+    pulses = headers  # TRANSITION
+
+    async def live(
+        self, service: str | None = None, *, layers: bool = False
+    ) -> list[StoredHeartbeat]:
         """The latest process of each worker, if it is live."""
         fields = ("worker", "status", "whole") if layers else ("worker", "status")
-        pulses, live = [], {}
+        headers, live = [], {}
         async for member, packed, *values in self._rows(members_of(service), *fields):
-            pulses.append(pulse := _pulse(member, packed))
+            headers.append(header := _header(member, packed))
             if values:
                 worker, status, *whole = values
                 data = zstandard.decompress(whole[0]) if any(whole) else status
-                live[pulse] = Beat(pulse, Worker.FromString(worker), Heartbeat.FromString(data))
-        return [live[pulse] for pulse in latest(pulses).values() if pulse in live]
+                live[header] = StoredHeartbeat(
+                    header, Worker.FromString(worker), Heartbeat.FromString(data)
+                )
+        return [live[header] for header in latest(headers).values() if header in live]
 
-    async def details(self, pulses: Iterable[Pulse]) -> list[Beat]:
+    async def details(self, headers: Iterable[HeartbeatHeader]) -> list[StoredHeartbeat]:
         """Without layers, in no order, and without those that have been trimmed since."""
         by_shard = defaultdict(list)
-        for pulse in pulses:
-            by_shard[shard_of(self._shards, pulse.member).number].append(pulse)
+        for header in headers:
+            by_shard[shard_of(self._shards, header.member).number].append(header)
         found = []
         for number, wanted in by_shard.items():
             for start in range(0, len(wanted), _CHUNK):
@@ -136,17 +157,17 @@ class Beats:
                     "read_heartbeats", processes=[one.member for one in chunk]
                 )
                 found += [
-                    Beat(pulse, Worker.FromString(worker), Heartbeat.FromString(status))
-                    for pulse, (worker, status) in zip(chunk, rows, strict=True)
+                    StoredHeartbeat(header, Worker.FromString(worker), Heartbeat.FromString(status))
+                    for header, (worker, status) in zip(chunk, rows, strict=True)
                     if worker
                 ]
         return found
 
-    async def mark(self, pulse: Pulse, state: State) -> None:
-        """Does nothing if the process has been heard since `pulse` was read."""
-        shard = shard_of(self._shards, pulse.member)
+    async def mark(self, header: HeartbeatHeader, state: State) -> None:
+        """Does nothing if the process has been heard since `header` was read."""
+        shard = shard_of(self._shards, header.member)
         await shard.call(
-            "set_process_state", process=pulse.member, seen_ms=pulse.seen, new_state=state
+            "set_process_state", process=header.member, seen_ms=header.seen, new_state=state
         )
 
     async def _rows(self, start: bytes, *fields: str) -> AsyncIterator[list[bytes]]:
@@ -168,10 +189,10 @@ class Beats:
                 await asyncio.sleep(0)
 
 
-def latest(pulses: Iterable[Pulse]) -> dict[bytes, Pulse]:
+def latest(headers: Iterable[HeartbeatHeader]) -> dict[bytes, HeartbeatHeader]:
     """Each worker's last process to be heard, by the name that batches give the worker."""
-    ordered = sorted(pulses, key=lambda pulse: (pulse.state is State.LIVE, pulse.seen))
-    return {name_of(pulse.service, pulse.worker): pulse for pulse in ordered}
+    ordered = sorted(headers, key=lambda header: (header.state is State.LIVE, header.seen))
+    return {name_of(header.service, header.worker): header for header in ordered}
 
 
 def shard_of(shards: Sequence[Shard], name: bytes) -> Shard:
@@ -198,11 +219,11 @@ def _route(packed: bytes) -> tuple[str, str]:
     return collector, relay
 
 
-def _pulse(member: bytes, packed: bytes) -> Pulse:
+def _header(member: bytes, packed: bytes) -> HeartbeatHeader:
     service, worker, started = json.loads(member.decode())
-    _, seen, since, interval, state = _PULSE.unpack_from(packed)
-    collector, relay = _route(packed[_PULSE.size :])
-    return Pulse(
+    _, seen, since, interval, state = _HEADER.unpack_from(packed)
+    collector, relay = _route(packed[_HEADER.size :])
+    return HeartbeatHeader(
         service=service,
         worker=worker,
         started=started,
@@ -215,12 +236,9 @@ def _pulse(member: bytes, packed: bytes) -> Pulse:
     )
 
 
-UNUSED_SECONDS = 3600  # after which a list is trimmed
-
-_MAX_REMEMBERED = 100_000
-
-
 class ParameterLists:
+    """Lists of parameters' checksums, kept once for each digest however many workers have it."""
+
     def __init__(self, shards: Sequence[Shard], limit: int) -> None:
         self._shards = shards
         self._limit = limit
@@ -262,3 +280,56 @@ class ParameterLists:
 
 def _field(digest: int) -> bytes:
     return b"%016x" % digest
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CheckIn:
+    """The answer to a collector's check-in. Times are Redis's, in milliseconds."""
+
+    now: int
+    leads: bool
+    up_since: Mapping[str, int]  # the collectors that are up, and from when without a lapse
+
+
+class Coordination:
+    """Which collectors are up, which one checks the fleet, and which findings are recorded."""
+
+    def __init__(self, shards: Sequence[Shard], limit: int) -> None:
+        self._shards = shards
+        self._limit = limit
+
+    async def check_in(self, collector: str, *, lapse: int, disturbed: bool) -> CheckIn:
+        """A collector that does not call again within `lapse` ms has been away.
+
+        `disturbed` says that it has had to turn heartbeats away since its last call.
+        """
+        now, leads, fields = await self._shards[0].call(
+            "check_in", collector=collector, lapse_ms=lapse, disturbed=disturbed
+        )
+        up_since = {}
+        for name, times in zip(fields[::2], fields[1::2], strict=True):
+            since, last, allowed, *_ = map(int, times.split())
+            if now - last <= allowed:
+                up_since[name.decode()] = since
+        return CheckIn(now=now, leads=bool(leads), up_since=up_since)
+
+    async def report_once(
+        self, key: str, payload: bytes, send: Callable[[bytes], Awaitable[object]]
+    ) -> None:
+        """Sends the first payload that any collector gave for `key`, unless that has been done.
+
+        After a crash half-way the same bytes are sent again, and the store drops the repeat.
+        """
+        field = xxhash.xxh3_128_hexdigest(key.encode()).encode()
+        shard = shard_of(self._shards, field)
+        size = await shard.call(
+            "keep_cache_entry", cache="reports", field=field, value=payload, max_bytes=self._limit
+        )
+        if size == b"full":
+            raise StoreFull("there is no room for another report: raise retention_bytes")
+        if size and (first := await shard.command("HGET", f"{shard.prefix}reports", field)):
+            await send(first)
+            await shard.call("empty_cache_entry", cache="reports", field=field)
+
+
+Beat = StoredHeartbeat  # TRANSITION

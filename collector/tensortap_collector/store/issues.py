@@ -12,23 +12,23 @@ import zstandard
 
 from tensortap_collector.analyze.blame import Blame, Spread, blame
 from tensortap_collector.analyze.occurrences import RECENT_SAMPLES
-from tensortap_collector.store import batches, failed_requests, issue_sieve, scripts
-from tensortap_collector.store.fleet import FleetReader
+from tensortap_collector.store import batches, failed_requests, issue_index, scripts
+from tensortap_collector.store.fleet import Fleet
 from tensortap_collector.store.issue_parts import (
     Issue,
     IssueState,
     IssueStatus,
+    count_distinct,
     load_issues,
     load_states,
 )
 from tensortap_collector.store.shard import Page, Shard
-from tensortap_collector.store.status import evicted_issues
 from tensortap_proto.stored_pb2 import Occurrence
 
 _MAX_VALUES = 100  # of one breakdown
 _ROUND = 500  # the most states that a search reads at once, after its first round
 _SAMPLE = 250  # like issues come in runs, so fewer say little about the rate of matches
-_SIFT_BEYOND = 1000  # a search that expects to read more states sifts the issues first
+_INDEX_BEYOND = 1000  # a search that expects to read more states asks the index first
 
 scripts.define(MAX_BREAKDOWN_VALUES=_MAX_VALUES, RECENT_SAMPLES=RECENT_SAMPLES)
 
@@ -37,7 +37,7 @@ _decompress = zstandard.ZstdDecompressor().decompress
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class IssueFilter:
-    """What is empty matches anything."""
+    """Which issues to list. A field that is empty matches anything."""
 
     service: str | None = None
     statuses: Set[str] = frozenset()
@@ -53,7 +53,7 @@ class IssueFilter:
             and state.last_seen >= self.since
             and self.service in (None, state.head.service)
             and (not self.kinds or state.head.kind in self.kinds)
-            and all(word in title or issue_sieve.begins_id(word, issue_id) for word in self.words)
+            and all(word in title or issue_index.begins_id(word, issue_id) for word in self.words)
         )
 
 
@@ -73,10 +73,12 @@ class IssueDetails:
 
 
 class Issues:
-    def __init__(self, shards: Sequence[Shard], fleet: FleetReader) -> None:
+    """The issues of all the shards, merged."""
+
+    def __init__(self, shards: Sequence[Shard], fleet: Fleet) -> None:
         self._shards = shards
         self._fleet = fleet
-        self._sieve = issue_sieve.Sieve(shards)
+        self._index = issue_index.SearchIndex(shards)
 
     async def page(
         self, wanted: IssueFilter, *, limit: int, after: bytes | None, period: str = "1h"
@@ -113,8 +115,8 @@ class Issues:
         others = {sample for _, _, recent, _ in parts for sample in recent} - {best}
         recent = sorted(map(_unpack, sorted(others)), key=lambda o: -o.time_unix_micro)
         breakdowns = _merge_breakdowns(one for *_, breakdowns in parts for one in breakdowns)
-        census = await self._fleet.census(issue.state.head.service)
-        fleet = Spread(total=census.workers, counts=census.counts)
+        workers = await self._fleet.worker_counts(issue.state.head.service)
+        fleet = Spread(total=workers.workers, counts=workers.counts)
         occurrences = Spread(
             # Every occurrence names a worker, and this total is of the same moment as the values.
             total=_total(breakdowns["worker"]) if "worker" in breakdowns else issue.count,
@@ -154,7 +156,10 @@ class Issues:
         occurrences = await asyncio.gather(
             *(s.command("HGET", f"{s.prefix}state", "occurrences_evicted") for s in self._shards)
         )
-        return await evicted_issues(self._shards), sum(int(n or 0) for n in occurrences)
+        sketches = await asyncio.gather(
+            *(s.command("GET", f"{s.prefix}issues:evicted") for s in self._shards)
+        )
+        return count_distinct(list(filter(None, sketches))), sum(int(n or 0) for n in occurrences)
 
     async def _search(
         self, wanted: IssueFilter, limit: int, after: bytes
@@ -177,8 +182,10 @@ class Issues:
             size = (limit + 1 - len(found)) * read // (len(found) + 1) * 5 // 4 + 10
             if read < _SAMPLE:
                 size = min(size, _SAMPLE)
-            elif candidates is None and read + size > _SIFT_BEYOND:
-                candidates = await self._sieve.sift(wanted.words, wanted.kinds, wanted.statuses)
+            elif candidates is None and read + size > _INDEX_BEYOND:
+                candidates = await self._index.candidates(
+                    wanted.words, wanted.kinds, wanted.statuses
+                )
                 if candidates is not None and len(candidates) <= _ROUND:
                     return await self._among(candidates, wanted, after)
                 size = limit + 1

@@ -1,18 +1,20 @@
-"""The store's front: opening, adding, trimming, and the way to its queues and readers."""
+"""The store's front: opening, adding, trimming, status, and the way to its queues and readers."""
 
 import asyncio
 import functools
 import logging
 import time
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Self
 
 from tensortap_collector.analyze import Facts
-from tensortap_collector.otlp.batch import Batch
+from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_collector.store import connection, ingest
 from tensortap_collector.store.batches import BatchReader, shard_for
 from tensortap_collector.store.export import ExportQueue, Parked
-from tensortap_collector.store.fleet import FleetReader
+from tensortap_collector.store.fleet import Fleet
 from tensortap_collector.store.issues import Issues
 from tensortap_collector.store.metrics import FleetSeries
 from tensortap_collector.store.shard import (
@@ -23,8 +25,7 @@ from tensortap_collector.store.shard import (
     StoreError,
     StoreFull,
 )
-from tensortap_collector.store.status import Status, read_status
-from tensortap_collector.store.webhooks import Notices
+from tensortap_collector.store.webhooks import WebhookQueue
 
 # Shares of a shard's bytes.
 _TRIM_TO = 0.8
@@ -47,8 +48,51 @@ _DEFAULT_RETENTION = Retention()
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, slots=True)
+class DestinationStatus:
+    """A destination's progress, in items: spans, log records and data points."""
+
+    name: str
+    signals: Sequence[Signal]
+    backlog: int
+    exported: int
+    parked: int
+    lost: int
+    dropped: int
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """The store's counters, summed over its shards."""
+
+    stored: Mapping[Signal, int]
+    held: Mapping[Signal, int]
+    repeated_batches: int
+    issues_evicted: int
+    webhook_jobs_sent: int
+    webhook_jobs_dropped: int
+    abandoned: int
+    index_errors: int
+    format: int
+    shards: int
+    bytes: int
+    max_bytes: int
+    destinations: Sequence[DestinationStatus]
+
+    @property
+    def notices_sent(self) -> int:  # TRANSITION
+        return self.webhook_jobs_sent
+
+    @property
+    def notices_dropped(self) -> int:  # TRANSITION
+        return self.webhook_jobs_dropped
+
+
 class Store:
-    """Use it from one event loop. Every call that reaches Redis may raise StoreUnavailable."""
+    """All that a collector keeps in Redis.
+
+    Use it from one event loop. Every call that reaches Redis may raise StoreUnavailable.
+    """
 
     def __init__(
         self, shards: list[Shard], retention: Retention, destinations: Sequence[Destination] | None
@@ -59,9 +103,10 @@ class Store:
         self._knows_destinations = destinations is not None
         self._budget = retention.max_bytes // len(shards)
         self.batches = BatchReader(shards)
-        self.fleet = FleetReader(shards, retention)
+        self.fleet = Fleet(shards, retention)
         self.issues = Issues(shards, self.fleet)
-        self.notices = Notices(shards)
+        self.webhooks = WebhookQueue(shards)
+        self.notices = self.webhooks  # TRANSITION
         self.parked = Parked(shards)
         self.series = FleetSeries(shards, retention.max_age)
         self._dedup_limits = {
@@ -181,7 +226,7 @@ class Store:
         ]
 
     async def status(self) -> Status:
-        return await read_status(self._shards, self._retention)
+        return await _read_status(self._shards, self._retention, self.issues)
 
     async def close(self) -> None:
         await connection.close_client(self._shards[0].client)
@@ -229,3 +274,35 @@ class Store:
             fleet_bytes=int(self._budget * _FLEET),
         ):
             pass
+
+
+async def _read_status(shards: Sequence[Shard], retention: Retention, issues: Issues) -> Status:
+    totals: Counter[str] = Counter()
+    signals = defaultdict(set)
+    counts = defaultdict(list)
+    for state, exports in await asyncio.gather(*(shard.call("read_status") for shard in shards)):
+        for field, value in zip(state[::2], state[1::2], strict=True):
+            totals[field.decode()] += int(value)
+        for name, signal, *figures in exports:
+            signals[name].add(Signal(signal.decode()))
+            counts[name].append([int(figure or 0) for figure in figures])
+    return Status(
+        stored={signal: totals[f"stored:{signal}"] for signal in Signal},
+        held={s: totals[f"stored:{s}"] - totals[f"trimmed:{s}"] for s in Signal},
+        repeated_batches=totals["repeats"],
+        issues_evicted=(await issues.overflow())[0],
+        webhook_jobs_sent=totals["notices_sent"],
+        webhook_jobs_dropped=totals["notices_dropped"],
+        abandoned=totals["abandoned"],
+        index_errors=totals["index_errors"],
+        format=connection.FORMAT_VERSION,
+        shards=len(shards),
+        bytes=totals["bytes"],
+        max_bytes=retention.max_bytes,
+        destinations=[
+            DestinationStatus(
+                name.decode(), sorted(signals[name]), *map(sum, zip(*counts[name], strict=True))
+            )
+            for name in sorted(counts)
+        ],
+    )

@@ -1,7 +1,7 @@
-"""What webhooks have yet to hear: each new issue and each regression, once for all collectors.
+"""The webhooks' queue: a job for each new issue and each regression, once for all collectors.
 
-A shard lists an issue as news when its own part begins or regresses. Whichever collector reads
-that looks at the whole issue, and the issue's home shard lets one of them queue the notices.
+A shard adds an issue to its feed when its own part begins or regresses. Whichever collector reads
+the feed looks at the whole issue, and the issue's home shard lets one of them queue the jobs.
 """
 
 import asyncio
@@ -21,53 +21,57 @@ _ROUND = 200
 _STALE_SECONDS = 3600  # a webhook that is added later does not get the whole history
 
 # After the webhook's hash: the episode and the Unix second of queueing. Then comes the issue's id.
-_NOTICE = struct.Struct(">8sQQ")
+_JOB = struct.Struct(">8sQQ")
 
 
 @dataclass(frozen=True, slots=True)
-class Notice:
+class WebhookJob:
+    """One issue that one webhook has yet to be told of."""
+
     issue_id: str
     episode: int  # 0 for a new issue; for a regression, when the issue was resolved
     queued_at: int  # in Unix seconds
     packed: bytes
 
 
-class Notices:
+class WebhookQueue:
+    """Holds each job until it is sent or given up, so delivery is at least once."""
+
     def __init__(self, shards: Sequence[Shard]) -> None:
         self._shards = shards
         self._turn = 0
 
     async def queue(self, urls: Sequence[str]) -> None:
-        """Turns the news into notices for these webhooks. Safe to interrupt, and to repeat."""
+        """Turns the feed into jobs for these webhooks. Safe to interrupt, and to repeat."""
         for shard in self._shards:
             while await self._queue_round(shard, urls) == _ROUND:
                 pass
 
-    async def take(self, url: str, *, count: int, lease: float) -> list[Notice]:
-        """Due notices, which nobody else gets for `lease` seconds."""
-        found: list[Notice] = []
+    async def take(self, url: str, *, count: int, lease: float) -> list[WebhookJob]:
+        """Due jobs, which nobody else gets for `lease` seconds."""
+        found: list[WebhookJob] = []
         self._turn = (self._turn + 1) % len(self._shards)  # so that no shard starves the others
         for shard in (*self._shards[self._turn :], *self._shards[: self._turn]):
             if room := count - len(found):
                 for packed in await shard.call(
                     "take_webhook_jobs", webhook=_hash(url), count=room, hide_ms=int(lease * 1000)
                 ):
-                    _, episode, queued_at = _NOTICE.unpack_from(packed)
+                    _, episode, queued_at = _JOB.unpack_from(packed)
                     found.append(
-                        Notice(packed[_NOTICE.size :].decode(), episode, queued_at, packed)
+                        WebhookJob(packed[_JOB.size :].decode(), episode, queued_at, packed)
                     )
         return found
 
     async def settle(
         self,
-        notices: Sequence[Notice],
+        jobs: Sequence[WebhookJob],
         outcome: Literal["sent", "dropped", "postponed"],
         *,
         delay: float = 0,
     ) -> None:
         by_shard = defaultdict(list)
-        for notice in notices:
-            by_shard[self._home(notice.issue_id.encode()).number].append(notice.packed)
+        for job in jobs:
+            by_shard[self._home(job.issue_id.encode()).number].append(job.packed)
         await asyncio.gather(
             *(
                 self._shards[number].call(
@@ -93,7 +97,7 @@ class Notices:
             episode = _episode(state) if state else -1
             is_fresh = now - float(milliseconds) / 1000 < _STALE_SECONDS
             if state and is_fresh and episode > state.announced and _is_active(state):
-                jobs = [_NOTICE.pack(_hash(url), episode, now) + issue_id for url in urls]
+                jobs = [_JOB.pack(_hash(url), episode, now) + issue_id for url in urls]
                 await self._home(issue_id).call(
                     "queue_webhook_jobs", id=issue_id, episode=str(episode), jobs=jobs
                 )
@@ -116,3 +120,6 @@ def _is_active(state: IssueState) -> bool:
 def _hash(url: str) -> bytes:
     """A webhook's URL is its secret, and stays out of Redis."""
     return xxhash.xxh3_64_digest(url.encode())
+
+
+Notice = WebhookJob  # TRANSITION

@@ -229,7 +229,7 @@ async def test_heartbeats_give_workers_layers_and_the_gpus_of_most_concern_each_
     for name, rms in (("w1", 1), ("w2", 8), ("w3", float("nan"))):
         watched = model(layers=[Layer(name="h.0", rms=[100, rms])])
         beat = heartbeat(name, gpus=gpus, models=[watched], dropped=2)
-        await api.store.fleet.beats.add(
+        await api.store.fleet.heartbeats.add(
             Worker(id=name, service="llm"), beat, interval=10_000, collector="c"
         )
     found = await scrape(api.store)

@@ -9,7 +9,7 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 from tensortap_collector.analyze.resource import origin_of
 from tensortap_collector.store import StoreFull, StoreUnavailable
-from tensortap_collector.store.fleet_settings import MAX_SETTINGS
+from tensortap_collector.store.fleet import MAX_SETTINGS
 from tensortap_collector.store.heartbeats import State
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Layer, Setting
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.anyio
 async def add(api, *arguments, **fields):
     sent = heartbeat(*arguments, **fields)
     worker = origin_of(Resource.FromString(sent.resource)).worker
-    return await api.store.fleet.beats.add(worker, sent, interval=10_000, collector="a")
+    return await api.store.fleet.heartbeats.add(worker, sent, interval=10_000, collector="a")
 
 
 def layers(count):
@@ -68,7 +68,7 @@ async def test_every_way_of_reading_a_worker_agrees_whatever_its_name(server, sh
         assert versions == {one: ["7"] if one in beating else [] for one in beating + silent}
 
 
-async def test_the_census_counts_live_workers_of_any_sdk_once(server):
+async def test_worker_counts_have_live_workers_of_any_sdk_once(server):
     async with opened(server.url) as api:
         for worker in ("w1", "w2", "dead"):
             await add(api, worker, resource={names.HOST_NAME: "a"}, models=[model(version="7")])
@@ -77,31 +77,31 @@ async def test_the_census_counts_live_workers_of_any_sdk_once(server):
         await add(api, "elsewhere", service="other")
         for worker in ("w2", "dead", "gone", "stock"):
             await api.send(log(), worker=worker, resource={names.HOST_NAME: "b"})
-        beats = api.store.fleet.beats
-        (dead,) = [pulse for pulse in await beats.pulses() if pulse.worker == "dead"]
-        await beats.mark(dead, State.VANISHED)
+        heartbeats = api.store.fleet.heartbeats
+        (dead,) = [header for header in await heartbeats.headers() if header.worker == "dead"]
+        await heartbeats.mark(dead, State.VANISHED)
 
-        census = await api.store.fleet.census("llm")
-        assert census.workers == 3
-        assert census.counts["host"] == {"a": 2, "b": 1}
-        assert census.counts["model_version"] == {"7": 1}
+        spread = await api.store.fleet.worker_counts("llm")
+        assert spread.workers == 3
+        assert spread.counts["host"] == {"a": 2, "b": 1}
+        assert spread.counts["model_version"] == {"7": 1}
 
 
 async def test_a_worker_heard_since_the_verdict_stays_live(server):
     async with opened(server.url) as api:
         await add(api)
-        (pulse,) = await api.store.fleet.beats.pulses()
+        (header,) = await api.store.fleet.heartbeats.headers()
         await asyncio.sleep(0.005)
         await add(api)
-        await api.store.fleet.beats.mark(pulse, State.VANISHED)
-        assert len(await api.store.fleet.beats.live()) == 1
+        await api.store.fleet.heartbeats.mark(header, State.VANISHED)
+        assert len(await api.store.fleet.heartbeats.live()) == 1
 
 
 async def test_layers_give_way_before_workers_and_the_share_is_kept(server):
     async with opened(server.url, max_bytes=2**20) as api:
         outcomes = [await add(api, f"w{n}", models=[model(layers=layers(200))]) for n in range(30)]
         assert (outcomes[0], outcomes[-1]) == (True, False)
-        assert len(await api.store.fleet.beats.live(layers=True)) == 30
+        assert len(await api.store.fleet.heartbeats.live(layers=True)) == 30
         refused = await asyncio.gather(
             *(add(api, f"x{n}") for n in range(50)), return_exceptions=True
         )
@@ -145,16 +145,16 @@ async def test_a_report_that_failed_is_sent_again_as_it_was_and_then_never(serve
 
     async with opened(server.url) as one, opened(server.url) as other:
         with pytest.raises(StoreUnavailable):
-            await one.store.fleet.patrol.report_once("key", b"first", fail)
-        await other.store.fleet.patrol.report_once("key", b"second", keep)
-        await one.store.fleet.patrol.report_once("key", b"third", keep)
+            await one.store.fleet.coordination.report_once("key", b"first", fail)
+        await other.store.fleet.coordination.report_once("key", b"second", keep)
+        await one.store.fleet.coordination.report_once("key", b"third", keep)
     assert sent == [b"first"]
 
 
 async def test_one_collector_has_the_lease_and_a_disturbance_restarts_its_watch(server):
     async def check_in(api, name, disturbed=False):
         await asyncio.sleep(0.005)
-        return await api.store.fleet.patrol.check_in(name, lapse=60_000, disturbed=disturbed)
+        return await api.store.fleet.coordination.check_in(name, lapse=60_000, disturbed=disturbed)
 
     async with opened(server.url) as one, opened(server.url) as other:
         first, second = await check_in(one, "a"), await check_in(other, "b")

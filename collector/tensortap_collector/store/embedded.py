@@ -71,6 +71,8 @@ async def private_redis(data_dir: Path, *, max_memory: int) -> AsyncIterator[str
 
 
 class _Server:
+    """A redis-server child process on a Unix socket."""
+
     def __init__(
         self, program: str, folder: Path, socket: Path, lock: IO[str], max_memory: int
     ) -> None:

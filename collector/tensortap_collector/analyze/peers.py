@@ -1,9 +1,8 @@
-"""What a comparison takes and returns, and which replicas it compares."""
+"""Groups replicas into peers: those that should behave alike, and so can be compared."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from tensortap_proto.fleet_pb2 import Model
 from tensortap_proto.stored_pb2 import Worker
@@ -19,20 +18,7 @@ class Replica:
     model: Model
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Outlier:
-    kind: Literal["weights", "divergence"]
-    replica: Replica
-    tensor: str  # the parameter, or the first layer to diverge
-    title: str  # names no worker, since the issue may come to have several
-    evidence: str  # the figures behind it, as a sentence
-
-    @property
-    def fingerprint(self) -> tuple[str, str, str]:
-        return self.kind, self.replica.model.name, self.tensor
-
-
-def cohorts(replicas: Iterable[Replica]) -> list[list[Replica]]:
+def peer_groups(replicas: Iterable[Replica]) -> list[list[Replica]]:
     """The groups that claim to hold the same thing, each ordered by worker."""
     groups: dict[tuple[str, ...], dict[str, Replica]] = defaultdict(dict)
     for replica in replicas:
@@ -45,3 +31,20 @@ def cohorts(replicas: Iterable[Replica]) -> list[list[Replica]]:
         for _, group in sorted(groups.items())
         if len(group) >= QUORUM
     ]
+
+
+def without_equals(replicas: Iterable[Replica]) -> list[Replica]:
+    """Those that are enough to compare, but whose weights are too varied for any to be."""
+    return [
+        one for group in peer_groups(replicas) if not with_equal_weights(group) for one in group
+    ]
+
+
+def with_equal_weights(peers: Sequence[Replica]) -> list[list[Replica]]:
+    """Other weights explain other statistics, and are the checksums' to report."""
+    groups: dict[tuple[int, int], list[Replica]] = defaultdict(list)
+    for replica in peers:
+        groups[replica.model.weights.layout, replica.model.weights.digest].append(replica)
+    unchecked = groups.pop((0, 0), [])
+    largest, *others = sorted(groups.values(), key=len, reverse=True) or [[]]
+    return [group for group in (largest + unchecked, *others) if len(group) >= QUORUM]

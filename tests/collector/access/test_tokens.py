@@ -4,7 +4,7 @@ import socket
 import pytest
 from prometheus_client import CollectorRegistry
 
-from tensortap_collector.access.gate import Denial, Gate, Permission
+from tensortap_collector.access.tokens import Denial, Gate, Permission
 from tensortap_collector.settings import ListenerSettings, StartupError
 
 

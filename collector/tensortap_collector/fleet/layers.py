@@ -5,15 +5,17 @@ far as many faults do. But it moves every layer, and a fault leaves those before
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensortap_collector.analyze.replicas.records import QUORUM, Outlier, Replica, cohorts
+from tensortap_collector.analyze.peers import QUORUM, Replica, peer_groups, with_equal_weights
 from tensortap_collector.analyze.values import clip
+from tensortap_collector.fleet.findings import FleetFinding, FleetSummary, Outlier
+from tensortap_proto.issue_kinds import IssueKind
 
 WINDOWS = 3  # a layer must be far, on the same side, in so many of the latest samples
 _FAR_SCORE = 6.0
@@ -33,37 +35,27 @@ _MAX_PEERS = 256  # more add no accuracy, only memory
 _Array: TypeAlias = NDArray[np.float64]
 
 
+def detect(fleet: FleetSummary) -> list[FleetFinding]:
+    outliers = diverging_layers(fleet.replicas)
+    return [outlier.finding(fleet) for outlier in outliers]
+
+
 def diverging_layers(replicas: Iterable[Replica]) -> list[Outlier]:
     """At most one outlier for each replica, which names the first layer to diverge."""
     outliers: list[Outlier] = []
-    for cohort in cohorts(replica for replica in replicas if replica.model.layers):
-        for peers in _alike(cohort):
+    for candidates in peer_groups(replica for replica in replicas if replica.model.layers):
+        for peers in _alike(candidates):
             parts = math.ceil(len(peers) / _MAX_PEERS)
             for part in range(parts):
                 outliers += _compare(peers[part::parts])
     return outliers
 
 
-def without_equals(replicas: Iterable[Replica]) -> list[Replica]:
-    """Those that are enough to compare, but whose weights are too varied for any to be."""
-    return [one for group in cohorts(replicas) if not _with_equal_weights(group) for one in group]
-
-
-def _alike(cohort: Sequence[Replica]) -> Iterator[list[Replica]]:
-    for group in _with_equal_weights(cohort):
+def _alike(candidates: Sequence[Replica]) -> Iterator[list[Replica]]:
+    for group in with_equal_weights(candidates):
         # An older agent names no kind. It sends its windows' totals, which follow its traffic.
         for kind in sorted({replica.model.step_kind for replica in group} - {""}):
             yield [replica for replica in group if replica.model.step_kind == kind]
-
-
-def _with_equal_weights(cohort: Sequence[Replica]) -> list[list[Replica]]:
-    """Other weights explain other statistics, and are the checksums' to report."""
-    groups: dict[tuple[int, int], list[Replica]] = defaultdict(list)
-    for replica in cohort:
-        groups[replica.model.weights.layout, replica.model.weights.digest].append(replica)
-    unchecked = groups.pop((0, 0), [])
-    largest, *others = sorted(groups.values(), key=len, reverse=True) or [[]]
-    return [group for group in (largest + unchecked, *others) if len(group) >= QUORUM]
 
 
 def _compare(peers: Sequence[Replica]) -> Iterator[Outlier]:
@@ -130,4 +122,6 @@ def _first_to_diverge(shift: _Array, spread: _Array, far: NDArray[np.bool_]) -> 
 
 def _outlier(replica: Replica, layer: str, evidence: str) -> Outlier:
     title = f"Layer {layer} of {clip(replica.model.name)} diverges from its replicas"
-    return Outlier(kind="divergence", replica=replica, tensor=layer, title=title, evidence=evidence)
+    return Outlier(
+        kind=IssueKind.DIVERGENCE, replica=replica, tensor=layer, title=title, evidence=evidence
+    )

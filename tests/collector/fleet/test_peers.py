@@ -5,12 +5,9 @@ import random
 
 import pytest
 
-from tensortap_collector.analyze.replicas import (
-    Replica,
-    differing_weights,
-    disputed_digests,
-    diverging_layers,
-)
+from tensortap_collector.analyze.peers import Replica
+from tensortap_collector.fleet.layers import diverging_layers
+from tensortap_collector.fleet.weights import differing_weights, disputed_digests
 from tensortap_proto.fleet_pb2 import Layer, Model, Parameter, Weights
 from tensortap_proto.stored_pb2 import Worker
 

@@ -1,12 +1,14 @@
-"""A vote on each parameter's checksum among the replicas of a model."""
+"""Finds the replica whose weights differ from its peers', by a vote on each checksum."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensortap_collector.analyze.replicas.records import QUORUM, Outlier, Replica, cohorts
+from tensortap_collector.analyze.peers import QUORUM, Replica, peer_groups
 from tensortap_collector.analyze.values import clip
+from tensortap_collector.fleet.findings import FleetFinding, FleetSummary, Outlier
 from tensortap_proto.fleet_pb2 import Parameter
+from tensortap_proto.issue_kinds import IssueKind
 
 # Damage is local. Replicas that differ in more parameters than this hold different checkpoints.
 _MAX_DAMAGED = 8
@@ -20,6 +22,11 @@ _Holders = dict[int, list[Replica]]  # by digest, the commonest first
 class _Variant:
     checksums: Mapping[str, int]
     holders: Sequence[Replica]
+
+
+def detect(fleet: FleetSummary) -> list[FleetFinding]:
+    outliers = differing_weights(fleet.replicas, fleet.parameters)
+    return [outlier.finding(fleet) for outlier in outliers]
 
 
 def disputed_digests(replicas: Iterable[Replica]) -> set[int]:
@@ -46,9 +53,9 @@ def differing_weights(
 
 
 def _disputes(replicas: Iterable[Replica]) -> Iterator[_Holders]:
-    for cohort in cohorts(replicas):
+    for peers in peer_groups(replicas):
         layouts: dict[int, _Holders] = defaultdict(lambda: defaultdict(list))
-        for replica in cohort:
+        for replica in peers:
             if (weights := replica.model.weights).digest:
                 layouts[weights.layout][weights.digest].append(replica)
         for holders in layouts.values():
@@ -105,5 +112,5 @@ def _is_deliberate(minority: Sequence[Replica]) -> bool:
 def _outlier(replica: Replica, parameter: str, evidence: str) -> Outlier:
     title = f"Weight {parameter} of {clip(replica.model.name)} differs from its replicas"
     return Outlier(
-        kind="weights", replica=replica, tensor=parameter, title=title, evidence=evidence
+        kind=IssueKind.WEIGHTS, replica=replica, tensor=parameter, title=title, evidence=evidence
     )

@@ -7,8 +7,8 @@ import psutil
 import pytest
 import redis
 
-from tensortap_collector.private_redis import private_redis
 from tensortap_collector.settings import StartupError
+from tensortap_collector.store.embedded import private_redis
 from tests.support.collector import running_collector, wait_for
 
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tensortap_collector.store import issue_copy, issues
+from tensortap_collector.store import issue_index, issues
 from tensortap_proto import attributes as names
 from tests.support.batches import SECOND, START, error, opened
 
@@ -19,8 +19,8 @@ def failure(chance, number, at):
 
 
 @pytest.fixture(autouse=True)
-def always_sift(monkeypatch):
-    monkeypatch.setattr(issues, "_SIFT_BEYOND", 0)
+def always_use_the_index(monkeypatch):
+    monkeypatch.setattr(issues, "_INDEX_BEYOND", 0)
     monkeypatch.setattr(issues, "_SAMPLE", 0)
 
 
@@ -57,13 +57,13 @@ async def test_a_search_follows_what_another_collector_changes(api, server):
 
 
 async def test_a_change_through_any_collector_costs_no_scan(api, server, monkeypatch):
-    monkeypatch.setattr(issue_copy, "_STEP", 2)
+    monkeypatch.setattr(issue_index, "_STEP", 2)
     await crowd(api)
     issue = (await api.all("issues"))[-1]
     await api.set_status(issue["id"], "open")  # which reaches every shard
     assert await titles(api, q="disk") == []
 
-    monkeypatch.delattr(issue_copy.IssueCopy, "_scan")
+    monkeypatch.delattr(issue_index._ShardIndex, "_scan")
     async with opened(server.url) as other:
         await other.send(error("disk full", at=START, attributes=named("f")))
         for status in ("resolved", "muted"):
@@ -112,9 +112,11 @@ async def test_a_search_finds_issues_that_were_stored_without_a_log_of_changes(a
 
 
 @pytest.mark.parametrize("round_size", [4, 500], ids=["many pass", "few pass"])
-async def test_sifting_changes_no_answer_when_shards_disagree(api, server, monkeypatch, round_size):
+async def test_the_index_changes_no_answer_when_shards_disagree(
+    api, server, monkeypatch, round_size
+):
     monkeypatch.setattr(issues, "_ROUND", round_size)
-    monkeypatch.setattr(issue_copy, "_STEP", 50)
+    monkeypatch.setattr(issue_index, "_STEP", 50)
     server.client.config_set("zset-max-listpack-entries", 0)  # or a scan takes one step
     chance = random.Random(1)
     for _ in range(12):

@@ -3,11 +3,11 @@
 import pytest
 
 from tensortap_collector.fleet.silence import Route, judge
-from tensortap_collector.store.heartbeats import Pulse, State
+from tensortap_collector.store.heartbeats import HeartbeatHeader, State
 
 
-def pulse(worker, seen, *, since=1, state=State.LIVE, collector="a", relay=""):
-    return Pulse(
+def header(worker, seen, *, since=1, state=State.LIVE, collector="a", relay=""):
+    return HeartbeatHeader(
         service="llm",
         worker=worker,
         started=0,
@@ -22,16 +22,16 @@ def pulse(worker, seen, *, since=1, state=State.LIVE, collector="a", relay=""):
 
 def many(count, last, **options):
     """Workers whose last heartbeats are spread over the interval before `last`."""
-    return [pulse(f"w{n}", last - n % 10, **options) for n in range(count)]
+    return [header(f"w{n}", last - n % 10, **options) for n in range(count)]
 
 
-def verdicts(pulses, now, **up_since):
+def verdicts(headers, now, **up_since):
     """Collector `a` judges. By default it is the only one, and has always been up."""
     up_since = {name: since * 1000 for name, since in ({"a": 0} | up_since).items()}
-    found = judge(pulses, now=now * 1000, watching_since=up_since["a"], up_since=up_since)
+    found = judge(headers, now=now * 1000, watching_since=up_since["a"], up_since=up_since)
     return (
         sorted(one.worker for one in found.vanished),
-        [(cut.route, len(cut.pulses)) for cut in found.cuts],
+        [(cut.route, len(cut.headers)) for cut in found.cuts],
     )
 
 
@@ -39,29 +39,29 @@ NOTHING = ([], [])
 
 
 def test_a_worker_vanishes_after_three_missed_heartbeats():
-    assert verdicts([pulse("dead", 100), *many(20, 131)], 131) == NOTHING
-    assert verdicts([pulse("dead", 100), *many(20, 133)], 133) == (["dead"], [])
+    assert verdicts([header("dead", 100), *many(20, 131)], 131) == NOTHING
+    assert verdicts([header("dead", 100), *many(20, 133)], 133) == (["dead"], [])
 
 
 @pytest.mark.parametrize("relay", ["", "sidecar"])
 def test_a_lone_worker_vanishes_too(relay):
-    assert verdicts([pulse("dead", 100, relay=relay)], 133) == (["dead"], [])
+    assert verdicts([header("dead", 100, relay=relay)], 133) == (["dead"], [])
 
 
 @pytest.mark.parametrize("state", [State.LEFT, State.VANISHED])
 def test_a_worker_that_has_ended_is_not_judged(state):
-    assert verdicts([pulse("w", 100, state=state)], 1000) == NOTHING
+    assert verdicts([header("w", 100, state=state)], 1000) == NOTHING
 
 
 def test_a_dead_hosts_workers_are_each_named():
     assert len(verdicts(many(8, 100), 133)[0]) == 8
-    assert len(verdicts([*many(100, 100), pulse("alive", 133)], 133)[0]) == 100
+    assert len(verdicts([*many(100, 100), header("alive", 133)], 133)[0]) == 100
 
 
 def test_silence_during_an_outage_does_not_count():
     assert verdicts(many(100, 100), 1030, a=1000) == NOTHING
     returned = many(100, 1045, since=1005)
-    assert verdicts([pulse("dead", 100), *returned], 1045, a=1000) == (["dead"], [])
+    assert verdicts([header("dead", 100), *returned], 1045, a=1000) == (["dead"], [])
 
 
 def test_another_collectors_outage_does_not_count_either():
@@ -83,10 +83,10 @@ def test_a_route_that_goes_silent_is_one_fact_at_no_moment_many(relay, route):
 
 
 def test_a_worker_that_does_not_return_with_its_relay_has_vanished():
-    dead = pulse("dead", 100, relay="r", state=State.UNREACHABLE)
-    assert verdicts([dead, pulse("back", 510, since=500, relay="r")], 510) == NOTHING
-    assert verdicts([dead, pulse("back", 540, since=500, relay="r")], 540) == (["dead"], [])
+    dead = header("dead", 100, relay="r", state=State.UNREACHABLE)
+    assert verdicts([dead, header("back", 510, since=500, relay="r")], 510) == NOTHING
+    assert verdicts([dead, header("back", 540, since=500, relay="r")], 540) == (["dead"], [])
 
 
 def test_short_lived_neighbours_cannot_put_off_a_verdict_for_ever():
-    assert verdicts([pulse("dead", 100), pulse("new", 300, since=300)], 300) == (["dead"], [])
+    assert verdicts([header("dead", 100), header("new", 300, since=300)], 300) == (["dead"], [])

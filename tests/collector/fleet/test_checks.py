@@ -1,4 +1,4 @@
-"""The patrol of real collectors, with heartbeats made here."""
+"""The fleet checks of real collectors, with heartbeats made here."""
 
 import contextlib
 import json

@@ -1,0 +1,126 @@
+"""What a fleet detector takes and returns, and the error record that a finding becomes."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyValue
+from opentelemetry.proto.logs.v1.logs_pb2 import SEVERITY_NUMBER_ERROR
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+
+from tensortap_collector.analyze.peers import Replica
+from tensortap_collector.store.heartbeats import HeartbeatHeader, State, StoredHeartbeat
+from tensortap_proto import attributes as names
+from tensortap_proto.fleet_pb2 import Model, Parameter
+from tensortap_proto.issue_kinds import IssueKind
+
+_SCOPE = "tensortap.fleet"
+
+_Attributes = Mapping[str, str | Sequence[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetSummary:
+    """The fleet at one moment. Times are Redis's, in milliseconds."""
+
+    now: int
+    collector: str  # the one that checks
+    up_since: Mapping[str, int]  # the collectors that are up, and from when without a lapse
+    headers: Sequence[HeartbeatHeader] = ()  # of every process
+    # The last heartbeat of each process that is overdue.
+    overdue: Mapping[HeartbeatHeader, StoredHeartbeat] = field(default_factory=dict)
+
+    # These are dear to read, so only detectors that compare peers get them.
+    live: Mapping[tuple[str, str], StoredHeartbeat] = field(default_factory=dict)  # by worker
+    parameters: Mapping[int, Sequence[Parameter]] = field(default_factory=dict)  # by digest
+
+    @functools.cached_property
+    def replicas(self) -> list[Replica]:
+        live = self.live.values()
+        return [Replica(one.worker, model) for one in live for model in one.heartbeat.models]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FleetFinding:
+    """A fault with its culprit. A detector returns it for as long as the fault shows."""
+
+    key: str  # equal for the same finding, in any round and at any collector
+    kind: IssueKind
+    fingerprint: Sequence[str]  # equal for the findings of one issue
+    title: str  # names no worker, since the issue may come to have several
+    evidence: str  # the figures behind it, in sentences
+    resource: bytes  # the culprit's, serialised
+    model: Model | None = None
+    tensor: str = ""
+    # The states that processes take once the finding is recorded.
+    new_states: Mapping[HeartbeatHeader, State] = field(default_factory=dict)
+
+    def as_log_request(self, now: int) -> bytes:
+        """An OTLP logs request with one error record, which is stored like any other."""
+        attributes: _Attributes = {
+            names.ISSUE_KIND: self.kind,
+            names.FINGERPRINT: self.fingerprint,
+            names.ISSUE_TENSOR: self.tensor,
+            names.MODEL_NAME: self.model.name if self.model else "",
+            names.MODEL_VERSION: self.model.version if self.model else "",
+        }
+        request = ExportLogsServiceRequest()
+        resource = Resource.FromString(self.resource)
+        scope = request.resource_logs.add(resource=resource).scope_logs.add()
+        scope.scope.name = _SCOPE
+        scope.log_records.add(
+            time_unix_nano=now * 10**6,
+            observed_time_unix_nano=now * 10**6,
+            severity_number=SEVERITY_NUMBER_ERROR,
+            severity_text="ERROR",
+            body=_value(f"{self.title}\n{self.evidence}"),
+            attributes=_pairs(attributes),
+        )
+        return request.SerializeToString()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Outlier:
+    """A replica that differs from its peers in one tensor."""
+
+    kind: IssueKind
+    replica: Replica
+    tensor: str  # the parameter, or the first layer to diverge
+    title: str
+    evidence: str
+
+    @property
+    def fingerprint(self) -> tuple[str, str, str]:
+        return self.kind, self.replica.model.name, self.tensor
+
+    def finding(self, fleet: FleetSummary) -> FleetFinding:
+        worker, model = self.replica.worker, self.replica.model
+        stored = fleet.live[worker.service, worker.id]
+        return FleetFinding(
+            key=json.dumps([*self.fingerprint, model.version, stored.header.member.decode()]),
+            kind=self.kind,
+            fingerprint=self.fingerprint,
+            title=self.title,
+            evidence=self.evidence,
+            resource=stored.heartbeat.resource,
+            model=model,
+            tensor=self.tensor,
+        )
+
+
+def resource_of(service: str, instance: str) -> bytes:
+    """For a culprit that sends no heartbeats, such as a relay."""
+    attributes = {names.SERVICE_NAME: service, names.SERVICE_INSTANCE_ID: instance}
+    return Resource(attributes=_pairs(attributes)).SerializeToString()
+
+
+def _pairs(attributes: _Attributes) -> list[KeyValue]:
+    return [KeyValue(key=key, value=_value(value)) for key, value in attributes.items() if value]
+
+
+def _value(value: str | Sequence[str]) -> AnyValue:
+    if isinstance(value, str):
+        return AnyValue(string_value=value)
+    return AnyValue(array_value=ArrayValue(values=map(_value, value)))
