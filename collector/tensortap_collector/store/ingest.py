@@ -20,7 +20,8 @@ import zstandard
 from tensortap_collector.analyze.facts import Facts, IssueFacts
 from tensortap_collector.analyze.occurrences import Finding, fold
 from tensortap_collector.otlp.batch import Batch
-from tensortap_collector.store import batches, failed_requests, fleet, issue_parts, metrics, scripts
+from tensortap_collector.store import batches, fleet, issue_parts, metrics, scripts
+from tensortap_collector.store.requests import EncodedRequests
 from tensortap_collector.store.shard import HASH_SIZE, Shard
 from tensortap_proto.stored_pb2 import Occurrence
 
@@ -52,21 +53,16 @@ def digest_of(batch: Batch) -> bytes:
     return hasher.digest()
 
 
-def encode(batch: Batch, facts: Facts, digest: bytes) -> EncodedBatch:
+def encode(batch: Batch, facts: Facts, digest: bytes, requests: EncodedRequests) -> EncodedBatch:
     data = _compress(batch.data)
     rows = [row for listing in facts.listings for row in batches.rows_for(listing)]
-    failed = failed_requests.entries(facts.issues)
     updates = {
         "issues": list(map(_issue_update, facts.issues)),
-        "failed_requests": [
-            {"issue": issue, "record": record, "hashes": b"".join(hashes)}
-            for issue, record, hashes in failed
-        ],
         "fleet": fleet.pack_updates(facts),
     }
     size = _allocated(len(data)) + _BATCH + _ROW * len(rows)
     need = size + _LOOKUP * len(facts.trace_ids) + _ISSUE * len(facts.issues)
-    need += sum(len(hashes) * (_LOOKUP + len(record)) for _, record, hashes in failed)
+    need += requests.need
     need += len(scripts.pack(updates))
     series_fields, series_rows = metrics.pack(facts)
     arguments = {
@@ -81,6 +77,7 @@ def encode(batch: Batch, facts: Facts, digest: bytes) -> EncodedBatch:
         "rows": b"".join(rows),
         "series_fields": series_fields,
         "series_rows": series_rows,
+        "requests": requests.records,
         **updates,
     }
     return EncodedBatch(need, arguments)
@@ -109,6 +106,7 @@ def _issue_update(issue: IssueFacts) -> dict[str, object]:
         "head": issue.head.SerializeToString(),
         "best": _pack(issue.best),
         "workers": issue_parts.pack_sketch(issue.workers),
+        "requests": issue_parts.pack_sketch(issue.requests),
         "minutes": issue_parts.pack_trend(issue.minutes),
         "recent": [  # one without data is the best
             {"time": str(one.time_unix_micro), "data": None if one is issue.best else _pack(one)}

@@ -101,6 +101,7 @@ class Issue:
     state: IssueState
     count: int
     workers: int
+    requests: int  # distinct ones that it is known to have failed
     first_seen: int
     trend: Trend
     request: FailedRequest | None = None  # when it was looked up by one
@@ -113,13 +114,14 @@ async def load_states(shards: Sequence[Shard], ids: Collection[bytes]) -> dict[b
 async def load_issues(
     shards: Sequence[Shard], ids: Collection[bytes], period: str = "1h"
 ) -> dict[bytes, Issue]:
-    found = await _load(shards, ids, (*_STATE, "first", "workers", f"trend:{period}"))
+    found = await _load(shards, ids, (*_STATE, "first", "workers", "requests", f"trend:{period}"))
     return {
         issue_id: Issue(
             id=issue_id.decode(),
             state=_state(parts),
             count=sum(map(int, _each(parts, "count"))),
             workers=count_distinct(_each(parts, "workers")),
+            requests=count_distinct(_each(parts, "requests")),
             first_seen=min(map(int, _each(parts, "first"))),
             trend=merge_trends(_each(parts, f"trend:{period}"), period),
         )

@@ -12,7 +12,7 @@ import zstandard
 
 from tensortap_collector.analyze.blame import Blame, Spread, blame
 from tensortap_collector.analyze.occurrences import RECENT_SAMPLES
-from tensortap_collector.store import batches, failed_requests, issue_index, scripts
+from tensortap_collector.store import batches, issue_index, scripts
 from tensortap_collector.store.fleet import Fleet
 from tensortap_collector.store.issue_parts import (
     Issue,
@@ -22,6 +22,7 @@ from tensortap_collector.store.issue_parts import (
     load_issues,
     load_states,
 )
+from tensortap_collector.store.requests import failures_of
 from tensortap_collector.store.shard import Page, Shard
 from tensortap_proto.stored_pb2 import Occurrence
 
@@ -87,7 +88,7 @@ class Issues:
         after = after or b"\xff"
         requests = {}
         if wanted.request_id:
-            requests = await failed_requests.find(self._shards, wanted.request_id)
+            requests = await failures_of(self._shards, wanted.request_id)
             found = await self._among(requests, wanted, after)
         else:
             found = await self._search(wanted, limit, after)

@@ -17,6 +17,7 @@ from tensortap_collector.store.export import ExportQueue, Parked
 from tensortap_collector.store.fleet import Fleet
 from tensortap_collector.store.issues import Issues
 from tensortap_collector.store.metrics import FleetSeries
+from tensortap_collector.store.requests import RequestRecords
 from tensortap_collector.store.shard import (
     BatchTooLarge,
     Destination,
@@ -108,6 +109,7 @@ class Store:
         self.webhooks = WebhookQueue(shards)
         self.notices = self.webhooks  # TRANSITION
         self.parked = Parked(shards)
+        self.requests = RequestRecords(shards, retention)
         self.series = FleetSeries(shards, retention.max_age)
         self._dedup_limits = {
             "window_ms": int(min(ingest.DEDUP_WINDOW_SECONDS, retention.max_age) * 1000),
@@ -146,7 +148,8 @@ class Store:
             return True
         digest = ingest.digest_of(batch)
         shard = shard_for(self._shards, digest)
-        encoded = ingest.encode(batch, facts, digest)
+        requests = self.requests.encode(facts)
+        encoded = ingest.encode(batch, facts, digest, requests)
         if encoded.need > self._budget * _LARGEST_BATCH:
             raise BatchTooLarge(
                 f"the batch needs {encoded.need} bytes in Redis, and the retention budget allows"
@@ -157,7 +160,7 @@ class Store:
             # Only now: a batch that is refused for good must register no dedup key.
             counted = await ingest.deduplicate(self._shards, facts, digest, self._dedup_limits)
             if counted is not facts:
-                encoded = ingest.encode(batch, counted, digest)
+                encoded = ingest.encode(batch, counted, digest, requests)
         try:
             outcome = await self._append(shard, encoded, limit)
         except StoreFull:
@@ -272,6 +275,7 @@ class Store:
             },
             dedup_limits=self._dedup_limits,
             fleet_bytes=int(self._budget * _FLEET),
+            request_limits=self.requests.limits,
         ):
             pass
 

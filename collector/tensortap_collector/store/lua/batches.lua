@@ -19,9 +19,9 @@ local function current_segment(signal, limits, now)
   return number, not started
 end
 
--- Appends the entry to what each hashed id leads to, unless that already holds `unless`.
+-- Appends the entry to what each hashed id leads to.
 -- The segment fills by what this takes, and by `batch_size`.
-local function add_lookups(segment, hashes, entry, batch_size, unless)
+local function add_lookups(segment, hashes, entry, batch_size)
   local grown = 0
   for first = 1, #hashes, HASH_SIZE * LOOKUPS_AT_ONCE do
     local fields, updates = {}, {}
@@ -29,7 +29,7 @@ local function add_lookups(segment, hashes, entry, batch_size, unless)
       fields[#fields + 1] = hashes:sub(at, at + HASH_SIZE - 1)
     end
     for i, known in ipairs(call('HMGET', segment, unpack(fields))) do
-      if not known or #known < MAX_LOOKUP and not (unless and known:find(unless, 1, true)) then
+      if not known or #known < MAX_LOOKUP then
         updates[#updates + 1] = fields[i]
         updates[#updates + 1] = known and known .. ' ' .. entry or entry
         grown = grown + #entry + (known and 4 or LOOKUP_OVERHEAD)
@@ -53,7 +53,7 @@ end
 -- Returns 'repeat', 'full' or 'added', and with the last the error of an update that failed.
 -- script: writes
 local function add_batch(signal, digest, items, received, data, size, need, trace_hashes, rows,
-                         issues, failed_requests, fleet, series_fields, series_rows, limits)
+                         issues, requests, fleet, series_fields, series_rows, limits)
   if call('HEXISTS', prefix .. 'seen', digest) == 1 then
     call('HINCRBY', state, 'repeats', 1)
     return {'repeat'}
@@ -81,9 +81,7 @@ local function add_batch(signal, digest, items, received, data, size, need, trac
     if not succeeded then failure = type(problem) == 'table' and problem.err or problem end
   end
   for _, issue in ipairs(issues) do try(count_issue, issue, now) end
-  for _, failed in ipairs(failed_requests) do
-    try(add_lookups, segment, failed.hashes, failed.issue .. failed.record, 0, failed.issue)
-  end
+  if requests then try(add_request_records, requests, now) end
   try(record_fleet, fleet, now)
   try(add_lookups, segment, trace_hashes, id, size)
   try(add_to_timeline, signal, rows, id)

@@ -51,7 +51,8 @@ local function add_to_sketch(sketch, hashes)
       end
     end
     local packed, cut = hashes:sub(at, at + UINT64_SIZE - 1), low * UINT64_SIZE
-    if low < MAX_SKETCH and sketch:sub(cut + 1, cut + UINT64_SIZE) ~= packed then
+    if low >= MAX_SKETCH then break end -- The rest are larger still.
+    if sketch:sub(cut + 1, cut + UINT64_SIZE) ~= packed then
       sketch = sketch:sub(1, cut) .. packed .. sketch:sub(cut + 1, (MAX_SKETCH - 1) * UINT64_SIZE)
     end
   end
@@ -185,6 +186,12 @@ local function count_issue(update, now)
     grown = grown + #update.best - call('HSTRLEN', issue, 'best')
     call('HSET', issue, 'rank', update.rank, 'head', update.head, 'best', update.best)
     log_change(id)
+  end
+  if update.requests ~= '' then
+    local old = call('HGET', issue, 'requests') or ''
+    local requests = add_to_sketch(old, update.requests)
+    if requests ~= old then call('HSET', issue, 'requests', requests) end
+    grown = grown + #requests - #old
   end
   local sketch = add_to_sketch(old_sketch or '', update.workers)
   if sketch ~= old_sketch then

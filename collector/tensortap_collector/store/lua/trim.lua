@@ -144,7 +144,8 @@ end
 -- The scripts, which return 1 when they stopped early and should run again ------------------------
 
 -- script: allow-oom
-local function trim_shard(target_bytes, max_age_ms, issue_limits, dedup_limits, fleet_bytes)
+local function trim_shard(target_bytes, max_age_ms, issue_limits, dedup_limits, fleet_bytes,
+                          request_limits)
   local now = now_ms()
   local before_ms = now - max_age_ms
   age_dedup_keys(dedup_limits)
@@ -152,6 +153,7 @@ local function trim_shard(target_bytes, max_age_ms, issue_limits, dedup_limits, 
   trim_issues(issue_limits, now)
   trim_parked(before_ms)
   trim_fleet(before_ms, fleet_bytes)
+  trim_request_records(request_limits, target_bytes, now)
   trim_batches(before_ms, target_bytes)
   return work_left <= 0 and 1 or 0
 end
