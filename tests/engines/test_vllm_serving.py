@@ -4,6 +4,7 @@ import json
 import subprocess
 import uuid
 
+import httpx
 import pytest
 
 from tests.engines import asking
@@ -95,6 +96,21 @@ def test_with_fork_and_vllms_tracing_each_step_is_its_own_trace_here(
     assert vllms_own_traces.named("vllm.step") == []
 
 
+@pytest.mark.parametrize("service", ["outputs", "layers"])
+def test_a_healthy_request_is_found_with_its_steps(servers, collector, service):
+    request_id = servers[service].complete("The sky is", max_tokens=5, ignore_eos=True)["id"]
+
+    def whole():
+        answer = collector.client.get(f"/api/v1/requests/{request_id}")
+        return answer.is_success and answer.json()["steps"] >= 5 and answer.json()
+
+    found = wait_for(whole)
+    (worker,) = asking.ranks(collector, service)
+    assert found["steps"] == 5  # the prompt gives the first token
+    assert worker["id"] in found["workers"]
+    assert found["issues"] == []
+
+
 def test_a_nan_names_its_layer_and_only_its_request(servers, collector):
     with servers["layers"].streaming(max_tokens=40) as lines:
         guilty = servers["layers"].complete(f"Look, a{POISON}", max_tokens=1)["id"]
@@ -143,6 +159,21 @@ def test_a_killed_engine_core_is_reported(servers, collector):
     servers["layers"].ended()
     found = asking.settled_titles(collector, "layers")
     assert any("killed" in title or "vanished" in title for title in found), found
+
+
+def test_a_hang_in_the_forward_pass_is_stuck_and_names_its_request(serve, small_model, collector):
+    env = WORKER_IN_CORE | {"TENSORTAP_STUCK_STEP": "10000"}
+    server = serve("hang", small_model, env=env).ready()
+    server.plant("stall_in", "model.layers.1")
+    with pytest.raises(httpx.ReadTimeout):
+        body = {"model": "model", "prompt": "Hello", "max_tokens": 2}
+        server.client.post(
+            "/v1/completions", json=body, headers={"X-Request-Id": "hung"}, timeout=12
+        )
+    (issue,) = wait_for(lambda: asking.issues(collector, "hang", request_id="hung"))
+    assert issue["title"].startswith("A step of model is stuck: it has not ended")
+    assert "in execute_model" in json.dumps(collector.api(f"issues/{issue['id']}"))
+    server.close()
 
 
 def test_doctor_checks_the_installed_vllm():

@@ -139,7 +139,7 @@ def test_intermediates_work_with_bytes_and_with_external_data(agent, tmp_path):
     assert titles(agent) == ["NaN in logarithm"] * 2
 
 
-def test_a_twin_does_not_give_its_weights_to_the_next_model_with_those_options(
+def test_a_shadow_session_does_not_give_its_weights_to_the_next_model_with_those_options(
     agent, tmp_path, capfd
 ):
     options = one_thread()
@@ -156,7 +156,7 @@ def test_a_twin_does_not_give_its_weights_to_the_next_model_with_those_options(
     assert (agent.logs, capfd.readouterr().err) == ([], "")
 
 
-def test_a_file_that_was_replaced_after_the_load_never_becomes_the_twin(tmp_path):
+def test_a_file_that_was_replaced_after_the_load_never_becomes_the_shadow(tmp_path):
     model = tap.models.load("m", save_graph(tmp_path / "m.onnx"))
     save_graph(tmp_path / "m.onnx", unused=True)
     with pytest.raises(ValueError, match="has changed"):
@@ -164,7 +164,7 @@ def test_a_file_that_was_replaced_after_the_load_never_becomes_the_twin(tmp_path
     tap.models.unload("m")
 
 
-def test_a_run_goes_to_the_session_when_its_twins_provider_fails(agent, small, monkeypatch):
+def test_a_run_goes_to_the_session_when_its_shadows_provider_fails(agent, small, monkeypatch):
     def fail(*arguments):
         raise ort.capi._pybind_state.EPFail("the device was lost")
 

@@ -1,6 +1,8 @@
 """What a watch gives to heartbeats, and takes from live settings."""
 
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -132,15 +134,53 @@ def test_the_probe_depth_adds_leaves_and_takes_them_away_again(agent):
     assert deep.tensors["head"]["count"] == deep.tensors["output"]["count"] == 25 * 4 * 5
 
 
-def test_poll_calls_back_for_a_fault_that_flags_no_row(agent):
+def test_a_fault_that_flags_no_row_calls_back_in_its_own_step(agent):
     model, seen = torch.nn.Identity(), []
     masked = torch.tensor([[1.0, -torch.inf]])
-    with tap.watch(model, on_anomaly=seen.append) as watch:
+    with tap.watch(model, on_anomaly=seen.append):
         for _ in range(20):
             model(masked)
         model(torch.full((1, 2), -torch.inf))
-        watch.poll()
         assert [anomaly.kind for anomaly in seen] == ["inf"]
+
+
+def test_on_a_cpu_each_thread_has_called_back_when_its_step_returns(agent):
+    model, aborted, late = net(), set(), []
+
+    def abort(anomaly):
+        time.sleep(0.001)  # which lets another thread in
+        aborted.update(anomaly.request_ids)
+
+    def serve(name):
+        for index in range(200):
+            request_id, is_bad = f"{name}-{index}", index % 5 == 4
+            with watch.step([request_id]):
+                model(batch(1, nan_rows=[0] * is_bad))
+            if is_bad and request_id not in aborted:
+                late.append(request_id)
+
+    with tap.watch(model, on_anomaly=abort) as watch, ThreadPoolExecutor(4) as threads:
+        list(threads.map(serve, "abcd"))
+    assert (len(aborted), late) == (160, [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "load"),
+    [
+        ({}, None),
+        ({"live_rows": 3}, 3),
+        ({"rows_per_request": [2]}, 2),
+        ({"live_rows": 3, "load": 700}, 700),
+        ({"live_rows": 3, "load": -1}, 3),
+    ],
+)
+def test_a_steps_load_is_its_live_rows_unless_it_is_given(agent, arguments, load):
+    model = net()
+    with tap.watch(model) as watch, watch.step(["a"], **arguments):
+        model(batch())
+        (step,) = watch._runner.open_steps()
+    assert (step.load, step.model) == (load, ("Net", None))
+    assert tap.counters().get("tensors.bad_step_arguments", 0) == (arguments.get("load") == -1)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
