@@ -165,8 +165,8 @@ def test_a_hang_in_the_forward_pass_is_stuck_and_names_its_request(serve, small_
     env = WORKER_IN_CORE | {"TENSORTAP_STUCK_STEP": "10000"}
     server = serve("hang", small_model, env=env).ready()
     server.plant("stall_in", "model.layers.1")
+    body = {"model": "model", "prompt": "Hello", "max_tokens": 2}
     with pytest.raises(httpx.ReadTimeout):
-        body = {"model": "model", "prompt": "Hello", "max_tokens": 2}
         server.client.post(
             "/v1/completions", json=body, headers={"X-Request-Id": "hung"}, timeout=12
         )

@@ -8,7 +8,8 @@ import torch
 
 import tensortap as tap
 from tensortap.tensors.summary import LEAST_STEPS
-from tensortap_collector.analyze.replicas import Replica, diverging_layers
+from tensortap_collector.analyze.peers import Replica
+from tensortap_collector.fleet.layers import diverging_layers
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import Worker
 from tests.tensors.models import WIDTH, batch, described, net, summaries
