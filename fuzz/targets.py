@@ -22,10 +22,12 @@ from tensortap_collector.otlp.json import from_json, to_json
 from tensortap_collector.receive import validate
 from tensortap_collector.receive.admission import Malformed
 from tensortap_collector.receive.validate import remove_invalid_ids
-from tensortap_collector.store import ingest
+from tensortap_collector.store import Retention, ingest, scripts
+from tensortap_collector.store.requests import RequestRecords
 from tensortap_proto import attributes as names
 
 _DATA = Path(__file__).parents[1] / "tests" / "data"
+_REQUESTS = RequestRecords([None], Retention())  # it only encodes, so needs no Redis
 _FRAME_BREAK = b"<frame>"
 _TRACEBACK = """\
 Traceback (most recent call last):
@@ -64,7 +66,7 @@ def _otlp(data: bytes) -> None:
         except (Malformed, DecodeError):
             continue
         if signal is Signal.TRACES and has_plain_ids(batch.outline):
-            ingest.encode(batch, analyze(batch, time.time_ns()), b"")
+            _encode(batch)
         _take(signal, batch.request)
 
 
@@ -81,7 +83,7 @@ def _take(signal: Signal, request: Request) -> None:
     """All that a collector does with a request before it calls Redis, and when it shows one."""
     remove_invalid_ids(signal, request)
     batch = Batch(signal, request.SerializeToString(), request)
-    ingest.encode(batch, analyze(batch, time.time_ns()), b"")
+    _encode(batch)
     json.dumps(to_json(request), allow_nan=False)
 
 
@@ -160,3 +162,9 @@ TARGETS = {
         _profile, lambda: [(_DATA / f"{n}.json").read_bytes() for n in ("kineto", "onnxruntime")]
     ),
 }
+
+
+def _encode(batch):
+    facts = analyze(batch, time.time_ns())
+    encoded = ingest.encode(batch, facts, b"", _REQUESTS.encode(facts))
+    scripts.pack(encoded.arguments)

@@ -12,7 +12,8 @@ Arguments travel as MessagePack, so numbers, booleans, None, lists and dicts kee
 Lua number is a double: pass an integer that is stored as text, or may exceed 2**53, as a string.
 
 Redis runs a script's whole text at each call, so a script holds only the top-level declarations
-that its function needs. Constants that both languages use are declared once, with `define`.
+that its function needs, which must be `local` and have their bodies indented.
+Constants that both languages use are declared once, with `define`.
 """
 
 import functools
@@ -137,8 +138,8 @@ def load(name: str) -> Script:
 @functools.cache
 def _declarations() -> list[_Declaration]:
     folder = resources.files(__package__) / "lua"
-    files = (folder / f"{name}.lua" for name in _FILES)
-    found = [each for file in files if file.is_file() for each in _parse(file.read_text("utf-8"))]
+    texts = ((folder / f"{name}.lua").read_text("utf-8") for name in _FILES)
+    found = [each for text in texts for each in _parse(text)]
     names = [name for each in found for name in each.names]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise ValueError(f"lua/ declares these twice: {', '.join(sorted(repeated))}")
@@ -146,6 +147,8 @@ def _declarations() -> list[_Declaration]:
 
 
 def _parse(text: str) -> Iterator[_Declaration]:
+    if stray := re.search(r"(?m)^(?!--).+", _DECLARATION.sub("", text)):
+        raise ValueError(f"lua/ may hold only `local` declarations at its top level: {stray[0]}")
     for match in _DECLARATION.finditer(text):
         yield _Declaration(
             names=frozenset(re.findall(r"\w+", match["function"] or match["names"])),

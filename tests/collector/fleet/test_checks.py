@@ -5,10 +5,16 @@ import json
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
+from tensortap_collector.fleet import checks
+from tensortap_collector.fleet.findings import FleetFinding, resource_of
+from tensortap_collector.otlp.batch import Batch
+from tensortap_proto.issue_kinds import IssueKind
+from tests.support.batches import opened
 from tests.support.collector import running_collector, wait_for
 from tests.support.heartbeats import beat, heartbeat, model
 from tests.support.redis_server import RedisServer
@@ -117,3 +123,35 @@ def test_an_outage_of_redis_or_of_the_collector_makes_nobody_vanish():
             time.sleep(0.4)  # several rounds, before any worker has returned
             assert states(collector) == {"w1": "live", "w2": "live"}
         assert culprits(collector) == []
+
+
+@pytest.mark.anyio
+async def test_a_new_detector_is_recorded_once_and_a_broken_one_stops_no_other(
+    server, monkeypatch, caplog
+):
+    def lonely(fleet):
+        finding = FleetFinding(
+            key="lonely",
+            kind=IssueKind.STUCK,
+            fingerprint=["lonely"],
+            title="No worker at all",
+            evidence=f"There are {len(fleet.headers)}.",
+            resource=resource_of("llm", "nobody"),
+        )
+        return [finding]
+
+    async def keep(signal, payload):
+        await api.add(Batch.decode(signal, payload))
+
+    table = [checks.Detector("broken", lambda _: 1 / 0, True), checks.Detector("new", lonely, True)]
+    monkeypatch.setattr(checks, "DETECTORS", table)
+    async with opened(server.url) as api:
+        for _ in range(2):  # The second stands for a restart.
+            running = checks.FleetChecks(
+                api.store, SimpleNamespace(keep=keep), collector="a", interval_seconds=1, misses=int
+            )
+            await running.round()
+            await running.round()
+        (issue,) = await api.all("issues")
+    assert (issue["title"], issue["kind"], issue["count"]) == ("No worker at all", "stuck", 1)
+    assert caplog.text.count("The fleet detector broken failed") == 2

@@ -3,6 +3,8 @@ import json
 
 import pytest
 
+from tensortap_collector.metrics import Reporter
+from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_collector.store import (
     BatchTooLarge,
     Destination,
@@ -74,14 +76,31 @@ async def test_a_batch_of_many_traces_is_fully_indexed(server):
         assert (await api.get("status"))["index_errors"] == 0
 
 
-async def test_a_damaged_index_is_counted_and_loses_no_batch(server):
+async def test_a_damaged_index_is_counted_and_logged_and_loses_nothing_else(server, caplog):
     async with opened(server.url) as api:
         await api.send(error())
         (key,) = server.client.keys("*:issues:touched")
         server.client.set(key, "damaged")
-        assert await api.send(error())
-        assert len(await api.all("logs")) == 2
+        assert await api.send(error(), worker="w2")
+        assert len(await api.all("logs")) == len(await api.all("workers")) == 2
         assert (await api.get("status"))["index_errors"] == 1
+        assert b"tensortap_store_index_errors_total 1.0" in await Reporter(api.store).text()
+    assert "WRONGTYPE" in caplog.text
+
+
+async def test_an_issues_workers_count_once_in_any_order_and_are_estimated_beyond_2048(server):
+    async def send(numbers):
+        data = b"".join(batch(error(), worker=f"w{n}").data for n in numbers)
+        await api.add(Batch.decode(Signal.LOGS, data))
+        (issue,) = await api.all("issues")
+        return issue["workers"]
+
+    async with opened(server.url) as api:
+        assert await send(range(0, 900, 3)) == 300
+        assert await send(range(900)) == 900
+        for start in range(0, 4000, 1000):
+            estimate = await send(range(start, start + 1000))
+        assert estimate == pytest.approx(4000, rel=0.08)
 
 
 async def test_a_redis_at_its_maxmemory_pushes_back_and_still_exports_and_answers(server):

@@ -37,11 +37,11 @@ end
 
 -- Counting ----------------------------------------------------------------------------------------
 
--- A sketch counts distinct things by their smallest hashes, sorted and packed.
+-- A sketch counts distinct things by their smallest hashes, sorted and packed, as `hashes` are.
 local function add_to_sketch(sketch, hashes)
+  local pieces, copied, low, previous = {}, 0, 0, nil
   for at = 1, #hashes, UINT64_SIZE do
-    local hash = struct.unpack(UINT64, hashes, at)
-    local low, high = 0, #sketch / UINT64_SIZE
+    local hash, high = struct.unpack(UINT64, hashes, at), #sketch / UINT64_SIZE
     while low < high do
       local middle = math.floor((low + high) / 2)
       if struct.unpack(UINT64, sketch, middle * UINT64_SIZE + 1) < hash then
@@ -50,13 +50,25 @@ local function add_to_sketch(sketch, hashes)
         high = middle
       end
     end
+    if low >= MAX_SKETCH then break end -- the rest are larger still
     local packed, cut = hashes:sub(at, at + UINT64_SIZE - 1), low * UINT64_SIZE
-    if low >= MAX_SKETCH then break end -- The rest are larger still.
-    if sketch:sub(cut + 1, cut + UINT64_SIZE) ~= packed then
-      sketch = sketch:sub(1, cut) .. packed .. sketch:sub(cut + 1, (MAX_SKETCH - 1) * UINT64_SIZE)
+    if packed ~= previous and packed ~= sketch:sub(cut + 1, cut + UINT64_SIZE) then
+      pieces[#pieces + 1] = sketch:sub(copied + 1, cut) .. packed
+      copied, previous = cut, packed
     end
   end
-  return sketch
+  if not previous then return sketch end
+  pieces[#pieces + 1] = sketch:sub(copied + 1)
+  return table.concat(pieces):sub(1, MAX_SKETCH * UINT64_SIZE)
+end
+
+-- Like the other `add_` functions that take an issue, it returns the bytes by which that has grown.
+local function add_distinct(issue, field, hashes)
+  if hashes == '' then return 0 end
+  local old = call('HGET', issue, field) or ''
+  local sketch = add_to_sketch(old, hashes)
+  if sketch ~= old then call('HSET', issue, field, sketch) end
+  return #sketch - #old
 end
 
 -- Lua's own < on strings follows the server's locale.
@@ -67,7 +79,6 @@ local function precedes(a, b)
   return false
 end
 
--- Like the functions that follow, it returns the bytes by which the issue has grown.
 local function add_samples(issue, samples, best)
   local key, grown = issue .. ':recent', 0
   for _, sample in ipairs(samples) do
@@ -152,8 +163,8 @@ end
 local function count_issue(update, now)
   local id, count, last = update.id, update.count, update.last_seen
   local issue, timeline = issue_key(id), prefix .. 'issues:timeline'
-  local old_first, old_last, old_rank, old_sketch, status, status_at, regressed = unpack(
-    call('HMGET', issue, 'first', 'last', 'rank', 'workers', 'status', 'status_at', 'regressed'))
+  local old_first, old_last, old_rank, status, status_at, regressed = unpack(
+    call('HMGET', issue, 'first', 'last', 'rank', 'status', 'status_at', 'regressed'))
   local grown = old_first and 0 or ISSUE_OVERHEAD
 
   call('ZADD', prefix .. 'issues:touched', now, id)
@@ -187,17 +198,8 @@ local function count_issue(update, now)
     call('HSET', issue, 'rank', update.rank, 'head', update.head, 'best', update.best)
     log_change(id)
   end
-  if update.requests ~= '' then
-    local old = call('HGET', issue, 'requests') or ''
-    local requests = add_to_sketch(old, update.requests)
-    if requests ~= old then call('HSET', issue, 'requests', requests) end
-    grown = grown + #requests - #old
-  end
-  local sketch = add_to_sketch(old_sketch or '', update.workers)
-  if sketch ~= old_sketch then
-    call('HSET', issue, 'workers', sketch)
-    grown = grown + #sketch - #(old_sketch or '')
-  end
+  grown = grown + add_distinct(issue, 'workers', update.workers)
+  grown = grown + add_distinct(issue, 'requests', update.requests)
   grown = grown + add_trends(issue, update.minutes, now)
   grown = grown + add_samples(issue, update.recent, update.best)
   grown = grown + add_breakdowns(issue, update.breakdowns)
