@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import httpx
 import typer
@@ -166,6 +167,14 @@ class Api:
         }
         expected = {path[0], "id", "stored", "resourceSpans"}
         return self._ask("GET", _route(path), expected, params=params)
+
+    def request(self, request_id: str) -> Document:
+        """Unlike other ids, a request's may be any text."""
+        if not request_id:
+            fail("a request id must not be empty", Exit.USAGE)
+        # Dots too, or an id such as ".." would be read as a step up in the path.
+        quoted = quote(request_id, safe="", errors="replace").replace(".", "%2E")
+        return self._ask("GET", f"requests/{quoted}", {"id"})
 
     def post(self, *path: str, body: Document) -> Document:
         """The answer must have an `id`, or a field named like the path's first part."""

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from tensortap_collector import formats
 from tensortap_collector.cli import options, output
 from tensortap_collector.cli.client import Api, Document
 from tensortap_collector.cli.failure import Exit, fail, note
@@ -107,7 +108,7 @@ def _gpu_summary(gpus: list[Document]) -> Cell:
     codes = sorted({xid["code"] for gpu in gpus for xid in gpu["xids"]})
     faults = [f"Xid {code}" for code in codes]
     if errors := sum(known("ecc_uncorrected")):
-        faults.append(output.plural(errors, "ECC error"))
+        faults.append(formats.counted(errors, "ECC error"))
     return text(", ".join(parts + faults), "red" if faults else "") if parts or faults else None
 
 
@@ -128,7 +129,7 @@ def _show(terminal: Terminal, worker: Document) -> None:
         ("started", output.clock(heartbeat["started_at"])),
         ("steps", heartbeat["steps"]),
         ("dropped", _alarming(heartbeat["dropped"])),
-        ("spool", output.size(heartbeat["spool_bytes"]) if heartbeat["spool_bytes"] else None),
+        ("spool", formats.size(heartbeat["spool_bytes"]) if heartbeat["spool_bytes"] else None),
         ("relay", heartbeat["relay"]),
         ("live settings", ", ".join(heartbeat["settings"])),
     ]
@@ -149,7 +150,7 @@ def _show(terminal: Terminal, worker: Document) -> None:
 
 def _model_row(model: Document) -> list[Cell]:
     named = [model[field] for field in ("name", "version", "shard", "revision", "digest")]
-    covers = output.size(model["bytes"]) if model.get("bytes") else None
+    covers = formats.size(model["bytes"]) if model.get("bytes") else None
     return [*named, covers, model["steps"], model.get("step_kind")]
 
 
@@ -163,7 +164,7 @@ def _gpu_fields(gpu: Document) -> list[tuple[str, Cell]]:
     temperature, uncorrected = gpu["temperature_celsius"], gpu["ecc_uncorrected"]
     xids = (f"{xid['code']} at {output.clock(xid['time'])}" for xid in gpu["xids"])
     return [
-        ("memory", " of ".join(output.size(size) for size in memory if size is not None)),
+        ("memory", " of ".join(formats.size(size) for size in memory if size is not None)),
         ("temperature", None if temperature is None else f"{temperature} °C"),
         ("ECC corrected", gpu["ecc_corrected"]),
         ("ECC uncorrected", None if uncorrected is None else _alarming(uncorrected)),

@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from tensortap_collector import formats
 from tensortap_collector.cli import options, output
 from tensortap_collector.cli.client import Api, Document
 from tensortap_collector.cli.failure import Exit, fail
 from tensortap_collector.cli.output import Cell, Column, Terminal, text
+from tensortap_proto.issue_kinds import IssueKind
 
 _SHOWN_VALUES = 8
 _SHOWN_LOGS = 10
@@ -36,7 +38,7 @@ def show_list(terminal: Terminal, found: list[Document]) -> None:
     terminal.table([*columns, Column("TITLE", prose=True)], rows)
 
 
-def show_request(terminal: Terminal, found: list[Document]) -> None:
+def show_failures(terminal: Terminal, found: list[Document]) -> None:
     columns = [Column(name) for name in ("ID", "TIME", "WORKER", "TRACE")]
     rows = [
         (
@@ -65,14 +67,16 @@ def _sparkline(terminal: Terminal, counts: list[int], width: int) -> str:
 def show_issue(terminal: Terminal, issue: Document) -> None:
     terminal.write(text(issue["title"], "bold red"))
     times, workers = (
-        output.plural(issue["count"], "time"),
-        output.plural(issue["workers"], "worker"),
+        formats.counted(issue["count"], "time"),
+        formats.counted(issue["workers"], "worker"),
     )
+    requests = issue.get("requests")  # An older collector does not count them.
     terminal.fields(
         [
             ("issue", f"{issue['id']} ({issue['status']})"),
             ("service", issue["service"]),
             ("seen", f"{times} on {workers}"),
+            ("affected", formats.counted(requests, "request") if requests else None),
             ("first seen", _when(issue["first_seen"])),
             ("last seen", _when(issue["last_seen"])),
             ("last hour", _sparkline(terminal, issue["trend"]["counts"], 30)),
@@ -226,7 +230,7 @@ def issues(
     kind: Annotated[
         str | None,
         typer.Option(
-            metavar="LIST", help="Of error, tensor, stuck, vanished, crash, weights and divergence."
+            metavar="LIST", help=f"Of {', '.join(IssueKind)}."
         ),
     ] = None,
     search: Annotated[
@@ -263,12 +267,14 @@ def issues(
     elif issue_id:
         show_issue(terminal, answer)
     else:
-        (show_request if request else show_list)(terminal, answer["issues"])
+        (show_failures if request else show_list)(terminal, answer["issues"])
         terminal.footer("issues", answer)
+        if request and not answer["issues"]:
+            typer.echo("That does not show that it succeeded: ask `tensortap request`.", err=True)
         if (overflow := answer["overflow"])["issues"]:
             typer.echo(
-                f"The store has evicted {output.plural(overflow['issues'], 'issue')}, with"
-                f" {output.plural(overflow['occurrences'], 'occurrence')}, to stay in its limits.",
+                f"The store has evicted {formats.counted(overflow['issues'], 'issue')}, with"
+                f" {formats.counted(overflow['occurrences'], 'occurrence')}, to stay in its limits.",
                 err=True,
             )
 

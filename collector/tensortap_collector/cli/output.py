@@ -7,15 +7,19 @@ import signal
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Literal
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from tensortap_collector import formats
 from tensortap_collector.cli.client import Document
 from tensortap_collector.cli.environment import printable as printable
+
+
+plural, size = formats.counted, formats.size
 
 _UNLIMITED = 1_000_000
 _GAP = 2
@@ -154,29 +158,7 @@ def clock(time: str | None, *, timespec: str = "seconds") -> str:
 
 
 def age(time: str) -> str:
-    seconds = (datetime.now(UTC) - datetime.fromisoformat(time)).total_seconds()
-    for unit, length in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
-        if seconds >= length:
-            return f"{seconds // length:.0f}{unit} ago"
-    return "now"
-
-
-def duration(nanoseconds: int) -> str:
-    for unit, length in (("s", 10**9), ("ms", 10**6)):
-        if abs(nanoseconds) >= length:
-            return f"{nanoseconds / length:,.2f} {unit}"
-    return f"{nanoseconds / 1000:.1f} µs"
-
-
-def size(count: int) -> str:
-    for unit, length in (("GiB", 1 << 30), ("MiB", 1 << 20)):
-        if count >= length:
-            return f"{count / length:,.1f} {unit}"
-    return f"{count / 1024:.1f} KiB"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return formats.age(time, short=True)
 
 
 def number(value: float | str | None) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from tensortap_collector import formats
 from tensortap_collector.cli import options, output
 from tensortap_collector.cli.client import Api, Document
 from tensortap_collector.cli.failure import Exit, fail
@@ -43,7 +44,7 @@ def status(url: options.Url = options.DEFAULT_URL, as_json: options.Json = False
         [
             (
                 "storage",
-                f"{output.size(storage['bytes'])} of {output.size(storage['max_bytes'])}",
+                f"{formats.size(storage['bytes'])} of {formats.size(storage['max_bytes'])}",
             ),
             ("shards", storage["shards"]),
             *[(label, answer[name]) for name, label in _COUNTERS.items() if answer[name]],
@@ -124,7 +125,7 @@ def parked(
         if not as_json:
             done = "Queued again" if action is _Action.RETRY else "Discarded"
             batches = f"{answer['batches']:,} batch{'' if answer['batches'] == 1 else 'es'}"
-            terminal.write(f"{done}: {batches} with {output.plural(answer['items'], 'item')}")
+            terminal.write(f"{done}: {batches} with {formats.counted(answer['items'], 'item')}")
     if as_json:
         terminal.json(answer)
 
@@ -132,5 +133,5 @@ def parked(
 def _row(batch: Document) -> list[Cell]:
     return [
         *(batch["id"], output.age(batch["parked_at"]), batch["destination"], batch["signal"]),
-        *(batch["items"], output.size(batch["bytes"]), batch["reason"]),
+        *(batch["items"], formats.size(batch["bytes"]), batch["reason"]),
     ]

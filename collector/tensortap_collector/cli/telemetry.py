@@ -15,6 +15,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from tensortap_collector import formats
 from tensortap_collector.cli import options, output
 from tensortap_collector.cli.client import Api, Document
 from tensortap_collector.cli.failure import Exit, Failure, note
@@ -155,11 +156,13 @@ def logs(
     if as_json:
         terminal.json(answer)
         return
-    terminal.table(
-        [Column("TIME"), Column("LEVEL"), Column("WORKER"), Column("MESSAGE", prose=True)],
-        map(_row, reversed(answer["logs"])),
-    )
+    show_logs(terminal, reversed(answer["logs"]))
     terminal.footer("logs", answer)
+
+
+def show_logs(terminal: Terminal, records: Iterable[Document]) -> None:
+    columns = [Column("TIME"), Column("LEVEL"), Column("WORKER"), Column("MESSAGE", prose=True)]
+    terminal.table(columns, map(_row, records))
 
 
 def _stream(terminal: Terminal, polls: Iterable[list[Document]], *, as_json: bool) -> None:
@@ -239,8 +242,8 @@ def trace(
     requests: dict[str, str] = {}  # each span's, be it its own or an ancestor's
     for span, parent, branch in _tree(spans):
         offset, length = span.start - spans[0].start, span.end - span.start
-        lead = text(f"{output.duration(offset) if offset else '0':>10}  ", "dim")
-        lead = Text.assemble(lead, f"{output.duration(length):>10}  ", text(branch, "dim"))
+        lead = text(f"{formats.duration(offset) if offset else '0':>10}  ", "dim")
+        lead = Text.assemble(lead, f"{formats.duration(length):>10}  ", text(branch, "dim"))
         label = Text.assemble(text(span.name, "bold"))
         if parent is None or span.worker != parent.worker:
             label += text(f"  {span.worker}", "cyan")

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from tensortap_collector import formats
 from tensortap_collector.cli import options, output
 from tensortap_collector.cli.client import Api, Document
 from tensortap_collector.cli.environment import printable
@@ -102,7 +103,7 @@ def _workers_of(issue: Document) -> list[str]:
 
 def _line(issue: Document) -> str:
     workers = _workers_of(issue)
-    where = output.plural(issue["workers"], "worker")
+    where = formats.counted(issue["workers"], "worker")
     if 0 < len(workers) <= _WORKERS_NAMED:
         where = ", ".join(workers)
     return printable(

@@ -1,6 +1,22 @@
 """The web console of docs/reference/console.md: pages that the collector renders from the store."""
 
-from tensortap_collector.console.contents import routes
+from starlette.routing import Route
+
+from tensortap_collector.console import fleet, issues, pages, requests, sign_in, tensors, traces
 from tensortap_collector.console.pages import Site
+from tensortap_collector.query.fleet import WorkerList
 
 __all__ = ["Site", "routes"]
+
+
+def routes(site: Site) -> list[Route]:
+    workers = WorkerList(site.store)
+    return [
+        *issues.routes(site),
+        *requests.routes(site),
+        *tensors.routes(site, workers),
+        *fleet.routes(site, workers),
+        *traces.routes(site),
+        *sign_in.routes(site),
+        pages.assets_route(),
+    ]

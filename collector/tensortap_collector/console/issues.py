@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import parse_qsl, quote, urlencode
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -15,7 +15,7 @@ from tensortap_collector.query import issues
 from tensortap_collector.query.answers import BadParameter, NotFound, Parameters, cursor_for
 from tensortap_collector.store import Store
 from tensortap_collector.store.issue_parts import IssueStatus, Trend
-from tensortap_collector.store.issues import IssueDetails, IssueFilter
+from tensortap_collector.store.issues import IssueDetails
 
 _FRAME = re.compile(r'\s+File "')
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]")
@@ -261,14 +261,13 @@ async def _to_list(site: Site, request: Request) -> Response:
 
 async def _find(site: Site, request: Request) -> Response:
     """A request's id can look like either of the others, so the store decides."""
-    store, wanted = site.store.issues, (Parameters(request, "id").text("id") or "").strip()
+    store, wanted = site.store, (Parameters(request, "id").text("id") or "").strip()
     if re.fullmatch("[0-9a-fA-F]{16,32}", wanted):
-        if await store.get(wanted.lower()):
+        if await store.issues.get(wanted.lower()):
             return go_to(request, f"issues/{wanted.lower()}")
-        failures = await store.page(IssueFilter(request_id=wanted), limit=1, after=None)
-        if len(wanted) == 32 and not failures.items:
+        if len(wanted) == 32 and not (await store.requests.history(wanted)).parts:
             return go_to(request, f"traces/{wanted.lower()}")
-    return go_to(request, f"?{urlencode({'request_id': wanted})}")
+    return go_to(request, f"requests/{quote(wanted, safe='')}")
 
 
 async def _set_status(site: Site, request: Request) -> Response:

@@ -2,27 +2,32 @@
 
 import functools
 import math
+import re
+import shlex
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import PurePath
 from typing import Any, Generic, TypeVar
-from urllib.parse import parse_qsl, quote, urlencode
+from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 import jinja2
 import xxhash
+from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
+from tensortap_collector import formats
 from tensortap_collector.access import Gate
 from tensortap_collector.access.gate import STATIC, Permission, Visit
-from tensortap_collector.console import formats
 from tensortap_collector.query.answers import BadParameter, NotFound, Parameters, short_body
 from tensortap_collector.settings import Settings
 from tensortap_collector.store import Store, StoreError
 
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+# Controls that would be invisible, and those that turn the text around them backwards.
+_HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def assets_route() -> Route:
@@ -107,6 +112,9 @@ def go_to(request: Request, place: str) -> Response:
     """`place` starts at the console's root, and cannot lead out of it."""
     path, mark, query = place.partition("?")
     inside = "/".join(part for part in path.split("/") if part.replace("-", "").isalnum())
+    section, _, request_id = path.partition("/")
+    if section == "requests" and unquote(request_id).strip("."):  # Its id may be any text.
+        inside = f"requests/{quote(unquote(request_id), safe='')}"
     return RedirectResponse(f"{request.state.visit.root}{inside}{mark}{query}", 303)
 
 
@@ -171,9 +179,28 @@ def _templates() -> jinja2.Environment:
         autoescape=True,
         auto_reload=False,
         undefined=jinja2.StrictUndefined,
-        finalize=formats.visible,
+        finalize=_visible,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(formats.FILTERS)
+    shared = ("number", "counted", "percent", "size", "stamp", "clock", "seconds")
+    templates.filters.update({name: getattr(formats, name) for name in shared})
+    templates.filters.update(ago=_ago, shell_quoted=shlex.quote)
     return templates
+
+
+def _ago(when: str | int | None) -> str:
+    if not when:
+        return formats.UNKNOWN
+    # Nothing here is a user's text, and Markup.format would take a fifth of a list's rendering.
+    exact, stamp = formats.moment(when).isoformat(timespec="seconds"), formats.stamp(when)
+    return Markup(f'<time datetime="{exact}" title="{stamp}">{formats.age(when)}</time>')
+
+
+def _visible(value: object) -> object:
+    """Applied to all that a template prints."""
+    if value is None:
+        return formats.UNKNOWN
+    if isinstance(value, str) and not isinstance(value, Markup) and not value.isprintable():
+        return _HIDDEN.sub(lambda found: ascii(found[0])[1:-1], value)
+    return value

@@ -10,12 +10,14 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from starlette.requests import Request
 from starlette.routing import Route
 
+from tensortap_collector import formats
 from tensortap_collector.analyze import tensors, values
 from tensortap_collector.console.pages import Site, View, page, part_of
 from tensortap_collector.query import records, shapes
 from tensortap_collector.query.answers import Json, NotFound, Parameters, trace_id
 from tensortap_collector.query.records import Node
 from tensortap_proto import attributes as names
+from tensortap_proto import request_ids
 
 _SPANS_ON_A_PAGE = 250
 
@@ -92,7 +94,7 @@ async def _trace(site: Site, request: Request) -> View:
             "more_logs": found.next is not None,
             "jaeger": jaeger and f"{jaeger}/trace/{wanted.hex()}",
             "details": _details,
-            "duration": _duration,
+            "duration": formats.short_duration,
         },
     )
 
@@ -124,7 +126,7 @@ def _failures(nodes: Sequence[Node]) -> list[list[Node]]:
 
 
 def _requests(nodes: Sequence[Node]) -> list[str]:
-    keys = (names.REQUEST_ID, names.ANOMALY_REQUEST_IDS)
+    keys = {*request_ids.ATTRIBUTES, names.ANOMALY_REQUEST_IDS}
     pairs = (pair for node in nodes for pair in node.span.attributes if pair.key in keys)
     return list(dict.fromkeys(one for pair in pairs for one in values.texts(pair.value)))
 
@@ -147,10 +149,3 @@ def _details(node: Node, *, complete: bool) -> _Details:
         tensors=[shapes.summary(tensors.summary_of(event)) for event in events if measured],
         cut=cut or len(span.events) > most,
     )
-
-
-def _duration(nanoseconds: int) -> str:
-    for unit, length in (("s", 10**9), ("ms", 10**6), ("µs", 10**3)):
-        if abs(amount := nanoseconds / length) >= 1:
-            return f"{amount:,.0f} {unit}" if abs(amount) >= 100 else f"{amount:.3g} {unit}"
-    return f"{nanoseconds} ns" if nanoseconds else "0"

@@ -129,7 +129,11 @@ _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
 class NotFound(LookupError):
-    pass
+    """`details` become fields of the answer."""
+
+    def __init__(self, message: str, **details: str) -> None:
+        super().__init__(message)
+        self.details = details
 
 
 def route(store: Store, path: str, handler: Handler, *, method: str = "GET") -> Route:
@@ -155,7 +159,7 @@ def absent() -> list[Route]:
     async def refuse(_: Request) -> JSONResponse:
         return JSONResponse({"error": "this collector lacks the query role; ask another"}, 501)
 
-    paths = ("/api/v1/{path:path}", "/", "/issues/{id}", "/sign-in")
+    paths = ("/api/v1/{path:path}", "/", "/issues/{id}", "/requests", "/requests/{id:path}", "/sign-in")
     return [Route(path, refuse, methods=_METHODS) for path in paths]
 
 
@@ -194,6 +198,6 @@ async def _answer(handler: Handler, store: Store, request: Request) -> JSONRespo
     except BadParameter as error:
         return JSONResponse({"error": str(error)}, 400)
     except NotFound as error:
-        return JSONResponse({"error": str(error)}, 404)
+        return JSONResponse({"error": str(error), **error.details}, 404)
     except StoreError as error:
         return JSONResponse({"error": str(error)}, 503, {"Retry-After": "1"})

@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from tensortap_collector.otlp import json
 from tensortap_collector.otlp.batch import Signal
-from tensortap_collector.query import export, fleet, issues, records, shapes
+from tensortap_collector.query import export, fleet, issues, records, requests, shapes
 from tensortap_collector.query.answers import (
     PAGING,
     Json,
@@ -28,6 +28,7 @@ def routes(store: Store) -> list[Route]:
     known = [
         route(store, "status", _status),
         *issues.routes(store),
+        *requests.routes(store),
         route(store, "traces/{id}", _trace),
         route(store, "logs", _logs),
         route(store, "tensors", _tensors),

@@ -25,10 +25,11 @@ from tensortap_collector.store import Store, issue_parts
 from tensortap_collector.store.batches import Selector
 from tensortap_collector.store.issue_parts import Issue, IssueStatus
 from tensortap_collector.store.issues import IssueDetails, IssueFilter
+from tensortap_proto.issue_kinds import IssueKind
 from tensortap_proto.stored_pb2 import Anomaly, ErrorStatus, FailedRequest, Occurrence
 
 FILTERS = ("service", "status", "kind", "q", "since", "request_id")
-KINDS = ("error", "tensor", "stuck", "vanished", "crash", "weights", "divergence")
+KINDS = tuple(kind.value for kind in IssueKind)
 SETTABLE = (IssueStatus.OPEN, IssueStatus.RESOLVED, IssueStatus.MUTED)
 MISSING = "there is no such issue; it may have expired"
 
@@ -135,6 +136,7 @@ def issue_shape(found: Issue) -> Json:
         "status": state.status,
         "status_set_at": timestamp(state.status_at) if state.status_at else None,
         "count": found.count,
+        "requests": found.requests,
         "workers": found.workers,
         "first_seen": timestamp(found.first_seen),
         "last_seen": timestamp(state.last_seen),

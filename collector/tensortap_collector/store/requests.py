@@ -12,9 +12,9 @@ import heapq
 import itertools
 import struct
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgpack
 import xxhash
@@ -122,7 +122,7 @@ class EncodedRequests(NamedTuple):
     records: Mapping[str, object] | None  # for `add_request_records` in lua/requests.lua
 
 
-class TooFar(Exception):
+class SearchLimitReached(Exception):
     """A list has read as many chunks as it may."""
 
 
@@ -152,7 +152,10 @@ class RequestRecords:
                     chunk = _chunk(sender, own[at : at + _PARTS_IN_CHUNK])
                     chunks[tier].append(chunk)
                     need += chunk["size"] + 2 * len(chunk["keys"])
-        gaps = [{"time": str(gap.end), "member": msgpack.packb(gap)} for gap in facts.request_gaps]
+        gaps = [
+            {"time": str(max(gap.end, facts.received)), "member": msgpack.packb(gap)}
+            for gap in facts.request_gaps
+        ]
         return EncodedRequests(need, {"chunks": chunks, "gaps": gaps, "limits": self.limits})
 
     async def history(self, request_id: str) -> History:
@@ -179,9 +182,9 @@ class RequestRecords:
         return found
 
     async def search(
-        self, wanted: RequestFilter, order: Literal["recent", "slowest"], *, at_once: int
-    ) -> AsyncIterator[list[History]]:
-        """Yields the matching requests, by their latest or longest part. Raises TooFar."""
+        self, wanted: RequestFilter, *, by_duration: bool, at_once: int
+    ) -> AsyncGenerator[list[History], None]:
+        """Yields the matching requests, by their latest or longest part. Raises SearchLimitReached."""
         met: set[str] = set()
         ids: list[str] = []
         traces: list[bytes] = []
@@ -202,14 +205,14 @@ class RequestRecords:
             return True
 
         try:
-            async for part in self._best_first(wanted, by_duration=order == "slowest"):
+            async for part in self._best_first(wanted, by_duration=by_duration):
                 if is_new(part):
                     ids.append(part.id)
                 elif not part.id:
                     traces.append(part.trace_id)
                 if len(ids) + len(traces) >= at_once:
                     yield await resolve()
-        except TooFar:
+        except SearchLimitReached:
             yield await resolve()
             raise
         yield await resolve()
@@ -252,7 +255,7 @@ class RequestRecords:
                         push(newest, longest, (shard, key, n))
                 continue
             if (chunks := chunks + 1) > MAX_LIST_CHUNKS:
-                raise TooFar
+                raise SearchLimitReached
             if data := await shard.command("HGET", f"{key}:chunks", number):
                 chunk = _Chunk(data)
                 for part in chunk.matching(wanted):

@@ -1,16 +1,9 @@
-"""How figures and times read on a page. Each is a filter of the templates, under its own name."""
+"""How figures, sizes and times are written, in the CLI and in the console."""
 
 import math
-import re
-import time
 from datetime import UTC, datetime
 
-from markupsafe import Markup
-
 UNKNOWN = "\N{EN DASH}"
-_AGES = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
-# Controls that would be invisible, and those that turn the text around them backwards.
-_HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def number(value: float | str | None) -> str:
@@ -59,26 +52,30 @@ def clock(when: str | int) -> str:
     return f"{moment(when):%H:%M:%S.%f}"[:-3]
 
 
-def ago(when: str | int | None) -> str:
-    if not when:
-        return UNKNOWN
-    then = moment(when)
-    age = time.time() - then.timestamp()
-    text = next(
-        (f"{age // step:.0f} {unit} ago" for unit, step in _AGES if age >= step), "just now"
-    )
-    # Nothing here is a user's text, and Markup.format would take a fifth of a list's rendering.
-    exact = then.isoformat(timespec="seconds")
-    return Markup(f'<time datetime="{exact}" title="{stamp(when)}">{text}</time>')
+def duration(nanoseconds: int) -> str:
+    """With fixed decimals, which line up in a column."""
+    for unit, length in (("s", 10**9), ("ms", 10**6)):
+        if abs(nanoseconds) >= length:
+            return f"{nanoseconds / length:,.2f} {unit}"
+    return f"{nanoseconds / 1000:.1f} µs"
 
 
-def visible(value: object) -> object:
-    """Applied to all that a template prints."""
-    if value is None:
-        return UNKNOWN
-    if isinstance(value, str) and not isinstance(value, Markup) and not value.isprintable():
-        return _HIDDEN.sub(lambda found: ascii(found[0])[1:-1], value)
-    return value
+def short_duration(nanoseconds: int) -> str:
+    """To three digits."""
+    for unit, length in (("s", 10**9), ("ms", 10**6), ("µs", 10**3)):
+        if abs(amount := nanoseconds / length) >= 1:
+            return f"{amount:,.0f} {unit}" if abs(amount) >= 100 else f"{amount:.3g} {unit}"
+    return f"{nanoseconds} ns" if nanoseconds else "0"
 
 
-FILTERS = {each.__name__: each for each in (number, counted, percent, size, stamp, clock, ago)}
+def seconds(amount: float | None) -> str:
+    return UNKNOWN if amount is None else short_duration(round(amount * 1e9))
+
+
+def age(when: str | int, *, short: bool = False) -> str:
+    """Such as "5 min ago", or with `short` "5m ago"."""
+    passed = (datetime.now(UTC) - moment(when)).total_seconds()
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        if passed >= length:
+            return f"{passed // length:.0f}{unit[0] if short else ' ' + unit} ago"
+    return "now" if short else "just now"

@@ -1,0 +1,162 @@
+"""`tensortap request` and `tensortap requests`."""
+
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from tensortap_collector import formats
+from tensortap_collector.cli import options, output
+from tensortap_collector.cli.client import Api, Document
+from tensortap_collector.cli.issues import show_failures
+from tensortap_collector.cli.output import Column, Terminal, text
+from tensortap_collector.cli.telemetry import show_logs
+
+REQUEST_EXAMPLES = """\
+tensortap request r-81f2
+tensortap request chatcmpl-9c1d6a0b2f4e8d37 --json
+"""
+REQUESTS_EXAMPLES = """\
+tensortap requests
+tensortap requests --sort slowest --service llm --since 15m
+tensortap requests --failed --worker gpu-17:4242
+"""
+
+_STYLES = {"ok": "green", "failed": "red", "interrupted": "red", "unknown": "yellow"}
+
+
+def request(
+    request_id: Annotated[str, typer.Argument(metavar="ID", help="The id that the client knows.")],
+    url: options.Url = options.DEFAULT_URL,
+    as_json: options.Json = False,
+) -> None:
+    """Show all that is known of a request, healthy or not."""
+    found, terminal = Api(url).request(request_id), Terminal()
+    if as_json:
+        terminal.json(found)
+        return
+    terminal.write(text(found["id"], "bold"))
+    terminal.write(_outcome(found), f": {found['verdict']}.")
+    for note in found["notes"]:
+        terminal.write(text(f"{note}.", "yellow"))
+    terminal.fields(
+        [
+            ("also known as", ", ".join(one for one in found["ids"] if one != found["id"])),
+            ("model", ", ".join(found["models"])),
+            ("started", output.clock(found["start"], timespec="milliseconds")),
+            ("duration", _seconds(found["duration_seconds"])),
+            ("in queue", _seconds(found["queue_seconds"])),
+            ("first token", _seconds(found["first_token_seconds"])),
+            ("input tokens", found["input_tokens"]),
+            ("output tokens", found["output_tokens"]),
+            ("finish reason", found["finish_reason"]),
+            ("steps", found["steps"]),
+            ("batch size", _batch_size(found)),
+            *(("trace", one) for one in found["trace_ids"]),
+        ]
+    )
+    _show_workers(terminal, found["by_worker"])
+    _show_issues(terminal, found)
+    if found["logs"]:
+        terminal.heading("Logs")
+        show_logs(terminal, found["logs"])
+
+
+def requests(
+    sort: Annotated[str, typer.Option(metavar="ORDER", help="recent or slowest.")] = "recent",
+    outcome: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="Of ok, failed, running, interrupted and unknown."),
+    ] = None,
+    failed: Annotated[bool, typer.Option("--failed", help="The same as --outcome failed.")] = False,
+    service: options.Service = None,
+    worker: options.Worker = None,
+    since: options.Since = None,
+    until: Annotated[
+        str | None,
+        typer.Option(metavar="AGE", callback=options.moment, help="Only until an age or a time."),
+    ] = None,
+    limit: Annotated[
+        int, typer.Option(min=1, max=1000, metavar="N", help="Fetch at most this many.")
+    ] = 50,
+    url: options.Url = options.DEFAULT_URL,
+    as_json: options.Json = False,
+) -> None:
+    """List the most recent or the slowest requests."""
+    terminal = Terminal()
+    answer = Api(url).get(
+        "requests",
+        sort=sort,
+        outcome=f"failed,{outcome or ''}" if failed else outcome,
+        service=service,
+        worker=worker,
+        since=since,
+        until=until,
+        limit=limit,
+    )
+    if as_json:
+        terminal.json(answer)
+        return
+    columns = [Column("ID"), Column("OUTCOME"), Column("STARTED"), Column("DURATION", "right")]
+    rows = [
+        (
+            text(one["id"], "cyan"),
+            _outcome(one),
+            output.clock(one["start"]),
+            _seconds(one["duration_seconds"]),
+            one["steps"],
+            ", ".join(one["workers"]),
+        )
+        for one in answer["requests"]
+    ]
+    terminal.table([*columns, Column("STEPS", "right"), Column("WORKERS", prose=True)], rows)
+    terminal.footer("requests", {**answer, "next_cursor": None})
+    for note in answer["notes"]:
+        typer.echo(f"{output.printable(note)}.", err=True)
+
+
+def _show_workers(terminal: Terminal, activities: list[Document]) -> None:
+    columns = [Column(name) for name in ("WORKER", "SERVICE", "RANK", "GPU", "STATE", "STARTED")]
+    columns += [Column("DURATION", "right"), Column("STEPS", "right"), Column("BATCH SIZE")]
+    rows = [
+        (
+            text(activity["worker"], "cyan"),
+            *(activity[name] for name in ("service", "rank", "gpu", "state")),
+            output.clock(activity["start"], timespec="milliseconds"),
+            _seconds(activity["duration_seconds"]),
+            activity["steps"],
+            _batch_size(activity),
+        )
+        for activity in activities
+    ]
+    terminal.heading("Workers")
+    terminal.table(columns, rows)
+
+
+def _show_issues(terminal: Terminal, found: Document) -> None:
+    if found["issues"]:
+        terminal.heading("Its failures")
+        show_failures(terminal, found["issues"])
+        if not all(issue["request"]["attributed"] for issue in found["issues"]):
+            terminal.write("It shared a failed step, and its own rows may have been unaffected.")
+    if found["worker_issues"]:
+        terminal.heading("Other issues open on its workers then")
+        rows = [
+            (text(one["id"], "cyan"), one["status"], ", ".join(one["on_workers"]), one["title"])
+            for one in found["worker_issues"]
+        ]
+        columns = [Column(name) for name in ("ID", "STATUS", "WORKERS")]
+        terminal.table([*columns, Column("TITLE", prose=True)], rows)
+
+
+def _outcome(found: Document) -> Text:
+    return text(found["outcome"], _STYLES.get(found["outcome"], ""))
+
+
+def _seconds(seconds: float | None) -> str | None:
+    return None if seconds is None else formats.duration(round(seconds * 1e9))
+
+
+def _batch_size(found: Document) -> str | None:
+    size = found["batch_size"]
+    return f"{size['mean']:g} on average, at most {size['max']:,}" if size else None

@@ -1,0 +1,470 @@
+"""The routes about requests. They add a request's parts up, and say what remains unknown."""
+
+import asyncio
+import enum
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.requests import Request
+from starlette.routing import Route
+
+from tensortap_collector.analyze import requests as analysis
+from tensortap_collector.analyze.facts import FROM_SPAN, UNATTRIBUTED, RequestPart, Sender
+from tensortap_collector.formats import counted
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.query import records, shapes
+from tensortap_collector.query.answers import BadParameter, Json, NotFound, Parameters, route
+from tensortap_collector.query.issues import issue_shape
+from tensortap_collector.query.records import FoundLog
+from tensortap_collector.query.shapes import hex_id, timestamp
+from tensortap_collector.store import Store
+from tensortap_collector.store.batches import Selector, StoredBatch
+from tensortap_collector.store.fleet import SeenWorker
+from tensortap_collector.store.heartbeats import State
+from tensortap_collector.store.issue_parts import Issue, IssueStatus
+from tensortap_collector.store.issues import IssueFilter
+from tensortap_collector.store.requests import (
+    END_OF_TIME,
+    MAX_TRACES,
+    History,
+    Losses,
+    RequestFilter,
+    Seen,
+    SearchLimitReached,
+)
+from tensortap_proto import request_records as wire
+from tensortap_proto.request_records import NO_USAGE, UNKNOWN, Usage
+
+FILTERS = ("service", "worker", "since", "until", "outcome", "sort")
+ORDERS = ("recent", "slowest")
+
+_MAX_LOGS = 200
+_MAX_WORKERS = 64  # whose state and issues are looked up
+_MAX_ISSUES = 100  # of a request, and of a service's latest that are searched for its workers
+_MAX_EXAMINED = 5000  # requests, in a list that rules many out by their outcome
+_SLACK = 10**6  # microseconds by which workers' clocks may differ
+_SILENCE = 120 * 10**6  # An agent repeats a running request every 30 s.
+
+
+class Outcome(enum.StrEnum):
+    OK = "ok"  # It has ended, and nothing is missing that could have shown a failure.
+    FAILED = "failed"
+    RUNNING = "running"
+    INTERRUPTED = "interrupted"  # A worker ended while it was running there.
+    UNKNOWN = "unknown"
+
+
+class _AnyText(PathConvertor):
+    regex = "(?s:.*)"  # Starlette's `path` stops at a line break.
+
+
+register_url_convertor("any_text", _AnyText())
+ID_IN_PATH = "{id:any_text}"
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    """What one worker did for a request."""
+
+    sender: Sender
+    start: int
+    end: int
+    is_timed: bool  # by events, steps or spans, and not only by logs and failures
+    is_running: bool
+    steps: int
+    batch_sum: int
+    largest_batch: int
+
+    @classmethod
+    def of(cls, sender: Sender, parts: Sequence[RequestPart]) -> "Activity":
+        timed = [part for part in parts if not part.flags & wire.UNTIMED]
+        # Only an agent's record knows of open events, and of two at one time the later has ended.
+        states = [(p.end, not p.flags & wire.RUNNING) for p in timed if not p.flags & FROM_SPAN]
+        return cls(
+            sender=sender,
+            start=min(part.start for part in timed or parts),
+            end=max(part.end for part in timed or parts),
+            is_timed=bool(timed),
+            is_running=bool(states) and not max(states)[1],
+            steps=sum(part.steps for part in parts),
+            batch_sum=sum(part.batch_sum for part in parts),
+            largest_batch=max(part.largest_batch for part in parts),
+        )
+
+
+class Summary:
+    """A request's parts, added up. Its history must have some."""
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.parts = history.in_order()
+        by_worker: dict[Sender, list[RequestPart]] = defaultdict(list)
+        named = {sender.worker: sender for sender, _ in self.parts if sender.service}
+        for sender, part in self.parts:  # A failure in a batch's lookups has no service.
+            by_worker[sender if sender.service else named.get(sender.worker, sender)].append(part)
+        self.activities = [Activity.of(*pair) for pair in by_worker.items()]
+        timed = [activity for activity in self.activities if activity.is_timed]
+        self.is_timed = bool(timed)
+        self.start = min(activity.start for activity in timed or self.activities)
+        self.end = max(activity.end for activity in timed or self.activities)
+        self.flags = functools.reduce(int.__or__, (part.flags for _, part in self.parts))
+
+    def trace_ids(self) -> list[bytes]:
+        """Its own traces or, if it has none, those of the steps that it shared."""
+        shared = (part.trace_id for _, part in self.parts if part.trace_id)
+        return self.history.own_traces() or list(dict.fromkeys(shared))
+
+    def usage(self) -> Usage:
+        return functools.reduce(Usage.updated, (part.usage for _, part in self.parts), NO_USAGE)
+
+    def replicas(self) -> list[Activity]:
+        """One activity for each replica: ranks that serve a request together run the same steps."""
+        groups: list[list[Activity]] = []
+        for activity in sorted((one for one in self.activities if one.steps), key=lambda v: -v.steps):
+            group = next((g for g in groups if all(_are_ranks(activity, other) for other in g)), None)
+            if group is None:
+                groups.append([activity])
+            else:
+                group.append(activity)
+        return [group[0] for group in groups]
+
+
+def _are_ranks(one: Activity, other: Activity) -> bool:
+    return (
+        one.sender.service == other.sender.service
+        and "" not in (one.sender.rank, other.sender.rank)
+        and one.sender.rank != other.sender.rank
+        and one.start <= other.end
+        and other.start <= one.end
+    )
+
+
+class _Verdicts:
+    """Decides requests' outcomes. It asks the store about each worker once."""
+
+    def __init__(self, store: Store, losses: Losses) -> None:
+        self._store, self._losses = store, losses
+        self._workers: dict[tuple[str, str], SeenWorker | None] = {}
+
+    async def worker(self, sender: Sender) -> SeenWorker | None:
+        if (key := sender[:2]) not in self._workers:
+            page = await self._store.fleet.workers(
+                service=sender.service or None, worker=sender.worker, limit=1, after=None
+            )
+            self._workers[key] = page.items[0] if page.items else None
+        return self._workers[key]
+
+    async def of(self, request: Summary) -> tuple[Outcome, str]:
+        """Its outcome, and a sentence that explains it."""
+        if request.flags & wire.FAILED:
+            return Outcome.FAILED, "It met a failure"
+        running = [activity for activity in request.activities if activity.is_running][:_MAX_WORKERS]
+        for activity in running:
+            if fate := _fate(await self.worker(activity.sender), activity):
+                return Outcome.INTERRUPTED, f"It was running on {activity.sender.worker}, which {fate}"
+        if running:
+            latest = max(running, key=lambda activity: activity.end)
+            if time.time_ns() // 1000 - latest.end < _SILENCE:
+                return Outcome.RUNNING, f"It is still running on {latest.sender.worker}"
+            return Outcome.UNKNOWN, f"{latest.sender.worker} never said that it had ended"
+        if not request.is_timed:
+            return Outcome.UNKNOWN, "No event, step or span says whether it has ended"
+        if self.doubts(request):
+            return Outcome.UNKNOWN, "It has ended, but a failure cannot be ruled out"
+        return Outcome.OK, "It has ended, and met no failure"
+
+    def doubts(self, request: Summary) -> list[str]:
+        """What may be missing from its parts."""
+        history, found = request.history, []
+        if history.expired:
+            found.append("Some of its records have expired")
+        if history.cut:
+            found.append("It has too many records to read; these are the newest")
+        if request.flags & wire.TRACES_DROPPED or len(history.own_traces()) > MAX_TRACES:
+            found.append("It has too many traces, so only some were searched for failures and logs")
+        if history.doubtful:
+            found.append("A trace that it shares with other requests has a failure that names none")
+        workers = {activity.sender for activity in request.activities}
+        gaps = (
+            gap
+            for gap in self._losses.gaps
+            if gap.sender in workers
+            and gap.start - _SLACK <= request.end
+            and request.start <= gap.end + _SLACK
+        )
+        dropped: dict[tuple[str, bool], int] = defaultdict(int)
+        for gap in gaps:
+            dropped[gap.sender.worker, gap.of_failures] += gap.requests
+        for (worker, of_failures), count in dropped.items():
+            noun = "failed request" if of_failures else "request"
+            what = f"{'ids' if of_failures else 'records'} of {counted(count, noun)}"
+            found.append(f"At that time a bound dropped the {what} on {worker}")
+        if request.start <= self._losses.gaps_lost_until:
+            found.append("At that time bounds dropped requests, and it is not known where")
+        return found
+
+
+def _fate(seen: SeenWorker | None, activity: Activity) -> str:
+    """What became of the process on which a request was running, unless it lives."""
+    if seen is None or seen.beat is None:
+        return ""
+    if seen.beat.heartbeat.crashed:
+        return "crashed"
+    if seen.beat.pulse.started > activity.end:
+        return "has restarted"
+    return {State.VANISHED: "vanished", State.LEFT: "has left"}.get(seen.beat.pulse.state, "")
+
+
+def routes(store: Store) -> list[Route]:
+    return [route(store, "requests", _list), route(store, f"requests/{ID_IN_PATH}", _read)]
+
+
+async def _list(store: Store, request: Request) -> Json:
+    given = Parameters(request, *FILTERS, "limit")
+    return await listing(store, given, given.limit())
+
+
+async def _read(store: Store, request: Request) -> Json:
+    Parameters(request)
+    return await describe(store, request.path_params["id"])
+
+
+async def listing(store: Store, given: Parameters, limit: int) -> Json:
+    """The answer of `GET requests`."""
+    if (order := given.text("sort") or "recent") not in ORDERS:
+        raise BadParameter(f"sort must be one of {', '.join(ORDERS)}")
+    outcomes = given.choices("outcome", list(Outcome))
+    flags = wire.FAILED if outcomes == {Outcome.FAILED} else 0
+    if outcomes and outcomes <= {Outcome.RUNNING, Outcome.INTERRUPTED}:
+        flags = wire.RUNNING
+    wanted = RequestFilter(
+        service=given.text("service"),
+        worker=given.text("worker"),
+        since=given.since(),
+        until=given.since("until") if given.text("until") else END_OF_TIME,
+        flags=flags,
+    )
+    losses = await store.requests.losses(wanted.since)
+    verdicts, by_duration = _Verdicts(store, losses), order == "slowest"
+    found: list[tuple[Summary, Outcome]] = []
+    examined, notes = 0, list(_list_notes(losses, wanted))
+    try:
+        search = store.requests.search(wanted, by_duration=by_duration, at_once=min(limit, 100))
+        async with aclosing(search):
+            async for histories in search:
+                for summary in (Summary(one) for one in histories if one.parts):
+                    outcome, _ = await verdicts.of(summary)
+                    if not outcomes or outcome in outcomes:
+                        found.append((summary, outcome))
+                if len(found) >= limit:
+                    break
+                if (examined := examined + len(histories)) >= _MAX_EXAMINED:
+                    raise SearchLimitReached
+    except SearchLimitReached:
+        notes.append("The search stopped early: narrow it by service, worker or time")
+    found.sort(key=lambda one: -((_duration(one[0]) or 0) if by_duration else one[0].end))
+    return {"requests": [_shape(*one) for one in found[:limit]], "notes": notes}
+
+
+def _list_notes(losses: Losses, wanted: RequestFilter) -> Iterator[str]:
+    dropped = sum(
+        gap.requests
+        for gap in losses.gaps
+        if wanted.service in (None, gap.sender.service)
+        and wanted.worker in (None, gap.sender.worker)
+        and gap.start <= wanted.until
+        and wanted.since <= gap.end
+    )
+    if dropped:
+        yield f"Bounds dropped the ids or records of {counted(dropped, 'request')}"
+    if 0 < wanted.since < losses.expired_until:
+        yield f"Requests from before {timestamp(losses.expired_until)} may have expired"
+
+
+async def describe(store: Store, request_id: str) -> Json:
+    """The answer of `GET requests/{id}`. Raises NotFound."""
+    if not request_id:
+        raise BadParameter("a request id must not be empty")
+    history = await store.requests.history(request_id)
+    if not history.parts:
+        raise _missing(history, await store.requests.losses(0))
+    request = Summary(history)
+    losses, (issues, unlinked), (logs, has_more_logs) = await asyncio.gather(
+        store.requests.losses(request.start - _SLACK), _issues(store, request), _logs(store, request)
+    )
+    verdicts = _Verdicts(store, losses)
+    seen = await asyncio.gather(*(verdicts.worker(v.sender) for v in request.activities[:_MAX_WORKERS]))
+    outcome, verdict = await verdicts.of(request)
+    others, has_more_issues = await _worker_issues(store, request, {one["id"] for one in issues})
+    notes = verdicts.doubts(request)
+    if outcome is Outcome.FAILED and not issues:
+        why = "has expired" if unlinked else "has not arrived, or does not name it"
+        notes.append(f"The issue of its failure {why}")
+    if has_more_logs:
+        notes.append(f"These are its last {_MAX_LOGS} log records")
+    if has_more_issues:
+        notes.append(f"Only the latest {_MAX_ISSUES} issues were searched for its workers")
+    described = dict(zip(request.activities, seen, strict=False))
+    return {
+        **_shape(request, outcome),
+        "verdict": verdict,
+        "notes": notes,
+        "ids": sorted({part.id for _, part in request.parts if part.id}),
+        "by_worker": [_activity(activity, described.get(activity)) for activity in request.activities],
+        "issues": issues,
+        "worker_issues": others,
+        "logs": [shapes.log(one) for one in logs],
+    }
+
+
+def _missing(history: History, losses: Losses) -> NotFound:
+    if history.expired:
+        return NotFound("this request's records have expired", reason="expired")
+    causes = ["it may not have been sent yet"]
+    if losses.expired_until:
+        causes.append(f"it may be from before {timestamp(losses.expired_until)}")
+    if dropped := sum(gap.requests for gap in losses.gaps):
+        causes.append(f"it may be among {counted(dropped, 'request')} that bounds dropped")
+    return NotFound(f"no request with this id is known: {', or '.join(causes)}", reason="unknown")
+
+
+async def _issues(store: Store, request: Summary) -> tuple[list[Json], bool]:
+    """Its own failures in the order that it met them, and whether any one's issue is gone."""
+    first: dict[str, Seen] = {}
+    for seen in request.parts:
+        if seen.part.issue_id:
+            first.setdefault(seen.part.issue_id, seen)
+    ids = list(first)[:_MAX_ISSUES]
+    found = [one for one in await asyncio.gather(*map(store.issues.get, ids)) if one]
+    return [_failure(one, *first[one.id]) for one in found], len(found) < len(ids)
+
+
+def _failure(issue: Issue, sender: Sender, part: RequestPart) -> Json:
+    met = {
+        "time": timestamp(part.end),
+        "worker": sender.worker,
+        "trace_id": hex_id(part.trace_id),
+        "attributed": not part.flags & UNATTRIBUTED,
+    }
+    return {**issue_shape(issue), "request": met}
+
+
+async def _worker_issues(store: Store, request: Summary, own: set[str]) -> tuple[list[Json], bool]:
+    """The other issues that were open on its workers then, and whether there may be more."""
+    workers: dict[str, list[str]] = defaultdict(list)
+    for activity in request.activities[:_MAX_WORKERS]:
+        workers[activity.sender.service].append(activity.sender.worker)
+    found, has_more = [], False
+    for service in filter(None, workers):
+        page = await store.issues.page(IssueFilter(service=service), limit=_MAX_ISSUES, after=None)
+        has_more |= page.next is not None
+        were_open = [one for one in page.items if one.id not in own and _was_open(one, request)]
+        places = await store.requests.issues_on([one.id for one in were_open], workers[service])
+        found += [
+            {**issue_shape(one), "on_workers": sorted(places[one.id])}
+            for one in were_open
+            if one.id in places
+        ]
+    return found, has_more
+
+
+def _was_open(issue: Issue, request: Summary) -> bool:
+    state = issue.state
+    was_resolved = state.status is IssueStatus.RESOLVED and state.status_at < request.start
+    return issue.first_seen <= request.end + _SLACK and not was_resolved
+
+
+async def _logs(store: Store, request: Summary) -> tuple[list[FoundLog], bool]:
+    """The last records with its id or in its traces, oldest first, and whether there are more."""
+    ids = {part.id for _, part in request.parts if part.id}
+    own = set(request.history.own_traces())
+    traces = dict.fromkeys([*request.trace_ids(), *(part.trace_id for _, part in request.parts)])
+    keys = [*filter(None, traces)][:MAX_TRACES] + [*{analysis.log_key(one) for one in ids}]
+
+    def belongs(found: FoundLog) -> bool:
+        record = found.record
+        if named := analysis.ids_of_log(record):
+            return not ids.isdisjoint(named)
+        return record.trace_id in own or (
+            any(record.trace_id) and request.start <= found.time <= request.end
+        )
+
+    def matches(key: bytes, batch: StoredBatch) -> Iterable[tuple[int, int, FoundLog]]:
+        selector = Selector(trace_id=key if key in traces else b"")
+        return (one for one in records.matching_logs(selector, None, batch) if belongs(one[2]))
+
+    searches = (
+        store.batches.search(
+            Signal.LOGS,
+            Selector(trace_id=key),
+            functools.partial(matches, key),
+            limit=_MAX_LOGS,
+            after=None,
+        )
+        for key in keys
+    )
+    pages = await asyncio.gather(*searches)
+    distinct = {(one.worker.id, one.serialised): one for page in pages for one in page.items[::-1]}
+    found = sorted(distinct.values(), key=lambda one: one.time)
+    return found[-_MAX_LOGS:], len(found) > _MAX_LOGS or any(page.next for page in pages)
+
+
+def _duration(request: Summary) -> float | None:
+    return (request.end - request.start) / 1e6 if request.is_timed else None
+
+
+def _shape(request: Summary, outcome: Outcome) -> Json:
+    usage = {name: _known(value) for name, value in request.usage()._asdict().items()}
+    queued, first_token = usage["queue_micros"], usage["first_token_micros"]
+    senders = [activity.sender for activity in request.activities]
+    return {
+        "id": request.history.id,
+        "outcome": outcome,
+        "services": _distinct(sender.service for sender in senders),
+        "models": _distinct(part.model for _, part in request.parts),
+        "workers": _distinct(sender.worker for sender in senders),
+        "start": timestamp(request.start),
+        "end": timestamp(request.end),
+        "duration_seconds": _duration(request),
+        "queue_seconds": queued and queued / 1e6,
+        "first_token_seconds": first_token and first_token / 1e6,
+        **{name: usage[name] for name in ("input_tokens", "output_tokens", "finish_reason")},
+        **_steps(request.replicas()),
+        "trace_ids": [one.hex() for one in request.trace_ids()],
+    }
+
+
+def _activity(activity: Activity, seen: SeenWorker | None) -> Json:
+    place: Mapping[str, object] = dict.fromkeys(("host", "gpu"))
+    return {
+        **{name: value or None for name, value in activity.sender._asdict().items()},
+        **(shapes.texts(seen.worker, *place) if seen else place),
+        "state": seen and seen.beat and seen.beat.pulse.state.name.lower(),
+        "start": timestamp(activity.start),
+        "end": timestamp(activity.end),
+        "duration_seconds": (activity.end - activity.start) / 1e6 if activity.is_timed else None,
+        "running": activity.is_running,
+        **_steps([activity]),
+    }
+
+
+def _steps(activities: Sequence[Activity]) -> Json:
+    if not (steps := sum(activity.steps for activity in activities)):
+        return {"steps": 0, "batch_size": None}
+    mean = sum(activity.batch_sum for activity in activities) / steps
+    largest = max(activity.largest_batch for activity in activities)
+    return {"steps": steps, "batch_size": {"mean": round(mean, 2), "max": largest}}
+
+
+def _known(value: int | str) -> Any:
+    return None if value == "" or (isinstance(value, int) and value <= UNKNOWN) else value
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, names)))
