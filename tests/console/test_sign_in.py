@@ -10,7 +10,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tensortap_collector.access import gate
+from tensortap_collector.access import tokens
 from tests.support.batches import error
 from tests.support.collector import running_collector
 
@@ -133,10 +133,10 @@ def test_a_session_that_began_over_https_stays_there(empty_collector):
 
 
 def test_a_session_ends_with_its_time_or_its_token_and_cannot_be_extended(monkeypatch):
-    session = gate.start(b"key")
-    assert gate.is_valid(session, b"key")
-    assert not gate.is_valid(session, b"another key")
+    session = tokens.start_session(b"key")
+    assert tokens.is_valid_session(session, b"key")
+    assert not tokens.is_valid_session(session, b"another key")
     for altered in (f"9{session}", "", ".", "é.é"):
-        assert not gate.is_valid(altered, b"key")
-    monkeypatch.setattr(gate, "LIFETIME_SECONDS", -1)
-    assert not gate.is_valid(gate.start(b"key"), b"key")
+        assert not tokens.is_valid_session(altered, b"key")
+    monkeypatch.setattr(tokens, "SESSION_SECONDS", -1)
+    assert not tokens.is_valid_session(tokens.start_session(b"key"), b"key")

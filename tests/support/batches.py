@@ -16,6 +16,7 @@ from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_collector.query import routes
 from tensortap_collector.store import Retention, Store
 from tensortap_proto import attributes as names
+from tensortap_proto.request_records import NO_USAGE, ROW
 
 SECOND = 10**9
 START = 1_750_000_000 * SECOND  # 2025-06-15T15:06:40Z
@@ -102,6 +103,25 @@ def log(message="hello", *, severity=9, at=START, trace=None, attributes=None, *
 
 def error(message="boom", **options):
     return log(message, severity=17, **options)
+
+
+def request_row(request_id, start, end, *, sizes=(), trace=0, flags=0, usage=NO_USAGE, model=""):
+    """For `request_summary`. `sizes` are those of its steps' batches."""
+    steps = (len(sizes), sum(sizes), max(sizes, default=0))
+    numbers = (start, end, trace_id(trace), *steps, *usage[:4])
+    return request_id, numbers, (usage.finish_reason, model), flags
+
+
+def request_summary(*rows):
+    """The span in which an agent sends its records of requests."""
+    labels = list(dict.fromkeys(["", *(label for _, _, own, _ in rows for label in own)]))
+    packed = (ROW.pack(*numbers, *map(labels.index, own), flags) for _, numbers, own, flags in rows)
+    attributes = {
+        names.REQUESTS_IDS: [row[0] for row in rows],
+        names.REQUESTS_ROWS: b"".join(packed),
+        names.REQUESTS_LABELS: labels[1:],
+    }
+    return span(names.REQUESTS_SPAN, trace=10**9 + next(_ids), attributes=attributes)
 
 
 def bulky_span(size=5_000, **options):

@@ -96,7 +96,7 @@ def _rank(finding: Finding) -> bytes:
 
 
 def worker_dimensions(worker: Worker) -> tuple[tuple[str, str], ...]:
-    """What a worker is counted under, in an issue's breakdowns and in the fleet's census."""
+    """What a worker is counted under, in an issue's breakdowns and in the fleet's worker counts."""
     return (
         ("worker", worker.id),
         ("host", worker.host),

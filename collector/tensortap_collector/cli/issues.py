@@ -229,9 +229,7 @@ def issues(
     ] = None,
     kind: Annotated[
         str | None,
-        typer.Option(
-            metavar="LIST", help=f"Of {', '.join(IssueKind)}."
-        ),
+        typer.Option(metavar="LIST", help=f"Of {', '.join(IssueKind)}."),
     ] = None,
     search: Annotated[
         str | None, typer.Option(metavar="WORDS", help="Only with these words in the title.")
@@ -274,7 +272,8 @@ def issues(
         if (overflow := answer["overflow"])["issues"]:
             typer.echo(
                 f"The store has evicted {formats.counted(overflow['issues'], 'issue')}, with"
-                f" {formats.counted(overflow['occurrences'], 'occurrence')}, to stay in its limits.",
+                f" {formats.counted(overflow['occurrences'], 'occurrence')},"
+                " to stay in its limits.",
                 err=True,
             )
 

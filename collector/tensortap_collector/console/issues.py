@@ -205,8 +205,8 @@ async def _gpus(store: Store, details: IssueDetails, worker: str) -> list[str]:
     for one in seen.items:
         if one.worker.gpu:
             return [one.worker.gpu]
-        if one.beat:
-            return [gpu.uuid for gpu in one.beat.heartbeat.gpus]
+        if one.latest:
+            return [gpu.uuid for gpu in one.latest.heartbeat.gpus]
     return []
 
 

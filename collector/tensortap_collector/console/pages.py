@@ -20,7 +20,8 @@ from starlette.routing import Route
 
 from tensortap_collector import formats
 from tensortap_collector.access import Gate
-from tensortap_collector.access.gate import STATIC, Permission, Visit
+from tensortap_collector.access.http import STATIC, Visit
+from tensortap_collector.access.tokens import Permission
 from tensortap_collector.query.answers import BadParameter, NotFound, Parameters, short_body
 from tensortap_collector.settings import Settings
 from tensortap_collector.store import Store, StoreError

@@ -4,9 +4,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tensortap_collector.access import gate
-from tensortap_collector.access.gate import SIGN_IN, SIGN_OUT, Denial, Permission
-from tensortap_collector.access.http_gate import peer_of
+from tensortap_collector.access import tokens
+from tensortap_collector.access.http import SIGN_IN, SIGN_OUT, peer_of
+from tensortap_collector.access.tokens import Denial, Permission
 from tensortap_collector.console.pages import Site, View, form_of, go_to, page
 
 
@@ -32,7 +32,7 @@ async def _sign_in(site: Site, request: Request) -> View | Response:
         site.gate.record(denial, transport="http", peer=peer_of(request.scope))
         return View("sign_in.html", {"refusal": str(denial)}, denial.http_status)
     response = go_to(request, request.query_params.get("next", ""))
-    return _with_session(response, request, session, gate.LIFETIME_SECONDS)
+    return _with_session(response, request, session, tokens.SESSION_SECONDS)
 
 
 async def _sign_out(site: Site, request: Request) -> Response:
@@ -43,7 +43,7 @@ def _with_session(response: Response, request: Request, session: str, seconds: i
     # The origin is the browser's view, so it also tells of TLS that ends at a proxy.
     secure = request.headers.get("origin", request.scope["scheme"]).startswith("https")
     response.set_cookie(
-        gate.COOKIE,
+        tokens.SESSION_COOKIE,
         session,
         max_age=seconds,
         path=None,  # The browser then takes this page's folder, whatever the prefix.

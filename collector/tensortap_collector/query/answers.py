@@ -159,7 +159,14 @@ def absent() -> list[Route]:
     async def refuse(_: Request) -> JSONResponse:
         return JSONResponse({"error": "this collector lacks the query role; ask another"}, 501)
 
-    paths = ("/api/v1/{path:path}", "/", "/issues/{id}", "/requests", "/requests/{id:path}", "/sign-in")
+    paths = (
+        "/api/v1/{path:path}",
+        "/",
+        "/issues/{id}",
+        "/requests",
+        "/requests/{id:path}",
+        "/sign-in",
+    )
     return [Route(path, refuse, methods=_METHODS) for path in paths]
 
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from starlette.requests import Request
 from starlette.routing import Route
 
-from tensortap_collector.analyze.replicas import Replica, without_equals
+from tensortap_collector.analyze.peers import Replica, without_equals
 from tensortap_collector.query import live_settings
 from tensortap_collector.query.answers import PAGING, Json, Parameters, listed, route
 from tensortap_collector.query.shapes import optionals, texts, timestamp
 from tensortap_collector.store import Store
 from tensortap_collector.store.fleet import Location, SeenModel, SeenWorker
-from tensortap_collector.store.heartbeats import Beat, State
+from tensortap_collector.store.heartbeats import State, StoredHeartbeat
 from tensortap_proto.fleet_pb2 import Check, Gpu, Heartbeat, Model
 from tensortap_proto.stored_pb2 import Worker
 
@@ -160,7 +160,7 @@ def drop_totals(members: Iterable[Member]) -> list[tuple[str, int, int]]:
 
 def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> Member:
     worker = seen.worker
-    heartbeat = seen.beat.heartbeat if seen.beat else _NO_HEARTBEAT
+    heartbeat = seen.latest.heartbeat if seen.latest else _NO_HEARTBEAT
     # The store forgets what a vanished worker held, but its last heartbeat says.
     models = held or sorted({(model.name, model.version) for model in heartbeat.models})
     faults = list(dict.fromkeys(fault for gpu in heartbeat.gpus for fault in faults_of(gpu)))
@@ -176,7 +176,7 @@ def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> Member:
         words.append("crashed")
     return Member(
         worker=worker,
-        state=seen.beat.pulse.state.name.lower() if seen.beat else UNKNOWN_STATE,
+        state=seen.latest.header.state.name.lower() if seen.latest else UNKNOWN_STATE,
         last_seen=seen.last_seen,
         heartbeat=heartbeat,
         models=models,
@@ -226,9 +226,9 @@ def worker_shape(found: SeenWorker) -> Json:
     return {
         **texts(found.worker, *(field.name for field in Worker.DESCRIPTOR.fields)),
         "last_seen": timestamp(found.last_seen),
-        "state": found.beat and found.beat.pulse.state.name.lower(),
-        "checks": [_check(one) for one in found.beat.heartbeat.checks] if found.beat else [],
-        "heartbeat": found.beat and _heartbeat(found.beat),
+        "state": found.latest and found.latest.header.state.name.lower(),
+        "checks": [_check(one) for one in found.latest.heartbeat.checks] if found.latest else [],
+        "heartbeat": found.latest and _heartbeat(found.latest),
     }
 
 
@@ -241,7 +241,7 @@ def _check(check: Check) -> Json:
     }
 
 
-def _heartbeat(found: Beat) -> Json:
+def _heartbeat(found: StoredHeartbeat) -> Json:
     heartbeat = found.heartbeat
     return {
         "started_at": _workers_time(heartbeat.started_unix_micro),
@@ -254,7 +254,7 @@ def _heartbeat(found: Beat) -> Json:
         "gpus": [_gpu(gpu) for gpu in heartbeat.gpus],
         "settings": list(heartbeat.settings),
         "relay": heartbeat.relay or None,
-        "collector": found.pulse.collector,
+        "collector": found.header.collector,
     }
 
 
@@ -290,8 +290,8 @@ def _model(found: SeenModel) -> Json:
     replicas = (
         Replica(place.worker, model)
         for place in found.locations
-        if place.beat and place.beat.pulse.state is State.LIVE
-        for model in place.beat.heartbeat.models
+        if place.latest and place.latest.header.state is State.LIVE
+        for model in place.latest.heartbeat.models
         if (model.name, model.version) == (found.name, found.version)
     )
     return {

@@ -18,7 +18,7 @@ from tensortap_collector.query.answers import (
 )
 from tensortap_collector.query.shapes import timestamp
 from tensortap_collector.store import Store
-from tensortap_collector.store.fleet_settings import MAX_SETTINGS, LiveSetting
+from tensortap_collector.store.fleet import MAX_SETTINGS, LiveSetting
 from tensortap_proto.fleet_pb2 import Setting
 
 _VALUES = ("log_level", "sample_ratio", "probe_depth", "profile_steps")
@@ -76,8 +76,8 @@ async def _list(store: Store, request: Request) -> Json:
     # There are few, so one page holds them all.
     Parameters(request)
     settings = await store.fleet.settings.all()
-    live = await store.fleet.beats.live() if settings else []
-    applied = Counter(one for beat in live for one in set(beat.heartbeat.settings))
+    live = await store.fleet.heartbeats.live() if settings else []
+    applied = Counter(one for stored in live for one in set(stored.heartbeat.settings))
     shaped = [_shape(one) | {"workers": applied[one.setting.id]} for one in settings]
     return {"settings": shaped, "next_cursor": None}
 

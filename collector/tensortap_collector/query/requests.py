@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from starlette.convertors import PathConvertor, register_url_convertor
@@ -35,8 +36,8 @@ from tensortap_collector.store.requests import (
     History,
     Losses,
     RequestFilter,
-    Seen,
     SearchLimitReached,
+    Seen,
 )
 from tensortap_proto import request_records as wire
 from tensortap_proto.request_records import NO_USAGE, UNKNOWN, Usage
@@ -126,8 +127,12 @@ class Summary:
     def replicas(self) -> list[Activity]:
         """One activity for each replica: ranks that serve a request together run the same steps."""
         groups: list[list[Activity]] = []
-        for activity in sorted((one for one in self.activities if one.steps), key=lambda v: -v.steps):
-            group = next((g for g in groups if all(_are_ranks(activity, other) for other in g)), None)
+        for activity in sorted(
+            (one for one in self.activities if one.steps), key=lambda v: -v.steps
+        ):
+            group = next(
+                (g for g in groups if all(_are_ranks(activity, other) for other in g)), None
+            )
             if group is None:
                 groups.append([activity])
             else:
@@ -164,10 +169,15 @@ class _Verdicts:
         """Its outcome, and a sentence that explains it."""
         if request.flags & wire.FAILED:
             return Outcome.FAILED, "It met a failure"
-        running = [activity for activity in request.activities if activity.is_running][:_MAX_WORKERS]
+        running = [activity for activity in request.activities if activity.is_running][
+            :_MAX_WORKERS
+        ]
         for activity in running:
             if fate := _fate(await self.worker(activity.sender), activity):
-                return Outcome.INTERRUPTED, f"It was running on {activity.sender.worker}, which {fate}"
+                return (
+                    Outcome.INTERRUPTED,
+                    f"It was running on {activity.sender.worker}, which {fate}",
+                )
         if running:
             latest = max(running, key=lambda activity: activity.end)
             if time.time_ns() // 1000 - latest.end < _SILENCE:
@@ -212,13 +222,13 @@ class _Verdicts:
 
 def _fate(seen: SeenWorker | None, activity: Activity) -> str:
     """What became of the process on which a request was running, unless it lives."""
-    if seen is None or seen.beat is None:
+    if seen is None or seen.latest is None:
         return ""
-    if seen.beat.heartbeat.crashed:
+    if seen.latest.heartbeat.crashed:
         return "crashed"
-    if seen.beat.pulse.started > activity.end:
+    if seen.latest.header.started > activity.end:
         return "has restarted"
-    return {State.VANISHED: "vanished", State.LEFT: "has left"}.get(seen.beat.pulse.state, "")
+    return {State.VANISHED: "vanished", State.LEFT: "has left"}.get(seen.latest.header.state, "")
 
 
 def routes(store: Store) -> list[Route]:
@@ -296,10 +306,14 @@ async def describe(store: Store, request_id: str) -> Json:
         raise _missing(history, await store.requests.losses(0))
     request = Summary(history)
     losses, (issues, unlinked), (logs, has_more_logs) = await asyncio.gather(
-        store.requests.losses(request.start - _SLACK), _issues(store, request), _logs(store, request)
+        store.requests.losses(request.start - _SLACK),
+        _issues(store, request),
+        _logs(store, request),
     )
     verdicts = _Verdicts(store, losses)
-    seen = await asyncio.gather(*(verdicts.worker(v.sender) for v in request.activities[:_MAX_WORKERS]))
+    seen = await asyncio.gather(
+        *(verdicts.worker(v.sender) for v in request.activities[:_MAX_WORKERS])
+    )
     outcome, verdict = await verdicts.of(request)
     others, has_more_issues = await _worker_issues(store, request, {one["id"] for one in issues})
     notes = verdicts.doubts(request)
@@ -316,7 +330,9 @@ async def describe(store: Store, request_id: str) -> Json:
         "verdict": verdict,
         "notes": notes,
         "ids": sorted({part.id for _, part in request.parts if part.id}),
-        "by_worker": [_activity(activity, described.get(activity)) for activity in request.activities],
+        "by_worker": [
+            _activity(activity, described.get(activity)) for activity in request.activities
+        ],
         "issues": issues,
         "worker_issues": others,
         "logs": [shapes.log(one) for one in logs],
@@ -385,7 +401,7 @@ async def _logs(store: Store, request: Summary) -> tuple[list[FoundLog], bool]:
     ids = {part.id for _, part in request.parts if part.id}
     own = set(request.history.own_traces())
     traces = dict.fromkeys([*request.trace_ids(), *(part.trace_id for _, part in request.parts)])
-    keys = [*filter(None, traces)][:MAX_TRACES] + [*{analysis.log_key(one) for one in ids}]
+    keys = [*islice(filter(None, traces), MAX_TRACES), *set(map(analysis.log_key, ids))]
 
     def belongs(found: FoundLog) -> bool:
         record = found.record
@@ -445,7 +461,7 @@ def _activity(activity: Activity, seen: SeenWorker | None) -> Json:
     return {
         **{name: value or None for name, value in activity.sender._asdict().items()},
         **(shapes.texts(seen.worker, *place) if seen else place),
-        "state": seen and seen.beat and seen.beat.pulse.state.name.lower(),
+        "state": seen and seen.latest and seen.latest.header.state.name.lower(),
         "start": timestamp(activity.start),
         "end": timestamp(activity.end),
         "duration_seconds": (activity.end - activity.start) / 1e6 if activity.is_timed else None,

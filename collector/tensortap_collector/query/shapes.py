@@ -9,7 +9,7 @@ from tensortap_collector.analyze import tensors, values
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query.answers import Json
 from tensortap_collector.query.records import FoundLog, FoundTensor
-from tensortap_collector.store.status import Status
+from tensortap_collector.store import Status
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import TensorSummary
 
@@ -24,7 +24,7 @@ def status(found: Status) -> Json:
         "held": _by_item(found.held),
         "repeated_batches": found.repeated_batches,
         "issues_evicted": found.issues_evicted,
-        "notices": {"sent": found.notices_sent, "dropped": found.notices_dropped},
+        "notices": {"sent": found.webhook_jobs_sent, "dropped": found.webhook_jobs_dropped},
         "abandoned": found.abandoned,
         "index_errors": found.index_errors,
         "storage": {

@@ -179,11 +179,13 @@ async def compare(store: Store, own: Sequence[Report]) -> Comparison:
 
 async def _parts(store: Store, source: Source, workers: Collection[str]) -> dict[str, str]:
     """Which part of a split model each worker holds. Other parts may reuse the layers' names."""
-    pulses = latest(await store.fleet.beats.pulses(source.service)).values()
+    headers = latest(await store.fleet.heartbeats.headers(source.service)).values()
     return {
-        beat.worker.id: model.weights.shard
-        for beat in await store.fleet.beats.details(p for p in pulses if p.worker in workers)
-        for model in beat.heartbeat.models
+        stored.worker.id: model.weights.shard
+        for stored in await store.fleet.heartbeats.details(
+            p for p in headers if p.worker in workers
+        )
+        for model in stored.heartbeat.models
         if (model.name, model.version) == (source.model, source.version)
     }
 

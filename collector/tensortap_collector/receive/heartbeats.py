@@ -13,7 +13,7 @@ from tensortap_collector.analyze.resource import origin_of
 from tensortap_collector.analyze.values import clip
 from tensortap_collector.receive.admission import Full, Malformed, TooLarge, Unavailable
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
-from tensortap_collector.store.fleet_settings import LiveSetting
+from tensortap_collector.store.fleet import LiveSetting
 from tensortap_collector.store.heartbeats import MAX_STATUS_BYTES
 from tensortap_proto.fleet_pb2 import Check, Heartbeat, HeartbeatReply
 from tensortap_proto.stored_pb2 import Worker
@@ -62,7 +62,7 @@ class Heartbeats:
     async def _keep(self, worker: Worker, heartbeat: Heartbeat) -> HeartbeatReply:
         interval = round(self._interval * 1000)
         reply = HeartbeatReply(interval_millis=interval)
-        if not await self._fleet.beats.add(
+        if not await self._fleet.heartbeats.add(
             worker, heartbeat, interval=interval, collector=self._collector
         ):
             self._warn(

@@ -12,7 +12,15 @@ import heapq
 import itertools
 import struct
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -184,7 +192,10 @@ class RequestRecords:
     async def search(
         self, wanted: RequestFilter, *, by_duration: bool, at_once: int
     ) -> AsyncGenerator[list[History], None]:
-        """Yields the matching requests, by their latest or longest part. Raises SearchLimitReached."""
+        """Yields the matching requests, by their latest or longest part.
+
+        Raises SearchLimitReached.
+        """
         met: set[str] = set()
         ids: list[str] = []
         traces: list[bytes] = []

@@ -1,0 +1,293 @@
+import json
+import time
+import urllib.parse
+import uuid
+
+import pytest
+from opentelemetry.proto.trace.v1.trace_pb2 import Status
+
+from tensortap_collector.analyze import requests as analysis
+from tensortap_collector.store import requests as records
+from tensortap_proto import attributes as names
+from tensortap_proto import request_ids
+from tensortap_proto import request_records as wire
+from tensortap_proto.fleet_pb2 import Heartbeat
+from tensortap_proto.stored_pb2 import Worker
+from tests.support.batches import (
+    SECOND,
+    anomaly,
+    batch,
+    bulky_span,
+    error,
+    exception,
+    log,
+    opened,
+    request_row,
+    request_summary,
+    span,
+    trace_id,
+)
+
+pytestmark = pytest.mark.anyio
+
+NOW = time.time_ns() // SECOND * SECOND
+FAILED = Status(code=Status.STATUS_CODE_ERROR)
+
+
+def path(request_id):
+    return f"requests/{urllib.parse.quote(request_id, safe='')}"
+
+
+async def listed(api, **filters):
+    return [one["id"] for one in (await api.get("requests", **filters))["requests"]]
+
+
+async def why_missing(api, request_id):
+    response = await api.http.get(path(request_id))
+    assert response.status_code == 404, response.text
+    return response.json()["reason"]
+
+
+async def test_a_requests_records_add_up_and_a_retry_counts_once(api):
+    first = request_row("r1", NOW - 9 * SECOND, NOW - 5 * SECOND, sizes=[2, 2], flags=wire.RUNNING)
+    usage = wire.Usage.of(0.25, 0.1, 12, 0, "stop")
+    last = request_row("r1", NOW - 9 * SECOND, NOW, sizes=[8], trace=7, usage=usage, model="gpt2")
+    await api.send(request_summary(first))
+    found = await api.get("requests/r1")
+    assert (found["outcome"], found["steps"]) == ("running", 2)
+    assert await listed(api, outcome="running") == ["r1"]
+
+    sent = batch(request_summary(last))
+    assert [await api.add(sent), await api.add(sent)] == [True, False]
+    await api.send(request_summary(last, request_row("other", NOW, NOW)))  # batched anew
+    expected = {
+        "outcome": "ok",
+        "workers": ["w1"],
+        "models": ["gpt2"],
+        "steps": 3,
+        "batch_size": {"mean": 4, "max": 8},
+        "duration_seconds": 9,
+        "queue_seconds": 0.25,
+        "first_token_seconds": 0.1,
+        "input_tokens": 12,
+        "output_tokens": 0,
+        "finish_reason": "stop",
+        "trace_ids": [trace_id(7).hex()],
+        "issues": [],
+        "notes": [],
+    }
+    found = await api.get("requests/r1")
+    assert {name: found[name] for name in expected} == expected
+    assert await listed(api, outcome="running") == []
+
+
+async def test_ranks_share_their_steps_and_replicas_add_theirs(api):
+    for replica, start, sizes in (("a", NOW - 9 * SECOND, [1] * 5), ("b", NOW - SECOND, [1] * 2)):
+        for rank in range(2):
+            summary = request_summary(request_row("r1", start, start + SECOND, sizes=sizes))
+            await api.send(summary, worker=f"{replica}{rank}", resource={names.RANK: rank})
+    found = await api.get("requests/r1")
+    assert (found["steps"], found["workers"]) == (7, ["a0", "a1", "b0", "b1"])
+    assert [one["steps"] for one in found["by_worker"]] == [5, 5, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "request_id", ["a/b/", "two words?&#%2F", "запрос-🙂", "a\nb\n", "x" * 900]
+)
+async def test_an_id_may_be_any_text(api, request_id):
+    await api.send(span(attributes={names.REQUEST_ID: request_id}))
+    assert (await api.get(path(request_id)))["workers"] == ["w1"]
+    assert await why_missing(api, request_id + "2") == "unknown"
+
+
+async def test_each_attribute_of_other_sdks_names_a_request_in_spans_and_logs(api):
+    for number, name in enumerate(request_ids.ATTRIBUTES, 1):
+        await api.send(span(), span(trace=number, attributes={name: [f"s{number}"]}))
+        await api.send(log("unrelated"), log("found", attributes={name: f"l{number}"}))
+        found = await api.get(f"requests/s{number}")
+        assert (found["outcome"], found["trace_ids"]) == ("ok", [trace_id(number).hex()]), name
+        found = await api.get(f"requests/l{number}")
+        assert [one["message"] for one in found["logs"]] == ["found"], name
+        assert (found["outcome"], found["duration_seconds"]) == ("unknown", None)
+
+
+async def test_vllms_span_and_a_gateways_header_are_one_request(api):
+    measured = {
+        "gen_ai.request.id": "chatcmpl-mine",
+        "gen_ai.usage.prompt_tokens": 7,
+        "gen_ai.usage.output_tokens": 30,
+        "gen_ai.latency.time_in_queue": 0.5,
+        "gen_ai.response.finish_reasons": ["length"],
+    }
+    await api.send(span(attributes=measured), worker="engine")
+    await api.send(span(attributes={"http.request.header.x-request-id": ["mine"]}), worker="proxy")
+    for spelling in ("mine", "chatcmpl-mine"):
+        found = await api.get(path(spelling))
+        assert sorted(found["workers"]) == ["engine", "proxy"]
+        assert [found[f"{kind}_tokens"] for kind in ("input", "output")] == [7, 30]
+        assert (found["queue_seconds"], found["finish_reason"]) == (0.5, "length")
+    assert len(await listed(api)) == 1
+    assert await why_missing(api, "cmpl-mine") == "unknown"
+
+    await api.send(span(trace=2, attributes={"gen_ai.request.id": "cmpl-0123456789abcdef-0"}))
+    for spelling in ("cmpl-0123456789abcdef", "cmpl-0123456789abcdef-0"):
+        assert (await api.get(path(spelling)))["outcome"] == "ok"
+
+
+async def test_a_span_with_two_kinds_of_id_is_listed_once_and_found_by_both(api):
+    ids = {"request_id": "mine", "gen_ai.response.id": "theirs"}
+    await api.send(span(attributes=ids, events=[exception()], status=FAILED))
+    assert await listed(api) == ["mine"]
+    for one in ids.values():
+        assert [issue["count"] for issue in (await api.get(path(one)))["issues"]] == [1]
+
+
+async def test_a_failure_and_logs_that_have_only_its_trace_are_its_own(api):
+    await api.send(log("other trace", trace=6), log("hello", trace=5), error("boom", trace=5))
+    await api.send(log("other request", trace=5, attributes={"request_id": "r2"}))
+    await api.send(span(trace=5, attributes={"request.id": "r1"}))
+    await api.send(error("elsewhere", trace=9), worker="w2")
+    await api.send(span(trace=9, attributes={"request.id": "r3"}))
+    assert [one["message"] for one in (await api.get("requests/r1"))["logs"]] == ["hello", "boom"]
+    found = await api.get("requests/r3")
+    assert (found["outcome"], found["issues"][0]["title"]) == ("failed", "elsewhere")
+    assert "r3" in await listed(api, outcome="failed")
+    assert len(await api.all("issues", request_id="r3")) == 1
+
+
+async def test_a_failure_in_a_shared_trace_is_blamed_on_neither_request(api):
+    await api.send(*(span(attributes={"request_id": one}) for one in ("r1", "r2")))
+    await api.send(error("boom", trace=1))
+    found = await api.get("requests/r1")
+    assert (found["outcome"], found["issues"]) == ("unknown", [])
+    assert "shares with other requests" in found["notes"][0]
+
+
+async def test_requests_that_share_a_failure_keep_their_traces_and_count_apart(api):
+    await api.send(error("boom", trace=1, attributes={names.REQUEST_ID: "r1"}))
+    more = {
+        names.REQUEST_ID: [f"r{n}" for n in range(2, 1001)],
+        names.ERROR_TRACE_IDS: [trace_id(n).hex() for n in range(2, 1001)],
+        names.ERROR_COUNT: 0,
+    }
+    await api.send(error("boom", trace=1, attributes=more))
+    (issue,) = await api.all("issues")
+    assert (issue["count"], issue["requests"]) == (1, 1000)
+    for number in (1, 2, 1000):
+        found = await api.get(f"requests/r{number}")
+        assert (found["outcome"], found["trace_ids"]) == ("failed", [trace_id(number).hex()])
+        assert [one["id"] for one in found["issues"]] == [issue["id"]]
+
+
+async def test_an_anomaly_says_whether_the_requests_own_rows_were_bad(api):
+    suspects = {names.ANOMALY_REQUEST_IDS: ["r1", "r2"], names.ANOMALY_ATTRIBUTED: False}
+    await api.send(anomaly("h.3.mlp", attributes=suspects))
+    assert (await api.get("requests/r2"))["issues"][0]["request"]["attributed"] is False
+
+
+async def test_issues_open_on_its_workers_are_apart_from_its_own(api):
+    await api.send(error("here", at=NOW - 60 * SECOND))
+    await api.send(error("on another worker", at=NOW - 60 * SECOND), worker="w2")
+    await api.send(error("much later", at=NOW))
+    await api.send(request_summary(request_row("r1", NOW - 31 * SECOND, NOW - 30 * SECOND)))
+    found = await api.get("requests/r1")
+    assert (found["outcome"], found["issues"]) == ("ok", [])
+    assert [(one["title"], one["on_workers"]) for one in found["worker_issues"]] == [
+        ("here", ["w1"])
+    ]
+
+
+async def test_a_request_is_not_called_ok_where_a_bound_dropped_ids(api):
+    rows = request_row("then", NOW - SECOND, NOW), request_row("early", SECOND, 2 * SECOND)
+    await api.send(request_summary(*rows))
+    await api.send(request_summary(request_row("elsewhere", NOW - SECOND, NOW)), worker="w2")
+    await api.send(error("storm", at=NOW, attributes={names.ERROR_REQUESTS_DROPPED: 40}))
+    found = await api.get("requests/then")
+    assert found["outcome"] == "unknown"
+    assert "40 failed requests on w1" in found["notes"][0]
+    assert sorted(await listed(api, outcome="ok")) == ["early", "elsewhere"]
+    assert "40 requests" in (await api.get("requests"))["notes"][0]
+    assert "40 requests" in (await api.http.get("requests/never")).json()["error"]
+
+
+async def test_a_batch_with_too_many_requests_says_what_it_dropped(api, monkeypatch):
+    monkeypatch.setattr(analysis, "MAX_PARTS", 3)
+    await api.send(*(span(trace=n, attributes={"request_id": f"r{n}"}) for n in range(1, 6)))
+    assert "records of 2 requests" in (await api.get("requests/r1"))["notes"][0]
+
+
+async def test_damaged_rows_are_a_gap_and_not_an_error(api):
+    damaged = {names.REQUESTS_IDS: ["r1"], names.REQUESTS_ROWS: b"short"}
+    await api.send(span(names.REQUESTS_SPAN, attributes=damaged))
+    assert "1 request that bounds dropped" in (await api.http.get("requests/r1")).json()["error"]
+
+
+async def test_a_request_whose_worker_ended_under_it_is_interrupted(api):
+    await api.send(request_summary(request_row("r1", NOW - SECOND, NOW, flags=wire.RUNNING)))
+    last = Heartbeat(started_unix_micro=1, sequence=1, goodbye=True, crashed=True)
+    worker = Worker(id="w1", service="llm")
+    await api.store.fleet.heartbeats.add(worker, last, interval=1000, collector="c")
+    found = await api.get("requests/r1")
+    assert found["outcome"] == "interrupted"
+    assert found["verdict"] == "It was running on w1, which crashed"
+
+
+async def test_a_request_that_was_last_running_long_ago_is_unknown(api):
+    await api.send(request_summary(request_row("r1", SECOND, 2 * SECOND, flags=wire.RUNNING)))
+    assert (await api.get("requests/r1"))["outcome"] == "unknown"
+
+
+async def test_lists_are_ordered_and_filtered(api):
+    for number, seconds in enumerate([3, 9, 1, 5]):
+        end, flags = NOW - (40 - 10 * number) * SECOND, wire.FAILED * (number == 2)
+        row = request_row(f"r{number}", end - seconds * SECOND, end, flags=flags)
+        origin = {"worker": f"w{number % 2}", "service": "asr" if number == 3 else "llm"}
+        await api.send(request_summary(row), **origin)
+    between = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(NOW // SECOND - 25))
+    assert await listed(api) == ["r3", "r2", "r1", "r0"]
+    assert await listed(api, sort="slowest", limit=3) == ["r1", "r3", "r0"]
+    assert await listed(api, service="llm", worker="w1") == ["r1"]
+    assert await listed(api, since=between) == ["r3", "r2"]
+    assert await listed(api, until=between) == ["r1", "r0"]
+    assert await listed(api, outcome="failed") == ["r2"]
+    assert await listed(api, outcome="ok", limit=2) == ["r3", "r1"]
+    for bad in ({"sort": "oldest"}, {"outcome": "fine"}, {"until": "soon"}):
+        assert (await api.http.get("requests", params=bad)).status_code == 400
+
+
+async def test_an_id_that_every_client_sends_stays_bounded(server):
+    async with opened(server.url) as api:
+        for number in range(records.MAX_CHUNKS + 50):
+            await api.send(request_summary(request_row("-", NOW, NOW + number * 1000, sizes=[1])))
+        found = await api.get("requests/-")
+    assert (found["outcome"], found["steps"]) == ("unknown", records.MAX_CHUNKS)
+    (index,) = server.client.keys("*requests:*:index")
+    assert sum(map(len, server.client.hvals(index))) == 7 * (records.MAX_CHUNKS + 1)
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+async def test_records_outlast_spans_and_a_failed_request_lasts_longest(server, shards):
+    server.client.set("tensortap:format", json.dumps({"version": 1, "shards": shards}))
+    async with opened(server.url, max_bytes=2_000_000) as api:
+        await api.send(span(trace=5, attributes={names.REQUEST_ID: "healthy"}))
+        await api.send(error(attributes={names.REQUEST_ID: "failed"}))
+        for _ in range(80):
+            await api.send(bulky_span(50_000))
+        await api.store.trim()
+        assert (await api.http.get(f"traces/{trace_id(5).hex()}")).status_code == 404
+        assert (await api.get("requests/healthy"))["outcome"] == "ok"
+
+        async def flood():
+            rows = (request_row(uuid.uuid4().hex, NOW, NOW) for _ in range(128))
+            await api.send(request_summary(*rows))
+            await api.store.trim()
+
+        for reason in ("expired", "unknown"):
+            for _ in range(1000):
+                await flood()
+                if (await api.http.get("requests/healthy")).json().get("reason") == reason:
+                    break
+            assert await why_missing(api, "healthy") == reason
+        assert len((await api.get("requests/failed"))["issues"]) == 1
+        held = sum(server.client.memory_usage(key, 0) for key in server.client.keys("*requests:*"))
+        assert held < 2_000_000 * records.SHARE * 1.1
