@@ -10,7 +10,6 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
 from tensortap._base.records import FullSpan
-from tensortap._delivery.batch import halves
 from tensortap._delivery.encode import Limits, SpanEncoder
 from tensortap._delivery.spool import files
 from tensortap.profiler.chrome_trace import ProfileError, parse_profile
@@ -25,6 +24,7 @@ from tensortap_collector.receive.validate import remove_invalid_ids
 from tensortap_collector.store import Retention, ingest, scripts
 from tensortap_collector.store.requests import RequestRecords
 from tensortap_proto import attributes as names
+from tensortap_proto.wire import halves
 
 _DATA = Path(__file__).parents[1] / "tests" / "data"
 _REQUESTS = RequestRecords([None], Retention())  # it only encodes, so needs no Redis

@@ -129,6 +129,13 @@ groups:
         annotations:
           summary: "The store is at {{ $value | humanizePercentage }} of its budget"
           description: "Trimming waits for a destination, and batches are refused from 90%. See `tensortap status`."
+      - alert: TensortapIndexErrors
+        expr: >-
+          max(increase(tensortap_store_index_errors_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Batches are stored, but queries and issue counts miss a part of them"
+          description: "A key in Redis is damaged. The collector's log has the error."
       - alert: TensortapExportStalled
         expr: >-
           max by (destination) (tensortap_destination_items{state="backlog"}) > 0

@@ -1,5 +1,6 @@
 """TLS, endpoints, requested delays, and receivers that come and go."""
 
+import base64
 import contextlib
 import socket
 import socketserver
@@ -14,7 +15,10 @@ import grpc
 import pytest
 
 import tensortap as tap
-from tensortap._delivery import sender
+from tensortap._delivery.connection import _proxy_for
+from tensortap._delivery.destination import read_destination
+from tensortap._delivery.transport import Client, NetworkTransport
+from tensortap_proto import otlp
 from tests.support.otlp_sink import Sink
 
 both_protocols = pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
@@ -182,7 +186,8 @@ def test_a_batch_is_sent_again_after_any_retry_after(header, sink, start):
 def test_a_flush_reaches_a_late_or_restarted_receiver_whatever_the_backoff(
     protocol, sink, start, monkeypatch
 ):
-    monkeypatch.setattr(sender, "_FIRST_BACKOFF", 600)
+    monkeypatch.setattr(otlp, "FIRST_BACKOFF", 600)
+    monkeypatch.setattr(otlp, "LONGEST_BACKOFF", 600)
     with Front(sink, protocol) as front:
         start(PROTOCOL=protocol, ENDPOINT=front.address)
         tap.begin("op", "early").end()
@@ -206,3 +211,67 @@ def test_errors_from_an_outage_arrive_without_a_flush(protocol, sink, start):
         with front.up():
             sink.wait_for(lambda: len(sink.logs) == 5)
     assert [log.body.string_value for log in sink.logs] == list("01234")
+
+
+def test_a_server_that_retires_its_connections_fails_no_call(start):
+    with Sink(options=[("grpc.max_connection_age_ms", 50)]) as sink:
+        start(ENDPOINT=sink.endpoint)
+        sink.stall(lambda request: time.sleep(0.15))  # It says so in the middle of each.
+        for _ in range(3):
+            tap.begin("op", "kept").end()
+            assert tap.flush(20)
+        assert (len(sink.requests), tap.counters()) == (3, {})
+
+
+def test_a_request_far_larger_than_the_flow_control_window_arrives(start):
+    small = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    with Sink(options=[*small, ("grpc.http2.max_frame_size", 16384)]) as sink:
+        start(ENDPOINT=sink.endpoint)
+        for _ in range(40):
+            tap.begin("op", "large", prompt="x" * 60_000).end()
+        assert tap.flush(20)
+        assert (len(sink.spans), tap.counters()) == (40, {})
+
+
+def test_grpc_to_an_http_port_is_retried_and_says_so(sink):
+    transport = NetworkTransport(read_destination("traces", sink.http_endpoint))
+    outcome = transport.send(b"")
+    assert isinstance(outcome, otlp.TryAgain)
+    assert "not gRPC" in outcome.reason
+
+
+class Proxy(Front):
+    """Takes any CONNECT, and leads it to the sink."""
+
+    asked = b""
+
+    def finish_request(self, client, address):
+        self.asked = client.recv(65536)
+        client.sendall(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        super().finish_request(client, address)
+
+
+def test_grpc_goes_through_the_proxy_that_its_variables_name(sink, monkeypatch):
+    with Proxy(sink, "grpc") as proxy, proxy.up():
+        monkeypatch.setenv("grpc_proxy", f"http://me:p%40ss@{proxy.address}")
+        monkeypatch.setenv("no_grpc_proxy", "other.invalid")
+        client = Client(read_destination("traces", "collector.invalid:4317"))
+        assert client.send(b"") == otlp.Accepted()
+        client.close()
+    assert proxy.asked.startswith(b"CONNECT collector.invalid:4317 ")
+    assert b"Basic " + base64.b64encode(b"me:p@ss") in proxy.asked
+
+
+@pytest.mark.parametrize(
+    ("exempt", "host"),
+    [
+        ("a, .invalid", "b.invalid"),
+        ("*", "b.invalid"),
+        ("192.0.2.0/24", "192.0.2.1"),
+        ("", "[::1]"),
+    ],
+)
+def test_no_proxy_is_used_for_exempt_hosts(exempt, host, monkeypatch):
+    monkeypatch.setenv("grpc_proxy", "http://proxy.invalid:3128")
+    monkeypatch.setenv("no_grpc_proxy", exempt)
+    assert _proxy_for(read_destination("traces", host)) is None

@@ -16,9 +16,10 @@ from tensortap._base import clock
 from tensortap._base.records import SpanEvent, SpanRecord
 from tensortap._core import agent as _agent
 from tensortap._delivery import pipeline
-from tensortap._delivery.sender import Sender
+from tensortap._delivery.queue import SendQueue
 from tensortap_proto import attributes as names
-from tests.support.otlp_sink import attributes
+from tensortap_proto import otlp
+from tests.support.otlp_sink import Refusal, attributes
 
 
 @pytest.fixture(params=["grpc", "http/protobuf"])
@@ -102,6 +103,31 @@ def test_a_receiver_that_finds_everything_too_large_gets_few_requests(agent):
     assert not tap.flush(20)
     assert tap.counters() == {"spans.refused": 1000}
     assert len(agent.requests) < 30
+
+
+def test_a_throttle_without_a_delay_is_waited_out_and_not_split(agent):
+    throttle = Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, 429, (), "RATE_LIMITED: 100% used")
+    agent.judge = lambda request: throttle if len(agent.requests) < 4 else None
+    for _ in range(100):
+        tap.begin("op", "kept").end()
+    assert tap.flush(20)
+    assert (len(agent.spans), len({request.payload for request in agent.requests})) == (100, 1)
+
+
+def test_a_batch_that_always_fails_holds_up_no_other_and_loses_one_record(either, monkeypatch):
+    monkeypatch.setattr(otlp, "LONGEST_BACKOFF", 0.001)
+    failure = Refusal(grpc.StatusCode.UNAVAILABLE, 503, ())
+    either.judge = lambda request: failure if b"poison" in request.payload else None
+    for name in ("a", "poison", "b"):
+        tap.begin("op", name).end()
+    later = 0
+    while "spans.refused" not in tap.counters():
+        tap.flush(0.01)
+        tap.begin("op", "later").end()
+        later += 1
+    tap.flush(20)
+    assert sorted(span.name for span in either.spans) == ["a", "b", *["later"] * later]
+    assert tap.counters()["spans.refused"] == 1
 
 
 def test_exhaustion_with_retry_info_is_retried(agent):
@@ -281,7 +307,7 @@ def test_count_limits_spare_what_errors_are_grouped_by(sink, monkeypatch):
     assert tap.counters() == {"attributes.over_limit": 3}
 
 
-def test_a_lane_that_fell_idle_sends_again_without_a_flush(sink, monkeypatch):
+def test_a_buffer_that_fell_idle_sends_again_without_a_flush(sink, monkeypatch):
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
     tap.init(endpoint=sink.endpoint)
     for name in "abc":
@@ -307,7 +333,9 @@ def test_overlapping_flushes_all_report_a_loss(agent):
 
 def _waiting_flushes():
     stacks = map(traceback.walk_stack, sys._current_frames().values())
-    return sum(any(frame.f_code is Sender.wait.__code__ for frame, _ in stack) for stack in stacks)
+    return sum(
+        any(frame.f_code is SendQueue.wait.__code__ for frame, _ in stack) for stack in stacks
+    )
 
 
 def test_a_flush_that_meets_a_shutdown_does_not_wait_for_its_timeout(agent):

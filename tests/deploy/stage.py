@@ -66,7 +66,12 @@ class Stage(contextlib.ExitStack):
         """Start a process, which is stopped with the stage. Return it and its log's path."""
         variables = {name: self.move(value) for name, value in (env or {}).items()}
         # The tests' own spool variable would beat the deployment's file.
-        base = clean_environment(PATH=PATH, TENSORTAP_SPOOL_DIR="", TMPDIR=str(self.folder))
+        base = clean_environment(
+            PATH=PATH,
+            TENSORTAP_SPOOL_DIR="",
+            TMPDIR=str(self.folder),
+            XDG_STATE_HOME=str(self.folder),
+        )
         log_path = self.folder / f"{len(list(self.folder.glob('*.log')))}.log"
         with log_path.open("wb") as log:
             process = subprocess.Popen(

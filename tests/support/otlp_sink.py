@@ -49,6 +49,7 @@ class Refusal:
     code: grpc.StatusCode
     status: int
     metadata: tuple
+    message: str = "refused by the test"
 
 
 class Sink:
@@ -58,18 +59,19 @@ class Sink:
     and stalled with the rest, but are not among `requests`.
     """
 
-    def __init__(self, *, credentials=None, fleet_reply=None):
+    def __init__(self, *, credentials=None, fleet_reply=None, options=()):
         self.fleet_reply, self.heartbeats = fleet_reply, []
         self.heartbeat_requests = []  # every attempt, even without the service
         self.spans, self.logs, self.resources, self.requests = [], [], [], []
         self.reply = b""  # the serialised response to an accepted request
         self.largest = float("inf")  # bytes; a larger request is refused as too large
+        self.judge = lambda request: None  # may return a `Refusal` of that request
         self._changed = threading.Condition()
         self._refusal, self._refusals_left = None, 0
         self._stalls = lambda request: False
 
         self._pool = ThreadPoolExecutor(16, thread_name_prefix="sink")
-        self._grpc = grpc.server(self._pool, options=[("grpc.so_reuseport", 0)])
+        self._grpc = grpc.server(self._pool, options=[("grpc.so_reuseport", 0), *options])
         for signal, service in SERVICES.items():
             export = grpc.unary_unary_rpc_method_handler(partial(self._serve_grpc, signal))
             self._grpc.add_generic_rpc_handlers(
@@ -139,13 +141,13 @@ class Sink:
         refusal = self._receive(signal, "", payload, dict(context.invocation_metadata()))
         if refusal:
             context.set_trailing_metadata(refusal.metadata)
-            context.abort(refusal.code, "refused by the test")
+            context.abort(refusal.code, refusal.message)
         return self.reply
 
     def _serve_grpc_heartbeat(self, payload, context):
         refusal, reply = self._receive_heartbeat("", payload, dict(context.invocation_metadata()))
         if refusal:
-            context.abort(refusal.code, "refused by the test")
+            context.abort(refusal.code, refusal.message)
         return reply
 
     def _receive_heartbeat(self, path, payload, headers):
@@ -171,6 +173,8 @@ class Sink:
             if self._refusals_left:
                 self._refusals_left -= 1
                 return self._refusal
+            if refusal := self.judge(request):
+                return refusal
             if len(payload) > self.largest:
                 return Refusal(grpc.StatusCode.RESOURCE_EXHAUSTED, 413, ())
             self._keep(request)

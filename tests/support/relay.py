@@ -15,7 +15,7 @@ COMMAND = [sys.executable, "-m", "tensortap_collector", "relay"]
 def running_relay(upstream, spool_dir, *arguments, env=None, token=None, tls=None):
     """Run `tensortap relay` until the block ends, and yield it as a `Collector`, which it mimics.
 
-    Without a `spool_dir`, `env` must move the default one by setting TMPDIR.
+    Without a `spool_dir`, `env` must move the default one by setting XDG_STATE_HOME.
     """
     command = [*COMMAND, "--upstream", upstream, "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0"]
     command += ["--spool-dir", str(spool_dir)] if spool_dir else []

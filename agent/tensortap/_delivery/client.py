@@ -4,27 +4,15 @@ gRPC hangs or aborts a child that is forked in the middle of a request, or while
 This is for the whole process, since an agent also sends while it starts and stops.
 """
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import guard
-from tensortap._delivery.batch import Batch, halves
-from tensortap._delivery.destination import Destination
-from tensortap._delivery.transport import (
-    Accepted,
-    Outcome,
-    Refused,
-    Transport,
-    TryAgain,
-    transport_to,
-)
 
-_FORK_PATIENCE = 0.25  # for attempts to finish by themselves
+_FORK_PATIENCE = 0.0  # for attempts to finish by themselves
 _ENDING_TIME = 1.0  # after that
 
 _changed = threading.Condition()
@@ -106,61 +94,4 @@ def _after_fork_in_child() -> None:
     _busy.clear()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent)
 reset_in_child(_after_fork_in_child)
-
-
-_SMALL = 1024  # bytes; a receiver that finds this too large has another reason
-
-
-@dataclass(slots=True)
-class Delivery:
-    """How far one batch has come, so that a retry leaves out the parts that were settled."""
-
-    parts: list[Batch] = field(repr=False)  # still to send, the next one last
-    refused: int = 0  # records
-    reason: str = ""
-
-
-class Client:
-    def __init__(self, destination: Destination, transport: Transport | None = None) -> None:
-        self.destination = destination
-        self._transport = transport or transport_to(destination)
-        self.attempts = ForkBarrier(self._transport.disconnect)
-
-    def deliver(self, delivery: Delivery) -> TryAgain | None:
-        """Send what is left of a batch, halving what is too large. None means that it is done."""
-        while delivery.parts:
-            part = delivery.parts[-1]
-            outcome = self.send(part.payload)
-            if isinstance(outcome, TryAgain):
-                return outcome
-            delivery.parts.pop()
-            if isinstance(outcome, Accepted):
-                refused = min(outcome.rejected, part.records)
-            elif outcome.too_large and (both := halves(part.payload)):
-                delivery.parts += reversed(both)
-                continue
-            else:
-                refused = part.records
-                if outcome.too_large and len(part.payload) < _SMALL:
-                    refused += sum(other.records for other in delivery.parts)
-                    delivery.parts.clear()
-            if refused:
-                delivery.refused += refused
-                delivery.reason = outcome.reason
-        return None
-
-    def send(self, payload: bytes) -> Outcome:
-        """Make one attempt, once no thread is forking."""
-        outcome: Outcome = Refused("an error in the agent")
-        with self.attempts.one() as allowed, guard:
-            outcome = self._transport.send(payload) if allowed else TryAgain("stopped")
-        if isinstance(outcome, Refused) and outcome.unauthorized:
-            return TryAgain(outcome.reason)  # Someone will mend the token, and want the data.
-        return outcome
-
-    def hang_up(self) -> None:
-        """For the sending thread. Like an attempt, this must not meet a fork."""
-        with self.attempts.one(), guard:
-            self._transport.disconnect()

@@ -23,14 +23,15 @@ _LONGEST_SOCKET_PATH = 103  # bytes, on macOS; Linux takes 107
 
 @dataclass(frozen=True, slots=True)
 class Tls:
-    """PEM files. Without a `certificate`, the usual public authorities are trusted."""
+    """PEM files. Without a `certificate`, the system's authorities are trusted."""
 
     certificate: Path | None = None
     client_certificate: Path | None = None
     client_key: Path | None = None
 
     def context(self) -> ssl.SSLContext:
-        context = ssl.create_default_context(cafile=self.certificate)
+        roots = self.certificate or os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH") or None
+        context = ssl.create_default_context(cafile=roots)
         if self.client_certificate:
             # With no password given, OpenSSL would ask the terminal for one.
             context.load_cert_chain(self.client_certificate, self.client_key, password="")
@@ -39,6 +40,8 @@ class Tls:
 
 @dataclass(frozen=True, slots=True)
 class Destination:
+    """One receiver of one signal, and how to talk to it."""
+
     signal: Signal
     protocol: Literal["grpc", "http/protobuf"]
     host: str

@@ -21,9 +21,9 @@ from tensortap._base.records import (
 )
 from tensortap._base.redaction import MARK, is_secret, may_name_secret, may_need_redaction, redact
 from tensortap._base.values import clean_value
-from tensortap._delivery.batch import delimited, tag, utf8, varint
 from tensortap_proto import __version__
 from tensortap_proto import attributes as names
+from tensortap_proto.wire import delimited, tag, utf8, varint
 
 _KEY, _VALUE = tag(1), tag(2)
 _STRING, _ARRAY, _BYTES, _ITEM = tag(1), tag(5), tag(7), tag(1)
@@ -154,7 +154,7 @@ def safe_text(text: str, length: int) -> str:
 
 _MAX_NAME = 1024
 _MAX_MESSAGE = 65536
-_LONGEST_COPIED_HEAD = 512  # Each queued span has a copy, and the queue is bounded only by count.
+_LONGEST_COPIED_HEAD = 512  # Each queued span has a copy, which the buffer does not weigh.
 
 # Traces and logs nest alike: request.1 > resource group (1, 2) > scope group (1, 2) > record.
 _FIRST, _SECOND = tag(1), tag(2)
@@ -204,10 +204,10 @@ class Envelope:
 class SpanEncoder:
     """An event whose shape has heads under `key` encodes itself: a head, and then a tail."""
 
-    def __init__(self, limits: Limits, event_limits: Limits, breathe: Callable[[], None]) -> None:
+    def __init__(self, limits: Limits, event_limits: Limits, yield_gil: Callable[[], None]) -> None:
         self._attributes = AttributeEncoder(9, limits)
         self._event_attributes = AttributeEncoder(3, event_limits)
-        self._breathe = breathe
+        self._yield_gil = yield_gil
         self._known_name = lru_cache(maxsize=1024)(_name)
         self.key = object()  # Not self: shapes outlive the agent, and must not keep it alive.
         self._key_of_long = object()
@@ -262,7 +262,7 @@ class SpanEncoder:
                 + self._event_attributes.encode(event.attributes)
             )
             parts.append(delimited(_SPAN_EVENT, fields))
-            self._breathe()
+            self._yield_gil()
         if record.error is not None:
             message = delimited(_SECOND, utf8(safe_text(record.error, _MAX_MESSAGE)))
             parts.append(delimited(_STATUS, message + _ERROR_CODE))

@@ -1,6 +1,6 @@
-"""Wires the four lanes to their senders, and runs the background thread that encodes.
+"""Wires four buffers to their queues and senders, and runs the background thread that encodes.
 
-Each lane has its own sender, so that neither a slow batch of spans nor one signal's dead endpoint
+Each buffer has its own sender, so that neither a slow batch of spans nor one signal's dead endpoint
 holds up an error. Only senders wait for the network.
 """
 
@@ -11,25 +11,24 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensortap._base.guard import guard
 from tensortap._base.records import Attributes
 from tensortap._delivery.buffer import Batching, Buffer, Encode, ErrorBuffer, Record
 from tensortap._delivery.encode import Envelope, Limits, LogEncoder, SpanEncoder
+from tensortap._delivery.queue import SendQueue
 from tensortap._delivery.sender import Sender
+from tensortap._delivery.settings import Settings, SignalSettings
+from tensortap._delivery.spool.directory import owner_of, route_of
 from tensortap._delivery.spool.files import Rank
-from tensortap._delivery.spool.journal import Journal
-from tensortap._delivery.spool.own import open_spool
+from tensortap._delivery.spool.journal import Journal, Spool, warn_unusable
 from tensortap._delivery.transport import Transport
 from tensortap_proto.attributes import SERVICE_INSTANCE_ID
 
-if TYPE_CHECKING:
-    from tensortap._delivery.settings import Settings, SignalSettings
-
 _TICK = 0.5  # Each wake-up finds cold caches and takes the GIL from the worker.
 _SLICE_TIME = 0.0005
-_BACKLOG_BYTES = {Rank.BULK: 4 << 20, Rank.LOGS: 1 << 20, Rank.ERRORS: 2 << 20}  # compressed
+_BACKLOG_BYTES = {Rank.BULK: 6 << 20, Rank.LOGS: 3 << 19, Rank.ERRORS: 2 << 20}
 # About 1.6 MB of spans or logs, and more than a real worker makes before the encoder gets the GIL.
 _UNENCODED = {Rank.BULK: 2560, Rank.LOGS: 4096, Rank.ERRORS: 4096}
 _LEAST_SPOOLING_TIME = 0.1  # at shutdown, even with no time left
@@ -38,7 +37,10 @@ _TIGHT = Limits(count=128, length=256)  # for a record that would not fit into a
 
 
 class Pipeline:
-    """`transports`, by signal, take the place of the network."""
+    """Takes spans and log records from any thread, and gets them to their receivers or the spool.
+
+    `transports`, by signal, take the place of the network.
+    """
 
     def __init__(
         self, settings: Settings, resource: Attributes, transports: Mapping[str, Transport]
@@ -51,44 +53,55 @@ class Pipeline:
         # condition, this queue may be used in a signal handler.
         self._requests: queue.SimpleQueue[threading.Lock | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="tensortap", daemon=True)
-        self._stopped = False
+        self._stopped = self._abandoned = False
         self._slice_end = 0.0
         self._persisting = False
-        self.spool = open_spool(settings)
+        self.spool = _open_spool(settings)
 
         traces, logs = settings.traces, settings.logs
-        usual = SpanEncoder(traces.limits, settings.span_event_limits, self._breathe)
+        usual = SpanEncoder(traces.limits, settings.span_event_limits, self._yield_gil)
         self.heads_key = usual.key
-        span_encoders = [usual.encode, SpanEncoder(_TIGHT, _TIGHT, self._breathe).encode]
+        span_encoders = [usual.encode, SpanEncoder(_TIGHT, _TIGHT, self._yield_gil).encode]
         log_encoders = [LogEncoder(logs.limits).encode, LogEncoder(_TIGHT).encode]
-        self._lanes: list[Buffer[Any]] = []
-        # Errors are encoded on the worker's threads, which have no need to breathe.
+        self._buffers: list[Buffer[Any]] = []
+        self._senders: list[Sender] = []
+        # Errors are encoded on the worker's threads, which have no need to yield the GIL.
         at_once = [
             SpanEncoder(traces.limits, settings.span_event_limits, lambda: None).encode,
             SpanEncoder(_TIGHT, _TIGHT, lambda: None).encode,
         ]
         error_encoders = [LogEncoder(logs.limits).encode, LogEncoder(_TIGHT).encode]
-        self.error_logs = self._error_lane("error_logs", logs, error_encoders)
-        self.failed_spans = self._error_lane("failed_spans", traces, at_once)
-        self.logs = self._lane("logs", logs, logs.batching, log_encoders, Rank.LOGS)
-        self.spans = self._lane("spans", traces, traces.batching, span_encoders, Rank.BULK)
-        self._error_lanes: list[ErrorBuffer[Any]] = [self.error_logs, self.failed_spans]
-        self._journals = [lane.journal for lane in self._error_lanes if lane.journal]
-        self._senders = [lane.sender for lane in self._lanes if lane.sender]
+        self.error_logs = self._error_buffer("error_logs", logs, error_encoders)
+        self.failed_spans = self._error_buffer("failed_spans", traces, at_once)
+        self.logs = self._buffer("logs", logs, logs.batching, log_encoders, Rank.LOGS)
+        self.spans = self._buffer("spans", traces, traces.batching, span_encoders, Rank.BULK)
+        self._error_buffers: list[ErrorBuffer[Any]] = [self.error_logs, self.failed_spans]
+        self._journals = [buffer.journal for buffer in self._error_buffers if buffer.journal]
+        self._queues = [sender.queue for sender in self._senders]
 
     @property
     def lost(self) -> int:
         """How many records have been dropped."""
-        return sum(lane.lost for lane in self._lanes) + sum(s.lost for s in self._senders)
+        return sum(each.lost for each in self._buffers) + sum(each.lost for each in self._queues)
 
     @property
     def has_sent(self) -> bool:
-        return any(sender.has_sent for sender in self._senders)
+        """Whether any batch has been made."""
+        return any(each.queued for each in self._queues)
+
+    @property
+    def is_reachable(self) -> bool:
+        """False while the latest attempt of any sender has failed."""
+        return not any(each.is_failing for each in self._queues)
+
+    @property
+    def can_spool(self) -> bool:
+        return self.spool is not None and not self.spool.is_broken
 
     def errors_are_crowded(self) -> bool:
         """Whether errors are piling up, as they do while the receiver is away."""
-        senders = (self.error_logs.lane.sender, self.failed_spans.lane.sender)
-        return any(sender.is_crowded for sender in senders if sender)
+        queues = (self.error_logs.memory.queue, self.failed_spans.memory.queue)
+        return any(each.is_crowded for each in queues if each)
 
     def start(self, tick: Callable[[], bool]) -> None:
         """`tick` runs every 500 ms for as long as it returns True, and again after a `wake`."""
@@ -105,11 +118,14 @@ class Pipeline:
         """Return whether everything so far was acknowledged in time. A dropped record never is."""
         return self.send_all(deadline) and not self.lost
 
-    def send_all(self, deadline: float) -> bool:
-        """Return whether nothing recorded so far still waits. What does goes to the spool."""
+    def send_all(self, deadline: float, *, patient: bool = True) -> bool:
+        """Return whether nothing recorded so far still waits. What does goes to the spool.
+
+        Unless `patient`, it gives up as soon as an attempt fails.
+        """
         if self._encode_all(deadline):
             marks = [(sender, sender.hurry(deadline)) for sender in self._senders]
-            if all(sender.wait(mark, deadline) for sender, mark in marks):
+            if all(sender.queue.wait(mark, deadline, patient=patient) for sender, mark in marks):
                 return True
         self._persisting = True
         self.wake()
@@ -122,19 +138,31 @@ class Pipeline:
         self._persisting = True
         return self._take_turn(deadline)
 
-    def stop(self, deadline: float) -> None:
-        """Spool what is left. The background thread does that, since a disk may hang."""
+    def stop(self, deadline: float, *, spool_only: bool = False) -> None:
+        """Spool what is left. The background thread does that, since a disk may hang.
+
+        With `spool_only`, this does not even wait for the senders' threads to end.
+        """
         spooled_by = max(deadline, time.monotonic() + _LEAST_SPOOLING_TIME)
+        for sender in self._senders:
+            sender.stop(0)
         self._stopped = True
         self.close_journals()
         self.wake()
-        for sender in self._senders:
-            sender.stop(deadline)
         self._thread.join(max(spooled_by - time.monotonic(), 0))
-        for lane in self._lanes:
-            lane.close()
+        for sender in () if spool_only else self._senders:
+            sender.stop(deadline)
+        for buffer in self._buffers:
+            buffer.close()
+        for each in self._queues:
+            each.close()
+
+    def abandon(self) -> None:
+        """In a forked child, leave everything to the parent. Under gevent its threads live on."""
+        self._stopped = self._abandoned = True
+        self.close_journals()
         for sender in self._senders:
-            sender.close()
+            sender.abandon()
 
     def close_journals(self) -> None:
         for journal in self._journals:
@@ -159,7 +187,7 @@ class Pipeline:
             return False
         return not self._stopped
 
-    def _lane(
+    def _buffer(
         self,
         name: str,
         signal: SignalSettings,
@@ -167,30 +195,25 @@ class Pipeline:
         encoders: Sequence[Encode[Record]],
         rank: Rank,
     ) -> Buffer[Record]:
-        sender = None
-        if destination := signal.destination:
-            sender = Sender(
-                name,
-                destination,
-                capacity=_BACKLOG_BYTES[rank],
-                spool=self.spool,
-                rank=rank,
-                transport=self._transports.get(destination.signal),
-            )
-        lane: Buffer[Record] = Buffer(
-            name, batching, encoders, self._envelope, sender, self.wake, unencoded=_UNENCODED[rank]
+        waiting = None
+        if to := signal.destination:
+            capacity = _BACKLOG_BYTES[rank]
+            waiting = SendQueue(name, to, capacity=capacity, spool=self.spool, rank=rank)
+            self._senders.append(Sender(waiting, self._transports.get(to.signal)))
+        buffer: Buffer[Record] = Buffer(
+            name, batching, encoders, self._envelope, waiting, self.wake, unencoded=_UNENCODED[rank]
         )
-        self._lanes.append(lane)
-        return lane
+        self._buffers.append(buffer)
+        return buffer
 
-    def _error_lane(
+    def _error_buffer(
         self, name: str, signal: SignalSettings, encoders: Sequence[Encode[Record]]
     ) -> ErrorBuffer[Record]:
         journal = None
         if self.spool and (to := signal.destination):
             journal = Journal(self.spool, to.signal, self._envelope.wrap([], 0), self.wake)
-        lane: Buffer[Record] = self._lane(name, signal, _URGENT, encoders, Rank.ERRORS)
-        return ErrorBuffer(lane, journal, encoders, self.wake)
+        buffer: Buffer[Record] = self._buffer(name, signal, _URGENT, encoders, Rank.ERRORS)
+        return ErrorBuffer(buffer, journal, encoders, self.wake)
 
     def _run(self) -> None:
         next_tick, next_work = 0.0, math.inf
@@ -203,26 +226,28 @@ class Pipeline:
                 next_work = self._work(flushing=any(requests))
                 _release(requests)
             requests = self._wait(min(next_tick, next_work))
-        if self.spool:
+        if self.spool and not self._abandoned:
             self._persisting = True
             self._work(flushing=True)
         _release(requests + self._wait(0))
 
     def _work(self, *, flushing: bool) -> float:
-        """Give each lane its turn. Returns the time at which one needs another."""
+        """Give each buffer its turn. Returns the time at which one needs another."""
         self._slice_end = time.monotonic() + _SLICE_TIME
         earliest = math.inf
         if persisting := self._persisting:
             self._persisting = False
-        for errors in self._error_lanes:
+        for errors in self._error_buffers:
             with guard:
                 errors.work(flushing=flushing)
-        for lane in self._lanes:
+        for buffer in self._buffers:
             with guard:
-                earliest = min(earliest, lane.work(self._breathe, flushing=flushing) or math.inf)
-        for sender in self._senders if persisting else ():
+                earliest = min(
+                    earliest, buffer.work(self._yield_gil, flushing=flushing) or math.inf
+                )
+        for each in self._queues if persisting else ():
             with guard:
-                sender.persist()
+                each.persist()
         return earliest
 
     def _wait(self, until: float) -> list[threading.Lock | None]:
@@ -234,16 +259,28 @@ class Pipeline:
             return []
         return [first, *(self._requests.get() for _ in range(self._requests.qsize()))]
 
-    def _breathe(self) -> None:
+    def _yield_gil(self) -> None:
         """Offer the GIL after each slice of work, which Python would only do after 5 ms."""
-        # A busy worker then keeps the GIL for those 5 ms, so a lane that is behind cannot offer.
+        # A busy worker then keeps the GIL for those 5 ms, so a buffer that is behind cannot offer.
         if time.monotonic() < self._slice_end or self._stopped:
             return
         if threading.get_ident() != self._thread.ident:  # A worker encodes in a burst.
             return
-        if not any(lane.is_behind for lane in self._lanes):
+        if not any(buffer.is_behind for buffer in self._buffers):
             time.sleep(0)
             self._slice_end = time.monotonic() + _SLICE_TIME
+
+
+def _open_spool(settings: Settings) -> Spool | None:
+    """Return None if there is to be none, or the disk allows none."""
+    root, to = settings.spool_root, settings.destinations
+    if root is None or not to:
+        return None
+    try:
+        return Spool(root, route_of(to), owner=owner_of(to), limit=settings.spool_bytes)
+    except OSError as error:
+        warn_unusable(root, error)
+        return None
 
 
 def _release(requests: list[threading.Lock | None]) -> None:

@@ -1,5 +1,6 @@
 """The batches that a receiver has not acknowledged yet: in order, in memory or in the spool."""
 
+import random
 import threading
 import time
 import zlib
@@ -8,17 +9,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensortap._base.guard import report_dropped
-from tensortap._delivery.batch import Batch
 from tensortap._delivery.destination import Destination
 from tensortap._delivery.spool import files
 from tensortap._delivery.spool.files import Rank
 from tensortap._delivery.spool.journal import Spool, Stored
+from tensortap_proto.wire import Batch
 
 _BATCH_OVERHEAD = 200  # bytes, so that tiny batches are bounded too
 
 
 @dataclass(slots=True, eq=False)
 class Entry:
+    """One queued batch."""
+
     records: int
     held: Batch | bytes | Stored  # Bytes are a compressed payload.
     number: int = 0
@@ -39,39 +42,43 @@ class Entry:
 
 
 class SendQueue:
-    """`name` prefixes its counters.
+    """A bounded queue of batches for one `Sender`. Any thread may use it.
 
     Batches stay in memory while the receiver keeps up, and go to the `spool` when it does not. Of
-    those that the spool cannot take, it holds `capacity` bytes, compressed, and drops what is
-    newer. The first batch, which is on its way, is held besides, and the next may have any size.
+    those that the spool cannot take, it holds `capacity` bytes, mostly compressed, and drops what
+    is newer. The first batch, which is on its way, is held besides, and the next may have any size.
+    `name` prefixes its counters.
     """
 
     def __init__(
-        self, name: str, destination: Destination, capacity: int, spool: Spool | None, rank: Rank
+        self,
+        name: str,
+        destination: Destination,
+        *,
+        capacity: int = 0,
+        spool: Spool | None = None,
+        rank: Rank = Rank.BULK,
     ) -> None:
+        self.name, self.destination = name, destination
         self.lost = 0  # records
+        self.queued = 0  # batches so far, which is also a mark for `wait`
         self.is_failing = False  # whether the latest attempt has to be repeated
-        self._name, self._address, self._signal = name, destination.address, destination.signal
         self._capacity, self._spool, self._rank = capacity, spool, rank
         # Up to here batches stay as they are, so a worker whose receiver keeps up pays nothing.
-        self._plain_bytes = 0 if rank == Rank.ERRORS else capacity // (2 if spool else 4)
+        self._plain_bytes = 0 if rank == Rank.ERRORS else capacity // 3
 
         self._changed = threading.Condition()
-        self._moving = threading.Lock()  # held to change where or how an entry is kept
+        self._persisting = threading.Lock()
         self._entries: OrderedDict[int, Entry] = OrderedDict()
         self._in_memory: dict[int, Entry] = {}
-        self._plain: dict[int, Entry] = {}  # those in memory that are not compressed
         self._memory_bytes = self._disk_bytes = 0
-        self._queued = 0  # batches so far
         self._stopped = False
         self._on_idle: Callable[[], None] | None = None
         if spool:
             spool.add_yielder(rank, self._drop_oldest)
 
-    @property
-    def has_sent(self) -> bool:
-        """Whether it has ever been given a batch."""
-        return self._queued > 0
+    def __contains__(self, entry: Entry) -> bool:
+        return entry.number in self._entries
 
     @property
     def waiting(self) -> int:
@@ -87,20 +94,6 @@ class SendQueue:
     def is_spooling(self) -> bool:
         return self.is_failing and self._spool is not None and not self._spool.is_broken
 
-    @property
-    def room(self) -> float:
-        """1 while at most half of its memory is in use, and from there down to 0."""
-        return min(max(2 - 2 * self._piled_bytes() / self._capacity, 0), 1)
-
-    def call_when_idle(self, callback: Callable[[], None]) -> bool:
-        """Call back once, when no batch is left or it begins to fail.
-
-        Returns False, and does not, if no batch is left now.
-        """
-        with self._changed:
-            self._on_idle = callback if self._entries else None
-            return bool(self._entries)
-
     def put(self, batch: Batch) -> None:
         """Queue a batch, or count it as dropped."""
         entry = Entry(batch.records, batch)
@@ -110,19 +103,17 @@ class SendQueue:
             if self.store(batch):
                 return
         if is_behind:
-            self._compress()
-            entry.held = _compressed(batch)
+            entry.held = zlib.compress(batch.payload, 1)
         with self._changed:
             # One batch of long texts may be larger than the capacity, even compressed.
             if not self._piled_bytes() or self._fits(entry, self._capacity):
                 self._enqueue(entry)
                 return
-        self._lose(batch.records, "backlog_full", f"{self._address} is not keeping up")
+        self.lose(batch.records, "backlog_full", f"{self.destination.address} is not keeping up")
 
     def store(self, batch: Batch) -> bool:
-        """Queue a batch only if the spool takes it, and return whether it did. For any thread."""
-        stored = self._spool.write(batch, self._rank, self._signal) if self._spool else None
-        if stored:
+        """Queue a batch only if the spool takes it, and return whether it did."""
+        if stored := self._write(batch):
             self._enqueue(Entry(batch.records, stored))
         return stored is not None
 
@@ -136,98 +127,127 @@ class SendQueue:
         """Move the batches in memory to the spool, as far as it takes them."""
         if self._spool is None:
             return
-        with self._moving:
+        with self._persisting:
             with self._changed:
                 entries = list(self._in_memory.values())
             for entry in entries:
                 batch = entry.read()
                 assert batch is not None
-                if not (stored := self._spool.write(batch, self._rank, self._signal)):
+                if not (stored := self._write(batch)):
                     return
-                if not self._move(entry, stored):
-                    self._spool.discard(stored)
+                with self._changed:
+                    if self._in_memory.pop(entry.number, None):
+                        self._memory_bytes -= entry.size
+                        entry.held = stored
+                        self._disk_bytes += entry.size
+                    else:  # It was acknowledged meanwhile.
+                        self._spool.discard(stored)
 
-    def wait(self, mark: int, deadline: float) -> bool:
-        """Wait until every batch before `mark` has been acknowledged or given up."""
+    def first(self) -> Entry | None:
+        """Wait for a batch, and return the oldest. Returns None once the queue has stopped."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopped or self._entries)
+            return None if self._stopped else self._oldest()
+
+    def any_but_first(self) -> Entry | None:
+        with self._changed:
+            others = list(self._entries.values())[1:]
+        return random.SystemRandom().choice(others) if others else None
+
+    def remove(self, entry: Entry) -> None:
+        """Forget a batch that was acknowledged or given up, unless it has been dropped."""
+        with self._changed:
+            if not self._entries.pop(entry.number, None):
+                return
+            if self._in_memory.pop(entry.number, None):
+                self._memory_bytes -= entry.size
+            elif self._spool and isinstance(entry.held, Stored):
+                self._disk_bytes -= entry.size
+                self._spool.discard(entry.held)
+            self._changed.notify_all()
+            if not self._entries:
+                self._call_back()
+
+    def lose(self, records: int, cause: str, why: str) -> None:
+        """Count records that will never be delivered."""
+        with self._changed:
+            self.lost += records
+        report_dropped(f"{self.name}.{cause}", records, why)
+
+    def note_failure(self) -> None:
+        """An attempt has failed, so batches go to the spool until `is_failing` is cleared."""
+        with self._changed:
+            was_failing, self.is_failing = self.is_failing, True
+            self._changed.notify_all()
+        self.persist()
+        if not was_failing:
+            self._call_back()
+
+    def call_when_idle(self, callback: Callable[[], None]) -> bool:
+        """Call back once, when no batch is left or it begins to fail.
+
+        Returns False, and does not, if no batch is left now.
+        """
+        with self._changed:
+            self._on_idle = callback if self._entries else None
+            return bool(self._entries)
+
+    def wait(self, mark: int, deadline: float, *, patient: bool = True) -> bool:
+        """Wait until the first `mark` batches have been acknowledged or given up.
+
+        Unless `patient`, a failed attempt ends the wait.
+        """
 
         def is_settled() -> bool:
             return next(iter(self._entries), mark + 1) > mark
 
         with self._changed:
             self._changed.wait_for(
-                lambda: is_settled() or self._stopped, deadline - time.monotonic()
+                lambda: is_settled() or self._stopped or (self.is_failing and not patient),
+                deadline - time.monotonic(),
             )
             return is_settled()
 
+    def stop(self) -> None:
+        """End every wait. Batches can still be added and spooled."""
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
+
     def close(self) -> None:
-        """Once nothing more is sent, count what is only in memory."""
+        """Once nothing more is sent or spooled, count what is only in memory."""
         with self._changed:
             left = sum(entry.records for entry in self._in_memory.values())
         if left:
-            self._lose(left, "undelivered", f"{self._address} had not answered by shutdown")
+            why = f"{self.destination.address} had not answered by shutdown"
+            self.lose(left, "undelivered", why)
 
-    def _first(self) -> Entry | None:
+    def _write(self, batch: Batch) -> Stored | None:
+        spool = self._spool
+        return spool.write(batch, self._rank, self.destination.signal) if spool else None
+
+    def _oldest(self) -> Entry | None:
         return next(iter(self._entries.values()), None)
 
     def _piled_bytes(self) -> int:
         with self._changed:
-            first = self._first()
+            first = self._oldest()
             on_its_way = first.size if first and first.number in self._in_memory else 0
             return self._memory_bytes - on_its_way
 
     def _fits(self, entry: Entry, limit: int) -> bool:
         return not self._entries or self._piled_bytes() + entry.size <= limit
 
-    def _compress(self) -> None:
-        with self._moving:
-            with self._changed:
-                # The sender has the first in hand, so a compressed copy would only add to it.
-                first = self._first()
-                entries = [entry for entry in self._plain.values() if entry is not first]
-            for entry in entries:
-                assert isinstance(entry.held, Batch)
-                self._move(entry, _compressed(entry.held))
-
-    def _move(self, entry: Entry, held: bytes | Stored) -> bool:
-        """Return False if the batch was acknowledged meanwhile."""
-        with self._changed:
-            if entry.number not in self._entries:
-                return False
-            self._memory_bytes -= entry.size
-            self._plain.pop(entry.number, None)
-            entry.held = held
-            if isinstance(held, Stored):
-                del self._in_memory[entry.number]
-                self._disk_bytes += entry.size
-            else:
-                self._memory_bytes += entry.size
-            return True
-
     def _enqueue(self, entry: Entry) -> None:
         with self._changed:
-            entry.number = self._queued = self._queued + 1
+            entry.number = self.queued = self.queued + 1
             self._entries[entry.number] = entry
             if isinstance(entry.held, Stored):
                 self._disk_bytes += entry.size
             else:
                 self._in_memory[entry.number] = entry
                 self._memory_bytes += entry.size
-            if isinstance(entry.held, Batch):
-                self._plain[entry.number] = entry
             self._changed.notify_all()
-
-    def _dequeue(self, entry: Entry) -> None:
-        with self._changed:
-            self._plain.pop(entry.number, None)
-            if self._in_memory.pop(entry.number, None):
-                self._memory_bytes -= entry.size
-            elif self._spool and isinstance(entry.held, Stored):
-                self._disk_bytes -= entry.size
-                self._spool.discard(entry.held)
-            del self._entries[entry.number]
-            self._changed.notify_all()
-            if not self._entries:
-                self._call_back()
 
     def _call_back(self) -> None:
         with self._changed:
@@ -243,16 +263,7 @@ class SendQueue:
             if entry is None:
                 return False
             self.lost += entry.records  # Before a flush sees it settled.
-            self._dequeue(entry)
-        why = f"{self._address} has been away for too long"
-        report_dropped(f"{self._name}.spool_full", entry.records, why)
+            self.remove(entry)
+        why = f"{self.destination.address} has been away for too long"
+        report_dropped(f"{self.name}.spool_full", entry.records, why)
         return True
-
-    def _lose(self, records: int, cause: str, why: str) -> None:
-        with self._changed:
-            self.lost += records
-        report_dropped(f"{self._name}.{cause}", records, why)
-
-
-def _compressed(batch: Batch) -> bytes:
-    return zlib.compress(batch.payload, 1)

@@ -1,5 +1,6 @@
 """Everything that `init` is told, from its arguments and the environment, checked up front."""
 
+import dataclasses
 import math
 import os
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from tensortap._delivery.spool.journal import DEFAULT_BYTES
 
 _LONGEST = 1_000_000  # seconds; locks refuse much longer waits
 _SMALLEST_SPOOL = 65536
+_HEARTBEAT_TIMEOUT = 5.0
 _SAMPLERS = [
     prefix + kind
     for prefix in ("", "parentbased_")
@@ -25,6 +27,8 @@ _SAMPLERS = [
 
 @dataclass(frozen=True, slots=True)
 class SignalSettings:
+    """Where spans or logs go, and how they are batched and cut."""
+
     destination: Destination | None  # None when this signal's exporter is "none"
     batching: Batching
     limits: Limits
@@ -32,6 +36,8 @@ class SignalSettings:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """The settings of one agent."""
+
     traces: SignalSettings
     logs: SignalSettings
     span_event_limits: Limits
@@ -49,17 +55,22 @@ class Settings:
     def destinations(self) -> list[Destination]:
         return [signal.destination for signal in (self.logs, self.traces) if signal.destination]
 
+    @property
+    def heartbeat_destinations(self) -> list[Destination]:
+        """Where the Fleet service may be: beside each signal's receiver."""
+        return list(dict.fromkeys(map(_heartbeats_beside, self.destinations)))
+
 
 def read_settings(
     *,
-    endpoint: str | None,
-    in_memory: bool,
-    max_buffered_events: int | None,
-    batch_size: int | None,
-    flush_interval: float | None,
-    sample_ratio: float | None,
-    slow_request: float | None,
-    log_events: bool | None,
+    endpoint: str | None = None,
+    in_memory: bool = False,
+    max_buffered_events: int | None = None,
+    batch_size: int | None = None,
+    flush_interval: float | None = None,
+    sample_ratio: float | None = None,
+    slow_request: float | None = None,
+    log_events: bool | None = None,
     heartbeats: bool | None = None,
     live_settings: bool | None = None,
     stuck_step: float | None = None,
@@ -168,6 +179,16 @@ def _destination(
         return None
     longest_ms = env.integer(f"OTEL_{processor}_EXPORT_TIMEOUT", default=0)
     return read_destination(signal, endpoint, token=token, longest_ms=longest_ms)
+
+
+def _heartbeats_beside(destination: Destination) -> Destination:
+    prefix, found, _ = destination.path.rpartition("/v1/")
+    return dataclasses.replace(
+        destination,
+        signal="heartbeat",
+        path=f"{prefix if found else ''}/v1/heartbeat",
+        timeout=min(destination.timeout, _HEARTBEAT_TIMEOUT),
+    )
 
 
 def _batching(processor: str, *, queue: int, delay_ms: int) -> Batching:

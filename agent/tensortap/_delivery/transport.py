@@ -1,43 +1,22 @@
-"""What a transport does: one attempt to export one payload."""
+"""Transports, which make one attempt to export one payload, and the client that drives one."""
 
-from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+import contextlib
+import os
+import time
+import zlib
+from typing import ClassVar, Protocol
 
-from google.protobuf.message import DecodeError
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
-
+from tensortap._base.guard import guard
+from tensortap._delivery.connection import Connection
 from tensortap._delivery.destination import Destination
+from tensortap_proto.otlp import Accepted, Cause, Delivery, Objection, Outcome, Refused, TryAgain
 
-LONGEST_REQUESTED_DELAY = 60.0  # seconds, whatever a receiver asks for
-
-
-@dataclass(frozen=True, slots=True)
-class Accepted:
-    """The receiver has the batch, apart from `rejected` records, which must not be resent."""
-
-    rejected: int = 0
-    reason: str = ""
-    body: bytes = field(default=b"", compare=False, repr=False)  # the answer as it came
-
-
-@dataclass(frozen=True, slots=True)
-class TryAgain:
-    reason: str
-    after: float = 0.0  # seconds, if the receiver asked for a delay
-
-
-@dataclass(frozen=True, slots=True)
-class Refused:
-    reason: str
-    unknown_method: bool = False  # the receiver has no such service or path
-    unauthorized: bool = False  # the credentials are at fault, and not the payload
-    too_large: bool = False
-
-
-Outcome: TypeAlias = Accepted | TryAgain | Refused
+_GZIP = 31  # zlib's window bits for that format
 
 
 class Transport(Protocol):
+    """The way to one receiver, for one signal."""
+
     def send(self, payload: bytes) -> Outcome:
         """Connect if need be, and export. One thread at a time calls this."""
 
@@ -45,26 +24,9 @@ class Transport(Protocol):
         """End the connection and any `send` in progress, from any thread."""
 
 
-def transport_to(destination: Destination) -> Transport:
-    if destination.protocol == "grpc":
-        from tensortap._delivery.grpc import GrpcTransport
-
-        return GrpcTransport(destination)
-    from tensortap._delivery.http import HttpTransport
-
-    return HttpTransport(destination)
-
-
-def read_response(body: bytes) -> Accepted:
-    """Read the answer to a successful export. Every signal's has the same fields."""
-    try:
-        partial = ExportTraceServiceResponse.FromString(body).partial_success
-    except DecodeError:  # Some receivers answer with plain text; their status is what counts.
-        return Accepted(body=body)
-    return Accepted(max(partial.rejected_spans, 0), partial.error_message, body)
-
-
 class MemoryTransport:
+    """Accepts and keeps every payload."""
+
     def __init__(self) -> None:
         self.payloads: list[bytes] = []
 
@@ -74,3 +36,123 @@ class MemoryTransport:
 
     def disconnect(self) -> None:
         pass
+
+
+class _Session(Protocol):
+    """gRPC or HTTP on one connection. Each method raises OSError."""
+
+    protocol: ClassVar[str]
+
+    def __init__(self, connection: Connection, destination: Destination) -> None: ...
+
+    def is_reusable(self) -> bool: ...
+
+    def export(self, payload: bytes) -> Outcome: ...
+
+
+class NetworkTransport:
+    """Sends over gRPC or HTTP, and keeps its connection for as long as that works."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._session_type = _session_type(destination)
+        self._connection: Connection | None = None
+        self._session: _Session | None = None
+        self._is_sending = self._is_closed = False
+        self._pid = os.getpid()
+
+    def send(self, payload: bytes) -> Outcome:
+        if self._destination.gzip:
+            payload = zlib.compress(payload, 1, _GZIP)
+        cause = Cause.UNREACHABLE
+        outcome: Outcome | None = None
+        self._is_sending = True
+        try:
+            session = self._connect(time.monotonic() + self._destination.timeout)
+            cause = Cause.UNANSWERED
+            outcome = session.export(payload)
+        except OSError as error:
+            outcome = TryAgain(f"{type(error).__name__}: {error}", cause)
+        finally:
+            self._is_sending = False
+            # Behind a load balancer, a new connection may find a receiver that works.
+            is_failing = isinstance(outcome, TryAgain) and outcome.cause is not Cause.THROTTLED
+            if outcome is None or is_failing or self._is_closed:
+                self.disconnect()
+        return outcome
+
+    def disconnect(self) -> None:
+        if connection := self._connection:
+            if self._is_sending:  # Its own thread closes it.
+                connection.interrupt()
+            else:
+                connection.close()
+
+    def close(self) -> None:
+        """Disconnect, and fail every later `send`. For any thread."""
+        self._is_closed = True
+        self.disconnect()
+
+    def _connect(self, deadline: float) -> _Session:
+        if (connection := self._connection) and self._session:
+            connection.deadline = deadline
+            with contextlib.suppress(OSError):
+                if connection.is_reusable and self._session.is_reusable():
+                    return self._session
+        if connection:
+            connection.close()
+        self._session = None
+        connection = self._connection = Connection(self._destination)
+        # Under gevent, a parent's threads live on in its child.
+        if self._is_closed or self._pid != os.getpid():
+            raise ConnectionAbortedError("stopped")
+        connection.deadline = deadline
+        connection.open(self._session_type.protocol)
+        self._session = self._session_type(connection, self._destination)
+        return self._session
+
+
+def _session_type(destination: Destination) -> type[_Session]:
+    """A worker pays for the imports of only one."""
+    if destination.protocol == "grpc":
+        from tensortap._delivery.grpc import GrpcSession
+
+        return GrpcSession
+    from tensortap._delivery.http import HttpSession
+
+    return HttpSession
+
+
+class Client:
+    """Sends batches to one receiver, from one thread. It never raises, and never pauses."""
+
+    def __init__(self, destination: Destination, transport: Transport | None = None) -> None:
+        self.destination = destination
+        self._transport = transport or NetworkTransport(destination)
+
+    def deliver(self, delivery: Delivery) -> TryAgain | None:
+        """Send what is left of a batch, until an attempt fails. None means that it is settled."""
+        while part := delivery.next_part():
+            if again := delivery.record(self.send(part.payload)):
+                return again
+        return None
+
+    def send(self, payload: bytes) -> Outcome:
+        outcome: Outcome = Refused("an error in the agent")
+        with guard:
+            outcome = self._transport.send(payload)
+        if isinstance(outcome, Refused) and outcome.objection is Objection.CREDENTIALS:
+            return TryAgain(outcome.reason)  # Someone will mend the token, and want the data.
+        return outcome
+
+    def disconnect(self) -> None:
+        with guard:
+            self._transport.disconnect()
+
+    def close(self) -> None:
+        """End the attempt in progress, and make no other. For any thread."""
+        if isinstance(self._transport, NetworkTransport):
+            self._transport.close()
+
+
+transport_to = NetworkTransport

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from prometheus_client import CollectorRegistry
 
-from tensortap_collector.export.client import GrpcTransport, HttpTransport
-from tensortap_collector.export.outcome import Objection, Refused, Transport
+from tensortap_collector.export.client import transport_to
 from tensortap_collector.export.sender import Answered, Counters, Report, Sender
 from tensortap_collector.settings import Destination
 from tensortap_collector.store import ExportQueue, Parking, QueuedBatch, Store, StoreError
+from tensortap_proto.otlp import Objection, Refused
 
 T = TypeVar("T")
 
@@ -30,7 +30,10 @@ _UNSUPPORTED_SHARE = 0.5
 
 
 class Pump:
-    """Also takes over batches that some collector read and then left for `abandoned_seconds`."""
+    """Reads one export queue, sends its batches, and acknowledges or parks them.
+
+    It also takes over batches that some collector read and then left for `abandoned_seconds`.
+    """
 
     def __init__(
         self, queue: ExportQueue, sender: Sender, report: Report, *, abandoned_seconds: float
@@ -41,6 +44,7 @@ class Pump:
         self._abandoned_seconds = abandoned_seconds
         self._next_reclaim = 0.0
         self._count = 8
+        self._held: dict[bytes, QueuedBatch] = {}  # read, and not yet settled
         self._finishing = False
 
     async def run(self) -> None:
@@ -77,7 +81,8 @@ class Pump:
         )
 
     async def _deliver(self, batches: Sequence[QueuedBatch]) -> None:
-        holding = asyncio.create_task(self._hold(batches))
+        self._held = {batch.id: batch for batch in batches}
+        holding = asyncio.create_task(self._hold())
         try:
             while batches := await self._send(batches):
                 await asyncio.sleep(_CREDENTIALS_RETRY_SECONDS)
@@ -87,13 +92,23 @@ class Pump:
     async def _send(self, batches: Sequence[QueuedBatch]) -> list[QueuedBatch]:
         """Return those that have to be sent again."""
         waiting = []
-        async for answered in self._sender.send(batches):
+        async for answered in self._sender.send(batches, self._read_ahead):
             if answered.refusal:
                 waiting += await self._park(answered, answered.refusal)
             else:
                 settle = self._queue.acknowledge
                 await _insist(functools.partial(settle, answered.batches, lost=answered.rejected))
+            for batch in answered.batches:
+                if batch not in waiting:
+                    self._held.pop(batch.id, None)
         return waiting
+
+    async def _read_ahead(self) -> list[QueuedBatch]:
+        batches: list[QueuedBatch] = []
+        with contextlib.suppress(StoreError):
+            batches = await self._queue.read(count=self._count, wait=0)
+        self._held |= {batch.id: batch for batch in batches}
+        return batches
 
     async def _park(self, answered: Answered, refusal: Refused) -> list[QueuedBatch]:
         """Return those that stay in the queue."""
@@ -126,11 +141,11 @@ class Pump:
         if caught_up and not self._finishing:
             await asyncio.sleep(_LINGER_SECONDS)  # lets small batches gather into one request
 
-    async def _hold(self, batches: Sequence[QueuedBatch]) -> None:
+    async def _hold(self) -> None:
         while True:
             await asyncio.sleep(_HOLD_EVERY_SECONDS)
             with contextlib.suppress(StoreError):
-                await self._queue.hold(batches)
+                await self._queue.hold(list(self._held.values()))
 
 
 async def _insist(settle: Callable[[], Awaitable[T]]) -> T:
@@ -158,9 +173,7 @@ async def exporting(
     async with contextlib.AsyncExitStack() as stack:
         pumps = []
         for destination in destinations:
-            transport: Transport = (
-                GrpcTransport(destination) if destination.uses_grpc else HttpTransport(destination)
-            )
+            transport = transport_to(destination)
             stack.push_async_callback(transport.close)
             reports = {s: Report(destination, s, counters) for s in destination.signals}
             for queue in store.export_queues(destination.name):

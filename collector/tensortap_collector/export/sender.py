@@ -3,56 +3,38 @@
 import asyncio
 import logging
 import math
-import random
 import time
-from collections.abc import AsyncIterator, Hashable, Iterator, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from google.protobuf.message import DecodeError
 from prometheus_client import CollectorRegistry, Counter
 
-from tensortap_collector.export.outcome import Accepted, Objection, Refused, Transport, TryLater
-from tensortap_collector.otlp.batch import SERVICES, Signal, items_in
+from tensortap_collector.export.client import Transport, delivery_of
+from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.settings import Destination
 from tensortap_collector.store import Part, QueuedBatch
-
-
-def group(batches: Sequence[QueuedBatch], max_bytes: int) -> Iterator[Sequence[QueuedBatch]]:
-    """Yield consecutive runs of at most `max_bytes`; a larger batch goes alone."""
-    start = size = 0
-    for index, batch in enumerate(batches):
-        if index > start and size + batch.size > max_bytes:
-            yield batches[start:index]
-            start, size = index, 0
-        size += batch.size
-    if batches:
-        yield batches[start:]
-
-
-def halve(signal: Signal, payload: bytes) -> list[tuple[bytes, int]]:
-    """Return two requests that share the items, with the count in each; none for a single item."""
-    requests = [signal.request_type.FromString(payload) for _ in range(2)]
-    first: Any = requests[0]
-    second: Any = requests[1]
-    for field in SERVICES[signal].nesting:
-        head, tail = getattr(first, field), getattr(second, field)
-        if len(head) > 1:
-            middle = len(head) // 2
-            del head[middle:], tail[:middle]
-            return [(half.SerializeToString(), items_in(signal, half)) for half in requests]
-        if not head:
-            break
-        first, second = head[0], tail[0]
-    return []
-
+from tensortap_proto.otlp import (
+    MAX_REQUEST_BYTES,
+    MAX_REQUEST_RECORDS,
+    Backoff,
+    Delivery,
+    Objection,
+    Refused,
+    TryAgain,
+)
+from tensortap_proto.wire import Batch
 
 log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 60
+_MERGED_BYTES = 1 << 20
+_MOST_STUCK = 4  # requests, after which it is an outage and no more batches are read
 
 
 class Counters:
+    """The metrics of export, for all destinations."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         self.items = Counter(
             "tensortap_export_items",
@@ -69,7 +51,7 @@ class Counters:
 
 
 class Report:
-    """One destination's record for one signal."""
+    """Counts and logs what one destination does with one signal."""
 
     def __init__(self, destination: Destination, signal: Signal, counters: Counters) -> None:
         self._subject = f"Export of {signal} to {destination.name}"
@@ -122,16 +104,6 @@ class Report:
         return True
 
 
-# Well under the 4 MiB that most gRPC servers take.
-_MERGED_BYTES = 1 << 20
-# Below this, "too large" more likely means a quota, which more requests would only worsen.
-_SMALLEST_HALVED_BYTES = 64 << 10
-
-_FIRST_BACKOFF_SECONDS = 0.25
-_MAX_BACKOFF_SECONDS = 10
-_MAX_REQUESTED_DELAY_SECONDS = 300
-
-
 @dataclass(frozen=True, slots=True)
 class Answered:
     """What became of some batches. The items that it does not mention were accepted."""
@@ -142,82 +114,95 @@ class Answered:
     part: Part | None = None  # what the refusal is of, if only of some halves of one batch
 
 
+@dataclass(slots=True)
+class _Request:
+    """Stored batches that are sent as one. It is encoded when its turn first comes."""
+
+    batches: Sequence[QueuedBatch]
+    delivery: Delivery | None = None
+
+
 class Sender:
+    """Sends one signal's batches to one destination. It retries for as long as that takes."""
+
     def __init__(self, transport: Transport, signal: Signal, report: Report) -> None:
         self._transport = transport
         self._signal = signal
         self._report = report
+        self._backoff = Backoff()
         self.retrying = False
 
-    async def send(self, batches: Sequence[QueuedBatch]) -> AsyncIterator[Answered]:
-        waiting = list(group(batches, _MERGED_BYTES))
+    async def send(
+        self, batches: Sequence[QueuedBatch], more: Callable[[], Awaitable[Sequence[QueuedBatch]]]
+    ) -> AsyncIterator[Answered]:
+        """A batch that keeps failing lets the others pass, and then those that `more` gives."""
+        waiting = deque(map(_Request, _merged(batches)))
         while waiting:
-            merged = waiting.pop(0)
-            payload = b"".join(batch.data() for batch in merged)
-            answer = await self._answer(payload)
-            if (
-                len(merged) > 1
-                and isinstance(answer, Refused)
-                and answer.objection in (Objection.CONTENT, Objection.SIZE)
-            ):
-                # Narrow down the culprit, so that its neighbours still arrive.
-                middle = len(merged) // 2
-                waiting[:0] = merged[:middle], merged[middle:]
+            request = waiting.popleft()
+            merged, middle = request.batches, len(request.batches) // 2
+            delivery = request.delivery = request.delivery or await self._begin(merged)
+            again = await self._attempt(delivery, waiting)
+            if again is None:
+                objections = {refusal.objection for _, refusal in delivery.refused}
+                if middle and objections & {Objection.CONTENT, Objection.SIZE}:
+                    # Narrow down the culprit, so that its neighbours still arrive.
+                    waiting.extendleft([_Request(merged[middle:]), _Request(merged[:middle])])
+                else:
+                    yield self._answered(merged, delivery)
+                continue
+            self._report.retrying(again.reason)
+            if not (again.may_be_the_payload and delivery.is_stuck):
+                waiting.appendleft(request)
+            elif middle:
+                waiting.extendleft(_Request([batch]) for batch in reversed(merged))
             else:
-                whole = Part(payload, sum(batch.items for batch in merged))
-                refused: list[tuple[Refused, Part]] = []
-                rejected = await self._settle(answer, whole, refused)
-                yield _answered(merged, whole, rejected, refused)
+                if len(waiting) < _MOST_STUCK:
+                    waiting.extend(map(_Request, _merged(await more())))
+                waiting.append(request)
+            await asyncio.sleep(self._backoff.next_delay(again))
 
-    async def _answer(self, payload: bytes) -> Accepted | Refused:
-        """Retry for as long as it takes: the store bounds the backlog."""
-        backoff = _FIRST_BACKOFF_SECONDS
-        while isinstance(outcome := await self._transport.send(self._signal, payload), TryLater):
-            self.retrying = True
-            self._report.retrying(outcome.reason)
-            requested = min(outcome.delay_seconds, _MAX_REQUESTED_DELAY_SECONDS)
-            await asyncio.sleep(max(requested, backoff) * random.uniform(1, 1.5))
-            backoff = min(2 * max(requested, backoff), _MAX_BACKOFF_SECONDS)
-        self.retrying = False
-        return outcome
+    async def _begin(self, merged: Sequence[QueuedBatch]) -> Delivery:
+        whole = Batch(b"".join(each.data() for each in merged), sum(each.items for each in merged))
+        if len(merged) > 1:  # A refusal must be of one batch, so these are only sent apart.
+            return Delivery(whole, split=lambda batch: None)
+        if len(whole.payload) > MAX_REQUEST_BYTES or whole.records > MAX_REQUEST_RECORDS:
+            return await asyncio.to_thread(delivery_of, self._signal, whole)
+        return delivery_of(self._signal, whole)
 
-    async def _settle(
-        self, answer: Accepted | Refused, sent: Part, refused: list[tuple[Refused, Part]]
-    ) -> int:
-        """Return how many items a partial success rejected, and add to what was `refused`."""
-        if isinstance(answer, Accepted):
-            rejected, message = self._partial_success(answer)
-            rejected = max(0, min(rejected, sent.items))
-            self._report.accepted(sent.items, rejected=rejected, message=message)
-            return rejected
-        if (
-            answer.objection is Objection.SIZE
-            and len(sent.data) > _SMALLEST_HALVED_BYTES
-            and (halves := halve(self._signal, sent.data))
-        ):
-            return sum(
-                [await self._settle(await self._answer(h), Part(h, n), refused) for h, n in halves]
-            )
-        refused.append((answer, sent))
-        return 0
+    async def _attempt(self, delivery: Delivery, others: Sequence[_Request]) -> TryAgain | None:
+        again, before = None, delivery.accepted
+        while not again and (part := delivery.next_part()):
+            again = delivery.record(await self._transport.send(self._signal, part.payload))
+        self.retrying = again is not None
+        if delivery.accepted > before:
+            self._backoff.reset()
+            for other in others:
+                if other.delivery:
+                    other.delivery.note_overtaken()
+        return again
 
-    def _partial_success(self, answer: Accepted) -> tuple[int, str]:
-        service = SERVICES[self._signal]
-        try:
-            partial = service.response_type.FromString(answer.response).partial_success
-        except DecodeError:  # some receivers answer a success with text
-            return 0, ""
-        return getattr(partial, service.rejected_field), partial.error_message
+    def _answered(self, batches: Sequence[QueuedBatch], delivery: Delivery) -> Answered:
+        taken = delivery.accepted + delivery.rejected
+        if taken or not delivery.refused:
+            message = "" if delivery.refused and not delivery.rejected else delivery.reason
+            self._report.accepted(taken, rejected=delivery.rejected, message=message)
+        if not delivery.refused:
+            return Answered(batches, delivery.rejected)
+        parts, refusal = [part for part, _ in delivery.refused], delivery.refused[0][1]
+        if not taken:
+            return Answered(batches, refusal=refusal)
+        # Only this is parked, so that a retry does not repeat the halves that were accepted.
+        part = Part(b"".join(each.payload for each in parts), sum(each.records for each in parts))
+        return Answered(batches, delivery.rejected, refusal, part)
 
 
-def _answered(
-    batches: Sequence[QueuedBatch], whole: Part, rejected: int, refused: list[tuple[Refused, Part]]
-) -> Answered:
-    if not refused:
-        return Answered(batches, rejected)
-    items = sum(part.items for _, part in refused)
-    if items == whole.items:
-        return Answered(batches, refusal=refused[0][0])
-    # Only this is parked, so that a retry does not repeat the halves that were accepted.
-    part = Part(b"".join(part.data for _, part in refused), items)
-    return Answered(batches, rejected, refused[0][0], part)
+def _merged(batches: Sequence[QueuedBatch]) -> Iterator[Sequence[QueuedBatch]]:
+    """Yield the consecutive runs that fit into one request; a larger batch goes alone."""
+    start = size = items = 0
+    for index, batch in enumerate(batches):
+        size, items = size + batch.size, items + batch.items
+        if index > start and (size > _MERGED_BYTES or items > MAX_REQUEST_RECORDS):
+            yield batches[start:index]
+            start, size, items = index, batch.size, batch.items
+    if batches:
+        yield batches[start:]

@@ -1,7 +1,4 @@
-"""The relay's spool, and the threads that empty it and dead processes' towards the collector.
-
-Otherwise each restart during an outage would add a full spool to the disk.
-"""
+"""The relay's spool, and the threads that empty it and dead processes' towards the collector."""
 
 import asyncio
 import contextlib
@@ -15,27 +12,44 @@ from pathlib import Path
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tensortap._delivery.batch import Batch
 from tensortap._delivery.destination import Signal
+from tensortap._delivery.queue import SendQueue
 from tensortap._delivery.sender import Sender
 from tensortap._delivery.spool import files
-from tensortap._delivery.spool.directory import Directory, Root, directories, route_of
+from tensortap._delivery.spool.directory import Directory, Found, route_of
 from tensortap._delivery.spool.files import Rank
 from tensortap._delivery.spool.journal import Spool
 from tensortap._delivery.spool.recovery import SpoolRecovery
 from tensortap_collector.receive.admission import Full, TooLarge, Unavailable
 from tensortap_collector.relay.settings import RelaySettings
 from tensortap_collector.settings import StartupError
+from tensortap_proto.wire import Batch
+
+log = logging.getLogger(__name__)
+
+# Errors have their own, so that they pass while the collector pushes back on the rest.
+_QUEUES: dict[tuple[Signal, bool], Rank] = {
+    ("logs", True): Rank.ERRORS,
+    ("traces", True): Rank.ERRORS,
+    ("heartbeat", True): Rank.ERRORS,
+    ("logs", False): Rank.LOGS,
+    ("traces", False): Rank.BULK,
+    ("metrics", False): Rank.BULK,
+}
+_STOP_SECONDS = 2
 
 
 class Leftovers:
-    """Make it before the adopter starts, which would hold their locks. Raises OSError."""
+    """What earlier relays left in the spool, which counts against this one's bound.
 
-    def __init__(self, root: Root, route: str) -> None:
+    Otherwise each restart during an outage would add a full spool to the disk.
+    Make it before the recovery starts, which would hold their locks. Raises OSError.
+    """
+
+    def __init__(self, ours: Iterable[Found]) -> None:
         self._sizes: dict[Path, dict[str, int]] = {}
-        for found in directories(root.path):
-            is_ours = found.keep and (root.chosen or found.route == route)
-            if is_ours and (directory := Directory.claim(found.path)):
+        for found in ours:
+            if found.keep and (directory := Directory.claim(found.path)):
                 try:
                     self._sizes[found.path] = {
                         file.path.name: files.footprint(file.path.lstat().st_size)
@@ -56,32 +70,27 @@ class Leftovers:
         return len(remaining), sum(remaining)
 
 
-log = logging.getLogger(__name__)
-
-# Errors have their own, so that they pass while the collector pushes back on the rest.
-_LANES: dict[tuple[Signal, bool], Rank] = {
-    ("logs", True): Rank.ERRORS,
-    ("traces", True): Rank.ERRORS,
-    ("heartbeat", True): Rank.ERRORS,
-    ("logs", False): Rank.LOGS,
-    ("traces", False): Rank.BULK,
-    ("metrics", False): Rank.BULK,
-}
-_STOP_SECONDS = 2
-
-
 class Outbox(Collector):
-    """`routes` are those of the workers that send to this relay. Raises `StartupError`."""
+    """Keeps acknowledged batches on disk until upstream has them.
+
+    `routes` are those of the workers that send to this relay. Raises `StartupError`.
+    """
 
     def __init__(self, settings: RelaySettings, *, routes: Iterable[str]) -> None:
         self._settings = settings
         self._root, self._limit = settings.spool_root, settings.spool_bytes
-        self._upstreams = {signal: settings.upstream_for(signal) for signal, _ in _LANES}
-        route = route_of(self._upstreams.values())
+        self._upstreams = {signal: settings.upstream_for(signal) for signal, _ in _QUEUES}
+        upstreams, owner = list(self._upstreams.values()), settings.spool_owner
+        self._new_recovery = functools.partial(
+            SpoolRecovery, self._root, upstreams, limit=self._limit, owner=owner, routes=set(routes)
+        )
+        self._recovery = self._new_recovery()
         try:
             self._root.prepare()
-            self._leftovers = Leftovers(self._root, route)
-            self._spool = Spool(self._root, route, limit=self._limit, durable=True)
+            self._leftovers = Leftovers(filter(self._recovery.is_ours, self._root.directories()))
+            self._spool = Spool(
+                self._root, route_of(upstreams), owner=owner, limit=self._limit, durable=True
+            )
         except OSError as error:
             raise StartupError(
                 f"Cannot keep a spool in {self._root.path}: {error.strerror}. "
@@ -89,23 +98,16 @@ class Outbox(Collector):
             ) from None
         self._left_batches = self._left_bytes = 0
         self._look_after_disk()
-        self._senders = {
-            (signal, is_urgent): Sender(
+        self._queues = {
+            (signal, is_urgent): SendQueue(
                 signal, self._upstreams[signal], spool=self._spool, rank=rank
             )
-            for (signal, is_urgent), rank in _LANES.items()
+            for (signal, is_urgent), rank in _QUEUES.items()
         }
-        self._new_adopter = functools.partial(
-            SpoolRecovery,
-            self._root,
-            self._upstreams.values(),
-            limit=self._limit,
-            routes=set(routes),
-        )
-        self._adopter = self._new_adopter()
-        for sender in self._senders.values():
+        self._senders = [Sender(queue) for queue in self._queues.values()]
+        for sender in self._senders:
             sender.start()
-        self._adopter.start()
+        self._recovery.start()
 
     async def put(self, signal: Signal, batch: Batch, *, is_urgent: bool) -> None:
         """Return once the batch is synced to the disk, or raise `Refusal`."""
@@ -114,7 +116,7 @@ class Outbox(Collector):
                 f"a request holds at most {self._limit // 2} bytes, half of the relay's spool;"
                 " send smaller batches"
             )
-        if await asyncio.to_thread(self._senders[signal, is_urgent].store, batch):
+        if await asyncio.to_thread(self._queues[signal, is_urgent].store, batch):
             return
         if self._spool.is_broken:
             raise Unavailable("the relay cannot write to its disk")
@@ -140,14 +142,14 @@ class Outbox(Collector):
     def close(self) -> None:
         """Deliver what can be within `drain_seconds`: in a pod, the disk goes with the relay."""
         deadline = time.monotonic() + self._settings.drain_seconds
-        marks = [(sender, sender.hurry(deadline)) for sender in self._senders.values()]
-        self._adopter.linger(deadline)
-        self._adopter.stop(time.monotonic() + _STOP_SECONDS)
+        marks = [(sender, sender.hurry(deadline)) for sender in self._senders]
+        self._recovery.linger(deadline)
+        self._recovery.stop(time.monotonic() + _STOP_SECONDS)
         if time.monotonic() < deadline:  # A worker may have died just before.
-            self._new_adopter().sweep_until(deadline)
+            self._new_recovery().sweep_until(deadline)
         for sender, mark in marks:
-            sender.wait(mark, deadline)
-        for sender in self._senders.values():
+            sender.queue.wait(mark, deadline)
+        for sender in self._senders:
             sender.stop(time.monotonic() + _STOP_SECONDS)
         self._look_after_disk()
         if self._waiting:
@@ -165,16 +167,16 @@ class Outbox(Collector):
         yield CounterMetricFamily(
             "tensortap_relay_lost_records",
             "Records that upstream refused for good, or that were lost from the disk.",
-            sum(sender.lost for sender in self._senders.values()) + self._adopter.lost,
+            sum(queue.lost for queue in self._queues.values()) + self._recovery.lost,
         )
 
     @property
     def _waiting(self) -> int:
-        return sum(sender.waiting for sender in self._senders.values()) + self._left_batches
+        return sum(queue.waiting for queue in self._queues.values()) + self._left_batches
 
     @property
     def _is_failing(self) -> bool:
-        return any(sender.is_failing for sender in self._senders.values())
+        return any(queue.is_failing for queue in self._queues.values())
 
     def _look_after_disk(self) -> None:
         self._spool.directory.renew(self._root)

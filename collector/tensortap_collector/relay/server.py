@@ -13,10 +13,9 @@ from google.protobuf.message import DecodeError
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from tensortap._delivery.batch import Batch
 from tensortap._delivery.destination import Destination
 from tensortap._delivery.spool.directory import route_of
-from tensortap._delivery.transport import Accepted, Outcome, Transport, TryAgain, transport_to
+from tensortap._delivery.transport import NetworkTransport
 from tensortap_collector.access import Certificates, Gate, GrpcGate
 from tensortap_collector.analyze import values
 from tensortap_collector.otlp.batch import Response, Signal, records_by_scope
@@ -37,9 +36,16 @@ from tensortap_collector.relay.outbox import Outbox
 from tensortap_collector.relay.settings import RelaySettings, socket_path
 from tensortap_collector.settings import StartupError
 from tensortap_proto.fleet_pb2 import Heartbeat, HeartbeatReply
+from tensortap_proto.otlp import Accepted, Objection, Outcome, TryAgain
+from tensortap_proto.wire import Batch
+
+_CONNECTIONS = 8  # for heartbeats
+_TIMEOUT = 4.0  # of a heartbeat; under the agent's, so that it hears why
 
 
 class Intake:
+    """Checks each request, and puts it into the outbox."""
+
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
 
@@ -69,14 +75,10 @@ def _has_errors(signal: Signal, groups: list[Any]) -> bool:
     return False
 
 
-_CONNECTIONS = 8
-_TIMEOUT = 4.0  # under the agent's, so that it hears why
-
-
 class Heartbeats:
-    """A heartbeat says that its worker is alive now, so none is kept for later.
+    """Passes heartbeats upstream at once: each says that its worker is alive now.
 
-    A goodbye is, by `keep`: its worker will not say it again, and would seem to have vanished.
+    Only a goodbye is kept for later, by `keep`, since its worker will not say it again.
     """
 
     def __init__(
@@ -85,7 +87,7 @@ class Heartbeats:
         self._name = name
         self._keep = keep
         upstream = dataclasses.replace(upstream, timeout=_TIMEOUT)
-        self._transports = [transport_to(upstream) for _ in range(_CONNECTIONS)]
+        self._transports = [NetworkTransport(upstream) for _ in range(_CONNECTIONS)]
         self._idle = list(self._transports)  # a stack, so that few of them ever connect
         self._threads = ThreadPoolExecutor(_CONNECTIONS, thread_name_prefix="relay-heartbeat")
 
@@ -105,10 +107,10 @@ class Heartbeats:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for transport in self._transports:
-            transport.disconnect()
+            transport.close()
 
     def _send(self, payload: bytes) -> Outcome:
-        transport: Transport = self._idle.pop()
+        transport = self._idle.pop()
         try:
             return transport.send(payload)
         finally:
@@ -121,7 +123,7 @@ def _reply(outcome: Outcome) -> HeartbeatReply:
     if isinstance(outcome, Accepted):
         with contextlib.suppress(DecodeError):  # Some servers answer any path with a page.
             return HeartbeatReply.FromString(outcome.body)
-    elif not outcome.unknown_method:
+    elif outcome.objection is not Objection.SIGNAL:
         raise Malformed(f"the relay's upstream answered {outcome.reason}")
     raise Unimplemented("the relay's upstream takes no heartbeats")
 

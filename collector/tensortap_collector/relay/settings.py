@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import ByteSize, Field, FilePath, field_validator, model_validator
 
 from tensortap._delivery.destination import Destination, Signal, Tls
-from tensortap._delivery.spool.directory import Root
+from tensortap._delivery.spool.directory import Root, digest, owner_of
 from tensortap._delivery.spool.journal import DEFAULT_BYTES
 from tensortap_collector.settings import ListenerSettings, Token
 
@@ -18,6 +18,8 @@ _TIMEOUT = 30.0  # A collector may let a large batch wait, and then takes second
 
 
 class RelaySettings(ListenerSettings):
+    """Where a relay listens, keeps batches and forwards them."""
+
     upstream: str = ""
     upstream_token: Token | None = None
     upstream_ca_file: FilePath | None = None
@@ -32,6 +34,16 @@ class RelaySettings(ListenerSettings):
     @property
     def spool_root(self) -> Root:
         return Root(self.spool_dir) if self.spool_dir else Root.default()
+
+    @property
+    def spool_owner(self) -> str:
+        """What tells this relay's directories from another's in the default spool.
+
+        It is the address if that is fixed: what was acknowledged must survive a new token.
+        """
+        if self.grpc.endswith(":0"):
+            return owner_of([self.upstream_for("logs")])
+        return digest(self.grpc)
 
     def upstream_for(self, signal: Signal) -> Destination:
         socket = socket_path(self.upstream)

@@ -5,12 +5,12 @@ import time
 import pytest
 
 from tensortap._delivery.settings import read_settings
-from tensortap._delivery.spool.own import deliver_orphans
+from tensortap._delivery.spool.recovery import SpoolRecovery
 
 _PRELUDE = """
 import os, signal, sys, time, tensortap as tap
-from tensortap._delivery.spool import adoption
-adoption._INTERVAL = 0.1
+from tensortap._delivery.spool import recovery
+recovery._INTERVAL = 0.1
 tap.init(endpoint=sys.argv[1], instance_id="worker")
 log = tap.logger()
 die = lambda: os.kill(os.getpid(), signal.SIGKILL)
@@ -40,9 +40,7 @@ def adopt():
     """Delivers what dead processes left to a sink, and returns whether all of it went."""
 
     def deliver(sink, seconds=20):
-        unset = ["max_buffered_events", "batch_size", "flush_interval", "sample_ratio"]
-        unset += ["slow_request", "log_events"]
-        settings = read_settings(endpoint=sink.endpoint, in_memory=False, **dict.fromkeys(unset))
-        return deliver_orphans(settings, time.monotonic() + seconds)
+        recovery = SpoolRecovery.of(read_settings(endpoint=sink.endpoint))
+        return recovery.sweep_until(time.monotonic() + seconds)
 
     return deliver

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import tensortap as tap
 from tensortap._base.records import LogRecord, Severity
-from tensortap._delivery.batch import Batch
 from tensortap._delivery.encode import Envelope, Limits, LogEncoder
 from tensortap._delivery.spool import files
 from tensortap_proto import attributes as names
+from tensortap_proto.wire import Batch
 from tests.support.otlp_sink import attributes
 
 FIXTURE = Path(__file__).parents[2] / "data" / "formats" / "spool-1"

@@ -9,11 +9,11 @@ import pytest
 
 import tensortap as tap
 from tensortap._core import agent as _agent
-from tensortap._delivery.batch import Batch
 from tensortap._delivery.spool import files
 from tensortap._delivery.spool.directory import Root
 from tensortap._delivery.spool.files import Rank
 from tensortap._delivery.spool.journal import Spool
+from tensortap_proto.wire import Batch
 
 
 def _on_disk(spool_dir):

@@ -21,9 +21,10 @@ from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.receive.admission import Unavailable
 from tensortap_collector.receive.ingest import Ingest
 from tensortap_collector.settings import Destination
+from tensortap_proto import otlp
 from tests.support.batches import batch, bulky_span
 from tests.support.otlp_client import logs_request, spans_of, spans_request
-from tests.support.otlp_sink import Sink
+from tests.support.otlp_sink import Refusal, Sink
 from tests.support.redis_server import RedisServer
 
 both_transports = pytest.mark.parametrize("over", ["grpc", "http"])
@@ -187,16 +188,48 @@ def test_on_a_shared_redis_a_batch_that_another_collector_holds_is_left_to_it(pi
 
 
 class PickySink(Sink):
-    """Refuses for good the requests that `dislikes`."""
+    """Refuses the requests that `dislikes`."""
 
-    def __init__(self, dislikes, code, status):
+    def __init__(self, dislikes, code, status, message="refused by the test"):
         super().__init__()
-        self._dislikes, self._answer = dislikes, (code, status)
+        refusal = Refusal(code, status, (), message)
+        self.judge = lambda request: refusal if dislikes(request.payload) else None
 
-    def _receive(self, signal, path, payload, headers):
-        if self._dislikes(payload):
-            self.refuse(self._answer[0], status=self._answer[1], times=1)
-        return super()._receive(signal, path, payload, headers)
+
+@both_transports
+def test_a_batch_that_is_always_retried_blocks_nothing_and_one_span_is_parked(
+    pipeline, over, monkeypatch
+):
+    monkeypatch.setattr(otlp, "LONGEST_BACKOFF", 0.001)
+    monkeypatch.setattr(pump, "_MAX_READ_COUNT", 1)
+    with PickySink(lambda data: b"poison" in data, grpc.StatusCode.UNAVAILABLE, 503) as sink:
+        export = pipeline(to(sink, over))
+        export.add(spans_request("a", "poison", "b"))
+        for number in range(150):
+            export.add(spans_request(str(number)))
+        export.export_until(lambda: export.count("accepted") == 152)
+    assert len(names(sink)) == len(set(names(sink))) == 152
+    assert export.status() == {"exported": 152, "parked": 1}
+
+
+def test_out_of_range_for_size_splits_and_no_request_exceeds_the_caps(pipeline):
+    rotel = grpc.StatusCode.OUT_OF_RANGE, 413, "decoded message length too large"
+    with PickySink(lambda data: len(data) > 1 << 20, *rotel) as sink:
+        export = pipeline(to(sink))
+        export.add(spans_request(*map(str, range(9000)), padding=400))
+        export.export_until(lambda: export.count("accepted") == 9000)
+    assert max(len(request.payload) for request in sink.requests) <= 3 << 20
+
+
+@both_transports
+def test_a_throttle_is_waited_out_and_never_split(pipeline, over, monkeypatch):
+    monkeypatch.setattr(otlp, "LONGEST_BACKOFF", 0.001)
+    tempo = grpc.StatusCode.RESOURCE_EXHAUSTED, 429, "RATE_LIMITED: ingestion rate limit exceeded"
+    with PickySink(lambda data: len(sink.requests) < 10, *tempo) as sink:
+        export = pipeline(to(sink, over))
+        export.add(spans_request(*"abcd", padding=100_000))
+        export.export_until(lambda: export.count("accepted") == 4)
+    assert len({request.payload for request in sink.requests}) == 1
 
 
 @both_transports

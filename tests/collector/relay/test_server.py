@@ -181,10 +181,10 @@ def test_a_killed_workers_spool_is_delivered_with_its_crash(sink):
         # Both in the default spool, and the worker on a socket that the relay has yet to open.
         address = f"unix:{short}/relay"
         dying = f"tap.init(endpoint={address!r}); tap.logger('a').error('last words')"
-        assert work(f"{dying}; os.kill(os.getpid(), 9)", TMPDIR=short) == -9
+        assert work(f"{dying}; os.kill(os.getpid(), 9)", XDG_STATE_HOME=short) == -9
         sockets = ["--grpc", address, "--http", f"unix:{short}/http"]
         to = sink.http_endpoint
-        with running_relay(to, None, *sockets, env={"TMPDIR": short}) as relay:
+        with running_relay(to, None, *sockets, env={"XDG_STATE_HOME": short}) as relay:
             sink.wait_for(lambda: len(sink.logs) == 2)
             said = sorted(log.body.string_value.splitlines()[0] for log in sink.logs)
             assert said == ["Worker was killed", "last words"]

@@ -1,3 +1,5 @@
-"""Batches on disk: `files` is their format, `directory` says whose they are, `space` bounds them,
-`journal` writes errors as they happen, and `adoption` delivers what dead processes left.
+"""Batches on disk.
+
+`files` is their format, `directory` says where they are and whose, `journal` writes and bounds a
+process's own, `crash` notes how it ended, and `recovery` delivers what dead processes left.
 """

@@ -1,10 +1,11 @@
 """The files that show how a process ended, and the crash record that is made of them.
 
-They belong to the spool's stored format. `crash_report` reads them.
+They belong to the spool's stored format.
 """
 
 import contextlib
 import faulthandler
+import fcntl
 import os
 import re
 import signal
@@ -20,9 +21,11 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from tensortap._base import env
 from tensortap._base.forks import reset_in_child
 from tensortap._base.records import LogRecord, Severity
+from tensortap._delivery.descriptor import Descriptor
 from tensortap._delivery.encode import Envelope, Limits, LogEncoder
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Heartbeat, Model
+from tensortap_proto.issue_kinds import IssueKind
 
 WORKER = "crash.worker"  # a Heartbeat: the latest, or else only the resource
 STACK = "crash.stack"  # what faulthandler printed; empty until then
@@ -30,20 +33,35 @@ STATUS = "crash.status"  # in decimal: the exit status, or minus the signal
 REPORT = "crash.report"  # the export request that was first made of the others
 FILES = (WORKER, STACK, STATUS, REPORT)
 
+_MAX_FILE = 4 << 20
+_MAX_STACK = 32_000
+_GROUPING_FRAMES = 3
+_FAULT = re.compile(r"^Fatal Python error: (.{1,100})", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.{1,600})", line (\d{1,9}) in (.{1,600})$', re.MULTILINE)
+_KILLED = "Worker was killed"
+_WHO_KILLS = "It left no stack. SIGKILL does this, often from the kernel when memory runs out."
+
 
 class _Output:
     """Only faulthandler holds this, so it is freed when the application enables its own."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, path: Path) -> None:
+        # faulthandler cannot check its descriptor. If a daemon closes it, a high number is the
+        # last to be given to a file of the program's.
+        low = _create(path)
+        try:
+            high = min(os.sysconf("SC_OPEN_MAX"), 1024) * 7 // 8
+            self.descriptor = Descriptor(fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, high))
+        finally:
+            os.close(low)
 
     def fileno(self) -> int:
-        return self._descriptor
+        return self.descriptor.number
 
-    def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]
-        try:  # noqa: SIM105 - at exit, the module's globals may be gone
-            close(self._descriptor)
-        except OSError:  # A daemon closes every descriptor.
+    def __del__(self) -> None:
+        try:  # noqa: SIM105 - at exit, the modules' globals may be gone
+            self.descriptor.close()
+        except (AttributeError, TypeError):
             pass
 
 
@@ -52,7 +70,7 @@ _current: "CrashFiles | None" = None
 
 
 class CrashFiles:
-    """Until `close`, this process's death is a crash. Nothing here raises OSError.
+    """The files by which, until `close`, this process's death is a crash. It raises no OSError.
 
     `resource` is an encoded Resource. A `forked` child, such as a data loader's, is often killed
     on purpose, so only its faults count until it has been given a heartbeat to `note`.
@@ -79,6 +97,13 @@ class CrashFiles:
             for model in heartbeat.models
         )
         self._keep(kept)
+
+    def renew(self) -> None:
+        """Give faulthandler a new descriptor if the program has closed the last."""
+        output, directory = _output and _output(), self._directory
+        if output and directory and not output.descriptor.is_ours:
+            with contextlib.suppress(OSError):
+                _print_faults_to(directory / STACK)
 
     def close(self) -> None:
         """The process is ending on purpose, or its agent is.
@@ -127,7 +152,9 @@ def _print_faults_to(path: Path) -> None:
     # faulthandler has a single output, and an application that chose one keeps it.
     if faulthandler.is_enabled() and not (_output and _output()):
         return
-    output = _Output(_create(path))
+    if (earlier := _output and _output()) and not earlier.descriptor.is_ours:
+        earlier.descriptor.close()  # It forgets its number, which the new one may get.
+    output = _Output(path)
     faulthandler.enable(output, all_threads=True)
     _output = weakref.ref(output)
 
@@ -145,18 +172,12 @@ def _part_from_parent() -> None:
 reset_in_child(_part_from_parent)
 
 
-_MAX_FILE = 4 << 20
-_MAX_STACK = 32_000
-_GROUPING_FRAMES = 3
-_FAULT = re.compile(r"^Fatal Python error: (.{1,100})", re.MULTILINE)
-_FRAME = re.compile(r'^  File "(.{1,600})", line (\d{1,9}) in (.{1,600})$', re.MULTILINE)
-_KILLED = "Worker was killed"
-_WHO_KILLS = "It left no stack. SIGKILL does this, often from the kernel when memory runs out."
-
-
 @dataclass(frozen=True, slots=True)
 class LastWords:
-    """Send `record` first, and then `goodbye`, so that a crash is not also a vanished worker."""
+    """What a dead process still has to say.
+
+    Send `record` first, and then `goodbye`, so that a crash is not also a vanished worker.
+    """
 
     record: bytes | None  # an OTLP logs request with one record; None if it did not crash
     goodbye: bytes | None  # a Heartbeat; None if it never sent one
@@ -207,7 +228,7 @@ def _record(directory: Path, worker: Heartbeat) -> bytes | None:
         return None
     else:
         message, attributes = _describe_end(status)
-    attributes |= {names.CATEGORY: "tensortap", names.ISSUE_KIND: "crash"}
+    attributes |= {names.CATEGORY: "tensortap", names.ISSUE_KIND: IssueKind.CRASH.value}
     if len(worker.models) == 1:
         attributes[names.MODEL_NAME] = worker.models[0].name
         if worker.models[0].version:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensortap._base.guard import count, warn_once
-from tensortap._delivery.batch import Batch, extended
+from tensortap_proto.wire import Batch, extended
 
 VERSION = 1
 MAGIC = b"tensortap spool %d\n" % VERSION
@@ -37,6 +37,8 @@ class Rank(enum.IntEnum):
 
 
 class BatchFile(NamedTuple):
+    """A batch's file, and what its name says."""
+
     path: Path
     rank: Rank
     signal: str

@@ -15,35 +15,47 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tensortap._base.guard import count, warn_once
-from tensortap._delivery.batch import Batch
+from tensortap._base.guard import count, reraise_interruption, warn_once
+from tensortap._delivery.descriptor import Descriptor
 from tensortap._delivery.spool import files
 from tensortap._delivery.spool.directory import Directory, Root
 from tensortap._delivery.spool.files import Rank
+from tensortap_proto.wire import Batch
 
 DEFAULT_BYTES = 256_000_000
 
 _SHARE_OF_OTHERS = 0.9  # The rest is for errors.
 _LEFT_FREE = 64 << 20  # or a twentieth of a small disk
+_MAX_RECORDS, _MAX_BYTES = 1024, 512 << 10  # in one file of the journal
+_MAX_FILES = 256  # that the background thread has not taken yet
 
 
 class Stored(NamedTuple):
+    """A batch in the spool."""
+
     path: Path
     size: int  # on the disk
 
 
 class Spool:
-    """Any thread may write. When it is full, older batches of the same or a higher rank give way.
+    """One process's batches on disk, within `limit` bytes. Any thread may write.
 
+    When it is full, older batches of the same or a higher rank give way.
     A `durable` spool is for batches that were acknowledged to someone else: it syncs each, and
     refuses new ones instead of dropping any. Raises OSError if its directory cannot be made.
     """
 
     def __init__(
-        self, root: Root, route: str, *, limit: int = DEFAULT_BYTES, durable: bool = False
+        self,
+        root: Root,
+        route: str,
+        *,
+        owner: str = "",
+        limit: int = DEFAULT_BYTES,
+        durable: bool = False,
     ) -> None:
         self.root, self.route, self.limit = root, route, limit
-        self.directory = Directory.create(root, route, keep=durable)
+        self.directory = Directory.create(root, route, owner, keep=durable)
         self.used = 0  # bytes
         self.is_broken = False  # whether the latest write failed
         self._durable = durable
@@ -151,25 +163,20 @@ def warn_unusable(root: Root, error: OSError) -> None:
     warn_once("spool.write_errors", message, forward=False)
 
 
-_MAX_RECORDS = 1024
-_MAX_BYTES = 512 << 10
-_MAX_FILES = 256  # that the background thread has not taken yet
-
-
 @dataclass(slots=True, eq=False)
 class _Page:
     number: int
     path: Path
-    descriptor: int
+    descriptor: Descriptor
     size: int = 0
     records: int = 0
 
 
 class Journal:
-    """`append` is for any thread, and `take` for the background thread.
+    """Appends each error to a file of the spool, on the thread that reports it.
 
-    A writer takes a page out of `_idle`, or begins one if all are in use. There is no lock, since
-    a signal handler may log an error in the middle of another.
+    `take` is for the background thread. A writer takes a page out of `_idle`, or begins one if all
+    are in use. There is no lock, since a signal handler may log an error in the middle of another.
     """
 
     def __init__(
@@ -190,20 +197,19 @@ class Journal:
         if self._closed:
             return False
         content = files.frame(record, 1)
-        try:
-            page = self._idle.pop()
-        except IndexError:
-            if (begun := self._begin()) is None:
+        if (page := self._idle_page()) is None:
+            if (page := self._begin()) is None:
                 return False
-            page, content = begun, self._opening + content
+            content = self._opening + content
         written = False
         try:
-            files.append(page.descriptor, content)
+            files.append(page.descriptor.number, content)
             page.size, page.records, written = page.size + len(content), page.records + 1, True
         except OSError as error:
-            self._spool.note_failure(error)
             with contextlib.suppress(OSError):
-                os.ftruncate(page.descriptor, page.size)
+                os.ftruncate(page.descriptor.number, page.size)
+            reraise_interruption(error)
+            self._spool.note_failure(error)
         finally:
             is_full = page.size >= self._full_at or page.records >= _MAX_RECORDS
             is_done = is_full or not written or page.number <= self._cut
@@ -234,8 +240,7 @@ class Journal:
                 (self._done if page.number <= self._cut else self._idle).append(page)
         while self._done:
             page = self._done.popleft()
-            with contextlib.suppress(OSError):
-                os.close(page.descriptor)
+            page.descriptor.close()
             if page.records:
                 hand_over(Stored(page.path, files.footprint(page.size)), page.records)
             else:
@@ -246,13 +251,27 @@ class Journal:
         """Take no more."""
         self._closed = True
 
+    def _idle_page(self) -> _Page | None:
+        try:
+            page = self._idle.pop()
+        except IndexError:
+            return None
+        is_ours = False
+        try:
+            is_ours = page.descriptor.is_ours
+        finally:
+            if not is_ours:
+                self._done.append(page)
+        return page if is_ours else None
+
     def _begin(self) -> _Page | None:
         if len(self._untaken) >= _MAX_FILES:
             return None
         path = self._spool.new_path(Rank.ERRORS, self._signal)
         try:
-            page = _Page(next(self._numbers), path, files.create(path))
+            page = _Page(next(self._numbers), path, Descriptor(files.create(path)))
         except OSError as error:
+            reraise_interruption(error)
             self._spool.note_failure(error)
             return None
         self._untaken.add(page.number)

@@ -43,13 +43,13 @@ def deliver_what_is_left(pid: int, status: int, *, timeout: float) -> None:
         if env.flag("OTEL_SDK_DISABLED", default=False):
             return
         from tensortap._delivery.spool.crash import note_child_exit
-        from tensortap._delivery.spool.own import deliver_orphans
+        from tensortap._delivery.spool.recovery import SpoolRecovery
 
         settings = _settings()
-        if settings.spool_root is not None:
+        if settings.spool_root is not None and settings.destinations:
             redaction.patterns = redaction.read_patterns(None)
             note_child_exit(settings.spool_root.path, pid, status)
-            deliver_orphans(settings, time.monotonic() + timeout)
+            SpoolRecovery.of(settings).sweep_until(time.monotonic() + timeout)
 
 
 def _as_url(endpoint: str) -> str:

@@ -2,18 +2,15 @@
 
 import contextlib
 import fcntl
-import inspect
 import shutil
 import tempfile
 import time
 from collections.abc import Collection, Iterator
-from pathlib import Path
-from typing import Any
 
 from tensortap._base import env, redaction
 from tensortap._delivery.settings import Settings, read_settings
 from tensortap._delivery.spool import files
-from tensortap._delivery.spool.directory import Root, directories
+from tensortap._delivery.spool.directory import Root
 from tensortap.logs import setup
 from tensortap_collector.cli.doctor import endpoint as endpoint_checks
 from tensortap_collector.cli.doctor.finding import Finding, failed, ok, skipped, warning
@@ -29,7 +26,7 @@ def check_spool(root: Root | None, *, limit: int) -> Finding:
         return warning("spool", detail, fix="Unset TENSORTAP_SPOOL_BYTES.")
     try:
         free = _try_writing(root)
-        waiting = _waiting(root.path) if root.path.exists() else []
+        waiting = _waiting(root)
     except OSError as error:
         fix = "Set TENSORTAP_SPOOL_DIR to a folder on a local disk that this user can write to."
         return failed("spool", f"cannot use {root.path}: {error.strerror}", fix=fix)
@@ -57,10 +54,10 @@ def _try_writing(root: Root) -> int:
     return shutil.disk_usage(folder).free
 
 
-def _waiting(root: Path) -> list[tuple[int, float]]:
+def _waiting(root: Root) -> list[tuple[int, float]]:
     """Each batch's size, and when it was written."""
     batches = []
-    for directory in directories(root):
+    for directory in root.directories():
         with contextlib.suppress(OSError):  # It was delivered meanwhile, or is another user's.
             for batch in files.listed(directory.path):
                 status = batch.path.stat()
@@ -100,9 +97,7 @@ def check(wanted: Collection[str], *, endpoint: str | None, timeout: float) -> I
 
 
 def _read(endpoint: str | None) -> Settings:
-    arguments: dict[str, Any] = dict.fromkeys(inspect.signature(read_settings).parameters)
-    arguments["endpoint"] = endpoint
-    settings = read_settings(**arguments)
+    settings = read_settings(endpoint=endpoint)
     env.flag("TENSORTAP_FAULTHANDLER", default=True)
     redaction.read_patterns(None)
     setup.activate(None)

@@ -11,8 +11,9 @@ import time
 from collections.abc import Iterator, Sequence
 
 from tensortap._delivery.destination import Destination, is_loopback
-from tensortap._delivery.transport import Accepted, Outcome, Refused, transport_to
+from tensortap._delivery.transport import NetworkTransport
 from tensortap_collector.cli.doctor.finding import Finding, failed, ok, skipped, warning
+from tensortap_proto.otlp import Accepted, Objection, Outcome, Refused
 
 _ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
 _RENEW_DAYS = 14
@@ -46,7 +47,7 @@ def check(destinations: Sequence[Destination], *, timeout: float) -> Iterator[Fi
 
 
 def _export_nothing(to: Destination) -> Outcome:
-    transport = transport_to(to)
+    transport = NetworkTransport(to)
     try:
         return transport.send(b"")
     finally:
@@ -55,7 +56,7 @@ def _export_nothing(to: Destination) -> Outcome:
 
 def _answered(to: Destination, outcome: Accepted | Refused) -> Iterator[Finding]:
     has_token = "authorization" in dict(to.headers)
-    if isinstance(outcome, Refused) and not outcome.unauthorized:
+    if isinstance(outcome, Refused) and outcome.objection is not Objection.CREDENTIALS:
         fix = (
             f"Point {_ENDPOINT} at a collector or relay. If this receiver takes no {to.signal},"
             f" set OTEL_{to.signal.upper()}_EXPORTER=none."
@@ -84,7 +85,7 @@ def _protection(to: Destination) -> Finding:
     try:
         with _handshake(to, to.tls.context()) as secured:
             expires = ssl.cert_time_to_seconds(str((secured.getpeercert() or {})["notAfter"]))
-    except OSError:  # gRPC has its own authorities, and may have gone through a proxy.
+    except OSError:  # The export may have gone through a proxy.
         return ok("tls", f"the certificate of {to.address} is trusted")
     days = int((expires - time.time()) // 86400)
     detail = f"the certificate of {to.address} is trusted, and has {days:,} days left"

@@ -29,10 +29,11 @@ from tensortap_collector.cli.files import otlp_file
 from tensortap_collector.cli.files.otlp_file import Entry, Problem, Source
 from tensortap_collector.cli.files.tally import Show, Tally, progress
 from tensortap_collector.cli.output import Terminal, printable
-from tensortap_collector.export.sender import halve
+from tensortap_collector.export.client import halve
 from tensortap_collector.otlp.batch import SERVICES, Batch, Signal, items_in
 from tensortap_collector.store.ingest import digest_of
 from tensortap_proto import attributes as names
+from tensortap_proto import wire
 
 _DATED_NAME = re.compile(r"_(\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d)(?:_(\d{3}))?\.json")
 _TOP = 1  # The other spans' ids count on from it.
@@ -224,9 +225,10 @@ def _renamed(entry: Entry, service: str) -> Entry:
 
 def _pieces(batch: Batch, items: int) -> Iterator[tuple[Batch, int]]:
     """Always cut in the same places, so that a second import makes repeats."""
-    if len(batch.data) > _LARGEST_REQUEST and (halves := halve(batch.signal, batch.data)):
-        for data, count in halves:
-            yield from _pieces(Batch(batch.signal, data), count)
+    is_large = len(batch.data) > _LARGEST_REQUEST
+    if is_large and (halves := halve(batch.signal, wire.Batch(batch.data, items))):
+        for half in halves:
+            yield from _pieces(Batch(batch.signal, half.payload), half.records)
     else:
         yield batch, items
 

@@ -6,20 +6,18 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
 from pydantic import ValidationError
 
 from tensortap_collector.cli.failure import Exit, fail
-from tensortap_collector.export.client import GrpcTransport, HttpTransport
-from tensortap_collector.export.outcome import Accepted, Objection, Refused, Transport, TryLater
-from tensortap_collector.export.sender import halve
-from tensortap_collector.otlp.batch import SERVICES, Signal
+from tensortap_collector.export.client import Transport, delivery_of, transport_to
+from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.secret_file import read_secret
 from tensortap_collector.settings import Destination
+from tensortap_proto.otlp import Backoff, Cause, Objection, Refused, TryAgain
+from tensortap_proto.wire import Batch
 
-_PAUSES = (0.25, 0.5, 1, 2, 4, 8)  # seconds before each retry
-_LONGEST_PAUSE = 60
-_SMALLEST_HALVED_BYTES = 64 << 10  # Below this, "too large" more likely means a quota.
+# Failures in a row: about 15 s, and 1 s for an endpoint that is more likely mistyped than away.
+_MOST_FAILURES, _MOST_AT_FIRST = 9, 4
 
 
 def destination_of(
@@ -49,7 +47,7 @@ def _read_headers(path: Path) -> dict[str, str]:
 
 
 class Replay:
-    """Unlike the collector's own export, it gives up on a silent endpoint: somebody is waiting."""
+    """Sends batches to one endpoint, and ends the command if that stays away."""
 
     def __init__(self, transport: Transport, endpoint: str, warn: Callable[[str], None]) -> None:
         self._transport = transport
@@ -60,46 +58,34 @@ class Replay:
 
     async def send(self, signal: Signal, data: bytes, items: int) -> int:
         """Return how many of the items were accepted."""
-        if signal in self._unwanted:
-            return 0
-        answer = await self._answer(signal, data)
-        if isinstance(answer, Accepted):
-            return items - max(0, min(self._rejected(signal, answer), items))
-        if answer.objection is Objection.CREDENTIALS:
-            fail(
-                f"{self._endpoint} denied it ({answer.reason}). See --to-headers-file.", Exit.DENIED
-            )
-        if (
-            answer.objection is Objection.SIZE
-            and len(data) > _SMALLEST_HALVED_BYTES
-            and (halves := halve(signal, data))
-        ):
-            return sum([await self.send(signal, *half) for half in halves])
-        if answer.objection is Objection.SIGNAL:
+        delivery, backoff = delivery_of(signal, Batch(data, items)), Backoff()
+        while signal not in self._unwanted and (part := delivery.next_part()):
+            outcome = await self._transport.send(signal, part.payload)
+            if isinstance(outcome, Refused):
+                self._check_objection(signal, outcome)
+            if not isinstance(outcome, TryAgain):
+                self._has_answered = True
+                backoff.reset()
+            if again := delivery.record(outcome):
+                await self._pause(again, backoff)
+        if delivery.lost and signal not in self._unwanted:
+            verb = "refused" if delivery.refused else "rejected some"
+            self._warn(f"{self._endpoint} {verb} {signal}: {delivery.reason}")
+        return delivery.accepted
+
+    def _check_objection(self, signal: Signal, refusal: Refused) -> None:
+        if refusal.objection is Objection.CREDENTIALS:
+            message = f"{self._endpoint} denied it ({refusal.reason}). See --to-headers-file."
+            fail(message, Exit.DENIED)
+        if refusal.objection is Objection.SIGNAL:
             self._unwanted.add(signal)
-            self._warn(f"{self._endpoint} takes no {signal} ({answer.reason}); see --signal")
-        else:
-            self._warn(f"{self._endpoint} refused {signal}: {answer.reason}")
-        return 0
+            self._warn(f"{self._endpoint} takes no {signal} ({refusal.reason}); see --signal")
 
-    async def _answer(self, signal: Signal, data: bytes) -> Accepted | Refused:
-        # One that has never answered is more likely mistyped than restarting.
-        pauses = iter(_PAUSES if self._has_answered else _PAUSES[:3])
-        while isinstance(outcome := await self._transport.send(signal, data), TryLater):
-            if (pause := next(pauses, None)) is None:
-                fail(f"cannot deliver to {self._endpoint} ({outcome.reason})", Exit.UNREACHABLE)
-            await asyncio.sleep(min(max(pause, outcome.delay_seconds), _LONGEST_PAUSE))
-        self._has_answered = True
-        return outcome
-
-    def _rejected(self, signal: Signal, answer: Accepted) -> int:
-        try:
-            partial = SERVICES[signal].response_type.FromString(answer.response).partial_success
-        except DecodeError:  # Some receivers answer a success with text.
-            return 0
-        if rejected := int(getattr(partial, SERVICES[signal].rejected_field)):
-            self._warn(f"{self._endpoint} rejected some {signal}: {partial.error_message}")
-        return rejected
+    async def _pause(self, again: TryAgain, backoff: Backoff) -> None:
+        self._has_answered |= again.cause in (Cause.THROTTLED, Cause.FAILED)
+        if backoff.failures >= (_MOST_FAILURES if self._has_answered else _MOST_AT_FIRST):
+            fail(f"cannot deliver to {self._endpoint} ({again.reason})", Exit.UNREACHABLE)
+        await asyncio.sleep(backoff.next_delay(again))
 
 
 @contextlib.contextmanager
@@ -109,7 +95,7 @@ def replaying(
     """Yields `Replay.send`, as a plain function."""
 
     async def connect() -> Transport:  # A gRPC channel belongs to the loop that made it.
-        return GrpcTransport(destination) if destination.uses_grpc else HttpTransport(destination)
+        return transport_to(destination)
 
     with asyncio.Runner() as runner:
         transport = runner.run(connect())

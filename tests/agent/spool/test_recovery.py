@@ -2,17 +2,20 @@ import os
 import tempfile
 import time
 
+import grpc
 import pytest
 
 import tensortap as tap
 from tensortap._core import agent
-from tensortap._delivery.batch import Batch
-from tensortap._delivery.spool import files
+from tensortap._delivery.settings import read_settings
+from tensortap._delivery.spool import directory, files
 from tensortap._delivery.spool.directory import Root
 from tensortap._delivery.spool.files import Rank
 from tensortap._delivery.spool.journal import Spool
+from tensortap._delivery.spool.recovery import SpoolRecovery
 from tensortap_proto import attributes as names
-from tests.support.otlp_sink import Sink, attributes
+from tensortap_proto.wire import Batch
+from tests.support.otlp_sink import Refusal, Sink, attributes
 
 
 def _leave_behind(sink, name="left"):
@@ -29,8 +32,15 @@ def _crashes(sink):
 
 @pytest.fixture
 def default_spool(tmp_path, monkeypatch):
+    """Moves every default place under `tmp_path`."""
+    for name in ("home", "lasting", "temporary"):
+        (tmp_path / name).mkdir()
     monkeypatch.delenv("TENSORTAP_SPOOL_DIR")
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(directory, "_LASTING_TEMPORARY", tmp_path / "lasting")
+    monkeypatch.setattr(directory, "_MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     return Root.default().path
 
 
@@ -97,28 +107,99 @@ def test_a_short_program_delivers_what_an_earlier_one_left(sink, spool_dir):
 def test_the_default_spool_sends_nothing_to_another_receiver_or_tenant(
     sink, adopt, default_spool, monkeypatch
 ):
-    monkeypatch.setenv("TENSORTAP_TOKEN", "an-expired-token")
+    monkeypatch.setenv("TENSORTAP_TOKEN", "its-own-token")
     _leave_behind(sink)
     sink.accept()
     with Sink() as other:
         assert adopt(other)
         assert other.requests == []
-    with monkeypatch.context() as changed:
-        changed.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-scope-orgid=another")
-        assert adopt(sink)
+    for name, value in [
+        ("OTEL_EXPORTER_OTLP_HEADERS", "x-scope-orgid=another"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "authorization=Basic another"),
+        ("TENSORTAP_TOKEN", "another-token"),
+        ("TENSORTAP_TOKEN", ""),
+    ]:
+        with monkeypatch.context() as changed:
+            changed.setenv(name, value)
+            assert adopt(sink)
     assert sink.spans == []
-    monkeypatch.setenv("TENSORTAP_TOKEN", "a-new-token")
     assert adopt(sink)
     assert (len(sink.spans), default_spool.stat().st_mode & 0o777) == (1, 0o700)
 
 
-def test_a_default_spool_that_others_can_write_to_is_not_used(sink, default_spool, caplog):
-    default_spool.mkdir()
-    default_spool.chmod(0o777)
+def test_a_new_token_in_the_same_file_finds_the_old_data(
+    sink, adopt, default_spool, tmp_path, monkeypatch
+):
+    (tmp_path / "token").write_text("expired")
+    monkeypatch.setenv("TENSORTAP_TOKEN_FILE", str(tmp_path / "token"))
     _leave_behind(sink)
-    assert list(default_spool.iterdir()) == []
+    sink.accept()
+    (tmp_path / "token").write_text("new")
+    assert adopt(sink)
+    assert (len(sink.spans), sink.requests[-1].headers["authorization"]) == (1, "Bearer new")
+
+
+def test_the_default_spool_is_the_first_usable_place(default_spool, tmp_path, monkeypatch):
+    name = f"tensortap-spool-{os.geteuid()}"
+    assert default_spool == tmp_path / "home/.local/state/tensortap/spool"
+    for variable, value, expected in [
+        ("XDG_STATE_HOME", tmp_path / "state", tmp_path / "state/tensortap/spool"),
+        ("XDG_STATE_HOME", "relative", default_spool),
+        ("XDG_STATE_HOME", os.devnull, tmp_path / "lasting" / name),
+        ("HOME", tmp_path / "missing", tmp_path / "lasting" / name),
+    ]:
+        with monkeypatch.context() as changed:
+            changed.setenv(variable, str(value))
+            assert Root.default().path == expected
+    (tmp_path / "mounts").write_text(f"disk / ext4 rw\nnas:/ {tmp_path.resolve()}/home nfs4 rw\n")
+    assert Root.default().path == tmp_path / "lasting" / name
+    (tmp_path / "mounts").unlink()
+    monkeypatch.setattr(os, "access", lambda path, mode: path.name == "temporary")  # read-only
+    assert Root.default().path == tmp_path / "temporary" / name
+    assert not any((tmp_path / "home").iterdir())
+
+
+def test_a_spool_in_the_temporary_directory_is_delivered_whatever_the_token(
+    sink, adopt, default_spool, monkeypatch
+):
+    earlier = Root.default().fallbacks[-1]
+    with monkeypatch.context() as changed:  # Names there say nothing of a token.
+        changed.setenv("TENSORTAP_SPOOL_DIR", str(earlier))
+        _leave_behind(sink)
+    sink.accept()
+    monkeypatch.setenv("TENSORTAP_TOKEN", "a-token")
+    earlier.chmod(0o777)
+    assert adopt(sink)
+    assert sink.spans == []
+    earlier.chmod(0o700)
+    assert adopt(sink)
+    assert (len(sink.spans), list(earlier.iterdir())) == (1, [])
+
+
+def test_a_default_spool_that_others_can_write_to_is_not_used(sink, default_spool, caplog):
+    places = [default_spool, *Root.default().fallbacks]
+    for place in places:
+        place.mkdir(parents=True)
+        place.chmod(0o777)
+    _leave_behind(sink)
+    assert not any(any(place.iterdir()) for place in places)
     assert "not this user's alone" in caplog.text
     assert tap.counters()["spans.undelivered"] == 1
+
+
+def test_a_dead_process_batch_that_always_fails_holds_up_no_other(sink):
+    sink.refuse()
+    tap.init(endpoint=sink.endpoint)
+    for name in ("poison", "a", "b"):
+        tap.begin("op", name).end()
+        assert agent.current().pipeline.persist(time.monotonic() + 20)
+    assert not tap.shutdown(0.4)
+    sink.accept()
+    failure = Refusal(grpc.StatusCode.UNAVAILABLE, 503, ())
+    sink.judge = lambda request: failure if b"poison" in request.payload else None
+    recovery = SpoolRecovery.of(read_settings(endpoint=sink.endpoint))
+    assert not any(recovery.sweep() for _ in range(30))
+    assert sorted(span.name for span in sink.spans) == ["a", "b"]
 
 
 def _dead(spool_dir, *ranks, durable=False):
