@@ -12,7 +12,7 @@ import httpx
 from tensortap_collector.store import Store, StoreError
 from tensortap_collector.store.issue_parts import IssueStatus
 from tensortap_collector.store.issues import IssueDetails
-from tensortap_collector.store.webhooks import Notice
+from tensortap_collector.store.webhooks import WebhookJob
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ async def notify(
     logging.getLogger("httpx").setLevel(logging.WARNING)  # below that, it logs each URL
     urls = list(dict.fromkeys(urls))
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(_repeat(functools.partial(store.notices.queue, urls), pause))
+        tasks.create_task(_repeat(functools.partial(store.webhooks.queue, urls), pause))
         for url in urls:
             tasks.create_task(_Webhook(store, url, public_url, pause).run())
 
@@ -64,17 +64,17 @@ class _Webhook:
             await _repeat(functools.partial(self._send_due, client), self._pause)
 
     async def _send_due(self, client: httpx.AsyncClient) -> None:
-        queue = self._store.notices
-        notices, entries, pointless = [], [], []
-        for notice in await queue.take(self._url, count=_PER_MESSAGE, lease=_LEASE):
-            details = await self._store.issues.details(notice.issue_id)
-            if details and _is_wanted(notice, details):
-                notices.append(notice)
-                entries.append(_entry(notice, details, self._public_url))
+        queue = self._store.webhooks
+        jobs, entries, pointless = [], [], []
+        for job in await queue.take(self._url, count=_PER_MESSAGE, lease=_LEASE):
+            details = await self._store.issues.details(job.issue_id)
+            if details and _is_wanted(job, details):
+                jobs.append(job)
+                entries.append(_entry(job, details, self._public_url))
             else:
-                pointless.append(notice)
+                pointless.append(job)
         await queue.settle(pointless, "dropped")
-        if not notices:
+        if not jobs:
             return
         message = {"text": "\n\n".join(map(_paragraph, entries)), "issues": entries}
         try:
@@ -84,37 +84,37 @@ class _Webhook:
             ):
                 status, asked = response.status_code, response.headers.get("retry-after", "")
         except (httpx.RequestError, TimeoutError) as error:
-            await self._back_off(notices, type(error).__name__, 0)
+            await self._back_off(jobs, type(error).__name__, 0)
             return
         if httpx.codes.is_success(status):
             self._failures = 0
-            await queue.settle(notices, "sent")
+            await queue.settle(jobs, "sent")
         elif status in (408, 429) or status >= 500:
             wait = float(asked) if asked.isascii() and asked.isdecimal() else 0
-            await self._back_off(notices, f"HTTP {status}", wait)
+            await self._back_off(jobs, f"HTTP {status}", wait)
         else:
             log.warning("The webhook at %s refused a message for good: HTTP %d", self._host, status)
-            await queue.settle(notices, "dropped")
+            await queue.settle(jobs, "dropped")
 
-    async def _back_off(self, notices: Sequence[Notice], reason: str, asked: float) -> None:
+    async def _back_off(self, jobs: Sequence[WebhookJob], reason: str, asked: float) -> None:
         if not self._failures:
             log.warning("The webhook at %s failed (%s); retrying", self._host, reason)
         delay = min(max(self._pause * 2 ** min(self._failures, 20), asked), _MAX_DELAY)
         self._failures += 1
-        await self._store.notices.settle(notices, "postponed", delay=delay)
+        await self._store.webhooks.settle(jobs, "postponed", delay=delay)
         await asyncio.sleep(delay)
 
 
-def _is_wanted(notice: Notice, details: IssueDetails) -> bool:
-    is_muted = details.issue.state.status is IssueStatus.MUTED  # since the notice was queued
-    return not is_muted and time.time() - notice.queued_at < _GIVE_UP_AFTER
+def _is_wanted(job: WebhookJob, details: IssueDetails) -> bool:
+    is_muted = details.issue.state.status is IssueStatus.MUTED  # since the job was queued
+    return not is_muted and time.time() - job.queued_at < _GIVE_UP_AFTER
 
 
-def _entry(notice: Notice, details: IssueDetails, public_url: str | None) -> dict[str, Any]:
+def _entry(job: WebhookJob, details: IssueDetails, public_url: str | None) -> dict[str, Any]:
     issue = details.issue
     return {
-        "event": "regressed" if notice.episode else "new",
-        "event_id": f"{issue.id}-{notice.episode}",
+        "event": "regressed" if job.episode else "new",
+        "event_id": f"{issue.id}-{job.episode}",
         "id": issue.id,
         "title": issue.state.head.title,
         "kind": issue.state.head.kind,

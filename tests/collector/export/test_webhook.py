@@ -111,8 +111,8 @@ async def test_a_refused_message_is_dropped_and_counted(api, hook):
 
 async def test_what_a_dead_collector_took_is_sent_by_another(api, hook):
     await recur(api)
-    await api.store.notices.queue([hook.url])
-    assert await api.store.notices.take(hook.url, count=10, lease=0.05)
+    await api.store.webhooks.queue([hook.url])
+    assert await api.store.webhooks.take(hook.url, count=10, lease=0.05)
     async with notifying(api, hook):
         await settled(api, sent=1)
     assert len(hook.issues()) == 1
@@ -121,7 +121,7 @@ async def test_what_a_dead_collector_took_is_sent_by_another(api, hook):
 async def test_a_burst_shares_messages_and_workers_text_stays_text(api, hook):
     title = "<!channel> `x` & <http://a.example|b>"
     await api.send(*(error(title, attributes={names.FINGERPRINT: f"f{n}"}) for n in range(25)))
-    await api.store.notices.queue([hook.url])
+    await api.store.webhooks.queue([hook.url])
     async with notifying(api, hook):
         await settled(api, sent=25)
     assert [len(message["issues"]) for message in hook.accepted] == [10, 10, 5]
@@ -131,7 +131,7 @@ async def test_a_burst_shares_messages_and_workers_text_stays_text(api, hook):
 async def test_notices_for_a_webhook_that_is_gone_expire_with_all_their_bytes(server, hook):
     async with opened(server.url, max_age=0.001, max_issue_age=0.001) as api:
         await api.send(error(attributes={names.REQUEST_ID: "r1"}))
-        await api.store.notices.queue([hook.url])
+        await api.store.webhooks.queue([hook.url])
         await api.set_status((await api.all("issues"))[0]["id"], "resolved")
         await asyncio.sleep(0.01)
         await api.store.trim()
@@ -142,7 +142,7 @@ async def test_notices_for_a_webhook_that_is_gone_expire_with_all_their_bytes(se
 
 async def test_muting_an_issue_silences_a_notice_that_was_waiting(api, hook):
     await recur(api)
-    await api.store.notices.queue([hook.url])
+    await api.store.webhooks.queue([hook.url])
     (issue,) = await api.all("issues")
     await api.set_status(issue["id"], "muted")
     async with notifying(api, hook):
