@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from tensortap._base.redaction import redact
 from tensortap._core import watched
-from tensortap._delivery.batch import utf8
 from tensortap_proto.fleet_pb2 import Check
+from tensortap_proto.wire import utf8
 
 _MAX_REASON = 300
 

@@ -14,15 +14,15 @@ from tensortap._base.redaction import redact
 from tensortap._core import checks
 from tensortap._core.models import registry
 from tensortap._core.step import ModelKey
-from tensortap._delivery.batch import utf8
-from tensortap._delivery.client import ForkBarrier
 from tensortap._delivery.destination import Destination
 from tensortap._delivery.pipeline import Pipeline
 from tensortap._delivery.spool.recovery import SpoolRecovery
-from tensortap._delivery.transport import Accepted, Refused, Transport, transport_to
+from tensortap._delivery.transport import NetworkTransport
 from tensortap.fleet.gpu_health import Gpus
 from tensortap.fleet.live_settings import LiveSettings
 from tensortap_proto.fleet_pb2 import Check, Heartbeat, HeartbeatReply, Model, Setting
+from tensortap_proto.otlp import Accepted, Refused
+from tensortap_proto.wire import utf8
 
 # Of the process, since a later `init` may take the same instance id.
 _sequence = itertools.count(1)
@@ -120,7 +120,7 @@ class Heartbeats:
         self.began = threading.Event()
         self._tried = threading.Event()
         self._state, self._is_worker, self._on_settings = state, is_worker, on_settings
-        self._transports = list(map(transport_to, destinations))
+        self._transports = list(map(NetworkTransport, destinations))
         self._before_sending = before_sending
         self._has_left = False
         self._interval, self._backoff = _USUAL_INTERVAL, _FIRST_BACKOFF
@@ -128,7 +128,7 @@ class Heartbeats:
         self._jitter = random.Random()
         self._thread = threading.Thread(target=self._run, name="tensortap-heartbeat", daemon=True)
         self._leaving = threading.Event()
-        self._attempts = ForkBarrier(self._disconnect)
+        self._stopped = False
 
     def start(self) -> None:
         self._thread.start()
@@ -142,7 +142,9 @@ class Heartbeats:
 
     def stop(self, deadline: float) -> None:
         self._leaving.set()
-        self._attempts.stop(deadline)
+        self._stopped = True
+        for transport in self._transports:
+            transport.close()
         self.wanted.set()
         self._thread.join(max(deadline - time.monotonic(), 0))
 
@@ -168,8 +170,8 @@ class Heartbeats:
                 self._rest(self._attempt(goodbye=False))
             if not self._absent:
                 self._attempt(goodbye=True)
-        with self._attempts.one():
-            self._disconnect()
+        for transport in self._transports:
+            transport.disconnect()
 
     def _rest(self, seconds: float) -> None:
         # To ask changes nothing while nobody answers.
@@ -179,13 +181,12 @@ class Heartbeats:
 
     def _attempt(self, *, goodbye: bool) -> float:
         """Return the seconds until the next."""
-        with self._attempts.one() as allowed:
-            if not allowed:
-                return 0
-            seconds = self._interval
-            with guard:
-                seconds = self._beat(goodbye)
-            self._tried.set()
+        if self._stopped:
+            return 0
+        seconds = self._interval
+        with guard:
+            seconds = self._beat(goodbye)
+        self._tried.set()
         return seconds * self._jitter.uniform(0.9, 1)  # Workers that began together drift apart.
 
     def _beat(self, goodbye: bool) -> float:
@@ -219,15 +220,11 @@ class Heartbeats:
         self._absent = True
         return _ABSENT_INTERVAL
 
-    def _prefer(self, transport: Transport) -> None:
+    def _prefer(self, transport: NetworkTransport) -> None:
         others, self._transports = self._transports, [transport]
         for other in others:
             if other is not transport:
                 other.disconnect()
-
-    def _disconnect(self) -> None:
-        for transport in self._transports:
-            transport.disconnect()
 
 
 def _read(body: bytes) -> HeartbeatReply | None:
