@@ -145,7 +145,7 @@ def test_a_request_a_trace_or_an_issue_is_found_by_its_id(collector, send):
     assert find(f" {issue['id'].upper()} ").url.path == f"/issues/{issue['id']}"
     assert find(failed.trace_id.hex()).url.path == f"/traces/{failed.trace_id.hex()}"
     assert issue["title"] in find(looks_like_a_trace).text
-    assert "No issue matches this request" in find("req-never").text
+    assert "no request with this id is known" in find("req-never").text
 
 
 def test_what_a_worker_sent_stays_text(page, collector, send):

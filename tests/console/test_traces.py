@@ -37,7 +37,7 @@ def test_the_waterfall_shows_the_tree_in_time_with_its_failure_and_logs(page, se
     assert page.locator("#logs td.text").all_inner_texts() == ["queue at 90"]
     jaeger = page.get_by_role("link", name="Open in Jaeger").get_attribute("href")
     assert jaeger == f"https://jaeger.example/trace/{701:032x}"
-    assert page.get_by_role("link", name="r1").get_attribute("href").endswith("?request_id=r1")
+    assert page.get_by_role("link", name="r1").get_attribute("href").endswith("requests/r1")
 
     page.locator(".failed summary").press("Enter")
     assert "queue at 90" in page.inner_text(".failed .opened")

@@ -1,0 +1,177 @@
+"""The agent's records of requests, checked against counting each step one by one."""
+
+import random
+import threading
+from collections import defaultdict
+from typing import NamedTuple
+
+import pytest
+
+from tensortap._base import clock
+from tensortap._core import requests
+from tensortap._core.requests import RequestRecorder
+from tensortap._core.step import Step
+from tensortap_proto import attributes as names
+from tensortap_proto import request_records as wire
+
+SECOND = 10**9
+TRACE = bytes(range(16))
+
+
+class Row(NamedTuple):
+    id: str
+    start: int
+    end: int
+    trace_id: bytes
+    steps: int
+    batch_sum: int
+    largest: int
+    usage: wire.Usage
+    model: str
+    flags: int
+
+
+class Rig:
+    def __init__(self):
+        self.spans, self.now = [], 1000 * SECOND
+        self.recorder = RequestRecorder(send=self.spans.append, wake=lambda: None)
+
+    def step(self, *ids, model="m", failed=False):
+        start, self.now = self.now, self.now + 5_000_000
+        step = Step(ids, model=(model, None), start_ns=start, end_ns=self.now, failed=failed)
+        self.recorder.add_step(step)
+
+    def tick(self, seconds=0):
+        self.now += seconds * SECOND
+        return self.recorder.tick()
+
+    def take(self):
+        rows = []
+        for span in self.spans:
+            labels = ["", *span.attributes[names.REQUESTS_LABELS]]
+            packed = wire.ROW.iter_unpack(span.attributes[names.REQUESTS_ROWS])
+            for request_id, row in zip(span.attributes[names.REQUESTS_IDS], packed, strict=True):
+                usage = wire.Usage(*row[6:10], labels[row[10]])
+                rows.append(Row(request_id, *row[:6], usage, labels[row[11]], row[12]))
+        self.spans.clear()
+        return rows
+
+    def flush(self, **options):
+        self.recorder.release(**options)
+        return self.take()
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    rig = Rig()
+    monkeypatch.setattr(clock, "now_ns", lambda: rig.now)
+    monkeypatch.setattr(requests, "PERIOD", 0)
+    return rig
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rows_add_up_to_each_requests_steps_however_they_are_cut(rig, seed):
+    chance, sizes, rows = random.Random(seed), defaultdict(list), []
+    for number in range(1500):
+        ids = chance.sample(range(number // 20, number // 20 + 12), chance.randint(1, 12))
+        for _ in range(chance.randint(1, 3)):
+            rig.step(*(f"r{n}" for n in ids * 2), model=chance.choice("ab"))
+            for n in ids:
+                sizes[f"r{n}"].append(len(ids))
+        if chance.random() < 0.01:
+            chance.choice([rig.recorder.release, rig.tick, lambda: rig.tick(5)])()
+    rows = rig.flush(final=True)
+    for request_id, expected in sizes.items():
+        own = [row for row in rows if row.id == request_id]
+        assert sum(row.steps for row in own) == len(expected)
+        assert sum(row.batch_sum for row in own) == sum(expected)
+        assert max(row.largest for row in own) == max(expected)
+        assert not own[-1].flags & wire.RUNNING
+    assert not rig.recorder
+
+
+def test_a_request_is_sent_once_soon_after_its_last_step(rig):
+    for _ in range(100):
+        rig.step("r1")
+    assert rig.tick()
+    assert rig.take() == []
+    assert not rig.tick(2)
+    ((_, start, end, _, steps, *_, model, flags),) = rig.take()
+    assert (end - start, steps, model, flags) == (SECOND // 2, 100, "m", 0)
+
+
+def test_a_flush_calls_only_those_in_the_latest_step_running(rig):
+    rig.step("left", "stays", "finished")
+    rig.step("stays", "finished")
+    rig.recorder.finish("finished", wire.Usage.of(output_tokens=2, finish_reason="stop"))
+    rows = {row.id: row for row in rig.flush()}
+    assert {name: row.flags for name, row in rows.items()} == {
+        "left": 0,
+        "stays": wire.RUNNING,
+        "finished": 0,
+    }
+    assert rows["finished"].usage == wire.Usage(output_tokens=2, finish_reason="stop")
+
+
+def test_a_long_request_shows_before_it_ends_and_then_seldom(rig):
+    work = [("r1", rig.now, TRACE)]
+    rig.recorder.in_progress.append(lambda: work)
+    rig.recorder.expect()
+    for _ in range(20):
+        assert rig.tick(2)
+    assert [(row.flags, row.trace_id) for row in rig.take()] == [(wire.RUNNING, TRACE)] * 2
+    _, start, _ = work.pop()
+    rig.recorder.add_event("r1", TRACE, start, rig.now, {})
+    assert not rig.tick()
+    assert [(row.end - row.start, row.flags) for row in rig.take()] == [(40 * SECOND, 0)]
+
+
+def test_an_event_gives_its_trace_model_usage_and_failure(rig):
+    attributes = {
+        names.MODEL_NAME: "gpt2",
+        "gen_ai.usage.input_tokens": 9,
+        "gen_ai.usage.output_tokens": "many",
+        "gen_ai.response.finish_reasons": ("stop",),
+    }
+    rig.recorder.add_event("r1", TRACE, 1, 5, attributes, failed=True)
+    usage = wire.Usage(input_tokens=9, finish_reason="stop")
+    assert rig.flush() == [Row("r1", 1, 5, TRACE, 0, 0, 0, usage, "gpt2", wire.FAILED)]
+
+
+def test_a_late_failure_does_not_stretch_a_request(rig):
+    rig.step("r1")
+    rig.tick(2)
+    rig.recorder.add_failure(["r1"])
+    assert [row.flags for row in rig.flush()] == [0, wire.FAILED | wire.UNTIMED]
+
+
+def test_too_many_traces_are_marked(rig):
+    for number in range(1, 20):
+        rig.recorder.add_event("r1", number.to_bytes(16), 1, 2, {})
+    assert [row.flags for row in rig.flush()] == [wire.TRACES_DROPPED] * requests.MAX_TRACES
+
+
+def test_a_flood_is_sent_early_and_loses_nothing(rig):
+    def serve(thread):
+        for number in range(10_000):
+            rig.recorder.add_event(f"{thread}-{number}", TRACE, 1, 2, {})
+
+    serve("main")
+    assert len(rig.take()) >= requests.MAX_RECORDS
+    rig.flush()
+    threads = [threading.Thread(target=serve, args=(n,)) for n in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    rig.recorder.release()
+    dropped = sum(span.attributes.get(names.REQUESTS_DROPPED, 0) for span in rig.spans)
+    assert len({row.id for row in rig.take()}) + dropped == 30_000
+
+
+def test_a_step_beyond_the_bound_says_how_many_it_dropped(rig, monkeypatch):
+    monkeypatch.setattr(requests, "MAX_IN_STEP", 2)
+    rig.step("a", "b", "c")
+    rig.recorder.release()
+    assert rig.spans[0].attributes[names.REQUESTS_DROPPED] == 1
+    assert sorted(row.id for row in rig.take()) == ["a", "b"]
