@@ -1,6 +1,7 @@
 """Where and how one signal is sent, read from the OTEL_EXPORTER_OTLP_* variables."""
 
 import contextlib
+import importlib
 import ipaddress
 import os
 import re
@@ -32,6 +33,11 @@ class Tls:
     def context(self) -> ssl.SSLContext:
         roots = self.certificate or os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH") or None
         context = ssl.create_default_context(cafile=roots)
+        # Python 3.13's default, which many a company's own authority does not meet.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        if roots is None and ssl.get_default_verify_paths().cafile is None:
+            with contextlib.suppress(ImportError):  # A slim image may have no authorities.
+                context.load_verify_locations(importlib.import_module("certifi").where())
         if self.client_certificate:
             # With no password given, OpenSSL would ask the terminal for one.
             context.load_cert_chain(self.client_certificate, self.client_key, password="")

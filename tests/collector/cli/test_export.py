@@ -15,9 +15,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from typer.testing import CliRunner
 
 from tensortap_collector.cli.app import app
-from tensortap_collector.cli.files import import_, replay
+from tensortap_collector.cli.files import import_
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.otlp.json import to_json
+from tensortap_proto import otlp
 from tests.support.batches import anomaly, batch, bulky_span, error, span
 from tests.support.collector import clean_environment, running_collector
 from tests.support.otlp_sink import Sink
@@ -60,7 +61,7 @@ def target():
 
 @pytest.fixture
 def sink(monkeypatch):
-    monkeypatch.setattr(replay, "_PAUSES", [0.01] * 6)
+    monkeypatch.setattr(otlp, "LONGEST_BACKOFF", 0.01)
     with Sink() as running:
         yield running
 

@@ -1,19 +1,17 @@
 """The environment through which `tensortap run` reaches a program and its children."""
 
-from __future__ import annotations
-
-import inspect
+import functools
 import os
+import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from tensortap._base import env, redaction
 from tensortap._base.guard import guard
+from tensortap._delivery.destination import read_destination
+from tensortap._delivery.settings import read_settings
 from tensortap_proto import attributes as names
-
-if TYPE_CHECKING:
-    from tensortap._delivery.settings import Settings
 
 WATCH = "TENSORTAP_RUN_WATCH"
 
@@ -37,6 +35,18 @@ def prepare(*, service: str | None, program: str, endpoint: str | None, watch: b
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
+@functools.cache  # One `tensortap run` may be inside another.
+def start(init: Callable[[], object]) -> None:
+    """In the program, start the agent as those variables say."""
+    if any("multiprocessing.resource_tracker" in argument for argument in sys.orig_argv):
+        return  # It runs none of the program's code.
+    init()
+    if env.flag(WATCH, default=False) and not env.flag("OTEL_SDK_DISABLED", default=False):
+        from tensortap.integrations.launch import discovery
+
+        discovery.install()
+
+
 def deliver_what_is_left(pid: int, status: int, *, timeout: float) -> None:
     """Send the spools, and report the crashes, of the program that has ended and its children."""
     with guard:  # Nothing here may change the program's exit status.
@@ -45,7 +55,7 @@ def deliver_what_is_left(pid: int, status: int, *, timeout: float) -> None:
         from tensortap._delivery.spool.crash import note_child_exit
         from tensortap._delivery.spool.recovery import SpoolRecovery
 
-        settings = _settings()
+        settings = read_settings()
         if settings.spool_root is not None and settings.destinations:
             redaction.patterns = redaction.read_patterns(None)
             note_child_exit(settings.spool_root.path, pid, status)
@@ -54,8 +64,6 @@ def deliver_what_is_left(pid: int, status: int, *, timeout: float) -> None:
 
 def _as_url(endpoint: str) -> str:
     """In the variable, a bare host:port means TLS. The option means what `init`'s argument does."""
-    from tensortap._delivery.destination import read_destination
-
     destination = read_destination("traces", endpoint)
     if destination.socket is not None:
         return destination.address
@@ -65,19 +73,12 @@ def _as_url(endpoint: str) -> str:
     return f"{scheme}://{destination.address}{destination.path.removesuffix('/v1/traces')}"
 
 
-def _settings() -> Settings:
-    from tensortap._delivery.settings import read_settings
-
-    no_arguments: dict[str, Any] = dict.fromkeys(inspect.signature(read_settings).parameters)
-    return read_settings(**no_arguments)
-
-
 def _check() -> None:
     from tensortap.logs import setup
 
     env.flag(WATCH, default=False)
     env.flag("TENSORTAP_FAULTHANDLER", default=True)
-    _settings()
+    read_settings()
     redaction.read_patterns(None)
     setup.activate(None)
     setup.deactivate()

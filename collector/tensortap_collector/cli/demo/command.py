@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from tensortap_collector.cli import output
+from tensortap_collector import formats
 from tensortap_collector.cli.client import Api, Document
 from tensortap_collector.cli.demo.fleet import Fleet, FleetError, Reply, Worker, running_fleet
 from tensortap_collector.cli.environment import explain_missing, missing_packages
@@ -89,7 +89,7 @@ def _run(fleet: Fleet, terminal: Terminal, *, model: str, keep: bool) -> None:
 
     with _waiting(terminal, "asking the collector"):
         issues = _await_issues(Api(url), workers)
-    terminal.heading(f"4. The collector has found {output.plural(len(issues), 'issue')}")
+    terminal.heading(f"4. The collector has found {formats.counted(len(issues), 'issue')}")
     for issue in issues:
         _show_issue(terminal, issue)
     if not _complete(issues):
@@ -179,7 +179,7 @@ def _show_issue(terminal: Terminal, issue: Document) -> None:
     sample = issue["samples"][0]
     where = _culprits(issue)
     if issue["kind"] != "weights":  # whose count is of the checks that noticed, not of failures
-        where.append(output.plural(issue["count"], "step" if sample["anomaly"] else "time"))
+        where.append(formats.counted(issue["count"], "step" if sample["anomaly"] else "time"))
     terminal.line()
     terminal.paragraph(text("   ✗ ", "bold red"), text(issue["title"], "bold red"))
     terminal.fields(

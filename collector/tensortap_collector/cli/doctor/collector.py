@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from tensortap_collector import formats
 from tensortap_collector.cli import client as credentials
-from tensortap_collector.cli import options, output
+from tensortap_collector.cli import options
 from tensortap_collector.cli.client import Api
 from tensortap_collector.cli.doctor.finding import Finding, failed, ok, skipped, warning
 from tensortap_collector.cli.failure import Exit, Failure
@@ -32,13 +33,13 @@ def check_workers(api: Api) -> list[Finding]:
         for one in impaired(worker):
             reasons[worker["service"], one["name"], one["state"]][worker["id"]] = one["reason"]
     if not reasons:
-        count = output.plural(len(reporting), "live worker")
+        count = formats.counted(len(reporting), "live worker")
         return [ok("workers", f"no check is partial or unavailable on {count}")]
 
     findings = []
     for key in sorted(reasons, key=lambda key: -len(reasons[key]))[:_MOST_FINDINGS]:
         (service, name, state), (example, reason) = key, next(iter(reasons[key].items()))
-        detail = f"{name}: {state} on {output.plural(len(reasons[key]), 'worker')} of {service}"
+        detail = f"{name}: {state} on {formats.counted(len(reasons[key]), 'worker')} of {service}"
         fix = f"Faults there may go unreported. See `tensortap workers {example}`."
         findings.append(warning("workers", f"{detail}: {reason}" if reason else detail, fix=fix))
     return findings
@@ -144,7 +145,7 @@ def _redis(url: str, budget: int, timeout: float) -> list[Finding]:
         fix = "Set its maxmemory-policy to noeviction."
         doubts.append(warning("redis", "it may evict acknowledged data", fix=fix))
     if limit and limit < budget and not is_cluster:
-        detail = f"its maxmemory is {output.size(limit)}, and retention is {output.size(budget)}"
+        detail = f"its maxmemory is {formats.size(limit)}, and retention is {formats.size(budget)}"
         doubts.append(warning("redis", detail, fix="Raise maxmemory, or lower retention_bytes."))
     if info.get("aof_enabled") == 0:
         fix = "Set appendonly yes, unless a replica takes over when it fails."

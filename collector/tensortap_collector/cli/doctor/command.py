@@ -57,7 +57,6 @@ def _examine(options: argparse.Namespace, wanted: Collection[str]) -> Iterator[F
     def wants(*checks: str) -> list[str]:
         return [check for check in checks if check in wanted]
 
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would log what the report explains.
     if wants("settings", "endpoint", "tls", "token", "spool"):
         from tensortap_collector.cli.doctor import agent
 

@@ -1,28 +1,36 @@
 """`tensortap export`: stored batches to a file, to standard output or to an endpoint."""
 
+import asyncio
 import base64
 import contextlib
 import dataclasses
 import gzip
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
 
 import typer
+from pydantic import ValidationError
 
-from tensortap_collector.cli import options
 from tensortap_collector.cli.client import Api
 from tensortap_collector.cli.failure import Exit, fail
 from tensortap_collector.cli.files.otlp_file import line_for
 from tensortap_collector.cli.files.tally import Tally, progress
 from tensortap_collector.cli.output import Terminal, printable
+from tensortap_collector.export.client import Transport, delivery_of, transport_to
 from tensortap_collector.otlp.batch import Batch, Signal, items_in
+from tensortap_collector.secret_file import read_secret
+from tensortap_collector.settings import Destination
+from tensortap_proto import wire
+from tensortap_proto.otlp import Backoff, Cause, Objection, Refused, TryAgain
 
 Batches = Iterable[tuple[Batch, str]]  # with their ids
 
 _MOST_WARNINGS = 10
+# Failures in a row: about 15 s, and 1 s for an endpoint that is more likely mistyped than away.
+_MOST_FAILURES, _MOST_AT_FIRST = 9, 4
 
 
 def fetch(api: Api, filters: Mapping[str, str | None]) -> Batches:
@@ -60,37 +68,105 @@ def save(batches: Batches, path: Path, *, as_json: bool) -> None:
     _report(tally, str(path), refused=0, as_json=as_json)
 
 
-def replay(
-    batches: Batches, send: Callable[[Signal, bytes, int], int], endpoint: str, *, as_json: bool
-) -> None:
+def replay(batches: Batches, destination: Destination, endpoint: str, *, as_json: bool) -> None:
+    async def connect() -> Transport:  # A gRPC channel belongs to the loop that made it.
+        return transport_to(destination)
+
     tally, refused = Tally(), 0
-    try:
-        with progress("Replaying") as show:
-            for batch, _ in batches:
-                items = items_in(batch.signal, batch.request)
-                accepted = send(batch.signal, batch.data, items)
-                tally.add(batch.signal, accepted)
-                refused += items - accepted
-                show(str(tally), 0, None)
-    except (typer.Exit, KeyboardInterrupt):
-        if tally.total:
-            print(f"Stopped after {tally}.", file=sys.stderr)
-        raise
+    with asyncio.Runner() as runner:
+        transport = runner.run(connect())
+        sender = Replay(transport, destination.endpoint)
+        try:
+            with progress("Replaying") as show:
+                for batch, _ in batches:
+                    items = items_in(batch.signal, batch.request)
+                    accepted = runner.run(sender.send(batch.signal, batch.data, items))
+                    tally.add(batch.signal, accepted)
+                    refused += items - accepted
+                    show(str(tally), 0, None)
+        except (typer.Exit, KeyboardInterrupt):
+            if tally.total:
+                print(f"Stopped after {tally}.", file=sys.stderr)
+            raise
+        finally:
+            runner.run(transport.close())
     _report(tally, endpoint, refused=refused, as_json=as_json)
     if refused:
         raise typer.Exit(Exit.FAILED)
 
 
-def warn_once() -> Callable[[str], None]:
-    """A function that prints each message once, and only the first few."""
-    said: set[str] = set()
+def destination_of(
+    endpoint: str, headers: Path | None, ca: Path | None, cert: Path | None, key: Path | None
+) -> Destination:
+    fields = {"ca_file": ca, "cert_file": cert, "key_file": key}
+    try:
+        return Destination.model_validate(
+            {"endpoint": endpoint, "headers": _read_headers(headers) if headers else {}, **fields}
+        )
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = str(first["loc"][0]) if first["loc"] else ""
+        option = f"--to-{field.replace('_', '-')}" if field in fields else "--to"
+        fail(f"{option}: {first['msg'].removeprefix('Value error, ')}", Exit.USAGE)
 
-    def warn(message: str) -> None:
-        if message not in said and len(said) < _MOST_WARNINGS:
-            said.add(message)
+
+def _read_headers(path: Path) -> dict[str, str]:
+    try:
+        lines = read_secret(path).splitlines()
+    except ValueError as error:
+        fail(f"--to-headers-file: {error}", Exit.USAGE)
+    found = [re.fullmatch(r"([\w.-]+)\s*:\s*(.+)", line.strip()) for line in lines if line.strip()]
+    if not all(found):
+        fail("--to-headers-file: each line must look like NAME: VALUE", Exit.USAGE)
+    return {match[1]: match[2] for match in found if match}
+
+
+class Replay:
+    """Sends batches to one endpoint, and ends the command if that stays away."""
+
+    def __init__(self, transport: Transport, endpoint: str) -> None:
+        self._transport = transport
+        self._endpoint = endpoint
+        self._warned: set[str] = set()
+        self._unwanted: set[Signal] = set()
+        self._has_answered = False
+
+    async def send(self, signal: Signal, data: bytes, items: int) -> int:
+        """Return how many of the items were accepted."""
+        delivery, backoff = delivery_of(signal, wire.Batch(data, items)), Backoff()
+        while signal not in self._unwanted and (part := delivery.next_part()):
+            outcome = await self._transport.send(signal, part.payload)
+            if isinstance(outcome, Refused):
+                self._check_objection(signal, outcome)
+            if not isinstance(outcome, TryAgain):
+                self._has_answered = True
+                backoff.reset()
+            if again := delivery.record(outcome):
+                await self._pause(again, backoff)
+        if delivery.lost and signal not in self._unwanted:
+            verb = "refused" if delivery.refused else "rejected some"
+            self._warn(f"{self._endpoint} {verb} {signal}: {delivery.reason}")
+        return delivery.accepted
+
+    def _check_objection(self, signal: Signal, refusal: Refused) -> None:
+        if refusal.objection is Objection.CREDENTIALS:
+            message = f"{self._endpoint} denied it ({refusal.reason}). See --to-headers-file."
+            fail(message, Exit.DENIED)
+        if refusal.objection is Objection.SIGNAL:
+            self._unwanted.add(signal)
+            self._warn(f"{self._endpoint} takes no {signal} ({refusal.reason}); see --signal")
+
+    async def _pause(self, again: TryAgain, backoff: Backoff) -> None:
+        self._has_answered |= again.cause in (Cause.THROTTLED, Cause.FAILED)
+        if backoff.failures >= (_MOST_FAILURES if self._has_answered else _MOST_AT_FIRST):
+            fail(f"cannot deliver to {self._endpoint} ({again.reason})", Exit.UNREACHABLE)
+        await asyncio.sleep(backoff.next_delay(again))
+
+    def _warn(self, message: str) -> None:
+        """Print each message once, and only the first few."""
+        if message not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(message)
             print(printable(f"tensortap: {message[:500]}"), file=sys.stderr)
-
-    return warn
 
 
 def _write(batches: Batches, write: Callable[[bytes], object], *, hidden: bool = False) -> Tally:
@@ -127,64 +203,4 @@ def _report(tally: Tally, target: str, *, refused: int, as_json: bool) -> None:
         Terminal().write(f"Exported {tally} to {target}{rest}.")
 
 
-EXAMPLES = """\
-tensortap export --since 15m -o incident.jsonl.gz
-tensortap export --since 2026-03-01T10:00Z --until 2026-03-01T10:20Z --service llm > llm.jsonl
-tensortap export --since 1h --signal traces --to grpc://jaeger:4317
-"""
-
-
-def _file(meaning: str) -> Any:
-    # Unchecked by Typer, whose message would quote a secret that was given in place of its file.
-    return typer.Option(metavar="FILE", help=meaning, readable=False)
-
-
-def export(
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="Write here, gzipped if it ends in .gz."
-        ),
-    ] = None,
-    since: options.Since = None,
-    until: Annotated[
-        str | None,
-        typer.Option(metavar="AGE", callback=options.moment, help="Only before an age or a time."),
-    ] = None,
-    signal: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Only traces, logs or metrics. May be repeated."),
-    ] = None,
-    service: options.Service = None,
-    to: Annotated[
-        str | None,
-        typer.Option(metavar="ENDPOINT", help="Replay to grpc://HOST:PORT or http://HOST:PORT."),
-    ] = None,
-    to_headers_file: Annotated[Path | None, _file("Lines of NAME: VALUE, for --to.")] = None,
-    to_ca_file: Annotated[Path | None, _file("Trust these PEM certificates, for --to.")] = None,
-    to_cert_file: Annotated[Path | None, _file("A client certificate, for --to.")] = None,
-    to_key_file: Annotated[Path | None, _file("That certificate's key.")] = None,
-    url: options.Url = options.DEFAULT_URL,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="With -o or --to, print the totals as JSON.")
-    ] = False,
-) -> None:
-    """Write stored data as OTLP JSON lines, or replay it."""
-    # Imported late: protobuf and gRPC would slow every command's start.
-
-    credentials = (to_headers_file, to_ca_file, to_cert_file, to_key_file)
-    if to is not None and output:
-        fail("give --output or --to, not both", Exit.USAGE)
-    if to is None and any(credentials):
-        fail("the options that start with --to- need --to", Exit.USAGE)
-    filters = {"since": since, "until": until, "signal": ",".join(signal or ()), "service": service}
-    batches = fetch(Api(url), filters)
-    if to is not None:
-        from tensortap_collector.cli.files.replay import destination_of, replaying
-
-        with replaying(destination_of(to, *credentials), warn_once()) as send:
-            replay(batches, send, to, as_json=as_json)
-    elif output and str(output) != "-":
-        save(batches, output, as_json=as_json)
-    else:
-        stream(batches)
+from tensortap_collector.cli.files.commands import EXPORT_EXAMPLES as EXAMPLES, export  # noqa

@@ -15,20 +15,15 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from io import BufferedReader
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from tensortap._base.records import Attributes, AttributeValue, FullSpan, SpanRecord
 from tensortap._delivery.encode import Envelope, Limits, SpanEncoder
 from tensortap.profiler.chrome_trace import Profile, ProfileError, parse_profile, read_content
-from tensortap_collector.cli import options
 from tensortap_collector.cli.client import Api, Document
-from tensortap_collector.cli.failure import Exit
 from tensortap_collector.cli.files import otlp_file
 from tensortap_collector.cli.files.otlp_file import Entry, Problem, Source
 from tensortap_collector.cli.files.tally import Show, Tally, progress
-from tensortap_collector.cli.output import Terminal, printable
+from tensortap_collector.cli.output import printable
 from tensortap_collector.export.client import halve
 from tensortap_collector.otlp.batch import SERVICES, Batch, Signal, items_in
 from tensortap_collector.store.ingest import digest_of
@@ -248,47 +243,4 @@ def _send(
         result.note_problem(f"{where}the collector {partial.error_message}")
 
 
-EXAMPLES = """\
-tensortap import incident.jsonl.gz
-tensortap import trace.json.gz
-tensortap import --service llm onnxruntime_profile_*.json
-"""
-
-
-def import_(
-    files: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="FILE...",
-            help="Plain or gzipped. - is standard input.",
-            readable=False,  # One unreadable file must not stop the others.
-        ),
-    ],
-    url: options.Url = options.DEFAULT_URL,
-    service: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Store everything under this service.")
-    ] = None,
-    max_spans: Annotated[
-        int,
-        typer.Option(min=1, max=400_000, metavar="N", help="Keep a profile's N longest spans."),
-    ] = 50_000,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
-) -> None:
-    """Store OTLP JSON, or PyTorch and ONNX Runtime profiles.
-
-    It both reads and sends, so with tokens it needs the admin token.
-    """
-    # Imported late: protobuf and the agent would slow every command's start.
-
-    api = Api(url, denial="an import both reads and sends, so it needs the admin token")
-    terminal = Terminal()
-    results = []
-    for path in files:
-        if result := import_file(api, path, service=service, max_spans=max_spans):
-            results.append(result)
-            if not as_json:
-                terminal.write(str(result))
-    if as_json:
-        terminal.json({"imports": [result.document() for result in results]})
-    if len(results) < len(files) or any(result.problems for result in results):
-        raise typer.Exit(Exit.FAILED)
+from tensortap_collector.cli.files.commands import IMPORT_EXAMPLES as EXAMPLES, import_  # noqa
