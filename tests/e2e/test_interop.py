@@ -1,7 +1,9 @@
 """Other people's OTLP senders and receivers understand ours, and ours understand theirs."""
 
 import json
+import random
 import time
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -25,8 +27,11 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import tensortap as tap
+from tensortap._delivery.destination import read_destination
+from tensortap._delivery.transport import Client
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.otlp.json import from_json
+from tensortap_proto.otlp import Accepted, Objection
 from tests.support.collector import running_collector
 from tests.support.otlp_client import logs_request, send, spans_of
 from tests.support.otlp_sink import attributes, value
@@ -141,6 +146,21 @@ def test_our_agents_spans_and_logs_pass_through_rotel_intact(sink):
     ]
     assert times == sorted(times)
     assert {resource["service.name"] for resource in sink.resources} == {"llm"}
+
+
+@pytest.mark.parametrize("compression", ["none", "gzip"])
+def test_large_requests_reach_rotel_and_one_over_its_limit_is_refused_for_size(sink, compression):
+    noise = random.Random(0).randbytes
+    with running_rotel(sink.endpoint) as rotel:
+        to = replace(read_destination("logs", rotel.grpc), gzip=compression == "gzip")
+        client = Client(to)
+        outcomes = [
+            client.send(logs_request(noise(size).hex()).SerializeToString())
+            for size in (1 << 20, 5 << 20, 1 << 20, 1 << 20)
+        ]
+        client.close()
+    assert outcomes.pop(1).objection is Objection.SIZE
+    assert outcomes == [Accepted()] * 3
 
 
 @both_transports
