@@ -35,8 +35,12 @@ _ROW = 200  # in the timeline, and again in the catalog
 _LOOKUP = 100
 _ISSUE = 4_000
 
+# The hashes of a failure's key, form and issue, and its occurrences.
+_DEDUP_REQUEST = struct.Struct(f">16s4s{HASH_SIZE}sd")
 # The hashes of the batch and the form, the occurrences, and how many of them counted.
-scripts.define(DEDUP_ENTRY=struct.Struct(f">{HASH_SIZE}s4sdd"))
+_DEDUP_ENTRY = struct.Struct(f">{HASH_SIZE}s4sdd")
+
+scripts.define(DEDUP_REQUEST=_DEDUP_REQUEST, DEDUP_ENTRY=_DEDUP_ENTRY)
 
 _compress = zstandard.ZstdCompressor(level=1).compress
 
@@ -57,7 +61,7 @@ def encode(batch: Batch, facts: Facts, digest: bytes, requests: EncodedRequests)
     data = _compress(batch.data)
     rows = [row for listing in facts.listings for row in batches.rows_for(listing)]
     updates = {
-        "issues": list(map(_issue_update, facts.issues)),
+        "issues": list(map(_issue_update, facts.issues)) or None,
         "fleet": fleet.pack_updates(facts),
     }
     size = _allocated(len(data)) + _BATCH + _ROW * len(rows)
@@ -155,14 +159,13 @@ async def deduplicate(
     for failure in failures:
         by_shard[batches.shard_for(shards, failure.key).number].append(failure)
 
-    def describe(failure: _Failure) -> dict[str, object]:
+    def describe(failure: _Failure) -> bytes:
         first, counts = failures[failure][0], [finding.count for finding in failures[failure]]
         occurrences = sum(counts) if first.failure_form else max(counts)
-        key, form = failure
-        return {"key": key, "form": form, "issue": _issue_hash(first), "occurrences": occurrences}
+        return _DEDUP_REQUEST.pack(*failure, _issue_hash(first), occurrences)
 
     async def ask(shard: Shard, asked: list[_Failure]) -> list[Finding]:
-        described = list(map(describe, asked))
+        described = b"".join(map(describe, asked))
         answers = await shard.call(
             "deduplicate", batch=digest[:HASH_SIZE], failures=described, limits=limits
         )

@@ -8,8 +8,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
-
 from tensortap_collector.analyze import Facts, metrics, values
 from tensortap_collector.analyze.metrics import MAX_LABEL, MAX_SERIES, OTHER, Rows, Series
 from tensortap_collector.store import scripts
@@ -22,7 +20,7 @@ _FIGURE = struct.Struct("<d")
 scripts.define(FIGURE=_FIGURE, MAX_SERIES=MAX_SERIES, OTHER=OTHER)
 
 
-def pack(facts: Facts) -> tuple[list[bytes], list[list[float]]]:
+def pack(facts: Facts) -> tuple[list[bytes], list[bytes]]:
     """The hash fields of the series that a batch adds to, and what it adds to each."""
     rows = facts.rows
     if facts.issues:
@@ -30,8 +28,13 @@ def pack(facts: Facts) -> tuple[list[bytes], list[list[float]]]:
         rows = {**rows, **metrics.of_findings(found)}
     if any(len(series.name) > MAX_LABEL for series in rows):
         rows = _shortened(rows)
-    # As floats, since a sum of nanoseconds may exceed what MessagePack's integers hold.
-    return list(map(_field, rows)), [list(map(float, row)) for row in rows.values()]
+    return list(map(_field, rows)), [_layout(len(row)).pack(*row) for row in rows.values()]
+
+
+@functools.cache
+def _layout(width: int) -> struct.Struct:
+    order, code = _FIGURE.format
+    return struct.Struct(f"{order}{width}{code}")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -98,5 +101,5 @@ def _summed(parts: dict[bytes, list[bytes]]) -> Rows:
     for field, stored in parts.items():
         series = Series(*json.loads(field))
         for value in stored:
-            _merge(rows, series, np.frombuffer(value, _FIGURE.format)[1:].tolist())
+            _merge(rows, series, _layout(len(value) // _FIGURE.size).unpack(value)[1:])
     return rows

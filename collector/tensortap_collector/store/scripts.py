@@ -12,7 +12,9 @@ Arguments travel as MessagePack, so numbers, booleans, None, lists and dicts kee
 Lua number is a double: pass an integer that is stored as text, or may exceed 2**53, as a string.
 
 Redis runs a script's whole text at each call, so a script holds only the top-level declarations
-that its function needs, which must be `local` and have their bodies indented.
+that its function needs. Those must be `local`, with their bodies indented. When an argument is
+None, the function's lines `if PARAMETER then ... end` are left out, with all that only they need.
+
 Constants that both languages use are declared once, with `define`.
 """
 
@@ -75,28 +77,26 @@ class Script:
     """A Lua function with all that it needs, as Redis runs it."""
 
     name: str
-    parameters: frozenset[str]
+    parameters: Sequence[str]
     source: str
     sha1: str
 
-    def encode(self, arguments: Mapping[str, object]) -> list[bytes | str]:
+    def encode(self, arguments: Mapping[str, object]) -> list[bytes | int]:
         """The script's ARGV. Raises TypeError unless there is one argument for each parameter."""
-        if arguments.keys() != self.parameters:
+        if arguments.keys() != set(self.parameters):
             raise TypeError(f"{self.name} takes {sorted(self.parameters)}, not {sorted(arguments)}")
-        packed: dict[str, object] = {}
-        long: list[bytes | str] = []
-        for name, value in arguments.items():
+        values = [arguments[name] for name in self.parameters]
+        long: list[bytes | int] = []
+        for index, value in enumerate(values):
             if isinstance(value, bytes) and len(value) > _MAX_PACKED_BYTES:
-                long += (name, value)
-            else:
-                packed[name] = value
-        return [pack(packed), *long]
+                long += (index + 1, value)
+                values[index] = b""
+        return [pack(values), *long]
 
 
 @dataclass(frozen=True, slots=True)
 class _Declaration:
     names: frozenset[str]
-    uses: frozenset[str]
     code: str
     parameters: Sequence[str]
     flags: str | None  # only a script has them
@@ -107,16 +107,20 @@ def script_names() -> list[str]:
 
 
 @functools.cache
-def load(name: str) -> Script:
-    """Links the script that calls the Lua function `name`."""
+def load(name: str, absent: tuple[str, ...] = ()) -> Script:
+    """Links the script that calls the Lua function `name` with None for `absent` parameters."""
     declarations = _declarations()
     entry = next((each for each in declarations if name in each.names), None)
     if entry is None or entry.flags is None:
         raise LookupError(f"lua/ has no script named {name}")
-    needed, kept = {name}, []
-    for declaration in reversed(declarations):  # Lua lets code use only what precedes it
+    code = entry.code
+    for parameter in absent:
+        code = re.sub(rf"(?m)^  if {parameter} then (?!.*\belse).* end\n", "", code)
+    needed, kept = _variables(code) - {name}, [code]
+    # Lua lets code use only what precedes it.
+    for declaration in reversed(declarations[: declarations.index(entry)]):
         if not needed.isdisjoint(declaration.names):
-            needed = (needed | declaration.uses) - declaration.names
+            needed = (needed | _variables(declaration.code)) - declaration.names
             kept.append(declaration.code)
     constants = sorted(word for word in needed - _REDIS_GLOBALS if word.isupper())
     if unknown := [word for word in constants if word not in _constants]:
@@ -126,13 +130,13 @@ def load(name: str) -> Script:
             _SHEBANGS[entry.flags],
             *(f"local {word} = {_constants[word]}" for word in constants),
             *reversed(kept),
-            "local named = cmsgpack.unpack(ARGV[1])",
-            "for i = 2, #ARGV, 2 do named[ARGV[i]] = ARGV[i + 1] end",
-            f"return {name}({', '.join(f'named.{each}' for each in entry.parameters)})",
+            "local values = cmsgpack.unpack(ARGV[1])",
+            "for i = 2, #ARGV, 2 do values[tonumber(ARGV[i])] = ARGV[i + 1] end",
+            f"return {name}(unpack(values, 1, {len(entry.parameters)}))",
         ]
     )
     sha1 = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
-    return Script(name, frozenset(entry.parameters), source, sha1)
+    return Script(name, entry.parameters, source, sha1)
 
 
 @functools.cache
@@ -152,11 +156,14 @@ def _parse(text: str) -> Iterator[_Declaration]:
     for match in _DECLARATION.finditer(text):
         yield _Declaration(
             names=frozenset(re.findall(r"\w+", match["function"] or match["names"])),
-            uses=frozenset(_VARIABLE.findall(_NOT_CODE.sub(" ", match["code"]))),
             code=match["code"].rstrip(),
             parameters=re.findall(r"\w+", match["parameters"] or ""),
             flags=match["flags"],
         )
+
+
+def _variables(code: str) -> set[str]:
+    return set(_VARIABLE.findall(_NOT_CODE.sub(" ", code)))
 
 
 def _literal(value: Constant) -> str:

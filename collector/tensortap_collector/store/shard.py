@@ -124,7 +124,8 @@ class Shard:
 
     async def call(self, function: str, /, **arguments: object) -> Any:
         """Runs a function in lua/ as a script, with arguments named as its parameters are."""
-        script = scripts.load(function)
+        absent = tuple(name for name, value in arguments.items() if value is None)
+        script = scripts.load(function, absent)
         # The first key routes the call. While a slot moves, each of its two nodes has only some of
         # the shard's keys. Both refuse a call that declares two keys which do not exist, so no
         # script sees half a shard.

@@ -47,6 +47,11 @@ def test_arguments_arrive_by_name_with_their_types_and_constants_match_pythons(l
     assert "never linked" not in script.source
 
 
+def test_a_batch_without_issues_does_not_pay_for_the_functions_that_count_them():
+    assert "count_issue" in scripts.load("add_batch").source
+    assert "count_issue" not in scripts.load("add_batch", ("issues",)).source
+
+
 def test_a_mistake_is_refused_before_it_reaches_redis(load):
     with pytest.raises(TypeError, match="echo takes"):
         load("echo").encode({"number": 1})

@@ -80,7 +80,7 @@ local function add_batch(signal, digest, items, received, data, size, need, trac
     local succeeded, problem = pcall(update, ...)
     if not succeeded then failure = type(problem) == 'table' and problem.err or problem end
   end
-  for _, issue in ipairs(issues) do try(count_issue, issue, now) end
+  if issues then for _, issue in ipairs(issues) do try(count_issue, issue, now) end end
   if requests then try(add_request_records, requests, now) end
   try(record_fleet, fleet, now)
   try(add_lookups, segment, trace_hashes, id, size)

@@ -235,29 +235,29 @@ local function deduplicate(batch, failures, limits)
   local max_entries, overhead = 64, 100
   age_dedup_keys(limits)
   local answers, grown = {}, 0
-  for i, failure in ipairs(failures) do
-    local current = call('HGET', dedup_keys, failure.key)
-    local record = current or call('HGET', old_dedup_keys, failure.key) or failure.issue
-    local counted, in_form, granted = 0, failure.occurrences, nil
+  for start = 1, #failures, DEDUP_REQUEST_SIZE do
+    local key, form, issue, occurrences = struct.unpack(DEDUP_REQUEST, failures, start)
+    local current = call('HGET', dedup_keys, key)
+    local record = current or call('HGET', old_dedup_keys, key) or issue
+    local counted, in_form, granted = 0, occurrences, nil
     for at = HASH_SIZE + 1, #record, DEDUP_ENTRY_SIZE do
-      local its_batch, form, occurrences, its_grant = struct.unpack(DEDUP_ENTRY, record, at)
+      local its_batch, its_form, its_occurrences, its_grant = struct.unpack(DEDUP_ENTRY, record, at)
       counted = counted + its_grant
-      if form == failure.form then
-        in_form = in_form + occurrences
+      if its_form == form then
+        in_form = in_form + its_occurrences
         if its_batch == batch then granted = its_grant end
       end
     end
     if not granted then
-      granted = math.max(0, math.min(in_form - counted, failure.occurrences))
+      granted = math.max(0, math.min(in_form - counted, occurrences))
       local size = #record + DEDUP_ENTRY_SIZE + overhead
       if #record < max_entries * DEDUP_ENTRY_SIZE and has_room(grown + size) then
-        local entry = struct.pack(DEDUP_ENTRY, batch, failure.form, failure.occurrences, granted)
-        record = record .. entry
-        call('HSET', dedup_keys, failure.key, record)
+        record = record .. struct.pack(DEDUP_ENTRY, batch, form, occurrences, granted)
+        call('HSET', dedup_keys, key, record)
         grown = grown + #record - (current and #current or -overhead)
       end
     end
-    answers[i] = {granted, record:sub(1, HASH_SIZE)}
+    answers[#answers + 1] = {granted, record:sub(1, HASH_SIZE)}
   end
   charge(grown, 'failure_bytes:new')
   return answers

@@ -37,14 +37,16 @@ local function admit_series(field, width, max_bytes)
   return field, known
 end
 
--- The value to store: the time, then the row added to what is known.
+-- The value to store: the time, then the packed row added to what is known.
+local row_layouts = {}
 local function add_row(known, row, now)
-  local layout = string.rep(FIGURE, #row + 1)
-  if known then
-    local old = {struct.unpack(layout, known)}
-    for i = 1, #row do row[i] = row[i] + old[i + 1] end
-  end
-  return struct.pack(layout, now, unpack(row))
+  local time = struct.pack(FIGURE, now)
+  if not known then return time .. row end
+  local layout = row_layouts[#row] or FIGURE .. FIGURE:sub(2):rep(#row / FIGURE_SIZE - 1)
+  row_layouts[#row] = layout
+  local sums, old = {struct.unpack(layout, row)}, {struct.unpack(layout, known, FIGURE_SIZE + 1)}
+  for i = 1, #row / FIGURE_SIZE do sums[i] = sums[i] + old[i] end
+  return time .. struct.pack(layout, unpack(sums))
 end
 
 local function count_series(fields, rows, max_bytes, now)
@@ -64,7 +66,7 @@ local function count_series(fields, rows, max_bytes, now)
     if stored[i] then
       known = call('HGET', series, field)
     else
-      field, known = admit_series(field, #rows[i], max_bytes)
+      field, known = admit_series(field, #rows[i] / FIGURE_SIZE, max_bytes)
     end
     call('HSET', series, field, add_row(known, rows[i], now))
   end
