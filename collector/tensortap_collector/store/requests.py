@@ -250,8 +250,8 @@ class RequestRecords:
         chunks = 0
         while heap:
             item = heapq.heappop(heap)[2]
-            if isinstance(item, RequestPart):
-                yield item
+            if isinstance(item[0], _Chunk):
+                yield item[0].part(item[1])
                 continue
             shard, key, number = item
             if number is None:
@@ -269,8 +269,8 @@ class RequestRecords:
                 raise SearchLimitReached
             if data := await shard.command("HGET", f"{key}:chunks", number):
                 chunk = _Chunk(data)
-                for part in chunk.matching(wanted):
-                    push(part.end, part.end - part.start, part)
+                for end, duration, row in chunk.matching(wanted):
+                    push(end, duration, (chunk, row))
 
 
 async def history_of(shards: Sequence[Shard], request_id: str) -> History:
@@ -355,15 +355,16 @@ async def _read(
     found = _Found({one: [] for one in ids}, {one: [] for one in traces})
     if not (asked := [*found.by_id, *found.by_trace]):
         return found
+    endings = tuple(ids)  # a quicker test than working out each spelling
     keys = b"".join([*map(_id_key, found.by_id), *map(_trace_key, found.by_trace)])
     calls = (shard.call("find_request_chunks", keys=keys, most=most) for shard in shards)
     for chunks, expired, cut in await asyncio.gather(*calls):
         found.expired.update(asked[number] for number in expired)
         found.cut.update(asked[number] for number in cut)
         for chunk in map(_Chunk, chunks):
-            for row, request_id in enumerate(map(_shortest, chunk.ids) if ids else ()):
-                if request_id in found.by_id:
-                    found.by_id[request_id].append(Seen(chunk.sender, chunk.part(row)))
+            for row, request_id in enumerate(chunk.ids if ids else ()):
+                if request_id.endswith(endings) and (key := _shortest(request_id)) in found.by_id:
+                    found.by_id[key].append(Seen(chunk.sender, chunk.part(row)))
             for row, trace_id in enumerate(chunk.traces if traces else ()):
                 if trace_id in found.by_trace:
                     found.by_trace[trace_id].append(Seen(chunk.sender, chunk.part(row)))
@@ -394,8 +395,10 @@ def _chunk(sender: Sender, parts: Sequence[RequestPart]) -> dict[str, Any]:
     first, newest = min(starts), max(ends)
     offsets = [start - first for start in starts]
     durations = [end - start for start, end in zip(starts, ends, strict=True)]
-    columns = [ids, offsets, durations, flags, traces, *rest, *zip(*usages, strict=True)]
-    data = _compress(msgpack.packb([sender, first, columns]))
+    others = [offsets, durations, flags, *rest, *zip(*usages, strict=True)]
+    # Apart, since hex digits among random bytes would hardly compress.
+    groups = [_compress(msgpack.packb(group)) for group in (ids, traces, others)]
+    data = msgpack.packb([sender, first, *groups])
     keys = {_id_key(_shortest(one)) for one in ids if one}
     keys.update(
         _trace_key(part.trace_id)
@@ -418,24 +421,24 @@ class _Chunk:
     """Decodes only the parts that are asked for."""
 
     def __init__(self, data: bytes) -> None:
-        sender, self._first, self._columns = msgpack.unpackb(_decompress(data))
+        sender, self._first, *groups = msgpack.unpackb(data)
         self.sender = Sender(*sender)
-        self.ids: list[str] = self._columns[0]
-        self.traces: list[bytes] = self._columns[4]
+        self.ids, self.traces, self._others = (msgpack.unpackb(_decompress(g)) for g in groups)
 
     def part(self, row: int) -> RequestPart:
-        request_id, offset, duration, *rest = (column[row] for column in self._columns)
+        offset, duration, flags, *rest = (column[row] for column in self._others)
         start, at = self._first + offset, -len(Usage._fields)
-        return RequestPart._make(
-            [request_id, start, start + duration, *rest[:at], Usage(*rest[at:])]
-        )
+        first = (self.ids[row], start, start + duration, flags, self.traces[row])
+        return RequestPart._make([*first, *rest[:at], Usage(*rest[at:])])
 
-    def matching(self, wanted: RequestFilter) -> Iterator[RequestPart]:
+    def matching(self, wanted: RequestFilter) -> Iterator[tuple[int, int, int]]:
+        """The end, duration and row of each part that matches."""
         service, worker, _ = self.sender
         if wanted.service in (None, service) and wanted.worker in (None, worker):
-            for part in map(self.part, range(len(self.ids))):
-                if part.start <= wanted.until and part.flags & wanted.flags == wanted.flags:
-                    yield part
+            for row, (offset, duration, flags) in enumerate(zip(*self._others[:3], strict=True)):
+                start = self._first + offset
+                if start <= wanted.until and flags & wanted.flags == wanted.flags:
+                    yield start + duration, duration, row
 
 
 def _shortest(request_id: str) -> str:
