@@ -22,7 +22,7 @@ from tensortap_collector.cli.client import with_credentials
 from tensortap_collector.cli.demo import command as demo
 from tensortap_collector.cli.doctor import command as doctor
 from tensortap_collector.cli.failure import reporting
-from tensortap_collector.cli.files import export, import_
+from tensortap_collector.cli.files import commands as files
 from tensortap_proto import __version__
 
 
@@ -77,8 +77,8 @@ for command, examples in (
     (live_settings.settings, live_settings.EXAMPLES),
     (live_settings.set_, live_settings.SET_EXAMPLES),
     (live_settings.unset, live_settings.UNSET_EXAMPLES),
-    (export.export, export.EXAMPLES),
-    (import_.import_, import_.EXAMPLES),
+    (files.export, files.EXPORT_EXAMPLES),
+    (files.import_, files.IMPORT_EXAMPLES),
 ):
     reaches_collector = "url" in inspect.signature(command).parameters
     app.command(command.__name__.rstrip("_"), epilog=_examples(examples))(

@@ -10,10 +10,12 @@ from importlib.util import find_spec
 from urllib.parse import unquote, urlsplit
 
 _COLLECTOR = (
+    "grpc",
     "grpc_health",
     "httptools",
     "httpx",
     "jinja2",
+    "msgpack",
     "prometheus_client",
     "pydantic_settings",
     "re2",
@@ -57,6 +59,7 @@ def _requirement(extra: str) -> str:
 
 _PREFIX = "TENSORTAP_"
 _OF_AGENT = (
+    "DISABLED_INTEGRATIONS",
     *("CAPTURE_LOGGING", "FAULTHANDLER", "HEARTBEATS", "LIVE_SETTINGS", "LOG_EVENTS", "LOG_LEVEL"),
     *("LOG_SINKS", "REDACT", "RUN_WARNED", "RUN_WATCH", "SLOW_REQUEST", "SPOOL_BYTES", "SPOOL_DIR"),
     *("STUCK_STEP", "TOKEN", "TOKEN_FILE", "VLLM", "VLLM_CHECKSUMS", "VLLM_TRACES_ENDPOINT"),

@@ -18,8 +18,6 @@ from tensortap_collector import formats
 from tensortap_collector.cli.client import Document
 from tensortap_collector.cli.environment import printable as printable
 
-plural, size = formats.counted, formats.size
-
 _UNLIMITED = 1_000_000
 _GAP = 2
 _NARROWEST_PROSE = 36

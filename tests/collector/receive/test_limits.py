@@ -10,12 +10,12 @@ import pytest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
-from tensortap._delivery.batch import delimited, tag
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.otlp.json import to_json
 from tensortap_collector.receive.validate import MAX_PARTS
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Heartbeat
+from tensortap_proto.wire import delimited, tag
 from tests.support.collector import running_collector
 from tests.support.otlp_client import logs_request, send, spans_of, spans_request
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import grpc
 import pytest
 
-from tensortap._delivery.batch import delimited, tag
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.otlp.json import from_json, to_json
+from tensortap_proto.wire import delimited, tag
 from tests.support.collector import running_collector
 from tests.support.otlp_client import logs_request, send, spans_of, spans_request
 
