@@ -1,10 +1,11 @@
 """Which request, which layer, which GPU: always-on telemetry for inference workers."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from tensortap import errors, logs, models, profiler
 from tensortap._api import flush, init, shutdown
 from tensortap._base.context import traceparent
+from tensortap._base.exports import LazyExports
 from tensortap._base.guard import counters
 from tensortap.errors.capture import capture_exception
 from tensortap.errors.status import ErrorRecorder, Status, StatusError
@@ -14,20 +15,11 @@ from tensortap.profiler.event import Event
 from tensortap_proto import __version__
 
 if TYPE_CHECKING:
-    from tensortap.tensors.anomaly import Anomaly
-    from tensortap.tensors.observe import observe, stats
+    from tensortap._watch import observe, watch
+    from tensortap.tensors.detect import Anomaly
+    from tensortap.tensors.observe import stats
     from tensortap.tensors.stats import Stats
-    from tensortap.tensors.watching import Watch, watch
-
-# These need NumPy, so they are imported at first use.
-_LAZY = {
-    "Anomaly": "tensors.anomaly",
-    "Stats": "tensors.stats",
-    "Watch": "tensors.watching",
-    "observe": "tensors.observe",
-    "stats": "tensors.observe",
-    "watch": "tensors.watching",
-}
+    from tensortap.tensors.watch import Watch
 
 __all__ = [
     "Anomaly",
@@ -42,21 +34,30 @@ __all__ = [
     "begin",
     "capture_exception",
     "counters",
+    "errors",
     "event",
     "flush",
     "init",
     "logger",
+    "logs",
     "models",
     "observe",
+    "profiler",
     "shutdown",
     "stats",
     "traceparent",
     "watch",
 ]
 
+# These need NumPy, so they are imported at first use.
+_exports = LazyExports(globals())
+_exports.bind("tensortap._watch", "observe", "watch")
+_exports.bind("tensortap.tensors.detect", "Anomaly")
+_exports.bind("tensortap.tensors.observe", "stats")
+_exports.bind("tensortap.tensors.stats", "Stats")
+_exports.bind("tensortap.tensors.watch", "Watch")
+__getattr__ = _exports.get
 
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'tensortap' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"tensortap.{_LAZY[name]}"), name)
-    return value
+# The lower layers cannot import the integrations behind these names of theirs.
+logs.exports.bind("tensortap.integrations.process.logging", "capture_logging")
+profiler.exports.bind("tensortap.integrations.pytorch.profiler", "capture")

@@ -1,42 +1,45 @@
-"""Starts and stops the agent: `init`, `flush`, `shutdown`, exit and fork."""
+"""`init` and `shutdown`: builds an `Agent`, wires every layer to it, and hooks the process."""
 
 from __future__ import annotations
 
-import atexit
 import functools
 import os
 import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from tensortap._base import clock, context, env, redaction
-from tensortap._base.guard import forward_warnings, guard
-from tensortap._core import agent as _agent
-from tensortap.integrations.process import excepthooks
-from tensortap.logs import config, setup, standard
-from tensortap.models.registry import registry
-from tensortap.profiler.event import LEVEL_RULE, Event, end_open_events
+from tensortap._base import clock, context, env, forks, redaction, values
+from tensortap._base.guard import guard
+from tensortap._base.threads import signals_blocked
+from tensortap._core import agent as agents
+from tensortap._core.agent import LONGEST_WAIT, Agent, Config, flush
+from tensortap._core.models import Watched, registry
+from tensortap._core.timings import Timer
+from tensortap.integrations import Integration, read_enabled
+from tensortap.integrations.process import excepthooks, exit, logging
+from tensortap.logs import config as log_config
+from tensortap.profiler.event import LEVEL_RULE, Event
 from tensortap_proto import attributes as names
 
 if TYPE_CHECKING:
-    from tensortap._base.resource import Identity
-    from tensortap._delivery.settings import Settings
     from tensortap._delivery.transport import Transport
+    from tensortap.fleet.live_settings import StepProfile
+
+__all__ = ["activate", "flush", "init", "shutdown", "use_transports"]
 
 _SHUTDOWN_TIME = 2.0
-_STOPPING_TIME = 0.2  # The part of a shutdown's timeout that is kept for ending the threads.
-_LONGEST_WAIT = 1e6  # Locks refuse an infinite timeout.
+# The crash files in the spool enable it, and nothing can disable it without harm to others.
+_FAULTHANDLER = "faulthandler"
+# What is sent to memory ends with the process in any case.
+_NOT_IN_MEMORY = frozenset({"sigterm", "os_exit", "exec"})
 
-_lock = threading.RLock()
-_identity: Identity | None = None
-_transports: Mapping[str, Transport] = {}  # while `diverted`
-_set_aside: list[_agent.Agent] = []
+_lock = threading.RLock()  # held while an agent starts or stops
+_transports: Mapping[str, Transport] = {}
 # A forked child must neither use nor finalise its parent's connections.
-_inherited: list[_agent.Agent] = []
+_inherited: list[Agent] = []
 
 
 def init(
@@ -60,6 +63,7 @@ def init(
     spool_dir: str | os.PathLike[str] | None = None,
     spool_bytes: int | None = None,
     redact: Iterable[str | re.Pattern[str]] | str | None = None,
+    disabled_integrations: Iterable[str] | str | None = None,
 ) -> None:
     """Start the agent, in place of any that is running. This does not wait for the receiver.
 
@@ -78,9 +82,12 @@ def init(
 
     What the regular expressions in `redact` match is never sent, and nor are common credentials.
 
+    `disabled_integrations` names the hooks into the process to leave out: "logging", "excepthook",
+    "threading", "asyncio", "multiprocessing", "atexit", "sigterm", "os_exit", "exec" and
+    "faulthandler".
+
     Raises ValueError, naming the setting, if one is invalid.
     """
-    global _identity
     if not _transports and env.flag("OTEL_SDK_DISABLED", default=False):
         shutdown()
         return
@@ -103,8 +110,6 @@ def init(
         spool_dir=spool_dir,
         spool_bytes=spool_bytes,
     )
-    patterns = redaction.read_patterns(redact)
-    env.flag("TENSORTAP_FAULTHANDLER", default=True)
     named = {
         names.SERVICE_NAME: service,
         names.SERVICE_VERSION: version,
@@ -114,33 +119,29 @@ def init(
     identity = detect_identity({**(resource or {}), **given})
     if settings.log_events:
         log_level = LEVEL_RULE if log_level is None else f"{LEVEL_RULE},{log_level}"
+    levels = log_config.read_levels(
+        None if log_level is None else env.Setting("log_level", str(log_level))
+    )
+    # These are read again where they apply, and must fail before anything has changed.
+    env.flag("TENSORTAP_FAULTHANDLER", default=True)
+    logging.captures_by_default()
+    known = [*(integration.name for integration in _integrations()), _FAULTHANDLER]
+    enabled = read_enabled(known, disabled_integrations)
+    config = Config(
+        settings=settings,
+        identity=identity,
+        redacted=redaction.read_patterns(redact),
+        log_rules=log_config.read_initial(levels),
+        integrations=enabled - _NOT_IN_MEMORY if _transports else enabled,
+        transports=_transports,
+    )
     with _lock:
-        setup.activate(log_level)
-        replaced = _agent.running
-        _stop(_SHUTDOWN_TIME, replaced=True)
-        _install()
-        redaction.patterns = patterns
+        replaced = agents.running
+        _stop(_SHUTDOWN_TIME, end_events=False)
+        _join_opentelemetry()
         clock.anchor()
-        _identity = identity
-        _start(settings, identity)
-        _watch_forks()
-        if replaced:
-            replaced.successor = _agent.running
-        excepthooks.install()
-
-
-def flush(timeout: float = 5.0) -> bool:
-    """Wait up to `timeout` seconds for the receiver to acknowledge everything recorded so far.
-
-    Returns False if it did not, or if this agent has ever dropped a record. What is only in the
-    spool is not acknowledged.
-    """
-    agent = _agent.running
-    if agent is None:
-        return True
-    with guard:
-        return agent.flush(time.monotonic() + min(timeout, _LONGEST_WAIT))
-    return False
+        log_config.set_initial(config.log_rules, overriding=levels)
+        _start(config, replaces=replaced)
 
 
 def shutdown(timeout: float = _SHUTDOWN_TIME) -> bool:
@@ -148,154 +149,145 @@ def shutdown(timeout: float = _SHUTDOWN_TIME) -> bool:
 
     Open events end now. This also runs when the process exits, and when SIGTERM ends it.
     """
-    if _is_inherited():
-        return False
-    timeout = min(max(0, timeout), _LONGEST_WAIT)
+    return _shut_down(timeout, hurried=False)
+
+
+def activate(agent: Agent) -> None:
+    """Make `agent` the running one, and give the process the hooks and rules of its `config`."""
+    with _lock:
+        _apply_text_rules(agent.config)
+        agents.use(agent)
+        _install(agent.config.integrations)
+
+
+def use_transports(transports: Mapping[str, Transport]) -> Mapping[str, Transport]:
+    """Have `init` send to `transports`, by signal, and not the network. Returns the earlier."""
+    global _transports
+    earlier, _transports = _transports, transports
+    return earlier
+
+
+def _start(
+    config: Config, *, replaces: Agent | None = None, forked_from: int | None = None
+) -> None:
+    from tensortap._delivery.pipeline import Pipeline
+    from tensortap.fleet.services import FleetServices
+
+    _apply_text_rules(config)  # An encoder reads them as it is made.
+    services = functools.partial(
+        FleetServices,
+        profile=_profile_steps,
+        faulthandler=_FAULTHANDLER in config.integrations,
+        forked_from=forked_from,
+    )
+    pipeline = Pipeline(config.settings, config.identity.attributes(), config.transports)
+    agent = Agent(config, pipeline, services=services, start_timer=_start_timer, replaces=replaces)
+    agent.requests.in_progress.append(registry.requests_in_progress)
+    agents.use(agent)
+    with signals_blocked():
+        agent.start()
+    _install(config.integrations)
+
+
+def _shut_down(timeout: float, *, hurried: bool) -> bool:
+    agent = agents.running
+    if agent is not None and agent.pid != os.getpid():
+        return False  # Native code forks without Python's hooks, so the spool is the parent's.
+    timeout = min(max(0, timeout), LONGEST_WAIT)
     deadline, lock = time.monotonic() + timeout, _lock
     if not lock.acquire(timeout=timeout):  # Another thread is at it, with more patience.
         return False
     try:
-        return _stop(max(deadline - time.monotonic(), 0))
+        return _stop(max(deadline - time.monotonic(), 0), hurried=hurried)
     finally:
-        with guard:
-            excepthooks.uninstall()
-            setup.deactivate()
-            if termination := sys.modules.get("tensortap.integrations.process.exit"):
-                termination.uninstall()
-        lock.release()
+        try:
+            log_config.set_initial({})
+            if agent is not None:
+                _install(frozenset())
+        finally:
+            lock.release()
 
 
-# Now, so that it runs after the exit handlers that the application registers, even before `init`.
-atexit.register(shutdown)
-
-
-def set_profiling(started: bool) -> None:
-    with _lock:
-        _agent.profiling = _agent.running if started else None
-
-
-@contextmanager
-def diverted(transports: Mapping[str, Transport]) -> Iterator[None]:
-    """Set the running agent aside. Until the block ends, `init` sends to `transports`."""
-    global _identity, _transports
-    with _lock:
-        agent, profiling, pid = _agent.running, _agent.profiling is not None, os.getpid()
-        earlier = _identity, _transports, redaction.patterns
-        restore_levels, restore_capture = config.checkpoint(), standard.checkpoint()
-        if agent:
-            agent.drain(time.monotonic() + _SHUTDOWN_TIME)
-            _set_aside.append(agent)
-        _use(None)
-        _transports = transports
-    try:
-        yield
-    finally:
-        with _lock:
-            shutdown()
-            _identity, _transports, redaction.patterns = earlier
-            restore_levels()
-            if agent and pid == os.getpid():
-                _set_aside.remove(agent)
-                _use(agent, profiling=profiling)
-                restore_capture()
-                excepthooks.install()
-                _watch_termination()
-
-
-def _is_inherited() -> bool:
-    """Native code forks without Python's hooks, so the agent and its spool are the parent's."""
-    agent = _agent.running
-    return agent is not None and agent.pid != os.getpid()
-
-
-def _stop(timeout: float, *, replaced: bool = False) -> bool:
-    deadline = time.monotonic() + timeout
-    agent = _agent.running
+def _stop(timeout: float, *, end_events: bool = True, hurried: bool = False) -> bool:
+    agent = agents.running
     if agent is None:
         return True
-    try:
-        with guard:
-            registry.inventory.leave()
-        if not replaced:
-            with guard:
-                end_open_events(agent)
-        return flush(max(deadline - min(_STOPPING_TIME, timeout / 2) - time.monotonic(), 0))
-    finally:
-        _use(None)
-        with guard:
-            agent.member.leave(deadline - min(_STOPPING_TIME, timeout) / 4)
-        with guard:
-            agent.stop(deadline)
-
-
-def _use(agent: _agent.Agent | None, *, profiling: bool = True) -> None:
-    _agent.running, _agent.profiling = agent, agent if profiling else None
-    forward_warnings(agent.record_warning if agent else None)
-
-
-def _start(
-    settings: Settings, identity: Identity, *, profiling: bool = True, forked: bool = False
-) -> None:
-    from tensortap._delivery.pipeline import Pipeline
-
-    pipeline = Pipeline(settings, identity.attributes(), _transports)
-    agent = _agent.Agent(settings, pipeline, gpus=identity.gpus, forked=forked)
-    _use(agent, profiling=profiling)
-    agent.start()
-    _watch_termination()
-    # multiprocessing ends a forked child with os._exit, which skips atexit, and before that it
-    # forgets the finalisers made so far.
-    if util := sys.modules.get("multiprocessing.util"):
-        _stop_with_multiprocessing(agent)
-        util.register_after_fork(agent, _stop_with_multiprocessing)
-
-
-def _watch_termination() -> None:
     with guard:
-        from tensortap.integrations.process import exit
-
-        if not _transports:
-            exit.install(stop=shutdown, before_exec=_before_exec)
-
-
-def _before_exec(timeout: float) -> Callable[[], None]:
-    """The agent keeps running, since an exec may fail."""
-    from tensortap._delivery.spool import crash
-
-    if _is_inherited():
-        return lambda: None
-    flush(timeout)
-    crash.expect_end(True)
-    return functools.partial(crash.expect_end, False)
+        registry.inventory.leave()
+    if end_events:
+        with guard:
+            agent.open_events.end_all()
+    return agent.stop(timeout, hurried=hurried)
 
 
-def _stop_with_multiprocessing(agent: _agent.Agent) -> None:
-    from multiprocessing import parent_process, util
+def _apply_text_rules(config: Config) -> None:
+    settings = config.settings
+    limits = (settings.traces.limits, settings.logs.limits, settings.span_event_limits)
+    values.limit_values(max(limit.length for limit in limits))
+    redaction.use_patterns(config.redacted)
 
-    if agent is _agent.running and parent_process() is not None:
-        util.Finalize(None, shutdown, exitpriority=-100)
+
+def _install(enabled: frozenset[str]) -> None:
+    for integration in _integrations():
+        with guard:
+            if integration.name in enabled:
+                integration.install()
+            else:
+                integration.uninstall()
+
+
+_at_exit = exit.AtExit(shutdown)
 
 
 @functools.cache
-def _install() -> None:
+def _integrations() -> Sequence[Integration]:
+    from tensortap.integrations.process.sigterm import Sigterm  # It imports ctypes.
+
+    stop = functools.partial(_shut_down, hurried=True)
+    return (
+        logging.integration,
+        excepthooks.Excepthook(),
+        excepthooks.Threading(),
+        excepthooks.Asyncio(),
+        excepthooks.Multiprocessing(stop),
+        _at_exit,
+        Sigterm(stop),
+        exit.OsExit(stop),
+        exit.Exec(),
+    )
+
+
+@functools.cache
+def _join_opentelemetry() -> None:
     context.connect(Event)
 
 
-@functools.cache
-def _watch_forks() -> None:
-    """After `_termination` is imported, so that its hook runs in a child first."""
-    os.register_at_fork(after_in_child=_start_in_child)
+def _start_timer() -> Timer | None:
+    """Start timing the caller's CUDA stream, if it has one. This never initialises CUDA."""
+    cuda = sys.modules.get("torch.cuda")
+    if not (cuda and hasattr(cuda, "is_initialized") and cuda.is_initialized()):
+        return None
+    from tensortap.integrations.pytorch import timers
+
+    return timers.start()
 
 
-def _start_in_child() -> None:
+def _profile_steps(setting_id: str, steps: int, watches: Sequence[Watched]) -> StepProfile:
+    from tensortap.integrations.pytorch.profiler import StepProfiler
+
+    return StepProfiler(setting_id, steps, watches)
+
+
+def _replace_agent_in_child() -> None:
     global _lock
     _lock = threading.RLock()
-    agent, profiling = _agent.running, _agent.profiling is not None
-    _use(None)
-    while _set_aside:
-        _inherited.append(_set_aside.pop())
-    if agent and _identity:
-        _inherited.append(agent)
-        with guard:
-            agent.abandon()
-            _start(agent.settings, _identity, profiling=profiling, forked=True)
+    parents, profiling = agents.running, agents.profiling is not None
+    if parents is not None:
+        agents.use(None)
+        _inherited.append(parents)
+        parents.abandon()
+        _start(parents.config, forked_from=parents.pid)
+        agents.set_profiling(profiling)
+
+
+forks.start_in_child(_replace_agent_in_child)

@@ -1,5 +1,8 @@
 """Runs the agent into memory, so that tests can assert on their program's telemetry."""
 
+import dataclasses
+import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,12 +13,20 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from tensortap import _api
 from tensortap._base.records import Severity, SpanEvent
+from tensortap._core import agent as agents
 from tensortap._delivery.transport import MemoryTransport
+from tensortap.logs import config as log_config
 from tensortap_proto import attributes as names
 
 __all__ = ["Anomaly", "Error", "Log", "Span", "SpanEvent", "Telemetry", "Tensor", "record"]
 
-_TIMEOUT = 30.0
+_TIMEOUT, _DRAINING_TIME = 30.0, 2.0
+_CARRIERS = (
+    names.TENSOR_STATS_SPAN,
+    names.ANOMALY_REQUESTS_SPAN,
+    names.INVENTORY_SPAN,
+    names.REQUESTS_SPAN,
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,6 +99,8 @@ class Tensor(_Record):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Anomaly(_Record):
+    """One step's anomaly. When it lasts, one stands for `count` steps and has no `rows`."""
+
     kind: str  # nan, inf, explosion or overflow
     title: str
     tensor: str
@@ -95,6 +108,7 @@ class Anomaly(_Record):
     stats: Mapping[str, float]
     rows: tuple[int, ...]
     request_ids: tuple[str, ...]
+    count: int = 1
 
 
 class Telemetry:
@@ -107,8 +121,7 @@ class Telemetry:
     @property
     def spans(self) -> list[Span]:
         """The spans that have ended, apart from those that only carry tensors or inventories."""
-        carriers = (names.TENSOR_STATS_SPAN, names.ANOMALY_REQUESTS_SPAN, names.INVENTORY_SPAN)
-        return [span for span in self._all_spans() if span.name not in carriers]
+        return [span for span in self._all_spans() if span.name not in _CARRIERS]
 
     def span(self, name: str) -> Span:
         """Return the one span of this name. Raises LookupError unless there is exactly one."""
@@ -140,7 +153,7 @@ class Telemetry:
             for event in span.events
             if event.name == names.EXCEPTION_EVENT and names.ERROR_ECHO not in event.attributes
         )
-        return sorted(found, key=lambda error: error.time_ns)
+        return _merge_requests(sorted(found, key=lambda error: error.time_ns))
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -174,13 +187,54 @@ def record(**options: Any) -> Iterator[Telemetry]:
     `options` are those of `init`. No socket is opened, even if the code under test calls `init`.
     """
     telemetry = Telemetry()
-    with _api.diverted({"traces": telemetry._traces, "logs": telemetry._logs}):
+    with _agent_set_aside():
+        earlier = _api.use_transports({"traces": telemetry._traces, "logs": telemetry._logs})
         try:
             _api.init(**options)
             yield telemetry
         finally:
             _api.flush(_TIMEOUT)
             telemetry._live = False
+            _api.shutdown()
+            _api.use_transports(earlier)
+
+
+@contextmanager
+def _agent_set_aside() -> Iterator[None]:
+    """Let no agent be the running one. The earlier one keeps its threads, and what it holds."""
+    agent, profiling = agents.running, agents.profiling is not None
+    levels = log_config.configured_levels()
+    if agent:
+        agent.drain(time.monotonic() + _DRAINING_TIME)
+    agents.use(None)
+    try:
+        yield
+    finally:
+        # `init(log_level=...)` forgets the levels that `configure` had set for the same patterns.
+        for pattern in levels.keys() - log_config.configured_levels().keys():
+            named = None if pattern == log_config.DEFAULT else pattern
+            log_config.configure(named, level=levels[pattern].name)
+        if agent and agent.pid == os.getpid():
+            log_config.set_initial(agent.config.log_rules)
+            _api.activate(agent)
+            agents.set_profiling(profiling)
+
+
+def _merge_requests(errors: list[Error]) -> list[Error]:
+    """A record with a count of 0 only names more requests of a failure that came before it."""
+    merged: list[Error] = []
+    latest: dict[object, int] = {}
+    for error in errors:
+        cause = (error.type, error.message, error.stacktrace, error.code)
+        if error.count or cause not in latest:
+            latest[cause] = len(merged)
+            merged.append(error)
+        else:
+            first = merged[latest[cause]]
+            request_ids = tuple(dict.fromkeys(first.request_ids + error.request_ids))
+            attributes = {**first.attributes, names.REQUEST_ID: request_ids}
+            merged[latest[cause]] = dataclasses.replace(first, attributes=attributes)
+    return merged
 
 
 def _span(span: Any) -> Span:
@@ -253,6 +307,7 @@ def _anomaly(span: Span) -> Anomaly:
         stats=_tensor(span, span.events[-1]).stats,
         rows=found[names.ANOMALY_ROWS],
         request_ids=found[names.ANOMALY_REQUEST_IDS],
+        count=found.get(names.ERROR_COUNT, 1),
     )
 
 

@@ -1,6 +1,6 @@
 """A fork hangs neither process, and each delivers what is its own.
 
-All forks here are in scripts: gRPC may not survive one beside the test's own receivers.
+All forks here are in scripts: the test's own gRPC receivers may not survive one.
 """
 
 import socket
@@ -13,7 +13,6 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tensortap_proto import attributes as names
-from tensortap_proto.fleet_pb2 import HeartbeatReply
 from tests.agent.scripts import TERMINATED, finish
 
 
@@ -146,37 +145,6 @@ def app(environ, start_response):
     assert not sink.logs
 
 
-@pytest.mark.parametrize("method", ["send", "disconnect"])
-def test_a_fork_waits_for_the_goodbye_of_an_agent_that_another_thread_stops(method, launch, sink):
-    code = f"""
-from tensortap._core import agent as _agent
-from tensortap._delivery import client as attempts
-from tensortap._delivery.grpc import GrpcTransport
-from tensortap.fleet import heartbeat
-attempts._ENDING_TIME = heartbeat._GOODBYE_TIME = 15
-began, ended, usual = threading.Event(), threading.Event(), GrpcTransport.{method}
-def slowly(*arguments):
-    if _agent.current() or threading.current_thread().name != "tensortap-heartbeat":
-        return usual(*arguments)
-    ended.clear()
-    began.set()
-    time.sleep(0.1)
-    outcome = usual(*arguments)
-    ended.set()
-    return outcome
-GrpcTransport.{method} = slowly
-tap.init()
-threading.Thread(target=tap.shutdown, args=[20]).start()
-began.wait()
-if not os.fork():
-    say(ended.is_set())
-    os._exit(0)
-os.wait()
-"""
-    sink.fleet_reply = HeartbeatReply()
-    assert finish(launch(code)) == (0, ["True"])
-
-
 def test_a_child_delivers_though_a_thread_was_judging_tensors_first_used_after_init(launch, sink):
     code = """
 tap.init()
@@ -203,12 +171,10 @@ os.wait()
 
 
 def test_a_child_that_native_code_forked_leaves_its_parents_spool_alone(launch, sink):
-    # Nothing can pause the agent for such a fork, and gRPC does not survive one in a request.
-    code = f"""
+    code = """
 import glob
-os.environ["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
 sys.setswitchinterval(60)  # A child would wait for ever to hand the GIL to a thread that it lacks.
-tap.init(endpoint={sink.http_endpoint!r}, heartbeats=False)
+tap.init(heartbeats=False)
 time.sleep(0.2)
 for end in (os._exit, lambda status: signal.raise_signal(signal.SIGTERM)):
     if not (pid := ctypes.PyDLL(None).fork()):
@@ -217,19 +183,3 @@ for end in (os._exit, lambda status: signal.raise_signal(signal.SIGTERM)):
 say(len(glob.glob("spool/*/crash.worker")))
 """
     assert finish(launch(code)) == (0, ["5", str(TERMINATED), "1"])
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
-def test_grpc_never_shuts_down_in_the_background_where_a_fork_could_meet_it(launch, sink):
-    code = """
-def native_threads():
-    return len(os.listdir("/proc/self/task")) - threading.active_count()
-before = native_threads()
-tap.init()
-tap.logger().warning("said")
-tap.shutdown(20)
-time.sleep(0.3)
-say(native_threads() > before)
-"""
-    assert finish(launch(code)) == (0, ["True"])
-    assert [log.body.string_value for log in sink.logs] == ["said"]

@@ -145,7 +145,7 @@ def test_what_is_held_is_bounded_and_every_drop_is_counted(monkeypatch):
                 tap.begin("op", "part").end()
         for _ in range(1000):
             tap.begin("session", "never ended", request_id="leak")
-        assert len(agent.current().undecided._by_request["leak"]) <= 100
+        assert len(agent.current().recorder.tail_sampler._by_request["leak"]) <= 100
         request(fail)
     counts = tap.counters()
     assert [span.name for span in seen.spans] == WHOLE

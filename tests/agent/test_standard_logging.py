@@ -8,7 +8,7 @@ import pytest
 
 import tensortap as tap
 from tensortap._base import guard
-from tensortap.logs import standard
+from tensortap.integrations.process.logging import integration
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 
@@ -35,7 +35,7 @@ logging.critical("by force")
 
 @pytest.fixture(autouse=True)
 def _no_choice_made(monkeypatch):
-    monkeypatch.setattr(standard, "_chosen", None)
+    monkeypatch.setattr(integration, "chosen", None)
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from tests.support.otlp_sink import attributes
 
 # For a receiver that answers, which a busy machine may keep it from doing in the usual time.
 PATIENT = """\
-from tensortap.integrations.process import exit as _termination
-_termination._SIGTERM_TIME = _termination._EXIT_TIME = 15
+from tensortap.integrations.process import exit, sigterm
+sigterm.SIGTERM_TIME = exit.EXIT_TIME = 15
 """
 RECORD = """\
 tap.begin("op", "ended").end()

@@ -5,7 +5,7 @@ import torch
 
 import tensortap as tap
 from tensortap import testing
-from tensortap.logs import standard
+from tensortap.integrations.process.logging import integration
 from tests.docs import scenes
 from tests.docs.pages import ROOT, examples
 
@@ -16,7 +16,7 @@ SCENES = {"onnxruntime": scenes.with_onnxruntime, "tensorrt": scenes.with_tensor
 @pytest.fixture
 def telemetry(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(standard, "_chosen", None)  # An example turns capturing off.
+    monkeypatch.setattr(integration, "chosen", None)  # An example turns capturing off.
     watches, watch = [], tap.watch
 
     def remembered(*arguments, **options):

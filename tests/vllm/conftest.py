@@ -9,7 +9,7 @@ from tensortap.integrations.engines import stopping
 from tensortap.integrations.engines import vllm as plugin
 from tensortap.integrations.engines.vllm import worker
 from tensortap.integrations.engines.vllm.plugin import FATAL_LOGS
-from tensortap.logs import standard
+from tensortap.integrations.process.logging import downgrade_errors
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def enable(monkeypatch, sink):
             engine.worker.shutdown()
     stopping.dismiss([os.getpid()] if stopping._listener else [])
     tap.shutdown()
-    standard.downgrade_errors(None)
+    downgrade_errors(None)
     plugin._enable.cache_clear()
     worker.client_id.cache_clear()
     worker._client_ids.cache_clear()

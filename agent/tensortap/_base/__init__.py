@@ -1,1 +1,1 @@
-"""What every layer shares: the guard, ids, context and records. Imports no other layer."""
+"""What every layer shares: the guard, patches, the fork hook, context and records."""

@@ -38,16 +38,8 @@ def _restock(stock: list[bytes], layout: struct.Struct) -> bytes:
     return drawn[0]
 
 
-def _part_from_parent() -> None:
-    _generator.seed()
-    _span_ids.clear()
-    _trace_ids.clear()
-
-
-reset_in_child(_part_from_parent)
-
-
-# The key of the nearest request id. Contexts inherit it, also through the application's spans.
+# The key of the nearest event that names a request. Contexts inherit it, also through the
+# application's spans. It is the event and not the id, since a context may outlive the request.
 REQUEST_KEY = "tensortap.request"
 
 # Stand-ins until `connect`, so that importing tensortap does not import OpenTelemetry.
@@ -77,8 +69,10 @@ class Parent(NamedTuple):
 class OwnSpan:
     """The part of an event that its children and log records read."""
 
-    __slots__ = ("_span_id", "_trace")
+    __slots__ = ("_outer_request", "_request_id", "_span_id", "_trace")
 
+    _request_id: str | None  # the id that this event names, until it ends
+    _outer_request: "OwnSpan | None"  # an enclosing event that names the same request
     _span_id: bytes
     # Trace id (empty until the start), sampled, trace state and, unless it is sampled, the id of
     # its local root. A root and the events under it share one tuple.
@@ -97,19 +91,54 @@ def connect(event_class: type) -> None:
     variable, (span_key,) = token.var, probe
 
 
+def current() -> dict[str, Any]:
+    """Return the context, without the id and the trace of a request that has ended.
+
+    A task, thread, callback or generator keeps the context in which it was made, for ever.
+    """
+    found = variable.get()
+    named = found.get(REQUEST_KEY)
+    if named is None or named._request_id is not None:
+        return found
+    found = found.copy()
+    if (enclosing := _open_request(named)) is not None:
+        found[REQUEST_KEY] = enclosing
+        return found
+    del found[REQUEST_KEY]
+    span = found.get(span_key)
+    if span is not None and not span.is_recording():
+        parent = identify(span, None)
+        if parent is None or parent.trace_id.to_bytes(16) == named._trace[0]:
+            del found[span_key]
+    return found
+
+
+def request_id_of(span: OwnSpan | None) -> str | None:
+    """Return the id of the open request that an event names or runs under."""
+    named = _open_request(span)
+    return None if named is None else named._request_id
+
+
+def _open_request(span: OwnSpan | None) -> OwnSpan | None:
+    while span is not None and span._request_id is None:
+        span = span._outer_request
+    return span
+
+
 def current_span() -> Any:
     """Return the open event or OpenTelemetry span, or None."""
-    return variable.get().get(span_key)
+    return current().get(span_key)
 
 
 def current_request_id() -> str | None:
-    """Return the request id of the nearest enclosing event that has one."""
-    return variable.get().get(REQUEST_KEY)
+    """Return the request id of the nearest enclosing event that has one, while that is open."""
+    return request_id_of(variable.get().get(REQUEST_KEY))
 
 
 def current_parent() -> Parent | None:
     """Return the identity of the open event or OpenTelemetry span."""
-    return identify(current_span(), current_request_id())
+    found = current()
+    return identify(found.get(span_key), request_id_of(found.get(REQUEST_KEY)))
 
 
 def identify(span: Any, request_id: str | None) -> Parent | None:
@@ -129,6 +158,14 @@ def identify(span: Any, request_id: str | None) -> Parent | None:
     return Parent(ids.trace_id, ids.span_id, ids.trace_flags.sampled, state, request_id)
 
 
+def trace_id_of(span: Any) -> bytes:
+    """Return the trace id of an event or an OpenTelemetry span, or b""."""
+    if isinstance(span, OwnSpan):
+        return span._trace[0]
+    parent = identify(span, None)
+    return parent.trace_id.to_bytes(16) if parent else b""
+
+
 def traceparent() -> str | None:
     """Return the W3C `traceparent` header of the open span, or None when there is none."""
     parent = current_parent()
@@ -144,3 +181,15 @@ def parse_traceparent(header: object) -> Parent | None:
         return None
     trace_id, span_id, flags = (int(digits, 16) for digits in match.group(2, 3, 4))
     return Parent(trace_id, span_id, bool(flags & 1)) if trace_id and span_id else None
+
+
+def _part_from_parent() -> None:
+    _generator.seed()
+    _span_ids.clear()
+    _trace_ids.clear()
+    # The child would never learn that its parent's request has ended.
+    while (named := _open_request(variable.get().get(REQUEST_KEY))) is not None:
+        named._request_id = None
+
+
+reset_in_child(_part_from_parent)

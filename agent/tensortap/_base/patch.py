@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Self
 
 from tensortap._base.guard import Guard, guard
@@ -53,6 +54,8 @@ class Patch:
                 return earlier(*arguments, **keywords)
             return self._around(earlier, *arguments, **keywords)
 
+        if isinstance(self._owner, ModuleType):  # `os._exit` is `posix._exit`, which is not ours.
+            wrapper.__module__ = self._owner.__name__  # Pickle must find this very function.
         return wrapper
 
 

@@ -5,40 +5,53 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tensortap._base.context import Parent
-from tensortap._base.values import PLAIN_TYPES
 from tensortap_proto import attributes as names
-
-if TYPE_CHECKING:
-    from tensortap._base.context import Parent
-
-
-_LONGEST_CACHED_TEXT = 256
 
 
 class Shape:
-    """Shared between events and threads, so only the encoder may change it, and only `heads`."""
+    """An event's category, name and attributes, which its repeats share and are encoded from.
 
-    __slots__ = ("_under", "attributes", "category", "heads", "name", "request_id")
+    It is shared between threads, so only the encoder may change it, and only `heads`.
+    """
 
-    def __init__(self, category: str, name: str, attributes: dict[str, Any]) -> None:
+    __slots__ = ("_of_model", "_of_request", "attributes", "base", "category", "heads", "name")
+
+    def __init__(
+        self, category: str, name: str, attributes: dict[str, Any], base: Shape | None = None
+    ) -> None:
         self.category = category
         self.name = name
         self.attributes = attributes
-        self.request_id: str | None = attributes.get(names.REQUEST_ID)
+        self.base = base  # the shape to which this one only adds a request id
         # Who encoded it, and all that precedes the ids of a root span and of a child span.
         self.heads: tuple[object, bytes, bytes] = (None, b"", b"")
-        self._under: tuple[object, Shape | None] = (None, None)  # the latest `under_model`
+        self._of_model: tuple[object, Shape | None] = (None, None)  # the latest `under_model`
+        self._of_request: Shape | None = None  # the latest `for_request`
+
+    @property
+    def request_id(self) -> str | None:
+        found = self.attributes.get(names.REQUEST_ID)
+        return found if type(found) is str else None
 
     def with_attributes(self, attributes: dict[str, Any]) -> Shape:
         return Shape(self.category, self.name, {**self.attributes, **attributes})
 
+    def for_request(self, request_id: str) -> Shape:
+        """Add a request id. Only call this on a cached shape, which then refers to the result."""
+        shape = self._of_request
+        if shape is None or shape.attributes[names.REQUEST_ID] != request_id:
+            attributes = {**self.attributes, names.REQUEST_ID: request_id}
+            shape = self._of_request = Shape(self.category, self.name, attributes, self)
+        return shape
+
     def under_model(self, model: tuple[str, str | None]) -> Shape:
         """Add a model's name and version, unless the event names a model itself."""
-        known, shape = self._under
+        if self.base is not None:
+            return self.base.under_model(model).for_request(self.attributes[names.REQUEST_ID])
+        known, shape = self._of_model
         if shape is None or known != model:
             if names.MODEL_NAME in self.attributes:
                 return self
@@ -46,20 +59,8 @@ class Shape:
             if model[1] is not None:
                 added[names.MODEL_VERSION] = model[1]
             shape = self.with_attributes(added)
-            self._under = (model, shape)
+            self._of_model = (model, shape)
         return shape
-
-
-@lru_cache(maxsize=2048, typed=True)  # Typed, because 1, 1.0 and True are equal.
-def shared_shape(category: str, name: str, /, **attributes: Any) -> Shape:
-    """Raises for values that need cleaning or that the cache must not keep, such as prompts."""
-    if type(category) is not str or type(name) is not str:
-        raise TypeError
-    for value in (name, *attributes.values()):
-        kind = type(value)
-        if kind not in PLAIN_TYPES or (kind is str and len(value) > _LONGEST_CACHED_TEXT):
-            raise TypeError
-    return Shape(category, name, attributes)
 
 
 AttributeValue: TypeAlias = bool | int | float | str | Sequence[bool | int | float | str]
@@ -90,10 +91,10 @@ class SpanRecord:
 
 @dataclass(frozen=True, slots=True)
 class TreeSpan:
-    """One span of a finished tree, for `Agent.record_tree`. The record's `parent` is not read."""
+    """One span of a finished tree, for `record_tree`. The record's `parent` is not read."""
 
     record: SpanRecord
-    span_id: int  # from 1 to 2**64 - 1, and unique in the trace, such as `ids.random_bits(64)`
+    span_id: int  # from 1 to 2**64 - 1, and unique in the trace, such as `context.random_bits(64)`
     parent_id: int | None = None  # another span's id, or None at the top of the tree
 
 

@@ -116,6 +116,11 @@ _LONG_WORD = b"a" * SHORTEST_TOKEN
 patterns: Sequence[re.Pattern[str]] = ()  # the user's, which `init` sets
 
 
+def use_patterns(chosen: Sequence[re.Pattern[str]]) -> None:
+    global patterns
+    patterns = chosen
+
+
 def read_patterns(given: Iterable[str | re.Pattern[str]] | str | None) -> list[re.Pattern[str]]:
     """Those of `init` and of the variable both apply. Raises ValueError for a bad one."""
     if isinstance(given, str | re.Pattern) or not isinstance(given, Iterable | None):

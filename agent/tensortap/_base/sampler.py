@@ -1,4 +1,4 @@
-"""Which ordinary traces are kept. `undecided` keeps the failed, anomalous and slow ones too."""
+"""Head sampling: which ordinary traces are kept. The tail sampler adds failed and slow ones."""
 
 from dataclasses import dataclass
 

@@ -8,16 +8,21 @@ import dataclasses
 import numbers
 import sys
 from collections import deque
-from collections.abc import ItemsView, Mapping, ValuesView
-from itertools import islice
+from collections.abc import ItemsView, Iterable, Mapping, ValuesView
 from types import SimpleNamespace
 from typing import Any
 
-from tensortap._base.guard import count
+from tensortap._base.guard import count, reraise_interruption
 
 PLAIN_TYPES = frozenset({str, int, float, bool})
 
+# The encoder redacts this far past its own cut, and counts a value that is longer still.
+_PAST_THE_LIMIT = 4096 + 1
+_LONGEST_MESSAGE = 65536 + _PAST_THE_LIMIT
+_longest_value = _LONGEST_MESSAGE
+
 _MAX_ITEMS = 4096
+_MAX_LIST_TEXT = 1 << 20
 _MAX_DEPTH = 6
 _COLLECTIONS = (list, tuple, set, frozenset, deque, ValuesView, ItemsView)
 
@@ -31,29 +36,57 @@ class _Verbatim(str):
         return str.__str__(self)
 
 
+def limit_values(length: int) -> None:
+    """Have `clean_value` keep only as much of a text as an encoder with this limit needs."""
+    global _longest_value
+    _longest_value = length + _PAST_THE_LIMIT
+
+
+def cut_message(message: str) -> str:
+    """Return as much of a message, name or status as the encoder needs."""
+    return message[:_LONGEST_MESSAGE]
+
+
 def clean_attributes(attributes: Mapping[Any, Any]) -> dict[str, Any]:
     """Return a copy with text keys and plain values. A value of None is left out."""
     try:
         pairs = attributes.items()
-        return {text(key): clean_value(value) for key, value in pairs if value is not None}
-    except Exception:  # noqa: BLE001 - it may be no mapping, or one that raises anything
+        return {
+            text(key)[:_LONGEST_MESSAGE]: clean_value(value)
+            for key, value in pairs
+            if value is not None
+        }
+    except Exception as error:  # noqa: BLE001 - it may be no mapping, or raise anything
+        reraise_interruption(error)
         count("attributes.unprintable")
         return {}
 
 
 def clean_value(value: Any) -> Any:
-    """Return a bool, int, float or str, or a tuple of them."""
-    if type(value) in PLAIN_TYPES:
+    """Return a bool, int, float or str, or a tuple of them, cut to what may wait in a buffer."""
+    kind = type(value)
+    if kind is str:
+        return value[:_longest_value]
+    if kind in PLAIN_TYPES:
         return value
-    if issubclass(type(value), list | tuple | range):
+    if issubclass(kind, list | tuple | range):
         try:
-            items = tuple(map(_scalar, islice(value, _MAX_ITEMS + 1)))
-        except Exception:  # noqa: BLE001 - the user's __iter__ may raise anything
-            return text(value)
-        if len(items) > _MAX_ITEMS:
-            count("attributes.truncated")
-        return items[:_MAX_ITEMS]
+            return _items(value)
+        except Exception as error:  # noqa: BLE001 - the user's __iter__ may raise anything
+            reraise_interruption(error)
     return _scalar(value)
+
+
+def _items(values: Iterable[Any]) -> tuple[Any, ...]:
+    items, room = [], _MAX_LIST_TEXT
+    for value in values:
+        if len(items) == _MAX_ITEMS or room < 0:
+            count("attributes.truncated")
+            break
+        items.append(item := _scalar(value))
+        if type(item) is str:
+            room -= len(item)
+    return tuple(items)
 
 
 def text(value: object) -> str:
@@ -62,7 +95,8 @@ def text(value: object) -> str:
         return value
     try:
         return str.__str__(str(without_tensors(value)))
-    except Exception:  # noqa: BLE001 - the user's __str__ may raise anything
+    except Exception as error:  # noqa: BLE001 - the user's __str__ may raise anything
+        reraise_interruption(error)
         count("attributes.unprintable")
         return f"<unprintable {type(value).__name__}>"
 
@@ -119,6 +153,8 @@ def _is_array(kind: type) -> bool:
 
 def _scalar(value: Any) -> Any:
     kind = type(value)
+    if kind is str:
+        return value[:_longest_value]
     if kind in PLAIN_TYPES:
         return value
     try:
@@ -126,8 +162,8 @@ def _scalar(value: Any) -> Any:
             return int(value)
         if issubclass(kind, numbers.Real):
             return float(value)
-    except Exception:  # noqa: BLE001 - the user's __int__ may raise anything
-        return text(value)
+    except Exception as error:  # noqa: BLE001 - the user's __int__ may raise anything
+        reraise_interruption(error)
     if kind is getattr(sys.modules.get("numpy"), "bool_", None):
         return bool(value)
-    return text(value)
+    return text(value)[:_longest_value]

@@ -1,23 +1,37 @@
-"""Describes an exception, and decides which of its appearances is the one that counts."""
+"""Describes an exception, and marks it once it has been counted."""
 
 from __future__ import annotations
 
 import traceback
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from tensortap._base.values import text, without_tensors
+from tensortap._base.guard import reraise_interruption
+from tensortap._base.values import cut_message, text, without_tensors
 from tensortap_proto import attributes as names
 
-if TYPE_CHECKING:
-    from tensortap.errors.status import Status
-
-SENT, FOLDED = "sent", "folded"  # what became of an exception's first report
+# A mark says what became of an exception's first report: a record of its own, or only a count.
+SENT, AGGREGATED = "sent", "aggregated"
 
 _MARK = "_tensortap_reported"
 _STATUS = "_tensortap_status"
 _MAX_STACK = 32_000
 _MAX_DEPTH = 16
+
+
+class Status(Protocol):
+    """What the core reads of a `tensortap.Status`."""
+
+    @property
+    def code(self) -> object: ...
+
+    @property
+    def operator(self) -> str | None: ...
+
+    @property
+    def node_name(self) -> str | None: ...
+
+    def _attributes(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,11 +40,11 @@ class Failure:
 
     type: str
     message: str
-    stacktrace: str | None  # None in an echo: the first report has it
+    stacktrace: str | None  # None in a duplicate: the first report has it
     status: Status | None = None
 
     @property
-    def is_echo(self) -> bool:
+    def is_duplicate(self) -> bool:
         return self.stacktrace is None
 
     @property
@@ -44,24 +58,23 @@ class Failure:
         }
         if self.status is not None:
             found.update(self.status._attributes())
-        if self.is_echo:
+        if self.is_duplicate:
             found[names.ERROR_ECHO] = True
         else:
             found[names.EXCEPTION_STACKTRACE] = self.stacktrace
         return found
 
 
-def report(error: BaseException) -> Failure:
-    """Describe `error` for a record that counts. Only its first report is not an echo."""
-    if mark_of(error):
-        return Failure(type_name(error), text(error), None, status_of(error))
-    _mark(error, SENT, _MAX_DEPTH)
-    return describe(error)
+def mark_reported(error: BaseException, mark: str = SENT) -> None:
+    """Make every later report of `error`, or of one that it causes, a duplicate."""
+    _mark(error, mark, _MAX_DEPTH)
 
 
-def note_folded(error: BaseException) -> None:
-    """`error` has been counted without a record of its own."""
-    _mark(error, FOLDED, _MAX_DEPTH)
+report = mark_reported
+
+
+def describe_duplicate(error: BaseException) -> Failure:
+    return Failure(type_name(error), cut_message(text(error)), None, status_of(error))
 
 
 def origin(error: BaseException) -> tuple[object, ...]:
@@ -79,12 +92,12 @@ def origin(error: BaseException) -> tuple[object, ...]:
 
 
 def describe(error: BaseException) -> Failure:
-    """Describe `error` for a record that does not count, such as a warning."""
+    """Describe `error` in full. This does not mark it."""
     shown = _stand_in(error, {}) if _holds_tensor(error) else error
     stack = "".join(traceback.format_exception(shown))
     if len(stack) > _MAX_STACK:
         stack = f"{stack[: _MAX_STACK // 2]}\n...\n{stack[-_MAX_STACK // 2 :]}"
-    return Failure(type_name(error), text(error), stack, status_of(error))
+    return Failure(type_name(error), cut_message(text(error)), stack, status_of(error))
 
 
 def attach(error: BaseException, status: Status) -> None:
@@ -130,7 +143,8 @@ def _holds_tensor(error: BaseException) -> bool:
         try:
             if without_tensors(error) is not error:
                 return True
-        except Exception:  # noqa: BLE001 - an argument may raise anything when it is walked
+        except Exception as raised:  # noqa: BLE001 - an argument may raise anything
+            reraise_interruption(raised)
             return True
         waiting += (link for link in (error.__cause__, error.__context__) if link is not None)
         if isinstance(error, BaseExceptionGroup):
@@ -163,13 +177,13 @@ def _stand_in(error: BaseException, made: dict[int, BaseException]) -> BaseExcep
 # `raise B from A` is the same failure as A, and a group is the same as its members. An exception
 # that was merely raised while handling another is a failure of its own.
 def mark_of(error: BaseException, depth: int = _MAX_DEPTH) -> str | None:
-    """Return SENT or FOLDED, or None for a failure that has not been counted."""
+    """Return SENT or AGGREGATED, or None for a failure that has not been counted."""
     mark: str | None = vars(error).get(_MARK)
     if mark or depth == 0:
         return mark
     if isinstance(error, BaseExceptionGroup):
-        marks = {mark_of(member, depth - 1) for member in error.exceptions}
-        return None if None in marks else SENT if SENT in marks else FOLDED
+        marks = [mark_of(member, depth - 1) for member in error.exceptions]
+        return None if None in marks else marks[marks.index(SENT) if SENT in marks else 0]
     return None if error.__cause__ is None else mark_of(error.__cause__, depth - 1)
 
 

@@ -49,7 +49,7 @@ class TailSampler:
     ) -> None:
         self._capacity, self._slow, self._send, self._wake = capacity, slow, send, wake
         self._tally = tally
-        self.lock = threading.RLock()  # Reentrant, since a signal handler may log an error.
+        self._lock = threading.RLock()  # Reentrant, since a signal handler may log an error.
         # Both are in the order in which their traces are due.
         self._open: OrderedDict[bytes, _Trace] = OrderedDict()
         self._ended: OrderedDict[bytes, _Trace] = OrderedDict()
@@ -59,7 +59,7 @@ class TailSampler:
         self._ticking = False
 
     def open_root(self, trace_id: bytes, request_id: str | None) -> None:
-        with self.lock:
+        with self._lock:
             if trace_id in self._kept:
                 return
             trace = self._open.get(trace_id)
@@ -73,7 +73,7 @@ class TailSampler:
             self._grow()
 
     def close_root(self, trace_id: bytes, seconds: float) -> None:
-        with self.lock:
+        with self._lock:
             if seconds >= self._slow:
                 self.keep(trace_id)
             elif trace := self._open.get(trace_id):
@@ -84,7 +84,7 @@ class TailSampler:
                     self._enqueue(trace, self._ended, GRACE)
 
     def add(self, trace_id: bytes, span: QueuedSpan) -> None:
-        with self.lock:
+        with self._lock:
             trace = self._open.get(trace_id) or self._ended.get(trace_id)
             if trace is None:
                 if trace_id in self._kept:
@@ -98,7 +98,7 @@ class TailSampler:
 
     def keep(self, trace_id: bytes) -> None:
         """Send what is held of a trace, and its later spans as they come."""
-        with self.lock:
+        with self._lock:
             self._kept[trace_id] = None
             if len(self._kept) > _REMEMBERED:
                 self._kept.popitem(last=False)
@@ -107,7 +107,7 @@ class TailSampler:
 
     def keep_requests(self, request_ids: Iterable[str]) -> None:
         """Keep these requests' traces. A batched step fails in a trace of its own."""
-        with self.lock:
+        with self._lock:
             for request_id in request_ids:
                 for trace_id in tuple(self._by_request.get(request_id, ())):
                     self.keep(trace_id)
@@ -117,7 +117,7 @@ class TailSampler:
         now = time.monotonic()
         self._decide(self._open, now, self.keep)
         self._decide(self._ended, now, self._drop)
-        with self.lock:
+        with self._lock:
             self._ticking = bool(self._open or self._ended)
             return self._ticking
 
@@ -140,7 +140,7 @@ class TailSampler:
         self, traces: OrderedDict[bytes, _Trace], now: float, verdict: Callable[[bytes], None]
     ) -> None:
         while True:
-            with self.lock:  # For each trace, so that the worker's threads get their turn.
+            with self._lock:  # For each trace, so that the worker's threads get their turn.
                 oldest = next(iter(traces.values()), None)
                 if oldest is None or oldest.due > now:
                     return
@@ -187,7 +187,7 @@ class DroppedSpanCounts:
 
     def __init__(self, *, send: Callable[[SpanRecord], None], wake: Callable[[], None]) -> None:
         self._send, self._wake = send, wake
-        self.lock = threading.RLock()  # Reentrant, since a signal handler may end an event.
+        self._lock = threading.RLock()  # Reentrant, since a signal handler may end an event.
         self._rows: dict[tuple[str, str], list[int]] = {}
         self._due = 0.0
 
@@ -195,7 +195,7 @@ class DroppedSpanCounts:
         return bool(self._rows)
 
     def add(self, spans: Iterable[QueuedSpan], *, failed: bool = False) -> None:
-        with self.lock:
+        with self._lock:
             for span in spans:
                 if isinstance(span, tuple):
                     name, attributes, took = span[0].name, span[0].attributes, span[5] - span[4]
@@ -220,7 +220,7 @@ class DroppedSpanCounts:
         return bool(self._rows)
 
     def release(self) -> None:
-        with self.lock:
+        with self._lock:
             rows, self._rows = self._rows, {}
         now = clock.now_ns()
         events = [_event(name, model, row, now) for (name, model), row in rows.items()]

@@ -1,7 +1,6 @@
 """Finished spans that wait for their GPU to say how long its work took."""
 
 import math
-import sys
 import threading
 import time
 from collections import deque
@@ -26,16 +25,6 @@ class Timer(Protocol):
         """Return nanoseconds, or None if they are not known yet. Never waits."""
 
 
-def start_timer() -> Timer | None:
-    """Start timing the caller's CUDA stream, if it has one. This never initialises CUDA."""
-    cuda = sys.modules.get("torch.cuda")
-    if not (cuda and hasattr(cuda, "is_initialized") and cuda.is_initialized()):
-        return None
-    from tensortap.integrations.pytorch import timers
-
-    return timers.start()
-
-
 class _Waiting(NamedTuple):
     timer: Timer
     due: float
@@ -50,14 +39,14 @@ class Timings:
 
     def __init__(self, changed: Callable[[], None]) -> None:
         self.waiting = False
-        self.lock = threading.RLock()  # Reentrant, since a signal handler may flush.
+        self._lock = threading.RLock()  # Reentrant, since a signal handler may flush.
         self._changed = changed
         self._streams: dict[Hashable, deque[_Waiting]] = {}
         self._thread = threading.local()
 
     def add(self, timer: Timer, deliver: Callable[[int | None], None]) -> None:
         self._thread.uses_device = True
-        with self.lock:
+        with self._lock:
             waiting = _Waiting(timer, time.monotonic() + PATIENCE, deliver)
             self._streams.setdefault(timer.stream, deque()).append(waiting)
             self._note_change()
@@ -82,7 +71,7 @@ class Timings:
     def _deliver(self, *, ask: bool, give_up_by: float = -math.inf) -> float:
         """Returns the earliest `due` of what is left."""
         earliest = math.inf
-        with self.lock:
+        with self._lock:
             for stream, queue in tuple(self._streams.items()):
                 while queue:
                     first, elapsed_ns = queue.popleft(), None

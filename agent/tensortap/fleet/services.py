@@ -2,45 +2,58 @@
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from tensortap._core import watched
+from tensortap._core.agent import Agent
+from tensortap._core.models import Watched
 from tensortap._delivery.spool.crash import CrashFiles
-from tensortap._delivery.spool.own import adopter_of, heartbeat_destinations
+from tensortap._delivery.spool.recovery import SpoolRecovery
 from tensortap.fleet.gpu_health import Gpus
 from tensortap.fleet.heartbeat import Heartbeats, State
-from tensortap.fleet.live_settings import LiveSettings
+from tensortap.fleet.live_settings import LiveSettings, StepProfile
 from tensortap.fleet.stuck_steps import StuckSteps
-
-if TYPE_CHECKING:
-    from tensortap._core.agent import Agent
 
 _LINGERING, _STOPPING_TIME = 1.0, 0.2
 
 
 class FleetServices:
-    """A `forked` child joins the fleet only when it sends or watches something.
+    """What runs beside an agent's pipeline. `profile` starts the profile that a setting asks for.
 
-    Most never do, such as a data loader's, and they are killed without notice.
+    A child that was forked from the process `forked_from` joins the fleet only once it records
+    something. Most never do, such as a data loader's, and they are killed without notice.
     """
 
-    def __init__(self, agent: Agent, gpus: Sequence[str], *, forked: bool) -> None:
-        settings, pipeline = agent.settings, agent.pipeline
-        self._pipeline, self._forked = pipeline, forked
+    def __init__(
+        self,
+        agent: Agent,
+        *,
+        profile: Callable[[str, int, Sequence[Watched]], StepProfile],
+        faulthandler: bool,
+        forked_from: int | None,
+    ) -> None:
+        settings, pipeline, record_log = agent.settings, agent.pipeline, agent.recorder.record_log
+        self._pipeline, self._forked_from = pipeline, forked_from
         self._sends = any(each.host != "memory" for each in settings.destinations)
-        self._stuck = StuckSteps(settings.stuck_step, agent.record_log)
-        self._live = LiveSettings(agent.set_sample_ratio, pipeline.wake)
-        self._gpus = Gpus(gpus, agent.record_log)
-        self._heartbeats = self._adopter = self._crash_files = None
+        self._stuck = StuckSteps(settings.stuck_step, record_log)
+        self._live = LiveSettings(agent.set_sample_ratio, pipeline.wake, profile)
+        self._gpus = Gpus(agent.config.identity.gpus, record_log)
+        self._heartbeats = self._recovery = self._crash_files = None
         if spool := pipeline.spool:
-            self._adopter = adopter_of(spool, settings)
-            self._crash_files = CrashFiles(spool.directory.path, pipeline.resource, forked=forked)
+            self._recovery = SpoolRecovery.of(settings)
+            self._crash_files = CrashFiles(
+                spool.directory.path,
+                pipeline.resource,
+                forked=forked_from is not None,
+                faulthandler=faulthandler,
+            )
+        self._state = State(pipeline, self._recovery, self._gpus, self._live)
         if settings.heartbeats and settings.destinations:
             self._heartbeats = Heartbeats(
-                heartbeat_destinations(settings.destinations),
-                State(pipeline, self._adopter, self._gpus, self._live),
+                settings.heartbeat_destinations,
+                self._state,
                 before_sending=self._crash_files.note if self._crash_files else lambda beat: None,
                 is_worker=self._is_worker,
                 on_settings=self._live.replace if settings.live_settings else lambda ignored: None,
@@ -51,10 +64,12 @@ class FleetServices:
             watched.wanted = self._heartbeats.wanted
             self._heartbeats.start()
         self._gpus.start(self._is_worker)
-        if self._adopter and (spool := self._pipeline.spool):
-            self._adopter.start(
-                is_wanted=self._is_worker, chore=lambda: spool.directory.renew(spool.root)
-            )
+        if self._recovery:
+            self._recovery.start(is_wanted=self._is_worker, chore=self._renew_files)
+
+    def beat_soon(self) -> None:
+        if self._heartbeats:
+            self._heartbeats.wanted.set()
 
     def tick(self) -> bool:
         """Return whether more ticks are needed. A watch asks for its own."""
@@ -67,26 +82,42 @@ class FleetServices:
             return self._heartbeats.may_reach_collector(deadline)
         return self._sends
 
+    def should_only_spool(self) -> bool:
+        """When the receiver is away, or a short-lived child's parent can deliver for it."""
+        if not self._pipeline.can_spool:
+            return False
+        if self._heartbeats and self._heartbeats._failing:
+            return True
+        return self._forked_from == os.getppid() and not self._state.acknowledged
+
     def leave(self, deadline: float) -> None:
         if self._heartbeats:
             self._heartbeats.leave(deadline)
 
-    def stop(self, deadline: float) -> None:
+    def stop(self, deadline: float, *, spool_only: bool) -> None:
         """After the pipeline has stopped. Lets go of the spool."""
+        joined_by = 0 if spool_only else deadline
         try:
             if self._heartbeats:
-                self._heartbeats.stop(deadline)
-            if self._adopter:
-                self._adopter.linger(min(deadline - _STOPPING_TIME, time.monotonic() + _LINGERING))
-                self._adopter.stop(deadline)
+                self._heartbeats.stop(joined_by)
+            if self._recovery:
+                if not spool_only:
+                    lingering = time.monotonic() + _LINGERING
+                    self._recovery.linger(min(deadline - _STOPPING_TIME, lingering))
+                self._recovery.stop(joined_by)
             self._live.close()
-            self._gpus.stop(deadline)
+            self._gpus.stop(joined_by)
         finally:
             self._leave_spool()
 
     def abandon(self) -> None:
         watched.wanted = None  # Another thread may have held its lock.
         self._live.abandon()
+
+    def _renew_files(self) -> None:
+        if self._crash_files and (spool := self._pipeline.spool):
+            spool.directory.renew(spool.root)
+            self._crash_files.renew()
 
     def _leave_spool(self) -> None:
         if self._crash_files and (spool := self._pipeline.spool):
@@ -97,4 +128,4 @@ class FleetServices:
 
     def _is_worker(self) -> bool:
         began = self._heartbeats is not None and self._heartbeats.began.is_set()
-        return not self._forked or began or self._pipeline.has_sent
+        return self._forked_from is None or began or self._pipeline.has_sent

@@ -5,9 +5,10 @@ import functools
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from tensortap._base import env
 from tensortap._base.env import Setting
 from tensortap._base.forks import reset_in_child
 from tensortap._base.records import Severity
@@ -138,18 +139,10 @@ def set_live(levels: Mapping[str, Severity]) -> None:
         _refresh()
 
 
-def checkpoint() -> Callable[[], None]:
-    """Return a function that undoes every later `set_initial`. What `configure` sets stays."""
+def configured_levels() -> dict[str, Severity]:
+    """Return the levels that `configure` has set, by pattern."""
     with _lock:
-        at_init, configured = dict(_at_init), dict(_configured)
-
-    def restore() -> None:
-        with _lock:
-            for pattern in configured.keys() & _configured.keys():
-                _configured[pattern] = _configured[pattern].over(configured[pattern])
-            set_initial(at_init)
-
-    return restore
+        return {pattern: rule.level for pattern, rule in _configured.items() if rule.level}
 
 
 def reset() -> None:
@@ -157,6 +150,26 @@ def reset() -> None:
     with _lock:
         _configured.clear()
         set_initial({})
+
+
+def read_levels(setting: Setting | None) -> dict[str, Options]:
+    """Read a list such as `info,kv.*=verbose`."""
+    if setting is None:
+        return {}
+    rules = {}
+    for item in setting.value.strip(", ").split(","):
+        pattern, _, level = item.rpartition("=")
+        rules[pattern.strip() or DEFAULT] = Options(level=read_level(Setting(setting.name, level)))
+    return rules
+
+
+def read_initial(given: Mapping[str, Options]) -> dict[str, Options]:
+    """Return the rules of the environment, with `given` over its levels."""
+    rules = {**read_levels(env.first("TENSORTAP_LOG_LEVEL")), **given}
+    if sinks := env.first("TENSORTAP_LOG_SINKS"):
+        default = Options(sinks=read_sinks(sinks.name, sinks.value))
+        rules[DEFAULT] = default.over(rules.get(DEFAULT, Options()))
+    return rules
 
 
 def read_level(setting: Setting) -> Severity:

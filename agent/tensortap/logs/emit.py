@@ -7,17 +7,20 @@ import re
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tensortap._base import clock, context
-from tensortap._base.guard import count, guard
+from tensortap._base.guard import count, guard, reraise_interruption
 from tensortap._base.records import LogRecord, Severity
-from tensortap._base.values import PLAIN_TYPES, clean_attributes, text, without_tensors
-from tensortap._core import agent as _agent
-from tensortap._core import error_reporter, failure
+from tensortap._base.values import PLAIN_TYPES, clean_attributes, cut_message, text, without_tensors
+from tensortap._core import agent as agents
+from tensortap._core import failure
+from tensortap._core.agent import Agent
+from tensortap._core.failure import Failure
+from tensortap._core.rate_limiter import FailedRequest
 from tensortap.logs import config
 from tensortap.logs.config import COLLECTOR, CONSOLE, LOGGING, Category
 from tensortap_proto import attributes as names
@@ -65,7 +68,8 @@ def format_message(message: object, arguments: tuple[Any, ...]) -> str:
         safe = tuple(map(without_tensors, arguments))
         by_name = len(safe) == 1 and isinstance(safe[0], Mapping) and "%(" in template
         return template % (safe[0] if by_name else safe)
-    except Exception:  # noqa: BLE001 - an argument's __str__ may raise anything
+    except Exception as error:  # noqa: BLE001 - an argument's __str__ may raise anything
+        reraise_interruption(error)
         count("logs.misformatted")
 
     remaining = map(text, arguments)
@@ -100,7 +104,8 @@ def write(record: LogRecord, *, timestamp: bool) -> None:
         stream.write(_format(record, timestamp=timestamp, coloured=coloured))
         stream.flush()
     # No stream, a closed one, or a signal handler that interrupted a write to it.
-    except (AttributeError, OSError, ValueError, RuntimeError):
+    except (AttributeError, OSError, ValueError, RuntimeError) as error:
+        reraise_interruption(error)
         count("logs.unprinted")
 
 
@@ -150,12 +155,13 @@ FIELDS = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None))) | {"mess
 class _Crossing(threading.local):
     """What this thread is passing between the two systems, so that nothing comes back."""
 
-    latest: "weakref.ref[logging.LogRecord] | None" = None
     to_logging = False
     muted: str | None = None  # the name of a standard logger whose news is reported already
 
 
 crossing = _Crossing()
+# The standard records that the collector has had. A handler may pass one on to another logger.
+captured: weakref.WeakSet[logging.LogRecord] = weakref.WeakSet()
 
 
 def forward(record: LogRecord, location: Location | None, error: BaseException | None) -> None:
@@ -173,9 +179,10 @@ def forward(record: LogRecord, location: Location | None, error: BaseException |
         for key, value in record.attributes.items():
             if key not in FIELDS and not hasattr(made, key):
                 setattr(made, key, value)
-        crossing.latest = weakref.ref(made)
+        captured.add(made)
         target.handle(made)
-    except Exception:  # noqa: BLE001 - the application's handlers and filters may raise anything
+    except Exception as raised:  # noqa: BLE001 - the application's handlers may raise anything
+        reraise_interruption(raised)
         count("logs.unprinted")
     finally:
         crossing.to_logging = False
@@ -184,6 +191,7 @@ def forward(record: LogRecord, location: Location | None, error: BaseException |
 ONLY_COLLECTOR = frozenset({COLLECTOR})
 
 _MAX_EVENT_NAME = 1024
+_SHORT = 4096  # No message of this length needs cutting.
 _WARNING, _ERROR = Severity.WARNING, Severity.ERROR
 _new_tuple = tuple.__new__  # A named tuple's own constructor costs twice as much.
 
@@ -198,13 +206,13 @@ def own_attributes(
     if attributes is not None:
         found.update(clean_attributes(attributes))
     if request_id is not None:
-        found[names.REQUEST_ID] = text(request_id)
+        found[names.REQUEST_ID] = cut_message(text(request_id))
     return found
 
 
 def is_heard(sinks: frozenset[str]) -> bool:
     """Whether a record would go anywhere: only the collector needs a running agent."""
-    return _agent.running is not None or not sinks <= ONLY_COLLECTOR
+    return agents.running is not None or not sinks <= ONLY_COLLECTOR
 
 
 def emit(
@@ -220,42 +228,81 @@ def emit(
 
     From warning up, a record for the collector also shows on the open span.
     """
-    agent = _agent.running if COLLECTOR in sinks else None
-    around = context.variable.get()
-    span, request_id = around.get(context.span_key), around.get(context.REQUEST_KEY)
-    model, fold = context.model.get(), None
+    agent = agents.running if COLLECTOR in sinks else None
+    around, request_id = context.variable.get(), None
+    if context.REQUEST_KEY in around:
+        around = context.current()
+        request_id = context.request_id_of(around.get(context.REQUEST_KEY))
+    span = around.get(context.span_key)
+    parts = (category, severity, message, attributes, location, span, request_id)
+
+    record = None
     if agent and severity >= _ERROR:
-        admitted, fold = error_reporter.admit(
-            agent.storm,
-            (location.function or short_path(location.file))
-            if location
-            else category.name or "logs",
-            (category.name, severity, location, model),
-            message or "",
-            attributes,
-            error,
-            attributes.get(names.REQUEST_ID, request_id),
-        )
-        if span is not None and isinstance(span, context.OwnSpan) and span._trace[0]:
-            agent.storm.explain(span._span_id, folded=not admitted)
-        if not admitted:
+        record = _report(agent, parts, error)
+        if record is None:
             if sinks <= ONLY_COLLECTOR:
                 return
             agent = None
+    if record is None:
+        # What is no error, or only reaches a console, leaves the counting to a later report.
+        record = _make_record(parts, None if error is None else failure.describe(error))
 
-    event_name = message
-    if error is not None:
-        # What only reaches a console must leave the counting to a later report.
-        seen = failure.report(error) if agent and severity >= _ERROR else failure.describe(error)
-        attributes.update(seen.attributes())
+    if agent:
+        is_long = len(record.message) > _SHORT
+        agent.recorder.record_log(
+            record._replace(message=cut_message(record.message)) if is_long else record
+        )
+        if severity >= _WARNING and span is not None and span.is_recording():
+            mirrored = {**record.attributes, names.LOG_SEVERITY: severity.name}
+            name = names.EXCEPTION_EVENT if message is None and error is not None else message
+            if severity >= _ERROR or name == names.EXCEPTION_EVENT:
+                mirrored[names.ERROR_ECHO] = True
+            span.add_event((name or "")[:_MAX_EVENT_NAME], mirrored, record.time_ns)
+    if CONSOLE in sinks:
+        write(record, timestamp=category.timestamp)
+    if LOGGING in sinks:
+        forward(record, location, error)
+
+
+# A call's category, severity, message, attributes and location, and its open span and request id.
+_Parts: TypeAlias = tuple[
+    Category, Severity, str | None, dict[str, Any], Location | None, Any, str | None
+]
+
+
+def _report(agent: Agent, parts: _Parts, error: BaseException | None) -> LogRecord | None:
+    """Pass an error through the error reporter, and return its record if it is to have one."""
+    category, severity, message, attributes, location, span, request_id = parts
+    errors = agent.recorder.errors
+    requests: Sequence[FailedRequest] = ()
+    if (named := attributes.get(names.REQUEST_ID, request_id)) is not None:
+        trace_id = context.trace_id_of(span)
+        # Under another request, the open trace is a stranger's.
+        requests = errors.requests(named, trace_id if request_id in (None, named) else b"")
+        if any(own not in (b"", trace_id) for _, own in requests):
+            attributes[names.ERROR_TRACE_IDS] = tuple(own.hex() for _, own in requests)
+    place = (location.function or short_path(location.file)) if location else category.name
+    details = (category.name, severity, location, context.model.get())
+    build = functools.partial(_make_record, parts)
+    record = errors.report(
+        place or "logs", details, cut_message(message or ""), attributes, error, requests, build
+    )
+    if span is not None and isinstance(span, context.OwnSpan) and span._trace[0]:
+        errors.note_failure_within(span._span_id, aggregated=record is None)
+    return record
+
+
+def _make_record(parts: _Parts, seen: Failure | None) -> LogRecord:
+    category, severity, message, attributes, location, span, request_id = parts
+    if seen is not None:
+        attributes = {**attributes, **seen.attributes()}
         if message is None:
-            message, event_name = seen.summary, names.EXCEPTION_EVENT
-
+            message = seen.summary
     if category.name is not None:
         attributes[names.CATEGORY] = category.name
     if request_id is not None:
         attributes.setdefault(names.REQUEST_ID, request_id)
-    if model and names.MODEL_NAME not in attributes:
+    if (model := context.model.get()) and names.MODEL_NAME not in attributes:
         attributes[names.MODEL_NAME] = model[0]
         if model[1] is not None:
             attributes[names.MODEL_VERSION] = model[1]
@@ -265,23 +312,8 @@ def emit(
             attributes[names.CODE_LINE] = location.line
         if location.function:
             attributes[names.CODE_FUNCTION] = location.function
-    now = clock.now_ns()
     parent = None if span is None else context.identify(span, request_id)
-    record = _new_tuple(LogRecord, (now, severity, message or "", attributes, parent))
-
-    if agent:
-        if severity >= _ERROR:
-            error_reporter.note_sent(agent.storm, fold, record)
-        agent.record_log(record)
-        if severity >= _WARNING and span is not None and span.is_recording():
-            mirrored = {**attributes, names.LOG_SEVERITY: severity.name}
-            if severity >= _ERROR or event_name == names.EXCEPTION_EVENT:
-                mirrored[names.ERROR_ECHO] = True
-            span.add_event((event_name or "")[:_MAX_EVENT_NAME], mirrored, now)
-    if CONSOLE in sinks:
-        write(record, timestamp=category.timestamp)
-    if LOGGING in sinks:
-        forward(record, location, error)
+    return _new_tuple(LogRecord, (clock.now_ns(), severity, message or "", attributes, parent))
 
 
 def log_native(
@@ -295,7 +327,7 @@ def log_native(
 ) -> None:
     """Record `message` as it is, by its category's options, on any thread. This never raises.
 
-    With `echo`, an error is stored but not counted, because an exception or a Status reports it.
+    With `echo`, an error is a duplicate: stored but not counted, since an exception reports it.
     """
     with guard:
         found = config.category(category)

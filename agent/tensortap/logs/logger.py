@@ -19,7 +19,7 @@ from tensortap.logs.emit import emit, format_message, is_heard, of_frame, own_at
 _VERBOSE, _INFO, _WARNING, _ERROR, _FATAL = Severity
 # torch.compile cannot trace the look-up, so a logger made there finds its category at first use.
 _UNRESOLVED = Category(None, Options(level=_VERBOSE))
-_are_plain = PLAIN_TYPES.issuperset
+_SHORT = 256  # No text of this length needs cutting.
 _has_nothing_special = frozenset({"request_id", "attributes", "fingerprint"}).isdisjoint
 
 
@@ -112,9 +112,7 @@ class Logger:
             if not (sinks and (agent.running or is_heard(sinks))):
                 return
             exc_info = keywords.pop("exc_info", None)
-            if not keywords or (
-                _are_plain(map(type, keywords.values())) and _has_nothing_special(keywords)
-            ):
+            if not keywords or (_has_nothing_special(keywords) and _need_no_cleaning(keywords)):
                 attributes = keywords
             else:
                 attributes = own_attributes(
@@ -140,6 +138,13 @@ class Logger:
 def logger(category: str | None = None) -> Logger:
     """Return a logger for a category, such as "scheduler"."""
     return Logger(category)
+
+
+def _need_no_cleaning(keywords: dict[str, Any]) -> bool:
+    for value in keywords.values():
+        if len(value) > _SHORT if (kind := type(value)) is str else kind not in PLAIN_TYPES:
+            return False
+    return True
 
 
 def _given_exception(exc_info: object) -> BaseException | None:

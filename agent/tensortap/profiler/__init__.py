@@ -1,25 +1,28 @@
 """Events, which become spans: `start` and `stop` them, or `capture` what PyTorch does in detail."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from tensortap.integrations.pytorch.profiler import capture
-    from tensortap.profiler.switch import start, started, stop
-
-# Imported at first use: `capture` needs torch, and the switch needs the agent, which imports us.
-_LAZY = {
-    "capture": "integrations.pytorch.profiler",
-    "start": "profiler.switch",
-    "started": "profiler.switch",
-    "stop": "profiler.switch",
-}
+from tensortap._base.exports import LazyExports
+from tensortap._core import agent as _agents
 
 __all__ = ["capture", "start", "started", "stop"]
 
+exports = LazyExports(globals())
+__getattr__ = exports.get
 
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'tensortap.profiler' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"tensortap.{_LAZY[name]}"), name)
-    return value
+
+def start() -> None:
+    """Record events again after `stop`. `init` starts the profiler; before it this does nothing."""
+    _agents.set_profiling(True)
+
+
+def stop(timeout: float = 5.0) -> bool:
+    """Have events only run their body from now on, then flush. Returns what `flush` would.
+
+    Events that are open are still recorded when they end. Logs, errors and tensors carry on.
+    """
+    _agents.set_profiling(False)
+    return _agents.flush(timeout)
+
+
+def started() -> bool:
+    """Return whether events are being recorded."""
+    return _agents.profiling is not None

@@ -10,16 +10,23 @@ from typing import Any, Self
 from tensortap._base import context
 from tensortap._base.compiling import is_compiling
 from tensortap._base.context import Parent
-from tensortap._base.guard import count, guard
-from tensortap._base.records import EndedEvent, Shape, shared_shape
-from tensortap._base.values import clean_attributes, text
+from tensortap._base.guard import count, guard, reraise_interruption
+from tensortap._base.records import EndedEvent, Shape
+from tensortap._base.values import PLAIN_TYPES, clean_attributes, cut_message, text
 from tensortap._core.agent import Agent
-from tensortap._core.timings import Timer, start_timer
-from tensortap.profiler.event import NO_TRACE, Event, Function, hold_weakly
+from tensortap._core.timings import Timer
+from tensortap.profiler.event import NO_TRACE, Event, Function
 from tensortap_proto import attributes as names
+
+_LONGEST_CACHED_TEXT = 256
+_OPTIONS = frozenset(
+    {"request_id", "parent", "traceparent", "attributes", "device", "fingerprint", names.REQUEST_ID}
+)
 
 
 class DeviceEvent(Event):
+    """An event whose span waits until its GPU has said how long the work took."""
+
     __slots__ = ("__weakref__", "_timer")
 
     _timer: Timer | None
@@ -29,11 +36,11 @@ class DeviceEvent(Event):
             return super().__enter__(make_current)
         self._timer = None
         super().__enter__(make_current)
-        if self._agent is not None:
+        if (agent := self._agent) is not None:
             with guard:
-                self._timer = start_timer()
+                self._timer = agent.start_timer()
             if self._timer is not None and not make_current:
-                hold_weakly(self)
+                agent.open_events.hold_weakly(self)
         return self
 
     def __exit__(
@@ -58,17 +65,14 @@ class DeviceEvent(Event):
                 if timer.stop():
                     agent.timings.add(timer, functools.partial(_deliver, agent, ended))
                     return
-        agent.record_event(ended)
+        agent.recorder.record_event(ended)
 
 
 def _deliver(agent: Agent, ended: EndedEvent, elapsed_ns: int | None) -> None:
     if elapsed_ns is not None:
         shape = ended.shape.with_attributes({names.DEVICE_DURATION: elapsed_ns})
         ended = ended._replace(shape=shape)
-    agent.record_event(ended)
-
-
-_OPTIONS = frozenset({"request_id", "parent", "traceparent", "attributes", "device", "fingerprint"})
+    agent.recorder.record_event(ended)
 
 
 class _CompiledEvent(Event):
@@ -109,12 +113,16 @@ def event(category: str, name: str, /, **keywords: Any) -> Event:
     except AttributeError:
         pass
     # The options are not parameters, because Python would compare every attribute's name to them.
-    if "request_id" in keywords:  # The usual one. Any other makes the cache miss, and raise.
-        return _event_with_options(category, name, **keywords)
+    request_id = keywords.pop("request_id") if "request_id" in keywords else None
     try:
-        shape = _shape_without_options(category, name, **keywords)
-    except Exception:  # noqa: BLE001 - the cache calls the values' __hash__
-        return _event_with_options(category, name, **keywords)
+        shape = _cached_shape(category, name, **keywords)
+    except _Uncacheable:
+        return _event_with_options(category, name, request_id=request_id, **keywords)
+    except Exception as error:  # noqa: BLE001 - the cache calls the values' __hash__
+        reraise_interruption(error)
+        return _event_with_options(category, name, request_id=request_id, **keywords)
+    if request_id is not None:
+        shape = shape.for_request(_as_id(request_id))
     made = Event()  # As _prepare does, without the cost of a call.
     made._shape = shape
     made._parent = made._agent = made._token = None
@@ -133,11 +141,24 @@ def begin(category: str, name: str, /, **keywords: Any) -> Event:
     return event(category, name, **keywords).__enter__(False)  # Not made current.
 
 
-@lru_cache(maxsize=2048, typed=True)
-def _shape_without_options(category: str, name: str, /, **keywords: Any) -> Shape:
-    if not _OPTIONS.isdisjoint(keywords):
-        raise TypeError
-    return shared_shape.__wrapped__(category, name, **keywords)
+class _Uncacheable(Exception):
+    """Raised, since `lru_cache` would keep the arguments of a call that returns."""
+
+
+@lru_cache(maxsize=2048, typed=True)  # Typed, because 1, 1.0 and True are equal.
+def _cached_shape(category: str, name: str, /, **attributes: Any) -> Shape:
+    """Refuses options, and values that need cleaning or must not be kept, such as prompts."""
+    if type(category) is not str or type(name) is not str or not _OPTIONS.isdisjoint(attributes):
+        raise _Uncacheable
+    for value in (category, name, *attributes.values()):
+        kind = type(value)
+        if kind not in PLAIN_TYPES or (kind is str and len(value) > _LONGEST_CACHED_TEXT):
+            raise _Uncacheable
+    return Shape(category, name, attributes)
+
+
+def _as_id(request_id: object) -> str:
+    return cut_message(text(request_id))
 
 
 def _event_with_options(
@@ -159,12 +180,20 @@ def _event_with_options(
         more.update(attributes if type(attributes) is dict else _cleaned(attributes))
     if fingerprint is not None:
         more[names.FINGERPRINT] = fingerprint
-    if request_id is not None:
-        more[names.REQUEST_ID] = text(request_id)
+    if request_id is None and type(more.get(names.REQUEST_ID)) is str:
+        request_id = more.pop(names.REQUEST_ID)
     try:
-        shape = shared_shape(category, name, **more)
-    except Exception:  # noqa: BLE001 - the cache calls the values' __hash__
-        shape = Shape(text(category), text(name), _cleaned(more))
+        shape = _cached_shape(category, name, **more)
+    except Exception as error:  # noqa: BLE001 - the cache calls the values' __hash__
+        if not isinstance(error, _Uncacheable):
+            reraise_interruption(error)
+        found = _cleaned(more)
+        if request_id is not None:
+            found[names.REQUEST_ID] = _as_id(request_id)
+        shape = Shape(cut_message(text(category)), cut_message(text(name)), found)
+    else:
+        if request_id is not None:
+            shape = shape.for_request(_as_id(request_id))
     made = DeviceEvent() if device is True else Event()
     if parent is None and traceparent is None:
         return made._prepare(shape, None)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping
 from contextvars import Token
 from time import monotonic_ns
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
 from tensortap._base import clock, context
 from tensortap._base.compiling import is_compiling
@@ -21,35 +20,42 @@ from tensortap._base.context import (
     take_span_id,
     take_trace_id,
 )
-from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import count, guard
 from tensortap._base.records import EndedEvent, Shape, SpanEvent, SpanRecord
-from tensortap._base.values import clean_attributes, text
-from tensortap._core import agent as _agent
-from tensortap._core import error_reporter, failure
-from tensortap._core.error_reporter import FOLDED
+from tensortap._base.values import clean_attributes, cut_message, text
+from tensortap._core import agent as agents
+from tensortap._core import failure
+from tensortap._core.agent import Agent
+from tensortap._core.failure import Failure
 from tensortap._delivery.encode import END, PARENT_ID, SPAN_ID, START, child_tail, root_tail
 from tensortap.logs.logger import Logger
 from tensortap.profiler.decorators import decorate
 from tensortap_proto import attributes as names
+from tensortap_proto.request_records import USAGE_ATTRIBUTES
 
 if TYPE_CHECKING:
     from opentelemetry.trace import SpanContext, Status, StatusCode
 
-    from tensortap._core.agent import Agent
+Function = TypeVar("Function", bound=Callable[..., Any])
 
+LEVEL_RULE = "Profiler.*=verbose"  # what `log_events` adds to the log levels
+NO_TRACE = (b"", False, "", b"")
 
+_MAX_OPEN = 16384  # A `begin` whose `end` is forgotten would stay for ever.
 _MAX_ATTRIBUTES = 4096  # The encoder applies the configured limit; this one bounds memory.
 _LABELS = frozenset({names.FINGERPRINT, names.MODEL_NAME, names.MODEL_VERSION})
+_has_no_usage = USAGE_ATTRIBUTES.isdisjoint
 
 
 class OpenSpan(OwnSpan):
-    __slots__ = ("_agent", "_error", "_events", "_request_id", "_shape")
+    """The methods that an event shares with an OpenTelemetry span."""
+
+    __slots__ = ("_agent", "_error", "_events", "_shape")
 
     _agent: Agent | None  # Set while the event is open.
-    _error: str | None
+    # False if its failure was only counted, in a storm. Such an event is not sent.
+    _error: str | Literal[False] | None
     _events: tuple[SpanEvent, ...]
-    _request_id: str | None
     _shape: Shape
 
     @property
@@ -85,7 +91,7 @@ class OpenSpan(OwnSpan):
                 count("span_events.over_limit")
                 return
             found = {} if attributes is None else clean_attributes(attributes)
-            self._events += (SpanEvent(text(name), time_or_now(timestamp), found),)
+            self._events += (SpanEvent(cut_message(text(name)), _time_or_now(timestamp), found),)
 
     def record_exception(
         self,
@@ -96,51 +102,20 @@ class OpenSpan(OwnSpan):
     ) -> None:
         """Mark the event as failed by `exception`, without ending it."""
         # A span that will never be sent must leave the counting to a later report.
-        if is_compiling() or (agent := self._agent) is None or (heir := agent.heir()) is None:
+        if is_compiling() or self._agent is None or (agent := self._agent.latest()) is None:
             return
         with guard:
-            shape, given = self._shape, clean_attributes(attributes) if attributes else {}
-            # Not the event's own error type and echo, which are about an earlier exception.
-            labels = {key: shape.attributes[key] for key in shape.attributes.keys() & _LABELS}
-            admitted, fold = error_reporter.admit(
-                heir.storm, shape.name, None, "", labels | given, exception, self._request_id
-            )
-            if not admitted:
-                if self._error is None:
-                    self._error = error_reporter.FOLDED
-                else:
-                    heir.storm.explain(self._span_id, folded=True)
-                return
-            seen = failure.report(exception)
-            found = {**given, **seen.attributes()}
-            own: dict[str, Any] = {names.ERROR_TYPE: seen.type}
-            if self._request_id is not None:
-                found[names.REQUEST_ID] = own[names.REQUEST_ID] = self._request_id
-            if seen.is_echo and (self._error is None or self._error is error_reporter.FOLDED):
-                own[names.ERROR_ECHO] = True
-            self._shape = self._shape.with_attributes(own)
-            if not seen.is_echo:  # An earlier echo must not hide this failure.
-                self._shape.attributes.pop(names.ERROR_ECHO, None)
-            self._error = seen.summary
-            event = SpanEvent(names.EXCEPTION_EVENT, time_or_now(timestamp), found)
-            if not seen.is_echo:
-                shown = {names.CATEGORY: shape.category, **self._shape.attributes}
-                sample = SpanRecord(shape.name, 0, 0, None, shown, (event,), seen.summary)
-                error_reporter.note_sent(heir.storm, fold, sample)
-            # The one event that counts is kept even when warnings have used up the limit.
-            if len(self._events) < _MAX_ATTRIBUTES:
-                self._events += (event,)
-            else:
-                count("span_events.over_limit")
+            self._report(agent, exception, clean_attributes(attributes or {}), timestamp)
 
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
-        if self._error is error_reporter.FOLDED:  # OpenTelemetry sets it after each exception.
+        # OpenTelemetry sets it after each exception, also after one that was only counted.
+        if self._agent is None or self._error is False:
             return
         if getattr(getattr(status, "status_code", status), "name", None) == "ERROR":
-            self._error = text(getattr(status, "description", description) or "")
+            self._error = cut_message(text(getattr(status, "description", description) or ""))
 
     def update_name(self, name: str) -> None:
-        self._shape = Shape(self._shape.category, text(name), self._shape.attributes)
+        self._shape = Shape(self._shape.category, cut_message(text(name)), self._shape.attributes)
 
     def add_link(self, context: SpanContext, attributes: object = None) -> None:
         count("span_links.unsupported")
@@ -159,7 +134,49 @@ class OpenSpan(OwnSpan):
         return trace.SpanContext(own.trace_id, own.span_id, False, flags, state)
 
     def _identity(self) -> Parent | None:
-        return context.identify(self, self._request_id) if self._trace[0] else None
+        if not self._trace[0]:
+            return None
+        return context.identify(self, context.request_id_of(self) or self._shape.request_id)
+
+    def _report(
+        self, agent: Agent, error: BaseException, given: dict[str, Any], timestamp: int | None
+    ) -> None:
+        shape, errors = self._shape, agent.recorder.errors
+        own: dict[str, Any] = {}
+        named = shape.attributes.get(names.REQUEST_ID) or context.request_id_of(self)
+        if named is not None:
+            own[names.REQUEST_ID] = named
+        requests = errors.requests(named, self._trace[0])
+
+        def build(seen: Failure | None) -> SpanRecord:
+            assert seen is not None
+            found = {**given, **seen.attributes(), **own}
+            if type(named) is tuple and any(trace_id for _, trace_id in requests):
+                found[names.ERROR_TRACE_IDS] = tuple(trace_id.hex() for _, trace_id in requests)
+            shown = {**shape.attributes, **own, names.ERROR_TYPE: seen.type}
+            if not seen.is_duplicate:  # An earlier duplicate must not hide this failure.
+                shown.pop(names.ERROR_ECHO, None)
+            elif self._error is None or self._error is False:
+                shown[names.ERROR_ECHO] = True
+            event = SpanEvent(names.EXCEPTION_EVENT, _time_or_now(timestamp), found)
+            shown[names.CATEGORY] = shown.get(names.CATEGORY, shape.category)
+            return SpanRecord(shape.name, 0, 0, None, shown, (event,), seen.summary)
+
+        # Not the event's own error type and duplicate flag, which are about an earlier exception.
+        labels = {key: shape.attributes[key] for key in shape.attributes.keys() & _LABELS}
+        record = errors.report(shape.name, None, "", labels | given, error, requests, build)
+        if record is not None:
+            self._shape = Shape(shape.category, shape.name, dict(record.attributes))
+            self._error = record.error
+            # The one event that counts is kept even when warnings have used up the limit.
+            if len(self._events) < _MAX_ATTRIBUTES:
+                self._events += (record.events[0],)
+            else:
+                count("span_events.over_limit")
+        elif self._error is None:
+            self._error = False
+        else:
+            errors.note_failure_within(self._span_id, aggregated=True)
 
     def _fail(self, error: BaseException) -> None:
         if self._agent is None:
@@ -169,41 +186,6 @@ class OpenSpan(OwnSpan):
         elif not isinstance(error, GeneratorExit | SystemExit):
             # A cancelled request or a Ctrl-C shows in the trace, but is nobody's fault.
             self.set_attribute(names.ERROR_TYPE, failure.type_name(error))
-
-
-def time_or_now(time_ns: object) -> int:
-    return time_ns if type(time_ns) is int and 0 <= time_ns < 1 << 64 else clock.now_ns()
-
-
-LEVEL_RULE = "Profiler.*=verbose"
-
-
-def log_event(event: OpenSpan, elapsed_ns: int) -> None:
-    shape = event._shape
-    # The line belongs to this event, which one from `begin` would not otherwise be.
-    token = context.variable.set({context.span_key: event})
-    try:
-        Logger(f"Profiler.{shape.category}").verbose(
-            "%s took %.3f ms",
-            shape.name,
-            elapsed_ns / 1e6,
-            request_id=event._request_id,
-            attributes=shape.attributes,
-        )
-    finally:
-        context.variable.reset(token)
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-NO_TRACE = (b"", False, "", b"")
-
-_MAX_OPEN = 16384  # A `begin` whose `end` is forgotten would stay for ever.
-_open: set[Event] = set()
-_opened, _closed = _open.add, _open.discard
-_open_weakly: set[weakref.ref[Event]] = set()
-reset_in_child(_open.clear)  # The parent delivers those.
-reset_in_child(_open_weakly.clear)
 
 
 class Event(OpenSpan):
@@ -234,17 +216,23 @@ class Event(OpenSpan):
             return self
         variable = context.variable
         outer = variable.get()
+        enclosing = outer.get(REQUEST_KEY) if outer else None
+        if enclosing is not None and enclosing._request_id is None:  # Its request has ended.
+            outer = context.current()
+            enclosing = outer.get(REQUEST_KEY)
         if self._agent is None:
-            agent = _agent.profiling
+            shape = self._shape
+            request_id = shape.attributes.get(names.REQUEST_ID)
+            if request_id is not None and type(request_id) is not str:  # a batch's ids
+                request_id = None
+            agent = agents.profiling
             if agent is None:
-                if make_current and self._shape.request_id is not None:
-                    self._name_request(outer)
+                if make_current and request_id is not None:
+                    self._only_name_request(request_id, outer)
                 return self
             if (model := context.model.get()) is not None:
-                self._shape = self._shape.under_model(model)
-            request_id = self._request_id = self._shape.request_id
-            if request_id is None and REQUEST_KEY in outer:
-                self._request_id = outer[REQUEST_KEY]
+                self._shape = shape.under_model(model)
+            self._request_id, self._outer_request = request_id, enclosing
             try:
                 self._span_id = take_span_id()
             except IndexError:
@@ -270,13 +258,16 @@ class Event(OpenSpan):
             self._error = None
             self._agent = agent
             self._start_ns = monotonic_ns() + clock.offset_ns
-            if make_current or len(_open) < _MAX_OPEN:
-                _opened(self)
+            is_held = make_current or len(agent.held_events) < _MAX_OPEN
+            if is_held:
+                agent.held_events.add(self)
+            if self._request_id is not None:
+                self._begin_request(agent, self._request_id, is_held=is_held)
         if make_current:
             inner = outer.copy()
             inner[context.span_key] = self
             if self._request_id is not None:
-                inner[REQUEST_KEY] = self._request_id
+                inner[REQUEST_KEY] = self
             self._token = variable.set(inner)
         return self
 
@@ -304,7 +295,11 @@ class Event(OpenSpan):
             and not (self._events or state)
         ):
             self._agent = None
-            _closed(self)
+            agent.held_events.discard(self)
+            if self._request_id is not None or not (
+                self._outer_request is None or _has_no_usage(self._shape.attributes)
+            ):
+                self._end_request(agent, end_ns)
             span_id, parent_id, start_ns = self._span_id, self._parent_id, self._start_ns
             encoded_by, root_head, child_head = self._shape.heads
             # Bytes cost less than a tuple, which the garbage collector and the encoder must visit.
@@ -320,6 +315,7 @@ class Event(OpenSpan):
                 agent.spans.put(root_head + tail)
         else:
             self._finish(end_ns)
+            self._request_id = None  # also if the profiler was stopped
         variable = context.variable
         is_current = variable.get().get(context.span_key) is self
         if is_current or not _restores_ended_event(token):
@@ -342,25 +338,51 @@ class Event(OpenSpan):
         for given in (error, end_time):  # `end(error)` is an easy slip, and must not hide it.
             if isinstance(given, BaseException):
                 self._fail(given)
-        self._finish(time_or_now(end_time))
+        self._finish(_time_or_now(end_time))
 
-    def _name_request(self, outer: dict[str, Any]) -> None:
+    def _only_name_request(self, request_id: str, outer: dict[str, Any]) -> None:
         """With the profiler stopped, logs and errors must still say which request they are of."""
-        if _agent.running is not None and self._token is None:
-            self._token = context.variable.set({**outer, REQUEST_KEY: self._shape.request_id})
+        if agents.running is not None and self._token is None:
+            self._request_id, self._outer_request = request_id, None
+            self._token = context.variable.set({**outer, REQUEST_KEY: self})
 
-    def _join_trace(self, agent: _agent.Agent, span: object, *, own_request: bool) -> None:
+    def _begin_request(self, agent: Agent, request_id: str, *, is_held: bool) -> None:
+        # What outlives this event must not fall to another request that happens to enclose it.
+        if self._outer_request is not None and self._outer_request._request_id != request_id:
+            self._outer_request = None
+        if is_held:
+            agent.open_events.by_request.setdefault(request_id, self)
+            agent.requests.expect()
+
+    def _end_request(self, agent: Agent, end_ns: int) -> None:
+        """Add this event to its request's record. If it named the request, that ends here."""
+        request_id, self._request_id = self._request_id, None
+        if request_id is None:
+            request_id = context.request_id_of(self)
+            if request_id is None:
+                return
+        elif (by_request := agent.open_events.by_request).get(request_id) is self:
+            by_request.pop(request_id, None)
+        failed, attributes = self._error is not None, self._shape.attributes
+        agent.requests.add_event(
+            request_id, self._trace[0], self._start_ns, end_ns, attributes, failed
+        )
+
+    def _join_trace(self, agent: Agent, span: object, *, own_request: bool) -> None:
         parent = self._parent
         if parent is None and span is not None:
             with guard:
                 parent = context.identify(span, None)
         if parent is None:
             number = random_bits(128)
-            sampled, state = agent.sampler.keeps(number), ""
+            sampled, state = agent.recorder.sampler.keeps(number), ""
             self._parent_id = b""
         else:
             number = parent.trace_id
-            sampled, state = agent.sampler.keeps(number, parent.sampled), parent.trace_state
+            sampled, state = (
+                agent.recorder.sampler.keeps(number, parent.sampled),
+                parent.trace_state,
+            )
             self._parent_id = parent.span_id.to_bytes(8)
             if parent.request_id is not None and not own_request:
                 self._request_id = parent.request_id
@@ -368,60 +390,85 @@ class Event(OpenSpan):
         self._trace = (trace_id, sampled, state, b"" if sampled else self._span_id)
         if not sampled:
             with guard:
-                agent.undecided.open_root(trace_id, self._request_id)
+                agent.recorder.tail_sampler.open_root(trace_id, context.request_id_of(self))
 
     def _finish(self, end_ns: int) -> None:
-        agent = self._agent
-        if agent is None:
+        began_under = self._agent
+        if began_under is None:
             return
         self._agent = None
-        _closed(self)
-        agent = agent.heir() or agent
-        shape, span_id, start_ns = self._shape, self._span_id, self._start_ns
-        end_ns = max(end_ns, start_ns)  # The caller may have given it, from another clock.
-        trace_id, sampled, state, root_id = self._trace
-        plain = (shape, trace_id, span_id, self._parent_id, start_ns, end_ns)
+        began_under.held_events.discard(self)
+        agent = began_under.latest()
+        if agent is None:  # It has stopped, or this is a forked child and the parent delivers.
+            self._request_id = None
+            return
+        end_ns = max(end_ns, self._start_ns)  # The caller may have given it, from another clock.
         with guard:
-            noted = self._error is not None or self._events or state
-            if self._error is FOLDED:
-                agent.unsent.add([plain], failed=True)
-                if self._parent_id:
-                    agent.storm.explain(self._parent_id, folded=True)
-            elif noted or not agent.only_queues or type(self) is not Event:
-                ended = EndedEvent(*plain, sampled, state, self._events, self._error)
-                self._hand_over(agent, ended)
-                if agent.settings.log_events:
-                    log_event(self, end_ns - start_ns)
-                agent.timings.poll()
-            elif sampled:
-                agent.spans.put(plain)
-            else:
-                agent.undecided.add(trace_id, plain)
-            if root_id is span_id:
-                agent.undecided.close_root(trace_id, (end_ns - start_ns) / 1e9)
+            self._queue(agent, end_ns)
+        with guard:
+            if self._request_id is not None or self._outer_request is not None:
+                self._end_request(agent, end_ns)
 
-    def _hand_over(self, agent: _agent.Agent, ended: EndedEvent) -> None:
-        agent.record_event(ended)
+    def _queue(self, agent: Agent, end_ns: int) -> None:
+        recorder, error = agent.recorder, self._error
+        trace_id, sampled, state, root_id = self._trace
+        # Its failure is its request's, also when it only has an error status.
+        if error is not None and error is not False:
+            self._name_inherited_request()
+        plain = (self._shape, trace_id, self._span_id, self._parent_id, self._start_ns, end_ns)
+        if error is False:
+            recorder.dropped.add([plain], failed=True)
+            if self._parent_id:
+                recorder.errors.note_failure_within(self._parent_id, aggregated=True)
+        elif (
+            error is not None
+            or self._events
+            or state
+            or not agent.only_queues
+            or type(self) is not Event
+        ):
+            self._hand_over(agent, EndedEvent(*plain, sampled, state, self._events, error))
+            if agent.settings.log_events:
+                self._log(end_ns - self._start_ns)
+            agent.timings.poll()
+        elif sampled:
+            agent.spans.put(plain)
+        else:
+            recorder.tail_sampler.add(trace_id, plain)
+        if root_id is self._span_id:
+            recorder.tail_sampler.close_root(trace_id, (end_ns - self._start_ns) / 1e9)
+
+    def _name_inherited_request(self) -> None:
+        request_id = context.request_id_of(self)
+        if request_id is not None and names.REQUEST_ID not in self._shape.attributes:
+            self._shape = self._shape.with_attributes({names.REQUEST_ID: request_id})
+
+    def _hand_over(self, agent: Agent, ended: EndedEvent) -> None:
+        agent.recorder.record_event(ended)
+
+    def _log(self, elapsed_ns: int) -> None:
+        shape = self._shape
+        # The line belongs to this event, which one from `begin` would not otherwise be.
+        token = context.variable.set({context.span_key: self})
+        try:
+            Logger(f"Profiler.{shape.category}").verbose(
+                "%s took %.3f ms",
+                shape.name,
+                elapsed_ns / 1e6,
+                request_id=context.request_id_of(self),
+                attributes=shape.attributes,
+            )
+        finally:
+            context.variable.reset(token)
 
     def _cut_short(self) -> None:
-        self._shape = self._shape.with_attributes({names.UNFINISHED: True})
-        self._finish(clock.now_ns())
+        if self._agent is not None:  # Another thread may have just ended it.
+            self._shape = self._shape.with_attributes({names.UNFINISHED: True})
+            self._finish(clock.now_ns())
 
 
-def hold_weakly(event: Event) -> None:
-    """Let an open event that holds something scarce be freed, should its `end` be forgotten."""
-    _closed(event)
-    _open_weakly.add(weakref.ref(event, _open_weakly.discard))
-
-
-def end_open_events(agent: _agent.Agent) -> None:
-    """End what `agent` could no longer deliver later, innermost first."""
-    events = _open.union(filter(None, [held() for held in _open_weakly.copy()]))
-    for event in sorted(events, key=lambda event: -event._start_ns):
-        if (owner := event._agent) is None:  # Another thread has just ended it.
-            _closed(event)
-        elif owner.heir() in (agent, None):
-            event._cut_short()
+def _time_or_now(time_ns: object) -> int:
+    return time_ns if type(time_ns) is int and 0 <= time_ns < 1 << 64 else clock.now_ns()
 
 
 def _outer_context(token: Token[dict[str, Any]]) -> dict[str, Any]:

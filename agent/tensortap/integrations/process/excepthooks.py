@@ -1,56 +1,107 @@
-"""Reports the exceptions that nothing caught: in the main thread, other threads and asyncio."""
+"""Reports the exceptions that nothing caught: in threads, asyncio and multiprocessing."""
 
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensortap._base.guard import guard
 from tensortap._base.patch import Patch
 from tensortap._base.records import Severity
-from tensortap._core import agent as _agent
+from tensortap._core import agent as agents
+from tensortap.integrations import Hook, Patching
+from tensortap.integrations.process.exit import EXIT_TIME, Stop
 from tensortap.logs import config
 from tensortap.logs.emit import ONLY_COLLECTOR, crossing, emit, of_frame
 from tensortap_proto import attributes as names
 
-_HOOK_PATIENCE = 1.0
 _NOT_ERRORS = (KeyboardInterrupt, SystemExit)
 
-_patches: list[Patch] = []
+
+class Excepthook(Patching):
+    def __init__(self) -> None:
+        super().__init__("excepthook", lambda: [(sys, "excepthook", _in_main_thread)])
 
 
-def install() -> None:
-    """Hook in before whatever hooks there are. Call this once the agent's own exit is arranged."""
-    if _patches:
-        return
-    import asyncio
-
-    _patches.append(Patch(sys, "excepthook", _in_main_thread))
-    _patches.append(Patch(threading, "excepthook", _in_thread))
-    # The class, so that loops made later and loops with a handler of their own are covered.
-    for loop in (asyncio.BaseEventLoop, getattr(sys.modules.get("uvloop"), "Loop", None)):
-        if loop is not None:
-            _patches.append(Patch(loop, "call_exception_handler", _in_loop))
-    for patch in _patches:
-        patch.apply()
-    atexit.register(_report_forgotten_tasks)
-    _watch_process()
-    _watch_forks()
+class Threading(Patching):
+    def __init__(self) -> None:
+        super().__init__("threading", lambda: [(threading, "excepthook", _in_thread)])
 
 
-def uninstall() -> None:
-    """Restore the earlier hooks, except where someone has chained onto ours."""
-    atexit.unregister(_report_forgotten_tasks)
-    while _patches:
-        _patches.pop().remove()
+class Asyncio(Patching):
+    """Reports what reaches an event loop's exception handler, and failed tasks left at exit."""
+
+    def __init__(self) -> None:
+        super().__init__("asyncio", self._list_hooks)
+
+    def uninstall(self) -> None:
+        atexit.unregister(_report_forgotten_tasks)
+        super().uninstall()
+
+    def _list_hooks(self) -> Iterator[Hook]:
+        import asyncio
+
+        atexit.register(_report_forgotten_tasks)
+        # The class, so that loops made later and loops with a handler of their own are covered.
+        for loop in (asyncio.BaseEventLoop, getattr(sys.modules.get("uvloop"), "Loop", None)):
+            if loop is not None:
+                yield loop, "call_exception_handler", _in_loop
+
+
+class Multiprocessing:
+    """In a child of `multiprocessing`, reports the exception that ends it, and stops the agent.
+
+    Such a child prints its exception itself, with no `sys.excepthook`, and may skip `atexit`.
+    """
+
+    name = "multiprocessing"
+
+    def __init__(self, stop: Stop) -> None:
+        self._stop = stop
+        self._printing = Patch(traceback, "print_exc", _in_print_exc)
+        self._installed = self._follows_forks = False
+        self._finalised_in: int | None = None  # the process whose finalisers have been added
+
+    def install(self) -> None:
+        self._installed = True
+        if (util := sys.modules.get("multiprocessing.util")) is None:
+            return
+        if not self._follows_forks:
+            # Later than any fork hook, a new child forgets the finalisers made so far.
+            self._follows_forks = True
+            util.register_after_fork(self, Multiprocessing._add_finalisers)
+        if self._finalised_in != os.getpid():
+            self._add_finalisers()
+        elif util.process.parent_process() is not None:
+            self._printing.apply()
+
+    def uninstall(self) -> None:
+        self._installed = False
+        self._printing.remove()
+
+    def _add_finalisers(self) -> None:
+        util = sys.modules["multiprocessing.util"]
+        if not self._installed or util.process.parent_process() is None:
+            return
+        self._finalised_in = os.getpid()
+        self._printing.apply()
+        util.Finalize(None, self._report_handled, exitpriority=100)
+        util.Finalize(None, self._end, exitpriority=-100)
+
+    def _report_handled(self) -> None:
+        """Up to Python 3.12.3 the finalisers run before the exception is printed. Later, after."""
+        if self._installed:
+            _report(sys.exception(), Severity.FATAL, "main")
+
+    def _end(self) -> None:
+        if self._installed:
+            self._stop(2 * EXIT_TIME)
 
 
 def _in_main_thread(earlier: Callable[..., Any], kind: type, error: object, trace: object) -> None:
@@ -87,45 +138,22 @@ def _report_forgotten_tasks() -> None:
                 _report(task._exception, Severity.ERROR, "asyncio")
 
 
-def _watch_process() -> None:
-    """A child of multiprocessing never calls `sys.excepthook`: it prints its exception itself."""
-    util = sys.modules.get("multiprocessing.util")
-    if not _patches or util is None or util.process.parent_process() is None:
-        return
-    # Up to Python 3.12.3 the finalisers, which stop the agent, run before that. Later, after.
-    util.Finalize(None, lambda: _report(sys.exception(), Severity.FATAL, "main"), exitpriority=100)
-    if _printing not in _patches:
-        _patches.append(_printing)
-        _printing.apply()
-
-
-def _in_print_exc(earlier: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
-    if sys._getframe(2).f_globals.get("__name__") == "multiprocessing.process":
-        _report(sys.exception(), Severity.FATAL, "main")
+def _in_print_exc(earlier: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> None:
+    with guard:
+        error = sys.exception()
+        runs_the_child = sys.modules["multiprocessing.process"].BaseProcess._bootstrap.__code__
+        if (
+            error is not None
+            and (trace := error.__traceback__)
+            and trace.tb_frame.f_code is runs_the_child
+        ):
+            _report(error, Severity.FATAL, "main")
     earlier(*arguments, **keywords)
-
-
-_printing = Patch(traceback, "print_exc", _in_print_exc)
-
-
-@functools.cache
-def _watch_forks() -> None:
-    def in_child() -> None:
-        # Not at once: multiprocessing has yet to forget its parent's finalisers.
-        if util := sys.modules.get("multiprocessing.util"):
-            _watch_when_started(util)
-
-    os.register_at_fork(after_in_child=in_child)
-
-
-@functools.cache
-def _watch_when_started(util: ModuleType) -> None:
-    util.register_after_fork(_watch_process, lambda watch: watch())
 
 
 def _report(error: object, severity: Severity, place: str) -> bool:
     with guard:
-        if _agent.running is None or not isinstance(error, BaseException) or _is_exit(error):
+        if agents.running is None or not isinstance(error, BaseException) or _is_exit(error):
             return False
         attributes = {names.ERROR_UNCAUGHT: place, names.THREAD: threading.current_thread().name}
         location = None
@@ -144,8 +172,8 @@ def _is_exit(error: BaseException) -> bool:
 
 
 def _deliver() -> None:
-    """An application's hook may end the process with `os._exit`, which skips our flush at exit."""
-    if agent := _agent.running:
+    """An application's hook may kill the process, which skips our flush at exit."""
+    if agent := agents.running:
         with guard:
-            agent.storm.release()
-            agent.pipeline.flush(time.monotonic() + _HOOK_PATIENCE)
+            agent.recorder.errors.limiter.release()
+            agent.pipeline.flush(time.monotonic() + EXIT_TIME)

@@ -21,7 +21,7 @@ from tensortap.integrations.engines.engine import (
 )
 from tensortap.integrations.engines.vllm.worker import WorkerAdapter
 from tensortap.integrations.launch.imports import after_import
-from tensortap.logs import standard
+from tensortap.integrations.process.logging import downgrade_errors
 
 # vLLM runs this module as a short-lived process, to learn what a model class supports.
 _INSPECTION = "vllm.model_executor.models.registry"
@@ -67,7 +67,7 @@ def enable(*, layers: bool) -> None:
         # skips the tracing which defines the probes' operators and makes their token.
         os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
     FATAL_LOGS.attach()
-    standard.downgrade_errors(_is_clients_mistake)
+    downgrade_errors(_is_clients_mistake)
     _follow_engine_death()
     _stop_children_cleanly()
     with _steps:

@@ -1,18 +1,19 @@
 """Sends the records of standard `logging` to the collector.
 
-This wraps `Logger.callHandlers` and adds no handler. A handler on the root would silence
+This hooks `Logger.callHandlers` and adds no handler. A handler on the root would silence
 `lastResort` and a later `basicConfig`, would miss loggers that do not propagate, and would be
 removed by `dictConfig`. So there is also nothing to attach again after an engine sets up logging.
 """
 
-import functools
 import logging
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable
+from types import MethodType, SimpleNamespace
+from typing import Any
 
+from tensortap._base import env
 from tensortap._base.guard import guard
 from tensortap._base.patch import Patch
 from tensortap._base.records import Severity
@@ -24,53 +25,54 @@ from tensortap.logs.emit import (
     LEVELS,
     ONLY_COLLECTOR,
     Location,
+    captured,
     crossing,
     emit,
     format_message,
 )
 from tensortap_proto import attributes as names
 
-_chosen: bool | None = None
-_by_default: bool | None = None  # None while no agent runs
-# An engine's plugin sets this. An error that it accepts is sent as a warning.
-is_harmless: Callable[[logging.LogRecord], bool] | None = None
+
+class Logging:
+    """The `logging` integration. `capture_logging` beats TENSORTAP_CAPTURE_LOGGING."""
+
+    name = "logging"
+
+    def __init__(self) -> None:
+        self.chosen: bool | None = None
+        self.is_harmless: Callable[[logging.LogRecord], bool] | None = None
+        self._by_default: bool | None = None  # None unless it is installed
+        self._patch = _AfterHandlers(logging.Logger, "callHandlers", _call_handlers)
+
+    def install(self) -> None:
+        self._by_default = captures_by_default()
+        self.update()
+
+    def uninstall(self) -> None:
+        self._by_default = None
+        self.update()
+
+    def update(self) -> None:
+        wanted = self._by_default if self.chosen is None else self.chosen
+        if self._by_default is not None and wanted:
+            self._patch.apply()
+        else:
+            self._patch.remove()
+
+
+def captures_by_default() -> bool:
+    return env.flag("TENSORTAP_CAPTURE_LOGGING", default=True)
 
 
 def capture_logging(enabled: bool) -> None:
     """Choose, before or after `init`, whether standard loggers' records go to the collector."""
-    global _chosen
-    _chosen = enabled
-    _update()
+    integration.chosen = enabled
+    integration.update()
 
 
 def downgrade_errors(accepts: Callable[[logging.LogRecord], bool] | None) -> None:
     """Send the errors that `accepts` as warnings, such as an engine's for a client's mistake."""
-    global is_harmless
-    is_harmless = accepts
-
-
-def start(*, by_default: bool) -> None:
-    global _by_default
-    _by_default = by_default
-    _update()
-
-
-def stop() -> None:
-    global _by_default
-    _by_default = None
-    _update()
-
-
-def checkpoint() -> Callable[[], None]:
-    """Return a function that undoes every later `start` and `stop`."""
-    return stop if _by_default is None else functools.partial(start, by_default=_by_default)
-
-
-def _update() -> None:
-    if _by_default is not None and (_by_default if _chosen is None else _chosen):
-        _patch.apply()
-    else:
-        _patch.remove()
+    integration.is_harmless = accepts
 
 
 def _call_handlers(
@@ -78,26 +80,53 @@ def _call_handlers(
     logger: logging.Logger,
     record: logging.LogRecord,
 ) -> None:
-    # A handler may pass its record on to another logger, and our own sink passes ours.
-    is_new = False
-    with guard:
-        is_new = crossing.latest is None or crossing.latest() is not record
-        crossing.latest = weakref.ref(record)
-    try:
-        earlier(logger, record)
-    finally:
-        # Afterwards, so that what a handler's filter redacts stays redacted.
-        if is_new and agent.running is not None:
-            with guard:
+    earlier(logger, record)
+    _after_handlers(record)
+
+
+def _after_handlers(record: logging.LogRecord) -> None:
+    """Afterwards, so that what a handler's filter redacts stays redacted."""
+    if agent.running is not None:
+        with guard:
+            if record not in captured:
+                captured.add(record)
                 _capture(record)
 
 
-# Handlers, such as loguru's, take the first frame outside `logging` for the caller.
-_patch = Patch(logging.Logger, "callHandlers", _call_handlers)
+class _AfterHandlers(Patch):
+    """Runs our code after the application's handlers, and not around them.
+
+    Handlers such as loguru's take the first frame outside `logging` for the caller, which would be
+    a wrapper's. If another library has wrapped the method already, an ordinary wrapper will do.
+    """
+
+    def _wrap(self, earlier: Callable[..., Any], installed: Callable[[], object]) -> Any:
+        wrapper = super()._wrap(earlier, installed)
+        is_plain = getattr(earlier, "__globals__", None) is vars(logging)
+        return _InTurn(earlier, wrapper) if is_plain else wrapper
+
+
+class _InTurn:
+    """A method that has `callHandlers` itself call two handlers: the logger's own, and ours."""
+
+    def __init__(self, call_handlers: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+        self.__wrapped__, self._wrapper = call_handlers, wrapper
+        self._ours = SimpleNamespace(level=-sys.maxsize, handle=_after_handlers)
+
+    def __get__(self, logger: logging.Logger | None, owner: type | None = None) -> Any:
+        if logger is None:  # Whoever wraps this later gets a function.
+            return self._wrapper
+        theirs = SimpleNamespace(level=-sys.maxsize, handle=MethodType(self.__wrapped__, logger))
+        both = SimpleNamespace(handlers=(theirs, self._ours), propagate=False)
+        return MethodType(self.__wrapped__, both)
+
+
+integration = Logging()
 
 
 def _capture(record: logging.LogRecord) -> None:
     severity = _severity(record.levelno or 0)
+    is_harmless = integration.is_harmless
     if severity >= Severity.ERROR and is_harmless and is_harmless(record):
         severity = Severity.WARNING
     category = config.category(text(record.name))
