@@ -19,7 +19,7 @@ from tensortap._core.agent import LONGEST_WAIT, Agent, Config, flush
 from tensortap._core.models import Watched, registry
 from tensortap._core.timings import Timer
 from tensortap.integrations import Integration, read_enabled
-from tensortap.integrations.process import excepthooks, exit, logging
+from tensortap.integrations.process import check_environment, excepthooks, exit, logging
 from tensortap.logs import config as log_config
 from tensortap.profiler.event import LEVEL_RULE, Event
 from tensortap_proto import attributes as names
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
 __all__ = ["activate", "flush", "init", "shutdown", "use_transports"]
 
 _SHUTDOWN_TIME = 2.0
-# The crash files in the spool enable it, and nothing can disable it without harm to others.
-_FAULTHANDLER = "faulthandler"
 # What is sent to memory ends with the process in any case.
 _NOT_IN_MEMORY = frozenset({"sigterm", "os_exit", "exec"})
 
@@ -122,11 +120,8 @@ def init(
     levels = log_config.read_levels(
         None if log_level is None else env.Setting("log_level", str(log_level))
     )
-    # These are read again where they apply, and must fail before anything has changed.
-    env.flag("TENSORTAP_FAULTHANDLER", default=True)
-    logging.captures_by_default()
-    known = [*(integration.name for integration in _integrations()), _FAULTHANDLER]
-    enabled = read_enabled(known, disabled_integrations)
+    check_environment()  # before anything has changed
+    enabled = read_enabled(disabled_integrations)
     config = Config(
         settings=settings,
         identity=identity,
@@ -177,7 +172,7 @@ def _start(
     services = functools.partial(
         FleetServices,
         profile=_profile_steps,
-        faulthandler=_FAULTHANDLER in config.integrations,
+        faulthandler="faulthandler" in config.integrations,
         forked_from=forked_from,
     )
     pipeline = Pipeline(config.settings, config.identity.attributes(), config.transports)

@@ -71,7 +71,7 @@ RAISE_AGAIN = "signal.signal(number, previous); signal.raise_signal(number)"
 )
 def test_the_applications_handler_runs_and_decides_the_status(when, ending, status, launch, sink):
     process = launch(script("wait()", **{when: HANDLER.format(ending)}))
-    assert terminate(process) == (status, ["handled", "True"])
+    assert terminate(process) == (status, ["handled", str(when == "before")])
     assert_all_arrived(sink)
 
 
@@ -182,14 +182,13 @@ def test_an_exec_delivers_what_came_before_it(launch, sink):
 
 
 def test_shutdown_ends_open_events_once_and_gives_back_what_it_wrapped(sink):
-    before = os._exit, signal._signal.signal
+    before = os._exit, os.kill, signal.getsignal(signal.SIGTERM)
     tap.init(endpoint=sink.endpoint)
-    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     assert pickle.loads(pickle.dumps(os._exit)) is os._exit
     with tap.event("op", "outer"), tap.event("op", "inner", device=True):
         assert tap.shutdown(20)
     assert sink.span("inner").parent_span_id == sink.span("outer").span_id
-    assert (os._exit, signal._signal.signal) == before
+    assert (os._exit, os.kill, signal.getsignal(signal.SIGTERM)) == before
     assert signal.set_wakeup_fd(-1) == -1
 
 

@@ -154,6 +154,7 @@ class Agent:
         self.keeps_every_root = self.settings.sampler.ratio == 1
         self.only_queues = not self.settings.log_events  # whether an event's end has no more to do
 
+        self.has_delivered = False  # whether a flush has seen records acknowledged
         self._ticking = self._stopped = False
         self._successor: Agent | None = None
         self.services = services(self)
@@ -199,7 +200,9 @@ class Agent:
             if self.pipeline.errors_are_crowded() and not self.pipeline.send_all(deadline):
                 return False
             limiter.release()
-        return self.pipeline.flush(deadline) and drained
+        is_acknowledged = self.pipeline.flush(deadline)
+        self.has_delivered |= is_acknowledged and self.pipeline.has_sent
+        return is_acknowledged and drained
 
     def spool(self, deadline: float) -> None:
         """Put all that was recorded on the disk, without waiting for the network."""

@@ -35,7 +35,7 @@ class FleetServices:
         forked_from: int | None,
     ) -> None:
         settings, pipeline, record_log = agent.settings, agent.pipeline, agent.recorder.record_log
-        self._pipeline, self._forked_from = pipeline, forked_from
+        self._agent, self._pipeline, self._forked_from = agent, pipeline, forked_from
         self._sends = any(each.host != "memory" for each in settings.destinations)
         self._stuck = StuckSteps(settings.stuck_step, record_log)
         self._live = LiveSettings(agent.set_sample_ratio, pipeline.wake, profile)
@@ -88,7 +88,8 @@ class FleetServices:
             return False
         if self._heartbeats and self._heartbeats._failing:
             return True
-        return self._forked_from == os.getppid() and not self._state.acknowledged
+        has_answered = self._state.acknowledged or self._agent.has_delivered
+        return self._forked_from == os.getppid() and not has_answered
 
     def leave(self, deadline: float) -> None:
         if self._heartbeats:

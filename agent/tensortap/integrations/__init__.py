@@ -1,10 +1,23 @@
 """The only code that hooks into the process, or knows a runtime or an engine."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeAlias
 
 from tensortap._base import env
 from tensortap._base.patch import Patches
+
+NAMES = (
+    "logging",
+    "excepthook",
+    "threading",
+    "asyncio",
+    "multiprocessing",
+    "atexit",
+    "sigterm",
+    "os_exit",
+    "exec",
+    "faulthandler",  # The spool's crash files install this one, since it writes to them.
+)
 
 Hook: TypeAlias = tuple[object, str, Callable[..., Any]]  # the arguments of a `Patch`
 
@@ -38,8 +51,8 @@ class Patching:
         self._patches.remove()
 
 
-def read_enabled(known: Sequence[str], disabled: Iterable[str] | str | None) -> frozenset[str]:
-    """Return the `known` names that are not disabled by the argument, or else by the variable.
+def read_enabled(disabled: Iterable[str] | str | None) -> frozenset[str]:
+    """Return the NAMES that are not disabled by the argument, or else by the variable.
 
     Raises ValueError, naming the setting, for any other name.
     """
@@ -50,9 +63,9 @@ def read_enabled(known: Sequence[str], disabled: Iterable[str] | str | None) -> 
         listed = ",".join(map(str, disabled)) if is_list else str(disabled)
         setting = env.Setting("disabled_integrations", listed)
     if setting is None:
-        return frozenset(known)
+        return frozenset(NAMES)
     chosen = [name for name in map(str.strip, setting.value.lower().split(",")) if name]
     for name in chosen:
-        if name not in known:
-            raise env.Setting(setting.name, name).invalid(f"any of {', '.join(known)}")
-    return frozenset(known).difference(chosen)
+        if name not in NAMES:
+            raise env.Setting(setting.name, name).invalid(f"any of {', '.join(NAMES)}")
+    return frozenset(NAMES).difference(chosen)

@@ -11,6 +11,7 @@ from tensortap._base import env, redaction
 from tensortap._base.guard import guard
 from tensortap._delivery.destination import read_destination
 from tensortap._delivery.settings import read_settings
+from tensortap.integrations.process import check_environment
 from tensortap_proto import attributes as names
 
 WATCH = "TENSORTAP_RUN_WATCH"
@@ -74,11 +75,7 @@ def _as_url(endpoint: str) -> str:
 
 
 def _check() -> None:
-    from tensortap.logs import setup
-
     env.flag(WATCH, default=False)
-    env.flag("TENSORTAP_FAULTHANDLER", default=True)
     read_settings()
     redaction.read_patterns(None)
-    setup.activate(None)
-    setup.deactivate()
+    check_environment()

@@ -13,12 +13,12 @@ from collections.abc import Callable
 from types import MethodType, SimpleNamespace
 from typing import Any
 
-from tensortap._base import env
 from tensortap._base.guard import guard
 from tensortap._base.patch import Patch
 from tensortap._base.records import Severity
 from tensortap._base.values import clean_attributes, text
 from tensortap._core import agent
+from tensortap.integrations.process import captures_logging
 from tensortap.logs import config
 from tensortap.logs.emit import (
     FIELDS,
@@ -45,7 +45,7 @@ class Logging:
         self._patch = _AfterHandlers(logging.Logger, "callHandlers", _call_handlers)
 
     def install(self) -> None:
-        self._by_default = captures_by_default()
+        self._by_default = captures_logging()
         self.update()
 
     def uninstall(self) -> None:
@@ -58,10 +58,6 @@ class Logging:
             self._patch.apply()
         else:
             self._patch.remove()
-
-
-def captures_by_default() -> bool:
-    return env.flag("TENSORTAP_CAPTURE_LOGGING", default=True)
 
 
 def capture_logging(enabled: bool) -> None:

@@ -11,7 +11,7 @@ from tensortap._base import env, redaction
 from tensortap._delivery.settings import Settings, read_settings
 from tensortap._delivery.spool import files
 from tensortap._delivery.spool.directory import Root
-from tensortap.logs import setup
+from tensortap.integrations.process import check_environment
 from tensortap_collector.cli.doctor import endpoint as endpoint_checks
 from tensortap_collector.cli.doctor.finding import Finding, failed, ok, skipped, warning
 from tensortap_collector.cli.environment import unknown_variables
@@ -100,6 +100,5 @@ def _read(endpoint: str | None) -> Settings:
     settings = read_settings(endpoint=endpoint)
     env.flag("TENSORTAP_FAULTHANDLER", default=True)
     redaction.read_patterns(None)
-    setup.activate(None)
-    setup.deactivate()
+    check_environment()
     return settings
