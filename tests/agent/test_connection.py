@@ -223,6 +223,13 @@ def test_a_server_that_retires_its_connections_fails_no_call(start):
         assert (len(sink.requests), tap.counters()) == (3, {})
 
 
+def test_a_server_that_stops_gracefully_need_not_wait_for_an_idle_agent(agent):
+    tap.begin("op", "sent").end()
+    assert tap.flush(20)
+    stopped = agent._grpc.stop(grace=600)
+    assert stopped.wait(15)  # After 20 s, the server would give up waiting.
+
+
 def test_a_request_far_larger_than_the_flow_control_window_arrives(start):
     small = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     with Sink(options=[*small, ("grpc.http2.max_frame_size", 16384)]) as sink:

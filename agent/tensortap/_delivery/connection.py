@@ -38,12 +38,12 @@ class Connection:
         self._destination = destination
         self._held: tuple[socket.socket, Descriptor] | None = None
         self._is_interrupted = False
-        self._last_used = 0.0
+        self._last_heard = 0.0
         _connections.add(self)
 
     @property
     def is_reusable(self) -> bool:
-        is_fresh = time.monotonic() - self._last_used < _LONGEST_IDLE
+        is_fresh = time.monotonic() - self._last_heard < _LONGEST_IDLE
         held = self._held
         return is_fresh and not self._is_interrupted and held is not None and held[1].is_ours
 
@@ -81,7 +81,7 @@ class Connection:
     def receive(self, most: int = _PIECE) -> bytes:
         """Return b"" once the peer has hung up."""
         data = self._socket().recv(most)
-        self._last_used = time.monotonic()
+        self._last_heard = time.monotonic()
         return data
 
     def interrupt(self) -> None:

@@ -72,6 +72,7 @@ class GrpcSession:
     def is_reusable(self) -> bool:
         while not self._is_closing and self._connection.has_input:
             self._exchange()
+            self._connection.send(self._h2.data_to_send())
         return not self._is_closing
 
     def export(self, payload: bytes) -> Outcome:
