@@ -65,7 +65,7 @@ def _otlp(data: bytes) -> None:
             batch = Batch.decode(signal, data)
         except (Malformed, DecodeError):
             continue
-        if signal is Signal.TRACES and has_plain_ids(batch.outline):
+        if signal is Signal.TRACES and has_plain_ids(batch.columns):
             _encode(batch)
         _take(signal, batch.request)
 

@@ -1,4 +1,4 @@
-"""The one pass over a batch. Its inner loops run for every record that the fleet sends."""
+"""Reads a batch into facts, in one pass whose loops run for every record that the fleet sends."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import ResourceMetrics
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from tensortap_collector.analyze import duplicates, errors, tensors, values
+from tensortap_collector.analyze import duplicates, occurrences, tensors, values
 from tensortap_collector.analyze.facts import SLICE, Facts, Finding, Inventory, Listing, Source
 from tensortap_collector.analyze.metrics import Measures
 from tensortap_collector.analyze.occurrences import check_count, fold
@@ -29,7 +29,7 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
 
     Raises `TooManyErrors`.
     """
-    found = _Pass(int(now) // 1000, rules, names_requests=may_name_requests(batch.data))
+    found = _BatchReader(int(now) // 1000, rules, names_requests=may_name_requests(batch.data))
     if batch.signal is Signal.TRACES:
         found.read_spans(batch)
     elif isinstance(request := batch.request, ExportLogsServiceRequest):
@@ -54,7 +54,7 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
     )
 
 
-class _Pass:
+class _BatchReader:
     def __init__(self, received: int, rules: Sequence[Rule], *, names_requests: bool) -> None:
         self.received = received
         self.rules = rules
@@ -71,23 +71,23 @@ class _Pass:
 
     def read_spans(self, batch: Batch) -> None:
         models = SpanModels(batch.data)
-        for group in batch.outline:
+        for group in batch.columns:
             origin = self._meet(group.resource)
-            sightings: list[duplicates.Sighting] = []
+            failures: list[duplicates.SpanFailure] = []
             failed: list[Span] = []
             for scope in group.scopes:
                 self.items += len(scope.encoded)
                 self.trace_ids |= scope.trace_ids
-                failures: set[int] = set()
+                failed_indexes: set[int] = set()
                 for index, span in self.measures.add_scope(scope, models.of(scope, origin), origin):
-                    self._read_span(span, origin, sightings, failed)
-                    check_count(len(self.findings) + len(sightings))
+                    self._read_span(span, origin, failures, failed)
+                    check_count(len(self.findings) + len(failures))
                     if span.status.code == Status.STATUS_CODE_ERROR:
-                        failures.add(index)
+                        failed_indexes.add(index)
                 if self.names_requests:
-                    self.requests.read_spans(scope, failures, origin.worker)
-            if sightings:
-                self.findings += duplicates.distinct(sightings, failed, group, origin)
+                    self.requests.read_spans(scope, failed_indexes, origin.worker)
+            if failures:
+                self.findings += duplicates.distinct(failures, failed, group, origin)
 
     def read_logs(self, records: ResourceLogs) -> None:
         origin = self._meet(records.resource)
@@ -99,7 +99,7 @@ class _Pass:
                 self._list(origin.source, time, severity)
                 known = len(self.findings)
                 if severity >= values.ERROR:
-                    self.findings += errors.in_log(record, time, origin, self.rules)
+                    self.findings += occurrences.in_log(record, time, origin, self.rules)
                     check_count(len(self.findings))
                 if self.names_requests:
                     failed = len(self.findings) > known
@@ -112,7 +112,7 @@ class _Pass:
                     self.items += len(getattr(metric, kind).data_points)
 
     def _read_span(
-        self, span: Span, origin: Origin, sightings: list[duplicates.Sighting], failed: list[Span]
+        self, span: Span, origin: Origin, failures: list[duplicates.SpanFailure], failed: list[Span]
     ) -> None:
         name, has_failed = span.name, span.status.code == Status.STATUS_CODE_ERROR
         if name == names.INVENTORY_SPAN:
@@ -128,8 +128,8 @@ class _Pass:
                 self._read_tensors(span, origin)
             if has_failed:
                 failed.append(span)
-        elif (seen := errors.in_span(span, self.received, origin, self.rules)) is not None:
-            sightings += seen
+        elif (seen := occurrences.in_span(span, self.received, origin, self.rules)) is not None:
+            failures += seen
             failed.append(span)
 
     def _read_tensors(self, span: Span, origin: Origin) -> None:
@@ -141,7 +141,7 @@ class _Pass:
             self._list(source, time, 0)
             steps = integer(attributes.get(names.STEPS)) or 1
             self.measures.add_steps(source.service, source.model, steps)
-        elif not errors.is_echo(attributes):
+        elif not occurrences.is_echo(attributes):
             self._list(source, time, values.ERROR)
             self.findings.append(tensors.anomaly_in(span, attributes, time, origin))
 

@@ -17,10 +17,10 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from tensortap_collector.analyze import requests, values
 from tensortap_collector.analyze.facts import Finding
 from tensortap_collector.analyze.resource import Origin
-from tensortap_collector.otlp.columns import Group
+from tensortap_collector.otlp.columns import ResourceColumns
 
 
-class Sighting(NamedTuple):
+class SpanFailure(NamedTuple):
     """A failure as one span shows it."""
 
     finding: Finding
@@ -44,25 +44,25 @@ def log_form(depth: int) -> bytes:
 
 
 def distinct(
-    sightings: list[Sighting], failed: list[Span], spans: Group, origin: Origin
+    failures: list[SpanFailure], failed: list[Span], spans: ResourceColumns, origin: Origin
 ) -> Iterator[Finding]:
     """A finding for each failure. `failed` has every span that shows one, even as an echo."""
-    tree = _Tree(spans, {sighting.span.trace_id for sighting in sightings})
+    tree = _Tree(spans, {failure.span.trace_id for failure in failures})
     # A span's bare status adds nothing to a failure below it, or to an exception just above it.
     explained = tree.above(failed)
-    raised = {_id(s.span) for s in sightings if not s.is_status}
-    alike: dict[tuple[bytes, str], list[Sighting]] = defaultdict(list)
-    for sighting in sightings:
-        span = sighting.span
-        if sighting.is_status and (
+    raised = {_id(s.span) for s in failures if not s.is_status}
+    alike: dict[tuple[bytes, str], list[SpanFailure]] = defaultdict(list)
+    for failure in failures:
+        span = failure.span
+        if failure.is_status and (
             _id(span) in explained or (not span.status.message and _parent_id(span) in raised)
         ):
             continue
-        alike[span.trace_id, sighting.text].append(sighting)
+        alike[span.trace_id, failure.text].append(failure)
     for group in alike.values():
         kept = _innermost(group, tree)
         # Siblings share a form, so they add up. A span's ancestors each have another.
-        parents = {sighting.span.parent_span_id[:8] for sighting in kept}
+        parents = {failure.span.parent_span_id[:8] for failure in kept}
         form = b"span" + parents.pop() if len(parents) == 1 else b"cousins"
         for finding, span, text, _ in kept:
             if not finding.requests and (inherited := tree.request_ids(span)):
@@ -73,21 +73,21 @@ def distinct(
             yield finding
 
 
-def _innermost(group: list[Sighting], tree: "_Tree") -> list[Sighting]:
+def _innermost(group: list[SpanFailure], tree: "_Tree") -> list[SpanFailure]:
     if len(group) == 1:
         return group
     # An exception has a stack, so it stands for the statuses below it unless they are more.
-    raised = [sighting for sighting in group if not sighting.is_status]
+    raised = [failure for failure in group if not failure.is_status]
     return max(_leaves(raised, tree), _leaves(group, tree), key=len) or group[:1]
 
 
-def _leaves(group: list[Sighting], tree: "_Tree") -> list[Sighting]:
-    above = tree.above(sighting.span for sighting in group)
+def _leaves(group: list[SpanFailure], tree: "_Tree") -> list[SpanFailure]:
+    above = tree.above(failure.span for failure in group)
     # Recorded by hand and again as it leaves the span, it has two stacks. Retries have one.
-    by_span: dict[bytes, dict[str, list[Sighting]]] = defaultdict(lambda: defaultdict(list))
-    for sighting in group:
-        if (span_id := _id(sighting.span)) not in above:
-            by_span[span_id][sighting.finding.occurrence.stack].append(sighting)
+    by_span: dict[bytes, dict[str, list[SpanFailure]]] = defaultdict(lambda: defaultdict(list))
+    for failure in group:
+        if (span_id := _id(failure.span)) not in above:
+            by_span[span_id][failure.finding.occurrence.stack].append(failure)
     return [kept for stacks in by_span.values() for kept in max(stacks.values(), key=len)]
 
 
@@ -104,7 +104,7 @@ class _Tree:
 
     _MAX_STEPS = 20  # for each span, so that a deep trace with many errors takes linear time
 
-    def __init__(self, spans: Group, traces: set[bytes]) -> None:
+    def __init__(self, spans: ResourceColumns, traces: set[bytes]) -> None:
         self._spans: dict[bytes, bytes] = {}
         for scope in spans.scopes:
             self._spans |= scope.of_traces(traces)

@@ -27,7 +27,7 @@ _FRAGMENT_WORDS = 2
 _WORD = re.compile(r"[^\W\d]\w*|(?<= )[<>]=?(?= )")
 
 
-class Gist(NamedTuple):
+class NormalizedMessage(NamedTuple):
     library: str
     codes: tuple[str, ...]
     names: tuple[str, ...]  # operators, and names that say what is broken
@@ -42,21 +42,25 @@ def shape_of(message: str) -> str:
     return rules.NUMBER.sub(lambda number: "9" * len(number[0]), message)
 
 
-def gist_of(message: str) -> Gist:
-    return _gist_of_shape(shape_of(message)) or _reduce(message)[0]
+def normalize(message: str) -> NormalizedMessage:
+    return _normalize_shape(shape_of(message)) or _reduce(message)[0]
 
 
 @functools.lru_cache(maxsize=1024)
-def _gist_of_shape(shape: str) -> Gist | None:
-    """None if the digits that the shape hides could change the gist."""
-    gist, statement = _reduce(shape)
+def _normalize_shape(shape: str) -> NormalizedMessage | None:
+    """None if the digits that the shape hides could change the result."""
+    normalized, statement = _reduce(shape)
     if rules.SPELLED_NUMBER.search(statement):
         return None
-    return None if "9" in "".join((*gist.codes, *gist.names, gist.statement)) else gist
+    return (
+        None
+        if "9" in "".join((*normalized.codes, *normalized.names, normalized.statement))
+        else normalized
+    )
 
 
 @functools.lru_cache(maxsize=128)
-def _reduce(message: str) -> tuple[Gist, str]:
+def _reduce(message: str) -> tuple[NormalizedMessage, str]:
     """Also returns the statement with its values."""
     library, fields = _format_of(message)
     statement = _statement(fields["text"])
@@ -65,7 +69,7 @@ def _reduce(message: str) -> tuple[Gist, str]:
     codes = [re.sub(r" \(.*\):", "", fields.get("code", "")), *rules.CODE.findall(statement)]
     kept = (name for found in rules.KEPT_NAME.findall(statement) for name in found)
     says_little = len(words) < _ENOUGH_WORDS or bool(rules.GENERIC.search(statement))
-    gist = Gist(
+    normalized = NormalizedMessage(
         library=library,
         codes=tuple(filter(None, dict.fromkeys(codes))),
         names=tuple(filter(None, dict.fromkeys([fields.get("operator", ""), *kept]))),
@@ -74,7 +78,7 @@ def _reduce(message: str) -> tuple[Gist, str]:
         # The GPU runs behind the CPU, so a library's error surfaces at an arbitrary frame.
         says_little=says_little and not library,
     )
-    return gist, statement
+    return normalized, statement
 
 
 def _format_of(message: str) -> tuple[str, dict[str, str]]:
@@ -129,7 +133,7 @@ class Cause(NamedTuple):
     origin: str  # the text of the exception that began it, by which its other forms are known
     depth: int  # of its stack
     # What it shares with others.
-    gist: Gist
+    normalized: NormalizedMessage
     place: str
 
 
@@ -145,13 +149,13 @@ def cause_of(error_type: str, message: str, stack: str = "") -> Cause:
             chain[-1:] = [Raised(error_type, tracebacks.before(message) or message, frames)]
     root = _unwrapped(chain[0])
     # An error raised from a library's error is only its consequence.
-    raised = root if len(chain) == 1 or gist_of(root.message).library else _unwrapped(chain[-1])
+    raised = root if len(chain) == 1 or normalize(root.message).library else _unwrapped(chain[-1])
     return Cause(
         type=raised.type,
         message=raised.message,
         origin=root.message[:MAX_STATEMENT] or root.type.rpartition(".")[2],
         depth=len(chain[-1].frames),
-        gist=gist_of(raised.message),
+        normalized=normalize(raised.message),
         place=tracebacks.place(raised.frames),
     )
 
@@ -205,55 +209,76 @@ VERSION = 1
 _MAX_REASON = 600
 
 
-class Group(NamedTuple):
+class IssueKey(NamedTuple):
     issue_id: str
     grouped_by: str  # the same facts, for people to read
 
 
-def by_cause(service: str, cause: Cause, *, span_name: str = "") -> Group:
+def by_cause(service: str, cause: Cause, *, span_name: str = "") -> IssueKey:
     """`span_name` stands in for the stack, for a failed span that has none."""
     # One error arrives under several types, or none, so a type counts only as a last resort.
     error_type = place = ""
-    if cause.gist.says_little:
+    if cause.normalized.says_little:
         error_type = re.split(r"\.|::", cause.type)[-1]
-        place = cause.place or (span_name and f"span {cause_of('', span_name).gist.statement}")
-    return _by_gist(service, cause.gist, error_type, place)
+        place = cause.place or (
+            span_name and f"span {cause_of('', span_name).normalized.statement}"
+        )
+    return _by_message(service, cause.normalized, error_type, place)
 
 
 @functools.lru_cache(maxsize=512)
-def _by_gist(service: str, gist: Gist, error_type: str, place: str) -> Group:
+def _by_message(
+    service: str, normalized: NormalizedMessage, error_type: str, place: str
+) -> IssueKey:
     return _group(
-        ("error", service, gist.library, gist.codes, gist.names, gist.words, error_type, place),
-        library=gist.library,
-        code=", ".join(gist.codes),
-        name=", ".join(gist.names),
+        (
+            "error",
+            service,
+            normalized.library,
+            normalized.codes,
+            normalized.names,
+            normalized.words,
+            error_type,
+            place,
+        ),
+        library=normalized.library,
+        code=", ".join(normalized.codes),
+        name=", ".join(normalized.names),
         type=error_type,
         place=place,
-        message=gist.statement,
+        message=normalized.statement,
     )
 
 
-def by_status(service: str, status: ErrorStatus) -> Group:
+def by_status(service: str, status: ErrorStatus) -> IssueKey:
     """Not by node, since a model repeats one fault in each layer, nor by exception type."""
     description = status.description
     # The operator goes too, because a node may be named after it.
     for name in filter(None, (status.node_name, status.input_name, status.operator)):
         description = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "#", description)
-    gist = cause_of("", description).gist
+    normalized = cause_of("", description).normalized
     return _group(
-        ("status", service, status.code, status.operator, gist.codes, gist.names, gist.words),
-        code=", ".join((status.code, *gist.codes)),
-        name=", ".join(filter(None, (status.operator, *gist.names))),
-        message=gist.statement,
+        (
+            "status",
+            service,
+            status.code,
+            status.operator,
+            normalized.codes,
+            normalized.names,
+            normalized.words,
+        ),
+        code=", ".join((status.code, *normalized.codes)),
+        name=", ".join(filter(None, (status.operator, *normalized.names))),
+        message=normalized.statement,
     )
 
 
-def by_tensor(service: str, model: str, block: str) -> Group:
+def by_tensor(service: str, model: str, block: str) -> IssueKey:
     """Not by kind: one fault shows as an explosion, an Inf or a NaN, depending on the input."""
     return _group(("tensor", service, model, block), model=model, block=block)
 
 
-def by_fingerprint(service: str, parts: Sequence[str], *, source: str = "fingerprint") -> Group:
+def by_fingerprint(service: str, parts: Sequence[str], *, source: str = "fingerprint") -> IssueKey:
     """A rule and a record that give the same parts give the same issue."""
     return _group(("fingerprint", service, *parts), **{source: ", ".join(parts)})
 
@@ -262,9 +287,9 @@ def overflow_issue_id(service: str) -> str:
     return _issue_id(("overflow", service))
 
 
-def _group(parts: tuple[object, ...], **reasons: str) -> Group:
+def _group(parts: tuple[object, ...], **reasons: str) -> IssueKey:
     said = "; ".join(f"{name}: {reason}" for name, reason in reasons.items() if reason)
-    return Group(_issue_id(parts), clip(said, _MAX_REASON) or "no message, type or stack")
+    return IssueKey(_issue_id(parts), clip(said, _MAX_REASON) or "no message, type or stack")
 
 
 @functools.lru_cache(maxsize=512)

@@ -16,7 +16,7 @@ from tensortap_collector.analyze import values
 from tensortap_collector.analyze.facts import Finding, Rows, Series
 from tensortap_collector.analyze.resource import Origin
 from tensortap_collector.analyze.values import by_key
-from tensortap_collector.otlp.columns import Scope
+from tensortap_collector.otlp.columns import ScopeColumns
 from tensortap_proto import attributes as names
 
 OTHER = "(other)"
@@ -60,7 +60,7 @@ class Measures:
         self._unread: list[float] = [0] * (FAILED + 1)  # for what is no event, or is counted apart
 
     def add_scope(
-        self, scope: Scope, models: str | Sequence[str | None], origin: Origin
+        self, scope: ScopeColumns, models: str | Sequence[str | None], origin: Origin
     ) -> Iterator[tuple[int, Span]]:
         """Count its spans, and yield those that may say more than their duration, by index."""
         service = origin.source.service
@@ -119,7 +119,7 @@ class Measures:
         return self.row(Series(Family.EVENTS, service, model, name), FAILED + 1)
 
 
-def _add_few(rows: Sequence[list[float]], places: Sequence[int], scope: Scope) -> None:
+def _add_few(rows: Sequence[list[float]], places: Sequence[int], scope: ScopeColumns) -> None:
     """For spans that all count once, and of which none failed."""
     for place, start, end in zip(places, scope.starts[:], scope.ends[:], strict=True):
         took = end - start if 0 <= end - start < LONGEST else 0
@@ -127,7 +127,7 @@ def _add_few(rows: Sequence[list[float]], places: Sequence[int], scope: Scope) -
         rows[place][SUM] += took
 
 
-def _add_many(rows: Sequence[list[float]], places: Sequence[int], scope: Scope) -> None:
+def _add_many(rows: Sequence[list[float]], places: Sequence[int], scope: ScopeColumns) -> None:
     """The same through NumPy."""
     starts, ends = np.asarray(scope.starts, np.uint64), np.asarray(scope.ends, np.uint64)
     took = ends - starts

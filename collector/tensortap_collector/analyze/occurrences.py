@@ -1,17 +1,229 @@
-"""Folds a batch's findings into one update for each issue."""
+"""Finds the errors in log records and spans, and adds a batch's up for each issue."""
 
+import copy
 import dataclasses
 import heapq
 import struct
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 import xxhash
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from tensortap_collector.analyze import grouping
+from tensortap_collector.analyze import (
+    duplicates,
+    grouping,
+    requests,
+    tracebacks,
+    user_rules,
+    values,
+)
+from tensortap_collector.analyze.duplicates import SpanFailure
 from tensortap_collector.analyze.facts import Finding, IssueFacts
-from tensortap_proto.issue_kinds import IssueKind
-from tensortap_proto.stored_pb2 import IssueHead, Occurrence, Worker
+from tensortap_collector.analyze.grouping import Cause, IssueKey, cause_of
+from tensortap_collector.analyze.resource import Origin
+from tensortap_collector.analyze.user_rules import Rule
+from tensortap_collector.analyze.values import MAX_MESSAGE, MAX_STACK, Attributes, by_key, text
+from tensortap_proto import attributes as names
+from tensortap_proto.issue_kinds import VERDICTS, IssueKind
+from tensortap_proto.stored_pb2 import ErrorStatus, IssueHead, Occurrence, Worker
+
+MAX_COUNT = 10**9  # for one record, so that sums stay exact in Redis and Lua
+
+_MAX_TITLE = 200
+_MAX_CHOSEN_TITLE = 1_000  # it has to hold a parameter's full name
+_MAX_FUNCTIONS = 32
+_MAX_FINGERPRINT_PARTS = 16
+
+
+def is_echo(attributes: Attributes) -> bool:
+    return bool(values.boolean(attributes.get(names.ERROR_ECHO)))
+
+
+def in_log(
+    record: LogRecord, time: int, origin: Origin, rules: Sequence[Rule]
+) -> Iterator[Finding]:
+    """The error that a record of error severity reports, unless another record does."""
+    attributes = by_key(record.attributes)
+    if is_echo(attributes):
+        return
+    occurrence = _occurrence(attributes, time, record)
+    body = text(record.body, MAX_STACK)
+    said = occurrence.message
+    if not said and not (occurrence.type and occurrence.stack):
+        said, occurrence.message = body, values.clip(body, MAX_MESSAGE)
+    elif body != said:
+        occurrence.context = values.clip(body, MAX_MESSAGE)
+    cause = cause_of(occurrence.type, said, occurrence.stack)
+    if cause.depth and not occurrence.stack:
+        occurrence.context = values.clip(tracebacks.before(said), MAX_MESSAGE)
+        occurrence.type = values.clip(cause.type)
+        occurrence.message, occurrence.stack = cause.message, said
+    finding = _finding(occurrence, cause, attributes, origin, rules, body=body)
+    if finding.kind == IssueKind.ERROR and (
+        key := duplicates.key_of(finding, cause.origin, origin)
+    ):
+        finding.failure_key, finding.failure_form = key, duplicates.log_form(cause.depth)
+    yield finding
+
+
+def in_span(
+    span: Span, received: int, origin: Origin, rules: Sequence[Rule]
+) -> list[SpanFailure] | None:
+    """None when the span shows no failure, and empty when it only echoes one."""
+    events = [event for event in span.events if event.name == names.EXCEPTION_EVENT]
+    if not events and span.status.code != Status.STATUS_CODE_ERROR:
+        return None
+    inherited = by_key(span.attributes)
+    if is_echo(inherited):
+        return []
+    if not events:
+        return _in_status(span, inherited, received, origin, rules)
+    check_count(len(events))
+    found = []
+    for event in events:
+        if is_echo(own := by_key(event.attributes)):
+            continue
+        attributes = {**inherited, **own}
+        time = values.believable_time(event.time_unix_nano or span.end_time_unix_nano, received)
+        occurrence = _occurrence(attributes, time, span)
+        occurrence.context = values.clip(span.name)
+        cause = cause_of(occurrence.type, occurrence.message, occurrence.stack)
+        finding = _finding(occurrence, cause, attributes, origin, rules)
+        found.append(SpanFailure(finding, span, cause.origin, is_status=False))
+    return found
+
+
+def _in_status(
+    span: Span, attributes: Attributes, received: int, origin: Origin, rules: Sequence[Rule]
+) -> list[SpanFailure]:
+    if any(is_echo(by_key(event.attributes)) for event in span.events):
+        return []  # an error logged within the span is its failure
+    time = values.believable_time(span.end_time_unix_nano, received)
+    occurrence = _occurrence(attributes, time, span)
+    occurrence.context = values.clip(span.name)
+    occurrence.message = occurrence.message or values.clip(span.status.message, MAX_MESSAGE)
+    cause = cause_of(occurrence.type, occurrence.message, occurrence.stack)
+    finding = _finding(occurrence, cause, attributes, origin, rules, span_name=occurrence.context)
+    return [SpanFailure(finding, span, cause.origin, is_status=True)]
+
+
+def _occurrence(attributes: Attributes, time: int, record: LogRecord | Span) -> Occurrence:
+    get = attributes.get
+    return Occurrence(
+        time_unix_micro=time,
+        type=text(get(names.EXCEPTION_TYPE)) or text(get(names.ERROR_TYPE)),
+        message=text(get(names.EXCEPTION_MESSAGE), MAX_MESSAGE),
+        stack=text(get(names.EXCEPTION_STACKTRACE), MAX_STACK),
+        trace_id=record.trace_id[:16],
+        span_id=record.span_id[:8],
+        error_status=_status(attributes),
+    )
+
+
+def _status(attributes: Attributes) -> ErrorStatus | None:
+    get = attributes.get
+    if not (code := text(get(names.STATUS_CODE))):
+        return None
+    return ErrorStatus(
+        code=code,
+        description=text(get(names.STATUS_DESCRIPTION), MAX_MESSAGE),
+        file=text(get(names.STATUS_FILE)),
+        line=values.integer(get(names.STATUS_LINE)),
+        function=text(get(names.STATUS_FUNCTION)),
+        node_index=values.integer(get(names.STATUS_NODE_INDEX)),
+        node_name=text(get(names.STATUS_NODE_NAME)),
+        operator=text(get(names.STATUS_OPERATOR)),
+        input_name=text(get(names.STATUS_INPUT_NAME)),
+        function_stack=values.texts(get(names.STATUS_FUNCTION_STACK))[:_MAX_FUNCTIONS],
+    )
+
+
+def _finding(
+    occurrence: Occurrence,
+    cause: Cause,
+    attributes: Attributes,
+    origin: Origin,
+    rules: Sequence[Rule],
+    *,
+    body: str = "",
+    span_name: str = "",
+) -> Finding:
+    get, worker = attributes.get, origin.worker
+    if gpu := text(get(names.GPU_ID)):  # a worker may have several, and an Xid names one
+        worker = copy.copy(worker)
+        worker.gpu = gpu
+    occurrence.worker, occurrence.host = worker.id, worker.host
+    kind, title = IssueKind.ERROR.value, _title(occurrence, cause, span_name)
+    if parts := values.texts(get(names.FINGERPRINT))[:_MAX_FINGERPRINT_PARTS]:
+        group = grouping.by_fingerprint(worker.service, parts)
+        if (chosen := text(get(names.ISSUE_KIND))) in VERDICTS:
+            kind, title = chosen, values.clip(_first_line(body), _MAX_CHOSEN_TITLE) or title
+    elif matched := user_rules.first_match(
+        rules, worker.service, cause.type, occurrence.message, occurrence.stack
+    ):
+        rule, captured = matched
+        parts = [values.clip(part) for part in (rule.fingerprint, *captured)]
+        group = grouping.by_fingerprint(worker.service, parts, source="rule")
+        title = rule.title or title
+    else:
+        group = _computed_group(worker.service, occurrence, cause, span_name)
+    finding = Finding(
+        issue_id=group.issue_id,
+        kind=kind,
+        title=title,
+        worker=worker,
+        model=text(get(names.MODEL_NAME)) or origin.source.model,
+        model_version=text(get(names.MODEL_VERSION)) or origin.source.version,
+        occurrence=occurrence,
+        specificity=0 if span_name else 1,  # a failed span says less than an exception or a log
+        grouped_by=group.grouped_by,
+        tensor=text(get(names.ISSUE_TENSOR), _MAX_CHOSEN_TITLE),
+    )
+    add_repeats(finding, attributes, requests.failed_in(attributes))
+    return finding
+
+
+def add_repeats(finding: Finding, attributes: Attributes, failed: Mapping[str, bytes]) -> None:
+    """Give a finding its requests, and the repeats that its record stands for."""
+    if failed:
+        finding.requests = failed
+        finding.occurrence.request_ids.extend(islice(failed, values.MAX_ELEMENTS))
+    if len(failed) > 1 or names.ERROR_REQUESTS_DROPPED in attributes:
+        finding.requests_dropped = min(requests.dropped_in(attributes), MAX_COUNT)
+    if (count := values.integer(attributes.get(names.ERROR_COUNT))) is not None:
+        least = 0 if count == 0 and (failed or finding.requests_dropped) else 1
+        finding.count = min(max(count, least), MAX_COUNT)
+    first = (values.integer(attributes.get(names.ERROR_FIRST_TIME)) or 0) // 1000
+    if 0 < first < finding.occurrence.time_unix_micro:
+        finding.first_time = first
+
+
+def _computed_group(service: str, occurrence: Occurrence, cause: Cause, span_name: str) -> IssueKey:
+    # Another SDK sends ONNX Runtime's exception without a Status, and it is the same issue.
+    if occurrence.HasField("error_status") and cause.normalized.library != "ONNX Runtime":
+        return grouping.by_status(service, occurrence.error_status)
+    return grouping.by_cause(service, cause, span_name=span_name)
+
+
+def _title(occurrence: Occurrence, cause: Cause, span_name: str) -> str:
+    error_type, summary = cause.type, _first_line(cause.message)
+    if occurrence.HasField("error_status"):
+        status = occurrence.error_status
+        error_type = f"{status.code} in {status.operator}" if status.operator else status.code
+        summary = _first_line(status.description).removeprefix(f"{error_type}: ")
+    elif span_name and not summary:
+        error_type, summary = f"{span_name} failed", error_type
+    has_both = error_type and summary and error_type != summary
+    title = f"{error_type}: {summary}" if has_both else error_type or summary
+    return values.clip(title, _MAX_TITLE) or "Error without a message"
+
+
+def _first_line(message: str) -> str:
+    return message.strip().partition("\n")[0].rstrip()
+
 
 MINUTE = 60_000_000
 RECENT_SAMPLES = 5

@@ -19,7 +19,7 @@ from tensortap_collector.analyze.facts import (
     Sender,
 )
 from tensortap_collector.analyze.values import Attributes, believable_time
-from tensortap_collector.otlp.columns import AttributeNames, Scope
+from tensortap_collector.otlp.columns import AttributeNames, ScopeColumns
 from tensortap_proto import attributes as names
 from tensortap_proto import request_ids
 from tensortap_proto import request_records as wire
@@ -129,7 +129,7 @@ class RequestParts:
                 )
         self._add(sender, found)
 
-    def read_spans(self, scope: Scope, failed: set[int], worker: Worker) -> None:
+    def read_spans(self, scope: ScopeColumns, failed: set[int], worker: Worker) -> None:
         """Make a part for each request and trace. `failed` has the indexes of failed spans."""
         named: list[tuple[int, list[str], list[int]]] = []
         usages: dict[int, dict[str, object]] = defaultdict(dict)
@@ -233,7 +233,8 @@ class RequestParts:
 
 
 def _ids(name: str, value: AnyValue) -> list[str]:
-    found = values.texts(value, names.ERROR_MAX_REQUESTS)
+    text = value.string_value
+    found = [values.clip(text)] if text else values.texts(value, names.ERROR_MAX_REQUESTS)
     return found if name == names.REQUEST_ID else [*map(request_ids.without_prompt_number, found)]
 
 

@@ -1,4 +1,4 @@
-"""Who sent a record: the worker behind an OTLP resource, and its models.
+"""Reads the worker behind an OTLP resource, and the models that its spans name.
 
 Reading each span's attributes would double the cost of a batch; searching its bytes does not.
 """
@@ -12,7 +12,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tensortap_collector.analyze.facts import HeldModel, Inventory, Source
 from tensortap_collector.analyze.values import Attributes, believable_time, by_key, text, texts
-from tensortap_collector.otlp.columns import Scope
+from tensortap_collector.otlp.columns import ScopeColumns
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import Worker
 
@@ -90,7 +90,7 @@ class SpanModels:
             bool(first) and not self._has_profile and data.count(_MODEL) == data.count(first)
         )
 
-    def of(self, scope: Scope, origin: Origin) -> str | Sequence[str | None]:
+    def of(self, scope: ScopeColumns, origin: Origin) -> str | Sequence[str | None]:
         """The model of all the scope's spans, or that of each. A captured profile's have None."""
         usual = origin.source.model
         if not (self._first or self._has_profile):
@@ -108,7 +108,7 @@ class SpanModels:
                 return [usual if place < 0 else model for place in places]
         return list(self._of_each(scope, origin))
 
-    def _of_each(self, scope: Scope, origin: Origin) -> Iterator[str | None]:
+    def _of_each(self, scope: ScopeColumns, origin: Origin) -> Iterator[str | None]:
         known = {b"": origin.source.model}
         for index, data in enumerate(scope.encoded):
             if self._has_profile and _PROFILE in data:

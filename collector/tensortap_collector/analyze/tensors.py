@@ -2,7 +2,7 @@
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from tensortap_collector.analyze import errors, grouping, requests, values
+from tensortap_collector.analyze import grouping, occurrences, requests, values
 from tensortap_collector.analyze.facts import Finding
 from tensortap_collector.analyze.resource import Origin
 from tensortap_collector.analyze.values import Attributes, by_key, text
@@ -83,7 +83,7 @@ def anomaly_in(span: Span, attributes: Attributes, time: int, origin: Origin) ->
     # Otherwise an id may be that of an event around the step, whose rows can be healthy.
     if not in_rows or names.ERROR_TRACE_IDS in attributes or names.ERROR_COUNT in attributes:
         failed |= requests.failed_in(attributes)
-    errors.add_repeats(finding, attributes, failed)
+    occurrences.add_repeats(finding, attributes, failed)
     return finding
 
 

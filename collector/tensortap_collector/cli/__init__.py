@@ -1,1 +1,1 @@
-"""The command line. `app` lists the commands; each has a module of its own."""
+"""The command line. `app` lists the commands, which are in modules by subject."""

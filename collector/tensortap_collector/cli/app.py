@@ -7,17 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tensortap_collector.cli import (
-    fleet,
-    issues,
-    live_settings,
-    requests,
-    run,
-    serve,
-    status,
-    telemetry,
-    tensors,
-)
+from tensortap_collector.cli import fleet, issues, requests, run, serve, status, telemetry
 from tensortap_collector.cli.client import with_credentials
 from tensortap_collector.cli.demo import command as demo
 from tensortap_collector.cli.doctor import command as doctor
@@ -71,12 +61,12 @@ for command, examples in (
     (requests.requests, requests.REQUESTS_EXAMPLES),
     (telemetry.logs, telemetry.LOGS_EXAMPLES),
     (telemetry.trace, telemetry.TRACE_EXAMPLES),
-    (tensors.tensors, tensors.EXAMPLES),
+    (telemetry.tensors, telemetry.TENSORS_EXAMPLES),
     (fleet.workers, fleet.WORKERS_EXAMPLES),
     (fleet.models, fleet.MODELS_EXAMPLES),
-    (live_settings.settings, live_settings.EXAMPLES),
-    (live_settings.set_, live_settings.SET_EXAMPLES),
-    (live_settings.unset, live_settings.UNSET_EXAMPLES),
+    (fleet.settings, fleet.SETTINGS_EXAMPLES),
+    (fleet.set_, fleet.SET_EXAMPLES),
+    (fleet.unset, fleet.UNSET_EXAMPLES),
     (files.export, files.EXPORT_EXAMPLES),
     (files.import_, files.IMPORT_EXAMPLES),
 ):

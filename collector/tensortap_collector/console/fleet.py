@@ -7,11 +7,11 @@ from collections import Counter
 from starlette.requests import Request
 from starlette.routing import Route
 
-from tensortap_collector.console.pages import Site, View, page, part_of
+from tensortap_collector.console.pages import Site, View, page, page_of
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import fleet, records, shapes
-from tensortap_collector.query.answers import Json, NotFound, Parameters
 from tensortap_collector.query.fleet import WorkerList, worker_shape
+from tensortap_collector.query.params import Json, NotFound, Parameters
 from tensortap_collector.store import Store
 from tensortap_collector.store.batches import Selector
 from tensortap_collector.store.issues import IssueFilter
@@ -53,7 +53,7 @@ async def _fleet(workers: WorkerList, site: Site, request: Request) -> View:
             "gpus": await asyncio.to_thread(fleet.gpu_totals, members),
             "causes": await asyncio.to_thread(fleet.drop_totals, members),
             "status": await site.store.status(),
-            "workers": part_of(matching, given, size=_WORKERS_ON_A_PAGE),
+            "workers": page_of(matching, given, size=_WORKERS_ON_A_PAGE),
             "gpu_total": fleet.gpu_total,
         },
     )

@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from tensortap_collector.console.pages import Site, View, form_of, go_to, page
 from tensortap_collector.query import issues
-from tensortap_collector.query.answers import BadParameter, NotFound, Parameters, cursor_for
+from tensortap_collector.query.params import BadParameter, NotFound, Parameters, cursor_for
 from tensortap_collector.store import Store
 from tensortap_collector.store.issue_parts import IssueStatus, Trend
 from tensortap_collector.store.issues import IssueDetails
@@ -24,7 +24,7 @@ _SHORTEST_FOLD = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class StackEntry:
     """A frame with its source lines, or any other line."""
 
     line: str
@@ -34,7 +34,7 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    entries: Sequence[Entry]
+    entries: Sequence[StackEntry]
     folded: bool
 
 
@@ -51,16 +51,16 @@ def runs(stack: str) -> list[Run]:
     return found
 
 
-def _entries(stack: str) -> list[Entry]:
-    entries: list[Entry] = []
+def _entries(stack: str) -> list[StackEntry]:
+    entries: list[StackEntry] = []
     for line in stack.splitlines():
         if _FRAME.match(line):
-            entries.append(Entry(line, is_frame=True))
+            entries.append(StackEntry(line, is_frame=True))
         elif entries and entries[-1].is_frame and line.startswith("  "):
             frame = entries.pop()
-            entries.append(Entry(frame.line, f"{frame.source}{line}\n", is_frame=True))
+            entries.append(StackEntry(frame.line, f"{frame.source}{line}\n", is_frame=True))
         else:
-            entries.append(Entry(line))
+            entries.append(StackEntry(line))
     return entries
 
 

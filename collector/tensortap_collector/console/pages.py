@@ -22,7 +22,7 @@ from tensortap_collector import formats
 from tensortap_collector.access import Gate
 from tensortap_collector.access.http import STATIC, Visit
 from tensortap_collector.access.tokens import Permission
-from tensortap_collector.query.answers import BadParameter, NotFound, Parameters, short_body
+from tensortap_collector.query.params import BadParameter, NotFound, Parameters, short_body
 from tensortap_collector.settings import Settings
 from tensortap_collector.store import Store, StoreError
 
@@ -64,7 +64,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Part(Generic[T]):
+class NumberedPage(Generic[T]):
     items: Sequence[T]
     number: int
     pages: int
@@ -72,7 +72,9 @@ class Part(Generic[T]):
     total: int
 
 
-def part_of(items: Sequence[T], given: Parameters, *, size: int, holding: int = 0) -> Part[T]:
+def page_of(
+    items: Sequence[T], given: Parameters, *, size: int, holding: int = 0
+) -> NumberedPage[T]:
     """The page that was asked for, or else the one with the item at `holding`."""
     wanted = given.text("page") or str(holding // size + 1)
     if not wanted.isdecimal() or int(wanted) < 1:
@@ -80,7 +82,7 @@ def part_of(items: Sequence[T], given: Parameters, *, size: int, holding: int = 
     pages = max(math.ceil(len(items) / size), 1)
     number = min(int(wanted), pages)  # the list may have shrunk since the link was made
     skipped = (number - 1) * size
-    return Part(items[skipped : skipped + size], number, pages, skipped, len(items))
+    return NumberedPage(items[skipped : skipped + size], number, pages, skipped, len(items))
 
 
 @dataclass(frozen=True, slots=True)

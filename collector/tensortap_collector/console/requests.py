@@ -5,7 +5,7 @@ from starlette.routing import Route
 
 from tensortap_collector.console.pages import Site, View, page
 from tensortap_collector.query import requests
-from tensortap_collector.query.answers import Parameters
+from tensortap_collector.query.params import Parameters
 
 _LISTED = 100
 

@@ -12,9 +12,9 @@ from starlette.routing import Route
 
 from tensortap_collector import formats
 from tensortap_collector.analyze import tensors, values
-from tensortap_collector.console.pages import Site, View, page, part_of
+from tensortap_collector.console.pages import Site, View, page, page_of
 from tensortap_collector.query import records, shapes
-from tensortap_collector.query.answers import Json, NotFound, Parameters, trace_id
+from tensortap_collector.query.params import Json, NotFound, Parameters, trace_id
 from tensortap_collector.query.records import Node
 from tensortap_proto import attributes as names
 from tensortap_proto import request_ids
@@ -87,7 +87,7 @@ async def _trace(site: Site, request: Request) -> View:
             "cut": len(nodes) >= records.MAX_SPANS,
             "root": root,
             "axis": _axis(within),
-            "spans": part_of(shown, given, size=_SPANS_ON_A_PAGE, holding=selected or 0),
+            "spans": page_of(shown, given, size=_SPANS_ON_A_PAGE, holding=selected or 0),
             "selected": None if selected is None else shown[selected],
             "logs": logs,
             "logs_of": logs_of,

@@ -19,7 +19,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceResponse,
 )
 
-from tensortap_collector.otlp.columns import Group, outline_of
+from tensortap_collector.otlp.columns import ResourceColumns, columns_of
 
 Request = ExportTraceServiceRequest | ExportLogsServiceRequest | ExportMetricsServiceRequest
 
@@ -53,7 +53,7 @@ class Batch:
     def decode(cls, signal: Signal, data: bytes) -> Self:
         """Raises protobuf's DecodeError when `data` is not a request of this signal."""
         batch = cls(signal, data)
-        _ = batch.outline if signal is Signal.TRACES else batch.request
+        _ = batch.columns if signal is Signal.TRACES else batch.request
         return batch
 
     @cached_property
@@ -61,9 +61,9 @@ class Batch:
         return self.signal.request_type.FromString(self.data)
 
     @cached_property
-    def outline(self) -> Iterable[Group]:
+    def columns(self) -> Iterable[ResourceColumns]:
         """Of traces, most of which never need to be decoded any further."""
-        return outline_of(self.data)
+        return columns_of(self.data)
 
 
 Response = ExportTraceServiceResponse | ExportLogsServiceResponse | ExportMetricsServiceResponse

@@ -54,8 +54,8 @@ _VARIANTS: dict[str, tuple[Any, dict[str, Field]]] = {
 
 def _build() -> dict[str, Any]:
     file = FileDescriptorProto(
-        name="tensortap/outline.proto",
-        package="tensortap.outline",
+        name="tensortap/columns.proto",
+        package="tensortap.columns",
         syntax="proto3",
         dependency=[
             each.name for each in (Span.DESCRIPTOR.file, *Span.DESCRIPTOR.file.dependencies)
@@ -92,7 +92,7 @@ class AttributeNames:
         self.begins = re.compile(b"|".join(starts)).match
 
 
-class Scope:
+class ScopeColumns:
     """The spans of one scope."""
 
     __slots__ = ("_columns", "_trace_column", "encoded", "ends", "lines_up", "starts", "trace_ids")
@@ -184,11 +184,11 @@ class Scope:
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class ResourceColumns:
     """The spans of one resource."""
 
     resource: Resource
-    scopes: Iterable[Scope]  # those that have any
+    scopes: Iterable[ScopeColumns]  # those that have any
 
 
 @dataclass(frozen=True, slots=True)
@@ -199,21 +199,21 @@ class _Remade(Generic[T]):
         return self.make()
 
 
-def outline_of(data: bytes) -> Iterable[Group]:
+def columns_of(data: bytes) -> Iterable[ResourceColumns]:
     """Raises protobuf's DecodeError if `data` is not a trace request."""
     try:
-        return _outline_of(data)
+        return _columns_of(data)
     except DecodeError:  # What OTLP skips as an unknown field can be a broken list here.
         request = ExportTraceServiceRequest.FromString(data)
         request.DiscardUnknownFields()
-        return _outline_of(request.SerializeToString())
+        return _columns_of(request.SerializeToString())
 
 
-def has_plain_ids(groups: Iterable[Group]) -> bool:
+def has_plain_ids(groups: Iterable[ResourceColumns]) -> bool:
     return all(scope.has_plain_ids() for group in groups for scope in group.scopes)
 
 
-def _outline_of(data: bytes) -> Iterable[Group]:
+def _columns_of(data: bytes) -> Iterable[ResourceColumns]:
     merged, encoded = (_TYPES[n].FromString(data).resource_spans for n in ("Merged", "Encoded"))
     return _views(_groups, merged, encoded)
 
@@ -225,15 +225,15 @@ def _views(make: Callable[[Any, Any], Iterator[T]], merged: Any, encoded: Any) -
     return _Remade(lambda: make(merged, encoded))
 
 
-def _groups(merged: Iterable[Any], encoded: Iterable[Any]) -> Iterator[Group]:
+def _groups(merged: Iterable[Any], encoded: Iterable[Any]) -> Iterator[ResourceColumns]:
     for one, other in zip(merged, encoded, strict=True):
-        yield Group(one.resource, _views(_scopes, one.scope_spans, other.scope_spans))
+        yield ResourceColumns(one.resource, _views(_scopes, one.scope_spans, other.scope_spans))
 
 
-def _scopes(merged: Iterable[Any], encoded: Iterable[Any]) -> Iterator[Scope]:
+def _scopes(merged: Iterable[Any], encoded: Iterable[Any]) -> Iterator[ScopeColumns]:
     for one, other in zip(merged, encoded, strict=True):
         if spans := other.spans[:]:
-            yield Scope(one.spans, spans)
+            yield ScopeColumns(one.spans, spans)
 
 
 def _entries(column: Any) -> Iterator[tuple[int, bytes]]:

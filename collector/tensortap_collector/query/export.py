@@ -16,7 +16,7 @@ from tensortap_collector.analyze.resource import origin_of
 from tensortap_collector.analyze.values import believable_time
 from tensortap_collector.otlp.batch import SERVICES, Signal
 from tensortap_collector.query import shapes
-from tensortap_collector.query.answers import (
+from tensortap_collector.query.params import (
     PAGING,
     BadParameter,
     Json,

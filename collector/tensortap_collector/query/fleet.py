@@ -1,22 +1,39 @@
-"""The routes about the fleet: its workers, with their models and GPUs."""
+"""The routes about the fleet: its workers, with their models and GPUs, and live settings."""
 
 import asyncio
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Annotated, Literal, Self
 
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector.analyze.peers import Replica, without_equals
-from tensortap_collector.query import live_settings
-from tensortap_collector.query.answers import PAGING, Json, Parameters, listed, route
+from tensortap_collector.analyze.values import MAX_NAME
+from tensortap_collector.query.params import (
+    PAGING,
+    BadParameter,
+    Json,
+    NotFound,
+    Parameters,
+    json_body,
+    listed,
+    route,
+)
 from tensortap_collector.query.shapes import optionals, texts, timestamp
 from tensortap_collector.store import Store
-from tensortap_collector.store.fleet import Location, SeenModel, SeenWorker
+from tensortap_collector.store.fleet import (
+    MAX_SETTINGS,
+    LiveSetting,
+    Location,
+    SeenModel,
+    SeenWorker,
+)
 from tensortap_collector.store.heartbeats import State, StoredHeartbeat
-from tensortap_proto.fleet_pb2 import Check, Gpu, Heartbeat, Model
+from tensortap_proto.fleet_pb2 import Check, Gpu, Heartbeat, Model, Setting
 from tensortap_proto.stored_pb2 import Worker
 
 UNKNOWN_STATE = "unknown"  # of a worker that sends no heartbeats
@@ -28,7 +45,7 @@ _NO_HEARTBEAT = Heartbeat()
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class FleetWorker:
     worker: Worker
     state: str
     last_seen: int
@@ -74,10 +91,10 @@ class WorkerList:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._reading = asyncio.Lock()
-        self._members: Sequence[Member] = ()
+        self._members: Sequence[FleetWorker] = ()
         self._read_at = 0.0
 
-    async def members(self, *, max_age: float) -> Sequence[Member]:
+    async def members(self, *, max_age: float) -> Sequence[FleetWorker]:
         """The most urgent first, and then by service and id. `max_age` is in seconds."""
         async with self._reading:
             if len(self._members) < _LARGE or time.monotonic() - self._read_at > max_age:
@@ -85,7 +102,7 @@ class WorkerList:
                 self._read_at = time.monotonic()
             return self._members
 
-    async def _read(self) -> list[Member]:
+    async def _read(self) -> list[FleetWorker]:
         members = (
             _member(seen, [(model.name, model.version) for model in held])
             for seen, held in await self._store.fleet.everyone()
@@ -104,7 +121,7 @@ def state_of(check: Check) -> str:
     return Check.State.Name(check.state if known else Check.UNAVAILABLE).lower()
 
 
-def model_totals(members: Iterable[Member]) -> list[ModelTotal]:
+def model_totals(members: Iterable[FleetWorker]) -> list[ModelTotal]:
     workers: Counter[tuple[str, str, str]] = Counter()
     steps: Counter[tuple[str, str, str]] = Counter()
     replicas = []
@@ -121,7 +138,7 @@ def model_totals(members: Iterable[Member]) -> list[ModelTotal]:
     return [ModelTotal(*key, workers[key], steps[key], uncompared[key]) for key in sorted(workers)]
 
 
-def gpu_totals(members: Iterable[Member]) -> list[GpuTotal]:
+def gpu_totals(members: Iterable[FleetWorker]) -> list[GpuTotal]:
     """A GPU that several workers share counts once, by its latest reading."""
     latest = {
         gpu.uuid or (member.worker.id, number): gpu
@@ -146,7 +163,7 @@ def gpu_total(gpus: Sequence[Gpu]) -> GpuTotal:
     )
 
 
-def drop_totals(members: Iterable[Member]) -> list[tuple[str, int, int]]:
+def drop_totals(members: Iterable[FleetWorker]) -> list[tuple[str, int, int]]:
     """Each cause with its count and its number of workers, the largest count first."""
     counts: Counter[str] = Counter()
     workers: Counter[str] = Counter()
@@ -158,7 +175,7 @@ def drop_totals(members: Iterable[Member]) -> list[tuple[str, int, int]]:
     return [(cause, count, workers[cause]) for cause, count in counts.most_common()]
 
 
-def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> Member:
+def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> FleetWorker:
     worker = seen.worker
     heartbeat = seen.latest.heartbeat if seen.latest else _NO_HEARTBEAT
     # The store forgets what a vanished worker held, but its last heartbeat says.
@@ -174,7 +191,7 @@ def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> Member:
         words += ["impaired", *impaired]
     if heartbeat.crashed:
         words.append("crashed")
-    return Member(
+    return FleetWorker(
         worker=worker,
         state=seen.latest.header.state.name.lower() if seen.latest else UNKNOWN_STATE,
         last_seen=seen.last_seen,
@@ -194,7 +211,7 @@ def routes(store: Store) -> list[Route]:
     return [
         route(store, "workers", _workers),
         route(store, "models", _models),
-        *live_settings.routes(store),
+        *_setting_routes(store),
     ]
 
 
@@ -316,4 +333,110 @@ def _location(found: Location) -> Json:
         "providers": list(found.model.providers),
         "loaded_at": None if since is None else timestamp(since),
         "last_seen": timestamp(found.last_seen),
+    }
+
+
+_SETTING_VALUES = ("log_level", "sample_ratio", "probe_depth", "profile_steps")
+_MAX_WILDCARDS = 4  # agents ignore a pattern with more
+_REASONS = {  # where pydantic's own would speak of Python
+    "extra_forbidden": "unknown field",
+    "model_type": 'must be an object such as {"pattern": "*", "level": "info"}',
+}
+_Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class _LogLevel(_Strict):
+    pattern: _Name = "*"
+    level: Literal["verbose", "info", "warning", "error", "fatal"]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.pattern.count("*") > _MAX_WILDCARDS:
+            raise ValueError(f"a pattern takes at most {_MAX_WILDCARDS} wildcards")
+        return self
+
+
+class _NewSetting(_Strict):
+    service: _Name | None = None
+    model: _Name | None = None
+    worker: _Name | None = None
+    seconds: float = Field(default=900, ge=1, le=24 * 3600)
+    log_level: _LogLevel | None = None
+    sample_ratio: float | None = Field(default=None, ge=0, le=1)
+    probe_depth: Literal["blocks", "leaves"] | None = None
+    profile_steps: int | None = Field(default=None, ge=1, le=100)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.service or self.model or self.worker):
+            raise ValueError("say whom it is for: a service, a model or a worker")
+        if sum(getattr(self, name) is not None for name in _SETTING_VALUES) != 1:
+            raise ValueError(f"give exactly one of {', '.join(_SETTING_VALUES)}")
+        return self
+
+
+def _setting_routes(store: Store) -> list[Route]:
+    return [
+        route(store, "settings", _settings),
+        route(store, "settings", _add_setting, method="POST"),
+        route(store, "settings/{id}", _remove_setting, method="DELETE"),
+    ]
+
+
+async def _settings(store: Store, request: Request) -> Json:
+    # There are few, so one page holds them all.
+    Parameters(request)
+    settings = await store.fleet.settings.all()
+    live = await store.fleet.heartbeats.live() if settings else []
+    applied = Counter(one for stored in live for one in set(stored.heartbeat.settings))
+    shaped = [_setting(one) | {"workers": applied[one.setting.id]} for one in settings]
+    return {"settings": shaped, "next_cursor": None}
+
+
+async def _add_setting(store: Store, request: Request) -> Json:
+    Parameters(request)
+    try:
+        wanted = _NewSetting.model_validate(await json_body(request))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        reason = _REASONS.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
+        raise BadParameter(f"{where!a}: {reason}" if where else reason) from None
+    added = await store.fleet.settings.add(
+        Setting(**wanted.model_dump(include={"model", *_SETTING_VALUES}, exclude_none=True)),
+        service=wanted.service or "",
+        worker=wanted.worker or "",
+        seconds=wanted.seconds,
+    )
+    if added is None:
+        raise BadParameter(f"there are {MAX_SETTINGS} live settings already; remove one first")
+    return _setting(added)
+
+
+async def _remove_setting(store: Store, request: Request) -> Json:
+    Parameters(request)
+    removed = await store.fleet.settings.remove(request.path_params["id"].lower())
+    if removed is None:
+        raise NotFound("there is no such setting; it may have expired")
+    return _setting(removed)
+
+
+def _setting(live: LiveSetting) -> Json:
+    setting = live.setting
+    chosen = setting.WhichOneof("value")
+    values = {name: getattr(setting, name) if name == chosen else None for name in _SETTING_VALUES}
+    if level := values["log_level"]:
+        values["log_level"] = {"pattern": level.pattern, "level": level.level}
+    return {
+        "id": setting.id,
+        "service": live.service or None,
+        "model": setting.model or None,
+        "worker": live.worker or None,
+        **values,
+        "created_at": timestamp(live.created * 1000),
+        "expires_at": timestamp(live.expires * 1000),
     }

@@ -10,7 +10,7 @@ from starlette.routing import Route
 
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import records, shapes
-from tensortap_collector.query.answers import (
+from tensortap_collector.query.params import (
     PAGING,
     BadParameter,
     Json,

@@ -20,8 +20,8 @@ from tensortap_collector.analyze.facts import FROM_SPAN, UNATTRIBUTED, RequestPa
 from tensortap_collector.formats import counted
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import records, shapes
-from tensortap_collector.query.answers import BadParameter, Json, NotFound, Parameters, route
 from tensortap_collector.query.issues import issue_shape
+from tensortap_collector.query.params import BadParameter, Json, NotFound, Parameters, route
 from tensortap_collector.query.records import FoundLog
 from tensortap_collector.query.shapes import hex_id, timestamp
 from tensortap_collector.store import Store
@@ -33,9 +33,9 @@ from tensortap_collector.store.issues import IssueFilter
 from tensortap_collector.store.requests import (
     END_OF_TIME,
     MAX_TRACES,
-    History,
     Losses,
     RequestFilter,
+    RequestHistory,
     SearchLimitReached,
     Seen,
 )
@@ -102,7 +102,7 @@ class Activity:
 class Summary:
     """A request's parts, added up. Its history must have some."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: RequestHistory) -> None:
         self.history = history
         self.parts = history.in_order()
         by_worker: dict[Sender, list[RequestPart]] = defaultdict(list)
@@ -339,7 +339,7 @@ async def describe(store: Store, request_id: str) -> Json:
     }
 
 
-def _missing(history: History, losses: Losses) -> NotFound:
+def _missing(history: RequestHistory, losses: Losses) -> NotFound:
     if history.expired:
         return NotFound("this request's records have expired", reason="expired")
     causes = ["it may not have been sent yet"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensortap_collector.analyze import tensors, values
 from tensortap_collector.otlp.batch import Signal
-from tensortap_collector.query.answers import Json
+from tensortap_collector.query.params import Json
 from tensortap_collector.query.records import FoundLog, FoundTensor
 from tensortap_collector.store import Status
 from tensortap_proto import attributes as names

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from tensortap_collector.analyze import errors, tensors, values
+from tensortap_collector.analyze import occurrences, tensors, values
 from tensortap_collector.analyze.facts import Source
 from tensortap_collector.analyze.occurrences import Finding
 from tensortap_collector.analyze.resource import Origin, origin_of
@@ -41,7 +41,7 @@ STATISTICS: Mapping[str, Callable[[_Figures], float]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class TensorReport:
     """A `tensor.stats` span. It stays serialised, or it would keep its whole batch in memory."""
 
     start: int
@@ -89,32 +89,34 @@ class Report:
 
 
 @dataclass(frozen=True, slots=True)
-class History:
-    reports: Sequence[Report]  # oldest first, and at least one
+class TensorHistory:
+    reports: Sequence[TensorReport]  # oldest first, and at least one
     cut: bool  # there were too many, so it starts later than was asked
     earlier: int | None  # the time of the report before these
 
 
 async def search(
     store: Store, selector: Selector, *, until: int | None, limit: int
-) -> Page[Report]:
+) -> Page[TensorReport]:
     """Newest first. With a severity, the selector finds only anomalies."""
     matches = functools.partial(_matching, selector)
     after = None if until is None else (until + 1).to_bytes(8)
     return await store.batches.search(Signal.TRACES, selector, matches, limit=limit, after=after)
 
 
-async def history(store: Store, last: Report, *, length: int) -> History:
+async def history(store: Store, last: TensorReport, *, length: int) -> TensorHistory:
     """The reports of `last`'s replica in the `length` microseconds that end with it."""
     replica = Selector(**last.source._asdict())
     recent = dataclasses.replace(replica, since=max(last.time - length, 0))
     page = await search(store, recent, until=last.time, limit=_MAX_REPORTS)
     reports = page.items[::-1] or [last]  # unless it has just been trimmed
     before = await search(store, replica, until=reports[0].time - 1, limit=1)
-    return History(reports, page.next is not None, before.items[0].time if before.items else None)
+    return TensorHistory(
+        reports, page.next is not None, before.items[0].time if before.items else None
+    )
 
 
-def _matching(selector: Selector, batch: StoredBatch) -> Iterator[tuple[int, int, Report]]:
+def _matching(selector: Selector, batch: StoredBatch) -> Iterator[tuple[int, int, TensorReport]]:
     for n, resource in enumerate(ExportTraceServiceRequest.FromString(batch.data).resource_spans):
         origin = origin_of(resource.resource)
         spans = (span for scope in resource.scope_spans for span in scope.spans)
@@ -123,14 +125,18 @@ def _matching(selector: Selector, batch: StoredBatch) -> Iterator[tuple[int, int
                 continue
             attributes = values.by_key(span.attributes)
             source, anomalous = origin.source_of(attributes), names.ANOMALY_KIND in attributes
-            wanted = not errors.is_echo(attributes) if anomalous else not selector.severity
+            wanted = not occurrences.is_echo(attributes) if anomalous else not selector.severity
             if wanted and records.selects(selector, source):
                 time = values.believable_time(span.end_time_unix_nano, batch.received)
                 start = min(span.start_time_unix_nano // 1000 or time, time)
                 steps = values.integer(attributes.get(names.STEPS)) or 1
                 data = span.SerializeToString()
                 kind = values.text(attributes.get(names.STEP_KIND))
-                yield time, order, Report(start, time, origin, source, steps, kind, anomalous, data)
+                yield (
+                    time,
+                    order,
+                    TensorReport(start, time, origin, source, steps, kind, anomalous, data),
+                )
 
 
 _WINDOWS = 3  # of each replica, since one window follows its traffic
@@ -154,7 +160,7 @@ class Comparison:
     layers: Mapping[str, Standing]
 
 
-async def compare(store: Store, own: Sequence[Report]) -> Comparison:
+async def compare(store: Store, own: Sequence[TensorReport]) -> Comparison:
     """`own` is a replica's reports, oldest first. Its latest kind of step is compared."""
     kind = next((report.step_kind for report in reversed(own) if report.step_kind), None)
     windows = [report for report in own if report.step_kind == kind][-_WINDOWS:]
@@ -167,7 +173,7 @@ async def compare(store: Store, own: Sequence[Report]) -> Comparison:
         version=source.version,
         since=max(time - _BEFORE, 0),
     )
-    others: defaultdict[str, list[Report]] = defaultdict(list)
+    others: defaultdict[str, list[TensorReport]] = defaultdict(list)
     for report in (await search(store, cohort, until=time + _AFTER, limit=_SAMPLE)).items:
         if report.step_kind == kind and report.source != source:
             others[report.source.worker].append(report)
@@ -190,7 +196,9 @@ async def _parts(store: Store, source: Source, workers: Collection[str]) -> dict
     }
 
 
-def _standings(own: Sequence[Report], peers: Sequence[Sequence[Report]]) -> dict[str, Standing]:
+def _standings(
+    own: Sequence[TensorReport], peers: Sequence[Sequence[TensorReport]]
+) -> dict[str, Standing]:
     theirs = [_levels(windows) for windows in peers]
     found = {}
     for layer, level in _levels(own).items():
@@ -202,7 +210,7 @@ def _standings(own: Sequence[Report], peers: Sequence[Sequence[Report]]) -> dict
     return found
 
 
-def _levels(windows: Sequence[Report]) -> dict[str, float]:
+def _levels(windows: Sequence[TensorReport]) -> dict[str, float]:
     measured = defaultdict(list)
     for window in windows:
         for layer, value in window.typical().items():

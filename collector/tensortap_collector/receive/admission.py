@@ -84,7 +84,7 @@ class Full(Unavailable):
     retry_seconds = 2
 
 
-class Rate:
+class TokenBucket:
     """A token bucket that holds one second's worth."""
 
     def __init__(self, per_second: float, *, clock: Callable[[], float] = time.monotonic) -> None:
@@ -103,7 +103,7 @@ class Rate:
         return True
 
 
-class Room:
+class ByteSemaphore:
     """Lends out `capacity` bytes in order of arrival. What is larger has it all, alone."""
 
     def __init__(self, capacity: int) -> None:
@@ -161,8 +161,8 @@ class Receiver:
         self.max_request_bytes = max_request_bytes
         self._keeper = keeper
         self._slots = asyncio.Semaphore(max_concurrent)
-        self._rate = Rate(max_per_second) if max_per_second else None
-        self._room = Room(_DECODED_AT_ONCE)
+        self._rate = TokenBucket(max_per_second) if max_per_second else None
+        self._room = ByteSemaphore(_DECODED_AT_ONCE)
         self._max_in_progress = max_concurrent + max_waiting
         self._in_progress = 0
         self._wait_seconds = wait_seconds

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tensortap_collector.receive import otlp, validate
-from tensortap_collector.receive.admission import Overloaded, Refusal, Room, Unsupported
+from tensortap_collector.receive.admission import ByteSemaphore, Overloaded, Refusal, Unsupported
 from tensortap_collector.receive.otlp import PROTOBUF
 from tensortap_proto import fleet_pb2
 from tensortap_proto.fleet_pb2 import Heartbeat, HeartbeatReply
@@ -43,7 +43,7 @@ class FleetService:
         self._listener = listener
         self._max_request_bytes = max_request_bytes
         self._slots = asyncio.Semaphore(_MAX_CONCURRENT)
-        self._room = Room(_DECODED_AT_ONCE)
+        self._room = ByteSemaphore(_DECODED_AT_ONCE)
         self._in_progress = 0
         self._requests = Counter(
             "tensortap_receive_heartbeats",

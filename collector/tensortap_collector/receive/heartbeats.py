@@ -1,4 +1,4 @@
-"""A collector's way to take a heartbeat: store it, and answer with the worker's live settings."""
+"""Stores a heartbeat, and answers with the worker's live settings."""
 
 import asyncio
 import heapq

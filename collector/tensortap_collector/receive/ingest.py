@@ -1,4 +1,4 @@
-"""A collector's way to keep a batch: decode it, analyze it, and store it."""
+"""Decodes a batch, analyzes it, and adds it to the store."""
 
 import asyncio
 import time
@@ -41,7 +41,7 @@ class Ingest:
     async def keep(self, signal: Signal, payload: bytes) -> Response:
         parse = partial(Batch.decode, signal)
         batch = await validate.decode_with(parse, payload, signal.request_type, f"OTLP {signal}")
-        if signal is Signal.TRACES and await _study(batch, has_plain_ids, batch.outline):
+        if signal is Signal.TRACES and await _study(batch, has_plain_ids, batch.columns):
             await self._add(batch)
             return SERVICES[signal].response_type()
         response = remove_invalid_ids(signal, batch.request)

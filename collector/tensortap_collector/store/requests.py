@@ -87,7 +87,7 @@ class Seen(NamedTuple):
 
 
 @dataclass(slots=True)
-class History:
+class RequestHistory:
     """All the parts of one request. Equal parts are one part that was sent twice."""
 
     id: str
@@ -166,7 +166,7 @@ class RequestRecords:
         ]
         return EncodedRequests(need, {"chunks": chunks, "gaps": gaps, "limits": self.limits})
 
-    async def history(self, request_id: str) -> History:
+    async def history(self, request_id: str) -> RequestHistory:
         return await history_of(self._shards, request_id)
 
     async def losses(self, since: int) -> Losses:
@@ -191,7 +191,7 @@ class RequestRecords:
 
     async def search(
         self, wanted: RequestFilter, *, by_duration: bool, at_once: int
-    ) -> AsyncGenerator[list[History], None]:
+    ) -> AsyncGenerator[list[RequestHistory], None]:
         """Yields the matching requests, by their latest or longest part.
 
         Raises SearchLimitReached.
@@ -200,7 +200,7 @@ class RequestRecords:
         ids: list[str] = []
         traces: list[bytes] = []
 
-        async def resolve() -> list[History]:
+        async def resolve() -> list[RequestHistory]:
             in_traces = await _read(self._shards, (), traces, _LISTED_CHUNKS)
             named = (seen.part for some in in_traces.by_trace.values() for seen in some)
             ids.extend(part.id for part in named if is_new(part))
@@ -273,7 +273,7 @@ class RequestRecords:
                     push(end, duration, (chunk, row))
 
 
-async def history_of(shards: Sequence[Shard], request_id: str) -> History:
+async def history_of(shards: Sequence[Shard], request_id: str) -> RequestHistory:
     request_id = request_ids.shortened(request_id)
     (history,), older = await asyncio.gather(
         _histories(shards, [request_id], MAX_CHUNKS), _in_lookups(shards, request_id)
@@ -293,8 +293,10 @@ async def failures_of(shards: Sequence[Shard], request_id: str) -> dict[bytes, F
     return found
 
 
-async def _histories(shards: Sequence[Shard], ids: Sequence[str], most: int) -> list[History]:
-    histories = [History(request_id) for request_id in ids]
+async def _histories(
+    shards: Sequence[Shard], ids: Sequence[str], most: int
+) -> list[RequestHistory]:
+    histories = [RequestHistory(request_id) for request_id in ids]
     await _add_named(shards, [(history, history.id) for history in histories], most)
     aliases = [
         (history, link)
@@ -311,7 +313,7 @@ async def _histories(shards: Sequence[Shard], ids: Sequence[str], most: int) -> 
 
 
 async def _add_named(
-    shards: Sequence[Shard], wanted: Sequence[tuple[History, str]], most: int
+    shards: Sequence[Shard], wanted: Sequence[tuple[RequestHistory, str]], most: int
 ) -> None:
     """Add to each history the parts under an id, in any of vLLM's spellings."""
     asked = [{one, request_ids.without_prompt_number(one)} for _, one in wanted]
@@ -326,7 +328,7 @@ async def _add_named(
         history.cut |= not keys.isdisjoint(found.cut)
 
 
-def _add_unnamed(history: History, in_trace: Collection[Seen]) -> None:
+def _add_unnamed(history: RequestHistory, in_trace: Collection[Seen]) -> None:
     """A failure that names no request is this one's, if no other request has the same trace."""
     if not (failures := [seen for seen in in_trace if not seen.part.id]):
         return

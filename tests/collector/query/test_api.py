@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tensortap_collector.query.answers import cursor_for
+from tensortap_collector.query.params import cursor_for
 from tensortap_proto import attributes as names
 from tests.support.batches import (
     anomaly,

@@ -7,7 +7,7 @@ import pytest
 
 from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_collector.query import export
-from tensortap_collector.query.answers import cursor_for
+from tensortap_collector.query.params import cursor_for
 from tests.support.batches import SECOND, START, batch, log, span
 
 pytestmark = pytest.mark.anyio

@@ -26,5 +26,5 @@ def test_reducing_a_shape_once_gives_each_message_its_own_cause(template, monkey
 
 
 def test_messages_that_differ_in_their_measures_are_reduced_once():
-    first, second = (grouping.gist_of(f"block {n} of 8x{n} is already free") for n in (123, 456))
+    first, second = (grouping.normalize(f"block {n} of 8x{n} is already free") for n in (123, 456))
     assert first is second

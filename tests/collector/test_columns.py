@@ -9,7 +9,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyVa
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span, Status
 
 from tensortap_collector.otlp.batch import Signal
-from tensortap_collector.otlp.columns import has_plain_ids, outline_of
+from tensortap_collector.otlp.columns import columns_of, has_plain_ids
 from tensortap_collector.receive.validate import remove_invalid_ids
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -49,21 +49,21 @@ def test_ids_are_plain_exactly_when_a_full_check_has_nothing_to_do(changes, plac
     request = ExportTraceServiceRequest(
         resource_spans=[ResourceSpans(scope_spans=each) for each in (scopes[:2], scopes[2:])]
     )
-    is_plain = has_plain_ids(outline_of(request.SerializeToString()))
+    is_plain = has_plain_ids(columns_of(request.SerializeToString()))
     has_changed = remove_invalid_ids(Signal.TRACES, request).HasField("partial_success")
     assert is_plain == (not has_changed and "links" not in changes)
 
 
 def test_an_id_that_is_sent_twice_is_not_plain():
     span = Span(**GOOD).SerializeToString() + Span(trace_id=b"short").SerializeToString()
-    assert not has_plain_ids(outline_of(framed(span)))
+    assert not has_plain_ids(columns_of(framed(span)))
 
 
 @seeded
 @given(marks=st.lists(MARKS, min_size=1, max_size=6), with_state=st.booleans())
 def test_exactly_the_spans_with_more_to_say_are_unusual(marks, with_state):
     spans = [Span(**GOOD, **each) for each in marks]
-    (group,) = outline_of(request_of(*spans).SerializeToString())
+    (group,) = columns_of(request_of(*spans).SerializeToString())
     (scope,) = group.scopes
     assert scope.unusual(with_state=with_state) == {
         index
@@ -72,7 +72,7 @@ def test_exactly_the_spans_with_more_to_say_are_unusual(marks, with_state):
     }
 
 
-def test_an_outline_refuses_exactly_what_otlp_refuses():
+def test_the_column_view_refuses_exactly_what_otlp_refuses():
     pairs = [KeyValue(key="k", value=AnyValue(array_value=ArrayValue(values=[{"int_value": 1}])))]
     pairs.append(KeyValue(key="é", value=AnyValue(string_value="é")))
     parts = {"attributes": pairs, "start_time_unix_nano": 1, "status": {"message": "no"}}
@@ -89,14 +89,14 @@ def test_an_outline_refuses_exactly_what_otlp_refuses():
             except DecodeError:
                 refusals += 1
                 with pytest.raises(DecodeError):
-                    outline_of(damaged)
+                    columns_of(damaged)
             else:
-                outline_of(damaged)
+                columns_of(damaged)
     assert refusals > len(data)
 
 
 def test_a_time_of_another_wire_type_is_skipped_as_otlp_skips_it():
-    (group,) = outline_of(framed(Span(**GOOD).SerializeToString() + b"\x3a\x03abc"))
+    (group,) = columns_of(framed(Span(**GOOD).SerializeToString() + b"\x3a\x03abc"))
     assert [scope.names for scope in group.scopes] == [["step"]]
 
 
@@ -106,10 +106,10 @@ def test_many_small_scopes_are_all_read_and_take_little_memory(resources, scopes
     data = ExportTraceServiceRequest(resource_spans=[one] * resources).SerializeToString()
     tracemalloc.start()
     try:
-        outline = outline_of(data)
-        assert has_plain_ids(outline)
-        assert sum(len(scope.encoded) for group in outline for scope in group.scopes) == 2000
-        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/outline.py")])
+        view = columns_of(data)
+        assert has_plain_ids(view)
+        assert sum(len(scope.encoded) for group in view for scope in group.scopes) == 2000
+        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/columns.py")])
     finally:
         tracemalloc.stop()
     assert len(held.traces) < 2000
