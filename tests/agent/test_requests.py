@@ -103,14 +103,28 @@ def test_a_request_is_sent_once_soon_after_its_last_step(rig):
 def test_a_flush_calls_only_those_in_the_latest_step_running(rig):
     rig.step("left", "stays", "finished")
     rig.step("stays", "finished")
+    assert [row.id for row in rig.flush() if not row.flags] == ["left"]
     rig.recorder.finish("finished", wire.Usage.of(output_tokens=2, finish_reason="stop"))
     rows = {row.id: row for row in rig.flush()}
     assert {name: row.flags for name, row in rows.items()} == {
-        "left": 0,
         "stays": wire.RUNNING,
         "finished": 0,
     }
     assert rows["finished"].usage == wire.Usage(output_tokens=2, finish_reason="stop")
+
+
+def test_under_an_engine_a_preempted_request_is_still_running(rig):
+    rig.step("preempted", "finished")
+    rig.recorder.finish("finished")
+    rig.tick(10)
+    assert {row.id: row.flags for row in rig.take()} == {"finished": 0, "preempted": wire.RUNNING}
+
+
+def test_an_event_that_was_cut_short_or_cancelled_says_so(rig):
+    rig.recorder.add_event("r1", TRACE, 1, 5, {names.UNFINISHED: True})
+    rig.recorder.add_event("r2", TRACE, 1, 5, {names.ERROR_TYPE: "CancelledError"})
+    found = [(row.flags, row.usage.finish_reason) for row in rig.flush()]
+    assert found == [(wire.UNFINISHED, ""), (0, "CancelledError")]
 
 
 def test_a_long_request_shows_before_it_ends_and_then_seldom(rig):

@@ -101,3 +101,9 @@ with tap.event("session", "generate", request_id="cut-short"):
     run_worker(collector, body, status=-9)
     found = collector.api("requests/cut-short")
     assert found["outcome"] in ("running", "interrupted")
+
+
+def test_a_request_that_is_open_at_exit_is_interrupted(collector):
+    run_worker(collector, "open_event = tap.begin('session', 'generate', request_id='left-open')")
+    assert collector.api("requests/left-open")["outcome"] == "interrupted"
+    assert "left-open" in cli(collector, "requests", "--outcome", "interrupted")

@@ -23,6 +23,7 @@ from tensortap_proto.request_records import NO_USAGE, USAGE_ATTRIBUTES, Usage
 
 PERIOD = 2.0  # seconds between sends
 IDLE_NS = 2 * 10**9  # A request that takes part in no step for so long has ended.
+ENGINE_IDLE_NS = 60 * 10**9  # The same under an engine, which says when one ends, and may preempt.
 FIRST_SHOWN_NS = 3 * 10**9  # A running request is sent at this age,
 SHOWN_AGAIN_NS = 30 * 10**9  # and then this often.
 
@@ -109,7 +110,7 @@ class RequestRecorder:
         self._batches: dict[str, _Batch] = {}
         self._room = MAX_RECORDS
         self._dropped = self._dropped_since = 0
-        self._ticking = False
+        self._has_engine = self._ticking = False
         self._due = 0.0
 
     def __bool__(self) -> bool:
@@ -242,6 +243,11 @@ class RequestRecorder:
         record.add_trace(trace_id)
         if failed:
             record.flags |= wire.FAILED
+        elif names.UNFINISHED in attributes:
+            record.flags |= wire.UNFINISHED
+        elif names.ERROR_TYPE in attributes:  # It was cancelled, which is nobody's fault.
+            reason = Usage.of(finish_reason=attributes[names.ERROR_TYPE])
+            record.usage = record.usage.updated(reason)
         if names.MODEL_NAME in attributes:
             record.model = str(attributes[names.MODEL_NAME])
         if not USAGE_ATTRIBUTES.isdisjoint(attributes):
@@ -253,7 +259,7 @@ class RequestRecorder:
 
     def _fold_finish(self, request_id: str, usage: Usage, time_ns: int) -> None:
         record = self._known_record(request_id, time_ns)
-        record.closed_ns = time_ns
+        record.closed_ns, self._has_engine = time_ns, True
         if usage is not NO_USAGE:
             record.usage = record.usage.updated(usage)
 
@@ -330,6 +336,9 @@ class RequestRecorder:
             self._record(request_id, start_ns, start_ns).add_trace(trace_id)
             in_progress.add(shortened(request_id))
 
+        patience_ns = 0 if flushing else IDLE_NS
+        if self._has_engine and not final and len(self._records) <= MAX_RECORDS:
+            patience_ns = ENGINE_IDLE_NS
         rows = _Rows(self._send, now)
         for request_id, record in tuple(self._records.items()):
             if request_id in in_progress:
@@ -337,8 +346,7 @@ class RequestRecorder:
             elif record.closed_ns >= record.end_ns or record.flags & wire.UNTIMED:
                 is_running = False
             else:  # An engine may leave a request out of a few steps.
-                is_paused = not flushing and now - record.end_ns < IDLE_NS
-                is_running = is_paused or request_id in in_batch
+                is_running = request_id in in_batch or max(now - record.end_ns, 0) < patience_ns
             if not is_running:
                 del self._records[request_id]
                 rows.add(request_id, record, 0)

@@ -104,10 +104,10 @@ class Series(NamedTuple):
 Rows = Mapping[Series, Sequence[float]]
 
 
-# A request part's flags, beside those of `request_records`. Stored, so they never change.
-FROM_SPAN = 32
-ALIAS = 64  # Its span also has the id in `link`, under which the request is listed.
-UNATTRIBUTED = 128  # The request was in a failed step, whose rows could not be matched to requests.
+# A request part's flags, above the byte of those in `request_records`. Stored, so they never change.
+FROM_SPAN = 256
+ALIAS = 512  # Its span also has the id in `link`, under which the request is listed.
+UNATTRIBUTED = 1024  # It was in a failed step whose rows could not be matched to requests.
 
 
 class Sender(NamedTuple):

@@ -29,7 +29,6 @@ from tensortap_proto.stored_pb2 import Worker
 # Of healthy parts, and again of failed ones. It bounds the time for which one batch holds Redis.
 MAX_PARTS = 25_000
 _MAX_LOG_KEYS = 16  # A log record that names more requests is about a batch.
-_WIRE_FLAGS = wire.RUNNING | FAILED | wire.TRACES_DROPPED | UNTIMED | STEP_TRACE
 _NO_TRACE = bytes(16)
 
 _RANKS = {name: rank for rank, name in enumerate(request_ids.ATTRIBUTES)}
@@ -118,7 +117,7 @@ class RequestParts:
                     RequestPart(
                         request_id,
                         *self._times(start, end),
-                        flags & _WIRE_FLAGS,
+                        flags,
                         _trace(trace_id),
                         steps=steps,
                         batch_sum=batch_sum,
@@ -149,7 +148,7 @@ class RequestParts:
         trace_ids, starts, ends = scope.traces_and_times()
         sender = _sender(worker)
         for rank, ids, indexes in named:
-            found = []
+            found: list[RequestPart] = []
             for trace_id, own in _by_trace(indexes, trace_ids):
                 times = self._times(
                     min(map(starts.__getitem__, own)), max(map(ends.__getitem__, own))
@@ -172,13 +171,13 @@ class RequestParts:
         trace_id = _trace(record.trace_id)
         if (failed and trace_id) or not 0 < len(ids := ids_of_log(record)) <= _MAX_LOG_KEYS:
             return
-        sender, flags = _sender(worker), UNTIMED
+        sender = _sender(worker)
         for request_id in ids:
             if not trace_id:
                 self.log_keys.add(log_key(request_id))
             if not failed and (seen := (sender, request_id, trace_id)) not in self._logged:
                 self._logged.add(seen)
-                self._add(sender, [RequestPart(request_id, time, time, flags, trace_id)])
+                self._add(sender, [RequestPart(request_id, time, time, UNTIMED, trace_id)])
 
     def read_findings(self, findings: Iterable[Finding]) -> None:
         """Link each failed request to its issue. A failure that names none is kept by its trace."""

@@ -23,6 +23,7 @@ from tensortap_collector.cli.environment import printable
 from tensortap_collector.cli.failure import Exit, Failure, note
 from tensortap_collector.cli.output import Cell, Column, Terminal, text
 from tensortap_proto import attributes
+from tensortap_proto.issue_kinds import IssueKind
 
 _POLL_SECONDS = 1.0
 _USUAL_DELAY = 4.0
@@ -384,7 +385,7 @@ def _note_anomalies(
     listed = api.collect(
         "issues",
         limit=_ISSUES_READ,
-        kind="tensor",
+        kind=IssueKind.TENSOR,
         status="open,regressed",
         service=service,
         since=since,

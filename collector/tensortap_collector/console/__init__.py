@@ -2,6 +2,7 @@
 
 from starlette.routing import Route
 
+from tensortap_collector.console import fleet, issues, pages, requests, sign_in, tensors, traces
 from tensortap_collector.console.pages import Site
 from tensortap_collector.query.fleet import WorkerList
 

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from starlette.requests import Request
 from starlette.routing import Route
 
-from tensortap_collector.analyze.facts import Source
-from tensortap_collector.analyze.occurrences import Finding
+from tensortap_collector.analyze.facts import Finding, Source
 from tensortap_collector.analyze.values import ERROR
 from tensortap_collector.console.pages import Site, View, page
 from tensortap_collector.query import fleet, shapes, tensors
@@ -24,6 +23,7 @@ from tensortap_collector.query.tensors import Standing, TensorReport
 from tensortap_collector.store import Store
 from tensortap_collector.store.batches import Selector
 from tensortap_collector.store.issues import IssueFilter
+from tensortap_proto.issue_kinds import IssueKind
 
 COLUMNS = 60
 SHADES = 9
@@ -336,7 +336,7 @@ async def _most_troubled(
 
 async def _outliers(store: Store, service: str | None, since: int) -> list[_Blame]:
     """The layers that the comparison of replicas has found to diverge, the latest first."""
-    wanted = IssueFilter(service=service, kinds={"divergence"}, since=since)
+    wanted = IssueFilter(service=service, kinds={IssueKind.DIVERGENCE}, since=since)
     found = []
     for issue in (await store.issues.page(wanted, limit=_OUTLIER_ISSUES, after=None)).items:
         details = await store.issues.details(issue.id)

@@ -169,6 +169,8 @@ class _Verdicts:
         """Its outcome, and a sentence that explains it."""
         if request.flags & wire.FAILED:
             return Outcome.FAILED, "It met a failure"
+        if request.flags & wire.UNFINISHED:
+            return Outcome.INTERRUPTED, "Its event was still open when its worker stopped"
         running = [activity for activity in request.activities if activity.is_running][
             :_MAX_WORKERS
         ]
@@ -252,7 +254,7 @@ async def listing(store: Store, given: Parameters, limit: int) -> Json:
     outcomes = given.choices("outcome", list(Outcome))
     flags = wire.FAILED if outcomes == {Outcome.FAILED} else 0
     if outcomes and outcomes <= {Outcome.RUNNING, Outcome.INTERRUPTED}:
-        flags = wire.RUNNING
+        flags = wire.RUNNING | wire.UNFINISHED
     wanted = RequestFilter(
         service=given.text("service"),
         worker=given.text("worker"),

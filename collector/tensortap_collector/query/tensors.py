@@ -13,8 +13,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tensortap_collector.analyze import occurrences, tensors, values
-from tensortap_collector.analyze.facts import Source
-from tensortap_collector.analyze.occurrences import Finding
+from tensortap_collector.analyze.facts import Finding, Source
 from tensortap_collector.analyze.resource import Origin, origin_of
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import records

@@ -8,8 +8,10 @@ expires whole, so a lookup reads one bucket in each of a few dozen segments, how
 
 import asyncio
 import base64
+import functools
 import heapq
 import itertools
+import operator
 import struct
 from collections import defaultdict
 from collections.abc import (
@@ -40,7 +42,7 @@ from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.store import scripts
 from tensortap_collector.store.shard import Retention, Shard
 from tensortap_proto import request_ids
-from tensortap_proto.request_records import FAILED, RUNNING, STEP_TRACE, UNTIMED, Usage
+from tensortap_proto.request_records import FAILED, STEP_TRACE, UNTIMED, Usage
 from tensortap_proto.stored_pb2 import FailedRequest
 
 SHARE = 0.3  # of a shard's bytes
@@ -122,7 +124,7 @@ class RequestFilter:
     worker: str | None = None
     since: int = 0
     until: int = END_OF_TIME
-    flags: int = 0  # FAILED or RUNNING
+    flags: int = 0  # It has any of these flags of `request_records`.
 
 
 class EncodedRequests(NamedTuple):
@@ -261,7 +263,7 @@ class RequestRecords:
                         service in (None, of_service)
                         and worker in (None, of_worker)
                         and start <= wanted.until
-                        and flags & wanted.flags == wanted.flags
+                        and (not wanted.flags or flags & wanted.flags)
                     ):
                         push(newest, longest, (shard, key, n))
                 continue
@@ -407,7 +409,7 @@ def _chunk(sender: Sender, parts: Sequence[RequestPart]) -> dict[str, Any]:
         for part in parts
         if part.trace_id and (part.flags & FROM_SPAN or not part.id)
     )
-    any_flags = sum(flag for flag in (RUNNING, FAILED) if any(one & flag for one in set(flags)))
+    any_flags = functools.reduce(operator.or_, set(flags)) & 0xFF
     hashes = (_short(sender.service), _short(sender.worker))
     return {
         "data": data,
@@ -439,7 +441,7 @@ class _Chunk:
         if wanted.service in (None, service) and wanted.worker in (None, worker):
             for row, (offset, duration, flags) in enumerate(zip(*self._others[:3], strict=True)):
                 start = self._first + offset
-                if start <= wanted.until and flags & wanted.flags == wanted.flags:
+                if start <= wanted.until and (not wanted.flags or flags & wanted.flags):
                     yield start + duration, duration, row
 
 
