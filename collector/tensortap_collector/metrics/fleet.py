@@ -10,6 +10,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
+from tensortap_collector.analyze.facts import Rows
 from tensortap_collector.analyze.metrics import (
     FAILED,
     MAX_LABEL,
@@ -17,7 +18,6 @@ from tensortap_collector.analyze.metrics import (
     OTHER,
     SUM,
     Family,
-    Rows,
 )
 from tensortap_collector.analyze.values import clip
 from tensortap_collector.store import Status

@@ -63,10 +63,6 @@ class SeenWorker:
     last_seen: int
     latest: StoredHeartbeat | None  # None for one that sends no heartbeats
 
-    @property
-    def beat(self) -> StoredHeartbeat | None:  # TRANSITION
-        return self.latest
-
 
 @dataclass(frozen=True, slots=True)
 class Location:
@@ -76,10 +72,6 @@ class Location:
     model: HeldModel
     last_seen: int
     latest: StoredHeartbeat | None
-
-    @property
-    def beat(self) -> StoredHeartbeat | None:  # TRANSITION
-        return self.latest
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,10 +122,6 @@ class Fleet:
         self.parameters = ParameterLists(shards, int(self._budget * _PARAMETERS))
         self.coordination = Coordination(shards, int(self._budget * _REPORTS))
         self.settings = LiveSettings(shards[0])
-
-    @property
-    def beats(self) -> HeartbeatStore:  # TRANSITION
-        return self.heartbeats
 
     async def workers(
         self,

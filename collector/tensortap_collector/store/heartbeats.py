@@ -70,10 +70,6 @@ class StoredHeartbeat:
     worker: Worker
     heartbeat: Heartbeat  # without its parameters
 
-    @property
-    def pulse(self) -> HeartbeatHeader:  # TRANSITION
-        return self.header
-
 
 class HeartbeatStore:
     """Keeps one heartbeat for each process, within `limit` bytes on each shard."""
@@ -125,8 +121,6 @@ class HeartbeatStore:
         start = name_of(service, worker)[:-1] if service and worker else members_of(service)
         headers = [_header(*row) async for row in self._rows(start)]
         return [header for header in headers if header.worker == worker] if worker else headers
-
-    pulses = headers  # TRANSITION
 
     async def live(
         self, service: str | None = None, *, layers: bool = False
@@ -330,6 +324,3 @@ class Coordination:
         if size and (first := await shard.command("HGET", f"{shard.prefix}reports", field)):
             await send(first)
             await shard.call("empty_cache_entry", cache="reports", field=field)
-
-
-Beat = StoredHeartbeat  # TRANSITION

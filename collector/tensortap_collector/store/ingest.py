@@ -17,8 +17,8 @@ from typing import NamedTuple
 import xxhash
 import zstandard
 
-from tensortap_collector.analyze.facts import Facts, IssueFacts
-from tensortap_collector.analyze.occurrences import Finding, fold
+from tensortap_collector.analyze.facts import Facts, Finding, IssueFacts
+from tensortap_collector.analyze.occurrences import fold
 from tensortap_collector.otlp.batch import Batch
 from tensortap_collector.store import batches, fleet, issue_parts, metrics, scripts
 from tensortap_collector.store.requests import EncodedRequests

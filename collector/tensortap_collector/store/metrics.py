@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tensortap_collector.analyze import Facts, metrics, values
-from tensortap_collector.analyze.metrics import MAX_LABEL, MAX_SERIES, OTHER, Rows, Series
+from tensortap_collector.analyze.facts import Rows, Series
+from tensortap_collector.analyze.metrics import MAX_LABEL, MAX_SERIES, OTHER
 from tensortap_collector.store import scripts
 from tensortap_collector.store.shard import Shard
 
@@ -33,7 +34,7 @@ def pack(facts: Facts) -> tuple[list[bytes], list[bytes]]:
 
 @functools.cache
 def _layout(width: int) -> struct.Struct:
-    order, code = _FIGURE.format
+    order, code = _FIGURE.format[0], _FIGURE.format[1:]
     return struct.Struct(f"{order}{width}{code}")
 
 

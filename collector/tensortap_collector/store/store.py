@@ -80,14 +80,6 @@ class Status:
     max_bytes: int
     destinations: Sequence[DestinationStatus]
 
-    @property
-    def notices_sent(self) -> int:  # TRANSITION
-        return self.webhook_jobs_sent
-
-    @property
-    def notices_dropped(self) -> int:  # TRANSITION
-        return self.webhook_jobs_dropped
-
 
 class Store:
     """All that a collector keeps in Redis.
@@ -107,7 +99,6 @@ class Store:
         self.fleet = Fleet(shards, retention)
         self.issues = Issues(shards, self.fleet)
         self.webhooks = WebhookQueue(shards)
-        self.notices = self.webhooks  # TRANSITION
         self.parked = Parked(shards)
         self.requests = RequestRecords(shards, retention)
         self.series = FleetSeries(shards, retention.max_age)

@@ -120,6 +120,3 @@ def _is_active(state: IssueState) -> bool:
 def _hash(url: str) -> bytes:
     """A webhook's URL is its secret, and stays out of Redis."""
     return xxhash.xxh3_64_digest(url.encode())
-
-
-Notice = WebhookJob  # TRANSITION

@@ -16,6 +16,8 @@ tests:
       - {series: 'tensortap_destination_items{state="exported"}', values: 0+9x30}
       - {series: 'tensortap_destination_items{state="lost", instance="a"}', values: 3x15 stale}
       - {series: 'tensortap_destination_items{state="lost", instance="b"}', values: _x16 3x14}
+      - {series: 'tensortap_store_index_errors_total{instance="a"}', values: 2x15 stale}
+      - {series: 'tensortap_store_index_errors_total{instance="b"}', values: _x16 2x14}
       - {series: tensortap_worker_dropped_records, values: 7x30}
       - {series: tensortap_gpu_temperature_celsius, values: 70x30}
       - {series: tensortap_gpu_ecc_uncorrected_errors, values: 0x30}
@@ -39,6 +41,7 @@ tests:
       - {series: 'tensortap_destination_items{state="backlog"}', values: 5x20}
       - {series: 'tensortap_destination_items{state="exported"}', values: 9x20}
       - {series: 'tensortap_destination_items{state="lost"}', values: 0+1x20}
+      - {series: tensortap_store_index_errors_total, values: 0+1x20}
       - {series: tensortap_worker_dropped_records, values: 0+1x20}
       - {series: tensortap_gpu_temperature_celsius, values: 90x20}
       - {series: tensortap_gpu_ecc_uncorrected_errors, values: 1x20}
@@ -51,7 +54,7 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 20m
-        exp_samples: [{labels: "{}", value: 15}]  # all but the next
+        exp_samples: [{labels: "{}", value: 16}]  # all but the next
 
   - name: silence
     interval: 1m

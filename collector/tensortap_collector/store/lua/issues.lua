@@ -6,6 +6,9 @@
 local ISSUE_OVERHEAD, STUB_OVERHEAD, SAMPLE_OVERHEAD = 1800, 400, 140
 local VALUE_OVERHEAD, DIMENSION_OVERHEAD = 64, 160
 
+-- The issues whose part in this shard has begun or regressed, until webhooks have been told.
+local issue_feed = prefix .. 'issues:news'
+
 local function issue_key(id) return prefix .. 'issue:' .. id end
 
 -- An issue's members in issues:timeline: among all issues, and among its service's.
@@ -181,7 +184,7 @@ local function count_issue(update, now)
       call('HSET', issue, 'regressed', 1)
       log_change(id)
     end
-    if is_new or is_back then call('ZADD', prefix .. 'issues:news', now, id) end
+    if is_new or is_back then call('ZADD', issue_feed, now, id) end
   end
   if not old_first or tonumber(update.first_seen) < tonumber(old_first) then
     call('HSET', issue, 'first', update.first_seen, 'service', update.service)
@@ -332,8 +335,8 @@ local function remove_issue(id)
     if field:sub(1, 3) == 'by:' then call('UNLINK', issue .. ':' .. field) end
   end
   call('UNLINK', issue, issue .. ':recent', issue .. ':inherited')
-  for _, index in ipairs({'touched', 'singles', 'news'}) do
-    call('ZREM', prefix .. 'issues:' .. index, id)
+  for _, index in ipairs({prefix .. 'issues:touched', prefix .. 'issues:singles', issue_feed}) do
+    call('ZREM', index, id)
   end
   log_change(id)
   charge(-(size or 0), 'issue_bytes')
@@ -366,8 +369,8 @@ end
 local function consume_issue_feed(entries)
   for _, entry in ipairs(entries) do
     local issue = issue_key(entry.id)
-    if tonumber(call('ZSCORE', prefix .. 'issues:news', entry.id)) == entry.time_ms then
-      call('ZREM', prefix .. 'issues:news', entry.id)
+    if tonumber(call('ZSCORE', issue_feed, entry.id)) == entry.time_ms then
+      call('ZREM', issue_feed, entry.id)
     end
     local announced = tonumber(call('HGET', issue, 'announced')) or -1
     if tonumber(entry.episode) > announced and call('EXISTS', issue) == 1 then

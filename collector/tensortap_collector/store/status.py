@@ -1,4 +1,0 @@
-# ruff: noqa: F401
-"""TRANSITION: old names, until their users have moved."""
-
-from tensortap_collector.store.store import Status
