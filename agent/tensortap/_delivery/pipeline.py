@@ -147,7 +147,7 @@ class Pipeline:
         for sender in self._senders:
             sender.stop(0)
         self._stopped = True
-        self.close_journals()
+        self._close_journals()
         self.wake()
         self._thread.join(max(spooled_by - time.monotonic(), 0))
         for sender in () if spool_only else self._senders:
@@ -160,11 +160,11 @@ class Pipeline:
     def abandon(self) -> None:
         """In a forked child, leave everything to the parent. Under gevent its threads live on."""
         self._stopped = self._abandoned = True
-        self.close_journals()
+        self._close_journals()
         for sender in self._senders:
             sender.abandon()
 
-    def close_journals(self) -> None:
+    def _close_journals(self) -> None:
         for journal in self._journals:
             journal.close()
 

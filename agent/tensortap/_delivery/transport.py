@@ -222,6 +222,3 @@ class Client:
         """End the attempt in progress, and make no other. For any thread."""
         if isinstance(self._transport, NetworkTransport):
             self._transport.close()
-
-
-transport_to = NetworkTransport

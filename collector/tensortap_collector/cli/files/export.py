@@ -201,6 +201,3 @@ def _report(tally: Tally, target: str, *, refused: int, as_json: bool) -> None:
     else:
         rest = f"; it refused {refused:,} more" if refused else ""
         Terminal().write(f"Exported {tally} to {target}{rest}.")
-
-
-from tensortap_collector.cli.files.commands import EXPORT_EXAMPLES as EXAMPLES, export  # noqa

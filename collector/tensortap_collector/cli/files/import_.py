@@ -241,6 +241,3 @@ def _send(
     result.rejected += rejected
     if rejected:
         result.note_problem(f"{where}the collector {partial.error_message}")
-
-
-from tensortap_collector.cli.files.commands import IMPORT_EXAMPLES as EXAMPLES, import_  # noqa
