@@ -24,8 +24,9 @@ _OFF_RATIO = 1.2  # enough to be named, if it leads up to a far layer
 # An earlier layer is untouched if it is within this score, and within this share of the far one.
 _USUAL_SCORE = 3.0
 _UNTOUCHED_SHARE = 0.15
+_LEAST_UNTOUCHED = 2  # The first layer alone often agrees under other traffic too.
 # Without untouched layers, it takes a leap between two layers that no traffic makes.
-_BEYOND_TRAFFIC_RATIO = 6.0
+_BEYOND_TRAFFIC_RATIO = 15.0  # One word repeated made 11 in SmolLM2.
 _LEAST_SPREAD = 0.002
 _MAD_TO_DEVIATION = 1.4826
 _ZERO = 1e-12
@@ -114,7 +115,7 @@ def _first_to_diverge(shift: _Array, spread: _Array, far: NDArray[np.bool_]) -> 
     while first and off[first - 1]:  # A fault may take a few layers to grow.
         first -= 1
     untouched = np.minimum(_USUAL_SCORE * spread, _UNTOUCHED_SHARE * distance[first_far])
-    if first and (distance < untouched)[:first].all():
+    if first >= _LEAST_UNTOUCHED and (distance < untouched)[:first].all():
         return first
     sudden = far & (np.diff(distance, prepend=0) > math.log(_BEYOND_TRAFFIC_RATIO))
     return int(sudden.argmax()) if sudden.any() else None

@@ -180,6 +180,15 @@ def test_other_traffic_as_distilgpt2_shows_it_is_no_fault(gains):
     assert diverging([serving(1, gains), *peers(7)]) == []
 
 
+@pytest.mark.parametrize(
+    "gains",
+    [(1, 2, 2, 2, 2, 1), (1, 11, 9, 9, 9, 2)],
+    ids=["only the first layer agrees", "an elevenfold leap"],
+)
+def test_what_other_scripts_and_repeated_words_do_to_smollm2_is_no_fault(gains):
+    assert diverging([serving(1, gains), *peers(7)]) == []
+
+
 def test_peers_that_agree_exactly_do_not_make_a_small_difference_a_fault():
     assert diverging([serving(1, (1, 1, 1, 1.1, 1.1, 1.1), noise=0), *peers(7, noise=0)]) == []
     assert diverging([serving(1, FROM_H3, noise=0), *peers(7, noise=0)]) == [("w1", "h.3")]
