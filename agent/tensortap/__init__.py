@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from tensortap import errors, logs, models, profiler
 from tensortap._api import flush, init, shutdown
 from tensortap._base.context import traceparent
-from tensortap._base.exports import LazyExports
 from tensortap._base.guard import counters
+from tensortap._base.imports import LazyExports
 from tensortap.errors.capture import capture_exception
 from tensortap.errors.status import ErrorRecorder, Status, StatusError
 from tensortap.logs.logger import Logger, logger

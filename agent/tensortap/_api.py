@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from tensortap._base import clock, context, env, forks, redaction, values
 from tensortap._base.guard import guard
-from tensortap._base.threads import signals_blocked
+from tensortap._base.isolation import signals_blocked
 from tensortap._core import agent as agents
 from tensortap._core.agent import LONGEST_WAIT, Agent, Config, flush
 from tensortap._core.models import Watched, registry

@@ -1,4 +1,4 @@
-"""Trace and span ids, and the open span of this thread or task.
+"""Trace and span ids, which traces are sampled, and the open span of this thread or task.
 
 Events live in OpenTelemetry's own context variable, as its current span. So an application's
 spans and ours nest both ways, and its propagators see our ids, with no bridge between the two.
@@ -8,11 +8,13 @@ import random
 import re
 import struct
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensortap._base.forks import reset_in_child
 
 _STOCK = 256
+_LOW_BITS = (1 << 64) - 1
 
 _generator = random.Random()
 random_bits = _generator.getrandbits
@@ -64,6 +66,19 @@ class Parent(NamedTuple):
     @property
     def traceparent(self) -> str:
         return f"00-{self.trace_id:032x}-{self.span_id:016x}-{self.sampled:02x}"
+
+
+@dataclass(frozen=True, slots=True)
+class Sampler:
+    """Head sampling: OpenTelemetry's six standard samplers, deciding as its Python SDK does."""
+
+    ratio: float = 1.0
+    parent_based: bool = True
+
+    def keeps(self, trace_id: int, parent_sampled: bool | None = None) -> bool:
+        if self.parent_based and parent_sampled is not None:
+            return parent_sampled
+        return trace_id & _LOW_BITS < round(self.ratio * (_LOW_BITS + 1))
 
 
 class OwnSpan:

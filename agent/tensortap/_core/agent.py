@@ -13,10 +13,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tensortap._base.context import OwnSpan
+from tensortap._base.context import OwnSpan, Sampler
 from tensortap._base.guard import forward_warnings, guard
 from tensortap._base.records import SpanRecord
-from tensortap._base.sampler import Sampler
 from tensortap._core.recorder import Recorder
 from tensortap._core.requests import InProgress, RequestRecorder
 from tensortap._core.timings import Timer, Timings
@@ -310,6 +309,12 @@ def flush(timeout: float = 5.0) -> bool:
     with guard:
         return agent.flush(time.monotonic() + min(timeout, LONGEST_WAIT))
     return False
+
+
+def beat_soon() -> None:
+    """Ask for a heartbeat now, such as for a new digest. Requests close together share one."""
+    if agent := running:
+        agent.services.beat_soon()
 
 
 def add_source(source: Source) -> None:

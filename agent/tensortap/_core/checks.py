@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tensortap._base.redaction import redact
-from tensortap._core import watched
+from tensortap._core.agent import beat_soon
 from tensortap_proto.fleet_pb2 import Check
 from tensortap_proto.wire import utf8
 
@@ -21,7 +21,7 @@ def note(name: str, state: Check.State = Check.ON, reason: str = "") -> None:
     """Record a check of this process. The first reason why it is not on stays."""
     if name not in _noted or _noted[name].state == Check.ON != state:
         _noted[name] = check(name, state, reason)
-        watched.beat_soon()
+        beat_soon()
 
 
 def with_noted(of_watches: Iterable[Check]) -> list[Check]:

@@ -70,9 +70,6 @@ def mark_reported(error: BaseException, mark: str = SENT) -> None:
     _mark(error, mark, _MAX_DEPTH)
 
 
-report = mark_reported
-
-
 def describe_duplicate(error: BaseException) -> Failure:
     return Failure(type_name(error), cut_message(text(error)), None, status_of(error))
 

@@ -19,8 +19,8 @@ from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import guard
 from tensortap._base.records import AttributeValue, SpanEvent, SpanRecord
 from tensortap._core import agent
+from tensortap._core.agent import beat_soon
 from tensortap._core.step import ModelKey, Step, StepObserver
-from tensortap._core.watched import beat_soon
 from tensortap_proto import attributes as names
 
 if TYPE_CHECKING:

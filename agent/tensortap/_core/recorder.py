@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from tensortap._base import clock
-from tensortap._base.context import Parent, random_bits
+from tensortap._base.context import Parent, Sampler, random_bits
 from tensortap._base.records import (
     Attributes,
     EndedEvent,
@@ -18,7 +18,6 @@ from tensortap._base.records import (
     SpanRecord,
     TreeSpan,
 )
-from tensortap._base.sampler import Sampler
 from tensortap._core.error_reporter import ErrorReporter
 from tensortap._core.rate_limiter import ErrorRecord
 from tensortap._core.sampling import DroppedSpanCounts, TailSampler

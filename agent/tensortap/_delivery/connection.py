@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from tensortap._base.forks import reset_in_child
-from tensortap._delivery.descriptor import Descriptor
+from tensortap._base.isolation import Descriptor
 from tensortap._delivery.destination import Destination, is_loopback
 
 _LONGEST_IDLE = 60.0  # seconds, after which a firewall may have forgotten it without a word

@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from pathlib import Path
 
 from tensortap._base import env
-from tensortap._base.sampler import Sampler
+from tensortap._base.context import Sampler
 from tensortap._delivery.buffer import Batching
 from tensortap._delivery.destination import Destination, Signal, read_destination
 from tensortap._delivery.encode import Limits

@@ -14,7 +14,7 @@ from typing import Any
 from tensortap._base import clock
 from tensortap._base.guard import guard
 from tensortap._base.records import LogRecord, Severity
-from tensortap._core import watched
+from tensortap._core.agent import beat_soon
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Gpu, Xid
 
@@ -101,7 +101,7 @@ class Gpus:
                 for uuid, handle in handles.items():
                     self._readings[uuid] = self._read(uuid, handle)
             if not polls:
-                watched.beat_soon()
+                beat_soon()
             polls += 1
             self._stopped.wait(_POLL)
 
@@ -138,7 +138,7 @@ class Gpus:
                 attributes[names.GPU_ID] = uuid
                 self._xids[uuid].append(Xid(code=code, time_unix_micro=now // 1000))
         self._report(LogRecord(now, Severity.ERROR, title, attributes))
-        watched.beat_soon()
+        beat_soon()
 
     def _optional(self) -> contextlib.AbstractContextManager[None]:
         """Each kind of GPU, and each container, lacks some of NVML."""

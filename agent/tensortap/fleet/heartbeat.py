@@ -124,7 +124,7 @@ class Heartbeats:
         self._before_sending = before_sending
         self._has_left = False
         self._interval, self._backoff = _USUAL_INTERVAL, _FIRST_BACKOFF
-        self._absent = self._failing = False
+        self._absent = self.is_failing = False
         self._jitter = random.Random()
         self._thread = threading.Thread(target=self._run, name="tensortap-heartbeat", daemon=True)
         self._leaving = threading.Event()
@@ -137,7 +137,7 @@ class Heartbeats:
         """Say goodbye, if that can be done by `deadline`."""
         self._leaving.set()
         self.wanted.set()
-        patience = _DOUBTFUL_GOODBYE_TIME if self._failing else _GOODBYE_TIME
+        patience = _DOUBTFUL_GOODBYE_TIME if self.is_failing else _GOODBYE_TIME
         self._thread.join(max(min(deadline - time.monotonic(), patience), 0))
 
     def stop(self, deadline: float) -> None:
@@ -175,7 +175,7 @@ class Heartbeats:
 
     def _rest(self, seconds: float) -> None:
         # To ask changes nothing while nobody answers.
-        gap = seconds if self._absent or self._failing else min(seconds, _ASKED_GAP)
+        gap = seconds if self._absent or self.is_failing else min(seconds, _ASKED_GAP)
         if not self._leaving.wait(gap):
             self.wanted.wait(seconds - gap)
 
@@ -197,7 +197,7 @@ class Heartbeats:
         for transport in tuple(self._transports):
             outcome = transport.send(payload)
             if isinstance(outcome, Accepted) and (reply := _read(outcome.body)) is not None:
-                self._absent, self._failing, self._backoff = False, False, _FIRST_BACKOFF
+                self._absent, self.is_failing, self._backoff = False, False, _FIRST_BACKOFF
                 self._has_left = goodbye
                 self._prefer(transport)
                 if self._state.acknowledge(heartbeat, wanted=reply.wanted_digests):
@@ -213,7 +213,7 @@ class Heartbeats:
             )
             if self._state.acknowledged or not unknown:
                 backoff, self._backoff = self._backoff, min(2 * self._backoff, _LONGEST_BACKOFF)
-                self._absent, self._failing = False, True
+                self._absent, self.is_failing = False, True
                 self._transports = [*self._transports[1:], self._transports[0]]
                 return min(backoff, self._interval)
             transport.disconnect()

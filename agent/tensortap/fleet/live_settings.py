@@ -11,7 +11,7 @@ from typing import Protocol
 from tensortap._base.env import Setting as Named
 from tensortap._base.guard import count, warn_once
 from tensortap._base.records import Severity
-from tensortap._core import watched
+from tensortap._core.agent import beat_soon
 from tensortap._core.models import Watched, registry
 from tensortap.integrations.pytorch import profiler
 from tensortap.logs import config
@@ -68,7 +68,7 @@ class LiveSettings:
         if self.tick():
             self._wake()
         if self.ids() != earlier:
-            watched.beat_soon()  # so that whoever made the change sees it take effect
+            beat_soon()  # so that whoever made the change sees it take effect
 
     def tick(self) -> bool:
         """Drop what has expired, reach new watches, and return whether any setting is left."""

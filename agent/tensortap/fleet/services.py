@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from tensortap._core import watched
 from tensortap._core.agent import Agent
 from tensortap._core.models import Watched
 from tensortap._delivery.spool.crash import CrashFiles
@@ -61,7 +60,6 @@ class FleetServices:
 
     def start(self) -> None:
         if self._heartbeats:
-            watched.wanted = self._heartbeats.wanted
             self._heartbeats.start()
         self._gpus.start(self._is_worker)
         if self._recovery:
@@ -86,7 +84,7 @@ class FleetServices:
         """When the receiver is away, or a short-lived child's parent can deliver for it."""
         if not self._pipeline.can_spool:
             return False
-        if self._heartbeats and self._heartbeats._failing:
+        if self._heartbeats and self._heartbeats.is_failing:
             return True
         has_answered = self._state.acknowledged or self._agent.has_delivered
         return self._forked_from == os.getppid() and not has_answered
@@ -112,7 +110,6 @@ class FleetServices:
             self._leave_spool()
 
     def abandon(self) -> None:
-        watched.wanted = None  # Another thread may have held its lock.
         self._live.abandon()
 
     def _renew_files(self) -> None:

@@ -1,6 +1,6 @@
 """The logger, whose records become OTLP logs, and its settings."""
 
-from tensortap._base.exports import LazyExports
+from tensortap._base.imports import LazyExports
 from tensortap.logs.config import configure
 
 __all__ = ["capture_logging", "configure"]

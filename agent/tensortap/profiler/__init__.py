@@ -1,6 +1,6 @@
 """Events, which become spans: `start` and `stop` them, or `capture` what PyTorch does in detail."""
 
-from tensortap._base.exports import LazyExports
+from tensortap._base.imports import LazyExports
 from tensortap._core import agent as _agents
 
 __all__ = ["capture", "start", "started", "stop"]

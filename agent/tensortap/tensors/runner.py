@@ -9,7 +9,7 @@ from typing import TypeAlias
 from tensortap._base.clock import now_ns
 from tensortap._base.context import model as model_in_use
 from tensortap._base.guard import count, guard, warn_once
-from tensortap._core import agent, watched
+from tensortap._core import agent
 from tensortap._core.checks import check
 from tensortap._core.step import ModelKey, Step, StepObserver
 from tensortap.errors.capture import capture_exception
@@ -103,7 +103,7 @@ class StepRunner:
             self._steps += 1
             if self.dormant:
                 self.dormant = False
-                watched.beat_soon()
+                agent.beat_soon()
             step.start()
             if observer := self._observer:
                 step.observer = observer

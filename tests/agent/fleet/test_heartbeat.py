@@ -7,7 +7,8 @@ import pytest
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 import tensortap as tap
-from tensortap._core import checks, watched
+from tensortap._core import checks
+from tensortap._core.agent import beat_soon
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Check, HeartbeatReply
 from tests.support.otlp_sink import attributes
@@ -50,7 +51,7 @@ def test_heartbeats_name_the_worker_and_end_with_one_goodbye(start, fleet):
 def test_a_receiver_without_the_service_is_asked_once_and_nothing_is_said(start, sink, caplog):
     start(sink)
     sink.wait_for(lambda: sink.heartbeat_requests)
-    watched.beat_soon()
+    beat_soon()
     time.sleep(0.7)
     assert tap.shutdown(20)
     assert (len(sink.heartbeat_requests), tap.counters(), caplog.text) == (1, {}, "")

@@ -20,8 +20,8 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 from tensortap._base import env
 from tensortap._base.forks import reset_in_child
+from tensortap._base.isolation import Descriptor
 from tensortap._base.records import LogRecord, Severity
-from tensortap._delivery.descriptor import Descriptor
 from tensortap._delivery.encode import Envelope, Limits, LogEncoder
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Heartbeat, Model

@@ -23,7 +23,7 @@ from typing import NamedTuple, Self
 
 from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import warn_once
-from tensortap._delivery.descriptor import Descriptor
+from tensortap._base.isolation import Descriptor
 from tensortap._delivery.destination import Destination
 from tensortap._delivery.spool import files
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensortap._base.guard import count, reraise_interruption, warn_once
-from tensortap._delivery.descriptor import Descriptor
+from tensortap._base.isolation import Descriptor
 from tensortap._delivery.spool import files
 from tensortap._delivery.spool.directory import Directory, Root
 from tensortap._delivery.spool.files import Rank

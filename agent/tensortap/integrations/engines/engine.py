@@ -281,7 +281,7 @@ class FatalLogs(NamedTuple):
             if message.startswith(self.consequences):
                 vars(record)[names.ERROR_ECHO] = True
             elif error is not None and str(error).startswith(self.consequences):
-                failure.report(error)
+                failure.mark_reported(error)
         handle(record)
         if message.startswith(self.fatal):
             flush(_FATAL_FLUSH_SECONDS)

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 
 from tensortap._base.compiling import is_compiling
 from tensortap._base.guard import count, guard, warn_once
+from tensortap._base.imports import after_import
 from tensortap._base.patch import Patch
 from tensortap._core.models import is_session, uncompiled
-from tensortap.integrations.launch.imports import after_import
 
 if TYPE_CHECKING:
     from tensortap.tensors.watch import Watch

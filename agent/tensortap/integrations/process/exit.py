@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
 from tensortap._base.guard import guard
-from tensortap._base.threads import signals_blocked
+from tensortap._base.isolation import signals_blocked
 from tensortap._core import agent as agents
 from tensortap.integrations import Hook, Patching
 

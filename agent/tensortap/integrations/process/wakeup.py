@@ -18,8 +18,7 @@ from signal import SIGTERM
 
 from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import guard
-from tensortap._base.threads import signals_blocked
-from tensortap._delivery.descriptor import Descriptor
+from tensortap._base.isolation import Descriptor, signals_blocked
 
 _CHECKING_INTERVAL = 2.0
 _REOPENING_TIME = 1.0  # for a daemon to finish closing its descriptors

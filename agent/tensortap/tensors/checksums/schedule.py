@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tensortap._base.clock import now_ns
 from tensortap._base.guard import count, guard, warn_once
 from tensortap._base.records import AttributeValue, LogRecord, Severity
-from tensortap._core import agent, watched
+from tensortap._core import agent
 from tensortap._core.checks import check
 from tensortap._core.models import labels
 from tensortap._core.step import ModelKey
@@ -150,7 +150,7 @@ class ChecksumSchedule:
                     if scan.on_host:
                         self._settle(scan)
                 if self._expected.listing is not listing:
-                    watched.beat_soon()
+                    agent.beat_soon()
         finally:
             self._lock.release()
 
@@ -161,14 +161,14 @@ class ChecksumSchedule:
             if self._updates == 1:
                 listing = self._expected.listing
                 self._digest_before = listing.digest if listing else None
-        watched.beat_soon()
+        agent.beat_soon()
 
     def end_update(self, revision: str | None) -> None:
         with self._lock:
             with guard:
                 self._take_revision(revision)
             self._updates -= 1
-        watched.beat_soon()
+        agent.beat_soon()
 
     def describe(self, model: fleet_pb2.Model, sent: Container[int]) -> None:
         # Not under the lock, which an update holds while it waits for a GPU.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
 
+from tensortap._base.imports import after_import
 from tensortap._base.patch import Patch, observing
 from tensortap._core import agent, failure
 from tensortap.integrations.engines import stopping
@@ -20,7 +21,6 @@ from tensortap.integrations.engines.engine import (
     worker_resource,
 )
 from tensortap.integrations.engines.vllm.worker import WorkerAdapter
-from tensortap.integrations.launch.imports import after_import
 from tensortap.integrations.process.logging import downgrade_errors
 
 # vLLM runs this module as a short-lived process, to learn what a model class supports.
@@ -141,12 +141,12 @@ class _EngineDeath:
     def core_answered(self, result: Any, error: BaseException | None) -> None:
         """If it said that it is dead, it has also reported why."""
         if error is not None and type(error).__name__ == "EngineDeadError":
-            failure.report(error)
+            failure.mark_reported(error)
             self._is_explained = True
 
     def error_made(self, error: BaseException, *_: Any, **__: Any) -> None:
         if self._is_explained:
-            failure.report(error)
+            failure.mark_reported(error)
 
 
 ENGINE_DEATH_HOOKS = (

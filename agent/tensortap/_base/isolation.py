@@ -1,7 +1,28 @@
-"""File descriptors that the program may close behind the agent's back."""
+"""Keeps the agent's threads from the program's signals, and its writes from the program's files."""
 
 import contextlib
 import os
+import signal
+from collections.abc import Iterator
+
+# A fault is raised on the thread that caused it, and faulthandler must still see it.
+_FAULTS = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGSYS", "SIGTRAP")
+_BLOCKED = signal.valid_signals() - {getattr(signal, name) for name in _FAULTS}
+
+
+@contextlib.contextmanager
+def signals_blocked() -> Iterator[None]:
+    """Block signals on this thread. A thread that it starts meanwhile keeps them blocked.
+
+    The kernel gives a signal to any thread that does not block it. So a program that blocks one,
+    in order to `sigwait` for it, would otherwise be killed through a thread of ours.
+    """
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 class Descriptor:

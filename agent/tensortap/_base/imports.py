@@ -1,5 +1,6 @@
-"""Runs a function once the program has imported a module, without importing it."""
+"""Puts imports off: our own until their first use, and other libraries' until the program's."""
 
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -9,7 +10,27 @@ from typing import Any
 from tensortap._base.guard import guard
 
 
+class LazyExports:
+    """The table behind a package's `__getattr__`. `tensortap/__init__.py` fills every one."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._modules: dict[str, str] = {}
+
+    def bind(self, module: str, *names: str) -> None:
+        """Take these names from `module`."""
+        self._modules.update(dict.fromkeys(names, module))
+
+    def get(self, name: str) -> Any:
+        if name not in self._modules:
+            package = self._namespace["__name__"]
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        value = self._namespace[name] = getattr(importlib.import_module(self._modules[name]), name)
+        return value
+
+
 def after_import(name: str, react: Callable[[ModuleType], None]) -> None:
+    """Call `react` once the program has imported a module, without importing it."""
     if module := sys.modules.get(name):
         with guard:
             react(module)
