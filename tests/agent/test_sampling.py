@@ -1,6 +1,7 @@
 import contextlib
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -151,6 +152,20 @@ def test_what_is_held_is_bounded_and_every_drop_is_counted(monkeypatch):
     assert [span.name for span in seen.spans] == WHOLE
     assert counts["spans.hold_full"] > 0
     assert counts["spans.sampled_out"] + counts["spans.hold_full"] == 2000 + 1001 + 1000
+
+
+def test_long_prompts_are_held_within_a_bound_in_bytes(monkeypatch):
+    monkeypatch.setattr(sampling, "GRACE", 900)
+    monkeypatch.setattr(sampling, "MAX_HELD_BYTES", 1 << 20)
+    with testing.record(sample_ratio=0, slow_request=900) as seen:
+        tracemalloc.start()
+        for number in range(500):
+            request(request_id=number, prompt=f"{number:60000}")
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        request(fail)
+    assert peak < 5 << 20  # of 30 MB
+    assert [span.name for span in seen.spans] == WHOLE
 
 
 def test_threads_keep_exactly_their_failed_requests():

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 from tensortap._base.context import Parent
 from tensortap_proto import attributes as names
 
+_ITEM_BYTES = 32
+
 
 class Shape:
     """An event's category, name and attributes, which its repeats share and are encoded from.
@@ -155,3 +157,29 @@ class LogRecord(NamedTuple):
     message: str
     attributes: Attributes
     parent: Parent | None = None
+
+
+def weight(record: Any) -> int:
+    """Estimate the bytes in the texts and lists of a queued span or log record."""
+    kind = type(record)
+    if kind is tuple:
+        return _weight_of(record[0].attributes) + len(record[0].name)
+    if kind is LogRecord:
+        return _weight_of(record.attributes) + len(record.message)
+    if kind is FullSpan:
+        span = record.record
+        events = sum(_ITEM_BYTES + _weight_of(event.attributes) for event in span.events)
+        return _weight_of(span.attributes) + events + len(span.name) + len(span.error or "")
+    return len(record)
+
+
+def _weight_of(attributes: Attributes) -> int:
+    total = 0
+    value: Any
+    for value in attributes.values():
+        kind = type(value)
+        if kind is str:
+            total += len(value)
+        elif kind is tuple or kind is list:
+            total += _ITEM_BYTES * len(value) + sum(len(v) for v in value if type(v) is str)
+    return total

@@ -265,7 +265,7 @@ class Agent:
 
     def _record_summary(self, record: SpanRecord) -> None:
         if self.services.may_reach_collector(0):
-            self.recorder.record_span(record)
+            self.recorder.record_summary(record)
 
     def _timings_changed(self) -> None:
         self.only_queues = not (self.settings.log_events or self.timings.waiting or self._stopped)

@@ -101,17 +101,21 @@ class Recorder:
 
     def record_span(self, record: SpanRecord) -> None:
         """Queue a finished span. One that failed or has no parent is never sampled out."""
-        parent, span_id = record.parent, random_bits(64).to_bytes(8)
-        if parent is None:
-            trace_id = random_bits(128).to_bytes(16)
-            self._route(FullSpan(record, trace_id, span_id, b""), trace_id, sampled=True)
+        if (parent := record.parent) is None:
+            root = _in_own_trace(record)
+            self._route(root, root.trace_id, sampled=True)
             return
         if record.error is not None and parent.request_id is not None:
             attributes = {names.REQUEST_ID: parent.request_id, **record.attributes}
             record = dataclasses.replace(record, attributes=attributes)
         trace_id, parent_id = parent.trace_id.to_bytes(16), parent.span_id.to_bytes(8)
+        span_id = random_bits(64).to_bytes(8)
         span = FullSpan(record, trace_id, span_id, parent_id, parent.trace_state)
         self._route(span, trace_id, sampled=self._is_sampled(parent))
+
+    def record_summary(self, record: SpanRecord) -> None:
+        """Queue request records or counts of spans, which a flood of spans must not crowd out."""
+        self._pipeline.spans.put_in_reserve(_in_own_trace(record))
 
     def record_tree(
         self,
@@ -168,8 +172,7 @@ class Recorder:
         if isinstance(record, LogRecord):
             self._pipeline.error_logs.put(record)
         else:
-            trace_id, span_id = random_bits(128).to_bytes(16), random_bits(64).to_bytes(8)
-            self._pipeline.failed_spans.put(FullSpan(record, trace_id, span_id, b""))
+            self._pipeline.failed_spans.put(_in_own_trace(record))
 
     def _is_sampled(self, parent: Parent) -> bool:
         return self.sampler.keeps(parent.trace_id, parent.sampled)
@@ -190,3 +193,7 @@ class Recorder:
         named = (attributes.get(names.REQUEST_ID), attributes.get(names.ANOMALY_REQUEST_IDS))
         ids = [one for some in named for one in (some if isinstance(some, tuple) else (some,))]
         self.tail_sampler.keep_requests(one for one in ids if isinstance(one, str))
+
+
+def _in_own_trace(record: SpanRecord) -> FullSpan:
+    return FullSpan(record, random_bits(128).to_bytes(16), random_bits(64).to_bytes(8), b"")

@@ -34,6 +34,7 @@ _MAX_MODELS = 64
 _FOLD_AT = 1024  # entries in the inbox, from which the thread that adds one folds them
 _MAX_INBOX = 16 * _FOLD_AT
 _ROWS_IN_SPAN = 256
+_READ_FROM_EVENTS = USAGE_ATTRIBUTES | {names.UNFINISHED, names.ERROR_TYPE, names.MODEL_NAME}
 _LOCK_PATIENCE = 0.25  # A signal handler may flush while its own thread holds the lock.
 
 # An event or step that is still open: its request's id, its start, and its trace id or b"".
@@ -136,8 +137,9 @@ class RequestRecorder:
         attributes: Mapping[str, object],
         failed: bool = False,
     ) -> None:
-        """Note an ended event. `attributes` is read later, for the model and `gen_ai.*`."""
-        self._put(self._fold_event, (request_id, trace_id, start_ns, end_ns, attributes, failed))
+        """Note an ended event. Only the attributes that a record needs wait, and no prompt."""
+        kept = {key: attributes[key] for key in attributes if key in _READ_FROM_EVENTS}
+        self._put(self._fold_event, (request_id, trace_id, start_ns, end_ns, kept, failed))
 
     def add_failure(self, request_ids: Sequence[str]) -> None:
         """Mark requests as failed, even if the error's own record is never sent."""
@@ -356,12 +358,8 @@ class RequestRecorder:
                     record.end_ns = max(record.end_ns, now)
                 rows.add(request_id, record, wire.RUNNING)
                 record.steps = record.batch_sum = record.largest_batch = 0
-        dropped, since, self._dropped, self._dropped_since = (
-            self._dropped,
-            self._dropped_since,
-            0,
-            0,
-        )
+        dropped, since = self._dropped, self._dropped_since
+        self._dropped = self._dropped_since = 0
         rows.send(dropped, since)
         self._room = len(self._records) + MAX_RECORDS  # Those left are in steps or open events.
 

@@ -12,16 +12,24 @@ from collections.abc import Callable, Iterable
 
 from tensortap._base import clock
 from tensortap._base.guard import count
-from tensortap._base.records import AttributeValue, FullSpan, QueuedSpan, SpanEvent, SpanRecord
+from tensortap._base.records import (
+    AttributeValue,
+    FullSpan,
+    QueuedSpan,
+    SpanEvent,
+    SpanRecord,
+    weight,
+)
 from tensortap_proto import attributes as names
 
 # Seconds that a trace is held after its root, since a GPU reports an anomaly that much later.
 GRACE = 2.0
+MAX_HELD_BYTES = 32 << 20
 _REMEMBERED = 16384  # kept traces
 
 
 class _Trace:
-    __slots__ = ("due", "id", "requests", "roots", "spans")
+    __slots__ = ("due", "id", "requests", "roots", "spans", "weight")
 
     def __init__(self, trace_id: bytes) -> None:
         self.id = trace_id
@@ -29,13 +37,14 @@ class _Trace:
         self.roots = 0  # local roots that are open
         self.requests: tuple[str, ...] = ()
         self.spans: list[QueuedSpan] = []
+        self.weight = 0
 
 
 class TailSampler:
     """A trace is open, then ended, then dropped. Until then, `keep` passes its spans to `send`.
 
-    It holds at most `capacity` spans and open roots. `wake` asks for `tick` to be called, and
-    `tally` gets the spans that are dropped.
+    It holds at most `capacity` spans and open roots, and MAX_HELD_BYTES of their text. `wake` asks
+    for `tick` to be called, and `tally` gets the spans that are dropped.
     """
 
     def __init__(
@@ -55,7 +64,7 @@ class TailSampler:
         self._ended: OrderedDict[bytes, _Trace] = OrderedDict()
         self._by_request: dict[str, set[bytes]] = {}
         self._kept: OrderedDict[bytes, None] = OrderedDict()
-        self._size = 0
+        self._size = self._weight = 0
         self._ticking = False
 
     def open_root(self, trace_id: bytes, request_id: str | None) -> None:
@@ -94,6 +103,9 @@ class TailSampler:
                 trace = _Trace(trace_id)
                 self._enqueue(trace, self._ended, GRACE)
             trace.spans.append(span)
+            size = weight(span)
+            trace.weight += size
+            self._weight += size
             self._grow()
 
     def keep(self, trace_id: bytes) -> None:
@@ -148,12 +160,14 @@ class TailSampler:
 
     def _grow(self) -> None:
         self._size += 1
-        while self._size > self._capacity and (self._ended or self._open):
+        while self._size > self._capacity or self._weight > MAX_HELD_BYTES:
             if self._ended:
                 count("traces.decided_early")
                 self._drop(next(iter(self._ended)))
-            else:
+            elif self._open:
                 self._drop(next(iter(self._open)), "spans.hold_full")
+            else:
+                return
 
     def _drop(self, trace_id: bytes, counter: str = "spans.sampled_out") -> None:
         if spans := self._remove(trace_id):
@@ -165,6 +179,7 @@ class TailSampler:
         if trace is None:
             return []
         self._size -= len(trace.spans) + trace.roots
+        self._weight -= trace.weight
         for request_id in trace.requests:
             traces = self._by_request[request_id]
             traces.discard(trace_id)

@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import repeat, starmap
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 from tensortap._base.guard import count, guard, warn_once
-from tensortap._base.records import Attributes, FullSpan, LogRecord
+from tensortap._base.records import weight
 from tensortap._delivery.encode import Envelope
 from tensortap._delivery.queue import SendQueue
 from tensortap._delivery.spool.journal import Journal
@@ -27,33 +27,7 @@ _WAKE_AT, _WAKE_AT_BYTES = 2048, 1 << 20
 # Long text takes about 20 ms a megabyte to redact, and an exit has to get through all that waits.
 _UNENCODED_BYTES = 8 << 20
 _CAPACITY_BYTES = 32 << 20
-_ITEM_BYTES = 32
-
-
-def weight(record: Any) -> int:
-    """Estimate the bytes in the texts and lists of a queued span or log record."""
-    kind = type(record)
-    if kind is tuple:
-        return _weight_of(record[0].attributes) + len(record[0].name)
-    if kind is LogRecord:
-        return _weight_of(record.attributes) + len(record.message)
-    if kind is FullSpan:
-        span = record.record
-        events = sum(_ITEM_BYTES + _weight_of(event.attributes) for event in span.events)
-        return _weight_of(span.attributes) + events + len(span.name) + len(span.error or "")
-    return len(record)
-
-
-def _weight_of(attributes: Attributes) -> int:
-    total = 0
-    value: Any
-    for value in attributes.values():
-        kind = type(value)
-        if kind is str:
-            total += len(value)
-        elif kind is tuple or kind is list:
-            total += _ITEM_BYTES * len(value) + sum(len(v) for v in value if type(v) is str)
-    return total
+_RESERVE = 256  # records beyond the capacity, for `put_in_reserve`
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +105,15 @@ class Buffer(Generic[Record]):
         if waiting >= self._wake_at:
             self._wake_at = self._capacity  # Once is enough.
             self._wake()
+
+    def put_in_reserve(self, record: Record) -> None:
+        """Queue a short record that stands for many, even if others have filled the buffer."""
+        if not self._capacity or len(self._waiting) >= self._capacity + _RESERVE:
+            self._turn_away()
+            return
+        self._waiting.append(record)
+        self._bytes_in += weight(record)
+        self._wake()
 
     @property
     def is_behind(self) -> bool:
