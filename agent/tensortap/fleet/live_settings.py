@@ -13,7 +13,6 @@ from tensortap._base.guard import count, warn_once
 from tensortap._base.records import Severity
 from tensortap._core.agent import beat_soon
 from tensortap._core.models import Watched, registry
-from tensortap.integrations.pytorch import profiler
 from tensortap.logs import config
 from tensortap_proto.fleet_pb2 import Setting
 
@@ -43,7 +42,7 @@ class LiveSettings:
         self,
         set_ratio: Callable[[float | None], None],
         wake: Callable[[], None],
-        profile: Callable[[str, int, Sequence[Watched]], StepProfile] = profiler.StepProfiler,
+        profile: Callable[[str, int, Sequence[Watched]], StepProfile],
     ) -> None:
         self._set_ratio, self._wake, self._start_profile = set_ratio, wake, profile
         self._lock = threading.RLock()
