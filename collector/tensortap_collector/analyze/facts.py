@@ -104,7 +104,7 @@ class Series(NamedTuple):
 Rows = Mapping[Series, Sequence[float]]
 
 
-# A request part's flags, above the byte of those in `request_records`. Stored, so they never change.
+# A request part's flags, above the byte of those in `request_records`. Stored, so never changed.
 FROM_SPAN = 256
 ALIAS = 512  # Its span also has the id in `link`, under which the request is listed.
 UNATTRIBUTED = 1024  # It was in a failed step whose rows could not be matched to requests.
