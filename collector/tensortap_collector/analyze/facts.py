@@ -108,6 +108,7 @@ Rows = Mapping[Series, Sequence[float]]
 FROM_SPAN = 256
 ALIAS = 512  # Its span also has the id in `link`, under which the request is listed.
 UNATTRIBUTED = 1024  # It was in a failed step whose rows could not be matched to requests.
+FROM_EVENT = 2048  # Its span names it as an agent's event does, so a record should follow.
 
 
 class Sender(NamedTuple):

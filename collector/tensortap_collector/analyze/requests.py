@@ -11,6 +11,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from tensortap_collector.analyze import values
 from tensortap_collector.analyze.facts import (
     ALIAS,
+    FROM_EVENT,
     FROM_SPAN,
     UNATTRIBUTED,
     Finding,
@@ -148,12 +149,13 @@ class RequestParts:
         trace_ids, starts, ends = scope.traces_and_times()
         sender = _sender(worker)
         for rank, ids, indexes in named:
+            source = FROM_SPAN | FROM_EVENT if rank == _RANKS[names.REQUEST_ID] else FROM_SPAN
             found: list[RequestPart] = []
             for trace_id, own in _by_trace(indexes, trace_ids):
                 times = self._times(
                     min(map(starts.__getitem__, own)), max(map(ends.__getitem__, own))
                 )
-                flags, link, usage = FROM_SPAN, "", NO_USAGE
+                flags, link, usage = source, "", NO_USAGE
                 if len(ids) > 1:
                     flags |= STEP_TRACE
                 elif not failed.isdisjoint(own):

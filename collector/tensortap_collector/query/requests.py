@@ -16,7 +16,13 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector.analyze import requests as analysis
-from tensortap_collector.analyze.facts import FROM_SPAN, UNATTRIBUTED, RequestPart, Sender
+from tensortap_collector.analyze.facts import (
+    FROM_EVENT,
+    FROM_SPAN,
+    UNATTRIBUTED,
+    RequestPart,
+    Sender,
+)
 from tensortap_collector.formats import counted
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import records, shapes
@@ -78,6 +84,8 @@ class Activity:
     end: int
     is_timed: bool  # by events, steps or spans, and not only by logs and failures
     is_running: bool
+    has_record: bool  # of an agent, which alone knows whether the request has ended there
+    has_events: bool
     steps: int
     batch_sum: int
     largest_batch: int
@@ -93,6 +101,8 @@ class Activity:
             end=max(part.end for part in timed or parts),
             is_timed=bool(timed),
             is_running=bool(states) and not max(states)[1],
+            has_record=bool(states),
+            has_events=any(part.flags & FROM_EVENT for part in parts),
             steps=sum(part.steps for part in parts),
             batch_sum=sum(part.batch_sum for part in parts),
             largest_batch=max(part.largest_batch for part in parts),
@@ -171,10 +181,8 @@ class _Verdicts:
             return Outcome.FAILED, "It met a failure"
         if request.flags & wire.UNFINISHED:
             return Outcome.INTERRUPTED, "Its event was still open when its worker stopped"
-        running = [activity for activity in request.activities if activity.is_running][
-            :_MAX_WORKERS
-        ]
-        for activity in running:
+        running = [activity for activity in request.activities if activity.is_running]
+        for activity in running[:_MAX_WORKERS]:
             if fate := _fate(await self.worker(activity.sender), activity):
                 return (
                     Outcome.INTERRUPTED,
@@ -187,8 +195,15 @@ class _Verdicts:
             return Outcome.UNKNOWN, f"{latest.sender.worker} never said that it had ended"
         if not request.is_timed:
             return Outcome.UNKNOWN, "No event, step or span says whether it has ended"
+        unrecorded = [one for one in request.activities if one.has_events and not one.has_record]
+        for activity in unrecorded[:_MAX_WORKERS]:
+            # An agent sends records wherever it sends heartbeats, but an inner event may be first.
+            if (seen := await self.worker(activity.sender)) and seen.latest:
+                return Outcome.UNKNOWN, f"{activity.sender.worker} has not said that it has ended"
         if self.doubts(request):
             return Outcome.UNKNOWN, "It has ended, but a failure cannot be ruled out"
+        if not any(activity.has_record for activity in request.activities):
+            return Outcome.OK, "The spans that have arrived for it show no failure"
         return Outcome.OK, "It has ended, and met no failure"
 
     def doubts(self, request: Summary) -> list[str]:
@@ -266,21 +281,25 @@ async def listing(store: Store, given: Parameters, limit: int) -> Json:
     verdicts, by_duration = _Verdicts(store, losses), order == "slowest"
     found: list[tuple[Summary, Outcome]] = []
     examined, notes = 0, list(_list_notes(losses, wanted))
+
+    def rank(request: Summary) -> int:
+        return (request.end - request.start) * request.is_timed if by_duration else request.end
+
     try:
-        search = store.requests.search(wanted, by_duration=by_duration, at_once=min(limit, 100))
-        async with aclosing(search):
-            async for histories in search:
+        async with aclosing(store.requests.search(wanted, by_duration=by_duration)) as search:
+            async for histories, best_left in search:
                 for summary in (Summary(one) for one in histories if one.parts):
                     outcome, _ = await verdicts.of(summary)
                     if not outcomes or outcome in outcomes:
                         found.append((summary, outcome))
-                if len(found) >= limit:
+                # A storm's summary or a late log brings up requests that ended long before it.
+                if sum(rank(summary) >= best_left for summary, _ in found) >= limit:
                     break
                 if (examined := examined + len(histories)) >= _MAX_EXAMINED:
                     raise SearchLimitReached
     except SearchLimitReached:
         notes.append("The search stopped early: narrow it by service, worker or time")
-    found.sort(key=lambda one: -((_duration(one[0]) or 0) if by_duration else one[0].end))
+    found.sort(key=lambda one: -rank(one[0]))
     return {"requests": [_shape(*one) for one in found[:limit]], "notes": notes}
 
 
@@ -344,7 +363,7 @@ async def describe(store: Store, request_id: str) -> Json:
 def _missing(history: RequestHistory, losses: Losses) -> NotFound:
     if history.expired:
         return NotFound("this request's records have expired", reason="expired")
-    causes = ["it may not have been sent yet"]
+    causes = ["its worker may not have sent it yet, or may have lost it"]
     if losses.expired_until:
         causes.append(f"it may be from before {timestamp(losses.expired_until)}")
     if dropped := sum(gap.requests for gap in losses.gaps):
@@ -433,8 +452,8 @@ async def _logs(store: Store, request: Summary) -> tuple[list[FoundLog], bool]:
     return found[-_MAX_LOGS:], len(found) > _MAX_LOGS or any(page.next for page in pages)
 
 
-def _duration(request: Summary) -> float | None:
-    return (request.end - request.start) / 1e6 if request.is_timed else None
+def _duration(of: Summary | Activity) -> float | None:
+    return (of.end - of.start) / 1e6 if of.is_timed else None
 
 
 def _shape(request: Summary, outcome: Outcome) -> Json:
@@ -466,7 +485,7 @@ def _activity(activity: Activity, seen: SeenWorker | None) -> Json:
         "state": seen and seen.latest and seen.latest.header.state.name.lower(),
         "start": timestamp(activity.start),
         "end": timestamp(activity.end),
-        "duration_seconds": (activity.end - activity.start) / 1e6 if activity.is_timed else None,
+        "duration_seconds": _duration(activity),
         "running": activity.is_running,
         **_steps([activity]),
     }

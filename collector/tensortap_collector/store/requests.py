@@ -57,6 +57,7 @@ _MAX_SEGMENT_BYTES = 32 << 20
 _SEGMENT_BYTES_A_BUCKET = 2048  # about 30 entries
 _MAX_GAPS = 1000
 _LISTED_CHUNKS = 64  # that a list reads for one id
+_LISTED_AT_ONCE = 100
 _TRACE_SEED, _ID_SEED = 2, 1
 
 # Hashes of the service and the worker; the earliest start, latest end and longest duration; flags.
@@ -192,10 +193,11 @@ class RequestRecords:
         return found
 
     async def search(
-        self, wanted: RequestFilter, *, by_duration: bool, at_once: int
-    ) -> AsyncGenerator[list[RequestHistory], None]:
+        self, wanted: RequestFilter, *, by_duration: bool
+    ) -> AsyncGenerator[tuple[list[RequestHistory], int], None]:
         """Yields the matching requests, by their latest or longest part.
 
+        With each group comes the end, or the duration, that no later group's parts exceed.
         Raises SearchLimitReached.
         """
         met: set[str] = set()
@@ -223,19 +225,19 @@ class RequestRecords:
                     ids.append(part.id)
                 elif not part.id:
                     traces.append(part.trace_id)
-                if len(ids) + len(traces) >= at_once:
-                    yield await resolve()
+                if len(ids) + len(traces) >= _LISTED_AT_ONCE:
+                    yield await resolve(), part.end - part.start if by_duration else part.end
         except SearchLimitReached:
-            yield await resolve()
+            yield await resolve(), END_OF_TIME
             raise
-        yield await resolve()
+        yield await resolve(), 0
 
     async def _best_first(
         self, wanted: RequestFilter, *, by_duration: bool
     ) -> AsyncIterator[RequestPart]:
         """Opens a segment or a chunk only once its best part could be the next."""
         heap: list[tuple[int, int, Any]] = []
-        order = itertools.count()
+        order = itertools.count(0, -1)  # Of equals, as in a storm, the last stored is the latest.
 
         def push(newest: int, longest: int, item: object) -> None:
             if newest >= wanted.since:

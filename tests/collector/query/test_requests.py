@@ -232,6 +232,30 @@ async def test_a_request_whose_worker_ended_under_it_is_interrupted(api):
     assert found["verdict"] == "It was running on w1, which crashed"
 
 
+async def test_an_inner_event_does_not_end_a_request_whose_agent_sends_records(api):
+    await api.send(span(attributes={names.REQUEST_ID: "r1"}))
+    found = await api.get("requests/r1")
+    assert found["verdict"] == "The spans that have arrived for it show no failure"
+
+    alive = Heartbeat(started_unix_micro=1, sequence=1)
+    worker = Worker(id="w1", service="llm")
+    await api.store.fleet.heartbeats.add(worker, alive, interval=1000, collector="c")
+    assert await listed(api, outcome="unknown") == ["r1"]
+    await api.send(request_summary(request_row("r1", NOW - SECOND, NOW)))
+    assert (await api.get("requests/r1"))["verdict"] == "It has ended, and met no failure"
+
+
+async def test_a_storm_does_not_hide_the_most_recent_requests(api):
+    ids = [f"r{number}" for number in range(300)]
+    ends = {one: NOW - (300 - number) * SECOND for number, one in enumerate(ids)}
+    await api.send(request_summary(*(request_row(one, end, end) for one, end in ends.items())))
+    failed = [one for one in ids if one != "r298"]
+    for order in (failed, failed[::-1]):  # Its summary gives all of them one time.
+        await api.send(error("storm", at=NOW, attributes={names.REQUEST_ID: order}))
+        assert await listed(api, limit=3) == ["r299", "r298", "r297"]
+        assert await listed(api, limit=2, outcome="failed") == ["r299", "r297"]
+
+
 async def test_a_request_that_was_last_running_long_ago_is_unknown(api):
     await api.send(request_summary(request_row("r1", SECOND, 2 * SECOND, flags=wire.RUNNING)))
     assert (await api.get("requests/r1"))["outcome"] == "unknown"

@@ -25,6 +25,10 @@ async def test_format_1_gives_the_same_answers_and_goes_on_counting_and_exportin
     async with opened(server.url, DESTINATION, **FOR_EVER) as api:
         await api.store.trim()
         assert await answers(api) == stored["answers"]
+        failed = await api.get("requests/request-1")
+        assert failed["outcome"] == "failed"
+        assert [one["id"] for one in failed["issues"]] == stored["answers"]["request"]
+        assert failed["workers"] == [failed["issues"][0]["request"]["worker"]]
 
         await api.send(error("crowded"))
         assert [one["count"] for one in await api.all("issues", q="crowded")] == [102]
