@@ -22,10 +22,10 @@ from tensortap_collector.metrics import Reporter, offering_metrics, serving_metr
 from tensortap_collector.processes import Assignment
 from tensortap_collector.receive.admission import Receiver, Unavailable
 from tensortap_collector.receive.fleet_service import FleetService
-from tensortap_collector.receive.health import Health
 from tensortap_collector.receive.heartbeats import Heartbeats
 from tensortap_collector.receive.ingest import Ingest
 from tensortap_collector.receive.listen import (
+    Health,
     address_of,
     leads_to,
     reserve,

@@ -11,7 +11,7 @@ import typer.main
 import tensortap as tap
 from tensortap._base import env
 from tensortap._delivery.settings import read_settings
-from tensortap_collector.analyze.user_rules import Rule
+from tensortap_collector.analyze.grouping import Rule
 from tensortap_collector.cli.app import app
 from tensortap_collector.relay.settings import RelaySettings
 from tensortap_collector.settings import Destination, Settings, load_settings

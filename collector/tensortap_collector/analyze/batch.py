@@ -11,11 +11,11 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from tensortap_collector.analyze import duplicates, occurrences, tensors, values
 from tensortap_collector.analyze.facts import SLICE, Facts, Finding, Inventory, Listing, Source
+from tensortap_collector.analyze.grouping import Rule
 from tensortap_collector.analyze.metrics import Measures
 from tensortap_collector.analyze.occurrences import check_count, fold
 from tensortap_collector.analyze.requests import RequestParts, may_name_requests
 from tensortap_collector.analyze.resource import Origin, SpanModels, inventory_in, origin_of
-from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.analyze.values import believable_time, by_key, integer
 from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_proto import attributes as names

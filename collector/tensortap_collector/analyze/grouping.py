@@ -1,15 +1,18 @@
 """Which occurrences are one issue: reduces each to its cause, and hashes that.
 
-Ids are stored, so a change of rules needs a new version.
+Ids are stored, so a change of the built-in rules needs a new version. A `Rule` is a user's own,
+from a `[[grouping]]` table of the collector's config file.
 """
 
 import functools
 import json
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
+import re2
 import xxhash
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from tensortap_collector.analyze import message_rules as rules
 from tensortap_collector.analyze import tracebacks
@@ -295,3 +298,67 @@ def _group(parts: tuple[object, ...], **reasons: str) -> IssueKey:
 @functools.lru_cache(maxsize=512)
 def _issue_id(parts: tuple[object, ...]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps([VERSION, *parts]).encode())
+
+
+_Text = Annotated[str, Field(min_length=1, max_length=1_000)]
+
+
+class Rule(BaseModel):
+    """Errors that meet every condition given form one issue, named by `fingerprint`.
+
+    `type`, `message` and `stack` are RE2 patterns, found anywhere in the text. RE2 never
+    backtracks, so no rule can stall the collector. Each distinct text that the capturing groups
+    of these patterns match makes an issue of its own.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    fingerprint: _Text
+    service: _Text | None = None
+    type: _Text | None = None
+    message: _Text | None = None
+    stack: _Text | None = None
+    title: _Text | None = None
+
+    @field_validator("type", "message", "stack")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        if pattern is not None:
+            try:
+                _compiled(pattern)
+            except re2.error as error:
+                raise ValueError(f"not an RE2 pattern: {error.args[0].decode()}") from None
+        return pattern
+
+    @model_validator(mode="after")
+    def _has_a_condition(self) -> Self:
+        if not (self.type or self.message or self.stack):
+            raise ValueError("a grouping rule needs at least one of type, message and stack")
+        return self
+
+
+def first_match(
+    own_rules: Sequence[Rule], service: str, error_type: str, message: str, stack: str
+) -> tuple[Rule, list[str]] | None:
+    """The first rule that applies, with what its groups captured."""
+    for rule in own_rules:
+        if rule.service not in (None, service):
+            continue
+        captured: list[str] = []
+        conditions = ((rule.type, error_type), (rule.message, message), (rule.stack, stack))
+        for pattern, subject in conditions:
+            if pattern is None:
+                continue
+            if (match := _compiled(pattern).search(subject)) is None:
+                break
+            captured += match.groups("")
+        else:
+            return rule, captured
+    return None
+
+
+@functools.cache
+def _compiled(pattern: str) -> Any:
+    options = re2.Options()
+    options.log_errors = False  # it would print to stderr what the exception says
+    return re2.compile(pattern, options)

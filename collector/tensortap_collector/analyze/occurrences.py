@@ -12,19 +12,11 @@ import xxhash
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from tensortap_collector.analyze import (
-    duplicates,
-    grouping,
-    requests,
-    tracebacks,
-    user_rules,
-    values,
-)
+from tensortap_collector.analyze import duplicates, grouping, requests, tracebacks, values
 from tensortap_collector.analyze.duplicates import SpanFailure
 from tensortap_collector.analyze.facts import Finding, IssueFacts
-from tensortap_collector.analyze.grouping import Cause, IssueKey, cause_of
+from tensortap_collector.analyze.grouping import Cause, IssueKey, Rule, cause_of
 from tensortap_collector.analyze.resource import Origin
-from tensortap_collector.analyze.user_rules import Rule
 from tensortap_collector.analyze.values import MAX_MESSAGE, MAX_STACK, Attributes, by_key, text
 from tensortap_proto import attributes as names
 from tensortap_proto.issue_kinds import VERDICTS, IssueKind
@@ -161,7 +153,7 @@ def _finding(
         group = grouping.by_fingerprint(worker.service, parts)
         if (chosen := text(get(names.ISSUE_KIND))) in VERDICTS:
             kind, title = chosen, values.clip(_first_line(body), _MAX_CHOSEN_TITLE) or title
-    elif matched := user_rules.first_match(
+    elif matched := grouping.first_match(
         rules, worker.service, cause.type, occurrence.message, occurrence.stack
     ):
         rule, captured = matched

@@ -10,7 +10,7 @@ from typing import TypeVar
 from prometheus_client import CollectorRegistry, Counter
 
 from tensortap_collector.analyze import TooManyErrors, analyze
-from tensortap_collector.analyze.user_rules import Rule
+from tensortap_collector.analyze.grouping import Rule
 from tensortap_collector.otlp.batch import SERVICES, Batch, Response, Signal
 from tensortap_collector.otlp.columns import has_plain_ids
 from tensortap_collector.receive import validate

@@ -28,8 +28,7 @@ from tensortap_collector.receive.admission import (
     Unimplemented,
 )
 from tensortap_collector.receive.fleet_service import FleetService
-from tensortap_collector.receive.health import Health
-from tensortap_collector.receive.listen import run_until_signalled
+from tensortap_collector.receive.listen import Health, run_until_signalled
 from tensortap_collector.receive.otlp import grpc_server, otlp_routes
 from tensortap_collector.receive.validate import remove_invalid_ids
 from tensortap_collector.relay.outbox import Outbox

@@ -22,7 +22,7 @@ from pydantic import (
 )
 from pydantic_settings import NoDecode
 
-from tensortap_collector.analyze.user_rules import Rule
+from tensortap_collector.analyze.grouping import Rule
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.settings.listener import MIB, LinkBase, ListenerSettings, check_url, split
 

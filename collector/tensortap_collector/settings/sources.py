@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
-from tensortap_collector.analyze.user_rules import Rule
+from tensortap_collector.analyze.grouping import Rule
 from tensortap_collector.secret_file import read_secret
 from tensortap_collector.settings.collector import Destination, Settings
 from tensortap_collector.settings.listener import ListenerSettings

@@ -5,8 +5,8 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Status
 from pydantic import ValidationError
 
 from tensortap_collector.analyze import analyze
+from tensortap_collector.analyze.grouping import Rule
 from tensortap_collector.analyze.occurrences import MAX_COUNT
-from tensortap_collector.analyze.user_rules import Rule
 from tensortap_proto import attributes as names
 from tests.support.batches import SECOND, START, batch, error, exception, span
 

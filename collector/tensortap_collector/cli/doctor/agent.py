@@ -12,8 +12,8 @@ from tensortap._delivery.settings import Settings, read_settings
 from tensortap._delivery.spool import files
 from tensortap._delivery.spool.directory import Root
 from tensortap.integrations.process import check_environment
+from tensortap_collector.cli.doctor import Finding, failed, ok, skipped, warning
 from tensortap_collector.cli.doctor import endpoint as endpoint_checks
-from tensortap_collector.cli.doctor.finding import Finding, failed, ok, skipped, warning
 from tensortap_collector.cli.environment import unknown_variables
 
 _STALE_SECONDS = 300

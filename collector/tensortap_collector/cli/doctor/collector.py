@@ -11,7 +11,7 @@ from tensortap_collector import formats
 from tensortap_collector.cli import client as credentials
 from tensortap_collector.cli import options
 from tensortap_collector.cli.client import Api
-from tensortap_collector.cli.doctor.finding import Finding, failed, ok, skipped, warning
+from tensortap_collector.cli.doctor import Finding, failed, ok, skipped, warning
 from tensortap_collector.cli.failure import Exit, Failure
 from tensortap_collector.cli.fleet import impaired
 from tensortap_collector.settings import StartupError, load_settings

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from tensortap_collector.cli.doctor.finding import Finding, Verdict, skipped
+from tensortap_collector.cli.doctor import Finding, Verdict, skipped
 from tensortap_collector.cli.environment import missing_packages, printable
 
 SUMMARY = "Check this machine's setup, and say how to fix what is wrong."

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from tensortap._delivery.destination import Destination, is_loopback
 from tensortap._delivery.transport import NetworkTransport
-from tensortap_collector.cli.doctor.finding import Finding, failed, ok, skipped, warning
+from tensortap_collector.cli.doctor import Finding, failed, ok, skipped, warning
 from tensortap_proto.otlp import Accepted, Objection, Outcome, Refused
 
 _ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tensortap_collector.cli.doctor.finding import Finding, Verdict, failed, ok, skipped, warning
+from tensortap_collector.cli.doctor import Finding, Verdict, failed, ok, skipped, warning
 from tensortap_collector.cli.environment import install_command
 
 _DEVICE = Path("/dev/nvidiactl")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from importlib import metadata
 
-from tensortap_collector.cli.doctor.finding import Finding, failed, ok, skipped, warning
+from tensortap_collector.cli.doctor import Finding, failed, ok, skipped, warning
 
 _SECONDS = 180
 _SURVEY = "tensortap.integrations.engines.vllm.survey"

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from tensortap_collector.cli.output import printable
+from tensortap_collector.formats import counted
 from tensortap_collector.otlp.batch import Signal
 
 Show = Callable[[str, int, int | None], None]  # a note, how much is done, and of how much if known
@@ -33,7 +34,7 @@ class Tally:
 
     def __str__(self) -> str:
         counts = {"span": self.spans, "log record": self.logs, "data point": self.metric_points}
-        parts = [f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in counts.items() if n]
+        parts = [counted(n, noun) for noun, n in counts.items() if n]
         return ", ".join(parts) or "no records"
 
 
