@@ -345,6 +345,10 @@ async def describe(store: Store, request_id: str) -> Json:
         notes.append(f"These are its last {_MAX_LOGS} log records")
     if has_more_issues:
         notes.append(f"Only the latest {_MAX_ISSUES} issues were searched for its workers")
+    for one in seen:
+        if one and one.latest and (dropped := one.latest.heartbeat.dropped):
+            lost = f"{one.worker.id} has dropped {counted(dropped, 'record')} since it started"
+            notes.append(f"{lost}, so some of this request's may be missing")
     described = dict(zip(request.activities, seen, strict=False))
     return {
         **_shape(request, outcome),

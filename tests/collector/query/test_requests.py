@@ -245,6 +245,15 @@ async def test_an_inner_event_does_not_end_a_request_whose_agent_sends_records(a
     assert (await api.get("requests/r1"))["verdict"] == "It has ended, and met no failure"
 
 
+async def test_an_answer_says_that_its_worker_has_dropped_records(api):
+    await api.send(request_summary(request_row("r1", NOW - SECOND, NOW)))
+    lossy = Heartbeat(started_unix_micro=1, sequence=1, dropped=7)
+    worker = Worker(id="w1", service="llm")
+    await api.store.fleet.heartbeats.add(worker, lossy, interval=1000, collector="c")
+    (note,) = (await api.get("requests/r1"))["notes"]
+    assert note.startswith("w1 has dropped 7 records")
+
+
 async def test_a_storm_does_not_hide_the_most_recent_requests(api):
     ids = [f"r{number}" for number in range(300)]
     ends = {one: NOW - (300 - number) * SECOND for number, one in enumerate(ids)}
