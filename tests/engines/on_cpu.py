@@ -3,6 +3,7 @@
 It runs in vLLM's environment. The tests call its methods through `POST /collective_rpc`.
 """
 
+import importlib.util
 import os
 import time
 
@@ -10,6 +11,9 @@ import torch
 import vllm._cpu_ops
 from vllm.v1.sample.ops import topk_topp_sampler as truncation
 from vllm.v1.worker.gpu.sample import sampler
+
+# The only library that the tests install. On a CPU with AVX-512, vLLM looks for another.
+torch.ops.load_library(importlib.util.find_spec("vllm._C_AVX2").origin)
 
 
 def _sample(logits, slots, temperatures, *_, **__):
@@ -21,8 +25,8 @@ def _sample(logits, slots, temperatures, *_, **__):
 
 sampler.gumbel_sample = _sample
 truncation.apply_top_k_top_p_cpu = truncation.apply_top_k_top_p_pytorch  # a kernel that is newer
-if not os.environ.get("PACK_WEIGHTS"):
-    vllm._cpu_ops._supports_onednn = False  # Weights then stay in their parameters, as on a GPU.
+# Without oneDNN, weights stay in their parameters, as on a GPU.
+vllm._cpu_ops._supports_onednn = bool(os.environ.get("PACK_WEIGHTS"))
 
 
 class Faults:
