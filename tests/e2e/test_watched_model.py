@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import tensortap as tap
+from tensortap._core.error_reporter import ANOMALY_BURST
 from tensortap_collector.cli.app import app
 from tests.support.collector import running_collector
 from tests.tensors.models import batch, corrupted, net
@@ -119,3 +120,26 @@ def test_healthy_layers_show_over_time_by_model_version_and_worker(collector, wo
         assert all(row["min"] < row["mean"] < row["max"] for row in rows)
         filters = ["--service", "healthy", "--worker", worker_id, "--name", "output"]
         assert cli(collector, "tensors", *filters, "--history").count("\noutput ") == windows >= 3
+
+
+def test_a_lasting_nan_is_folded_and_every_request_finds_it_with_its_trace(collector, worker):
+    steps, traces = 4 * ANOMALY_BURST, {}
+    with worker("storm", "w1") as (model, watch), corrupted(model, "blocks.2.up.weight"):
+        for step in range(steps):
+            ids = [f"storm-a{step}", f"storm-b{step}"][: 1 + step % 2]
+            requests = [tap.begin("session", "request", request_id=one) for one in ids]
+            with watch.step(ids):
+                model(batch(len(ids)))
+            for one, request in zip(ids, requests, strict=True):
+                traces[one] = request.traceparent.split("-")[1]
+                request.end()
+        assert tap.flush(timeout=20)
+        folded = tap.counters()["errors.folded"]
+
+    issue = only_issue(collector, "storm")
+
+    assert (issue["title"], issue["count"]) == ("NaN in blocks.2.up", steps)
+    assert folded > steps // 2
+    for one, trace_id in traces.items():
+        (found,) = collector.api("issues", request_id=one)["issues"]
+        assert (one, found["id"], found["request"]["trace_id"]) == (one, issue["id"], trace_id)

@@ -1,17 +1,20 @@
 """What a watch gives to heartbeats, and takes from live settings."""
 
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 import tensortap as tap
 from tensortap._core.models import registry
 from tensortap_proto import attributes as names
-from tensortap_proto.fleet_pb2 import Check
-from tests.support.otlp_sink import attributes
+from tensortap_proto.fleet_pb2 import Check, HeartbeatReply
+from tests.support.otlp_sink import Sink, attributes
 from tests.tensors.models import anomalies, batch, described, hooks_on, net, summaries
 from tests.tensors.test_cuda import gpu  # noqa: F401
 
@@ -203,3 +206,32 @@ def test_closing_a_watch_ends_a_step_that_a_layer_left_open(agent):
     tap.begin("op", "later").end()
     assert len(anomalies(agent)) == 1
     assert names.MODEL_NAME not in attributes(agent.span("later"))
+
+
+LOADERS = """
+import sys, torch, tensortap as tap
+tap.init(endpoint=sys.argv[1], instance_id="parent")
+model = torch.nn.Linear(4, 4)
+tap.watch(model)
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        tap.flush(5)  # which a child that had anything to say would use
+        return torch.ones(4)
+
+for x in torch.utils.data.DataLoader(Rows(), num_workers=2, multiprocessing_context="fork"):
+    model(x)
+tap.shutdown(20)
+"""
+
+
+def test_a_data_loaders_children_inherit_a_watch_and_become_no_replicas():
+    with Sink(fleet_reply=HeartbeatReply(interval_millis=50)) as sink:
+        subprocess.run([sys.executable, "-c", LOADERS, sink.endpoint], check=True, timeout=200)
+        beating = [attributes(Resource.FromString(beat.resource)) for beat in sink.heartbeats]
+    assert beating
+    senders = {resource[names.SERVICE_INSTANCE_ID] for resource in (*beating, *sink.resources)}
+    assert senders == {"parent"}

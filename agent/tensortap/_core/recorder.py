@@ -89,12 +89,13 @@ class Recorder:
 
         def with_traces(_: object) -> SpanRecord:
             span = build()
-            if len(requests) < 2 or not any(trace_id for _, trace_id in requests):
+            own = parent.trace_id.to_bytes(16) if parent else b""
+            if all(trace_id in (b"", own) for _, trace_id in requests):
                 return span
             traces = tuple(trace_id.hex() for _, trace_id in requests)
-            return dataclasses.replace(
-                span, attributes={**span.attributes, names.ERROR_TRACE_IDS: traces}
-            )
+            ids = request_ids[0] if len(request_ids) == 1 else tuple(request_ids)
+            paired = {names.REQUEST_ID: ids, names.ERROR_TRACE_IDS: traces}
+            return dataclasses.replace(span, attributes={**span.attributes, **paired})
 
         kind = {names.ANOMALY_KIND: title}
         return self.errors.report(place, identity, title, kind, None, requests, with_traces)

@@ -108,6 +108,3 @@ def _as_array(tensor: Any) -> Any:
 
 def _capturing(view: View) -> bool:
     return view.device != "cpu" and bool(sys.modules["torch"].cuda.is_current_stream_capturing())
-
-
-observe = observe_now

@@ -8,7 +8,7 @@ from tensortap._base.guard import count, warn_once
 from tensortap._base.records import Attributes, AttributeValue, SpanEvent, SpanRecord, TreeSpan
 from tensortap._core import agent
 from tensortap._core.models import labels
-from tensortap._core.step import Step
+from tensortap._core.step import ModelKey, Step
 from tensortap.tensors.detect import Anomaly, Detection
 from tensortap.tensors.stats import NAMES, Reading
 from tensortap_proto import attributes as names
@@ -40,9 +40,8 @@ class Levels(NamedTuple):
 class StatsReporter:
     """Sends one model's `tensor.stats` spans. `statistics` chooses what the healthy ones hold."""
 
-    def __init__(
-        self, model: tuple[str, str | None] | None, statistics: Iterable[str] | None
-    ) -> None:
+    def __init__(self, model: ModelKey | None, statistics: Iterable[str] | None) -> None:
+        self._model = model
         self._attributes: Attributes = labels(model)
         chosen = [statistics] if isinstance(statistics, str) else statistics
         self._statistics = list(names.TENSOR_STATISTICS if chosen is None else chosen)
@@ -65,9 +64,34 @@ class StatsReporter:
             _event(reading, end_ns, self._statistics, typical.get(reading.slot.point.name))
             for reading in readings
         ]
-        _send(SpanRecord(names.TENSOR_STATS_SPAN, start_ns, end_ns, parent, attributes, events))
+        span = SpanRecord(names.TENSOR_STATS_SPAN, start_ns, end_ns, parent, attributes, events)
+        if running := agent.running:
+            running.record_span(span)
 
     def anomaly(self, anomaly: Anomaly, detection: Detection, step: Step) -> None:
+        """The error reporter decides whether it gets a span, or is only counted with its ids."""
+        if not (running := agent.running):
+            return
+        title = _TITLES[anomaly.kind].format(
+            tensor=anomaly.tensor, dtype=detection.blamed.slot.dtype.name
+        )
+        span = running.recorder.record_anomaly(
+            place=anomaly.block,
+            # The tensor is here too, since titles that differ only in a number can share a count.
+            identity=(self._model, anomaly.kind, anomaly.tensor, anomaly.block, anomaly.attributed),
+            title=title,
+            request_ids=anomaly.request_ids,
+            parent=step.parent,
+            build=lambda: self._anomaly_span(title, anomaly, detection, step),
+        )
+        if span and len(anomaly.request_ids) > 1:
+            running.record_tree(_with_requests(span, anomaly.request_ids), span.parent, keep=True)
+        elif span:
+            running.record_span(span)
+
+    def _anomaly_span(
+        self, title: str, anomaly: Anomaly, detection: Detection, step: Step
+    ) -> SpanRecord:
         attributes: dict[str, AttributeValue] = {
             **self._attributes,
             names.ERROR_TYPE: f"tensor.{anomaly.kind}",
@@ -82,18 +106,11 @@ class StatsReporter:
             attributes[names.ANOMALY_LIMIT] = anomaly.limit
         readings = (*detection.preceding, detection.blamed)
         events = [_event(reading, step.end_ns, names.TENSOR_STATISTICS) for reading in readings]
-        title = _TITLES[anomaly.kind].format(
-            tensor=anomaly.tensor, dtype=detection.blamed.slot.dtype.name
-        )
         # Jaeger shows an array as one text, and cannot search within it.
         if len(anomaly.request_ids) == 1:
             attributes[names.REQUEST_ID] = anomaly.request_ids[0]
         times = step.start_ns, step.end_ns
-        span = SpanRecord(names.TENSOR_STATS_SPAN, *times, step.parent, attributes, events, title)
-        if len(anomaly.request_ids) > 1:
-            _send_with_requests(span, anomaly.request_ids)
-        else:
-            _send(span)
+        return SpanRecord(names.TENSOR_STATS_SPAN, *times, step.parent, attributes, events, title)
 
 
 def _event(
@@ -121,15 +138,8 @@ def _event(
     return SpanEvent(slot.point.name, time_ns, attributes)
 
 
-def _send(span: SpanRecord) -> None:
-    if running := agent.running:
-        running.record_span(span)
-
-
-def _send_with_requests(span: SpanRecord, request_ids: Sequence[str]) -> None:
+def _with_requests(span: SpanRecord, request_ids: Sequence[str]) -> list[TreeSpan]:
     """The ids go on a child, since the events of a `tensor.stats` span are all tensors."""
-    if not (running := agent.running):
-        return
     events = [
         SpanEvent("request", span.end_ns, {names.REQUEST_ID: request_id})
         for request_id in request_ids[:_LISTED_REQUESTS]
@@ -139,5 +149,4 @@ def _send_with_requests(span: SpanRecord, request_ids: Sequence[str]) -> None:
         names.ANOMALY_REQUESTS_SPAN, span.start_ns, span.end_ns, None, shared, events
     )
     top = random_bits(64)
-    tree = [TreeSpan(span, top), TreeSpan(child, random_bits(64), top)]
-    running.record_tree(tree, span.parent, keep=True)
+    return [TreeSpan(span, top), TreeSpan(child, random_bits(64), top)]

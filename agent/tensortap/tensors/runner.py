@@ -109,7 +109,7 @@ class StepRunner:
                 step.observer = observer
                 observer.before_step(step)
                 step.start_ns = now_ns()  # A profiler may take seconds to start.
-            if running and step.request_ids and hasattr(running, "requests"):
+            if running and step.request_ids:
                 running.requests.expect()
             # A step that a layer opened stays open if the call never reaches the last one.
             if step.owner in (None, MODEL):
@@ -177,7 +177,7 @@ class StepRunner:
             step.observer.after_step()
         step.end_ns = now_ns()
         running = None if step.warmup else agent.running
-        if running and step.request_ids and hasattr(running, "requests"):
+        if running and step.request_ids:
             running.requests.add_step(step)
         if self._on_anomaly is None:
             if self._submit(step, readbacks):

@@ -199,7 +199,7 @@ class Engine:
             span.end(error=error)
 
     def requests_finished(self, request_ids: Iterable[str]) -> None:
-        if (running := agent.running) and hasattr(running, "requests"):
+        if running := agent.running:
             for request_id in request_ids:
                 running.requests.finish(request_id)
 

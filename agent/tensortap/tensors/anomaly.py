@@ -1,5 +1,0 @@
-"""Moved."""
-
-from tensortap.tensors.detect import Anomaly
-
-__all__ = ["Anomaly"]
