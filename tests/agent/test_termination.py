@@ -67,11 +67,28 @@ RAISE_AGAIN = "signal.signal(number, previous); signal.raise_signal(number)"
         ("after", "os._exit(4)", 4),
         ("before", RAISE_AGAIN, TERMINATED),
         ("after", RAISE_AGAIN, TERMINATED),
+        ("after", "signal.signal(number, signal.SIG_DFL); os.kill(os.getpid(), 15)", TERMINATED),
     ],
 )
 def test_the_applications_handler_runs_and_decides_the_status(when, ending, status, launch, sink):
     process = launch(script("wait()", **{when: HANDLER.format(ending)}))
     assert terminate(process) == (status, ["handled", str(when == "before")])
+    assert_all_arrived(sink)
+
+
+AFTER_A_LOOP = """\
+async def serve():
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, print)
+asyncio.run(serve())
+while signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+    time.sleep(0.05)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the listener")
+@pytest.mark.parametrize("reset", ["signal.signal(signal.SIGTERM, signal.SIG_DFL)", AFTER_A_LOOP])
+def test_a_program_that_puts_back_the_default_action_loses_nothing(reset, launch, sink):
+    assert terminate(launch(script("wait()", after=reset))) == (TERMINATED, [])
     assert_all_arrived(sink)
 
 

@@ -47,7 +47,6 @@ class Sigterm:
     def __init__(self, stop: Stop) -> None:
         self._stop = stop
         self._pid: int | None = None  # of the process in which it is installed
-        self._handler: Handler = self.stop_agent_and_terminate  # one object, to compare with
         self._kill = Patch(os, "kill", self._on_kill)
         self._listener: Listener | None = None
         self._ending = _Ending(stop)
@@ -60,9 +59,13 @@ class Sigterm:
         is_inherited, self._pid = self._pid not in (None, os.getpid()), os.getpid()
         self._kill.apply()
         if self._listener is None and sys.platform == "linux":
-            self._listener = Listener(is_ours=self._is_standing_in, on_sigterm=self._ending.begin)
+            self._listener = Listener(
+                is_ours=self._is_standing_in,
+                on_sigterm=self._ending.begin,
+                on_default=self._stand_in,
+            )
         found = signal.getsignal(SIGTERM)
-        if not callable(found) or found is self._handler:
+        if not callable(found) or self._is_standing_in():
             self._stand_in()
         elif not (is_inherited or isinstance(found, ChainedHandler)):
             with contextlib.suppress(ValueError):
@@ -78,7 +81,7 @@ class Sigterm:
         self._kill.remove()
         with contextlib.suppress(ValueError):
             found = signal.getsignal(SIGTERM)
-            if found is self._handler:
+            if self._is_standing_in():
                 signal.signal(SIGTERM, SIG_DFL)
             elif isinstance(found, ChainedHandler):
                 signal.signal(SIGTERM, found.__wrapped__)
@@ -102,12 +105,15 @@ class Sigterm:
         found = signal.getsignal(SIGTERM)
         if found is SIG_DFL and not _get_action(SIGTERM):
             with contextlib.suppress(ValueError):  # Only the main thread may set handlers.
-                signal.signal(SIGTERM, self._handler)
+                handler = self.stop_agent_and_terminate  # a new object, which only `signal` holds
+                signal.signal(SIGTERM, handler)
+                # A pool's worker often begins by asking for the default action, which frees it.
+                weakref.finalize(handler, self._stand_in).atexit = False
         if self._listener and self._is_standing_in():
             self._listener.listen()
 
     def _is_standing_in(self) -> bool:
-        return signal.getsignal(SIGTERM) is self._handler
+        return getattr(signal.getsignal(SIGTERM), "__self__", None) is self
 
     def _on_kill(self, earlier: Callable[[int, int], None], pid: int, number: int, /) -> None:
         """A handler often ends by setting the default action and signalling its own process."""

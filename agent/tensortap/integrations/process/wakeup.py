@@ -7,6 +7,7 @@ for a hung GPU never is. But it writes each signal's number to its wake-up descr
 import contextlib
 import ctypes
 import fcntl
+import functools
 import os
 import select
 import signal
@@ -35,10 +36,20 @@ class Listener:
     It reads the signal a moment late, by when the application's own handler may have dealt with
     it and put ours back. So ours is marked in the kernel, where every `signal.signal` wipes the
     mark, and only a signal that finds the mark counts.
+
+    It has the main thread call `on_default` when it finds that the default action is back, as it is
+    once an event loop has removed its handlers.
     """
 
-    def __init__(self, *, is_ours: Callable[[], bool], on_sigterm: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        *,
+        is_ours: Callable[[], bool],
+        on_sigterm: Callable[[], None],
+        on_default: Callable[[], None],
+    ) -> None:
         self._is_ours, self._on_sigterm = is_ours, on_sigterm
+        self._on_default = _as_pending_call(on_default)
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tensortap-sigterm", daemon=True)
 
@@ -76,7 +87,11 @@ class Listener:
 
     def _listen_once(self, channel: "_Channel") -> None:
         message = channel.receive(_CHECKING_INTERVAL)
-        if self._stopped.is_set() or not self._is_ours():
+        if self._stopped.is_set():
+            return
+        if not self._is_ours():
+            if message is None and signal.getsignal(SIGTERM) is signal.SIG_DFL:
+                _on_main_thread(self._on_default)
             return
         if message is None and not _is_marked():
             self._mark(channel)
@@ -198,6 +213,7 @@ def _replace_wakeups(descriptor: int) -> None:
             signal.set_wakeup_fd(other)
 
 
+@functools.cache  # Python may make the call after its listener has gone.
 def _as_pending_call(function: Callable[[], None]) -> object:
     def call(_: object) -> int:
         with guard:
