@@ -68,7 +68,7 @@ redis: | $(BIN)/pip
 $(BIN)/pip:
 	@sh scripts/create-venv.sh
 
-.tools/vllm/installed: scripts/install_vllm.py $(wildcard tests/engines/vllm-*.txt) | $(BIN)/pip
+.tools/vllm/installed: pyproject.toml scripts/install_vllm.py $(wildcard tests/engines/vllm-*.txt) | $(BIN)/pip
 	@echo "Installing vLLM into .tools/vllm. The first time takes a few minutes."
 	@$(BIN)/python scripts/install_vllm.py .tools/vllm
 	@touch $@

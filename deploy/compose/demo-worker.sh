@@ -17,4 +17,4 @@ requests() {
 }
 
 # Not a pipeline: SIGTERM must reach the worker, which then says goodbye to the collector.
-exec python -m tensortap.integrations.demo_worker "$DEMO_MODEL" < <(requests)
+exec python -m tensortap.demo_worker "$DEMO_MODEL" < <(requests)

@@ -126,6 +126,6 @@ def test_a_demo_worker_is_the_containers_process_and_gets_its_fault_and_then_req
         process, log = stage.start(command, env | {"PATH": f"/stand-in:{PATH}"})
         assert process.wait(60) == 0
         started, fault, request = log.read_text().splitlines()[:3]
-    assert started == f"{process.pid} -m tensortap.integrations.demo_worker random"
+    assert started == f"{process.pid} -m tensortap.demo_worker random"
     assert json.loads(fault) == {"fault": "tokenizer"}
     assert json.loads(request).keys() == {"id", "prompt"}

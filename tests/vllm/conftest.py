@@ -5,10 +5,10 @@ import sys
 import pytest
 
 import tensortap as tap
-from tensortap.integrations.engines import stopping
-from tensortap.integrations.engines import vllm as plugin
-from tensortap.integrations.engines.vllm import worker
-from tensortap.integrations.engines.vllm.plugin import FATAL_LOGS
+from tensortap.engines import stopping
+from tensortap.engines import vllm as plugin
+from tensortap.engines.vllm import worker
+from tensortap.engines.vllm.plugin import FATAL_LOGS
 from tensortap.integrations.process.logging import downgrade_errors
 
 

@@ -13,7 +13,7 @@ import torch
 
 import tensortap as tap
 from tensortap._core import checks
-from tensortap.integrations.engines import vllm as plugin
+from tensortap.engines import vllm as plugin
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Check
 from tests.support.otlp_sink import attributes
@@ -54,9 +54,9 @@ def test_the_entry_point_is_declared():
 def test_unless_enabled_it_imports_nothing_heavy_and_starts_nothing(value):
     code = """
 import sys, threading
-from tensortap.integrations.engines.vllm import register
+from tensortap.engines.vllm import register
 register()
-heavy = {"grpc", "numpy", "torch", "vllm", "tensortap.integrations.engines.vllm.plugin"}
+heavy = {"grpc", "numpy", "torch", "vllm", "tensortap.engines.vllm.plugin"}
 print(heavy & set(sys.modules), threading.active_count())
 """
     result = python(code, TENSORTAP_VLLM=value)
@@ -164,7 +164,7 @@ def test_a_failed_step_raises_unchanged_and_counts_once_with_its_requests(enable
 def test_a_fatal_error_arrives_although_the_process_is_killed_at_once(sink):
     code = """
 import logging, os, signal
-from tensortap.integrations.engines.vllm import register
+from tensortap.engines.vllm import register
 register()
 try:
     raise MemoryError("no room for the KV cache")

@@ -1,6 +1,6 @@
 import pytest
 
-from tensortap.integrations.engines.vllm.worker import client_id
+from tensortap.engines.vllm.worker import client_id
 
 X = "9f3c2a1b0d4e5f67"
 

@@ -7,9 +7,9 @@ from tensortap._base import clock
 from tensortap._core import agent
 from tensortap._core.models import registry
 from tensortap._core.step import Step
+from tensortap.engines.engine import Engine as EngineAdapter
+from tensortap.engines.engine import Feature, Hook
 from tensortap.fleet.stuck_steps import StuckSteps
-from tensortap.integrations.engines.engine import Engine as EngineAdapter
-from tensortap.integrations.engines.engine import Feature, Hook
 from tensortap.integrations.pytorch.profiler import StepProfiler
 from tensortap_proto import attributes as names
 from tests.tensors.models import batch, net

@@ -1,4 +1,4 @@
-"""The only code that hooks into the process, or knows a runtime or an engine."""
+"""The hooks into the process, and the adapters for inference runtimes."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeAlias

@@ -7,8 +7,7 @@ import numpy as np
 
 from tensortap._base.guard import count
 from tensortap._core.step import Step
-from tensortap.tensors.baseline import Thresholds
-from tensortap.tensors.detect import Anomaly, CarriedBlame, Detection, Detector
+from tensortap.tensors.detect import Anomaly, CarriedBlame, Detection, Detector, Thresholds
 from tensortap.tensors.probes import record
 from tensortap.tensors.probes.record import Records
 from tensortap.tensors.report import StatsReporter

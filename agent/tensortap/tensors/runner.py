@@ -14,9 +14,8 @@ from tensortap._core.checks import check
 from tensortap._core.step import ModelKey, Step, StepObserver
 from tensortap.errors.capture import capture_exception
 from tensortap.tensors.analyzer import ANALYZED_TOGETHER, Drilldown, StepAnalyzer
-from tensortap.tensors.baseline import Thresholds
 from tensortap.tensors.checksums.schedule import IDLE_SHARE, SHARE, ChecksumSchedule
-from tensortap.tensors.detect import Anomaly
+from tensortap.tensors.detect import Anomaly, Thresholds
 from tensortap.tensors.probes import record
 from tensortap.tensors.probes.devices import Devices, Readback, ReadbackQueue, ticks
 from tensortap.tensors.probes.host import HostDevice

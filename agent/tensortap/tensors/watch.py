@@ -14,10 +14,9 @@ from typing import Any, Self
 from tensortap._base.guard import count, guard, warn_once
 from tensortap._core.models import Model, registry
 from tensortap._core.step import PHASES, ModelKey, Step
-from tensortap.tensors.baseline import Thresholds
 from tensortap.tensors.checksums.scan import Parameter
 from tensortap.tensors.checksums.schedule import ChecksumSchedule
-from tensortap.tensors.detect import Anomaly
+from tensortap.tensors.detect import Anomaly, Thresholds
 from tensortap.tensors.report import StatsReporter
 from tensortap.tensors.runner import StepRunner
 

@@ -20,8 +20,12 @@ from tensortap._core.models import registry
 from tensortap._core.step import Step
 from tensortap.integrations.onnxruntime import logs
 from tensortap.integrations.onnxruntime.logs import Explained, error_from
-from tensortap.integrations.onnxruntime.profile import MOST_RUNS, NodeProfile
-from tensortap.integrations.onnxruntime.session import source_of, warn_of_fallback
+from tensortap.integrations.onnxruntime.session import (
+    MOST_RUNS,
+    NodeProfile,
+    source_of,
+    warn_of_fallback,
+)
 from tensortap.profiler.api import begin, event
 from tensortap.tensors.probes.layout import DTYPES, DType, UnsupportedError
 from tensortap.tensors.runner import StepRunner

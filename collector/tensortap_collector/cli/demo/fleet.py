@@ -30,7 +30,7 @@ class Reply:
 
 
 class Worker:
-    """Talks to a process of `tensortap.integrations.demo_worker`."""
+    """Talks to a process of `tensortap.demo_worker`."""
 
     def __init__(self, name: str, process: subprocess.Popen[str], log: Path) -> None:
         assert process.stdin
@@ -78,7 +78,7 @@ class Fleet:
             "TENSORTAP_SPOOL_DIR": str(self._folder / f"{name}.spool"),
             "no_grpc_proxy": "127.0.0.1",
         }
-        module = "tensortap.integrations.demo_worker"
+        module = "tensortap.demo_worker"
         return Worker(name, self._start(module, [model], log, variables, piped=True), log)
 
     def stop(self) -> None:

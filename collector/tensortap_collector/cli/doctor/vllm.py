@@ -10,7 +10,7 @@ from importlib import metadata
 from tensortap_collector.cli.doctor import Finding, failed, ok, skipped, warning
 
 _SECONDS = 180
-_SURVEY = "tensortap.integrations.engines.vllm.survey"
+_SURVEY = "tensortap.engines.vllm.survey"
 
 
 def check() -> Iterator[Finding]:

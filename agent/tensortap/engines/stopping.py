@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from tensortap._api import shutdown
 from tensortap._base.forks import start_in_child
 from tensortap._base.guard import guard
-from tensortap.integrations.engines.engine import Feature
+from tensortap.engines.engine import Feature
 
 _PATIENCE = 2.5  # a little more than an agent's shutdown may take
 _CREDENTIALS = struct.Struct("iII")  # pid, uid and gid

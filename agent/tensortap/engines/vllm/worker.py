@@ -12,7 +12,7 @@ import re
 from typing import Any
 
 from tensortap._core.step import ModelKey, Step
-from tensortap.integrations.engines.engine import Engine, Feature, Hook
+from tensortap.engines.engine import Engine, Feature, Hook
 from tensortap_proto.request_ids import is_of_server, without_prompt_number
 
 OLD_RUNNER = "vllm.v1.worker.gpu_model_runner"

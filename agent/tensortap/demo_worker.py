@@ -3,7 +3,7 @@
 It answers JSON lines until its input ends. Name, endpoint and identity come from the usual
 OTEL_* variables, so it reports to any collector:
 
-    echo '{"id": "r1", "prompt": "Hello"}' | python -m tensortap.integrations.demo_worker random
+    echo '{"id": "r1", "prompt": "Hello"}' | python -m tensortap.demo_worker random
 
 A line {"fault": "bit"}, or "weight" or "tokenizer", breaks the server as production would,
 and {"flush": "now"} waits until the collector has everything.

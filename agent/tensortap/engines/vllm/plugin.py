@@ -12,15 +12,15 @@ from typing import Any
 from tensortap._base.imports import after_import
 from tensortap._base.patch import Patch, observing
 from tensortap._core import agent, failure
-from tensortap.integrations.engines import stopping
-from tensortap.integrations.engines.engine import (
+from tensortap.engines import stopping
+from tensortap.engines.engine import (
     FatalLogs,
     Feature,
     Hook,
     start_agent,
     worker_resource,
 )
-from tensortap.integrations.engines.vllm.worker import WorkerAdapter
+from tensortap.engines.vllm.worker import WorkerAdapter
 from tensortap.integrations.process.logging import downgrade_errors
 
 # vLLM runs this module as a short-lived process, to learn what a model class supports.

@@ -1,26 +1,90 @@
-"""TensorRT's logger, error recorder and profiler, and the errors of its ONNX parser."""
+"""Adapters for TensorRT's logger, error recorder, profiler and ONNX parser."""
 
 import importlib
 import importlib.util
 import math
 import os
+import re
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensortap._base import clock, context
 from tensortap._base.guard import count, guard
 from tensortap._base.records import Severity, SpanRecord
 from tensortap._core import agent
 from tensortap._core.models import labels
-from tensortap.errors import status as recorder
-from tensortap.errors.status import ParserCode, RuntimeCode, Status
-from tensortap.integrations.tensorrt import errors
+from tensortap.errors import status as reporting
+from tensortap.errors.status import Code, ParserCode, RuntimeCode, Status
 from tensortap.logs.emit import log_native
 from tensortap.profiler.api import event
 from tensortap_proto import attributes as names
+
+__all__ = ["ErrorRecorder", "Logger", "Profiler", "parse", "parser_errors", "recording"]
+
+_CATEGORY = "tensorrt"
+
+_CODE = re.compile(r"Error Code (\d{1,2}):")
+_PLACE = re.compile(r"\bIn (\S{1,200}) at (\S{1,400}):(\d{1,9})")
+_SAME_ERROR_SECONDS = 1.0
+
+
+class _Arrival(NamedTuple):
+    route: str
+    text: str
+    time: float
+
+
+class _Thread(threading.local):
+    """TensorRT calls back on the thread that failed."""
+
+    def __init__(self) -> None:
+        self.unpaired: deque[_Arrival] = deque(maxlen=16)
+        self.held: list[Status] | None = None  # the logger's errors, while a model is parsed
+
+
+_thread = _Thread()
+
+
+def _status_of(description: str, code: Code | None = None) -> Status:
+    if code is None:
+        number = int(found[1]) if (found := _CODE.search(description)) else 0
+        known = 0 < number < len(RuntimeCode)
+        code = RuntimeCode(number) if known else RuntimeCode.UNSPECIFIED_ERROR
+    if place := _PLACE.search(description):
+        return Status(code, description, function=place[1], file=place[2], line=int(place[3]))
+    return Status(code, description)
+
+
+def _is_repeat(route: str, text: str) -> bool:
+    """Whether the other route has just brought this error. Either may shorten or prefix it."""
+    now = time.monotonic()
+    for earlier in reversed(_thread.unpaired):
+        recent = earlier.route != route and now - earlier.time < _SAME_ERROR_SECONDS
+        if recent and text and (text in earlier.text or earlier.text in text):
+            _thread.unpaired.remove(earlier)
+            return True
+    if text:
+        _thread.unpaired.append(_Arrival(route, text, now))
+    return False
+
+
+def _report(
+    status: Status, own: Iterable[reporting.ErrorRecorder] = (), *, echo: bool = False
+) -> None:
+    """The open recorders have an echo's error already, so only `own` ones get it."""
+    opened = reporting.recorders.get()
+    chain = [one for one in own if one not in opened] if echo else [*own, *opened]
+    attributes: dict[str, object] = {names.CATEGORY: _CATEGORY}
+    if echo:
+        attributes[names.ERROR_ECHO] = True
+    reporting.report(status, chain, None, attributes)
+
 
 _PACKAGES = ("tensorrt", "tensorrt_lean", "tensorrt_bindings", "tensorrt_lean_bindings")
 
@@ -53,14 +117,14 @@ class Logger(trt.ILogger):  # type: ignore[misc]
     def log(self, severity: Any, msg: str) -> None:
         with guard:
             if level := _BELOW_ERROR.get(severity.name):
-                log_native(level, msg, category=errors.CATEGORY)
-            elif not errors.is_repeat("logger", msg):
+                log_native(level, msg, category=_CATEGORY)
+            elif not _is_repeat("logger", msg):
                 internal = severity.name == "INTERNAL_ERROR"
-                status = errors.status_of(msg, RuntimeCode.INTERNAL_ERROR if internal else None)
-                if errors.thread.held is None:
-                    errors.report(status)
+                status = _status_of(msg, RuntimeCode.INTERNAL_ERROR if internal else None)
+                if _thread.held is None:
+                    _report(status)
                 else:
-                    errors.thread.held.append(status)
+                    _thread.held.append(status)
         with guard:
             self._next.log(severity, msg)
 
@@ -74,7 +138,7 @@ class ErrorRecorder(trt.IErrorRecorder):  # type: ignore[misc]
 
     def __init__(self, *, capacity: int = 256, forward_to: Any = None, logger: Any = None) -> None:
         trt.IErrorRecorder.__init__(self)
-        self._kept = recorder.ErrorRecorder(capacity=capacity)
+        self._kept = reporting.ErrorRecorder(capacity=capacity)
         self._next, self._logger = forward_to, logger
 
     @property
@@ -84,9 +148,9 @@ class ErrorRecorder(trt.IErrorRecorder):  # type: ignore[misc]
 
     def report_error(self, val: Any, desc: str) -> bool:
         with guard:
-            status = errors.status_of(desc, RuntimeCode.__members__.get(val.name, val.name))
+            status = _status_of(desc, RuntimeCode.__members__.get(val.name, val.name))
             kept = [one._kept for one in self._chain()]
-            errors.report(status, kept, echo=errors.is_repeat("recorder", desc))
+            _report(status, kept, echo=_is_repeat("recorder", desc))
         for one in self._chain():
             with guard:
                 if one._logger is not None:
@@ -203,7 +267,7 @@ def parse(parser: Any, model: bytes | str | os.PathLike[str]) -> list[Status]:
     """
     parser.clear_errors()
     found: list[Status] = []
-    logged = errors.thread.held = []
+    logged = _thread.held = []
     try:
         if isinstance(model, str | os.PathLike):
             parsed = parser.parse_from_file(os.fspath(model))
@@ -214,12 +278,12 @@ def parse(parser: Any, model: bytes | str | os.PathLike[str]) -> list[Status]:
             reason = logged[0].description if logged else "the parser gave no reason"
             found = parser_errors(parser) or [Status(ParserCode.MODEL_DESERIALIZE_FAILED, reason)]
     finally:
-        errors.thread.held = None
+        _thread.held = None
         with guard:
             for status in logged:
-                errors.report(status, echo=bool(found))
+                _report(status, echo=bool(found))
             for status in found:
-                errors.report(status)
+                _report(status)
     return found
 
 

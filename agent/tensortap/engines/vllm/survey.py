@@ -8,8 +8,8 @@ import pkgutil
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from tensortap.integrations.engines.engine import Hook
-from tensortap.integrations.engines.vllm import plugin, worker
+from tensortap.engines.engine import Hook
+from tensortap.engines.vllm import plugin, worker
 
 _CLASSES = {
     "worker": "vllm.v1.worker.gpu_worker:Worker",

@@ -21,6 +21,6 @@ def register() -> None:
 
 @functools.cache
 def _enable(*, layers: bool) -> None:
-    from tensortap.integrations.engines.vllm import plugin
+    from tensortap.engines.vllm import plugin
 
     plugin.enable(layers=layers)
