@@ -14,6 +14,7 @@ from tensortap_collector.query.params import (
     Json,
     NotFound,
     Parameters,
+    absent,
     fallback,
     listed,
     route,
