@@ -19,7 +19,7 @@ from tensortap._core.agent import LONGEST_WAIT, Agent, Config, flush
 from tensortap._core.models import Watched, registry
 from tensortap._core.timings import Timer
 from tensortap.integrations import Integration, read_enabled
-from tensortap.integrations.process import check_environment, excepthooks, exit, logging
+from tensortap.integrations.process import check_environment, excepthooks, exit, is_spawned, logging
 from tensortap.logs import config as log_config
 from tensortap.profiler.event import LEVEL_RULE, Event
 from tensortap_proto import attributes as names
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from tensortap._delivery.transport import Transport
     from tensortap.fleet.live_settings import StepProfile
 
-__all__ = ["activate", "flush", "init", "shutdown", "use_transports"]
+__all__ = ["activate", "flush", "init", "init_at_startup", "shutdown", "use_transports"]
 
 _SHUTDOWN_TIME = 2.0
 # What is sent to memory ends with the process in any case.
@@ -36,6 +36,7 @@ _NOT_IN_MEMORY = frozenset({"sigterm", "os_exit", "exec"})
 
 _lock = threading.RLock()  # held while an agent starts or stops
 _transports: Mapping[str, Transport] = {}
+_spawned_by: int | None = None  # set while `init_at_startup` runs in a child of `multiprocessing`
 # A forked child must neither use nor finalise its parent's connections.
 _inherited: list[Agent] = []
 
@@ -136,7 +137,17 @@ def init(
         _join_opentelemetry()
         clock.anchor()
         log_config.set_initial(config.log_rules, overriding=levels)
-        _start(config, replaces=replaced)
+        _start(config, replaces=replaced, parent_pid=_spawned_by)
+
+
+def init_at_startup() -> None:
+    """`init` for `tensortap run`, under which a spawned child is treated as a forked one is."""
+    global _spawned_by
+    _spawned_by = os.getppid() if is_spawned() else None
+    try:
+        init()
+    finally:
+        _spawned_by = None
 
 
 def shutdown(timeout: float = _SHUTDOWN_TIME) -> bool:
@@ -162,9 +173,7 @@ def use_transports(transports: Mapping[str, Transport]) -> Mapping[str, Transpor
     return earlier
 
 
-def _start(
-    config: Config, *, replaces: Agent | None = None, forked_from: int | None = None
-) -> None:
+def _start(config: Config, *, replaces: Agent | None = None, parent_pid: int | None = None) -> None:
     from tensortap._delivery.pipeline import Pipeline
     from tensortap.fleet.services import FleetServices
 
@@ -173,7 +182,7 @@ def _start(
         FleetServices,
         profile=_profile_steps,
         faulthandler="faulthandler" in config.integrations,
-        forked_from=forked_from,
+        parent_pid=parent_pid,
     )
     pipeline = Pipeline(config.settings, config.identity.attributes(), config.transports)
     agent = Agent(config, pipeline, services=services, start_timer=_start_timer, replaces=replaces)
@@ -231,7 +240,7 @@ def _install(enabled: frozenset[str]) -> None:
                 integration.uninstall()
 
 
-_at_exit = exit.AtExit(shutdown)
+_at_exit = exit.AtExit(lambda: _shut_down(_SHUTDOWN_TIME, hurried=is_spawned()))
 
 
 @functools.cache
@@ -281,7 +290,7 @@ def _replace_agent_in_child() -> None:
         agents.use(None)
         _inherited.append(parents)
         parents.abandon()
-        _start(parents.config, forked_from=parents.pid)
+        _start(parents.config, parent_pid=parents.pid)
         agents.set_profiling(profiling)
 
 

@@ -8,8 +8,10 @@ import sys
 import textwrap
 
 import pytest
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 import tensortap as tap
+from tensortap_proto.fleet_pb2 import Heartbeat
 from tests.agent.scripts import IMPORTS, TERMINATED, finish
 from tests.support.otlp_sink import attributes
 
@@ -256,6 +258,28 @@ say(pid)
     assert status == 0
     assert len({crash.SerializeToString() for crash in crashes(sink)}) == 1
     assert [resource["process.pid"] for resource in sink.resources][:1] == [int(pid)]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_under_run_an_idle_child_is_no_worker_and_a_failing_one_is_heard(method, run, sink):
+    code = f"""
+def work(fails):
+    if fails:
+        raise KeyError("in the child")
+    os.kill(os.getpid(), signal.SIGKILL)
+if __name__ == "__main__":
+    for fails in (False, True):
+        child = multiprocessing.get_context("{method}").Process(target=work, args=[fails])
+        child.start()
+        child.join()
+    say(os.getpid(), child.pid)
+"""
+    status, pids = finish(run(code))
+    assert status == 0
+    assert [attributes(log).get("exception.type") for log in sink.logs] == ["KeyError"]
+    beats = (Heartbeat.FromString(request.payload) for request in sink.heartbeat_requests)
+    senders = {attributes(Resource.FromString(beat.resource))["process.pid"] for beat in beats}
+    assert senders - {int(pids[1])} == {int(pids[0])}
 
 
 def test_what_sigterm_could_not_send_is_spooled_without_its_secrets(launch, sink, tmp_path):

@@ -30,9 +30,9 @@ _sequence = itertools.count(1)
 
 class State:
     def __init__(
-        self, pipeline: Pipeline, adopter: SpoolRecovery | None, gpus: Gpus, live: LiveSettings
+        self, pipeline: Pipeline, recovery: SpoolRecovery | None, gpus: Gpus, live: LiveSettings
     ) -> None:
-        self._adopter = adopter
+        self._recovery = recovery
         self.acknowledged = False  # whether any heartbeat has been
         self._pipeline, self._gpus, self._live = pipeline, gpus, live
         self._started = clock.now_ns() // 1000
@@ -52,7 +52,7 @@ class State:
             steps=steps,
             models=models,
             counters=counters(),
-            dropped=self._pipeline.lost + (self._adopter.lost if self._adopter else 0),
+            dropped=self._pipeline.lost + (self._recovery.lost if self._recovery else 0),
             spool_bytes=spool.used if spool else 0,
             gpus=self._gpus.latest(),
             settings=self._live.ids(),

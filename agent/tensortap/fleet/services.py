@@ -21,8 +21,8 @@ _LINGERING, _STOPPING_TIME = 1.0, 0.2
 class FleetServices:
     """What runs beside an agent's pipeline. `profile` starts the profile that a setting asks for.
 
-    A child that was forked from the process `forked_from` joins the fleet only once it records
-    something. Most never do, such as a data loader's, and they are killed without notice.
+    A child of the process `parent_pid`, which did not ask for an agent, joins the fleet only once
+    it records something. Most never do, such as a data loader's, and are killed without notice.
     """
 
     def __init__(
@@ -31,10 +31,10 @@ class FleetServices:
         *,
         profile: Callable[[str, int, Sequence[Watched]], StepProfile],
         faulthandler: bool,
-        forked_from: int | None,
+        parent_pid: int | None,
     ) -> None:
         settings, pipeline, record_log = agent.settings, agent.pipeline, agent.recorder.record_log
-        self._agent, self._pipeline, self._forked_from = agent, pipeline, forked_from
+        self._agent, self._pipeline, self._parent_pid = agent, pipeline, parent_pid
         self._sends = any(each.host != "memory" for each in settings.destinations)
         self._stuck = StuckSteps(settings.stuck_step, record_log)
         self._live = LiveSettings(agent.set_sample_ratio, pipeline.wake, profile)
@@ -45,7 +45,7 @@ class FleetServices:
             self._crash_files = CrashFiles(
                 spool.directory.path,
                 pipeline.resource,
-                forked=forked_from is not None,
+                forked=parent_pid is not None,
                 faulthandler=faulthandler,
             )
         self._state = State(pipeline, self._recovery, self._gpus, self._live)
@@ -87,7 +87,7 @@ class FleetServices:
         if self._heartbeats and self._heartbeats.is_failing:
             return True
         has_answered = self._state.acknowledged or self._agent.has_delivered
-        return self._forked_from == os.getppid() and not has_answered
+        return self._parent_pid == os.getppid() and not has_answered
 
     def leave(self, deadline: float) -> None:
         if self._heartbeats:
@@ -126,4 +126,4 @@ class FleetServices:
 
     def _is_worker(self) -> bool:
         began = self._heartbeats is not None and self._heartbeats.began.is_set()
-        return self._forked_from is None or began or self._pipeline.has_sent
+        return self._parent_pid is None or began or self._pipeline.has_sent

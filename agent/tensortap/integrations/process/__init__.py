@@ -1,12 +1,21 @@
 """The hooks into the Python process itself."""
 
+import sys
+
 from tensortap._base import env
 from tensortap.integrations import read_enabled
 from tensortap.logs import config
 
+_SPAWNING = ("--multiprocessing-fork", "from multiprocessing.forkserver import")
+
 
 def captures_logging() -> bool:
     return env.flag("TENSORTAP_CAPTURE_LOGGING", default=True)
+
+
+def is_spawned() -> bool:
+    """Whether `multiprocessing` started this Python, as a child or as its fork server."""
+    return any(word.startswith(_SPAWNING) for word in sys.orig_argv)
 
 
 def check_environment() -> None:

@@ -16,6 +16,7 @@ from tensortap._base.patch import Patch
 from tensortap._base.records import Severity
 from tensortap._core import agent as agents
 from tensortap.integrations import Hook, Patching
+from tensortap.integrations.process import is_spawned
 from tensortap.integrations.process.exit import EXIT_TIME, Stop
 from tensortap.logs import config
 from tensortap.logs.emit import ONLY_COLLECTOR, crossing, emit, of_frame
@@ -70,6 +71,8 @@ class Multiprocessing:
 
     def install(self) -> None:
         self._installed = True
+        if is_spawned():  # It may not have imported `multiprocessing` yet.
+            self._printing.apply()
         if (util := sys.modules.get("multiprocessing.util")) is None:
             return
         if not self._follows_forks:

@@ -24,10 +24,10 @@ def _run_hidden_sitecustomize() -> None:
 
 def _instrument() -> None:
     try:
-        from tensortap import init
+        from tensortap._api import init_at_startup
         from tensortap.integrations.launch.environment import start
 
-        start(init)
+        start(init_at_startup)
     except Exception as error:  # noqa: BLE001  The program has to run, whatever went wrong.
         if os.environ.get(_WARNED) != sys.executable and sys.stderr:
             os.environ[_WARNED] = sys.executable  # Its children would only say the same.
