@@ -78,7 +78,8 @@ def clean_value(value: Any) -> Any:
 
 
 def _items(values: Iterable[Any]) -> tuple[Any, ...]:
-    items, room = [], _MAX_LIST_TEXT
+    items: list[Any] = []
+    room = _MAX_LIST_TEXT
     for value in values:
         if len(items) == _MAX_ITEMS or room < 0:
             count("attributes.truncated")

@@ -7,6 +7,7 @@ does with `user`, and its calls block a whole gevent server.
 import base64
 import contextlib
 import struct
+from typing import ClassVar
 from urllib.parse import unquote
 
 from h2 import events
@@ -57,7 +58,7 @@ class _Call:
 class GrpcSession:
     """Makes one call at a time on an open connection."""
 
-    protocol = "h2"
+    protocol: ClassVar[str] = "h2"
 
     def __init__(self, connection: Connection, destination: Destination) -> None:
         self._connection, self._destination = connection, destination

@@ -3,7 +3,7 @@
 import contextlib
 import http.client
 import io
-from typing import Any
+from typing import Any, ClassVar
 
 from tensortap._delivery.connection import Connection
 from tensortap._delivery.destination import Destination
@@ -35,14 +35,14 @@ class _Stream(io.RawIOBase):
 class HttpSession:
     """Makes one request at a time on an open connection."""
 
-    protocol = "http/1.1"
+    protocol: ClassVar[str] = "http/1.1"
 
     def __init__(self, connection: Connection, destination: Destination) -> None:
         self._connection, self._destination = connection, destination
         self._http = http.client.HTTPConnection(destination.host, destination.port)
         self._http.default_port = 443 if destination.tls else 80  # left out of the Host header
         self._http.auto_open = False
-        self._http.sock = _Stream(connection)  # type: ignore[assignment]
+        self._http.sock = _Stream(connection)
 
     def is_reusable(self) -> bool:
         return self._http.sock is not None and not self._connection.has_input
