@@ -90,7 +90,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(sys.modules["torch.cuda"], "is_initialized", fake.is_initialized)
     monkeypatch.setattr(timers, "_cuda", fake)
     monkeypatch.setattr(timers, "_pools", defaultdict(timers._Pool))
-    monkeypatch.setattr(timers, "_latch", timers._Latch())
+    monkeypatch.setattr(timers._guard, "failed", False)
     yield fake
     assert not [call for call in fake.calls if call[1].startswith("tensortap")]
 
@@ -224,7 +224,7 @@ def test_a_cuda_error_stops_the_timing_and_not_the_worker(cuda):
         for name in "ab":
             work(cuda, name, 1)
     assert (times(seen), len(cuda.calls)) == ({"a": None, "b": None}, 1)
-    assert "stopped timing GPU work" in seen.logs[0].message
+    assert "turned off the timing of GPU work" in seen.logs[0].message
 
 
 def test_a_time_that_comes_late_still_joins_its_kept_trace(cuda):

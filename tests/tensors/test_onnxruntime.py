@@ -12,6 +12,7 @@ import pytest
 from onnx.helper import make_node
 
 import tensortap as tap
+from tensortap._core.agent import current as current_agent
 from tensortap_proto import attributes as names
 from tests.support.onnx_models import minilm, rows, save_graph, save_spoiled_minilm, tokens
 from tests.support.otlp_sink import attributes
@@ -369,3 +370,15 @@ def test_a_provider_that_fails_in_a_run_is_a_warning(agent, small):
         assert tap.models.get("small").providers == (CPU,)
     assert tap.flush()
     assert ["could not use CUDA" in log.body.string_value for log in agent.logs] == [True]
+
+
+def test_an_asynchronous_run_in_a_step_counts_once_for_its_requests(agent, monkeypatch):
+    options, answers, steps = ort.SessionOptions(), queue.Queue(), []
+    options.intra_op_num_threads = 2
+    made = ort.InferenceSession(minilm(), options)
+    monkeypatch.setattr(current_agent().requests, "add_step", steps.append)
+    with tap.watch(made) as watch:
+        with watch.step(["a"]):
+            made.run_async(None, tokens([101, 102]), lambda *answer: answers.put(answer), None)
+        assert not answers.get(timeout=20)[2]
+    assert [step.request_ids for step in steps] == [("a",)]

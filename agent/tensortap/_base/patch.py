@@ -22,6 +22,8 @@ class Patch:
         self._owner, self._name, self._around = owner, name, around
         self._installed: object = None
         self._replaced: object = None
+        # Names the wrapper in force. One that named itself would be a cycle that holds the owner.
+        self._token: object = None
 
     def apply(self) -> Self:
         """Raises AttributeError if the owner has no such name. A second call does nothing."""
@@ -30,9 +32,9 @@ class Patch:
         owner, name = self._owner, self._name
         found = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
         if isinstance(found, staticmethod | classmethod):
-            installed: object = type(found)(self._wrap(found.__func__, lambda: installed))
+            installed: object = type(found)(self._wrap(found.__func__))
         else:
-            installed = self._wrap(getattr(owner, name), lambda: installed)
+            installed = self._wrap(getattr(owner, name))
         self._replaced = vars(owner).get(name, _INHERITED)
         setattr(owner, name, installed)
         self._installed = installed
@@ -45,12 +47,14 @@ class Patch:
                 delattr(self._owner, self._name)
             else:
                 setattr(self._owner, self._name, self._replaced)
-        self._installed = self._replaced = None
+        self._installed = self._replaced = self._token = None
 
-    def _wrap(self, earlier: Callable[..., Any], installed: Callable[[], object]) -> Any:
+    def _wrap(self, earlier: Callable[..., Any]) -> Any:
+        token = self._token = object()
+
         @functools.wraps(earlier, updated=())
         def wrapper(*arguments: Any, **keywords: Any) -> Any:
-            if self._installed is not installed():
+            if self._token is not token:
                 return earlier(*arguments, **keywords)
             return self._around(earlier, *arguments, **keywords)
 

@@ -41,6 +41,7 @@ class Step:
     load: int | None = None  # the amount of work, such as tokens; by default the live rows
     typical: bool = True  # false when its input is known to give unusual statistics
     warmup: bool = False  # it runs on dummy data, so it is never started, counted or checked
+    is_sequel: bool = False  # it checks the late results of a step that its requests have counted
 
     id: int = 0  # rises within a process
     model: ModelKey | None = None

@@ -176,7 +176,7 @@ class StepRunner:
             step.observer.after_step()
         step.end_ns = now_ns()
         running = None if step.warmup else agent.running
-        if running and step.request_ids:
+        if running and step.request_ids and not step.is_sequel:
             running.requests.add_step(step)
         if self._on_anomaly is None:
             if self._submit(step, readbacks):

@@ -8,13 +8,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from onnxruntime.capi.onnxruntime_pybind11_state import EPFail
 
 from tensortap._base import context
 from tensortap._base.guard import guard
+from tensortap._base.patch import Patch
 from tensortap._core import agent
 from tensortap._core.models import registry
 from tensortap._core.step import Step
@@ -64,33 +65,12 @@ PARAMETERS = {
 }
 
 
-class Method:
-    """Holds its session as a bound method does, so it stays good wherever it is kept."""
+class Method(NamedTuple):
+    """One of a session's run methods, as it was before the watch."""
 
-    def __init__(self, session: Any, name: str, call: Callable[..., Any]) -> None:
-        """`call` gets this, and a call's arguments, with the required ones by position."""
-        self.session, self.name = session, name
-        self.original = self.__wrapped__ = getattr(session, name)
-        self._call: Callable[..., Any] | None = call
-        self._was_own = name in vars(session)
-        setattr(session, name, self)
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        by_keyword = PARAMETERS[self.name][len(arguments) :]
-        if (call := self._call) is None or not keywords.keys() >= set(by_keyword):
-            return self.original(*arguments, **keywords)
-        arguments += tuple(keywords.pop(name) for name in by_keyword)
-        return call(self, arguments, keywords)
-
-    def remove(self) -> None:
-        """Whatever has wrapped this since stays in place, and calls pass through."""
-        self._call = None
-        if vars(self.session).get(self.name) is not self:
-            return
-        if self._was_own:
-            setattr(self.session, self.name, self.original)
-        else:
-            delattr(self.session, self.name)
+    session: Any
+    name: str
+    original: Callable[..., Any]
 
 
 class RunSteps:
@@ -141,7 +121,9 @@ def _copy(step: Step | None) -> Step:
         live_rows=step.live_rows,
         row_ends=step.row_ends,
         phase=step.phase,
+        load=step.load,
         warmup=not step.checked,
+        is_sequel=True,
     )
 
 
@@ -191,7 +173,7 @@ class Runs:
         self._plans: dict[StepRunner, Plan] = {}  # replaced, never changed
         self._shadow: tuple[Any, list[str]] = None, []  # with the values that only it gives
         self._profile: tuple[NodeProfile | None, list[str]] = None, []
-        self._methods: weakref.WeakSet[Method] = weakref.WeakSet()
+        self._patches: weakref.WeakSet[Patch] = weakref.WeakSet()  # They hold the session.
         self._stop_following: Callable[[], None] = lambda: None
 
     def add(self, session: Any, plan: Plan, runner: StepRunner) -> None:
@@ -206,9 +188,9 @@ class Runs:
         first, self._plans = not self._plans, {**self._plans, runner: plan}
         if first:
             self._stop_following = logs.follow()
-            self._methods.update(
-                Method(session, name, self._call) for name in PARAMETERS if hasattr(session, name)
-            )
+            for name in filter(functools.partial(hasattr, session), PARAMETERS):
+                around = functools.partial(self._around, session, name)
+                self._patches.add(Patch(session, name, around).apply())
 
     def detach(self, runner: StepRunner) -> None:
         with self.lock:
@@ -218,8 +200,8 @@ class Runs:
             if self._plans:
                 return
             self._stop_following()
-            while self._methods:
-                self._methods.pop().remove()
+            while self._patches:
+                self._patches.pop().remove()
         self._end_profile()
 
     def profile(self, runs: int) -> None:
@@ -234,6 +216,22 @@ class Runs:
             return self._source.build(session, extra, profile_prefix=prefix)
 
         self._profile = NodeProfile(build, runs), extra
+
+    def _around(
+        self,
+        session: Any,
+        name: str,
+        original: Callable[..., Any],
+        /,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> Any:
+        """Give `_call` the required arguments by position."""
+        by_keyword = PARAMETERS[name][len(arguments) :]
+        if not keywords.keys() >= set(by_keyword):
+            return original(*arguments, **keywords)
+        arguments += tuple(keywords.pop(one) for one in by_keyword)
+        return self._call(Method(session, name, original), arguments, keywords)
 
     def _call(self, method: Method, arguments: Arguments, keywords: Keywords) -> Any:
         plans, session = self._plans, method.session

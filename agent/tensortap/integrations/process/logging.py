@@ -96,8 +96,8 @@ class _AfterHandlers(Patch):
     a wrapper's. If another library has wrapped the method already, an ordinary wrapper will do.
     """
 
-    def _wrap(self, earlier: Callable[..., Any], installed: Callable[[], object]) -> Any:
-        wrapper = super()._wrap(earlier, installed)
+    def _wrap(self, earlier: Callable[..., Any]) -> Any:
+        wrapper = super()._wrap(earlier)
         is_plain = getattr(earlier, "__globals__", None) is vars(logging)
         return _InTurn(earlier, wrapper) if is_plain else wrapper
 

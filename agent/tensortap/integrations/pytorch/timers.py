@@ -4,12 +4,11 @@ import ctypes
 import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
-from types import TracebackType
 from typing import Any
 
 import torch
 
-from tensortap._base.guard import count, warn_once
+from tensortap._base.guard import Guard, count
 
 _MOST_PAIRS = 4096  # for each GPU
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
@@ -35,29 +34,9 @@ class _Pool:
         return pair
 
 
-class _Latch:
-    """Keeps a CUDA error from the worker, and stops timing: most such errors are sticky."""
-
-    failed = False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> bool:
-        if not isinstance(error, RuntimeError):
-            return False
-        self.failed = True
-        warn_once("device times", f"tensortap has stopped timing GPU work: {error}")
-        return True
-
-
 _pools: defaultdict[int, _Pool] = defaultdict(_Pool)
-_latch = _Latch()
+# Keeps a CUDA error from the worker, and stops timing: most such errors are sticky.
+_guard = Guard("the timing of GPU work", expected=(RuntimeError,))
 
 
 class Timer:
@@ -71,7 +50,7 @@ class Timer:
         self._pool.free.append(self._pair)
 
     def stop(self) -> bool:
-        with _latch:
+        with _guard:
             if _may_call() and not self._stream_is_captured():
                 self._pair[1].record(self._on)
                 return True
@@ -80,7 +59,7 @@ class Timer:
 
     def read(self) -> int | None:
         begin, end = self._pair
-        with _latch:
+        with _guard:
             if _may_call():
                 # In the default mode, a query would break a capture on any other thread.
                 exchange, mode = _capture_mode_exchange(), ctypes.c_int(_RELAXED)
@@ -102,7 +81,7 @@ class Timer:
 
 def start() -> Timer | None:
     """Start timing the current stream."""
-    with _latch:
+    with _guard:
         if _may_call():
             stream = _cuda.current_stream()
             pool = _pools[stream.device_index]
@@ -116,7 +95,7 @@ def start() -> Timer | None:
 
 def _may_call() -> bool:
     # CUDA does not count as initialised in a forked child.
-    return not _latch.failed and _cuda.is_initialized() and not _cuda.is_current_stream_capturing()
+    return not _guard.failed and _cuda.is_initialized() and not _cuda.is_current_stream_capturing()
 
 
 @functools.cache
