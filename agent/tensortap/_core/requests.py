@@ -35,6 +35,7 @@ _FOLD_AT = 1024  # entries in the inbox, from which the thread that adds one fol
 _MAX_INBOX = 16 * _FOLD_AT
 _ROWS_IN_SPAN = 256
 _READ_FROM_EVENTS = USAGE_ATTRIBUTES | {names.UNFINISHED, names.ERROR_TYPE, names.MODEL_NAME}
+_NO_ATTRIBUTES: Mapping[str, object] = {}
 _LOCK_PATIENCE = 0.25  # A signal handler may flush while its own thread holds the lock.
 
 # An event or step that is still open: its request's id, its start, and its trace id or b"".
@@ -138,7 +139,9 @@ class RequestRecorder:
         failed: bool = False,
     ) -> None:
         """Note an ended event. Only the attributes that a record needs wait, and no prompt."""
-        kept = {key: attributes[key] for key in attributes if key in _READ_FROM_EVENTS}
+        kept = _NO_ATTRIBUTES
+        if not _READ_FROM_EVENTS.isdisjoint(attributes):
+            kept = {key: attributes[key] for key in attributes if key in _READ_FROM_EVENTS}
         self._put(self._fold_event, (request_id, trace_id, start_ns, end_ns, kept, failed))
 
     def add_failure(self, request_ids: Sequence[str]) -> None:
