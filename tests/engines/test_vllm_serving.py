@@ -81,6 +81,22 @@ def test_a_clients_mistake_is_no_issue(servers, collector, service):
     assert asking.titles(collector, service) == []
 
 
+@pytest.mark.parametrize("service", ["outputs", "layers"])
+def test_a_healthy_request_is_found_with_its_steps(servers, collector, service):
+    """Before any NaN: on a CPU, one that stays in a reused cache block spoils later requests."""
+    request_id = servers[service].complete("The sky is", max_tokens=5, ignore_eos=True)["id"]
+
+    def whole():
+        answer = collector.client.get(f"/api/v1/requests/{request_id}")
+        return answer.is_success and answer.json()["steps"] >= 5 and answer.json()
+
+    found = wait_for(whole)
+    (worker,) = asking.ranks(collector, service)
+    assert found["steps"] == 5  # the prompt gives the first token
+    assert worker["id"] in found["workers"]
+    assert found["issues"] == []
+
+
 def test_with_fork_and_vllms_tracing_each_step_is_its_own_trace_here(
     servers, collector, vllms_own_traces
 ):
@@ -94,21 +110,6 @@ def test_with_fork_and_vllms_tracing_each_step_is_its_own_trace_here(
         wait_for(lambda: "vllm.step" in collector.client.get(f"/api/v1/traces/{trace}").text)  # noqa: B023
     wait_for(lambda: vllms_own_traces.named("llm_request"))
     assert vllms_own_traces.named("vllm.step") == []
-
-
-@pytest.mark.parametrize("service", ["outputs", "layers"])
-def test_a_healthy_request_is_found_with_its_steps(servers, collector, service):
-    request_id = servers[service].complete("The sky is", max_tokens=5, ignore_eos=True)["id"]
-
-    def whole():
-        answer = collector.client.get(f"/api/v1/requests/{request_id}")
-        return answer.is_success and answer.json()["steps"] >= 5 and answer.json()
-
-    found = wait_for(whole)
-    (worker,) = asking.ranks(collector, service)
-    assert found["steps"] == 5  # the prompt gives the first token
-    assert worker["id"] in found["workers"]
-    assert found["issues"] == []
 
 
 def test_a_nan_names_its_layer_and_only_its_request(servers, collector):
