@@ -28,7 +28,15 @@ if TYPE_CHECKING:
     from tensortap._delivery.transport import Transport
     from tensortap.fleet.live_settings import StepProfile
 
-__all__ = ["activate", "flush", "init", "init_at_startup", "shutdown", "use_transports"]
+__all__ = [
+    "activate",
+    "flush",
+    "init",
+    "init_at_startup",
+    "reinstall_integrations",
+    "shutdown",
+    "use_transports",
+]
 
 _SHUTDOWN_TIME = 2.0
 # What is sent to memory ends with the process in any case.
@@ -164,6 +172,13 @@ def activate(agent: Agent) -> None:
         _apply_text_rules(agent.config)
         agents.use(agent)
         _install(agent.config.integrations)
+
+
+def reinstall_integrations() -> None:
+    """Put back the running agent's hooks, after the program has removed one."""
+    with _lock:
+        if agent := agents.running:
+            _install(agent.config.integrations)
 
 
 def use_transports(transports: Mapping[str, Transport]) -> Mapping[str, Transport]:

@@ -11,6 +11,7 @@ import pytest
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 import tensortap as tap
+from tensortap._delivery.spool.crash import last_words
 from tensortap_proto.fleet_pb2 import Heartbeat
 from tests.agent.scripts import IMPORTS, TERMINATED, finish
 from tests.support.otlp_sink import attributes
@@ -244,6 +245,20 @@ def test_the_applications_own_faulthandler_keeps_its_output(run, sink):
     assert finish(process)[0] == -signal.SIGSEGV
     assert "in forward" in process.stderr.read()
     assert [crash.body.string_value for crash in crashes(sink)] == ["Worker was killed by SIGSEGV"]
+
+
+def test_a_process_that_ends_while_its_agent_stops_has_not_crashed(launch, sink, tmp_path):
+    code = """
+from tensortap._core.agent import Agent
+tap.init()
+tap.logger().warning("said")
+tap.flush()
+Agent.flush = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+tap.shutdown()
+"""
+    assert finish(launch(code))[0] == -signal.SIGKILL
+    (left,) = (tmp_path / "spool").rglob("crash.worker")
+    assert last_words(left.parent).record is None
 
 
 def test_a_forked_childs_fault_is_its_own_and_an_idle_one_may_be_killed(run, sink):

@@ -73,6 +73,9 @@ class Services(Protocol):
     def should_only_spool(self) -> bool:
         """Whether a process in a hurry to end had better not wait for the receiver."""
 
+    def expect_end(self) -> None:
+        """Called as a stop begins. From then on, the process's end is no crash."""
+
     def leave(self, deadline: float) -> None:
         """Say goodbye to the collector."""
 
@@ -240,6 +243,7 @@ class Agent:
         spool_only = hurried and self.services.should_only_spool()
         try:
             with guard:
+                self.services.expect_end()  # Another thread may end the process meanwhile.
                 if not spool_only:
                     return self.flush(flushed_by, final=True)
                 self.drain((time.monotonic() + flushed_by) / 2, final=True, ask_receiver=False)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tensortap._core.agent import Agent
 from tensortap._core.models import Watched
-from tensortap._delivery.spool.crash import CrashFiles
+from tensortap._delivery.spool.crash import CrashFiles, expect_end
 from tensortap._delivery.spool.recovery import SpoolRecovery
 from tensortap.fleet.gpu_health import Gpus
 from tensortap.fleet.heartbeat import Heartbeats, State
@@ -88,6 +88,9 @@ class FleetServices:
             return True
         has_answered = self._state.acknowledged or self._agent.has_delivered
         return self._parent_pid == os.getppid() and not has_answered
+
+    def expect_end(self) -> None:
+        expect_end(True)
 
     def leave(self, deadline: float) -> None:
         if self._heartbeats:

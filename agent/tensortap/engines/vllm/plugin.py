@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
 
+from tensortap._api import reinstall_integrations
 from tensortap._base.imports import after_import
 from tensortap._base.patch import Patch, observing
 from tensortap._core import agent, failure
@@ -188,6 +189,13 @@ def _stop_children_cleanly() -> None:
             )
             Patch(module.MultiprocExecutor, "_ensure_worker_termination", around).apply()
 
+    def before_core_stops(module: Any) -> None:
+        """A failed core has just put back SIGTERM's default action, and is about to get one."""
+        with _clean_stop:
+            around = observing(before=lambda _: reinstall_integrations(), guard=_clean_stop)
+            Patch(module.EngineCore, "shutdown", around).apply()
+
+    after_import("vllm.v1.engine.core", before_core_stops)
     after_import("vllm.v1.utils", before_kill)
     after_import("vllm.entrypoints.launchers.dp_supervisor", before_kill)
     after_import("vllm.v1.executor.multiproc_executor", before_killing_ranks)
