@@ -79,6 +79,7 @@ bare, bare_files = size(), size("RssFile")
 sys.modules["pynvml"] = None
 import itertools, logging, threading
 import tensortap as tap
+from tensortap._core import agent
 logging.getLogger("tensortap").disabled = True
 tap.init(service="benchmark", endpoint=sys.argv[1], log_level="info", spool_bytes=0)
 log, jobs = tap.logger("scheduler"), itertools.count()
@@ -114,12 +115,12 @@ def fill(make, counter, at_once, patience=None):
 
 class Stall:
     def tick(self):
-        tap._agent.remove_source(self)
+        agent.remove_source(self)
         meeting.wait()
         meeting.wait()
 
 def burst():
-    tap._agent.add_source(Stall())  # The encoder gets no turn.
+    agent.add_source(Stall())  # The encoder gets no turn.
     meeting.wait()
     fill(span, "spans.queue_full", 1024)
     fill(record, "logs.queue_full", 1024)
@@ -177,7 +178,7 @@ def _memory(scratch: str) -> Iterator[Result]:
         endpoint = f"127.0.0.1:{silent.getsockname()[1]}"
         idle, outage, full, files = (size / 1e6 for size in _run(_FILLED, endpoint, scratch))
         full = max(full, _run(_FILLED, endpoint, scratch, "bursts")[2] / 1e6)
-    note = f"{files:.0f} MB of it is the code of libraries such as gRPC, which processes share"
+    note = f"{files:.0f} MB of it is the code of libraries, which processes share"
     yield Result("agent's memory, empty buffers", "MB", idle, note=note)
     yield Result("agent's memory, full backlogs and no spool", "MB", outage, note=note)
     yield Result("agent's memory, full queues as well", "MB", full, limit=60, note=note)
