@@ -248,14 +248,6 @@ def test_failures_are_never_sampled_out(sink, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://localhost:port"),
-        ("OTEL_EXPORTER_OTLP_LOGS_PROTOCOL", "http/json"),
-        ("OTEL_EXPORTER_OTLP_HEADERS", "secret"),
-        ("OTEL_EXPORTER_OTLP_TIMEOUT", "1s"),
-        ("OTEL_EXPORTER_OTLP_CERTIFICATE", "missing.pem"),
-        ("OTEL_RESOURCE_ATTRIBUTES", "rack"),
-        ("OTEL_TRACES_SAMPLER", "sometimes"),
-        ("OTEL_BSP_MAX_QUEUE_SIZE", "0"),
         ("TENSORTAP_LOG_LEVEL", "loud"),
         ("TENSORTAP_SPOOL_BYTES", "1 GB"),
         ("TENSORTAP_SPOOL_BYTES", "256"),

@@ -152,7 +152,6 @@ def test_a_python_without_tensortap_runs_with_one_warning(run, tmp_path):
     [
         ({"options": ["--endpoint", "127.0.0.1:port"]}, "endpoint"),
         ({"TENSORTAP_LOG_LEVEL": "loud"}, "TENSORTAP_LOG_LEVEL"),
-        ({"OTEL_RESOURCE_ATTRIBUTES": "zone"}, "OTEL_RESOURCE_ATTRIBUTES"),
     ],
 )
 def test_a_bad_setting_fails_before_the_program_starts(run, setting, named):

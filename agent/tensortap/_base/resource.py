@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from tensortap._base import env
-from tensortap._base.guard import guard
+from tensortap._base.guard import Guard, guard
 from tensortap._base.values import clean_attributes
 from tensortap_proto import __version__
 from tensortap_proto import attributes as names
@@ -63,9 +63,10 @@ def detect_identity(arguments: Mapping[str, object]) -> Identity:
 def _standard() -> Mapping[str, Any]:
     """What OpenTelemetry's SDK would say. It is slow to import, so it only runs detectors."""
     if env.first("OTEL_EXPERIMENTAL_RESOURCE_DETECTORS"):
-        from opentelemetry.sdk.resources import Resource
+        with Guard("OTEL_EXPERIMENTAL_RESOURCE_DETECTORS", expected=(Exception,)):
+            from opentelemetry.sdk.resources import Resource
 
-        return Resource.create().attributes
+            return Resource.create().attributes
     program = os.path.basename(sys.executable or "")
     service = f"unknown_service:{program}" if program else "unknown_service"
     return {"telemetry.sdk.language": "python", names.SERVICE_NAME: service}

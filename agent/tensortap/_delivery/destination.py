@@ -8,7 +8,7 @@ import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 from urllib.parse import quote, urlsplit
 
 from tensortap._base import env
@@ -20,6 +20,8 @@ _HEADER_NAME = re.compile(r"[0-9a-z_.-]+")
 _HEADER_VALUE = re.compile(r"[ -~]*")
 _TOKEN = re.compile(r"[!-~]{1,8192}")
 _LONGEST_SOCKET_PATH = 103  # bytes, on macOS; Linux takes 107
+_GRPC_PORT, _HTTP_PORT = 4317, 4318
+_SHORTEST_TIMEOUT_MS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,23 +76,28 @@ class Destination:
         return self.headers
 
 
+class _Endpoint(NamedTuple):
+    name: str  # of the argument or variable
+    scheme: str = ""
+    host: str = "127.0.0.1"
+    port: int | None = None
+    path: str = ""
+    socket: str | None = None
+
+
 def read_destination(
-    signal: Signal, endpoint: str | None, *, token: str | None = None, longest_ms: int = 0
+    signal: Signal, endpoint: str | None, *, token: str | None = None, longest: float = 0
 ) -> Destination:
-    """`endpoint` and `token` beat the variables. `longest_ms`, unless 0, caps the timeout."""
+    """`endpoint` and `token` beat the variables. `longest`, unless 0, caps the timeout."""
 
     def variables(option: str) -> tuple[str, str]:
         return f"OTEL_EXPORTER_OTLP_{signal.upper()}_{option}", f"OTEL_EXPORTER_OTLP_{option}"
 
-    def choice(option: str, *choices: str) -> str:
-        return env.choice(env.first(*variables(option)), choices, default=choices[0])
-
-    is_grpc = choice("PROTOCOL", "grpc", "http/protobuf") == "grpc"
-    usual_port = 4317 if is_grpc else 4318
-    variable = env.first(*variables("ENDPOINT")) if endpoint is None else None
-    given = variable or env.Setting("endpoint", str(endpoint or "127.0.0.1").strip())
-    socket = _socket_path(given)
-    scheme, host, port, path = ("", "localhost", None, "") if socket else _split(given, is_grpc)
+    if endpoint is None:
+        to = env.read(*variables("ENDPOINT"), parse=_parse_endpoint, default=_Endpoint("endpoint"))
+    else:
+        to = _parse_endpoint(env.Setting("endpoint", str(endpoint or "127.0.0.1").strip()))
+    is_grpc = _is_grpc(to, variables("PROTOCOL"))
 
     tls = _read_tls(
         *(
@@ -98,27 +105,61 @@ def read_destination(
             for name in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")
         )
     )
-    # OpenTelemetry's variable means TLS unless told otherwise, and its headers may hold tokens.
-    expects_tls = tls != Tls() or (variable is not None and not is_loopback(host))
-    insecure = env.flag(*variables("INSECURE"), default=bool(socket) or not expects_tls)
-    if socket or given.name != variables("ENDPOINT")[0]:
+    # OpenTelemetry's variables mean TLS unless told otherwise, and its headers may hold tokens.
+    by_variables = to.name != "endpoint" or env.first(*variables("INSECURE")) is not None
+    expects_tls = tls != Tls() or (by_variables and not is_loopback(to.host))
+    insecure = env.flag(*variables("INSECURE"), default=bool(to.socket) or not expects_tls)
+    path = "" if is_grpc else to.path
+    if to.socket or to.name != variables("ENDPOINT")[0]:
         path = f"{path.rstrip('/')}/v1/{signal}"
 
     headers, token_file = _authorize(_read_headers(env.first(*variables("HEADERS"))), token)
-    timeouts = (env.integer(*variables("TIMEOUT"), default=10_000), longest_ms)
+    timeouts = (read_timeout(*variables("TIMEOUT"), default=10), longest)
+    compression = env.choice(*variables("COMPRESSION"), among=("none", "gzip"), default="none")
+    usual_port = _GRPC_PORT if is_grpc else _HTTP_PORT
     return Destination(
         signal=signal,
         protocol="grpc" if is_grpc else "http/protobuf",
-        host=host,
-        port=port or {"https": 443, "http": 80}.get(scheme, usual_port),
+        host=to.host,
+        port=to.port or {"https": 443, "http": 80}.get(to.scheme, usual_port),
         path=path or "/",
-        tls=tls if scheme == "https" or not (scheme or insecure) else None,
+        tls=tls if to.scheme == "https" or not (to.scheme or insecure) else None,
         headers=headers,
-        timeout=min(filter(None, timeouts), default=2**31) / 1000,  # 0 means no limit
-        gzip=choice("COMPRESSION", "none", "gzip") == "gzip",
-        socket=socket,
+        timeout=min(filter(None, timeouts), default=2**31 / 1000),  # 0 means no limit
+        gzip=compression == "gzip",
+        socket=to.socket,
         token_file=token_file,
     )
+
+
+def read_timeout(*names: str, default: float) -> float:
+    """Return seconds. The specification has milliseconds here, but Python's SDK reads seconds."""
+
+    def parse(setting: env.Setting) -> float:
+        given = env.number(setting, most=2**31 - 1)
+        if not 0 < given < _SHORTEST_TIMEOUT_MS:
+            return given / 1000
+        env.warn(f"{setting.name}={given:g} is too short as milliseconds; it is read as seconds")
+        return given
+
+    return env.read(*names, parse=parse, default=default)
+
+
+def _is_grpc(to: _Endpoint, variables: tuple[str, str]) -> bool:
+    """Where the variables name no protocol that we speak, the endpoint decides."""
+    chosen = env.choice(*variables, among=("grpc", "http/protobuf"), default="")
+    has_path = bool(to.path.strip("/"))
+    if not chosen:
+        named = env.first(*variables)
+        # Such as http/json, whose receivers take protobuf too.
+        wants_http = named and named.value.lower().startswith("http") and to.scheme
+        is_http = has_path or to.port == _HTTP_PORT or (wants_http and to.port != _GRPC_PORT)
+        return to.scheme == "grpc" or not is_http
+    if chosen == "grpc" and has_path:
+        env.warn(f"the path in {to.name} is ignored, since the protocol is grpc")
+    elif chosen != "grpc" and to.scheme == "grpc":
+        env.warn(f"the protocol {chosen} is ignored, since {to.name} starts with grpc://")
+    return chosen == "grpc" or to.scheme == "grpc"
 
 
 def is_loopback(host: str) -> bool:
@@ -140,30 +181,29 @@ def _socket_path(endpoint: env.Setting) -> str | None:
     return path
 
 
-def _split(endpoint: env.Setting, is_grpc: bool) -> tuple[str, str, int | None, str]:
+def _parse_endpoint(endpoint: env.Setting) -> _Endpoint:
+    if socket := _socket_path(endpoint):
+        return _Endpoint(endpoint.name, host="localhost", socket=socket)
     if "@" in endpoint.value:
         raise ValueError(f"{endpoint.name} must hold no password: use OTEL_EXPORTER_OTLP_HEADERS")
     invalid = endpoint.invalid("host:port, http://host:port, https://host:port or unix:path")
+    text = endpoint.value.removeprefix("dns:///")  # how gRPC spells a plain host:port
     try:
-        url = urlsplit(endpoint.value if "://" in endpoint.value else f"//{endpoint.value}")
+        url = urlsplit(text if "://" in text else f"//{text}")
         host, port = (url.hostname or "").encode("idna").decode(), url.port
     except ValueError:
         raise invalid from None
-    schemes = ("", "http", "https", "grpc") if is_grpc else ("", "http", "https")
+    schemes = ("", "http", "https", "grpc")
     if url.scheme not in schemes or not re.fullmatch(r"[\w.:%-]+", host) or port == 0:
         raise invalid
-    if is_grpc and url.path.strip("/"):
-        raise endpoint.invalid("without a path, unless OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf")
-    return url.scheme, host, port, quote(url.path, safe="/%:")
+    return _Endpoint(endpoint.name, url.scheme, host, port, quote(url.path, safe="/%:"))
 
 
 def _read_tls(
     certificate: env.Setting | None, client: env.Setting | None, key: env.Setting | None
 ) -> Tls:
-    if (client is None) != (key is None):
-        raise ValueError(
-            "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY go together"
-        )
+    if key and not client:
+        env.warn(f"{key.name} is ignored without OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE")
     tls = Tls(
         *(Path(each.value).absolute() if each else None for each in (certificate, client, key))
     )
@@ -174,7 +214,8 @@ def _read_tls(
             given = ", ".join(
                 f"{each.name}={each.value}" for each in (certificate, client, key) if each
             )
-            raise ValueError(f"cannot load the PEM files of {given}: {error}") from None
+            # Not ignored, which would trust other authorities. Each connection tries them again.
+            env.warn(f"cannot load the PEM files of {given}, so TLS will fail: {error}")
     return tls
 
 
@@ -212,8 +253,10 @@ def _checked_token(name: str, token: object) -> str:
 
 
 def _read_headers(setting: env.Setting | None) -> Headers:
-    headers = tuple((name.lower(), value) for name, value in env.pairs(setting).items())
-    for position, (name, value) in enumerate(headers, 1):
-        if setting and not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
-            raise ValueError(f"{setting.name}: item {position} has a character that headers forbid")
-    return headers
+    headers = []
+    for position, (name, value) in enumerate(env.pairs(setting).items(), 1):
+        if _HEADER_NAME.fullmatch(name.lower()) and _HEADER_VALUE.fullmatch(value):
+            headers.append((name.lower(), value))
+        elif setting:
+            env.warn(f"{setting.name}: item {position} is ignored, for a character in it")
+    return tuple(headers)

@@ -1,6 +1,7 @@
 """Everything that `init` is told, from its arguments and the environment, checked up front."""
 
 import dataclasses
+import functools
 import math
 import os
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pathlib import Path
 from tensortap._base import env
 from tensortap._base.context import Sampler
 from tensortap._delivery.buffer import Batching
-from tensortap._delivery.destination import Destination, Signal, read_destination
+from tensortap._delivery.destination import Destination, Signal, read_destination, read_timeout
 from tensortap._delivery.encode import Limits
 from tensortap._delivery.spool.directory import Root
 from tensortap._delivery.spool.journal import DEFAULT_BYTES
@@ -177,8 +178,8 @@ def _destination(
     exporter = env.first(f"OTEL_{signal.upper()}_EXPORTER")
     if exporter and exporter.value.lower() == "none":
         return None
-    longest_ms = env.integer(f"OTEL_{processor}_EXPORT_TIMEOUT", default=0)
-    return read_destination(signal, endpoint, token=token, longest_ms=longest_ms)
+    longest = read_timeout(f"OTEL_{processor}_EXPORT_TIMEOUT", default=0)
+    return read_destination(signal, endpoint, token=token, longest=longest)
 
 
 def _heartbeats_beside(destination: Destination) -> Destination:
@@ -213,13 +214,9 @@ def _limits(count_of: str, length_of: str) -> Limits:
 
 
 def _sampler() -> Sampler:
-    name = env.choice(env.first("OTEL_TRACES_SAMPLER"), _SAMPLERS, default="parentbased_always_on")
+    name = env.choice("OTEL_TRACES_SAMPLER", among=_SAMPLERS, default="parentbased_always_on")
     ratio = 0.0 if name.endswith("always_off") else 1.0
-    if name.endswith("traceidratio") and (argument := env.first("OTEL_TRACES_SAMPLER_ARG")):
-        try:
-            ratio = float(argument.value)
-        except ValueError:
-            ratio = -1
-        if not 0 <= ratio <= 1:
-            raise argument.invalid("a number from 0 to 1")
+    if name.endswith("traceidratio"):
+        parse = functools.partial(env.number, most=1)
+        ratio = env.read("OTEL_TRACES_SAMPLER_ARG", parse=parse, default=ratio)
     return Sampler(ratio, parent_based=name.startswith("parentbased_"))

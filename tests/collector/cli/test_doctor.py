@@ -106,7 +106,7 @@ def test_a_good_setup_passes_and_stores_nothing(worker, collector):
             "tls",
             f"needs a client certificate.*{OTLP}CLIENT_KEY",
         ),
-        ({f"{OTLP}TIMEOUT": "soon"}, "settings", f"{OTLP}TIMEOUT must be"),
+        ({"TENSORTAP_STUCK_STEP": "soon"}, "settings", "TENSORTAP_STUCK_STEP must be"),
     ],
 )
 def test_one_mistake_fails_one_check(worker, change, check, says):
@@ -251,6 +251,11 @@ def test_a_misspelt_variable_is_named_and_those_of_kubernetes_are_not():
     for command in ("collector", "relay"):
         result = CliRunner().invoke(app, [command, "--grpc", "nonsense"], env=env)
         assert "TENSORTAP_RETENTON_BYTES is not a setting" in result.stderr
+
+
+def test_what_the_agent_would_ignore_is_a_warning():
+    found = doctor("settings", env={"OTEL_TRACES_SAMPLER": "xray"})["settings"]
+    assert re.match("warning: OTEL_TRACES_SAMPLER must be .* ignored", found)
 
 
 def test_every_variable_that_the_agent_reads_is_known(monkeypatch):

@@ -12,7 +12,7 @@ def register() -> None:
     """The `vllm.general_plugins` entry point. vLLM catches nothing that this raises."""
     with guard:
         try:
-            mode = env.choice(env.first("TENSORTAP_VLLM"), _MODES, default="0")
+            mode = env.choice("TENSORTAP_VLLM", among=_MODES, default="0")
             if mode not in ("0", "false"):
                 _enable(layers=mode == "layers")
         except ValueError as error:

@@ -19,6 +19,7 @@ WATCH = "TENSORTAP_RUN_WATCH"
 _STARTUP = str(Path(__file__).with_name("startup"))
 
 
+@env.collect_warnings()  # The program's own agent gives them.
 def prepare(*, service: str | None, program: str, endpoint: str | None, watch: bool) -> None:
     """Set this process's variables. Raises ValueError for a setting that `init` would refuse."""
     if watch:
@@ -48,6 +49,7 @@ def start(init: Callable[[], object]) -> None:
         discovery.install()
 
 
+@env.collect_warnings()
 def deliver_what_is_left(pid: int, status: int, *, timeout: float) -> None:
     """Send the spools, and report the crashes, of the program that has ended and its children."""
     with guard:  # Nothing here may change the program's exit status.

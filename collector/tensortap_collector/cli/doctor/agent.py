@@ -75,16 +75,20 @@ def check(wanted: Collection[str], *, endpoint: str | None, timeout: float) -> I
     ]
     yield from doubts
     try:
-        settings = _read(endpoint)
-        is_disabled = env.flag("OTEL_SDK_DISABLED", default=False)
+        with env.collect_warnings() as ignored:
+            settings = _read(endpoint)
+            is_disabled = env.flag("OTEL_SDK_DISABLED", default=False)
+            env.pairs(env.first("OTEL_RESOURCE_ATTRIBUTES"))
     except ValueError as error:
         yield failed("settings", str(error), fix="Correct it: tap.init() raises this error.")
         for name in (*_OF_DELIVERY, "spool"):
             yield skipped(name, "the settings cannot be read")
         return
+    for sentence in ignored:
+        yield warning("settings", sentence, fix="Correct it, or unset it.")
     if is_disabled:
         yield warning("settings", "the agent is switched off", fix="Unset OTEL_SDK_DISABLED.")
-    elif not doubts:
+    elif not (doubts or ignored):
         yield ok("settings", "the agent's variables are valid")
 
     if not settings.destinations:
