@@ -35,7 +35,7 @@ from tensortap_collector.receive.listen import (
     url_of,
 )
 from tensortap_collector.receive.otlp import grpc_server, otlp_routes
-from tensortap_collector.settings import MIB, Role, Settings, StartupError
+from tensortap_collector.settings import Role, Settings, StartupError
 from tensortap_collector.store import Destination, Retention, Store, StoreError
 from tensortap_collector.store.embedded import private_redis
 
@@ -217,11 +217,8 @@ class _NoIngest(Ingest):
 
 
 async def _start_redis(settings: Settings, stack: contextlib.AsyncExitStack) -> SecretStr:
-    # The retention budget does the bounding; this is a backstop with room for buffers.
-    max_memory = 2 * settings.retention_bytes + 128 * MIB
-    return SecretStr(
-        await stack.enter_async_context(private_redis(settings.data_dir, max_memory=max_memory))
-    )
+    redis = private_redis(settings.data_dir, retention_bytes=settings.retention_bytes)
+    return SecretStr(await stack.enter_async_context(redis))
 
 
 async def _open_store(settings: Settings, stack: contextlib.AsyncExitStack) -> Store:

@@ -14,17 +14,26 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote
 
-from tensortap_collector.settings import StartupError
+from tensortap_collector import formats
+from tensortap_collector.settings import MIB, StartupError
+from tensortap_collector.store import append_only
 
 log = logging.getLogger(__name__)
 
 _MAX_SOCKET_PATH_BYTES = 100  # macOS allows 103, Linux 107
 _EXIT_SECONDS = 30
 _POLL_SECONDS = 0.02
+_WATCH_SECONDS = 0.25
+_LARGEST_RESERVE = 64 * MIB
+_DISK_PER_BYTE = 5  # a base that has doubled twice, around a restart, and its rewritten copy
 
 # The shell becomes Redis and leaves a watcher behind, reading a pipe that only the collector holds.
 # However the collector ends, the pipe closes and the watcher stops its own process group.
 _TETHER = 'exec 3<&0; (read _ <&3; kill -TERM 0) & exec "$@" 3<&- </dev/null'
+
+# Redis exits when it cannot write its file. Told to wait for a replica, of which it has none, it
+# refuses all writes and still answers queries.
+_PAUSE = "min-replicas-to-write"
 
 _NOT_INSTALLED = """\
 The collector keeps its data in Redis, and found no redis-server or valkey-server on PATH.
@@ -34,7 +43,7 @@ Or use one that is already running: --redis redis://HOST:6379"""
 
 
 @contextlib.asynccontextmanager
-async def private_redis(data_dir: Path, *, max_memory: int) -> AsyncIterator[str]:
+async def private_redis(data_dir: Path, *, retention_bytes: int) -> AsyncIterator[str]:
     """Run a Redis that keeps its files under `data_dir`, restart it if it dies, and yield its URL.
 
     Redis stops when the block ends or this process does, even by SIGKILL.
@@ -58,23 +67,26 @@ async def private_redis(data_dir: Path, *, max_memory: int) -> AsyncIterator[str
             )
         await _outwait_previous_redis(redis_lock, data_dir)
 
-        server = _Server(program, folder, socket, redis_lock, max_memory)
+        server = _Server(program, folder, socket, redis_lock, retention_bytes)
+        if complaint := server.lack_of_room():
+            raise StartupError(complaint)
         try:
             await server.start()
-            restarts = asyncio.create_task(server.restart_on_exit())
+            supervision = asyncio.create_task(server.supervise())
             try:
                 yield f"unix://{quote(os.fsencode(socket))}"
             finally:
-                restarts.cancel()
+                supervision.cancel()
         finally:
             await server.stop()
+            server.note_sizes()
 
 
 class _Server:
     """A redis-server child process on a Unix socket."""
 
     def __init__(
-        self, program: str, folder: Path, socket: Path, lock: IO[str], max_memory: int
+        self, program: str, folder: Path, socket: Path, lock: IO[str], retention_bytes: int
     ) -> None:
         options = {
             "port": 0,
@@ -83,7 +95,10 @@ class _Server:
             "appendonly": "yes",
             "appendfsync": "always",  # so that an acknowledgement survives a crash
             "save": "",
-            "maxmemory": max_memory,
+            # By default it would wait for 64 MB, however little it holds.
+            "auto-aof-rewrite-min-size": min(retention_bytes, 64 * MIB),
+            # The retention budget does the bounding; this is a backstop with room for buffers.
+            "maxmemory": 2 * retention_bytes + 128 * MIB,
             "maxmemory-policy": "noeviction",
             "lazyfree-lazy-expire": "yes",
             "hash-max-listpack-entries": 128,  # as in redis.conf; such a hash is read as a list
@@ -97,11 +112,37 @@ class _Server:
         self._socket = socket
         self._lock = lock
         self._process: subprocess.Popen[bytes] | None = None
+        self._reserve = min(retention_bytes // 4, _LARGEST_RESERVE)
+        self._need = _DISK_PER_BYTE * retention_bytes
+        self._is_paused = False
+        self._sizes: dict[str, int] = {}
+
+    def lack_of_room(self) -> str | None:
+        """A sentence, if the disk is too full to write to."""
+        # More to resume than to pause, so that it does not take turns at each batch.
+        free = shutil.disk_usage(self._folder).free
+        if free >= self._reserve * (2 if self._is_paused else 1):
+            return None
+        return (
+            f"The disk of {self._folder} is full: {formats.size(free)} is free. Make room on it, or"
+            f" lower retention_bytes, for which Redis may take {formats.size(self._need)} of disk."
+        )
+
+    def note_sizes(self) -> None:
+        if self._sizes and (sizes := append_only.sizes(self._folder)) != self._sizes:
+            self._sizes = sizes
+            append_only.note(self._folder, sizes)
 
     async def start(self) -> None:
+        self._sizes = {}
+        try:
+            append_only.inspect(self._folder)
+        except OSError as error:
+            raise StartupError(f"Cannot read Redis's files in {self._folder}: {error}") from None
+        paused = str(int(self._is_paused))
         with self._log.open("wb") as output:
             self._process = subprocess.Popen(
-                ["/bin/sh", "-c", _TETHER, "sh", *self._command],
+                ["/bin/sh", "-c", _TETHER, "sh", *self._command, f"--{_PAUSE}", paused],
                 cwd=self._folder,
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -111,24 +152,45 @@ class _Server:
                 # Ctrl-C must not stop Redis under the requests that the collector is finishing.
                 start_new_session=True,
             )
-        while not await self._answers():
+        while await self._ask("PING") != b"+PONG":  # It listens while it still loads its files.
             if self._process.poll() is not None:
-                last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise StartupError(f"Redis did not start (see {self._log}): {last_words}")
+                raise StartupError(f"Redis did not start (see {self._log}): {self._last_words()}")
             await asyncio.sleep(_POLL_SECONDS)
+        self._sizes = append_only.sizes(self._folder)
+        append_only.note(self._folder, self._sizes)
 
-    async def restart_on_exit(self) -> None:
+    async def supervise(self) -> None:
+        """Restarts Redis when it exits, and pauses its writes while the disk is full."""
         while True:
-            await asyncio.sleep(0.5)
-            if self._process is None or self._process.poll() is None:
-                continue
-            log.error("Redis exited with status %d; restarting it", self._process.returncode)
-            await self.stop()
+            await asyncio.sleep(_WATCH_SECONDS)
             try:
+                await self._pause_or_resume()
+                if self._process is None or self._process.poll() is None:
+                    self.note_sizes()
+                    continue
+                status, cause = self._process.returncode, self.lack_of_room() or self._last_words()
+                log.error("Redis exited with status %d; restarting it. %s", status, cause)
+                await self.stop()
                 await self.start()
             except (StartupError, OSError) as error:
                 log.error("%s", error)
                 await asyncio.sleep(10)
+
+    async def _pause_or_resume(self) -> None:
+        complaint = self.lack_of_room()
+        if bool(complaint) == self._is_paused:
+            return
+        answer = await self._ask(f"CONFIG SET {_PAUSE} {int(not self._is_paused)}")
+        if answer != b"+OK" and self._process and self._process.poll() is None:
+            return
+        self._is_paused = not self._is_paused
+        if complaint:
+            log.error("%s Until then batches are refused, and senders keep them.", complaint)
+        else:
+            log.warning("The disk of %s has room again, and batches are taken.", self._folder)
+
+    def _last_words(self) -> str:
+        return self._log.read_text(errors="replace").strip().rpartition("\n")[2]
 
     async def stop(self) -> None:
         if self._process is None or self._process.stdin is None:
@@ -140,15 +202,15 @@ class _Server:
             self._process.kill()
             self._process.wait()
 
-    async def _answers(self) -> bool:
-        """Whether Redis listens and has finished loading its files."""
+    async def _ask(self, command: str) -> bytes:
+        """The first line of the answer, or nothing if Redis does not listen."""
         try:
             reader, writer = await asyncio.open_unix_connection(str(self._socket))
             with contextlib.closing(writer):
-                writer.write(b"PING\r\n")
-                return await reader.readline() == b"+PONG\r\n"
+                writer.write(f"{command}\r\n".encode())
+                return (await reader.readline()).rstrip()
         except OSError:
-            return False
+            return b""
 
 
 @contextlib.contextmanager

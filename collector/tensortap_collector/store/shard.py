@@ -101,6 +101,11 @@ def store_errors() -> Iterator[None]:
     except (exceptions.TryAgainError, exceptions.AskError) as error:
         raise StoreUnavailable("the Redis Cluster is moving a slot") from error
     except (exceptions.RedisError, exceptions.RedisClusterException, OSError) as error:
+        if "NOREPLICAS" in str(error):  # also how embedded.py keeps writes off a full disk
+            raise StoreUnavailable(
+                "Redis takes no writes: the collector's disk is full or, if you run Redis yourself,"
+                " it has too few replicas"
+            ) from error
         raise StoreUnavailable(f"Redis is unavailable: {error}") from error
     finally:
         # The client uses asyncio.wait_for, which before Python 3.12 drops a cancellation that

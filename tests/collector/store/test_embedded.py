@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shutil
 import signal
 import stat
 
@@ -8,7 +9,9 @@ import pytest
 import redis
 
 from tensortap_collector.settings import StartupError
+from tensortap_collector.store import StoreUnavailable
 from tensortap_collector.store.embedded import private_redis
+from tests.support.batches import error, opened
 from tests.support.collector import running_collector, wait_for
 
 
@@ -16,7 +19,7 @@ def with_redis(data_dir, use):
     """Call `use` with a client while the private Redis runs."""
 
     async def scenario():
-        async with private_redis(data_dir, max_memory=64 << 20) as url:
+        async with private_redis(data_dir, retention_bytes=8 << 20) as url:
             with redis.Redis.from_url(url, decode_responses=True) as client:
                 return await asyncio.to_thread(use, client)
 
@@ -91,3 +94,50 @@ def test_no_process_outlives_the_collector(signal_number):
         assert children
         collector.stop(signal_number)
         wait_for(lambda: all(map(ended, children)))
+
+
+@pytest.mark.parametrize(
+    ("damage", "kept", "said"),
+    [
+        (lambda data: data, ["a", "b"], ""),
+        (lambda data: data[:-5], ["a"], "cut short by 5 B"),
+        (lambda data: data[: data.rindex(b"*3")], ["a"], "cut short by"),
+        (lambda data: data[:-5] + bytes(5), ["a"], "cut short by 5 B"),
+        (lambda data: data + bytes(100_000), ["a", "b"], "of zeros"),
+    ],
+    ids=["sound", "within a command", "between commands", "zeroed", "zeros appended"],
+)
+def test_a_damaged_file_is_loaded_as_far_as_it_goes_and_named(tmp_path, caplog, damage, kept, said):
+    with_redis(tmp_path, lambda client: [client.set(key, "value") for key in "ab"])
+    path = next(tmp_path.rglob("*.incr.aof"))
+    path.write_bytes(damage(path.read_bytes()))
+
+    for _ in range(2):
+        assert sorted(with_redis(tmp_path, lambda client: client.keys())) == kept
+    assert [said in one and path.name in one for one in caplog.messages] == [True] * bool(said)
+
+
+@pytest.mark.anyio
+async def test_a_full_disk_is_named_and_stops_writes_but_no_query(tmp_path, monkeypatch, caplog):
+    usage = shutil.disk_usage(tmp_path)
+
+    async def leave_free(free, said):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=free))
+        await asyncio.to_thread(wait_for, lambda: said in caplog.text)
+
+    async with private_redis(tmp_path, retention_bytes=8 << 20) as url, opened(url) as api:
+        await api.send(error())
+        await leave_free(0, f"The disk of {tmp_path}/redis is full")
+        with pytest.raises(StoreUnavailable, match="disk is full"):
+            await api.send(refused := error())
+        with pytest.raises(StoreUnavailable, match="disk is full"):
+            await api.store.check()
+        assert [issue["count"] for issue in await api.all("issues")] == [1]
+        await leave_free(1 << 30, "has room again")
+        await api.send(refused)
+        assert [issue["count"] for issue in await api.all("issues")] == [2]
+
+    await leave_free(0, "")
+    with pytest.raises(StartupError, match=r"is full.*40.0 MiB of disk"):
+        async with private_redis(tmp_path, retention_bytes=8 << 20):
+            pass
