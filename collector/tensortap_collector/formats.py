@@ -72,6 +72,14 @@ def seconds(amount: float | None) -> str:
     return UNKNOWN if amount is None else short_duration(round(amount * 1e9))
 
 
+def period(amount: float) -> str:
+    """Of seconds, rounded down, such as "20 min"."""
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if amount >= 2 * length:
+            return f"{amount // length:.0f} {unit}"
+    return f"{amount // 1:.0f} s"
+
+
 def age(when: str | int, *, short: bool = False) -> str:
     """Such as "5 min ago", or with `short` "5m ago"."""
     passed = (datetime.now(UTC) - moment(when)).total_seconds()

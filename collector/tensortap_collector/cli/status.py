@@ -46,6 +46,7 @@ def status(url: options.Url = options.DEFAULT_URL, as_json: options.Json = False
                 "storage",
                 f"{formats.size(storage['bytes'])} of {formats.size(storage['max_bytes'])}",
             ),
+            ("window", _window(answer["retention"])),
             ("shards", storage["shards"]),
             *[(label, answer[name]) for name, label in _COUNTERS.items() if answer[name]],
         ]
@@ -67,6 +68,13 @@ def status(url: options.Url = options.DEFAULT_URL, as_json: options.Json = False
             for destination in answer["destinations"]
         ],
     )
+
+
+def _window(retention: Document) -> Cell:
+    held, most = (formats.period(retention[name]) for name in ("held_seconds", "max_seconds"))
+    if retention["limited_by_bytes"]:
+        return text(f"the last {held}, not {most}: a larger retention_bytes holds more", "yellow")
+    return f"the last {held}, of up to {most}"
 
 
 PARKED_EXAMPLES = """\

@@ -186,7 +186,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    shared = ("number", "counted", "percent", "size", "stamp", "clock", "seconds")
+    shared = ("number", "counted", "percent", "size", "stamp", "clock", "seconds", "period")
     templates.filters.update({name: getattr(formats, name) for name in shared})
     templates.filters.update(ago=_ago, shell_quoted=shlex.quote)
     return templates

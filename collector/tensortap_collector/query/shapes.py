@@ -33,6 +33,11 @@ def status(found: Status) -> Json:
             "bytes": found.bytes,
             "max_bytes": found.max_bytes,
         },
+        "retention": {
+            "held_seconds": found.window.seconds,
+            "max_seconds": found.window.max_seconds,
+            "limited_by_bytes": found.window.is_cut_short,
+        },
         "destinations": [dataclasses.asdict(destination) for destination in found.destinations],
     }
 

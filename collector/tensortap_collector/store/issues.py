@@ -1,4 +1,4 @@
-"""Lists issues, reads one in full, and sets its status."""
+"""Lists issues, reads one in full, sets its status, and trims them."""
 
 import asyncio
 import dataclasses
@@ -30,6 +30,7 @@ _MAX_VALUES = 100  # of one breakdown
 _ROUND = 500  # the most states that a search reads at once, after its first round
 _SAMPLE = 250  # like issues come in runs, so fewer say little about the rate of matches
 _INDEX_BEYOND = 1000  # a search that expects to read more states asks the index first
+_TRIMMED_AT_ONCE = 100  # so that ingest gets its turn in between
 
 scripts.define(MAX_BREAKDOWN_VALUES=_MAX_VALUES, RECENT_SAMPLES=RECENT_SAMPLES)
 
@@ -151,6 +152,27 @@ class Issues:
         while positions := await _take(rest, _ROUND):
             found |= await load_states(self._shards, positions)
         return {key.decode(): state for key, state in found.items()}
+
+    async def trim(self, shard: Shard, limits: Mapping[str, int]) -> None:
+        """Brings one shard within its limits. An issue leaves all shards or none, so that its
+        count never falls."""
+        others = [other for other in self._shards if other is not shard]
+        while surplus := await shard.call("surplus_issues", limits=limits, most=_TRIMMED_AT_ONCE):
+            ids = [issue_id for issue_id, *_ in surplus]
+            arrivals = await asyncio.gather(*(s.call("issue_arrivals", ids=ids) for s in others))
+            spared, doomed = {}, {}
+            for n, (issue_id, touched, makes_room, is_single) in enumerate(surplus):
+                elsewhere = max((times[n] for times in arrivals), default=0)
+                if elsewhere > touched or (elsewhere and is_single):
+                    spared[issue_id] = elsewhere
+                else:
+                    doomed[issue_id] = bool(makes_room)
+            if spared:
+                await shard.call("spare_issues", times=spared)
+            if doomed:
+                await asyncio.gather(*(s.call("remove_issues", doomed=doomed) for s in others))
+                # Last, so that this shard names them again if another could not be reached.
+                await shard.call("remove_issues", doomed=doomed)
 
     async def overflow(self) -> tuple[int, int]:
         """How many distinct issues were evicted to make room, and how many occurrences."""

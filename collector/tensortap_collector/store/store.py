@@ -1,6 +1,7 @@
 """The store's front: opening, adding, trimming, status, and the way to its queues and readers."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import time
@@ -25,6 +26,7 @@ from tensortap_collector.store.shard import (
     Shard,
     StoreError,
     StoreFull,
+    StoreUnavailable,
 )
 from tensortap_collector.store.webhooks import WebhookQueue
 
@@ -63,6 +65,15 @@ class DestinationStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class Window:
+    """How far back every batch is still held."""
+
+    seconds: float
+    max_seconds: float
+    is_cut_short: bool  # by the byte budget
+
+
+@dataclass(frozen=True, slots=True)
 class Status:
     """The store's counters, summed over its shards."""
 
@@ -78,6 +89,7 @@ class Status:
     shards: int
     bytes: int
     max_bytes: int
+    window: Window
     destinations: Sequence[DestinationStatus]
 
 
@@ -254,16 +266,18 @@ class Store:
 
     async def _trim(self, shard: Shard, target: int) -> None:
         retention = self._retention
+        issue_limits = {
+            "max_age_ms": int(retention.max_issue_age * 1000),
+            "max_count": retention.max_issues,
+            "max_bytes": int(self._budget * _ISSUES),
+        }
+        with contextlib.suppress(StoreUnavailable):  # It needs every shard, and the rest only one.
+            await self.issues.trim(shard, issue_limits)
         # Each call does a bounded amount of work, so that ingest gets its turn in between.
         while await shard.call(
             "trim_shard",
             target_bytes=target,
             max_age_ms=int(retention.max_age * 1000),
-            issue_limits={
-                "max_age_ms": int(retention.max_issue_age * 1000),
-                "max_count": retention.max_issues,
-                "max_bytes": int(self._budget * _ISSUES),
-            },
             dedup_limits=self._dedup_limits,
             fleet_bytes=int(self._budget * _FLEET),
             request_limits=self.requests.limits,
@@ -294,6 +308,7 @@ async def _read_status(shards: Sequence[Shard], retention: Retention, issues: Is
         shards=len(shards),
         bytes=totals["bytes"],
         max_bytes=retention.max_bytes,
+        window=await _read_window(shards, retention.max_age),
         destinations=[
             DestinationStatus(
                 name.decode(), sorted(signals[name]), *map(sum, zip(*counts[name], strict=True))
@@ -301,3 +316,12 @@ async def _read_status(shards: Sequence[Shard], retention: Retention, issues: Is
             for name in sorted(counts)
         ],
     )
+
+
+async def _read_window(shards: Sequence[Shard], max_age: float) -> Window:
+    replies = await asyncio.gather(*(shard.call("read_window") for shard in shards))
+    held = max((now - oldest for now, oldest, _ in replies if oldest), default=0) / 1000
+    # What one shard has trimmed is missing, however far back the others go.
+    whole = min(now - trimmed for now, _, trimmed in replies) / 1000
+    is_cut_short = whole < max_age
+    return Window(whole if is_cut_short else min(held, whole), max_age, is_cut_short)

@@ -265,3 +265,46 @@ async def test_time_without_any_collector_does_not_count_against_a_destination(s
     async with opened(server.url) as api:
         await api.store.trim()
         assert (await api.get("status"))["destinations"][0]["backlog"] == 1
+
+
+async def test_an_issue_that_goes_on_keeps_its_old_parts_and_then_leaves_whole(server):
+    def age(keys):
+        for key in keys:
+            (issue_id,) = server.client.zrange(key, 0, -1)
+            server.client.zincrby(key, -31 * 86_400_000, issue_id)
+
+    server.client.set("tensortap:format", '{"version": 1, "shards": 4}')
+    async with opened(server.url) as api:
+        for _ in range(60):
+            await api.send(error())
+        age(server.client.keys("*issues:touched")[1:])
+        await api.store.trim()
+        assert [issue["count"] for issue in await api.all("issues")] == [60]
+        age(server.client.keys("*issues:touched"))
+        await api.store.trim()
+        assert server.client.keys("*:issue:*") == []
+
+
+async def test_making_room_on_some_shards_never_lowers_a_count(server):
+    server.client.set("tensortap:format", '{"version": 1, "shards": 4}')
+    async with opened(server.url, max_issues=3) as api:
+        for word in WORDS[:12]:
+            for _ in range(3):
+                await api.send(error(word))
+            await api.store.trim()
+            counts = {issue["title"]: issue["count"] for issue in await api.all("issues")}
+            assert set(counts.values()) == {3}
+        assert len(counts) < 12
+
+
+async def test_the_status_says_how_far_back_batches_are_really_held(server):
+    async with opened(server.url, max_bytes=200_000) as api:
+        await api.send(bulky_span())
+        await asyncio.sleep(0.01)
+        before = (await api.get("status"))["retention"]
+        for _ in range(60):
+            await api.send(bulky_span())
+        after = (await api.get("status"))["retention"]
+    assert (before["limited_by_bytes"], after["limited_by_bytes"]) == (False, True)
+    assert 0 < before["held_seconds"] < before["max_seconds"] == 86_400
+    assert 0 < after["held_seconds"] < after["max_seconds"]

@@ -101,3 +101,14 @@ local function find_lookups(signal, hash)
   end
   return found
 end
+
+-- The time, and the arrivals of the oldest batch held and of the newest that was trimmed, or 0.
+-- script: no-writes
+local function read_window()
+  local oldest
+  for _, signal in ipairs(SIGNALS) do
+    local entry = call('XRANGE', prefix .. 'catalog:' .. signal, '-', '+', 'COUNT', 1)[1]
+    if entry then oldest = math.min(oldest or math.huge, tonumber(entry[1]:match('%d+'))) end
+  end
+  return {now_ms(), oldest or 0, counter('trimmed_ms')}
+end

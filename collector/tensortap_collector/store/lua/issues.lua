@@ -342,6 +342,65 @@ local function remove_issue(id)
   charge(-(size or 0), 'issue_bytes')
 end
 
+-- Names up to `most` issues that this shard would have to lose to be within its limits, each with
+-- when it was last touched, whether it makes room rather than expires, and whether it is a single.
+-- script: no-writes
+local function surplus_issues(limits, most)
+  local touched, singles = prefix .. 'issues:touched', prefix .. 'issues:singles'
+  local now, surplus, named, ranks = now_ms(), {}, {}, {[touched] = 0, [singles] = 0}
+  local held, lone, bytes = call('ZCARD', touched), call('ZCARD', singles), counter('issue_bytes')
+  local function oldest(index)
+    while true do
+      local id, time = unpack(call('ZRANGE', index, ranks[index], ranks[index], 'WITHSCORES'))
+      if not (id and named[id]) then return id, tonumber(time) end
+      ranks[index] = ranks[index] + 1
+    end
+  end
+  while #surplus < most and held > 0 do
+    local id, time = oldest(touched)
+    local is_young = now - time <= limits.max_age_ms
+    if is_young and held <= limits.max_count and bytes <= limits.max_bytes then break end
+    -- A flood of errors that never repeat displaces its own kind, not the established issues.
+    if is_young and lone > held / 2 then id, time = oldest(singles) end
+    local is_single = call('ZSCORE', singles, id) and 1 or 0
+    surplus[#surplus + 1], named[id] = {id, time, is_young and 1 or 0, is_single}, true
+    held, lone = held - 1, lone - is_single
+    bytes = bytes - (call('HGET', issue_key(id), 'bytes') or 0)
+  end
+  return surplus
+end
+
+-- When each issue was last touched here, or 0 if this shard has no occurrence of it.
+-- script: no-writes
+local function issue_arrivals(ids)
+  local times = {}
+  for i, id in ipairs(ids) do
+    local has_part = call('HEXISTS', issue_key(id), 'count') == 1
+    times[i] = has_part and tonumber(call('ZSCORE', prefix .. 'issues:touched', id)) or 0
+  end
+  return times
+end
+
+-- Keeps the parts of issues that other shards have seen too, as if they were touched at those times.
+-- script: allow-oom
+local function spare_issues(times)
+  for id, time in pairs(times) do
+    call('ZADD', prefix .. 'issues:touched', 'XX', 'GT', time, id)
+    call('ZREM', prefix .. 'issues:singles', id)
+  end
+end
+
+-- Each id maps to whether the issue makes room, which is counted, or has expired.
+-- script: allow-oom
+local function remove_issues(doomed)
+  for id, makes_room in pairs(doomed) do
+    if call('ZSCORE', prefix .. 'issues:touched', id) then
+      if makes_room then count_eviction(id) end
+      remove_issue(id)
+    end
+  end
+end
+
 -- Webhooks ----------------------------------------------------------------------------------------
 
 -- The jobs that webhooks have yet to get, by when each is due. webhooks.py packs them.

@@ -3,23 +3,6 @@
 -- What one call may still do, roughly in Redis commands, so that ingest gets its turn in between.
 local work_left = 2000
 
-local function trim_issues(limits, now)
-  local touched, singles = prefix .. 'issues:touched', prefix .. 'issues:singles'
-  while work_left > 0 do
-    local id, time = least_recent(touched)
-    if not id then return end
-    if now - time <= limits.max_age_ms then
-      local held = call('ZCARD', touched)
-      if held <= limits.max_count and counter('issue_bytes') <= limits.max_bytes then return end
-      -- A flood of errors that never repeat displaces its own kind, not the established issues.
-      if call('ZCARD', singles) > held / 2 then id = least_recent(singles) end
-      count_eviction(id)
-    end
-    remove_issue(id)
-    work_left = work_left - 20
-  end
-end
-
 local function trim_parked(before_ms)
   if counter('parked_bytes') == 0 then return end
   local before = '(' .. parked_member(math.max(0, before_ms), '')
@@ -116,6 +99,7 @@ local function remove_batch(batch)
     call('ZREM', prefix .. 'timeline:' .. signal, rows:sub(at, at + ROW_SIZE - 1) .. batch.id)
   end
   call('HINCRBY', state, 'trimmed:' .. signal, batch.items)
+  if ms > counter('trimmed_ms') then call('HSET', state, 'trimmed_ms', ms) end
   charge(-batch.size)
   work_left = work_left - 10 - #rows / ROW_SIZE
 
@@ -144,13 +128,11 @@ end
 -- The scripts, which return 1 when they stopped early and should run again ------------------------
 
 -- script: allow-oom
-local function trim_shard(target_bytes, max_age_ms, issue_limits, dedup_limits, fleet_bytes,
-                          request_limits)
+local function trim_shard(target_bytes, max_age_ms, dedup_limits, fleet_bytes, request_limits)
   local now = now_ms()
   local before_ms = now - max_age_ms
   age_dedup_keys(dedup_limits)
   drop_webhook_jobs(before_ms) -- those are for a webhook that no collector names any more
-  trim_issues(issue_limits, now)
   trim_parked(before_ms)
   trim_fleet(before_ms, fleet_bytes)
   trim_request_records(request_limits, target_bytes, now)
