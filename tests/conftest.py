@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import tensortap as tap
-from tensortap._base import guard
+from tensortap._base import gpus, guard
 from tensortap._core import checks
 from tensortap.logs import config as categories
 from tests.support.otlp_sink import Sink
@@ -51,6 +51,7 @@ def _strict_agent(spool_dir):
     guard.reset()
     categories.reset()
     checks.forget()
+    gpus.probed.clear()
     yield
     left_running = _our_threads()
     tap.shutdown(timeout=0)

@@ -5,9 +5,8 @@ import pytest
 
 import tensortap as tap
 from tensortap._base import guard
-from tensortap._base import resource as _resource
 from tensortap_proto import attributes as names
-from tests.support.nvml import fail, fake_nvml
+from tests.support.nvml import LOST, NO_PERMISSION, VARIABLES, fail, fake_nvml
 
 
 @pytest.fixture
@@ -21,7 +20,7 @@ def nvml(monkeypatch):
 def resource(sink, monkeypatch):
     """Returns the resource that arrives from an agent with these variables."""
     pods = ("K8S_POD_NAME", "POD_NAME", "KUBERNETES_SERVICE_HOST")
-    for name in (*pods, "CUDA_VISIBLE_DEVICES", *_resource._LOCAL_RANKS):
+    for name in (*pods, *VARIABLES):
         monkeypatch.delenv(name, raising=False)
 
     def resource(**variables):
@@ -55,6 +54,17 @@ def test_the_pod_is_named_only_in_kubernetes_and_settings_beat_detection(resourc
         ({"CUDA_VISIBLE_DEVICES": ""}, None),
         ({"CUDA_VISIBLE_DEVICES": "-1,1"}, None),
         ({"CUDA_VISIBLE_DEVICES": "7"}, None),
+        ({"CUDA_VISIBLE_DEVICES": "1,7,2"}, "GPU-b"),
+        ({"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}, None),
+        ({"SLURM_LOCALID": "0"}, None),
+        ({"SLURM_LOCALID": "0", "SLURM_STEP_TASKS_PER_NODE": "1"}, None),
+        ({"SLURM_LOCALID": "0", "SLURM_STEP_TASKS_PER_NODE": "3(x2)"}, "GPU-a"),
+        ({"SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "3,2"}, None),
+        ({"SLURM_LOCALID": "1", "SLURM_TRES_PER_TASK": "cpu=4,gres/gpu=3"}, None),
+        ({"SLURM_LOCALID": "0", "SLURM_STEP_TASKS_PER_NODE": "1", "LOCAL_RANK": "2"}, "GPU-c"),
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, None),
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "0", "OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, "GPU-a"),
+        ({"LOCAL_RANK": "0", "OTEL_RESOURCE_ATTRIBUTES": "hw.id=GPU-c"}, "GPU-c"),
     ],
 )
 def test_a_gpu_is_named_only_when_it_is_certain(variables, expected, nvml, resource):
@@ -62,6 +72,34 @@ def test_a_gpu_is_named_only_when_it_is_certain(variables, expected, nvml, resou
     assert found.get(names.GPU_ID) == expected
     if expected:
         assert (found[names.GPU_MODEL], found[names.GPU_DRIVER]) == ("H100", "570.1")
+
+
+@pytest.mark.parametrize(
+    ("host", "variables", "expected"),
+    [
+        ({"models": ["T4", "H100", "H100"]}, {"CUDA_VISIBLE_DEVICES": "0"}, None),
+        ({"models": ["T4", "H100", "H100"]}, {"LOCAL_RANK": "1"}, None),
+        (
+            {"models": ["T4", "H100", "H100"]},
+            {"LOCAL_RANK": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"},
+            "GPU-b",
+        ),
+        ({"errors": {0: NO_PERMISSION}}, {"CUDA_VISIBLE_DEVICES": "0"}, "GPU-b"),
+        ({"errors": {0: NO_PERMISSION, 1: NO_PERMISSION}}, {}, "GPU-c"),
+        ({"errors": {1: LOST}}, {"CUDA_VISIBLE_DEVICES": "0"}, "GPU-a"),
+        ({"errors": {1: LOST}}, {"CUDA_VISIBLE_DEVICES": "2"}, None),
+        ({"errors": {1: LOST}}, {"CUDA_VISIBLE_DEVICES": "GPU-c"}, "GPU-c"),
+        ({"uuids": ["GPU-a1", "GPU-b1", "GPU-b2"]}, {"CUDA_VISIBLE_DEVICES": "GPU-a"}, "GPU-a1"),
+        ({"uuids": ["GPU-a1", "GPU-b1", "GPU-b2"]}, {"CUDA_VISIBLE_DEVICES": "GPU-b"}, None),
+        ({"mig": ["MIG-x", "MIG-y"]}, {"CUDA_VISIBLE_DEVICES": "MIG-y"}, "MIG-y"),
+        ({"mig": ["MIG-x", "MIG-y"]}, {"CUDA_VISIBLE_DEVICES": "1"}, None),
+        ({"mig": ["MIG-x", "MIG-y"]}, {"OTEL_RESOURCE_ATTRIBUTES": "hw.id=GPU-y"}, "MIG-y"),
+        ({"mig": ["MIG-x"], "uuids": ["GPU-a"]}, {}, "MIG-x"),
+    ],
+)
+def test_cudas_numbers_are_not_taken_for_nvmls(host, variables, expected, resource, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", fake_nvml(**host))
+    assert resource(**variables).get(names.GPU_ID) == expected
 
 
 def test_neither_a_missing_driver_nor_broken_bindings_stop_init(nvml, resource):

@@ -5,36 +5,64 @@ from collections import deque
 from types import SimpleNamespace
 
 GPUS = ["GPU-a", "GPU-b", "GPU-c"]
+NOT_SUPPORTED, NO_PERMISSION, LOST = 3, 4, 15
+# All that decide which GPU a worker takes for its own.
+VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE"),
+    *("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"),
+    *("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"),
+)
+_NO_INSTANCE = 0xFFFFFFFF
 
 
 class NVMLError(Exception):
-    pass
+    def __init__(self, value=NOT_SUPPORTED):
+        self.value = value
 
 
 def fail(*arguments):
     raise NVMLError
 
 
-def handle(index):
-    """A new pointer each time, as in the real bindings."""
-    return ctypes.c_void_p(index + 1) if index < len(GPUS) else fail()
+def fake_nvml(*, uuids=GPUS, models=("H100",) * 3, errors=(), mig=()):
+    """`mig` has the UUIDs of the first GPU's instances, and `errors` NVML's code by GPU index.
 
+    Append (GPU index, code) to its `xids`, with a MIG instance's two ids if it is one's.
+    `registered` holds the UUIDs that are listened to.
+    """
+    xids, registered, errors, devices = deque(), set(), dict(errors), [*uuids, *mig]
 
-def fake_nvml():
-    """Append (GPU index, code) to its `xids`. `registered` holds the UUIDs that are listened to."""
-    xids, registered = deque(), set()
+    def handle(index):
+        """A new pointer each time, as in the real bindings."""
+        device = ctypes.c_void_p(index + 1)
+        index_of(device)
+        return device
 
-    def uuid_of(device):
-        return GPUS[device.value - 1]
+    def index_of(device):
+        if (index := device.value - 1) in errors:
+            raise NVMLError(errors[index])
+        return index if index < len(devices) else fail()
+
+    def card(device):
+        return index if (index := index_of(device)) < len(uuids) else fail()
 
     def wait(events, timeout):
-        index, code = xids.popleft() if xids else fail()
-        if GPUS[index] not in registered:
+        index, code, *instance = xids.popleft() if xids else fail()
+        if uuids[index] not in registered:
             fail()
-        return SimpleNamespace(device=handle(index), eventType=8, eventData=code)
+        gpu, compute = instance or (_NO_INSTANCE, _NO_INSTANCE)
+        device = ctypes.c_void_p(index + 1)
+        return SimpleNamespace(
+            device=device, eventType=8, eventData=code, gpuInstanceId=gpu, computeInstanceId=compute
+        )
+
+    def memory(device):
+        index_of(device)
+        return SimpleNamespace(used=3 << 30, total=80 << 30)
 
     return SimpleNamespace(
         xids=xids,
+        errors=errors,
         registered=registered,
         NVMLError=NVMLError,
         NVML_TEMPERATURE_GPU=0,
@@ -44,17 +72,24 @@ def fake_nvml():
         nvmlEventTypeXidCriticalError=8,
         nvmlInit=lambda: None,
         nvmlShutdown=lambda: None,
-        nvmlDeviceGetCount=lambda: len(GPUS),
+        nvmlDeviceGetCount=lambda: len(uuids),
         nvmlDeviceGetHandleByIndex=handle,
-        nvmlDeviceGetHandleByUUID=lambda uuid: handle(GPUS.index(uuid)) if uuid in GPUS else fail(),
-        nvmlDeviceGetUUID=uuid_of,
-        nvmlDeviceGetName=lambda device: "H100",
+        nvmlDeviceGetHandleByUUID=lambda id_: (
+            handle(devices.index(id_)) if id_ in devices else fail()
+        ),
+        nvmlDeviceGetUUID=lambda device: devices[index_of(device)],
+        nvmlDeviceGetName=lambda device: [*models, *mig][index_of(device)],
         nvmlSystemGetDriverVersion=lambda: "570.1",
-        nvmlDeviceGetMemoryInfo=lambda device: SimpleNamespace(used=3 << 30, total=80 << 30),
-        nvmlDeviceGetTemperature=lambda device, sensor: 61,
-        nvmlDeviceGetTotalEccErrors=lambda device, kind, counter: (7, 1)[kind],
+        nvmlDeviceGetMemoryInfo=memory,
+        nvmlDeviceGetTemperature=lambda device, sensor: (card(device), 61)[1],
+        nvmlDeviceGetTotalEccErrors=lambda device, kind, counter: (card(device), (7, 1)[kind])[1],
+        nvmlDeviceGetMaxMigDeviceCount=lambda device: 7 if mig and not card(device) else fail(),
+        nvmlDeviceGetMigDeviceHandleByIndex=lambda device, index: handle(len(uuids) + index),
+        nvmlDeviceGetDeviceHandleFromMigDeviceHandle=lambda device: handle(0),
+        nvmlDeviceGetGpuInstanceId=lambda device: index_of(device) - len(uuids),
+        nvmlDeviceGetComputeInstanceId=lambda device: 0,
         nvmlEventSetCreate=object,
         nvmlEventSetFree=lambda events: None,
-        nvmlDeviceRegisterEvents=lambda device, kinds, events: registered.add(uuid_of(device)),
+        nvmlDeviceRegisterEvents=lambda device, kinds, events: registered.add(uuids[card(device)]),
         nvmlEventSetWait=wait,
     )

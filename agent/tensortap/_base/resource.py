@@ -4,19 +4,17 @@ import os
 import socket
 import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
-from tensortap._base import env
+from tensortap._base import env, gpus
 from tensortap._base.guard import Guard, guard
 from tensortap._base.values import clean_attributes
 from tensortap_proto import __version__
 from tensortap_proto import attributes as names
 
 _RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
-_LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +24,13 @@ class Identity:
     shared: Mapping[str, Any]
     instance_id: str | None  # None: a random one
     pid: int
-    gpus: tuple[str, ...] = ()  # the UUID of its own GPU, or else of each that it can see
+    # The UUID of its own GPU, or else of each that may be its own. None where there is no GPU.
+    gpus: list[str] | None = None
+
+    def use_gpus(self, uuids: Iterable[str]) -> None:
+        """For an engine, which knows better. It holds for children that are forked later, too."""
+        if self.gpus is not None:
+            self.gpus[:] = uuids
 
     def attributes(self) -> dict[str, Any]:
         """Return the resource of the calling process."""
@@ -50,14 +54,16 @@ def detect_identity(arguments: Mapping[str, object]) -> Identity:
         "telemetry.sdk.version": __version__,
         names.HOST_NAME: socket.gethostname(),
         names.POD_NAME: _pod_name(),
-        names.RANK: _launcher_number(_RANKS),
+        names.RANK: gpus.launcher_number(*_RANKS),
     }
-    gpus: tuple[str, ...] = ()
+    uuids = None
     with guard:  # The bindings come in many versions, and none may stop the worker.
-        own, gpus = _gpu()
+        own, uuids = _gpu(chosen.get(names.GPU_ID))
         detected.update(own)
+        if own and str(chosen.get(names.GPU_ID)).startswith("GPU-"):
+            del chosen[names.GPU_ID]  # NVML's spelling is the one in heartbeats and Xids.
     shared = clean_attributes({**_standard(), **detected, **chosen})
-    return Identity(shared, chosen.get(names.SERVICE_INSTANCE_ID) or None, os.getpid(), gpus)
+    return Identity(shared, chosen.get(names.SERVICE_INSTANCE_ID) or None, os.getpid(), uuids)
 
 
 def _standard() -> Mapping[str, Any]:
@@ -78,54 +84,37 @@ def _pod_name() -> str | None:
     return socket.gethostname() if env.first("KUBERNETES_SERVICE_HOST") else None
 
 
-def _launcher_number(variables: tuple[str, ...]) -> int | None:
-    # These belong to the launcher, so an odd value is not ours to refuse.
-    setting = env.first(*variables)
-    return int(setting.value) if setting and setting.value.isdecimal() else None
-
-
-def _gpu() -> tuple[dict[str, Any], tuple[str, ...]]:
-    """Identify the worker's GPU through NVML, which does not initialise CUDA."""
+def _gpu(named: object) -> tuple[dict[str, Any], list[str] | None]:
+    """Return the attributes of the worker's own GPU, and `Identity.gpus`."""
     try:
         import pynvml  # type: ignore[import-not-found, import-untyped, unused-ignore]
     except ImportError:
-        return {}, ()
+        return {}, None
     try:
         pynvml.nvmlInit()
         try:
-            return _describe_gpu(pynvml)
+            return _describe_gpu(pynvml, named)
         finally:
             pynvml.nvmlShutdown()
-    except pynvml.NVMLError:  # No driver, or no such device.
-        return {}, ()
+    except pynvml.NVMLError:  # No driver.
+        return {}, None
 
 
-def _describe_gpu(nvml: Any) -> tuple[dict[str, Any], tuple[str, ...]]:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        visible = [str(index) for index in range(nvml.nvmlDeviceGetCount())]
+def _describe_gpu(nvml: Any, named: object) -> tuple[dict[str, Any], list[str] | None]:
+    certain = sorted(gpus.probed)
+    if isinstance(named, str) and named.startswith(("GPU-", "MIG-")):
+        certain = [named]
+    if certain:
+        own, uuids = gpus.find(nvml, certain[0]) if len(certain) == 1 else None, certain
+    elif (shown := gpus.visible(nvml)).devices:
+        own, uuids = gpus.own(shown), [each.uuid for each in shown.devices if each]
     else:
-        # CUDA ignores everything from the first invalid entry on.
-        items = (item.strip() for item in listed.split(","))
-        visible = list(takewhile(lambda item: item and not item.startswith("-"), items))
-    position = 0 if len(visible) == 1 else _launcher_number(_LOCAL_RANKS)
-    if position is None or position >= len(visible):
-        # To name no GPU is better than to blame the wrong one.
-        return {}, tuple(_uuid(nvml, _handle(nvml, device)) for device in visible)
-    handle = _handle(nvml, visible[position])
-    own = {
-        names.GPU_ID: _uuid(nvml, handle),
-        names.GPU_MODEL: nvml.nvmlDeviceGetName(handle),
-        names.GPU_DRIVER: nvml.nvmlSystemGetDriverVersion(),
+        return {}, None
+    if own is None:  # To name no GPU is better than to blame the wrong one.
+        return {}, uuids
+    attributes = {
+        names.GPU_ID: own.uuid,
+        names.GPU_MODEL: own.model,
+        names.GPU_DRIVER: os.fsdecode(nvml.nvmlSystemGetDriverVersion()),
     }
-    return own, (own[names.GPU_ID],)
-
-
-def _handle(nvml: Any, device: str) -> object:
-    if device.isdecimal():
-        return nvml.nvmlDeviceGetHandleByIndex(int(device))
-    return nvml.nvmlDeviceGetHandleByUUID(device)
-
-
-def _uuid(nvml: Any, handle: object) -> str:
-    return os.fsdecode(nvml.nvmlDeviceGetUUID(handle))  # Older bindings return bytes.
+    return attributes, [own.uuid]

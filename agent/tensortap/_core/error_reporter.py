@@ -35,6 +35,7 @@ _REQUESTS_REMEMBERED = 4096  # for one exception, which a server may raise for e
 _DISTINCTIVE = frozenset(
     {
         names.FINGERPRINT,
+        names.GPU_ID,
         names.MODEL_NAME,
         names.MODEL_VERSION,
         names.ERROR_TYPE,

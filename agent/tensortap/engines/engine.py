@@ -237,16 +237,19 @@ def start_agent(service: str, resource: Mapping[str, object]) -> None:
     """
     global _own_settings
     running = agent.running
-    if running and not (resource and running.settings is _own_settings):
-        return
-    attributes = env.pairs(env.first("OTEL_RESOURCE_ATTRIBUTES"))
-    named = names.SERVICE_NAME in attributes or env.first("OTEL_SERVICE_NAME")
-    instance = running.pipeline.instance_id if running else None
-    chosen = attributes.get(names.SERVICE_INSTANCE_ID)
-    if chosen and not instance and multiprocessing.parent_process():
-        instance = f"{chosen}-{os.getpid()}"  # as a forked child has
-    init(service=None if named else service, instance_id=instance, resource=resource)
-    _own_settings = agent.running and agent.running.settings
+    if not running or (resource and running.settings is _own_settings):
+        attributes = env.pairs(env.first("OTEL_RESOURCE_ATTRIBUTES"))
+        named = names.SERVICE_NAME in attributes or env.first("OTEL_SERVICE_NAME")
+        instance = running.pipeline.instance_id if running else None
+        chosen = attributes.get(names.SERVICE_INSTANCE_ID)
+        if chosen and not instance and multiprocessing.parent_process():
+            instance = f"{chosen}-{os.getpid()}"  # as a forked child has
+        init(service=None if named else service, instance_id=instance, resource=resource)
+        _own_settings = agent.running and agent.running.settings
+    if running := agent.running:
+        # Every process of an engine sees all its GPUs, and only a rank reports on one.
+        own = resource.get(names.GPU_ID)
+        running.config.identity.use_gpus([str(own)] if own else [])
 
 
 def worker_resource(rank: int, device: Any) -> dict[str, object]:

@@ -7,21 +7,26 @@ import contextlib
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from tensortap._base import clock
+from tensortap._base import clock, gpus
 from tensortap._base.guard import guard
 from tensortap._base.records import LogRecord, Severity
+from tensortap._core import checks
 from tensortap._core.agent import beat_soon
 from tensortap_proto import attributes as names
-from tensortap_proto.fleet_pb2 import Gpu, Xid
+from tensortap_proto.fleet_pb2 import Check, Gpu, Xid
+from tensortap_proto.xids import APPLICATION_XIDS
 
 _POLL = 1.0
 _POLLS_PER_READING = 5
-_XIDS_KEPT = 8
-_XIDS_PER_POLL = 64
+_XIDS_PER_POLL = 256
+_WARNING_GAP = 60.0  # between warnings of one application Xid on one GPU
+_GPU_IS_LOST = 15  # NVML's code
+_OFF_THE_BUS = 79  # the Xid that says the same
+_NO_INSTANCE = 0xFFFFFFFF
 _MEANINGS = {
     13: "graphics engine exception",
     31: "memory page fault",
@@ -30,116 +35,217 @@ _MEANINGS = {
     48: "double-bit ECC error",
     63: "a memory row or page is marked for retirement",
     64: "a memory row or page could not be retired",
+    68: "video decoder exception",
     74: "NVLink error",
     79: "fallen off the bus",
     92: "high rate of single-bit ECC errors",
     94: "contained memory error",
     95: "uncontained memory error",
+    109: "context switch timeout",
     119: "GSP timeout",
     120: "GSP error",
 }
 
 
-class Gpus:
-    """`report` gets an error record for each Xid."""
+@dataclass(slots=True)
+class _Health:
+    """What is known of one GPU or MIG instance."""
 
-    def __init__(self, uuids: Sequence[str], report: Callable[[LogRecord], None]) -> None:
+    reading: Gpu
+    handle: Any = None
+    card: Any = None  # the handle of the whole GPU
+    instance: tuple[int, int] | None = None  # of MIG: the GPU instance and the compute instance
+    # When each code was last seen, so that no flood of one pushes out another.
+    xids: dict[int, int] = field(default_factory=dict)
+    warned: dict[int, float] = field(default_factory=dict)
+    is_lost: bool = False
+
+    def is_hit_by(self, event: Any) -> bool:
+        # Handles are pointers. A GPU that has fallen off the bus can no longer tell its UUID.
+        if self.card is None or bytes(self.card) != bytes(event.device):
+            return False
+        if self.instance is None:
+            return True
+        hit = (event.gpuInstanceId, event.computeInstanceId)
+        return all(one in (own, _NO_INSTANCE) for one, own in zip(hit, self.instance, strict=True))
+
+
+class Gpus:
+    """Watches the GPUs on which tensors are probed, and until there are any, those of `uuids`.
+
+    `uuids` may change, and is None where there is no GPU. `report` gets a record for each Xid.
+    """
+
+    def __init__(self, uuids: Sequence[str] | None, report: Callable[[LogRecord], None]) -> None:
         self._uuids, self._report = uuids, report
         self._nvml: Any = sys.modules.get("pynvml")  # Whoever found `uuids` imported it.
-        self._readings: dict[str, Gpu] = {uuid: Gpu(uuid=uuid) for uuid in uuids}
-        self._xids: dict[str, deque[Xid]] = {uuid: deque(maxlen=_XIDS_KEPT) for uuid in uuids}
+        self._known: dict[str, _Health] = {}  # by the UUID as it was asked for
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
 
     def start(self, is_worker: Callable[[], bool]) -> None:
         """NVML is left alone until `is_worker` returns True."""
-        if self._uuids and self._nvml:
+        if self._uuids is not None and self._nvml:
             self._thread = threading.Thread(
                 target=self._run, args=(is_worker,), name="tensortap-gpus", daemon=True
             )
             self._thread.start()
 
     def stop(self, deadline: float) -> None:
+        """The thread reports the Xids that are waiting, and ends."""
         self._stopped.set()
         if self._thread:
             self._thread.join(max(deadline - time.monotonic(), 0))
 
     def latest(self) -> list[Gpu]:
-        gpus = [Gpu(xids=tuple(self._xids[uuid])) for uuid in self._uuids]
-        for gpu, uuid in zip(gpus, self._uuids, strict=True):
-            gpu.MergeFrom(self._readings[uuid])
-        return gpus
+        found = []
+        for uuid in self._wanted():
+            health = self._known.get(uuid) or _Health(Gpu(uuid=uuid))
+            xids = sorted(health.xids.copy().items(), key=lambda pair: pair[1])
+            found.append(Gpu(xids=[Xid(code=code, time_unix_micro=at) for code, at in xids]))
+            found[-1].MergeFrom(health.reading)
+        return found
+
+    def _wanted(self) -> list[str]:
+        return [] if self._uuids is None else sorted(gpus.probed.copy()) or list(self._uuids)
 
     def _run(self, is_worker: Callable[[], bool]) -> None:
-        while not is_worker():
+        while not (is_worker() and self._wanted()):
             if self._stopped.wait(_POLL):
                 return
         nvml = self._nvml
-        with guard, self._optional(), contextlib.ExitStack() as stack:
+        with guard, self._for_xids(), contextlib.ExitStack() as stack:
             nvml.nvmlInit()
             stack.callback(nvml.nvmlShutdown)
-            handles, events = {}, None
-            with self._optional():
+            events = None
+            with self._for_xids():
                 events = nvml.nvmlEventSetCreate()
                 stack.callback(nvml.nvmlEventSetFree, events)
-            for uuid in self._uuids:
-                with self._optional():
-                    handle = handles[uuid] = nvml.nvmlDeviceGetHandleByUUID(uuid)
-                    if events is not None:
-                        kinds = nvml.nvmlEventTypeXidCriticalError
-                        nvml.nvmlDeviceRegisterEvents(handle, kinds, events)
-            self._follow(handles, events)
+            self._follow(events)
 
-    def _follow(self, handles: dict[str, Any], events: object) -> None:
+    def _follow(self, events: object) -> None:
         polls = 0
-        while not self._stopped.is_set():
-            if events is not None:
-                with self._optional():  # "Timed out" ends the loop.
-                    for _ in range(_XIDS_PER_POLL):
-                        self._on_xid(self._nvml.nvmlEventSetWait(events, 0), handles)
-            if polls % _POLLS_PER_READING == 0:
-                for uuid, handle in handles.items():
-                    self._readings[uuid] = self._read(uuid, handle)
-            if not polls:
+        while True:
+            is_last, wanted = self._stopped.is_set(), self._wanted()
+            new = [uuid for uuid in wanted if uuid not in self._known]
+            for uuid in new:
+                self._known[uuid] = _Health(Gpu(uuid=uuid))
+            watched = [self._known[uuid] for uuid in wanted]
+            is_due = bool(new) or polls % _POLLS_PER_READING == 0
+            for health in watched:
+                if is_due and health.card is None:
+                    self._open(health, events)
+            is_any_lost = events is not None and self._poll(events, watched)
+            if is_due or is_any_lost or is_last:
+                for health in watched:
+                    self._read(health)
+            if is_any_lost and len(self._known) == 1:
+                for health in watched:
+                    self._on_lost(health)
+            if is_last:
+                return
+            if new:
                 beat_soon()
             polls += 1
             self._stopped.wait(_POLL)
 
-    def _read(self, uuid: str, handle: object) -> Gpu:
-        nvml, gpu = self._nvml, Gpu(uuid=uuid, model=self._readings[uuid].model)
-        with self._optional():
-            gpu.model = gpu.model or nvml.nvmlDeviceGetName(handle)
-        with self._optional():
-            memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+    def _open(self, health: _Health, events: object) -> None:
+        nvml, uuid = self._nvml, health.reading.uuid
+        with self._for_xids(), self._noticing_loss(health):
+            # The second gives the reason why the first finds nothing.
+            device = gpus.find(nvml, uuid) or gpus.Device(
+                uuid, "", nvml.nvmlDeviceGetHandleByUUID(uuid)
+            )
+            health.reading = Gpu(uuid=device.uuid, model=device.model)
+            if device.uuid.startswith("MIG-"):
+                health.instance = (
+                    nvml.nvmlDeviceGetGpuInstanceId(device.handle),
+                    nvml.nvmlDeviceGetComputeInstanceId(device.handle),
+                )
+            health.handle, health.card = device.handle, gpus.card_of(nvml, device)
+            if events is not None:
+                kinds = nvml.nvmlEventTypeXidCriticalError
+                nvml.nvmlDeviceRegisterEvents(health.card, kinds, events)
+
+    def _poll(self, events: object, watched: list[_Health]) -> bool:
+        """Return whether NVML says that a GPU is lost. It does not say which."""
+        try:
+            for _ in range(_XIDS_PER_POLL):
+                event = self._nvml.nvmlEventSetWait(events, 0)
+                for health in watched:
+                    if health.is_hit_by(event):
+                        self._on_xid(health, event.eventData & 0xFFFFFFFF)
+        except self._nvml.NVMLError as error:  # Usually "timed out": there are no more.
+            return _means_lost(error)
+        return False
+
+    def _read(self, health: _Health) -> None:
+        if health.card is None:
+            return
+        nvml, gpu = self._nvml, Gpu(uuid=health.reading.uuid, model=health.reading.model)
+        with self._optional(), self._noticing_loss(health):
+            memory = nvml.nvmlDeviceGetMemoryInfo(health.handle)
             gpu.memory_used_bytes, gpu.memory_total_bytes = memory.used, memory.total
-        with self._optional():
+        with self._optional(), self._noticing_loss(health):
             sensor = nvml.NVML_TEMPERATURE_GPU
-            gpu.temperature_celsius = nvml.nvmlDeviceGetTemperature(handle, sensor)
-        with self._optional():
+            gpu.temperature_celsius = nvml.nvmlDeviceGetTemperature(health.card, sensor)
+        with self._optional(), self._noticing_loss(health):
             gpu.ecc_corrected, gpu.ecc_uncorrected = (
-                nvml.nvmlDeviceGetTotalEccErrors(handle, kind, nvml.NVML_VOLATILE_ECC)
+                nvml.nvmlDeviceGetTotalEccErrors(health.card, kind, nvml.NVML_VOLATILE_ECC)
                 for kind in (
                     nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED,
                     nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
                 )
             )
-        return gpu
+        health.reading = gpu
 
-    def _on_xid(self, event: Any, handles: dict[str, Any]) -> None:
-        code, now = event.eventData & 0xFFFFFFFF, clock.now_ns()
-        title = f"GPU error Xid {code}" + (f": {_MEANINGS[code]}" if code in _MEANINGS else "")
+    def _on_lost(self, health: _Health) -> None:
+        self._on_xid(health, _OFF_THE_BUS)
+
+    def _on_xid(self, health: _Health, code: int) -> None:
+        now = clock.now_ns()
+        title = f"Xid {code}" + (f": {_MEANINGS[code]}" if code in _MEANINGS else "")
         attributes: dict[str, Any] = {
             names.CATEGORY: "tensortap.gpu",
-            names.FINGERPRINT: ("xid", str(code)),
+            names.GPU_ID: health.reading.uuid,
         }
-        # Handles are pointers. A GPU that has fallen off the bus can no longer tell its UUID.
-        for uuid, handle in handles.items():
-            if bytes(handle) == bytes(event.device):
-                attributes[names.GPU_ID] = uuid
-                self._xids[uuid].append(Xid(code=code, time_unix_micro=now // 1000))
-        self._report(LogRecord(now, Severity.ERROR, title, attributes))
+        if code in APPLICATION_XIDS:
+            # NVML does not say whose. If it is this worker's, CUDA raises an error of its own.
+            if time.monotonic() >= health.warned.get(code, 0):
+                health.warned[code] = time.monotonic() + _WARNING_GAP
+                message = f"A program on this GPU caused {title}"
+                self._report(LogRecord(now, Severity.WARNING, message, attributes))
+            return
+        if code == _OFF_THE_BUS:
+            if health.is_lost:  # Every later call says so again.
+                return
+            health.is_lost = True
+        health.xids[code] = now // 1000
+        attributes[names.FINGERPRINT] = ("xid", str(code))
+        self._report(LogRecord(now, Severity.ERROR, f"GPU error {title}", attributes))
         beat_soon()
+
+    @contextlib.contextmanager
+    def _noticing_loss(self, health: _Health) -> Iterator[None]:
+        try:
+            yield
+        except self._nvml.NVMLError as error:
+            if not _means_lost(error):
+                raise
+            self._on_lost(health)
+
+    @contextlib.contextmanager
+    def _for_xids(self) -> Iterator[None]:
+        """Around what Xids depend on, so that their absence is not taken for health."""
+        try:
+            yield
+        except self._nvml.NVMLError as error:
+            checks.note("xids", Check.UNAVAILABLE, f"NVML gives no events: {error}")
 
     def _optional(self) -> contextlib.AbstractContextManager[None]:
         """Each kind of GPU, and each container, lacks some of NVML."""
         return contextlib.suppress(self._nvml.NVMLError)
+
+
+def _means_lost(error: Exception) -> bool:
+    return getattr(error, "value", None) == _GPU_IS_LOST

@@ -16,6 +16,7 @@ from tensortap.fleet.live_settings import LiveSettings, StepProfile
 from tensortap.fleet.stuck_steps import StuckSteps
 
 _LINGERING, _STOPPING_TIME = 1.0, 0.2
+_LAST_XIDS_TIME = 0.05  # A worker often ends because of an Xid that has not been polled yet.
 
 
 class FleetServices:
@@ -91,6 +92,7 @@ class FleetServices:
 
     def expect_end(self) -> None:
         expect_end(True)
+        self._gpus.stop(time.monotonic() + _LAST_XIDS_TIME)
 
     def leave(self, deadline: float) -> None:
         if self._heartbeats:

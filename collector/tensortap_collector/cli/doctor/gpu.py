@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from tensortap._base import gpus
 from tensortap_collector.cli.doctor import Finding, Verdict, failed, ok, skipped, warning
 from tensortap_collector.cli.environment import install_command
 
@@ -56,29 +57,30 @@ def _examine() -> Iterator[Finding]:
 
 
 def _devices(nvml: Any) -> Iterator[Finding]:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    visible = [str(index) for index in range(nvml.nvmlDeviceGetCount())]
-    if listed is not None:
-        visible = [item.strip() for item in listed.split(",")]
-    if not visible or not visible[0] or visible[0].startswith("-"):
-        yield skipped("gpu", "CUDA_VISIBLE_DEVICES hides every GPU" if visible else "there is none")
-        return
-    for device in visible:
-        if not device or device.startswith("-"):  # CUDA ignores the rest.
-            return
-        try:
+    devices = gpus.visible(nvml).devices
+    listed = [item.strip() for item in os.getenv("CUDA_VISIBLE_DEVICES", "").split(",")]
+    for position, device in enumerate(devices):
+        if device:
             yield _device(nvml, device)
-        except nvml.NVMLError as error:
-            fix = "Compare CUDA_VISIBLE_DEVICES with `nvidia-smi -L`, and look for Xids in dmesg."
-            yield failed("gpu", f"cannot read GPU {device}: {error}", fix=fix)
+        else:
+            fix = (
+                "Compare CUDA_VISIBLE_DEVICES with `nvidia-smi -L`, and look for Xids in dmesg."
+                " Among unlike GPUs, set CUDA_DEVICE_ORDER=PCI_BUS_ID or list UUIDs."
+            )
+            yield warning("gpu", f"NVML cannot tell which GPU is cuda:{position}", fix=fix)
+    ignored = listed[len(devices)] if len(listed) > len(devices) else ""
+    if ignored and not ignored.startswith("-"):
+        fix = "Compare CUDA_VISIBLE_DEVICES with `nvidia-smi -L`."
+        yield failed("gpu", f"there is no GPU {ignored}, so CUDA ignores it and the rest", fix=fix)
+    elif not devices:
+        is_hidden = nvml.nvmlDeviceGetCount() and "CUDA_VISIBLE_DEVICES" in os.environ
+        yield skipped(
+            "gpu", "CUDA_VISIBLE_DEVICES hides every GPU" if is_hidden else "there is none"
+        )
 
 
-def _device(nvml: Any, device: str) -> Finding:
-    if device.isdecimal():
-        handle = nvml.nvmlDeviceGetHandleByIndex(int(device))
-    else:
-        handle = nvml.nvmlDeviceGetHandleByUUID(device)
-    name = f"{nvml.nvmlDeviceGetUUID(handle)} ({nvml.nvmlDeviceGetName(handle)})"
+def _device(nvml: Any, device: gpus.Device) -> Finding:
+    name, handle = f"{device.uuid} ({device.model})", gpus.card_of(nvml, device)
     with contextlib.suppress(nvml.NVMLError):  # Not every GPU has ECC.
         kind = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
         if errors := nvml.nvmlDeviceGetTotalEccErrors(handle, kind, nvml.NVML_VOLATILE_ECC):
@@ -87,6 +89,10 @@ def _device(nvml: Any, device: str) -> Finding:
     return ok("gpu", f"{name}, driver {nvml.nvmlSystemGetDriverVersion()}")
 
 
+# Any other Triton than the one that torch pins breaks torch.compile.
+_TORCHS_TRITON = (
+    "Install a GPU build of torch 2.8 or later that suits the driver: it brings Triton."
+)
 _PROBE_SECONDS = 180
 # In a process of its own, which a broken driver may crash or hang.
 _PROBE = """
@@ -101,7 +107,7 @@ def check_triton(*, has_gpu: bool) -> Finding:
     if not has_gpu:
         return skipped("triton", "only GPU tensors need it")
     if find_spec("triton") is None:
-        return failed("triton", "it is not installed", fix=install_command("gpu"))
+        return failed("triton", "it is not installed", fix=_TORCHS_TRITON)
     # At first use, Triton builds a C extension of its own.
     if not any(map(shutil.which, [os.environ["CC"]] if os.getenv("CC") else ["gcc", "clang"])):
         return failed("triton", "it finds no C compiler", fix="Install gcc or clang, or set CC.")
@@ -120,7 +126,7 @@ def check_triton(*, has_gpu: bool) -> Finding:
 
 
 def probe(device: str) -> Finding:
-    fix = "Install a CUDA build of torch that suits the driver, and the Triton that it requires."
+    fix = _TORCHS_TRITON
     try:
         result = subprocess.run(
             [sys.executable, "-P", "-c", _PROBE, device],
