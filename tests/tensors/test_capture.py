@@ -1,5 +1,6 @@
 """Captures of the real torch.profiler, on the CPU."""
 
+import os
 import tempfile
 import threading
 import time
@@ -10,6 +11,8 @@ import torch
 
 import tensortap as tap
 from tensortap._base import context
+from tensortap._core.step import Step
+from tensortap.integrations.pytorch.profiler import StepProfiler
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 
@@ -225,3 +228,51 @@ def test_without_an_agent_nothing_is_profiled():
 def test_a_bad_bound_is_refused(bound):
     with pytest.raises(ValueError, match=next(iter(bound))):
         tap.profiler.capture(**bound)
+
+
+@pytest.fixture
+def teardowns(monkeypatch):
+    """TEARDOWN_CUPTI as each profiler stops, on a GPU that only the agent believes in."""
+    from tensortap.integrations.pytorch import kineto
+
+    seen, stop = [], kineto.Turn._stop
+
+    def stop_and_note(turn):
+        seen.append(os.environ.get("TEARDOWN_CUPTI"))
+        return stop(turn)
+
+    monkeypatch.setenv("TEARDOWN_CUPTI", "")
+    monkeypatch.delenv("TEARDOWN_CUPTI")
+    monkeypatch.setattr(torch.version, "cuda", "12.10")
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(kineto, "_uses_cuda", lambda: True)
+    monkeypatch.setattr(kineto.Turn, "_stop", stop_and_note)
+    return seen
+
+
+@pytest.mark.filterwarnings("ignore:CUDA is not available")
+@pytest.mark.parametrize(("steps", "is_withdrawn"), [(3, False), (50, True)])
+def test_cupti_is_detached_after_the_last_profiled_step(steps, is_withdrawn, agent, teardowns):
+    profile = StepProfiler("id", steps, [])
+    for step in range(5):
+        profile.before_step(Step())
+        profile.after_step()
+        if is_withdrawn and step >= 1:
+            profile.cancel()
+    assert (teardowns, profile.done) == (["0", "0", "1"], True)
+    assert tap.flush(20)
+
+
+@pytest.mark.filterwarnings("ignore:CUDA is not available")
+@pytest.mark.parametrize(("cuda", "chosen"), [("12.4", None), ("13.0", "0")])
+def test_where_cupti_must_stay_that_is_said_first(
+    cuda, chosen, agent, teardowns, monkeypatch, caplog
+):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    if chosen:
+        monkeypatch.setenv("TEARDOWN_CUPTI", chosen)
+    with tap.profiler.capture():
+        assert "CUPTI will stay attached" in caplog.text
+    assert teardowns == [chosen]
+    assert tap.flush(20)

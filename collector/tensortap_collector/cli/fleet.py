@@ -313,7 +313,11 @@ def set_(
         str | None, typer.Option(metavar="DEPTH", help="Probe blocks or leaves.")
     ] = None,
     profile_steps: Annotated[
-        int | None, typer.Option(metavar="N", help="Capture one profile of so many steps.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Profile so many steps. Before CUDA 12.6, workers then stay slower.",
+        ),
     ] = None,
     lifetime: Annotated[
         str, typer.Option("--for", metavar="TIME", help="How long it lasts: 90s, 15m, up to 24h.")

@@ -2,11 +2,17 @@
 
 Kineto, under torch.profiler, has one trace for the whole process and does not defend it: of two
 profilers that overlap, even if one is only warming up, the second to stop crashes the process.
+
+On a GPU it attaches CUPTI, which slows every launch until it is detached. Kineto does that as a
+profiler stops, if TEARDOWN_CUPTI is 1. It reads the variable again to attach, so that stays set.
 """
 
+import contextlib
 import functools
 import gc
+import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +20,15 @@ from typing import Any
 import torch
 
 from tensortap._base.forks import reset_in_child
+from tensortap._base.guard import warn_once
 from tensortap._base.patch import Patch
 
 # Not torch.profiler.profile, its wrapper, which warns about schedules.
 _Profile: Any = torch.autograd.profiler.profile
+
+_TEARDOWN = "TEARDOWN_CUPTI"
+_SAFE_TEARDOWN = (12, 6)  # With an older CUDA, it crashes a process that has CUDA graphs.
+_TEARDOWN_TIME = 0.02  # for Kineto's thread to get ready
 
 _lock = threading.RLock()
 _theirs: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -32,6 +43,7 @@ class Turn:
         self.give_way = give_way
         self.overtaken = False
         self.profiler: Any = None
+        self.can_detach = False  # whether it uses CUPTI, and may detach that
 
     def start(self, *, shapes: bool) -> bool:
         """Start profiling this thread, unless a profiler is running."""
@@ -46,6 +58,7 @@ class Turn:
             if _is_thread_profiled():
                 return False
             device = "cuda" if _uses_cuda() else None
+            self.can_detach = bool(device) and _allow_teardown()
             self.profiler = _Profile(use_kineto=True, use_device=device, record_shapes=shapes)
             _ours = self
             try:
@@ -55,8 +68,27 @@ class Turn:
                 raise
         return True
 
-    def stop(self) -> Any:
-        """Return the stopped profiler, or None if another has taken its trace."""
+    def stop(self, *, detach: bool) -> Any:
+        """Return the stopped profiler, or None if another has taken its trace.
+
+        Do not `detach` if a profiler is about to start: it would lose its kernels.
+        """
+        if not self.can_detach or os.environ.get(_TEARDOWN) != "1":
+            return self._stop()
+        if not detach:
+            os.environ[_TEARDOWN] = "0"
+            try:
+                return self._stop()
+            finally:
+                os.environ[_TEARDOWN] = "1"
+        profiler = self._stop()
+        # CUPTI detaches within the next CUDA call, which must not be that of the next profile.
+        time.sleep(_TEARDOWN_TIME)
+        with contextlib.suppress(RuntimeError):  # The device has failed.
+            torch.cuda.synchronize()
+        return profiler
+
+    def _stop(self) -> Any:
         global _ours
         with _lock:
             _ours = None
@@ -82,6 +114,22 @@ class Turn:
 def builds_cuda_graph() -> bool:
     """Waiting for the GPU would then spoil the graph."""
     return _uses_cuda() and torch.cuda.is_current_stream_capturing()
+
+
+def _allow_teardown() -> bool:
+    """Return whether Kineto will detach CUPTI, and warn if not. The program's own choice stands."""
+    if not (cuda := torch.version.cuda):  # ROCm
+        return False
+    if tuple(map(int, cuda.split(".")[:2])) >= _SAFE_TEARDOWN:
+        os.environ.setdefault(_TEARDOWN, "1")
+    if (chosen := os.environ.get(_TEARDOWN)) != "1":
+        why = f"CUDA {cuda} cannot safely detach it" if chosen is None else f"{_TEARDOWN}={chosen}"
+        warn_once(
+            "cupti",
+            "tensortap is about to profile the GPU. CUPTI will stay attached, and may slow this"
+            f" worker until it exits: {why}",
+        )
+    return chosen == "1"
 
 
 def _uses_cuda() -> bool:

@@ -50,8 +50,10 @@ class Capture:
         shapes: bool,
         *,
         on_recorded: Callable[[context.Parent], None] = lambda span: None,
+        is_last: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._on_recorded = on_recorded
+        self._on_recorded, self._is_last = on_recorded, is_last
+        self.holds_cupti = False  # whether its latest run left CUPTI attached for the next
         self._name, self._seconds, self._max_spans, self._shapes = name, seconds, max_spans, shapes
         self._run: _Run | None = None
         self._depth = 0
@@ -68,7 +70,11 @@ class Capture:
                 run = _Run(
                     self._name, self._seconds, self._max_spans, self._on_recorded, parent, model
                 )
-                self._run = run if run.start(self._shapes) else None
+                self._run = run if run.start(self._shapes, self._should_detach) else None
+
+    def _should_detach(self) -> bool:
+        self.holds_cupti = not self._is_last()
+        return not self.holds_cupti
 
     def __exit__(
         self,
@@ -126,7 +132,7 @@ class StepProfiler:
     """Profiles the next `steps` steps of any of `watches`, one at a time.
 
     Each step is a capture of its own, so the profiler is never left running in an idle worker, and
-    steps may run on any thread.
+    steps may run on any thread. CUPTI stays attached until the last.
     """
 
     def __init__(self, setting_id: str, steps: int, watches: Sequence[Watched]) -> None:
@@ -135,7 +141,12 @@ class StepProfiler:
         self._remaining, self._watches = min(steps, _MAX_STEPS), watches
         self._lock = threading.RLock()
         self._capture = Capture(
-            "torch.profiler", _STEP_SECONDS, MAX_SPANS, False, on_recorded=self._announce
+            "torch.profiler",
+            _STEP_SECONDS,
+            MAX_SPANS,
+            False,
+            on_recorded=self._announce,
+            is_last=lambda: not self._remaining,
         )
         self._thread: int | None = None  # the one whose step is being profiled
         self._depth = 0
@@ -167,10 +178,13 @@ class StepProfiler:
                         self.detach()
 
     def cancel(self) -> None:
-        """A step under way is profiled to its end, since only its thread can stop the profiler."""
+        """A step under way is profiled to its end, since only its thread can stop the profiler.
+
+        For the same reason, it takes one more step to detach CUPTI.
+        """
         with self._lock:
-            self._remaining = 0
-            if self._thread is None:
+            self._remaining = min(self._remaining, int(self._capture.holds_cupti))
+            if self._thread is None and not self._remaining:
                 self.detach()
 
     def detach(self) -> None:
@@ -209,8 +223,10 @@ class _Run:
         self._reader = threading.Thread(target=self._watch, name="tensortap-capture", daemon=True)
         self._start_ns = self._end_ns = self._limit_ns = 0
         self._slice_end = 0.0
+        self._is_overtaken = False  # whether another profiler waits to start
 
-    def start(self, shapes: bool) -> bool:
+    def start(self, shapes: bool, should_detach: Callable[[], bool]) -> bool:
+        self._should_detach = should_detach
         if "torch" not in sys.modules:
             return _skip("no_torch", "the program has not imported torch")
         from tensortap.integrations.pytorch import kineto
@@ -264,6 +280,7 @@ class _Run:
 
     def _give_way(self) -> None:
         with guard:
+            self._is_overtaken = True
             self.end()
             if self._owner[0] == os.getpid():
                 self._stopped.wait(_GIVE_WAY_TIME)
@@ -274,7 +291,8 @@ class _Run:
             return
         self._end_ns = clock.now_ns()
         try:
-            profiler = turn.stop()
+            detach = turn.can_detach and not self._is_overtaken and self._should_detach()
+            profiler = turn.stop(detach=detach)
             if profiler is None:
                 _skip("interrupted", "another profiler took over")
                 return
