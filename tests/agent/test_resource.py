@@ -94,6 +94,11 @@ def test_a_gpu_is_named_only_when_it_is_certain(variables, expected, nvml, resou
         ({"mig": ["MIG-x", "MIG-y"]}, {"CUDA_VISIBLE_DEVICES": "MIG-y"}, "MIG-y"),
         ({"mig": ["MIG-x", "MIG-y"]}, {"CUDA_VISIBLE_DEVICES": "1"}, None),
         ({"mig": ["MIG-x", "MIG-y"]}, {"OTEL_RESOURCE_ATTRIBUTES": "hw.id=GPU-y"}, "MIG-y"),
+        (
+            {"mig": ["MIG-x", "MIG-y"]},
+            {"OTEL_RESOURCE_ATTRIBUTES": "hw.id=GPU-a", "CUDA_VISIBLE_DEVICES": "MIG-y"},
+            "MIG-y",
+        ),
         ({"mig": ["MIG-x"], "uuids": ["GPU-a"]}, {}, "MIG-x"),
     ],
 )

@@ -138,8 +138,10 @@ def _instances(nvml: Any, card: Device) -> list[Device]:
 
 
 def _as_used(nvml: Any, device: Device) -> Device:
-    """A container with one MIG instance sees the whole GPU, and runs on that instance."""
+    """A process that was given one MIG instance may know it by the whole GPU's number or UUID."""
     instances = [] if device.uuid.startswith("MIG-") else _instances(nvml, device)
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    instances = [each for each in instances if each.uuid in listed] or instances
     return instances[0] if len(instances) == 1 else device
 
 

@@ -196,17 +196,19 @@ def _dimensions(details: IssueDetails) -> list[Dimension]:
 
 
 async def _gpus(store: Store, details: IssueDetails, worker: str) -> list[str]:
-    """Of one worker. The issue remembers its GPU for longer than the fleet does."""
+    """Those of one worker that may have had the issue, which outlasts the fleet's memory."""
     counted = details.breakdowns.get("gpu")
-    if counted and details.issue.workers == 1:
-        return [value for value, _ in counted.values]
+    named = [value for value, _ in counted.values] if counted else []
+    if named and details.issue.workers == 1:
+        return named
     service = details.issue.state.head.service
     seen = await store.fleet.workers(service=service, worker=worker, limit=1, after=None)
     for one in seen.items:
         if one.worker.gpu:
             return [one.worker.gpu]
         if one.latest:
-            return [gpu.uuid for gpu in one.latest.heartbeat.gpus]
+            watched = [gpu.uuid for gpu in one.latest.heartbeat.gpus]
+            return [uuid for uuid in watched if uuid in named] or watched
     return []
 
 

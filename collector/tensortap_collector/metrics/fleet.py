@@ -218,12 +218,22 @@ def _gpus(live: Sequence[StoredHeartbeat]) -> Iterator[Metric]:
     for field, name, meaning in _GPU_FIELDS:
         points = ((key, getattr(gpu, field)) for key, gpu in worst if gpu.HasField(field))
         yield gauge(f"tensortap_gpu_{name}", meaning, _GPU_LABELS, points)
-    xids = ((key, max(g.xids, key=lambda xid: xid.time_unix_micro)) for key, g in worst if g.xids)
+
+
+def of_xids(heard: Iterable[StoredHeartbeat]) -> Iterator[Metric]:
+    """Of all that have used a GPU: a worker that replaces one that an Xid ended has seen none."""
+    times: dict[tuple[str, ...], int] = {}
+    for stored in heard:
+        for gpu in stored.heartbeat.gpus:
+            for xid in gpu.xids:
+                key = shortened((gpu.uuid, gpu.model, stored.worker.host, str(xid.code)))
+                times[key] = max(times.get(key, 0), xid.time_unix_micro)
+    newest = heapq.nlargest(_MAX_GPUS, times, key=times.__getitem__)
     yield gauge(
         "tensortap_gpu_last_xid_timestamp_seconds",
-        "When the GPU's latest Xid was reported.",
+        "When the GPU last reported this Xid.",
         [*_GPU_LABELS, "xid"],
-        (((*key, str(xid.code)), xid.time_unix_micro / 1e6) for key, xid in xids),
+        ((key, times[key] / 1e6) for key in newest),
     )
 
 

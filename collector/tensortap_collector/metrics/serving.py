@@ -7,6 +7,8 @@ again. The fleet's samples come from the first process alone, as they are.
 
 import asyncio
 import contextlib
+import heapq
+import itertools
 import logging
 import math
 import secrets
@@ -39,6 +41,7 @@ _OLDEST_SECONDS = 60
 _ANSWER_SECONDS = 3
 _FLEET_SECONDS = 8
 _END = b"# EOF\n"
+_MAX_ENDED = 1000  # the latest workers to have ended, whose Xids still show
 
 
 class Reporter:
@@ -101,7 +104,12 @@ class Reporter:
 
     async def _workers(self) -> Iterable[Metric]:
         heartbeats = self._store.fleet.heartbeats
-        return fleet.of_workers(await heartbeats.headers(), await heartbeats.live(layers=True))
+        headers, live = await heartbeats.headers(), await heartbeats.live(layers=True)
+        # An Xid often ends its worker before the next scrape.
+        still_live = {stored.header.member for stored in live}
+        ended = (header for header in headers if header.member not in still_live)
+        last = await heartbeats.details(heapq.nlargest(_MAX_ENDED, ended, lambda one: one.seen))
+        return itertools.chain(fleet.of_workers(headers, live), fleet.of_xids([*live, *last]))
 
 
 class _CachedFamilies:

@@ -139,13 +139,13 @@ def model_totals(members: Iterable[FleetWorker]) -> list[ModelTotal]:
 
 
 def gpu_totals(members: Iterable[FleetWorker]) -> list[GpuTotal]:
-    """A GPU that several workers share counts once, by its latest reading."""
-    latest = {
-        gpu.uuid or (member.worker.id, number): gpu
-        for member in sorted(members, key=lambda member: member.last_seen)
-        if member.state != "left"
-        for number, gpu in enumerate(member.heartbeat.gpus)
-    }
+    """A GPU that several workers share counts once, by its latest reading and all their Xids."""
+    latest: dict[object, Gpu] = {}
+    for member in sorted(members, key=lambda member: member.last_seen):
+        for number, gpu in enumerate(member.heartbeat.gpus if member.state != "left" else ()):
+            key = gpu.uuid or (member.worker.id, number)
+            latest[key] = Gpu(xids=latest[key].xids if key in latest else ())
+            latest[key].MergeFrom(gpu)
     by_model = defaultdict(list)
     for gpu in latest.values():
         by_model[gpu.model].append(gpu)

@@ -17,6 +17,7 @@ from tensortap_collector.store.fleet import LiveSetting
 from tensortap_collector.store.heartbeats import MAX_STATUS_BYTES
 from tensortap_proto.fleet_pb2 import Check, Heartbeat, HeartbeatReply
 from tensortap_proto.stored_pb2 import Worker
+from tensortap_proto.xids import APPLICATION_XIDS
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,10 @@ class Heartbeats:
             model.name, model.version = clip(model.name), clip(model.version)
             model.step_kind = clip(model.step_kind)
         _bound_checks(heartbeat)
+        for gpu in heartbeat.gpus:  # Whatever is stored marks the GPU as faulty.
+            faults = [xid for xid in gpu.xids if xid.code not in APPLICATION_XIDS]
+            gpu.ClearField("xids")
+            gpu.xids.extend(faults)
         try:
             return await self._keep(worker, heartbeat)
         except BatchTooLarge as error:

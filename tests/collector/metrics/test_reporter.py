@@ -240,6 +240,21 @@ async def test_heartbeats_give_workers_layers_and_the_gpus_of_most_concern_each_
     assert found("worker_dropped_records") == 6
 
 
+async def test_each_xid_shows_on_its_gpu_after_its_worker_has_ended(api):
+    xids = [Xid(code=79, time_unix_micro=5 * 10**6), Xid(code=154, time_unix_micro=6 * 10**6)]
+    ended = heartbeat("w1", gpus=[Gpu(uuid="sound"), Gpu(uuid="bad", xids=xids)], goodbye=True)
+    for name, beat in (("w1", ended), ("w2", heartbeat("w2", gpus=[Gpu(uuid="bad")]))):
+        await api.store.fleet.heartbeats.add(
+            Worker(id=name, service="llm"), beat, interval=10_000, collector="c"
+        )
+    found = await scrape(api.store)
+    rows = found.rows("gpu_last_xid_timestamp_seconds")
+    assert sorted((row.labels["gpu"], row.labels["xid"], row.value) for row in rows) == [
+        ("bad", "154", 6),
+        ("bad", "79", 5),
+    ]
+
+
 async def test_one_collector_reports_until_it_stops_and_none_while_redis_is_away(api, server):
     await api.send(span())
     first = Reporter(api.store)

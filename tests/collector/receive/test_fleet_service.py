@@ -176,6 +176,7 @@ def test_workers_shows_gpu_health_and_workers_of_other_sdks(collector):
     gpu = Gpu(uuid="GPU-1", memory_used_bytes=20 << 30, memory_total_bytes=80 << 30)
     gpu.temperature_celsius, gpu.ecc_uncorrected = 71, 2
     gpu.xids.append(Xid(code=79, time_unix_micro=1_750_000_000 * 10**6))
+    gpu.xids.append(Xid(code=13))  # an application's, which is no fault
     beat(collector, heartbeat("ours", service="mixed", gpus=[gpu], models=[model()], steps=1234))
     sent = batch(log(), service="mixed", worker="theirs")
     send(collector, sent.data, signal=sent.signal)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
+from tensortap._base.gpus import note_probed
 from tensortap.tensors.checksums import gpu as gpu_checksum
 from tensortap.tensors.checksums.reference import BLOCK_BYTES, Region, regions
 from tensortap.tensors.probes import gpu
@@ -83,6 +84,7 @@ class Driver:
     def __init__(self, index: int) -> None:
         self._index = index
         properties = torch.cuda.get_device_properties(index)
+        note_probed(properties)
         self._multiprocessors = properties.multi_processor_count
         kilohertz = getattr(properties, "memory_clock_rate", 0)
         peak = 2 * kilohertz * 1e3 * getattr(properties, "memory_bus_width", 0) / 8
