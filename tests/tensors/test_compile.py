@@ -1,10 +1,14 @@
+import functools
+
 import pytest
 import torch
+from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.tensor import init_device_mesh, parallel
 
 import tensortap as tap
 from tensortap_proto import attributes as names
-from tests.tensors.models import batch, corrupted, net, summaries, titles
+from tests.tensors.models import WIDTH, Block, batch, corrupted, net, summaries, titles
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +77,78 @@ def test_blocks_compiled_one_by_one_share_their_graph(agent):
         model(batch())
     assert graphs.frame_count == 1
     assert titles(agent) == ["NaN in blocks.2"] * 2
+
+
+@pytest.mark.parametrize("compile_it", [in_place, whole_model, inside_a_function])
+def test_many_blocks_share_a_graph_that_has_probes_in_it(agent, compile_it):
+    model, graphs = net(), CompileCounterWithBackend("aot_eager")
+    model.blocks.extend(Block().requires_grad_(False) for _ in range(8))  # past torch's limit
+    with tap.watch(model, leaves=True), corrupted(model, "blocks.10.down.weight"):
+        blocks = [compile_it(block, backend=graphs, fullgraph=True) for block in model.blocks]
+        model.forward = lambda x: functools.reduce(lambda x, block: block(x), blocks, x)
+        with torch.no_grad():
+            model(batch())
+    assert graphs.frame_count == 1
+    assert titles(agent) == ["NaN in blocks.10.down"]
+
+
+@pytest.fixture
+def mesh():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    yield init_device_mesh("cpu", (2,))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("local", [False, True], ids=["DTensor", "local"])
+def test_tensor_parallel_layers_run_and_are_checked(agent, mesh, local, compiled):
+    model = nn.Sequential(nn.Linear(WIDTH, 8), nn.Linear(8, WIDTH))
+    plan = {
+        "0": parallel.ColwiseParallel(use_local_output=local),
+        "1": parallel.RowwiseParallel(use_local_output=local),
+    }
+    parallel.parallelize_module(model, mesh, plan)
+    with tap.watch(model, checksums=False), torch.no_grad():
+        for weight in model.parameters():
+            weight.to_local().fill_(0.1)  # A fake group scatters nothing.
+        run = whole_model(model, backend="aot_eager", fullgraph=True) if compiled else model
+        run(batch())
+        model[1].weight.to_local().fill_(torch.nan)
+        run(batch())
+    assert titles(agent) == ["NaN in 1"]
+    assert list(summaries(agent)[0].tensors) == ["0", "1", "output"]
+    assert tap.counters() == {}
+
+
+@pytest.mark.parametrize("kind", ["subclass", "jagged", "vmap"])
+def test_unusual_tensors_do_not_make_a_compiled_model_raise(agent, kind):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    model, x = nn.Sequential(nn.Linear(WIDTH, 8), nn.Tanh()), batch(nan_rows=[1])
+    if kind == "subclass":
+        x = TwoTensor(x, x.clone())
+    elif kind == "jagged":
+        x = torch.nested.nested_tensor([x[:1], x[1:]], layout=torch.jagged)
+    run = torch.vmap(lambda x: model(x)) if kind == "vmap" else model
+    with tap.watch(model), torch.no_grad():
+        assert torch.compile(run, backend="aot_eager", fullgraph=True)(x).size(-1) == 8
+    assert titles(agent) == (["NaN in 0"] if kind == "jagged" else [])
+
+
+@pytest.mark.parametrize("old_torch", [False, True])
+def test_probes_are_compiled_but_not_exported(agent, monkeypatch, old_torch):
+    model = net()
+    if old_torch:
+        from tensortap.integrations.pytorch import compiled
+
+        monkeypatch.setattr(compiled, "_torch_is_exporting", None)
+    with tap.watch(model):
+        exported = torch.export.export(model, (batch(),), strict=True)
+        whole_model(model, backend="eager", fullgraph=True)(batch(nan_rows=[0]))
+    assert "tensortap" not in exported.graph_module.code
+    assert titles(agent) == ["NaN in blocks.0"]
 
 
 def test_a_watch_attached_after_compiling_says_so(agent, caplog):

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Iterable
 from contextvars import ContextVar
 from typing import TypeAlias
 
@@ -19,7 +19,7 @@ from tensortap.tensors.detect import Anomaly, Thresholds
 from tensortap.tensors.probes import record
 from tensortap.tensors.probes.devices import Devices, Readback, ReadbackQueue, ticks
 from tensortap.tensors.probes.host import HostDevice
-from tensortap.tensors.probes.layout import UnsupportedError, View, view_of
+from tensortap.tensors.probes.layout import DType, UnsupportedError, View, view_of
 from tensortap.tensors.probes.record import Records
 from tensortap.tensors.report import StatsReporter
 from tensortap.tensors.slots import MODEL, Point, Role, Slot, Slots
@@ -130,6 +130,14 @@ class StepRunner:
         step.checked = agent.running is not None
         for device in self.devices.opened.values():
             device.begin(step)
+
+    def prepare(self, device: str, dtypes: Iterable[DType]) -> None:
+        """Compile a device's kernels and test them, so that no step has to."""
+        try:
+            self.devices.open(device).prepare(dtypes)
+        except UnsupportedError as error:
+            self._skipped = str(error)
+            error.skip()
 
     def observe(self, step: Step, name: str, tensor: object) -> None:
         """Probe a tensor as one more of the step's layers."""

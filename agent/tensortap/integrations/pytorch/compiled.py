@@ -22,6 +22,7 @@ class _Tokens:
     """
 
 
+_torch_is_exporting = getattr(torch.compiler, "is_exporting", None)  # from torch 2.7
 _tokens = _Tokens()
 _library = torch.library.Library("tensortap", "DEF")  # type: ignore[no-untyped-call]
 
@@ -37,13 +38,17 @@ def _operator(arguments: str) -> Callable[[Callable[..., None]], None]:
         _library.define(schema, tags=(torch.Tag.flexible_layout,))  # type: ignore[no-untyped-call]
         _library.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         torch.library.register_fake(f"tensortap::{name}", lambda *_: None, lib=_library)
+        # As in eager mode, what runs under vmap is not probed.
+        torch.library.register_vmap(f"tensortap::{name}", lambda *_: (None, None), lib=_library)
 
     return register
 
 
-@_operator("Tensor[] tensors, str suffixes, str key, str action")
-def _visit(tensors: list[torch.Tensor], suffixes: str, key: str, action: str) -> None:
-    site = sites.by_key.get(key)
+@_operator("Tensor[] tensors, str suffixes, Tensor? tag, str key, str action")
+def _visit(
+    tensors: list[torch.Tensor], suffixes: str, tag: torch.Tensor | None, key: str, action: str
+) -> None:
+    site = sites.by_key.get(sites.index_of(key if tag is None else tag))
     if site and agent.running:
         activations = list(zip(suffixes.split("\n"), tensors, strict=False))
         if action == "probe":
@@ -62,7 +67,7 @@ def _observe(tensor: torch.Tensor, name: str) -> None:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _make_token(device: str, observing: bool) -> bool:
     """Runs for real while tracing. Return whether tensors on `device` can be probed."""
-    if not device.startswith(("cpu", "cuda")) or torch.compiler.is_exporting():
+    if not device.startswith(("cpu", "cuda")) or _is_exporting():
         return False
     if not hasattr(_tokens, _attribute(device)):
         with torch.inference_mode(False):
@@ -75,20 +80,47 @@ def _make_token(device: str, observing: bool) -> bool:
     return True
 
 
+def _is_exporting() -> bool:
+    if _torch_is_exporting:
+        return bool(_torch_is_exporting())
+    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export)
+
+
 def _attribute(device: str) -> str:
     return device.replace(":", "_")
 
 
-def visit(key: str, action: str, device: str, activations: sites.Activations) -> None:
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has(kind: type, method: str) -> bool:
+    """Older compilers cannot trace this for a class."""
+    return hasattr(kind, method)
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor | None:
+    """What our operators can take of it. A subclass raises on an operator that it does not know."""
+    tensor = tensor.detach()
+    if _has(type(tensor), "to_local"):  # a DTensor
+        tensor = tensor.to_local()  # type: ignore[attr-defined]
+    if tensor.is_nested:
+        return tensor.values()
+    if _has(type(tensor), "trigger_wait"):  # a collective's result, which waits on any operator
+        return tensor
+    return None if _has(type(tensor), "__tensor_flatten__") else tensor
+
+
+def visit(key: sites.Key, action: str, device: str, activations: sites.Activations) -> None:
     """Have a site probe, enter or leave when the compiled code gets here."""
     if _make_token(device, False):
-        tensors = [tensor.detach() for _, tensor in activations]
-        suffixes = "\n".join([suffix for suffix, _ in activations])
+        found = [(suffix, _plain(tensor)) for suffix, tensor in activations]
+        tensors = [tensor for _, tensor in found if tensor is not None]
+        suffixes = "\n".join([suffix for suffix, tensor in found if tensor is not None])
         token = getattr(_tokens, _attribute(device))
-        torch.ops.tensortap.visit(token, tensors, suffixes, key, action)
+        tag, constant = (None, key) if isinstance(key, str) else (key, "")
+        torch.ops.tensortap.visit(token, tensors, suffixes, tag, constant, action)
 
 
 def observe(name: str, tensor: Any) -> None:
-    if isinstance(tensor, torch.Tensor) and _make_token(str(tensor.device), True):
-        token = getattr(_tokens, _attribute(str(tensor.device)))
-        torch.ops.tensortap.observe(token, tensor.detach(), name)
+    plain = _plain(tensor) if isinstance(tensor, torch.Tensor) else None
+    if plain is not None and _make_token(str(plain.device), True):
+        token = getattr(_tokens, _attribute(str(plain.device)))
+        torch.ops.tensortap.observe(token, plain, name)

@@ -14,7 +14,6 @@ from tensortap._core import agent
 from tensortap.integrations.pytorch import sites
 from tensortap.integrations.pytorch.parameters import Parameters, default_shard
 from tensortap.integrations.pytorch.plan import Plan, is_leaf
-from tensortap.tensors.probes.layout import UnsupportedError
 from tensortap.tensors.runner import StepRunner, innermost
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.watch import Options, Watch
@@ -76,7 +75,7 @@ class _Hook:
 class _SiteHook(_Hook):
     """These enter the guard only once something is raised, which saves two cold calls."""
 
-    def __init__(self, site: sites.Site, key: str, device: str) -> None:
+    def __init__(self, site: sites.Site, key: sites.Key, device: str) -> None:
         self.site, self.key, self.device = site, key, device
 
 
@@ -195,20 +194,23 @@ class Hooks:
         dtypes = plan.dtypes()
         for device in dtypes:
             with guard:
-                try:
-                    runner.devices.open(device).prepare(dtypes[device])
-                except UnsupportedError as error:
-                    error.skip()
+                runner.prepare(device, dtypes[device])
 
         watch, ends = next(_watches), plan.stack_ends()
-        self._keys = {name: f"{watch}:{name}" for name in (*plan.layers, MODEL)}
+        device = max(dtypes, default="cpu")  # a GPU, if it has one
+        # An engine compiles the whole model, and keeps the graph on disk and without guards.
+        self._keys: dict[str, sites.Key] = {
+            name: sites.new_tag(device) if on_model else f"{watch}:{name}"
+            for name in (*plan.layers, MODEL)
+        }
         for name, key in self._keys.items():
             block = plan.block_of(name)
-            sites.by_key[key] = sites.Site(runner, name, block, ends_stack=name in ends)
+            site = sites.Site(runner, name, block, ends_stack=name in ends)
+            sites.by_key[sites.index_of(key)] = site
 
         def hook(kind: type[_SiteHook], name: str) -> Any:
             key = self._keys[name]
-            return kind(sites.by_key[key], key, max(dtypes, default="cpu"))  # a GPU, if it has one
+            return kind(sites.by_key[sites.index_of(key)], key, device)
 
         self._inner: list[RemovableHandle] = []
         self._standing = [
@@ -225,7 +227,7 @@ class Hooks:
 
     def remove(self) -> None:
         for key in self._keys.values():
-            del sites.by_key[key]
+            del sites.by_key[sites.index_of(key)]
         self._runner.drilldown.look_inside = lambda module, leaves: None
         self._look_inside(None, False)
         for handle in self._standing:

@@ -17,10 +17,24 @@ from tensortap_proto.attributes import OUTPUT_BLOCK
 
 Activations: TypeAlias = Sequence[tuple[str, torch.Tensor]]
 
-# Compiled code can hold only constants, so it names a site by its key.
-by_key: dict[str, "Site"] = {}
+# Compiled code names a site by a constant, or by the address of a tensor from `new_tag`.
+Key: TypeAlias = str | torch.Tensor
+by_key: dict[str | int, "Site"] = {}
 # Stands for an encoder's result, which the next call of the whole model takes.
 _handed_over: ContextVar[Sequence[object]] = ContextVar("tensortap.handed_over", default=())
+
+
+def new_tag(device: str) -> torch.Tensor:
+    """A key that is an input of a graph, so that blocks which are compiled apart share theirs.
+
+    As a parameter on the model's device, it keeps its address in a CUDA graph.
+    """
+    with torch.inference_mode(False):
+        return torch.nn.Parameter(torch.empty(1, device=device), requires_grad=False)
+
+
+def index_of(key: Key) -> str | int:
+    return key if isinstance(key, str) else key.data_ptr()
 
 
 class Site:

@@ -125,9 +125,11 @@ def view_of(tensor: Any, *, by_row: bool = True) -> View:
 
 
 def _unwrapped(tensor: Any, torch: Any) -> Any:
-    """A DTensor's local shard. Other wrappers own no memory that we could read."""
+    """A DTensor's local shard, or a collective's result. Other wrappers cannot be read."""
     if type(tensor).__name__ == "DTensor":
         tensor = tensor.to_local()
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        tensor = tensor.trigger_wait()  # as its next use would; on a GPU, only the stream waits
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise _unsupported(tensor.device, tensor.dtype, f"of class {type(tensor).__name__}")
     return tensor
