@@ -6,109 +6,42 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import tensortap as tap
 from tensortap._base import redaction
 from tensortap._base.redaction import MARK, redact
+from tests.support.credentials import BODY, CREDENTIALS, HARMLESS
 from tests.support.otlp_sink import attributes
 
-# Made up, and put together here so that secret scanners pass over this file.
-BODY = "Zq7" * 12
-CREDENTIALS = [
-    ("redis://user:{}@cache:6379/0", "p@ss"),
-    ("redis://:{}@cache", "hunter2"),
-    ("https://{}@git.example/repo", BODY),
-    ("Authorization: {}", "Basic dXNlcjpwdw=="),
-    ("{{'authorization': '{}', 'accept': '*/*'}}", "Bearer x"),
-    ("Cookie: {}", "a=1; b=2"),
-    ("metadata (('authorization', '{}'), ('a', 'b'))", "Basic YWJj"),
-    ("(b'x-api-key', b'{}')", "abc"),
-    ("password={}", "None2guess"),
-    ("token={}", "1234e567"),
-    ("sent Bearer {} twice", "abc123def"),
-    ("db password={} host=db", "hunter2"),
-    ('{{"api_key": "{}", "n": 1}}', 'two \\" words'),
-    ("AWS_SECRET_ACCESS_KEY={}", "ab/cd+ef"),
-    ("passwd: {}", "x"),
-    ("Server=db;Uid=sa;Pwd={};Encrypt=yes", "/se&cret"),
-    ("UID=sa; PWD={};APP=llm", "{a;b}}c d}"),
-    ("Pwd={};Uid=sa", "secret"),
-    ("MYSQL_PWD={} PWD=/home/me", "hunter2"),
-    ("credentials={}", "x"),
-    ("Passphrase = '{}'", "two words"),
-    ("HF_TOKEN: {}", "abc"),
-    ("GET /v1?token={}&n=1", "a1b2c3d4e5"),
-    ("serve --api-key {} --port 80", "abc"),
-    ("https://s3.example/w?X-Amz-Signature={}&x=1", "0a1b"),
-    ("https://hooks.slack.com/services/{}", "T0/B0/xyz"),
-    ("-----BEGIN RSA PRIVATE KEY-----{}-----END RSA PRIVATE KEY-----", "\nMIIE\nab+/\n"),
-    ("key {} refused", "AKIA" + "ABCDEFGH23456789"),
-    ("key {} refused", f"eyJ{BODY}.eyJ{BODY}.{BODY}"),
-    ("key {} refused", f"AIza{BODY[:35]}"),
-    *(
-        ("key {} refused", prefix + BODY)
-        for prefix in (
-            "hf_",
-            "ghp_",
-            "sk-proj-",
-            "xoxb-",
-            "glpat-",
-            "github_pat_",
-            "sk_live_",
-            "nvapi-",
-        )
-    ),
-    ("logits tensor({}, device='cuda:0')", "[[0.25, -1.5e-03],\n [nan, ..., -inf]]"),
-    ("got array({})", "[1, 2]"),
-]
+
+def test_the_agent_applies_the_shared_rules():
+    assert [secret for around, secret in CREDENTIALS if BODY in redact(around.format(secret))] == []
+    assert list(map(redact, HARMLESS)) == HARMLESS
 
 
-@pytest.mark.parametrize(("around", "secret"), CREDENTIALS)
-def test_a_credential_goes_and_the_text_around_it_stays(around, secret):
+@pytest.mark.parametrize(
+    ("around", "secret"),
+    [
+        ("Authorization: {}", "Basic dXNlcjpwdw=="),
+        ("{{'authorization': '{}', 'accept': '*/*'}}", "Bearer x"),
+        ("Cookie: {}", "a=1; b=2"),
+        ("logits tensor({}, device='cuda:0')", "[[0.25, -1.5e-03],\n [nan, ..., -inf]]"),
+        ("got array({})", "[1, 2]"),
+    ],
+)
+def test_a_whole_header_and_a_printed_tensor_go_too(around, secret):
     assert redact(around.format(secret)) == around.format(MARK)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "max_tokens=512 eos_token=</s> pad_token: <|endoftext|>",
-        "next token: 50256, next_token=understanding, time per token: 0.01234567",
-        "latency per token: 12.345ms, s_per_token=1.2345e-05, cache per token: 131072bytes.",
-        "Namespace(hf_token=None, use_auth_token=True, api_key=None)",
-        "PWD=/home/me OLDPWD=work {'PWD': '/srv'} pwd: C:\\models",
-        "Unexpected token: '<'",
-        "task-0123456789abcdef0123 on disk-abcdefghijklmnopqrstuvwxyz",
-        "http://collector:4318/v1/traces for a@b.example",
-        "bearer authentication failed",
-        "KeyError: 'past_key_values'",
-        "Actual: (tensor(float)) , expected: (tensor(int64))",
-        "request 123e4567-e89b-12d3-a456-426614174000 took 5 ms",
-    ],
-)
-def test_the_ordinary_talk_of_inference_is_left_alone(text):
-    assert redact(text) == text
-
-
-@settings(max_examples=100, derandomize=True, deadline=None)
-@given(st.sampled_from(CREDENTIALS), st.text(max_size=20), st.text(max_size=20))
-def test_a_credential_is_found_whatever_lines_surround_it(credential, before, after):
-    around, secret = credential
-    assert around.format(MARK) in redact(f"{before}\n{around.format(secret)}\n{after}")
-
-
-@pytest.mark.parametrize(
-    "unit",
-    [
-        *("://", "://a:", "eyJ", "-eyJ", "token=a", "bearer ", "password=", ";pwd={", "pwd=/"),
-        *("tensor([", "[", "-", "sk-"),
-    ],
-)
+@pytest.mark.parametrize("unit", ["tensor([", "[", "cookie:("])
 def test_text_that_nearly_matches_everywhere_is_got_through(unit):
-    # A quadratic rule would take hours here.
-    hints = " @ private key token bearer : tensor(["
-    assert redact(hints + unit * 40_000).startswith(" @ private key")
+    assert redact("cookie tensor([" + unit * 40_000).startswith("cookie")
+
+
+def test_a_list_of_arguments_loses_its_secret(agent):
+    tap.logger().warning("starting", argv=["vllm", "--api-key", "abc", "--port", 80])
+    assert tap.flush(20)
+    assert list(attributes(agent.logs[0])["argv"]) == ["vllm", "--api-key", MARK, "--port", 80]
 
 
 def test_no_form_of_telemetry_carries_a_secret(sink):

@@ -19,10 +19,17 @@ from tensortap._base.records import (
     Severity,
     Shape,
 )
-from tensortap._base.redaction import MARK, is_secret, may_name_secret, may_need_redaction, redact
+from tensortap._base.redaction import may_need_redaction, redact
 from tensortap._base.values import clean_value
 from tensortap_proto import __version__
 from tensortap_proto import attributes as names
+from tensortap_proto.redaction import (
+    MARK,
+    SHORTEST_TOKEN,
+    is_secret,
+    may_name_secret,
+    secret_arguments,
+)
 from tensortap_proto.wire import delimited, tag, utf8, varint
 
 _KEY, _VALUE = tag(1), tag(2)
@@ -59,7 +66,7 @@ class AttributeEncoder:
         self._before_float = lru_cache(maxsize=1024)(self._float_prefix)
         self._is_harmless = lru_cache(maxsize=1024)(lambda text: redact(text) == text)
         # A word shorter than this needs no redaction.
-        self._short = 0 if redaction.patterns else redaction.SHORTEST_TOKEN
+        self._short = 0 if redaction.patterns else SHORTEST_TOKEN
 
     def encode(self, attributes: Attributes) -> bytes:
         if len(attributes) > self._limits.count:
@@ -100,7 +107,7 @@ class AttributeEncoder:
     def _pair(self, key: str, value: Any) -> bytes:
         if key in _NEVER_REDACTED and type(value) is str:
             return self._join(key, delimited(_STRING, utf8(value[: self._limits.length])))
-        if not key.startswith(_PROTECTED) and may_name_secret(key) and is_secret(key, value):
+        if not key.startswith(_PROTECTED) and is_secret(key, value):
             value = MARK
         return self._join(key, self._any_value(value))
 
@@ -124,12 +131,12 @@ class AttributeEncoder:
                 return b"\x18" + varint(value & (1 << 64) - 1)
             bits = value.bit_length()  # Python refuses to print very long integers.
             return self._any_value(str(value) if bits <= 1024 else f"<integer of {bits} bits>")
-        items = bytearray()
-        for item in value:
+        items, secret = bytearray(), secret_arguments(value)
+        for place, item in enumerate(value):
             if len(items) > _MAX_ARRAY_BYTES:
                 count("attributes.truncated")
                 break
-            items += delimited(_ITEM, self._any_value(item))
+            items += delimited(_ITEM, self._any_value(MARK if place in secret else item))
         return delimited(_ARRAY, bytes(items))
 
     def _within_count(self, attributes: Attributes) -> Attributes:

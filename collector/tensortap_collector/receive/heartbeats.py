@@ -11,6 +11,7 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 from tensortap_collector.analyze.resource import origin_of
 from tensortap_collector.analyze.values import clip
+from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.receive.admission import Full, Malformed, TooLarge, Unavailable
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
 from tensortap_collector.store.fleet import LiveSetting
@@ -41,6 +42,7 @@ class Heartbeats:
 
     async def beat(self, heartbeat: Heartbeat) -> HeartbeatReply:
         worker = _sender(heartbeat)
+        heartbeat = read_redacted(heartbeat.SerializeToString(), Heartbeat)
         heartbeat.relay = clip(heartbeat.relay)
         for model in heartbeat.models:  # as `analyze` reads them from batches
             model.name, model.version = clip(model.name), clip(model.version)
@@ -129,9 +131,10 @@ def _sender(heartbeat: Heartbeat) -> Worker:
     if len(heartbeat.resource) > MAX_STATUS_BYTES:  # before it is decoded to many times that
         raise TooLarge(f"a heartbeat's resource holds at most {MAX_STATUS_BYTES} bytes")
     try:
-        resource = Resource.FromString(heartbeat.resource)
+        resource = read_redacted(heartbeat.resource, Resource)
     except DecodeError as error:
         raise Malformed(f"a heartbeat's resource is not OTLP: {error}") from None
     if not resource.attributes:
         raise Malformed("a heartbeat needs the worker's resource")
+    heartbeat.resource = resource.SerializeToString()
     return origin_of(resource).worker

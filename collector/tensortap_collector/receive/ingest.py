@@ -1,4 +1,4 @@
-"""Decodes a batch, analyzes it, and adds it to the store."""
+"""Decodes a batch, redacts and analyzes it, and adds it to the store."""
 
 import asyncio
 import time
@@ -13,6 +13,7 @@ from tensortap_collector.analyze import TooManyErrors, analyze
 from tensortap_collector.analyze.grouping import Rule
 from tensortap_collector.otlp.batch import SERVICES, Batch, Response, Signal
 from tensortap_collector.otlp.columns import has_plain_ids
+from tensortap_collector.otlp.redaction import redacted
 from tensortap_collector.receive import validate
 from tensortap_collector.receive.admission import Full, TooLarge, Unavailable
 from tensortap_collector.receive.validate import remove_invalid_ids
@@ -41,12 +42,14 @@ class Ingest:
     async def keep(self, signal: Signal, payload: bytes) -> Response:
         parse = partial(Batch.decode, signal)
         batch = await validate.decode_with(parse, payload, signal.request_type, f"OTLP {signal}")
-        if signal is Signal.TRACES and await _study(batch, has_plain_ids, batch.columns):
+        data = await _study(batch, redacted, payload, signal.request_type)
+        if data is not payload:
+            batch = Batch(signal, data)
+        if signal is Signal.TRACES and await _study(batch, lambda: has_plain_ids(batch.columns)):
             await self._add(batch)
             return SERVICES[signal].response_type()
         response = remove_invalid_ids(signal, batch.request)
         if response.HasField("partial_success"):
-            # The only case in which the stored bytes are not the ones received.
             batch = Batch(signal, batch.request.SerializeToString(), batch.request)
         await self._add(batch)
         if rejected := getattr(response.partial_success, SERVICES[signal].rejected_field):

@@ -19,6 +19,7 @@ from tensortap._delivery.transport import NetworkTransport
 from tensortap_collector.access import Certificates, Gate, GrpcGate
 from tensortap_collector.analyze import values
 from tensortap_collector.otlp.batch import Response, Signal, records_by_scope
+from tensortap_collector.otlp.redaction import redacted
 from tensortap_collector.receive import listen, validate
 from tensortap_collector.receive.admission import (
     Malformed,
@@ -52,9 +53,11 @@ class Intake:
         request = await validate.decode(payload, signal.request_type, f"OTLP {signal}")
         groups = records_by_scope(signal, request)
         records, has_errors = sum(map(len, groups)), _has_errors(signal, groups)
-        # Only for the answer. The bytes go on as they came, so that a repeat is still known.
+        # Only for the answer. The bytes go on as a collector would have them, so that a repeat is
+        # still known.
         response = remove_invalid_ids(signal, request)
         if records:
+            payload = await asyncio.to_thread(redacted, payload, signal.request_type)
             await self._outbox.put(signal.value, Batch(payload, records), is_urgent=has_errors)
         return response
 

@@ -1,0 +1,108 @@
+"""What any sender's batch holds is redacted before it is stored."""
+
+import random
+
+import pytest
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyValue, KeyValueList
+
+from benchmarks import traffic
+from tensortap_collector.analyze import analyze
+from tensortap_collector.analyze.values import plain
+from tensortap_collector.otlp.batch import Batch, Signal
+from tensortap_collector.otlp.redaction import read_redacted, redacted
+from tensortap_proto.redaction import MARK
+from tests.support.credentials import BODY, CREDENTIALS, HARMLESS
+
+
+def value(given):
+    if isinstance(given, dict):
+        return AnyValue(kvlist_value=KeyValueList(values=pairs(given)))
+    if isinstance(given, list):
+        return AnyValue(array_value=ArrayValue(values=map(value, given)))
+    kinds = {str: "string_value", bytes: "bytes_value", int: "int_value", bool: "bool_value"}
+    return AnyValue(**{kinds[type(given)]: given})
+
+
+def pairs(given):
+    return [KeyValue(key=key, value=value(each)) for key, each in given.items()]
+
+
+def logs(*bodies, resource=None, attributes=None):
+    request = ExportLogsServiceRequest()
+    group = request.resource_logs.add(resource={"attributes": pairs(resource or {})})
+    add = group.scope_logs.add().log_records.add
+    for body in bodies:
+        add(severity_number=17, body=value(body), attributes=pairs(attributes or {}))
+    return request.SerializeToString()
+
+
+def issue_id(data):
+    (issue,) = analyze(Batch(Signal.LOGS, data), 10**18).issues
+    return issue.id
+
+
+def test_every_credential_is_found_in_the_bytes_of_a_batch():
+    sent = logs(*(around.format(secret) for around, secret in CREDENTIALS), *HARMLESS)
+    kept = read_redacted(sent, ExportLogsServiceRequest).resource_logs[0].scope_logs[0].log_records
+    wanted = [around.format(MARK) for around, _ in CREDENTIALS]
+    assert [record.body.string_value for record in kept] == wanted + HARMLESS
+
+
+def test_a_batch_without_credentials_keeps_its_bytes():
+    spans = traffic.spans(512, random.Random(1), failed=0.1)
+    assert redacted(spans, ExportTraceServiceRequest) is spans
+    records = logs(*HARMLESS, attributes={"gen_ai.usage.input_tokens": 5, "has_password": True})
+    assert redacted(records, ExportLogsServiceRequest) is records
+
+
+@pytest.mark.parametrize("around", [around for around, secret in CREDENTIALS if secret == BODY])
+def test_an_error_keeps_the_issue_id_that_it_has_with_its_secret(around):
+    sent, other = (logs(f"call failed: {around.format(s)}") for s in (BODY, "Xy8" * 12))
+    # The mark's brackets are a third level of a list in one, and part a word in the other.
+    if issue_id(sent) == issue_id(other) and not around.startswith(("map[", "mysql")):
+        assert issue_id(redacted(sent, ExportLogsServiceRequest)) == issue_id(sent)
+    assert issue_id(redacted(sent, ExportLogsServiceRequest)) == issue_id(
+        redacted(other, ExportLogsServiceRequest)
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ({"db.password": 1234, "max_tokens": 5}, {"db.password": MARK, "max_tokens": 5}),
+        ({"http.request.header.cookie": ["a=1"]}, {"http.request.header.cookie": MARK}),
+        ({"args": ["vllm", "--api-key", "x"]}, {"args": ["vllm", "--api-key", MARK]}),
+        ({"a": {"b": [{"secret": "x", "n": 1}]}}, {"a": {"b": [{"secret": MARK, "n": 1}]}}),
+        ({"e": {"name": "HF_TOKEN", "value": "x"}}, {"e": {"name": "HF_TOKEN", "value": MARK}}),
+        ({"token": [BODY], "eos_token": "</s>"}, {"token": MARK, "eos_token": "</s>"}),
+        ({f"hf_{BODY}": 1}, {MARK: 1}),
+        ({"raw": b"\xff password=x"}, {"raw": b"\xff password=[REDACTED]"}),
+    ],
+)
+def test_values_are_redacted_by_their_names_at_any_depth(given, kept):
+    sent = logs(given, resource=given, attributes=given)
+    assert redacted(sent, ExportLogsServiceRequest) == logs(kept, resource=kept, attributes=kept)
+
+
+def test_every_text_of_a_span_is_redacted_and_unknown_fields_stay():
+    request, text = ExportTraceServiceRequest(), f"password={BODY}"
+    scope = request.resource_spans.add().scope_spans.add(scope={"name": text})
+    span = scope.spans.add(name=text, status={"message": text}, trace_id=b"password=1234567")
+    span.events.add(name=text, attributes=pairs({"exception.stacktrace": text}))
+    span.links.add(attributes=pairs({"a": text}))
+    unknown = b"\x7b\x0a\x04key=\x7c"  # a group, whose first field is no resource
+    kept = redacted(unknown + request.SerializeToString(), ExportTraceServiceRequest)
+    assert kept.startswith(unknown)
+    assert kept.count(MARK.encode()) == 6
+    assert span.trace_id in kept
+    assert ExportTraceServiceRequest.FromString(kept).resource_spans
+
+
+def test_workers_whose_ids_are_redacted_stay_apart():
+    sent = (logs("x", resource={"service.instance.id": f"sk-{BODY}{n}"}) for n in range(2))
+    kept = (read_redacted(data, ExportLogsServiceRequest) for data in sent)
+    ids = {plain(each.resource_logs[0].resource.attributes[0].value) for each in kept}
+    assert len(ids) == 2
+    assert BODY not in str(ids)
