@@ -17,6 +17,8 @@ CATEGORY = "tensortap.category"
 REQUEST_ID = "tensortap.request.id"
 MODEL_NAME = "tensortap.model.name"
 MODEL_VERSION = "tensortap.model.version"
+REQUESTED_MODEL = "gen_ai.request.model"  # read where MODEL_NAME is absent
+EVENT_NAME = "event.name"  # read where a log record has no `event_name`
 DEVICE_DURATION = "tensortap.device.duration_ns"  # of the GPU work in an event with device=True
 UNFINISHED = "tensortap.unfinished"  # True on an event that was still open when its agent stopped
 LOG_ID = "tensortap.log.id"  # the `logid` of an ONNX Runtime session or run

@@ -1,6 +1,6 @@
 """Reads a batch into facts, in one pass whose loops run for every record that the fleet sends."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
@@ -29,7 +29,7 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
 
     Raises `TooManyErrors`.
     """
-    found = _BatchReader(int(now) // 1000, rules, names_requests=may_name_requests(batch.data))
+    found = _BatchReader(int(now) // 1000, rules, batch.data)
     if batch.signal is Signal.TRACES:
         found.read_spans(batch)
     elif isinstance(request := batch.request, ExportLogsServiceRequest):
@@ -51,11 +51,13 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
         rows=found.measures.rows,
         requests=found.requests.parts(),
         request_gaps=found.requests.gaps(),
+        record_keys=found.keys.all - {b""},
+        latest=found.latest,
     )
 
 
 class _BatchReader:
-    def __init__(self, received: int, rules: Sequence[Rule], *, names_requests: bool) -> None:
+    def __init__(self, received: int, rules: Sequence[Rule], data: bytes) -> None:
         self.received = received
         self.rules = rules
         self.items = 0
@@ -66,7 +68,10 @@ class _BatchReader:
         self.sources: set[Source] = set()
         self.inventories: dict[tuple[str, str], Inventory] = {}
         self.measures = Measures()
-        self.names_requests = names_requests
+        self.keys = duplicates.RecordKeys()
+        self.latest: dict[tuple[str, str], int] = {}
+        self.names_requests = may_name_requests(data)
+        self.names_exceptions = names.EXCEPTION_EVENT.encode() in data
         self.requests = RequestParts(received)
 
     def read_spans(self, batch: Batch) -> None:
@@ -78,6 +83,7 @@ class _BatchReader:
             for scope in group.scopes:
                 self.items += len(scope.encoded)
                 self.trace_ids |= scope.trace_ids
+                self._note_time(origin, scope.ends[-1] if scope.ends else 0)
                 failed_indexes: set[int] = set()
                 for index, span in self.measures.add_scope(scope, models.of(scope, origin), origin):
                     self._read_span(span, origin, failures, failed)
@@ -91,15 +97,22 @@ class _BatchReader:
 
     def read_logs(self, records: ResourceLogs) -> None:
         origin = self._meet(records.resource)
+        # Our agent decides by itself which exceptions are failures, and sends those as errors.
+        reads_exceptions = self.names_exceptions and not origin.marks_echoes
         for scope in records.scope_logs:
             self.items += len(scope.log_records)
+            for last in scope.log_records[-1:]:
+                self._note_time(origin, last.time_unix_nano or last.observed_time_unix_nano)
             for record in scope.log_records:
                 self.trace_ids.add(record.trace_id)
                 time, severity = values.time_of(record, self.received), values.severity_of(record)
                 self._list(origin.source, time, severity)
                 known = len(self.findings)
-                if severity >= values.ERROR:
-                    self.findings += occurrences.in_log(record, time, origin, self.rules)
+                if severity >= values.ERROR or (
+                    reads_exceptions and occurrences.is_exception(record, severity)
+                ):
+                    key = self.keys.of_log(record, origin)
+                    self._keep(key, occurrences.in_log(record, time, origin, self.rules))
                     check_count(len(self.findings))
                 if self.names_requests:
                     failed = len(self.findings) > known
@@ -129,7 +142,11 @@ class _BatchReader:
             if has_failed:
                 failed.append(span)
         elif (seen := occurrences.in_span(span, self.received, origin, self.rules)) is not None:
-            failures += seen
+            if (key := self.keys.of_span(span, origin)) not in self.keys.all:
+                self.keys.all.add(key)
+                for failure in seen:
+                    failure.finding.record_key = key
+                failures += seen
             failed.append(span)
 
     def _read_tensors(self, span: Span, origin: Origin) -> None:
@@ -143,7 +160,18 @@ class _BatchReader:
             self.measures.add_steps(source.service, source.model, steps)
         elif not occurrences.is_echo(attributes):
             self._list(source, time, values.ERROR)
-            self.findings.append(tensors.anomaly_in(span, attributes, time, origin))
+            if (key := self.keys.of_span(span, origin)) not in self.keys.all:
+                self._keep(key, [tensors.anomaly_in(span, attributes, time, origin)])
+
+    def _keep(self, key: bytes, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            finding.record_key = key
+            self.keys.all.add(key)
+            self.findings.append(finding)
+
+    def _note_time(self, origin: Origin, nanoseconds: int) -> None:
+        worker, time = origin.source[:2], believable_time(nanoseconds, self.received)
+        self.latest[worker] = max(time, self.latest.get(worker, 0))
 
     def _read_inventory(self, span: Span, origin: Origin) -> None:
         found = inventory_in(span, origin.source, self.received)

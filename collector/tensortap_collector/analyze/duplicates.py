@@ -3,15 +3,19 @@
 A stock SDK records an exception on each span that it passes up through, marks those spans as
 failed, and sends any log record about it in another batch. Copies among a batch's spans are
 dropped here. For the rest, findings get a key and a form, by which the store counts them once.
+
+A hop that lost an acknowledgement may send the same records again in other batches. So each record
+that shows a failure has a key too, by which the store knows it again.
 """
 
 import functools
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import xxhash
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tensortap_collector.analyze import requests, values
@@ -27,6 +31,34 @@ class SpanFailure(NamedTuple):
     span: Span
     text: str  # of the exception that began it
     is_status: bool  # the span only says that it failed
+
+
+class RecordKeys:
+    """The keys of one batch's records. Each begins with its worker's hash, which picks a shard."""
+
+    def __init__(self) -> None:
+        self.all: set[bytes] = set()
+        self._twins: Counter[bytes] = Counter()
+
+    def of_span(self, span: Span, origin: Origin) -> bytes:
+        """Not by its attributes, which a hop may add to."""
+        times = (span.start_time_unix_nano, span.end_time_unix_nano)
+        said = f"{times}{span.name}{span.status.message}".encode()
+        return _record_key(origin, _id(span) + said)
+
+    def of_log(self, record: LogRecord, origin: Origin) -> bytes:
+        """Empty if its times are too coarse to tell a copy from the next failure."""
+        if not (record.time_unix_nano % 10**9 or record.observed_time_unix_nano % 10**9):
+            return b""
+        key = _record_key(origin, record.SerializeToString())
+        # Equal records in one batch are separate failures within one tick of a clock.
+        self._twins[key] += 1
+        return key if self._twins[key] == 1 else _record_key(origin, b"%d" % self._twins[key] + key)
+
+
+def _record_key(origin: Origin, data: bytes) -> bytes:
+    worker = xxhash.xxh3_64_intdigest(origin.worker.SerializeToString())
+    return worker.to_bytes(8)[:4] + xxhash.xxh3_64_digest(data, seed=worker)
 
 
 def key_of(finding: Finding, text: str, origin: Origin) -> bytes:

@@ -49,6 +49,8 @@ class Finding:
     # Findings with one key and one form are separate failures, so a key counts as often as its
     # most frequent form. Findings with one key and no form count once.
     failure_form: bytes = b""
+    record_key: bytes = b""  # of the span or log record that shows it, if that can be told again
+    skew: int = 0  # what to add to its times, because its worker's clock is wrong
     # All the requests that it names, each with its own trace id or b"". The occurrence has fewer.
     requests: Mapping[str, bytes] = field(default_factory=dict)
     requests_dropped: int = 0  # more that failed, whose ids a bound left out
@@ -162,3 +164,6 @@ class Facts:
     rows: Rows  # for metrics, but for what the issues add
     requests: Mapping[Sender, Sequence[RequestPart]] = field(default_factory=dict)
     request_gaps: Sequence[RequestGap] = ()
+    # Of all the records that show a failure, also those that another record here explains.
+    record_keys: Set[bytes] = frozenset()
+    latest: Mapping[tuple[str, str], int] = field(default_factory=dict)  # by service and worker

@@ -16,7 +16,7 @@ from tensortap_collector.analyze import duplicates, grouping, requests, tracebac
 from tensortap_collector.analyze.duplicates import SpanFailure
 from tensortap_collector.analyze.facts import Finding, IssueFacts
 from tensortap_collector.analyze.grouping import Cause, IssueKey, Rule, cause_of
-from tensortap_collector.analyze.resource import Origin
+from tensortap_collector.analyze.resource import Origin, model_in
 from tensortap_collector.analyze.values import MAX_MESSAGE, MAX_STACK, Attributes, by_key, text
 from tensortap_proto import attributes as names
 from tensortap_proto.issue_kinds import VERDICTS, IssueKind
@@ -28,26 +28,39 @@ _MAX_TITLE = 200
 _MAX_CHOSEN_TITLE = 1_000  # it has to hold a parameter's full name
 _MAX_FUNCTIONS = 32
 _MAX_FINGERPRINT_PARTS = 16
+_EXCEPTION_NAMES = {names.EXCEPTION_TYPE, names.EXCEPTION_MESSAGE, names.EXCEPTION_STACKTRACE}
 
 
 def is_echo(attributes: Attributes) -> bool:
     return bool(values.boolean(attributes.get(names.ERROR_ECHO)))
 
 
+def is_exception(record: LogRecord, severity: int) -> bool:
+    """OpenTelemetry sends a handled exception as a warning, and one that is no failure lower."""
+    if 0 < severity < values.WARNING:
+        return False
+    attributes = by_key(record.attributes)
+    is_named = values.event_name(record, attributes).rpartition(".")[2] == names.EXCEPTION_EVENT
+    return is_named or not _EXCEPTION_NAMES.isdisjoint(attributes)
+
+
 def in_log(
     record: LogRecord, time: int, origin: Origin, rules: Sequence[Rule]
 ) -> Iterator[Finding]:
-    """The error that a record of error severity reports, unless another record does."""
+    """The error that a record of an error or an exception reports, unless another record does."""
     attributes = by_key(record.attributes)
     if is_echo(attributes):
         return
     occurrence = _occurrence(attributes, time, record)
     body = text(record.body, MAX_STACK)
     said = occurrence.message
+    if not (body or said or occurrence.type or occurrence.stack):
+        body = values.event_name(record, attributes)
     if not said and not (occurrence.type and occurrence.stack):
         said, occurrence.message = body, values.clip(body, MAX_MESSAGE)
     elif body != said:
         occurrence.context = values.clip(body, MAX_MESSAGE)
+    occurrence.context = occurrence.context or values.event_name(record, attributes)
     cause = cause_of(occurrence.type, said, occurrence.stack)
     if cause.depth and not occurrence.stack:
         occurrence.context = values.clip(tracebacks.before(said), MAX_MESSAGE)
@@ -167,7 +180,7 @@ def _finding(
         kind=kind,
         title=title,
         worker=worker,
-        model=text(get(names.MODEL_NAME)) or origin.source.model,
+        model=model_in(attributes) or origin.source.model,
         model_version=text(get(names.MODEL_VERSION)) or origin.source.version,
         occurrence=occurrence,
         specificity=0 if span_name else 1,  # a failed span says less than an exception or a log
@@ -249,7 +262,7 @@ def fold(findings: Iterable[Finding]) -> list[IssueFacts]:
 
 
 def _summarise(group: list[Finding]) -> IssueFacts:
-    times = [finding.occurrence.time_unix_micro for finding in group]
+    times = [finding.occurrence.time_unix_micro + finding.skew for finding in group]
     orders = [(-finding.specificity, time) for finding, time in zip(group, times, strict=True)]
     first = min(orders)
     best = min((f for f, order in zip(group, orders, strict=True) if order == first), key=_rank)
@@ -258,11 +271,11 @@ def _summarise(group: list[Finding]) -> IssueFacts:
     recent = heapq.nlargest(RECENT_SAMPLES, counted, key=lambda f: f.occurrence.time_unix_micro)
     minutes: Counter[int] = Counter()
     for finding in counted:
-        minutes[finding.occurrence.time_unix_micro // MINUTE] += finding.count
+        minutes[(finding.occurrence.time_unix_micro + finding.skew) // MINUTE] += finding.count
     return IssueFacts(
         id=best.issue_id,
         count=sum(finding.count for finding in group),
-        first_seen=min(*times, *(f.first_time or times[0] for f in group)),
+        first_seen=min(times + [f.first_time + f.skew for f in group if f.first_time]),
         last_seen=max(times),
         rank=_rank(best),
         head=IssueHead(

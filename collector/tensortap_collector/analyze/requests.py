@@ -33,7 +33,7 @@ _MAX_LOG_KEYS = 16  # A log record that names more requests is about a batch.
 _NO_TRACE = bytes(16)
 
 _RANKS = {name: rank for rank, name in enumerate(request_ids.ATTRIBUTES)}
-_WANTED = AttributeNames([*_RANKS, *wire.USAGE_ATTRIBUTES])
+_WANTED = AttributeNames([*_RANKS, *wire.USAGE_ATTRIBUTES, names.REQUESTED_MODEL])
 
 
 def may_name_requests(data: bytes) -> bool:
@@ -155,7 +155,7 @@ class RequestParts:
                 times = self._times(
                     min(map(starts.__getitem__, own)), max(map(ends.__getitem__, own))
                 )
-                flags, link, usage = source, "", NO_USAGE
+                flags, link, model, usage = source, "", "", NO_USAGE
                 if len(ids) > 1:
                     flags |= STEP_TRACE
                 elif not failed.isdisjoint(own):
@@ -165,7 +165,11 @@ class RequestParts:
                 for index in own if usages and len(ids) == 1 else ():
                     if index in usages:
                         usage = usage.updated(wire.usage_in(usages[index]))
-                found += (RequestPart(i, *times, flags, trace_id, link, usage=usage) for i in ids)
+                        model = values.clip(str(usages[index].get(names.REQUESTED_MODEL) or model))
+                found += (
+                    RequestPart(i, *times, flags, trace_id, link, model=model, usage=usage)
+                    for i in ids
+                )
             self._add(sender, found)
 
     def read_log(self, record: LogRecord, time: int, worker: Worker, *, failed: bool) -> None:

@@ -28,13 +28,17 @@ class Origin:
     def source_of(self, attributes: Attributes) -> Source:
         """The source of a record, which may name a model of its own."""
         return self.source._replace(
-            model=text(attributes.get(names.MODEL_NAME)) or self.source.model,
+            model=model_in(attributes) or self.source.model,
             version=text(attributes.get(names.MODEL_VERSION)) or self.source.version,
         )
 
 
+def model_in(attributes: Attributes) -> str:
+    return text(attributes.get(names.MODEL_NAME)) or text(attributes.get(names.REQUESTED_MODEL))
+
+
 def origin_of(resource: Resource) -> Origin:
-    get = by_key(resource.attributes).get
+    get = (attributes := by_key(resource.attributes)).get
     service = text(get(names.SERVICE_NAME)) or "unknown_service"
     host, pod, pid = (
         text(get(key)) for key in (names.HOST_NAME, names.POD_NAME, names.PROCESS_PID)
@@ -52,7 +56,7 @@ def origin_of(resource: Resource) -> Origin:
         gpu_model=text(get(names.GPU_MODEL)),
         gpu_driver=text(get(names.GPU_DRIVER)),
     )
-    model, version = text(get(names.MODEL_NAME)), text(get(names.MODEL_VERSION))
+    model, version = model_in(attributes), text(get(names.MODEL_VERSION))
     source = Source(service, worker.id, model, version)
     return Origin(worker, source, marks_echoes=text(get(_SDK_NAME)) == "tensortap")
 
@@ -78,31 +82,33 @@ def inventory_in(span: Span, source: Source, received: int) -> Inventory:
     return Inventory(source.service, source.worker, time, models)
 
 
-_MODEL = names.MODEL_NAME.encode() + b"\x12"  # an attribute's key, and the tag of its value
+# An attribute's key, and the tag of its value.
+_MODELS = tuple(name.encode() + b"\x12" for name in (names.MODEL_NAME, names.REQUESTED_MODEL))
 _PROFILE = names.PROFILE_KIND.encode() + b"\x12"
 
 
 class SpanModels:
     def __init__(self, data: bytes) -> None:
         self._has_profile = _PROFILE in data
-        self._first = first = _model_mark(data)
+        self._keys = keys = [key for key in _MODELS if key in data]
         self._has_one = (
-            bool(first) and not self._has_profile and data.count(_MODEL) == data.count(first)
+            len(keys) == 1
+            and not self._has_profile
+            and data.count(keys[0]) == data.count(_model_mark(data, keys[0]))
         )
 
     def of(self, scope: ScopeColumns, origin: Origin) -> str | Sequence[str | None]:
         """The model of all the scope's spans, or that of each. A captured profile's have None."""
         usual = origin.source.model
-        if not (self._first or self._has_profile):
+        if not (self._keys or self._has_profile):
             return usual
         if self._has_one:
             # Not `in`, which first tries the needle as an integer and takes twice as long.
-            places = list(map(bytes.rfind, scope.encoded, repeat(_MODEL)))
+            places = list(map(bytes.rfind, scope.encoded, repeat(self._keys[0])))
             first = next((index for index, place in enumerate(places) if place >= 0), None)
             if first is None:
                 return usual
-            if names.MODEL_NAME in (attributes := by_key(scope.span(first).attributes)):
-                model = origin.source_of(attributes).model
+            if model := model_in(by_key(scope.span(first).attributes)):
                 if model == usual or -1 not in places:
                     return model
                 return [usual if place < 0 else model for place in places]
@@ -115,15 +121,14 @@ class SpanModels:
                 yield None
                 continue
             # A mark may be inside some text, so the first span with each is read properly.
-            if (model := known.get(mark := _model_mark(data))) is None:
-                attributes = by_key(scope.span(index).attributes)
-                model = origin.source_of(attributes).model
-                if names.MODEL_NAME in attributes:
-                    known[mark] = model
-            yield model
+            mark = b"".join([_model_mark(data, key) for key in self._keys])
+            model = known.get(mark)
+            if model is None and (model := model_in(by_key(scope.span(index).attributes))):
+                known[mark] = model
+            yield model or origin.source.model
 
 
-def _model_mark(data: bytes) -> bytes:
-    """The first model attribute's key with its value, as encoded, or nothing."""
-    at = data.find(_MODEL, 0, len(data) - 1)
-    return data[at : at + len(_MODEL) + 1 + data[at + len(_MODEL)]] if at >= 0 else b""
+def _model_mark(data: bytes, key: bytes) -> bytes:
+    """The first attribute with this key, and its value, as encoded, or nothing."""
+    at = data.find(key, 0, len(data) - 1)
+    return data[at : at + len(key) + 1 + data[at + len(key)]] if at >= 0 else b""

@@ -9,6 +9,8 @@ from typing import Any
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
+from tensortap_proto import attributes as names
+
 Attributes = Mapping[str, AnyValue]
 
 MAX_NAME = 256
@@ -117,6 +119,11 @@ SEVERITIES = {
 
 def time_of(record: LogRecord, received: int) -> int:
     return believable_time(record.time_unix_nano or record.observed_time_unix_nano, received)
+
+
+def event_name(record: LogRecord, attributes: Attributes) -> str:
+    """Older SDKs send it as an attribute, and older releases of OTLP's messages lack the field."""
+    return clip(getattr(record, "event_name", "")) or text(attributes.get(names.EVENT_NAME))
 
 
 def severity_of(record: LogRecord) -> int:

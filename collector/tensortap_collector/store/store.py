@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from tensortap_collector.analyze import Facts
+from tensortap_collector.analyze.clocks import Clocks
 from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_collector.store import connection, ingest
 from tensortap_collector.store.batches import BatchReader, shard_for
@@ -19,6 +20,7 @@ from tensortap_collector.store.fleet import Fleet
 from tensortap_collector.store.issues import Issues
 from tensortap_collector.store.metrics import FleetSeries
 from tensortap_collector.store.requests import RequestRecords
+from tensortap_collector.store.resent import ResentRecords
 from tensortap_collector.store.shard import (
     BatchTooLarge,
     Destination,
@@ -118,6 +120,8 @@ class Store:
             "window_ms": int(min(ingest.DEDUP_WINDOW_SECONDS, retention.max_age) * 1000),
             "max_bytes": int(self._budget * _DEDUP_KEYS),
         }
+        self._resent = ResentRecords(shards, self._dedup_limits)
+        self._clocks = Clocks()
         self._next_index_warning = 0.0
 
     @classmethod
@@ -149,6 +153,13 @@ class Store:
         """
         if not facts.items:
             return True
+        facts = self._clocks.corrected(facts)
+        if not facts.record_keys:
+            return await self._add(batch, facts)
+        async with self._resent.left_out(facts) as new:
+            return await self._add(batch, new)
+
+    async def _add(self, batch: Batch, facts: Facts) -> bool:
         digest = ingest.digest_of(batch)
         shard = shard_for(self._shards, digest)
         requests = self.requests.encode(facts)

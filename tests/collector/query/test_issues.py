@@ -6,6 +6,7 @@ from unittest.mock import ANY
 
 import pytest
 
+from tensortap_collector.analyze import analyze
 from tensortap_proto import attributes as names
 from tests.support.batches import SECOND, START, anomaly, batch, error, log, opened, trace_id
 
@@ -285,3 +286,19 @@ async def test_a_bad_change_of_status_is_refused_and_changes_nothing(api):
     assert (await api.http.post(path, content='{"status": "muted"}')).status_code == 400
     assert (await api.http.post("issues/00/status", json={"status": "muted"})).status_code == 404
     assert (await only_issue(api))["status"] == "open"
+
+
+@pytest.mark.parametrize("skew", [-86_400, 600, 86_400])
+async def test_an_issue_from_a_wrong_clock_regresses_and_shows_in_the_trend(api, skew):
+    async def fail(after):
+        now = time.time_ns() + after * SECOND
+        sent = batch(error(at=now + skew * SECOND))
+        await api.store.add(sent, analyze(sent, now))
+
+    await fail(-30)
+    await api.set_status((await only_issue(api))["id"], "resolved")
+    await fail(1)
+
+    issue = await only_issue(api)
+    assert issue["status"] == "regressed"
+    assert sum(issue["trend"]["counts"]) >= 1

@@ -39,6 +39,7 @@ async def test_a_log_record_is_shown_whole(api):
             "severity_number": 13,
             "logger": "scheduler",
             "message": "queue at 90",
+            "event_name": None,
             "trace_id": trace_id(3).hex(),
             "span_id": None,
             "attributes": {names.CATEGORY: "scheduler", "odd": ["-Infinity", "/w==", 2**63 - 1]},

@@ -9,7 +9,7 @@ from tensortap_collector.analyze.occurrences import fold
 from tensortap_collector.store import StoreUnavailable
 from tensortap_collector.store.shard import Shard
 from tensortap_proto import attributes as names
-from tests.support.batches import batch, error, exception, facts_of, opened, span
+from tests.support.batches import anomaly, batch, error, exception, facts_of, opened, span
 
 pytestmark = pytest.mark.anyio
 
@@ -95,3 +95,57 @@ async def test_dedup_keys_stay_within_their_share_of_the_budget(server):
             await api.store.add(*keyed(b"%d" % n))
         assert await counts(api) == [300]
     assert 0 < sum(map(server.client.hlen, server.client.scan_iter("*failures:*"))) < 80
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: span(trace=n, status={"code": 2, "message": "boom"}),
+        lambda n: span(trace=n, events=[exception()]),
+        lambda n: anomaly("h.3"),
+        lambda n: error(),
+        lambda n: error(trace=n),
+        lambda n: error(trace=1),
+    ],
+    ids=["status", "event", "anomaly", "log", "traced log", "logs of one trace"],
+)
+@pytest.mark.parametrize("sdk", ["tensortap", "opentelemetry"])
+async def test_errors_that_are_sent_again_in_other_batches_count_once(api, make, sdk):
+    records, resource = [make(n) for n in range(1, 13)], {"telemetry.sdk.name": sdk}
+    await asyncio.gather(*(api.send(*records[n:10], resource=resource) for n in (0, 5)))
+    await api.send(*records[:5], resource=resource)
+    assert await counts(api) == [10]
+    await api.send(*records[8:], resource=resource)
+    assert await counts(api) == [12]
+    await api.send(*records, resource=resource, worker="another")
+    assert await counts(api) == [24]
+
+
+async def test_a_failed_parent_that_comes_again_alone_or_a_span_twice_adds_nothing(api):
+    root = span("request", status={"code": 2, "message": "it went wrong"})
+    child = span(parent=root, events=[exception()])
+    await api.send(child, root, child)
+    await api.send(root)
+    assert await counts(api) == [1]
+
+
+async def test_equal_records_count_within_a_batch_and_under_a_clock_of_whole_seconds(api):
+    twin, coarse = error(), error("coarse")
+    coarse.observed_time_unix_nano = 0
+    for times in (3, 2):
+        await api.send(*[twin] * times, *[coarse] * times)
+    assert sorted(await counts(api)) == [3, 5]
+
+
+async def test_a_refused_batch_that_comes_again_in_pieces_counts_in_full(api, monkeypatch):
+    async def refuse(*_):
+        raise StoreUnavailable("gone")
+
+    records = [error(trace=n) for n in range(4)]
+    with monkeypatch.context() as patch:
+        patch.setattr(api.store, "_append", refuse)
+        with pytest.raises(StoreUnavailable):
+            await api.send(*records)
+    for record in records:
+        await api.send(record)
+    assert await counts(api) == [4]

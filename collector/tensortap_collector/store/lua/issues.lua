@@ -266,6 +266,30 @@ local function deduplicate(batch, failures, limits)
   return answers
 end
 
+-- Those of the packed record keys that a stored batch has brought.
+-- script: no-writes
+local function known_records(keys)
+  local known = {}
+  for at = 1, #keys, RECORD_KEY_SIZE do
+    local key = keys:sub(at, at + RECORD_KEY_SIZE - 1)
+    if call('HEXISTS', dedup_keys, key) == 1 or call('HEXISTS', old_dedup_keys, key) == 1 then
+      known[#known + 1] = key
+    end
+  end
+  return known
+end
+
+-- script: allow-oom
+local function remember_records(keys, limits)
+  local size, grown = 64, 0
+  age_dedup_keys(limits)
+  if not has_room(size * #keys / RECORD_KEY_SIZE) then return end
+  for at = 1, #keys, RECORD_KEY_SIZE do
+    grown = grown + size * call('HSET', dedup_keys, keys:sub(at, at + RECORD_KEY_SIZE - 1), 1)
+  end
+  charge(grown, 'failure_bytes:new')
+end
+
 -- Reading, statuses and eviction ------------------------------------------------------------------
 
 -- Some fields of those of the issues that this shard has a part of.
