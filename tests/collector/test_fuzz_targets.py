@@ -21,6 +21,5 @@ def test_a_seed_raises_nothing_unexpected_wherever_it_is_cut(name):
     "document",
     [rb'{"\ud800": 1}', rb'{"resourceLogs": [{"resource": {"attributes": [{"\ud800": 1}]}}]}'],
 )
-def test_a_json_key_that_is_not_unicode_is_a_bad_document(document):
-    with pytest.raises(ValueError, match="surrogate"):
-        from_json(document, Signal.LOGS.request_type)
+def test_a_json_key_that_is_not_unicode_is_ignored_like_any_unknown_one(document):
+    assert b"\xed" not in from_json(document, Signal.LOGS.request_type).SerializeToString()

@@ -6,7 +6,7 @@ import os
 import re
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -248,15 +248,24 @@ class Api:
             if cursor is None or len(items) >= limit:
                 return {**page, name: items}
 
+    def trace(self, trace_id: str) -> Iterator[Document]:
+        """Its `resourceSpans`, from as many pages as it takes."""
+        page = self.get("traces", trace_id)
+        yield from page["resourceSpans"]
+        while cursor := page.get("next_cursor"):
+            page = self.get("traces", trace_id, cursor=cursor)
+            yield from page["resourceSpans"]
+
     def span_ids(self, trace_id: str) -> set[str]:
         """Those of a trace's spans that are stored, which may be none."""
-        response = self._insist("GET", f"api/v1/traces/{trace_id}")
-        return {
-            span["spanId"]
-            for group in _parse(response).get("resourceSpans", ())
-            for scope in group.get("scopeSpans", ())
-            for span in scope.get("spans", ())
-        }
+        found: set[str] = set()
+        cursor: str | None = ""
+        while cursor is not None:
+            page = _parse(self._insist("GET", f"api/v1/traces/{trace_id}?cursor={cursor}"))
+            cursor = page.get("next_cursor")
+            for group in page.get("resourceSpans", ()):
+                found.update(s["spanId"] for scope in group["scopeSpans"] for s in scope["spans"])
+        return found
 
     def send(self, signal: str, request: bytes) -> bytes:
         """Post a serialised OTLP request, and return the serialised response."""

@@ -1,9 +1,4 @@
-"""`tensortap logs`, `trace` and `tensors`.
-
-For `logs --follow`: the API lists records by their own times, and they arrive out of order.
-So each poll reaches back over earlier ones, and leaves out what they saw: a little in most polls,
-and far in a few.
-"""
+"""`tensortap logs`, `trace` and `tensors`."""
 
 import itertools
 import json
@@ -26,86 +21,59 @@ from tensortap_proto import attributes
 from tensortap_proto.issue_kinds import IssueKind
 
 _POLL_SECONDS = 1.0
-_USUAL_DELAY = 4.0
-_LONGEST_DELAY = 60.0
-_SWEEP_SECONDS = 10.0
-_MOST_RECORDS = 10_000
 
 
 class Follower:
+    """Follows log records by their arrival, whatever their own times."""
+
     def __init__(self, api: Api, filters: Mapping[str, str | None]) -> None:
         self._api, self._filters = api, filters
-        # Counted, because two records can be alike in everything. Each sweep starts a new count
-        # and keeps the last, since the far edge of a poll moves with the request's own delay.
-        self._seen: Counter[str] = Counter()
-        self._seen_before: Counter[str] = Counter()
-        self._polled = self._swept = self._settled = time.monotonic()
-        self._catching_up_until = 0.0
+        self._cursor: str | None = None
+        self._is_behind = False
+        self._shown: Counter[str] = Counter()  # by `start`; counted, since records can be equal
 
     def start(self, *, limit: int, since: str | None) -> list[Document]:
         """The latest records so far, the oldest first."""
-        self._unseen(self._fetch(self._settled - _LONGEST_DELAY)["logs"])
-        latest: list[Document] = self._api.collect(
-            "logs", limit=limit, since=since, **self._filters
-        )["logs"]
-        self._unseen(latest)
-        return latest[::-1]
+        self.poll()  # First, so that nothing arrives unseen in between.
+        latest = self._api.collect("logs", limit=limit, since=since, **self._filters)["logs"]
+        self._shown = Counter(map(json.dumps, latest))
+        return list(reversed(latest))
 
     def __iter__(self) -> Iterator[list[Document]]:
         """What each poll brings, for ever. It outlasts a restart of the collector or Redis."""
         is_reachable = True
         while True:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(0 if self._is_behind and is_reachable else _POLL_SECONDS)
             try:
-                records = self.poll(time.monotonic())
+                records = self.poll()
             except Failure as failure:
                 if failure.exit_code != Exit.UNREACHABLE:
                     raise
                 if is_reachable:
                     note(f"{failure.message.rstrip('.')}. Trying again until it answers.")
                 is_reachable = False
-                # Workers will then deliver what they have spooled, with its old times.
-                self._catching_up_until = time.monotonic() + _LONGEST_DELAY
                 continue
             if not is_reachable:
                 note("the collector answers again")
             is_reachable = True
             yield records
 
-    def poll(self, now: float) -> list[Document]:
-        """The records that no earlier call has seen, the oldest first."""
-        sweeps = now - self._swept >= _SWEEP_SECONDS
-        page = self._fetch(
-            self._settled - _LONGEST_DELAY if sweeps else self._polled - _USUAL_DELAY
-        )
-        records = page["logs"]
-        unseen = self._unseen(records, forget=sweeps)
-        if page["next_cursor"] and unseen and unseen[0] is records[-1]:
-            note("records come too fast, and some are left out: filter them")
-        self._polled = now
-        if sweeps:
-            self._swept = now
-            if now > self._catching_up_until:
-                self._settled = now
-        return unseen
+    def poll(self) -> list[Document]:
+        """The next records that have arrived, the oldest first."""
+        page = self._api.get("logs", "new", cursor=self._cursor, **self._filters)
+        self._cursor, self._is_behind = page["next_cursor"], page["more"]
+        if page["missed"]:
+            note(f"up to {page['missed']:,} records left the collector before they could be shown")
+        records = [record for record in page["logs"] if not self._was_shown(record)]
+        if not self._is_behind:
+            self._shown.clear()
+        return records
 
-    def _fetch(self, start: float) -> Document:
-        # As an age, so that this machine's clock need not agree with the collector's.
-        age = f"{max(time.monotonic() - start, 0):.3f}s"
-        return self._api.collect("logs", limit=_MOST_RECORDS, since=age, **self._filters)
-
-    def _unseen(self, records: list[Document], *, forget: bool = False) -> list[Document]:
-        counts: Counter[str] = Counter()
-        unseen = []
-        for record in reversed(records):
-            key = json.dumps(record, sort_keys=True)
-            counts[key] += 1
-            if counts[key] > max(self._seen[key], self._seen_before[key]):
-                unseen.append(record)
-        if forget:
-            self._seen_before, self._seen = self._seen, Counter()
-        self._seen |= counts
-        return unseen
+    def _was_shown(self, record: Document) -> bool:
+        if not (self._shown and self._shown[key := json.dumps(record)]):
+            return False
+        self._shown[key] -= 1
+        return True
 
 
 LOGS_EXAMPLES = """\
@@ -235,12 +203,12 @@ def trace(
     as_json: options.Json = False,
 ) -> None:
     """Show a trace as a tree, with durations and failures."""
-    answer, terminal = Api(url).get("traces", trace_id), Terminal()
+    groups, terminal = Api(url).trace(trace_id), Terminal()
     if as_json:
-        terminal.json(answer)
+        terminal.json({"resourceSpans": list(groups)})
         return
 
-    spans = sorted(_spans(answer), key=lambda span: (span.start, -span.end))
+    spans = sorted(_spans(groups), key=lambda span: (span.start, -span.end))
     terminal.write(text(f"{'START':>10}  {'DURATION':>10}  SPAN", "dim"))
     requests: dict[str, str] = {}  # each span's, be it its own or an ancestor's
     for span, parent, branch in _tree(spans):
@@ -284,8 +252,8 @@ def _tree(spans: list[_Span]) -> Iterator[tuple[_Span, _Span | None, str]]:
                 stack.append((child, span, indent + fork, indent + guide))
 
 
-def _spans(trace: Document) -> Iterator[_Span]:
-    for group in trace["resourceSpans"]:
+def _spans(groups: Iterable[Document]) -> Iterator[_Span]:
+    for group in groups:
         resource = _attributes(group.get("resource", {}))
         origin = resource.get(attributes.SERVICE_INSTANCE_ID) or resource.get(attributes.HOST_NAME)
         worker = "@".join(filter(None, (resource.get(attributes.SERVICE_NAME), origin)))

@@ -13,9 +13,10 @@ from starlette.routing import Route
 from tensortap_collector import formats
 from tensortap_collector.analyze import tensors, values
 from tensortap_collector.console.pages import Site, View, page, page_of
-from tensortap_collector.query import records, shapes
+from tensortap_collector.query import records, shapes, traces
 from tensortap_collector.query.params import Json, NotFound, Parameters, trace_id
-from tensortap_collector.query.records import Node
+from tensortap_collector.query.traces import Node
+from tensortap_collector.store.shard import Page
 from tensortap_proto import attributes as names
 from tensortap_proto import request_ids
 
@@ -60,9 +61,16 @@ def routes(site: Site) -> list[Route]:
 async def _trace(site: Site, request: Request) -> View:
     given = Parameters(request, "span", "root", "q", "page")
     wanted = trace_id(request.path_params["id"])
-    nodes, found = await asyncio.gather(
-        records.spans(site.store, wanted), records.logs(site.store, wanted)
+    tree, found = await asyncio.gather(
+        traces.tree(site.store, wanted), records.logs(site.store, wanted)
     )
+    return await asyncio.to_thread(_view, site, given, wanted, tree, found)
+
+
+def _view(
+    site: Site, given: Parameters, wanted: bytes, tree: traces.Tree, found: Page[records.FoundLog]
+) -> View:
+    nodes = tree.nodes
     if not nodes and not found.items:
         raise NotFound("there is no such trace; it may be unsampled, or past the retention window")
     logs = [shapes.log(one) for one in reversed(found.items)]
@@ -84,7 +92,7 @@ async def _trace(site: Site, request: Request) -> View:
             "workers": list({(n.worker.service, n.worker.id): n.worker for n in nodes}.values()),
             "requests": _requests(nodes),
             "failures": _failures(nodes),
-            "cut": len(nodes) >= records.MAX_SPANS,
+            "tree": tree,
             "root": root,
             "axis": _axis(within),
             "spans": page_of(shown, given, size=_SPANS_ON_A_PAGE, holding=selected or 0),

@@ -1,20 +1,20 @@
 """The JSON API of docs/reference/api.md: every route under /api/v1."""
 
+import asyncio
 import functools
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from starlette.requests import Request
 from starlette.routing import Route
 
-from tensortap_collector.otlp import json
 from tensortap_collector.otlp.batch import Signal
-from tensortap_collector.query import export, fleet, issues, records, requests, shapes
+from tensortap_collector.query import export, fleet, issues, records, requests, shapes, traces
 from tensortap_collector.query.params import (
     PAGING,
+    BadParameter,
     Json,
-    NotFound,
     Parameters,
     absent,
+    cursor_for,
     fallback,
     listed,
     route,
@@ -34,6 +34,7 @@ def routes(store: Store) -> list[Route]:
         *requests.routes(store),
         route(store, "traces/{id}", _trace),
         route(store, "logs", _logs),
+        route(store, "logs/new", _new_logs),
         route(store, "tensors", _tensors),
         *export.batch_routes(store),
         *fleet.routes(store),
@@ -48,25 +49,47 @@ async def _status(store: Store, request: Request) -> Json:
 
 
 async def _trace(store: Store, request: Request) -> Json:
-    Parameters(request)
-    wanted = trace_id(request.path_params["id"])
-    trace = ExportTraceServiceRequest()
-    async for batch in store.batches.of_trace(wanted):
-        trace.resource_spans.extend(records.spans_of_trace(batch, wanted))
-    if not trace.resource_spans:
-        raise NotFound("there is no such trace; it may have left the retention window")
-    return json.to_json(trace)
+    cursor = Parameters(request, "cursor").cursor()
+    return await traces.page(store, trace_id(request.path_params["id"]), cursor)
 
 
-async def _logs(store: Store, request: Request) -> Json:
-    given = Parameters(request, "service", "worker", "severity", "trace", "text", "since", *PAGING)
-    selector = Selector(
+_LOG_FILTERS = ("service", "worker", "severity", "trace", "text")
+
+
+def _log_selector(given: Parameters) -> Selector:
+    return Selector(
         service=given.text("service"),
         worker=given.text("worker"),
         severity=given.severity(),
         trace_id=given.trace(),
         since=given.since(),
     )
+
+
+async def _new_logs(store: Store, request: Request) -> Json:
+    given = Parameters(request, *_LOG_FILTERS, "cursor")
+    selector, text, tail = _log_selector(given), given.text("text"), store.log_tail
+    position = given.cursor() or await tail.end()
+    if not tail.is_position(position):
+        raise BadParameter("cursor must be the next_cursor of an earlier answer")
+    arrived = await tail.after(position, selector)
+
+    def shaped() -> list[Json]:
+        matches = (records.matching_logs(selector, text, batch) for batch in arrived.batches)
+        found = [one for each in matches for _, _, one in each]
+        return [shapes.log(one) for one in sorted(found, key=lambda one: one.time)]
+
+    return {
+        "logs": await asyncio.to_thread(shaped),
+        "next_cursor": cursor_for(arrived.position),
+        "more": arrived.has_more,
+        "missed": arrived.missed,
+    }
+
+
+async def _logs(store: Store, request: Request) -> Json:
+    given = Parameters(request, *_LOG_FILTERS, "since", *PAGING)
+    selector = _log_selector(given)
     matches = functools.partial(records.matching_logs, selector, given.text("text"))
     page = await store.batches.search(
         Signal.LOGS, selector, matches, limit=given.limit(), after=given.cursor()

@@ -4,6 +4,7 @@ Size alone does not bound memory: an empty span is 2 bytes on the wire and 150 o
 """
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -15,6 +16,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tensortap_collector.otlp.batch import SERVICES, Request, Response, Signal
+from tensortap_collector.otlp.text import mended
 from tensortap_collector.receive.admission import Malformed, TooLarge
 
 M = TypeVar("M", bound=Message)
@@ -50,6 +52,10 @@ async def decode_with(
         reason = str(error)
     # Protobuf does not always say that the depth was the cause.
     await asyncio.get_running_loop().run_in_executor(DECODER, check, data, message_type)
+    if issubclass(message_type, Request):
+        with contextlib.suppress(DecodeError):
+            loop = asyncio.get_running_loop()
+            return parse(await loop.run_in_executor(DECODER, mended, data, message_type))
     raise Malformed(f"not {what}: {reason}")
 
 

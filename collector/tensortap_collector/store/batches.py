@@ -7,7 +7,15 @@ import asyncio
 import heapq
 import itertools
 import struct
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
@@ -118,13 +126,18 @@ async def descend(
         pages[n] = await page(shards[n], member)
 
 
+def rows_in(packed: bytes) -> Iterator[Row]:
+    """Those of a catalog's entry."""
+    size = HASH_SIZE + _ROW.size
+    return (parse_row(packed[at + HASH_SIZE : at + size]) for at in range(0, len(packed), size))
+
+
 def _short(value: str) -> int:
     return xxhash.xxh3_64_intdigest(value.encode()) & 0xFFFF
 
 
 T = TypeVar("T")
 
-MAX_TRACE_BATCHES = 1_000
 MAX_SEARCH_BATCHES = 500
 _ROWS_PER_BATCH = 100  # passing over this many rows counts as searching a batch
 
@@ -171,11 +184,13 @@ class BatchReader:
     def __init__(self, shards: Sequence[Shard]) -> None:
         self._shards = shards
 
-    async def of_trace(self, trace_id: bytes) -> AsyncIterator[StoredBatch]:
-        """The batches that may hold spans of the trace, oldest first."""
-        for shard, batch_id in await self._find(Signal.TRACES, trace_id):
-            if batch := await _load(shard, Signal.TRACES, batch_id):
-                yield batch
+    async def of_trace(
+        self, trace_id: bytes, *, start: bytes = b""
+    ) -> AsyncGenerator[tuple[bytes, StoredBatch], None]:
+        """The batches that may hold spans of the trace, oldest first, with their positions."""
+        for position, shard, batch_id in await self._find(Signal.TRACES, trace_id):
+            if position >= start and (batch := await load(shard, Signal.TRACES, batch_id)):
+                yield position, batch
 
     async def holds(self, digest: bytes) -> bool:
         """Whether adding the batch with this digest would be a repeat."""
@@ -202,7 +217,7 @@ class BatchReader:
                 after = position
                 time, sequence, shard, n = _ARRIVAL.unpack(after)
                 batch_id = b"%d-%d" % (time, sequence)
-                if batch := await _load(self._shards[shard], _SIGNALS[n], batch_id):
+                if batch := await load(self._shards[shard], _SIGNALS[n], batch_id):
                     yield Arrival(after, _SIGNALS[n], digest, batch)
             if len(wanted) < _ARRIVALS_AT_ONCE:
                 return
@@ -258,7 +273,7 @@ class BatchReader:
                 continue
             searched.add((shard.number, row.batch_id))
             effort += behind
-            if batch := await _load(shard, signal, row.batch_id):
+            if batch := await load(shard, signal, row.batch_id):
                 place = (shard.number, *_id_order(row.batch_id))
                 for time, order, record in matches(batch):
                     position = _POSITION.pack(time, *place, order + 2**63)
@@ -272,7 +287,7 @@ class BatchReader:
         self, signal: Signal, selector: Selector, start: int
     ) -> AsyncIterator[tuple[Shard, Row]]:
         if selector.trace_id is not None:
-            for shard, batch_id in await self._find(signal, selector.trace_id):
+            for _, shard, batch_id in await self._find(signal, selector.trace_id):
                 yield shard, Row(END_OF_TIME, 0, 0, (), batch_id)
             return
         async for member, shard in descend(
@@ -284,7 +299,8 @@ class BatchReader:
         ):
             yield shard, parse_row(member)
 
-    async def _find(self, signal: Signal, trace_id: bytes) -> list[tuple[Shard, bytes]]:
+    async def _find(self, signal: Signal, trace_id: bytes) -> list[tuple[bytes, Shard, bytes]]:
+        """Positions, shards and ids, oldest first. Some may have been trimmed."""
         replies = await asyncio.gather(
             *(
                 shard.call("find_lookups", signal=signal, hash=lookup_hash(trace_id))
@@ -292,15 +308,14 @@ class BatchReader:
             )
         )
         found = [
-            (shard, batch_id)
+            (_ARRIVAL.pack(*_id_order(batch_id), shard.number, 0), shard, batch_id)
             for shard, segments in zip(self._shards, replies, strict=True)
             for batch_id in b" ".join(segments).split()
         ]
-        # The newest: a segment still names batches that have been trimmed.
-        return sorted(found, key=lambda pair: _id_order(pair[1]))[-MAX_TRACE_BATCHES:]
+        return sorted(found, key=itemgetter(0))
 
 
-async def _load(shard: Shard, signal: Signal, batch_id: bytes) -> StoredBatch | None:
+async def load(shard: Shard, signal: Signal, batch_id: bytes) -> StoredBatch | None:
     for _, fields in await shard.command(
         "XRANGE", f"{shard.prefix}batches:{signal}", batch_id, batch_id
     ):

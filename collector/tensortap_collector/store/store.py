@@ -18,6 +18,7 @@ from tensortap_collector.store.batches import BatchReader, shard_for
 from tensortap_collector.store.export import ExportQueue, Parked
 from tensortap_collector.store.fleet import Fleet
 from tensortap_collector.store.issues import Issues
+from tensortap_collector.store.log_tail import LogTail
 from tensortap_collector.store.metrics import FleetSeries
 from tensortap_collector.store.requests import RequestRecords
 from tensortap_collector.store.resent import ResentRecords
@@ -110,6 +111,7 @@ class Store:
         self._knows_destinations = destinations is not None
         self._budget = retention.max_bytes // len(shards)
         self.batches = BatchReader(shards)
+        self.log_tail = LogTail(shards)
         self.fleet = Fleet(shards, retention)
         self.issues = Issues(shards, self.fleet)
         self.webhooks = WebhookQueue(shards)

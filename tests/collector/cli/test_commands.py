@@ -167,32 +167,26 @@ def fresh(message, *, age=0):
 
 
 def test_following_shows_each_record_once_even_late_ones_and_twins(collector):
-    def poll(*, later=0):
-        return [one["message"] for one in follower.poll(time.monotonic() + later)]
+    class Busy(Api):
+        def collect(self, *arguments, **options):
+            send(collector, "tail", "w", logs=[fresh("old", age=20), fresh("meanwhile")])
+            return super().collect(*arguments, **options)
 
-    send(collector, "tail", "w", logs=[fresh("old", age=20), fresh("latest")])
-    follower = telemetry.Follower(Api(collector.url), {"service": "tail"})
-    assert [one["message"] for one in follower.start(limit=1, since=None)] == ["latest"]
+    def messages(records):
+        return [one["message"] for one in records]
+
+    send(collector, "tail", "w", logs=[fresh("before", age=30)])
+    follower = telemetry.Follower(Busy(collector.url), {"service": "tail"})
+    assert messages(follower.start(limit=2, since=None)) == ["old", "meanwhile"]
     twin = fresh("twin")
-    send(collector, "tail", "w", logs=[fresh("late", age=30), twin, twin, fresh("new")])
+    send(collector, "tail", "w", logs=[fresh("late", age=86_400), twin, twin, fresh("new")])
     send(collector, "other", "w", logs=[fresh("filtered")])
-    assert poll() == ["twin", "twin", "new"]
-    assert poll() == []
-    assert poll(later=11) == ["late"]
-    assert poll(later=22) == poll(later=33) == []
-
-
-def test_following_says_when_it_cannot_keep_up(collector, monkeypatch, capsys):
-    monkeypatch.setattr(telemetry, "_MOST_RECORDS", 2)
-    follower = telemetry.Follower(Api(collector.url), {"service": "flood"})
-    send(collector, "flood", "w", logs=[fresh(str(n)) for n in range(5)])
-    assert [one["message"] for one in follower.poll(time.monotonic())] == ["3", "4"]
-    assert follower.poll(time.monotonic()) == []
-    assert capsys.readouterr().err.count("left out") == 1
+    assert messages(follower.poll()) == ["late", "twin", "twin", "new"]
+    assert follower.poll() == []
 
 
 def test_following_outlasts_an_outage_but_not_a_denial(collector, monkeypatch, capsys):
-    failures = [Exit.UNREACHABLE, Exit.UNREACHABLE]
+    failures = []
 
     class Flaky(Api):
         def get(self, *path, **filters):
@@ -201,7 +195,10 @@ def test_following_outlasts_an_outage_but_not_a_denial(collector, monkeypatch, c
             return super().get(*path, **filters)
 
     monkeypatch.setattr(telemetry, "_POLL_SECONDS", 0)
-    polls = iter(telemetry.Follower(Flaky(collector.url), {"service": "outage"}))
+    follower = telemetry.Follower(Flaky(collector.url), {"service": "outage"})
+    follower.poll()
+    failures += [Exit.UNREACHABLE, Exit.UNREACHABLE]
+    polls = iter(follower)
     send(collector, "outage", "w", logs=[fresh("meanwhile")])
     assert [one["message"] for one in next(polls)] == ["meanwhile"]
     down, up = capsys.readouterr().err.splitlines()

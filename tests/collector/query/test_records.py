@@ -2,9 +2,22 @@ import random
 
 import pytest
 
-from tensortap_collector.store import batches
+from tensortap_collector.query import traces
+from tensortap_collector.store import batches, log_tail
 from tensortap_proto import attributes as names
-from tests.support.batches import SECOND, START, anomaly, log, span, tensor, trace_id, window
+from tests.support.batches import (
+    SECOND,
+    START,
+    anomaly,
+    bulky_span,
+    exception,
+    log,
+    opened,
+    span,
+    tensor,
+    trace_id,
+    window,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -117,3 +130,70 @@ async def test_a_tensor_query_reads_no_unrelated_batch(api, server, wanted):
 
     assert [row["name"] for row in await api.all("tensors", **wanted)] == ["it"]
     assert server.client.info("commandstats")["cmdstat_xrange"]["calls"] == 1
+
+
+async def trace_pages(api, number):
+    pages, cursor = [], ""
+    while cursor is not None:
+        page = await api.get(f"traces/{trace_id(number).hex()}", cursor=cursor)
+        scopes = [scope for group in page["resourceSpans"] for scope in group["scopeSpans"]]
+        pages.append([one["name"] for scope in scopes for one in scope["spans"]])
+        cursor = page.get("next_cursor")
+    return pages
+
+
+async def test_a_large_trace_comes_in_pages_bounded_in_spans_and_bytes(api, monkeypatch):
+    monkeypatch.setattr(traces, "PAGE_SPANS", 4)
+    for start, end in [(0, 9), (9, 10), (10, 16)]:
+        await api.send(span(trace=8), *(span(str(n), trace=7) for n in range(start, end)))
+    pages = await trace_pages(api, 7)
+    assert list(map(len, pages)) == [4] * 4
+    assert sorted(int(name) for page in pages for name in page) == list(range(16))
+
+    await api.send(*(bulky_span(1_100_000, trace=9) for _ in range(3)))
+    assert list(map(len, await trace_pages(api, 9))) == [2, 1]
+
+
+async def test_a_trace_in_thousands_of_batches_is_read_to_its_end(server):
+    async with opened(server.url) as api:
+        for n in range(1_200):
+            await api.send(span(events=[exception()] if n in (0, 1_199) else []))
+        assert sum(map(len, await trace_pages(api, 1))) == 1_200
+        tree = await traces.tree(api.store, trace_id(1))
+    assert (sum(bool(node.failure) for node in tree.nodes), tree.is_read) == (2, True)
+
+
+async def test_a_full_tree_still_takes_failures_and_says_what_it_lacks(api, monkeypatch):
+    monkeypatch.setattr(traces, "MAX_SPANS", 3)
+    await api.send(*(span() for _ in range(10)), span("last", events=[exception()]))
+    await api.send(span())
+    tree = await traces.tree(api.store, trace_id(1))
+    assert [node.name for node in tree.nodes if node.failure] == ["last"]
+    assert (len(tree.nodes), tree.left_out, tree.is_read) == (4, 8, True)
+
+    monkeypatch.setattr(traces, "MAX_READ_BYTES", 1)
+    assert not (await traces.tree(api.store, trace_id(1))).is_read
+
+
+async def test_new_logs_come_once_by_their_arrival_however_many_they_are(api, monkeypatch):
+    monkeypatch.setattr(log_tail, "_BATCHES", 4)
+    await api.send(log("before"))
+    page, found = await api.get("logs/new"), []
+    for n in range(20):
+        await api.send(log(str(n), at=START - n * SECOND, severity=13), log("quiet"))
+        await api.send(log("another's", severity=13), service="asr")
+    while not found or page["more"]:
+        page = await api.get("logs/new", cursor=page["next_cursor"], service="llm", severity="warn")
+        found += [int(one["message"]) for one in page["logs"]]
+    assert sorted(found) == list(range(20))
+    assert (await api.get("logs/new", cursor=page["next_cursor"]))["logs"] == []
+
+
+async def test_new_logs_that_were_trimmed_unread_are_counted(server):
+    async with opened(server.url, max_bytes=100_000) as api:
+        await api.send(log())
+        cursor = (await api.get("logs/new"))["next_cursor"]
+        for n in range(60):
+            await api.send(log(random.Random(n).randbytes(3_000)))
+        page = await api.get("logs/new", cursor=cursor)
+    assert 0 < page["missed"] == 60 - len(page["logs"])

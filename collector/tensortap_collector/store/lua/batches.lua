@@ -4,7 +4,7 @@
 -- is freed with the last of them.
 
 local LOOKUP_OVERHEAD = 80 -- an estimate of what Redis spends beside the payload
-local MAX_LOOKUP = 16000 -- characters of one id's entries: over 1,000 batches
+local MAX_LOOKUP = 16000 -- characters in one field; an id's earlier entries move to numbered ones
 local LOOKUPS_AT_ONCE = 1000 -- unpack fails at 8,000 values
 
 local function segment_key(signal, number) return prefix .. 'lookup:' .. signal .. ':' .. number end
@@ -19,6 +19,11 @@ local function current_segment(signal, limits, now)
   return number, not started
 end
 
+local function set_aside(segment, hash, entries)
+  local number = 1
+  while call('HSETNX', segment, hash .. number, entries) == 0 do number = number + 1 end
+end
+
 -- Appends the entry to what each hashed id leads to.
 -- The segment fills by what this takes, and by `batch_size`.
 local function add_lookups(segment, hashes, entry, batch_size)
@@ -29,13 +34,15 @@ local function add_lookups(segment, hashes, entry, batch_size)
       fields[#fields + 1] = hashes:sub(at, at + HASH_SIZE - 1)
     end
     for i, known in ipairs(call('HMGET', segment, unpack(fields))) do
-      if not known or #known < MAX_LOOKUP then
-        updates[#updates + 1] = fields[i]
-        updates[#updates + 1] = known and known .. ' ' .. entry or entry
-        grown = grown + #entry + (known and 4 or LOOKUP_OVERHEAD)
+      if known and #known >= MAX_LOOKUP then
+        set_aside(segment, fields[i], known)
+        known = nil
       end
+      updates[#updates + 1] = fields[i]
+      updates[#updates + 1] = known and known .. ' ' .. entry or entry
+      grown = grown + #entry + (known and 4 or LOOKUP_OVERHEAD)
     end
-    if #updates > 0 then call('HSET', segment, unpack(updates)) end
+    call('HSET', segment, unpack(updates))
   end
   call('HINCRBY', segment, 'filled', batch_size + grown)
   call('HINCRBY', segment, 'bytes', grown)
@@ -92,12 +99,17 @@ local function add_batch(signal, digest, items, received, data, size, need, trac
   return {'added', failure}
 end
 
--- What a hashed id leads to, such as a trace's batches: a space-separated string for each segment.
+-- What a hashed id leads to, such as a trace's batches, in space-separated strings.
 -- script: no-writes
 local function find_lookups(signal, hash)
   local found = {}
   for number = counter('oldest_segment:' .. signal), counter('segment:' .. signal) do
-    found[#found + 1] = call('HGET', segment_key(signal, number), hash) or nil
+    local segment, part = segment_key(signal, number), 0
+    local entries = call('HGET', segment, hash)
+    while entries do
+      found[#found + 1], part = entries, part + 1
+      entries = call('HGET', segment, hash .. part)
+    end
   end
   return found
 end
@@ -111,4 +123,18 @@ local function read_window()
     if entry then oldest = math.min(oldest or math.huge, tonumber(entry[1]:match('%d+'))) end
   end
   return {now_ms(), oldest or 0, counter('trimmed_ms')}
+end
+
+-- How many log records were ever stored and trimmed, and catalog entries: the next ones after an
+-- id, or without one the newest.
+-- script: no-writes
+local function read_log_catalog(after, count)
+  local catalog = prefix .. 'catalog:logs'
+  local entries = after and call('XRANGE', catalog, '(' .. after, '+', 'COUNT', count)
+    or call('XREVRANGE', catalog, '+', '-', 'COUNT', count)
+  for i, entry in ipairs(entries) do
+    local fields = as_table(entry[2])
+    entries[i] = {entry[1], tonumber(fields.items), fields.rows}
+  end
+  return {counter('stored:logs'), counter('trimmed:logs'), entries}
 end
