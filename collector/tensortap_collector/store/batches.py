@@ -26,6 +26,7 @@ import zstandard
 from tensortap_collector.analyze.facts import SLICE, Listing
 from tensortap_collector.analyze.values import WARNING
 from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.otlp.redaction import redacted
 from tensortap_collector.store import scripts
 from tensortap_collector.store.shard import HASH_SIZE, Page, Shard
 
@@ -319,7 +320,8 @@ async def load(shard: Shard, signal: Signal, batch_id: bytes) -> StoredBatch | N
     for _, fields in await shard.command(
         "XRANGE", f"{shard.prefix}batches:{signal}", batch_id, batch_id
     ):
-        return StoredBatch(_decompress(fields[b"data"]), int(fields[b"received"]))
+        data = _decompress(fields[b"data"])  # An earlier version stored it as it came.
+        return StoredBatch(redacted(data, signal.request_type), int(fields[b"received"]))
     return None
 
 

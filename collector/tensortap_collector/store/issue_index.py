@@ -10,6 +10,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
+from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store.issue_parts import IssueStatus, load_parts
 from tensortap_collector.store.shard import Shard
 from tensortap_proto.stored_pb2 import IssueHead
@@ -89,7 +90,7 @@ class _ShardIndex:
 
 
 def _entry(issue_id: bytes, fields: Mapping[str, bytes]) -> _Entry:
-    head, mark = IssueHead.FromString(fields.get("head", b"")), _UNMARKED
+    head, mark = read_redacted(fields.get("head", b""), IssueHead), _UNMARKED
     if status := fields.get("status"):
         mark = _Mark(status.decode(), fields["status_at"], "regressed" in fields)
     # Interned, since most shards have a part of a frequent issue.

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
+from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import scripts
 from tensortap_collector.store.shard import UINT64, Shard
 from tensortap_proto.stored_pb2 import FailedRequest, IssueHead
@@ -162,7 +163,7 @@ def _state(parts: Sequence[_Part]) -> IssueState:
     if status is IssueStatus.RESOLVED and any(_is_back(part, status_at) for part in parts):
         status = IssueStatus.REGRESSED
     return IssueState(
-        head=IssueHead.FromString(head),
+        head=read_redacted(head, IssueHead),  # An earlier version stored it as it came.
         last_seen=max(map(int, _each(parts, "last"))),
         status=status,
         status_at=status_at,

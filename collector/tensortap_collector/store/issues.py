@@ -12,6 +12,7 @@ import zstandard
 
 from tensortap_collector.analyze.blame import Blame, Spread, blame
 from tensortap_collector.analyze.occurrences import RECENT_SAMPLES
+from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import batches, issue_index, scripts
 from tensortap_collector.store.fleet import Fleet
 from tensortap_collector.store.issue_parts import (
@@ -273,4 +274,4 @@ def _merge_breakdowns(parts: Iterable[Any]) -> dict[str, Breakdown]:
 
 
 def _unpack(sample: bytes) -> Occurrence:
-    return Occurrence.FromString(_decompress(sample))
+    return read_redacted(_decompress(sample), Occurrence)
