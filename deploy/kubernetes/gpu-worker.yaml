@@ -41,7 +41,7 @@ spec:
           restartPolicy: Always # a sidecar: it starts before the worker, and stops after it
           args:
             - relay
-            - --upstream=grpc://tensortap.tensortap.svc:4317
+            - --upstream=grpcs://tensortap.tensortap.svc:4317
             - --grpc=127.0.0.1:4317
             - --http=127.0.0.1:4318
           env:
@@ -55,6 +55,8 @@ spec:
               value: /var/spool/tensortap
             - name: TENSORTAP_UPSTREAM_TOKEN_FILE
               value: /etc/tensortap/secrets/ingest-token
+            - name: TENSORTAP_UPSTREAM_CA_FILE
+              value: /etc/tensortap/secrets/ca.crt
           # The kubelet's own HTTP probes cannot reach loopback. There is no readiness probe,
           # since it would take the worker out of service.
           startupProbe:
@@ -133,3 +135,4 @@ spec:
             defaultMode: 288 # 0440
             items:
               - {key: ingest-token, path: ingest-token}
+              - {key: ca.crt, path: ca.crt}

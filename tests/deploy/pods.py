@@ -9,6 +9,7 @@ from tests.deploy.stage import DEPLOY, tool
 
 CHART = DEPLOY / "helm" / "tensortap"
 IMAGE = {"image": {"repository": "registry.example.com/tensortap"}}
+PLAINTEXT = {"tls": {"allowPlaintext": True}}
 
 
 def helm_template(values, **options):
@@ -18,7 +19,7 @@ def helm_template(values, **options):
 
 def render(**values):
     """The release's objects by kind."""
-    documents = yaml.safe_load_all(helm_template(IMAGE | values).stdout)
+    documents = yaml.safe_load_all(helm_template(IMAGE | PLAINTEXT | values).stdout)
     return {document["kind"]: document for document in documents if document}
 
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tensortap_proto import __version__
-from tests.deploy.pods import CHART, IMAGE, Pod, contents, helm_template, render
+from tests.deploy.pods import CHART, IMAGE, PLAINTEXT, Pod, contents, helm_template, render
 from tests.deploy.stage import DEPLOY, Stage, tool
 from tests.support.certificates import Certificates
 from tests.support.collector import wait_for
@@ -62,6 +62,11 @@ def redis():
         yield server
 
 
+def tls_secret(made):
+    paths = {"tls.crt": made.server_cert, "tls.key": made.server_key, "ca.crt": made.ca}
+    return {key: path.read_text() for key, path in paths.items()}
+
+
 def collector_pod(release, redis, **secrets):
     secrets |= contents(release["Secret"]) | {"tensortap": TOKENS | {"redis-url": redis.url}}
     pod = Pod(release["Deployment"], secrets=secrets)
@@ -69,7 +74,7 @@ def collector_pod(release, redis, **secrets):
 
 
 def test_the_chart_passes_lint_and_names_this_version():
-    tool("helm", "lint", "--strict", CHART, "--set=image.repository=tensortap")
+    tool("helm", "lint", "--strict", CHART, "--set=image.repository=tensortap,tls.secret=mine")
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
 
 
@@ -94,13 +99,15 @@ def test_every_object_fits_the_schemas_of_kubernetes(default, everything):
         ({"replica": 3}, "replica"),
         ({"config": {"read_token": "x"}}, "config.read_token"),
         ({"config": {"workers": 2}, "configSecret": "mine"}, "give only one"),
+        ({"tls": {}}, "set tls.secret, or choose that with tls.allowPlaintext"),
+        ({"tls": {"secret": "mine"}, "ingress": {"host": "a.example"}}, "set ingress.tlsSecret"),
         ({"tls": {"mutual": True}}, "tls.mutual needs tls.secret"),
         ({"autoscaling": {"enabled": True, "minReplicas": 11}}, "is above"),
         ({"autoscaling": {"enabled": True}, "resources": {"requests": None}}, "requests.cpu"),
     ],
 )
 def test_a_mistake_in_the_values_is_named_before_anything_is_installed(values, message):
-    result = helm_template(IMAGE | values, check=False)
+    result = helm_template(IMAGE | PLAINTEXT | values, check=False)
     assert result.returncode
     assert message in result.stderr
 
@@ -161,23 +168,27 @@ def test_no_container_has_privileges(default):
             assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
 
 
-def test_a_killed_workers_error_passes_its_sidecar_and_names_its_pod_and_node(redis, sink):
+def test_a_killed_workers_error_passes_its_sidecar_and_names_its_pod_and_node(
+    redis, sink, tmp_path
+):
     destination = {"endpoint": "grpc://jaeger:4317", "headers": {"x-tenant": 'a "b"'}}
     # Helm reads every number as a float.
     numbers = {"retention_bytes": 1 << 30, "retention_seconds": 3600}
-    release = render(config={"export": [destination], **numbers})
+    release = render(config={"export": [destination], **numbers}, tls={"secret": "certificate"})
     service = release["Service"]
     upstream = "{name}.{namespace}.svc:{port}".format(
         **service["metadata"], port=service["spec"]["ports"][0]["port"]
     )
-    pod, container = collector_pod(release, redis)
-    gpu_pod = Pod(GPU_WORKER, secrets={"tensortap": TOKENS}, fields=FIELDS)
+    made = Certificates(tmp_path)
+    files, tls = tls_secret(made), made.client_context()
+    pod, container = collector_pod(release, redis, certificate=files)
+    gpu_pod = Pod(GPU_WORKER, secrets={"tensortap": TOKENS | files}, fields=FIELDS)
     (sidecar,), (server,) = gpu_pod.spec["initContainers"], gpu_pod.spec["containers"]
     assert sidecar["restartPolicy"] == "Always"
 
     with Stage({"jaeger:4317": sink.endpoint}) as stage:
-        collector = stage.serve(*pod.enter(stage, container), token="read-secret")
-        with httpx.Client(base_url=collector.url, trust_env=False) as kubelet:
+        collector = stage.serve(*pod.enter(stage, container), token="read-secret", tls=tls)
+        with httpx.Client(base_url=collector.url, verify=tls, trust_env=False) as kubelet:
             for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
                 assert kubelet.get(container[probe]["httpGet"]["path"]).status_code == 200
             assert kubelet.post("/v1/traces").status_code == 401
@@ -207,9 +218,7 @@ def test_with_mutual_tls_the_collector_wants_a_certificate_and_the_probes_need_n
     everything, redis, tmp_path
 ):
     made = Certificates(tmp_path)
-    paths = {"tls.crt": made.server_cert, "tls.key": made.server_key, "ca.crt": made.ca}
-    files = {key: path.read_text() for key, path in paths.items()}
-    pod, container = collector_pod(everything, redis, certificate=files)
+    pod, container = collector_pod(everything, redis, certificate=tls_secret(made))
     for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
         assert container[probe]["tcpSocket"] == {"port": "http"}
 

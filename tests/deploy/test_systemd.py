@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tensortap_collector.otlp.batch import Signal
 from tests.deploy.stage import DEPLOY, Stage, tool
+from tests.support.certificates import Certificates
 from tests.support.collector import wait_for
 from tests.support.otlp_client import logs_request, send
 
@@ -35,12 +36,17 @@ def test_systemd_has_no_complaint_about_the_units(tmp_path):
     assert "tensortap" not in result.stdout + result.stderr
 
 
-def test_a_hosts_relay_reaches_the_collector_and_both_keep_their_state_where_they_may_write():
+def test_a_hosts_relay_reaches_the_collector_and_both_keep_their_state_where_they_may_write(
+    tmp_path,
+):
+    made = Certificates(tmp_path)
+    keys = {"server.pem": made.server_cert.read_text(), "server.key": made.server_key.read_text()}
+    of_relay = {"ingest-token": TOKENS["ingest-token"], "ca.pem": made.ca.read_text()}
     with Stage({}) as stage:
-        _, command, data = enter(stage, "collector", TOKENS)
-        collector = stage.serve(command, token="read-secret")
+        _, command, data = enter(stage, "collector", TOKENS | keys)
+        collector = stage.serve(command, token="read-secret", tls=made.client_context())
         node = stage.enter_context(Stage({"collector.example.com:4317": collector.grpc}))
-        _, command, spool = enter(node, "relay", {"ingest-token": TOKENS["ingest-token"]})
+        _, command, spool = enter(node, "relay", of_relay)
         relay = node.serve(command)
 
         send(relay, logs_request("from a job"), signal=Signal.LOGS)

@@ -24,6 +24,9 @@ tls:
   secret: ""
   # Also require a client certificate from an authority in that Secret's ca.crt.
   mutual: false
+  # Without a secret, or with an ingress that has no tlsSecret, tokens cross the network in plain
+  # text. The chart installs that only if this is true, as where a service mesh encrypts.
+  allowPlaintext: false
 
 replicas: 2 # unless autoscaling is enabled
 autoscaling:

@@ -21,6 +21,14 @@
 {{- if and .Values.tls.mutual (not .Values.tls.secret) -}}
 {{- fail "tls.mutual needs tls.secret" -}}
 {{- end -}}
+{{- if not .Values.tls.allowPlaintext -}}
+{{- if not .Values.tls.secret -}}
+{{- fail "tokens would cross the network in plain text: set tls.secret, or choose that with tls.allowPlaintext=true" -}}
+{{- end -}}
+{{- if and .Values.ingress.host (not .Values.ingress.tlsSecret) -}}
+{{- fail "the ingress would take tokens in plain text: set ingress.tlsSecret, or choose that with tls.allowPlaintext=true" -}}
+{{- end -}}
+{{- end -}}
 {{- if .Values.autoscaling.enabled -}}
 {{- if gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas) -}}
 {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" -}}
