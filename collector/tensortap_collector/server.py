@@ -150,6 +150,7 @@ class _Process:
         health.add_to(server)
         routes += health.routes()
         if Role.QUERY in settings.roles:
+            self.gate.sessions = store.sessions
             routes += query.routes(store)
             routes += console.routes(console.Site(store, settings, self.gate))
         else:

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 from tensortap_collector.access import tokens
 from tests.support.batches import error
 from tests.support.collector import running_collector
+from tests.support.redis_server import RedisServer
 
 TOKENS = {f"TENSORTAP_{name.upper()}_TOKEN": name for name in ("ingest", "read", "admin")}
 
@@ -116,6 +117,27 @@ def test_a_session_opens_only_the_console_and_only_as_far_as_its_token(empty_col
         assert admin.get("/api/v1/issues").status_code == 401
         assert admin.get("/metrics").status_code == 401
         assert admin.post("/v1/logs").status_code == 401
+
+
+def test_signing_out_ends_a_copied_cookie_on_every_collector_and_no_other_session():
+    with (
+        RedisServer() as redis,
+        running_collector(redis=redis.url, env=TOKENS) as first,
+        running_collector(redis=redis.url, env=TOKENS) as second,
+        client_of(first, "read") as owner,
+        client_of(first, "read") as colleague,
+        client_of(second) as copy,
+    ):
+        earlier = {"cookie": f"{tokens.SESSION_COOKIE}={owner.cookies[tokens.SESSION_COOKIE]}"}
+        assert copy.get("/", headers=earlier).status_code == 200
+        owner.post("/sign-in", data={"token": "admin"})
+        later = {"cookie": f"{tokens.SESSION_COOKIE}={owner.cookies[tokens.SESSION_COOKIE]}"}
+        assert copy.get("/", headers=earlier).status_code == 401
+        assert copy.get("/", headers=later).status_code == 200
+        assert owner.post("/sign-out").status_code == 303
+        assert copy.get("/", headers=later).status_code == 401
+        assert owner.get("/", headers=later).status_code == 401
+        assert colleague.get("/").status_code == 200
 
 
 @pytest.mark.parametrize("place", ["//other.example", "https://other.example", "../..", "\\\\x"])

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, urlencode, urlsplit
 from google.rpc import status_pb2
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import cookie_parser
-from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensortap_collector.access.tokens import (
@@ -18,6 +18,7 @@ from tensortap_collector.access.tokens import (
     Forbidden,
     Gate,
     Permission,
+    SessionUnknown,
     Unauthenticated,
 )
 from tensortap_collector.settings import ListenerSettings
@@ -28,6 +29,7 @@ SIGN_IN, SIGN_OUT, STATIC = "/sign-in", "/sign-out", "/static/"
 _PUBLIC_PATHS = ("/healthz", "/readyz")
 # Where programs come. A session of the console is worth nothing there.
 _FOR_PROGRAMS = ("/v1/", "/api/", "/metrics", *_PUBLIC_PATHS)
+_NO_STORE = "The store is unavailable, so your session cannot be checked or ended. Try again."
 _PROTOBUF = "application/x-protobuf"
 
 # For a route that does not set its own. There is no Access-Control-* header, on purpose.
@@ -145,7 +147,12 @@ class HttpGate:
             scope["path"] = scope["path"].removeprefix(unquote(self._prefix)) or "/"
         app, headers, visit = self._app, Headers(scope=scope), None
         if not scope["path"].startswith(_FOR_PROGRAMS):
-            visit = scope.setdefault("state", {})["visit"] = self._visit(scope, headers)
+            try:
+                session = await self._session(scope, headers)
+            except SessionUnknown:
+                await PlainTextResponse(_NO_STORE, 503)(scope, receive, send_with_headers)
+                return
+            visit = scope.setdefault("state", {})["visit"] = self._visit(scope, headers, session)
         needed = _permission_for(scope["method"], scope["path"])
         try:
             if needed:
@@ -160,9 +167,13 @@ class HttpGate:
                 app = _answer(denial, needed, headers)
         await app(scope, receive, send if needed is Permission.INGEST else send_with_headers)
 
-    def _visit(self, scope: Scope, headers: Headers) -> Visit:
+    async def _session(self, scope: Scope, headers: Headers) -> Permission | None:
+        if scope["path"].startswith(STATIC):
+            return None
         cookies = cookie_parser(headers.get("cookie", ""))
-        session = self._gate.permission_of(cookies.get(SESSION_COOKIE, ""))
+        return await self._gate.permission_of(cookies.get(SESSION_COOKIE, ""))
+
+    def _visit(self, scope: Scope, headers: Headers, session: Permission | None) -> Visit:
         try:
             self._gate.check(Permission.ADMIN, headers.get("authorization", ""), session=session)
         except Denial:

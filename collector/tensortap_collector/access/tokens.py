@@ -6,16 +6,20 @@ import hmac
 import ipaddress
 import logging
 import math
+import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, ClassVar, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 from urllib.parse import unquote
 
 import grpc
 from prometheus_client import CollectorRegistry, Counter
 
 from tensortap_collector.settings import ListenerSettings, StartupError
+
+if TYPE_CHECKING:  # A relay has a gate too, and imports no Redis client.
+    from tensortap_collector.store.sessions import Sessions
 
 SESSION_COOKIE = "tensortap_session"
 SESSION_SECONDS = 7 * 86400
@@ -51,6 +55,10 @@ class Forbidden(Denial):
     reason = "forbidden"
 
 
+class SessionUnknown(Exception):
+    """The store cannot say whether a session has ended."""
+
+
 class Gate:
     """Checks tokens and sessions for both ports, and counts denials.
 
@@ -59,6 +67,7 @@ class Gate:
 
     def __init__(self, settings: ListenerSettings, registry: CollectorRegistry) -> None:
         self.settings = settings
+        self.sessions: Sessions | None = None  # set where there is a console
         # Looked up by digest, so that the time of a comparison says nothing about a token.
         self._permissions = {
             _digest(token): permission
@@ -97,12 +106,28 @@ class Gate:
             raise Unauthenticated(f"the token is not valid; this needs the {needed} token")
         raise Unauthenticated(f"this needs the {needed} token, as `Authorization: Bearer TOKEN`")
 
-    def sign_in(self, token: str) -> str:
+    async def sign_in(self, token: str) -> str:
         """A session for the console. Raise a `Denial` unless the token may read."""
         self.check(Permission.READ, f"Bearer {token}")
-        return start_session(_digest(token.strip()))
+        session = start_session(_digest(token.strip()))
+        if self.sessions and self._signed_for(session):
+            await self.sessions.open(session)
+        return session
 
-    def permission_of(self, session: str) -> Permission | None:
+    async def sign_out(self, session: str) -> None:
+        """End every copy of the session, on every collector."""
+        if self.sessions and session:
+            await self.sessions.end(session)
+
+    async def permission_of(self, session: str) -> Permission | None:
+        """Raises `SessionUnknown`."""
+        if not (self.sessions and (permission := self._signed_for(session))):
+            return None
+        if (is_open := await self.sessions.is_open(session)) is None:
+            raise SessionUnknown
+        return permission if is_open else None
+
+    def _signed_for(self, session: str) -> Permission | None:
         for digest, permission in self._permissions.items():
             if permission is not Permission.INGEST and is_valid_session(session, digest):
                 return permission
@@ -135,21 +160,21 @@ class Gate:
 
 
 def start_session(key: bytes) -> str:
-    """A console session: a signed expiry, not the token, as browsers send a cookie to every port.
+    """A console session: an expiry and an id, signed. Not the token: a cookie goes to every port.
 
     Any collector with the same token can check it, and removing the token ends it.
     """
-    return _signed(key, str(int(time.time()) + SESSION_SECONDS))
+    return _signed(key, f"{int(time.time()) + SESSION_SECONDS}.{secrets.token_hex(16)}")
 
 
 def is_valid_session(session: str, key: bytes) -> bool:
-    expiry = session.partition(".")[0]
-    genuine = session.isascii() and hmac.compare_digest(session, _signed(key, expiry))
-    return genuine and time.time() < int(expiry)
+    claim = session.rpartition(".")[0]
+    genuine = session.isascii() and hmac.compare_digest(session, _signed(key, claim))
+    return genuine and time.time() < int(claim.partition(".")[0])
 
 
-def _signed(key: bytes, expiry: str) -> str:
-    return f"{expiry}.{hmac.new(key, f'console {expiry}'.encode(), 'sha256').hexdigest()}"
+def _signed(key: bytes, claim: str) -> str:
+    return f"{claim}.{hmac.new(key, f'console {claim}'.encode(), 'sha256').hexdigest()}"
 
 
 def _digest(token: str) -> bytes:

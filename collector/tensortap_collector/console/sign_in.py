@@ -27,16 +27,22 @@ async def _ask(site: Site, request: Request) -> View | Response:
 async def _sign_in(site: Site, request: Request) -> View | Response:
     form = await form_of(request)
     try:
-        session = site.gate.sign_in(form.get("token", "").lstrip("\ufeff"))
+        session = await site.gate.sign_in(form.get("token", "").lstrip("\ufeff"))
     except Denial as denial:
         site.gate.record(denial, transport="http", peer=peer_of(request.scope))
         return View("sign_in.html", {"refusal": str(denial)}, denial.http_status)
+    await _end_session(site, request)  # The browser is about to forget it.
     response = go_to(request, request.query_params.get("next", ""))
     return _with_session(response, request, session, tokens.SESSION_SECONDS)
 
 
 async def _sign_out(site: Site, request: Request) -> Response:
+    await _end_session(site, request)
     return _with_session(go_to(request, SIGN_IN), request, "", 0)
+
+
+async def _end_session(site: Site, request: Request) -> None:
+    await site.gate.sign_out(request.cookies.get(tokens.SESSION_COOKIE, ""))
 
 
 def _with_session(response: Response, request: Request, session: str, seconds: int) -> Response:

@@ -22,6 +22,7 @@ from tensortap_collector.store.log_tail import LogTail
 from tensortap_collector.store.metrics import FleetSeries
 from tensortap_collector.store.requests import RequestRecords
 from tensortap_collector.store.resent import ResentRecords
+from tensortap_collector.store.sessions import Sessions
 from tensortap_collector.store.shard import (
     BatchTooLarge,
     Destination,
@@ -115,6 +116,7 @@ class Store:
         self.fleet = Fleet(shards, retention)
         self.issues = Issues(shards, self.fleet)
         self.webhooks = WebhookQueue(shards)
+        self.sessions = Sessions(shards[0])
         self.parked = Parked(shards)
         self.requests = RequestRecords(shards, retention)
         self.series = FleetSeries(shards, retention.max_age)
