@@ -9,7 +9,7 @@ GPU_PYTHON := $(or $(PYTHON),python3)
 JOBS := 4
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-slow test-vllm lint format bench chaos gpu-check constraints redis
+.PHONY: help demo test test-slow test-lowest test-vllm lint format bench chaos gpu-check constraints redis
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -28,6 +28,14 @@ test: .venv/dev.installed redis ## Run the tests
 
 test-slow: .venv/dev.installed redis ## Run the few slow tests that make test leaves out
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# Between them, these use every dependency.
+LOWEST_TESTS := tests/agent/test_{connection,event,resource}.py tests/tensors/test_cpu.py \
+	tests/collector/{test_settings,access/test_browsers,cli/test_commands,export/test_webhook}.py \
+	tests/collector/{analyze/test_grouping,metrics/test_reporter,receive/test_otlp}.py
+test-lowest: SHELL := bash
+test-lowest: .tools/lowest/installed redis ## Test the lowest versions that pyproject.toml allows
+	.tools/lowest/bin/python -m pytest -n 2 --dist loadfile -m "not slow" $(LOWEST_TESTS) $(ARGS)
 
 # One server after another, since each keeps a core busy. ARGS="-m slow" runs compiled mode.
 test-vllm: export ENGINE_ENVIRONMENT := .tools/vllm
@@ -67,6 +75,10 @@ redis: | $(BIN)/pip
 
 $(BIN)/pip:
 	@sh scripts/create-venv.sh
+
+.tools/lowest/installed: pyproject.toml scripts/install-lowest.sh | $(BIN)/pip
+	@sh scripts/install-lowest.sh .tools/lowest
+	@touch $@
 
 .tools/vllm/installed: pyproject.toml scripts/install_vllm.py $(wildcard tests/engines/vllm-*.txt) | $(BIN)/pip
 	@echo "Installing vLLM into .tools/vllm. The first time takes a few minutes."

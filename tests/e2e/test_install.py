@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
 from importlib.metadata import PathDistribution, distribution
@@ -76,6 +77,14 @@ def requirements_of(package):
 def run(*command, cwd):
     env = clean_environment(TENSORTAP_SPOOL_DIR=str(cwd / "spool"), PYTHONPATH="")
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+
+
+def test_no_extra_replaces_what_torch_pins():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    lists = [project["dependencies"], *project["optional-dependencies"].values()]
+    ours = {Requirement(line).name for lines in lists for line in lines}
+    theirs = map(Requirement, distribution("torch").requires)
+    assert ours.isdisjoint({"triton", *(one.name for one in theirs if "==" in str(one.specifier))})
 
 
 def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(wheel):

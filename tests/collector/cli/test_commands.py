@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 from tensortap_collector.cli import telemetry
 from tensortap_collector.cli.app import app
 from tensortap_collector.cli.client import Api
+from tensortap_collector.cli.environment import missing_packages
 from tensortap_collector.cli.failure import Exit, Failure
 from tensortap_proto import __version__
 from tests.collector.cli.telemetry import (
@@ -340,7 +341,10 @@ def test_what_a_worker_sent_stays_text(cli, collector, env):
         (["status", "--url", "grpc://127.0.0.1:1"], 2, "http://HOST:PORT"),
         (["status", "--url", "http://127.0.0.1:port"], 2, "http://HOST:PORT"),
         (["collector", "--grpc", "nonsense"], 2, "--grpc"),
-        (["demo", "--model", "./no/such/folder"], 2, "no folder"),
+        pytest.param(
+            *(["demo", "--model", "./no/such/folder"], 2, "no folder"),
+            marks=pytest.mark.skipif(bool(missing_packages("demo")), reason="needs the demo extra"),
+        ),
     ],
 )
 def test_a_mistake_gets_one_line_and_its_own_status(cli, arguments, status, says):
