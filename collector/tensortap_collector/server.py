@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import socket
 import sys
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 
 import grpc
@@ -15,12 +17,15 @@ from starlette.routing import Route
 
 from tensortap_collector import console, processes, query
 from tensortap_collector.access import Certificates, Gate, GrpcGate
+from tensortap_collector.export.disk import Space
 from tensortap_collector.export.pump import exporting
 from tensortap_collector.export.webhook import notify
 from tensortap_collector.fleet.checks import FleetChecks
+from tensortap_collector.fleet.findings import FleetFinding, resource_of
 from tensortap_collector.metrics import Reporter, offering_metrics, serving_metrics
+from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.processes import Assignment
-from tensortap_collector.receive.admission import Receiver, Unavailable
+from tensortap_collector.receive.admission import Receiver, Refusal, Unavailable
 from tensortap_collector.receive.fleet_service import FleetService
 from tensortap_collector.receive.heartbeats import Heartbeats
 from tensortap_collector.receive.ingest import Ingest
@@ -38,6 +43,7 @@ from tensortap_collector.receive.otlp import grpc_server, otlp_routes
 from tensortap_collector.settings import Role, Settings, StartupError
 from tensortap_collector.store import Destination, Retention, Store, StoreError
 from tensortap_collector.store.embedded import private_redis
+from tensortap_proto.issue_kinds import IssueKind
 
 __all__ = ["StartupError", "run"]
 
@@ -83,7 +89,14 @@ async def _serve_as_first(settings: Settings) -> None:
 
         if Role.EXPORT in settings.roles:
             process.tasks += await stack.enter_async_context(
-                exporting(store, settings.export, process.registry, alone=settings.redis is None)
+                exporting(
+                    store,
+                    settings.export,
+                    process.registry,
+                    space=_backlog_space(settings),
+                    raise_issue=functools.partial(_raise_issue, store),
+                    alone=settings.redis is None,
+                )
             )
             if webhooks := [url.get_secret_value() for url in settings.webhook]:
                 process.keep(notify(store, webhooks, public_url=settings.public_url))
@@ -215,6 +228,30 @@ class _NoIngest(Ingest):
             await self._store.status()
         except StoreError as error:
             raise Unavailable(str(error)) from None
+
+
+def _backlog_space(settings: Settings) -> Space:
+    # A private Redis writes to the same disk, and needs room to rewrite its files.
+    for_redis = 0 if settings.redis else 3 * settings.retention_bytes
+    return Space(settings.backlog_folder, settings.backlog_bytes, keep_free=64 * MIB + for_redis)
+
+
+async def _raise_issue(store: Store, title: str, evidence: str) -> bool:
+    """Record a fault of the collector itself, and return whether the store took it."""
+    finding = FleetFinding(
+        key=title,
+        kind=IssueKind.ERROR,
+        fingerprint=[title],
+        title=title,
+        evidence=evidence,
+        resource=resource_of("tensortap-collector", socket.gethostname()),
+    )
+    request = finding.as_log_request(time.time_ns() // 10**6)
+    try:
+        await Ingest(store, CollectorRegistry()).keep(Signal.LOGS, request)
+    except Refusal:
+        return False
+    return True
 
 
 async def _start_redis(settings: Settings, stack: contextlib.AsyncExitStack) -> SecretStr:

@@ -9,6 +9,7 @@ only a transport and a loop:
 """
 
 import enum
+import math
 import random
 import re
 import time
@@ -124,8 +125,23 @@ _HTTP_STATUSES: dict[int, Cause | Objection] = {
     **dict.fromkeys((301, 302, 303, 307, 308, 404, 405, 501), Objection.SIGNAL),
 }
 # Tempo throttles with RESOURCE_EXHAUSTED and no delay. Rust's servers say OUT_OF_RANGE for size.
-_THROTTLE = re.compile(r"rate.?limit|throttl|too many requests|slow down", re.IGNORECASE)
+_THROTTLE = re.compile(
+    r"rate.?limit|throttl|too many (\w+ )?requests|slow down|quota|overload"
+    r"|concurren|memory (usage|limit)|queue is full|(try again|retry) later",
+    re.IGNORECASE,
+)
 _SIZE = re.compile(r"large|too (big|long)|size|length|bytes", re.IGNORECASE)
+# A gRPC limit behind the receiver, which Loki passes on as 503.
+_INNER_SIZE = re.compile(r"message larger than max")
+# Loki's and Tempo's throttles give their bytes a second, and then the request's bytes.
+_RATE_AND_SIZE = re.compile(r"(\d{1,18}) bytes.{0,200}?(?:adding|totaling) '?(\d{1,18})'? bytes")
+# Loki answers 400 when it has kept all but some records: with their number, or with their faults.
+_IGNORED = re.compile(r"total ignored: (\d{1,9}) out of")
+_RECORD_FAULT = re.compile(
+    r"(?:(\d{1,9}) errors like: )?(?:entry for stream '.{0,2000}?' has timestamp too (?:old|new)"
+    r"|[Mm]ax entry size '\d+' bytes exceeded"
+    r"|stream '.{0,2000}?' has (?:structured metadata too large|too many structured metadata))"
+)
 
 
 def accepted(body: bytes) -> Accepted:
@@ -143,10 +159,12 @@ def grpc_failure(code: int, message: str, details: bytes = b"") -> TryAgain | Re
     """Interpret a status other than OK. `details` is the trailer grpc-status-details-bin."""
     reason = f"{GrpcCode(code).name if 0 <= code < len(GrpcCode) else code}: {message}"
     meaning = _GRPC_CODES.get(code, Objection.CONTENT)
+    if _INNER_SIZE.search(message):
+        return Refused(reason, Objection.SIZE)
     if isinstance(meaning, Cause) or code == GrpcCode.RESOURCE_EXHAUSTED:
         delay = _retry_info(details)
         if delay is not None or _THROTTLE.search(message):
-            return TryAgain(reason, Cause.THROTTLED, delay or 0)
+            return _throttled(reason, delay or 0)
     if code == GrpcCode.OUT_OF_RANGE and _SIZE.search(message):
         return Refused(reason, Objection.SIZE)
     return TryAgain(reason, meaning) if isinstance(meaning, Cause) else Refused(reason, meaning)
@@ -158,11 +176,28 @@ def http_outcome(status: int, body: bytes, retry_after: str = "") -> Outcome:
         return accepted(body)
     reason = f"HTTP {status}: {_status_message(body)}".removesuffix(": ")
     meaning = _HTTP_STATUSES.get(status, Objection.CONTENT)
+    if status == 400 and (rejected := _left_out(reason)):
+        return Accepted(rejected, reason)
+    if _INNER_SIZE.search(reason):
+        return Refused(reason, Objection.SIZE)
     if isinstance(meaning, Objection):
         return Refused(reason, meaning)
-    if (delay := _retry_after(retry_after)) is not None:
-        return TryAgain(reason, Cause.THROTTLED, delay)
+    delay = _retry_after(retry_after)
+    if delay is not None or meaning is Cause.THROTTLED or _THROTTLE.search(reason):
+        return _throttled(reason, delay or 0)
     return TryAgain(reason, meaning)
+
+
+def _throttled(reason: str, delay: float) -> TryAgain:
+    # A request of more than a second's allowance may exceed the burst too, and so never pass.
+    figures = _RATE_AND_SIZE.search(reason)
+    is_oversized = figures and 0 < int(figures[1]) < int(figures[2])
+    return TryAgain(reason, Cause.FAILED if is_oversized else Cause.THROTTLED, delay)
+
+
+def _left_out(message: str) -> int:
+    counts = _IGNORED.findall(message) + _RECORD_FAULT.findall(message)
+    return sum(int(count or 1) for count in counts)
 
 
 def _retry_info(status: bytes) -> float | None:
@@ -228,6 +263,7 @@ class _Part:
     batch: Batch
     failures: int = 0  # that may have been its own fault
     strikes: int = 0  # those of them that came after it was overtaken
+    throttles: int = 0
     is_overtaken: bool = False  # whether another request was accepted since its last failure
 
 
@@ -237,6 +273,7 @@ class Delivery:
     A batch is halved when it is too large, and when it has failed `patience` times for no stated
     reason. The default is long, because a collector knows a repeat only by its bytes. A record is
     given up only if it keeps failing while other requests pass, so an outage loses nothing.
+    After `throttles` of one part, further ones count as its failures.
     """
 
     def __init__(
@@ -244,15 +281,17 @@ class Delivery:
         batch: Batch,
         *,
         patience: int = 16,
+        throttles: float = math.inf,
         split: Split = lambda batch: halves(batch.payload),
     ) -> None:
         self.accepted = 0  # records
         self.rejected = 0  # records, by partial successes, which do not say which
         self.refused: list[tuple[Batch, Refused]] = []
         self.reason = ""  # for the latest rejection or refusal
-        self._patience, self._split = patience, split
+        self._patience, self._throttles, self._split = patience, throttles, split
         self._parts = deque(map(_Part, self._capped(batch)))
         self._too_large: tuple[int, Refused] | None = None  # the least size that was refused
+        self._record_too_large = math.inf  # the same, of a record by itself
         self._may_be_kept = False
 
     @property
@@ -271,12 +310,19 @@ class Delivery:
             batch = self._parts[0].batch
             if self._too_large is None or len(batch.payload) < self._too_large[0]:
                 return batch
-            self._refuse(self._too_large[1])
+            if not self._too_large[0] or len(batch.payload) >= self._record_too_large:
+                self._refuse(self._too_large[1])
+            elif not self._halve():
+                return batch  # Many small records may have met a limit that one large one does not.
         return None
 
     def record(self, outcome: Outcome) -> TryAgain | None:
         """Take the answer to `next_part`. Returns it if the next attempt has to wait."""
         if isinstance(outcome, TryAgain):
+            if outcome.cause is Cause.THROTTLED:
+                self._parts[0].throttles += 1
+                if self._parts[0].throttles > self._throttles:
+                    outcome = replace(outcome, cause=Cause.FAILED)
             if outcome.may_be_the_payload:
                 self._fail(outcome)
             return outcome if self._parts else None
@@ -284,6 +330,8 @@ class Delivery:
             if outcome.objection is Objection.SIZE:
                 size = len(self._parts[0].batch.payload)
                 self._too_large = size if size >= _SMALL else 0, outcome
+                if self._parts[0].batch.records == 1:
+                    self._record_too_large = size
             self._refuse(outcome)
             return None
         records = self._parts.popleft().batch.records
@@ -332,5 +380,5 @@ class Delivery:
     def _halve(self) -> bool:
         if both := self._split(self._parts[0].batch):
             whole = self._parts.popleft()
-            self._parts.extendleft(replace(whole, batch=half) for half in reversed(both))
+            self._parts.extendleft(replace(whole, batch=b, throttles=0) for b in reversed(both))
         return both is not None

@@ -177,3 +177,50 @@ def test_a_size_that_was_refused_is_not_tried_again():
     sent = _drive(delivery, lambda part: Refused("quota", Objection.SIZE))
     assert len(sent) <= 10
     assert delivery.lost == 256
+
+
+@pytest.mark.parametrize(
+    ("message", "rejected"),
+    [
+        ("entry with timestamp 1 ignored,\nuser 'a', total ignored: 7 out of 90 for stream: {}", 7),
+        ("entry for stream '{a=\"b\"}' has timestamp too new: 2999-01-01", 1),
+        (
+            "3 errors like: entry for stream '{}' has timestamp too old: 1; 2 errors like:"
+            " Max entry size '262144' bytes exceeded for stream '{}' while adding an entry",
+            5,
+        ),
+    ],
+)
+def test_lokis_400_about_some_records_is_a_partial_success(message, rejected):
+    assert otlp.http_outcome(400, message.encode()).rejected == rejected
+
+
+def test_lokis_400_about_its_own_settings_is_a_refusal():
+    message = b"stream '{}' includes structured metadata, but this feature is disallowed."
+    assert otlp.http_outcome(400, message).objection is Objection.CONTENT
+
+
+def test_a_limit_behind_the_receiver_is_about_size():
+    message = "code = ResourceExhausted desc = grpc: received message larger than max (5 vs. 4)"
+    assert otlp.http_outcome(503, message.encode()).objection is Objection.SIZE
+    assert otlp.grpc_failure(GrpcCode.UNAVAILABLE, message).objection is Objection.SIZE
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "RATE_LIMITED: ingestion rate limit (local: 900 bytes/s, global: 0 bytes/s, burst: 950"
+        " bytes) exceeded while adding {} bytes for user a",
+        "Ingestion rate limit exceeded for user a (limit: 900 bytes/sec) while attempting to"
+        " ingest '5000' lines totaling '{}' bytes",
+    ],
+)
+def test_a_throttled_request_may_be_split_only_if_it_exceeds_a_seconds_allowance(message):
+    for size, cause in [(800, Cause.THROTTLED), (1000, Cause.FAILED)]:
+        assert otlp.http_outcome(429, message.format(size).encode()).cause is cause
+        assert otlp.grpc_failure(GrpcCode.RESOURCE_EXHAUSTED, message.format(size)).cause is cause
+
+
+@pytest.mark.parametrize("message", ["Quota exceeded", "Concurrent RPC limit exceeded!"])
+def test_exhaustion_of_something_else_than_size_is_a_throttle(message):
+    assert otlp.grpc_failure(GrpcCode.RESOURCE_EXHAUSTED, message).cause is Cause.THROTTLED

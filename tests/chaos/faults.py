@@ -134,14 +134,14 @@ def destination_down_then_slow(rig):
 @fault("Redis's byte budget is spent")
 def budget_spent(rig):
     collector = rig.collector(retention_bytes="2MiB")
-    rig.destination.stop()  # so that nothing can be trimmed
+    rig.destination.stop()
     rig.worker(collector, padding=1500)
     wait_until(
-        lambda: collector.metric("tensortap_receive_requests_total", outcome="full"), "push-back"
+        lambda: collector.metric("tensortap_export_disk_bytes") > 2 << 20,
+        "more than the budget to move to the disk",
     )
-    if rig.is_tensortap:  # The stock SDK's errors share their batches with everything else.
-        before = count_occurrences(collector)
-        wait_until(lambda: count_occurrences(collector) > before, "an error to get through")
+    before = count_occurrences(collector)
+    wait_until(lambda: count_occurrences(collector) > before, "an error to get through")
     pause(rig.form.fault)
     rig.destination.start()
 

@@ -65,6 +65,7 @@ class Rig:
         store = ["--redis", redis] if redis else ["--data-dir", self.folder / name]
         arguments = ["collector", *store, "--export", f"grpc://{self.destination.grpc}"]
         env = {f"TENSORTAP_{key.upper()}": str(value) for key, value in settings.items()}
+        env["TENSORTAP_BACKLOG_DIR"] = str(self.folder / name / "backlog")
         self._collectors.append(self._server(name, arguments, env))
         return self._collectors[-1]
 

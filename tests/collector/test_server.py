@@ -99,21 +99,23 @@ def test_senders_and_probes_are_told_while_redis_is_away_or_full():
         assert "Traceback" not in collector.output()
 
 
-def test_a_backlog_that_fills_the_budget_pushes_back_but_lets_errors_through(sink):
+def test_a_dead_destination_costs_only_its_own_oldest_data_and_raises_an_issue(sink):
     sink.refuse()
-    export = ["--export", f"grpc://{sink.endpoint}"]
-    with running_collector(*export, config='retention_bytes = "1MiB"') as collector:
-        accepted = 0
-        while send(collector, request := spans_request("x", padding=50_000)).status == OK:
-            accepted += 1
-            assert accepted < 30
-        assert_pushes_back(collector, request)
-        error = logs_request("CUDA out of memory", severity=17)
-        assert send(collector, error, signal=Signal.LOGS).status == OK
+    config = 'retention_bytes = "4MiB"\nbacklog_bytes = "1MiB"'
+    export = ["--export", f"grpc://{sink.endpoint}", "--workers", "2"]
+    with running_collector(*export, config=config) as collector:
+        for number in range(120):
+            request = spans_request(str(number), padding=50_000)
+            wait_for(lambda request=request: send(collector, request).status == OK)
+        (issue,) = wait_for(lambda: collector.api("issues")["issues"])
+        assert issue["title"] == f"Export to grpc://{sink.endpoint} is dropping its oldest data"
 
         sink.accept()
-        wait_for(lambda: send(collector, request).status == OK)
-        sink.wait_for(lambda: len(sink.spans) == accepted + 1)
+        wait_for(lambda: not collector.api("status")["destinations"][0]["backlog"])
+        (counts,) = collector.api("status")["destinations"]
+    assert len(sink.spans) + len(sink.logs) == counts["exported"]
+    assert {str(number) for number in range(110, 120)} <= {span.name for span in sink.spans}
+    assert 0 < counts["dropped"] <= 121 - len(sink.spans)
 
 
 def test_old_batches_are_trimmed():

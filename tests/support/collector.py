@@ -96,13 +96,14 @@ def running_collector(
     with tempfile.TemporaryDirectory(prefix="collector-") as scratch:
         command = [*COMMAND, "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0", *arguments]
         command += ["--redis", redis] if redis else ["--data-dir", str(data_dir or scratch)]
+        env = {"XDG_DATA_HOME": scratch, **(env or {})}  # where a backlog goes with `redis`
         if config is not None:
             Path(scratch, "collector.toml").write_text(config)
             command += ["--config", str(Path(scratch, "collector.toml"))]
         log_path = Path(scratch, "collector.log")
         with log_path.open("wb") as log:
             process = subprocess.Popen(
-                command, stdout=log, stderr=log, env=clean_environment(**(env or {}))
+                command, stdout=log, stderr=log, env=clean_environment(**env)
             )
         try:
             collector = Collector(process, log_path, token=token, tls=tls)

@@ -15,6 +15,7 @@ from tensortap_proto.otlp import Cause, Delivery, Outcome, TryAgain
 from tensortap_proto.wire import Batch, halves
 
 _PATIENCE = 3  # Export is at least once, so an early split costs nothing.
+THROTTLES = 24  # of one request in a row, which takes over a minute
 
 
 class Transport(Protocol):
@@ -41,7 +42,9 @@ def halve(signal: Signal, batch: Batch) -> tuple[Batch, Batch] | None:
 
 
 def delivery_of(signal: Signal, batch: Batch) -> Delivery:
-    return Delivery(batch, patience=_PATIENCE, split=lambda whole: halve(signal, whole))
+    return Delivery(
+        batch, patience=_PATIENCE, throttles=THROTTLES, split=lambda whole: halve(signal, whole)
+    )
 
 
 class GrpcTransport:

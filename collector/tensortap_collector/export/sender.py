@@ -8,9 +8,10 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, Counter
+from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from tensortap_collector.export.client import Transport, delivery_of
+from tensortap_collector.export.client import THROTTLES, Transport, delivery_of
+from tensortap_collector.export.disk import Disk
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.settings import Destination
 from tensortap_collector.store import Part, QueuedBatch
@@ -29,7 +30,8 @@ log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 60
 _MERGED_BYTES = 1 << 20
-_MOST_STUCK = 4  # requests, after which it is an outage and no more batches are read
+_FEW_STUCK = 4  # requests; with more, batches are read only once each of them has been tried
+_MOST_STUCK_BYTES = 16 << 20  # after which it is an outage, and none are read
 
 
 class Counters:
@@ -48,6 +50,15 @@ class Counters:
             ["destination", "signal"],
             registry=registry,
         )
+        self._disk_bytes = Gauge(
+            "tensortap_export_disk_bytes",
+            "The size of a destination's backlog on this collector's disk.",
+            ["destination"],
+            registry=registry,
+        )
+
+    def watch_disk(self, destination: str, disk: Disk) -> None:
+        self._disk_bytes.labels(destination).set_function(lambda: disk.bytes)
 
 
 class Report:
@@ -156,7 +167,7 @@ class Sender:
             elif middle:
                 waiting.extendleft(_Request([batch]) for batch in reversed(merged))
             else:
-                if len(waiting) < _MOST_STUCK:
+                if _has_room(waiting):
                     waiting.extend(map(_Request, _merged(await more())))
                 waiting.append(request)
             await asyncio.sleep(self._backoff.next_delay(again))
@@ -164,7 +175,7 @@ class Sender:
     async def _begin(self, merged: Sequence[QueuedBatch]) -> Delivery:
         whole = Batch(b"".join(each.data() for each in merged), sum(each.items for each in merged))
         if len(merged) > 1:  # A refusal must be of one batch, so these are only sent apart.
-            return Delivery(whole, split=lambda batch: None)
+            return Delivery(whole, throttles=THROTTLES, split=lambda batch: None)
         if len(whole.payload) > MAX_REQUEST_BYTES or whole.records > MAX_REQUEST_RECORDS:
             return await asyncio.to_thread(delivery_of, self._signal, whole)
         return delivery_of(self._signal, whole)
@@ -194,6 +205,12 @@ class Sender:
         # Only this is parked, so that a retry does not repeat the halves that were accepted.
         part = Part(b"".join(each.payload for each in parts), sum(each.records for each in parts))
         return Answered(batches, delivery.rejected, refusal, part)
+
+
+def _has_room(waiting: Sequence[_Request]) -> bool:
+    size = sum(batch.size for request in waiting for batch in request.batches)
+    all_tried = all(request.delivery for request in waiting)
+    return len(waiting) < _FEW_STUCK or (all_tried and size < _MOST_STUCK_BYTES)
 
 
 def _merged(batches: Sequence[QueuedBatch]) -> Iterator[Sequence[QueuedBatch]]:

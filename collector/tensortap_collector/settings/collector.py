@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
+import xxhash
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -139,6 +140,8 @@ class Settings(ListenerSettings):
     )
     redis: SecretStr | None = None
     export: Annotated[tuple[Destination, ...], NoDecode, BeforeValidator(split)] = ()
+    backlog_dir: Annotated[Path, AfterValidator(_expand_home)] | None = None
+    backlog_bytes: ByteSize = Field(default=ByteSize(4096 * MIB), ge=MIB, lt=2**50)
     retention_seconds: int = Field(default=24 * 3600, gt=0, le=10**9)
     retention_bytes: ByteSize = Field(default=ByteSize(512 * MIB), ge=MIB, lt=2**50)
     heartbeat_seconds: float = Field(default=10, ge=0.05, le=600)
@@ -149,6 +152,15 @@ class Settings(ListenerSettings):
         default=tuple(Role), min_length=1
     )
     workers: int = Field(default=1, ge=1, le=64)
+
+    @property
+    def backlog_folder(self) -> Path:
+        if self.backlog_dir or not self.redis:
+            return self.backlog_dir or self.data_dir / "backlog"
+        # Collectors of different stores may share the default `data_dir`, but not their batches.
+        url = urlsplit(self.redis.get_secret_value())
+        store = url.netloc.rpartition("@")[2] + url.path
+        return self.data_dir / f"backlog-{xxhash.xxh3_64_hexdigest(store.encode())}"
 
     @field_validator("redis")
     @classmethod

@@ -1,6 +1,13 @@
 """The hot window in Redis. Only this package knows a key; see docs/reference/storage.md."""
 
-from tensortap_collector.store.export import ExportQueue, Parking, Part, QueuedBatch
+from tensortap_collector.store.export import (
+    ExportQueue,
+    OnDisk,
+    Parking,
+    Part,
+    Pressure,
+    QueuedBatch,
+)
 from tensortap_collector.store.shard import (
     BatchTooLarge,
     Destination,
@@ -16,8 +23,10 @@ __all__ = [
     "BatchTooLarge",
     "Destination",
     "ExportQueue",
+    "OnDisk",
     "Parking",
     "Part",
+    "Pressure",
     "QueuedBatch",
     "Retention",
     "Status",

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import xxhash
 import zstandard
@@ -18,6 +18,10 @@ from tensortap_collector.store.shard import UINT64, Page, Shard, StoreUnavailabl
 # names would only pile up in Redis as collectors come and go.
 _CONSUMER = "collector"
 
+_BACKLOG_SHARE = 0.2  # of a shard's bytes, for each signal; destinations share a batch's one copy
+# A destination that lacks a signal refuses it without end, and must leave room for the others.
+_UNSUPPORTED_SHARE = 0.5
+
 _decompress = zstandard.ZstdDecompressor().decompress
 
 
@@ -27,6 +31,15 @@ class QueuedBatch:
     items: int  # spans, log records or data points
     size: int  # of data()
     compressed: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, batch_id: bytes, items: int, compressed: bytes) -> "QueuedBatch":
+        return cls(batch_id, items, zstandard.frame_content_size(compressed), compressed)
+
+    @property
+    def is_retry(self) -> bool:
+        """Whether it is the copy of a parked batch. A stream's ids have a dash."""
+        return b"-" not in self.id
 
     def data(self) -> bytes:
         """The OTLP request as it was received. Requests of one signal merge by concatenation."""
@@ -48,6 +61,21 @@ class Parking(enum.Enum):
     SETTLED = b"settled"  # by an earlier call, or by trimming
 
 
+class Pressure(enum.IntEnum):
+    """How badly Redis needs some of a queue's batches to go."""
+
+    NONE = 0
+    OVER_SHARE = 1
+    FULL = 2  # they hold back trimming
+
+
+class OnDisk(NamedTuple):
+    """A collector's file, and how many of a queue's items it holds after the call that gives it."""
+
+    name: str
+    items: int
+
+
 class ExportQueue:
     """One shard's batches of one signal that a destination has yet to receive.
 
@@ -66,6 +94,7 @@ class ExportQueue:
     ) -> None:
         self.destination = destination
         self.signal = signal
+        self.key = f"{shard.number}:{signal}"  # among the destination's queues
         self._shard = shard
         self._register = register
         self._parking_bytes = parking_bytes
@@ -87,20 +116,38 @@ class ExportQueue:
 
         After those come the parked batches that someone has asked to retry.
         """
+        if batches := await self.abandoned(idle=idle, count=count):
+            return batches
+        retries = await self._shard.call(
+            "take_retries", **self._queue, idle_ms=int(idle * 1000), count=count
+        )
+        return _batches([(key, {b"items": items, b"data": data}) for key, items, data in retries])
+
+    async def abandoned(self, *, idle: float, count: int) -> list[QueuedBatch]:
+        """Like `reclaim`, without the parked batches."""
         start = b"0-0"
         while True:
             start, entries, *_ = await self._group_command(
                 *("XAUTOCLAIM", self._stream, self.destination, _CONSUMER),
                 *(int(idle * 1000), start, "COUNT", count),
             )
-            if entries:
+            if entries or start == b"0-0":
                 return _batches(entries)
-            if start == b"0-0":
-                break
-        retries = await self._shard.call(
-            "take_retries", **self._queue, idle_ms=int(idle * 1000), count=count
+
+    async def check(self, disk: OnDisk) -> tuple[Pressure, Pressure, int]:
+        """Says that a file still exists, and counts as dropped what it no longer holds.
+
+        Returns the pressure on the batches being sent, that on the unread ones, and how many items
+        any file has dropped since the last call.
+        """
+        being_sent, unread, dropped = await self._shard.call(
+            "check_backlog", **self._queue, disk=disk._asdict(), share=_BACKLOG_SHARE
         )
-        return _batches([(key, {b"items": items, b"data": data}) for key, items, data in retries])
+        return Pressure(being_sent), Pressure(unread), dropped
+
+    async def move(self, batches: Sequence[QueuedBatch], disk: str) -> None:
+        """Releases batches for trimming. They stay in the backlog, as items of that file."""
+        await self._shard.call("move_batches", **self._queue, batches=_listed(batches), name=disk)
 
     async def hold(self, batches: Sequence[QueuedBatch]) -> None:
         """Restarts the idle time of batches still being sent, so that nobody reclaims them."""
@@ -108,13 +155,20 @@ class ExportQueue:
             ids = [batch.id for batch in batches]
             await self._shard.call("hold_batches", **self._queue, consumer=_CONSUMER, ids=ids)
 
-    async def acknowledge(self, batches: Sequence[QueuedBatch], *, lost: int = 0) -> None:
+    async def acknowledge(
+        self, batches: Sequence[QueuedBatch], *, lost: int = 0, disk: OnDisk | None = None
+    ) -> None:
         """Releases batches for trimming, counting `lost` of their items as refused for good.
 
         Repeating the call counts nothing twice.
         """
-        settled = [{"id": batch.id, "items": batch.items} for batch in batches]
-        await self._shard.call("acknowledge_batches", **self._queue, batches=settled, lost=lost)
+        await self._shard.call(
+            "acknowledge_batches",
+            **self._queue,
+            batches=_listed(batches),
+            lost=lost,
+            disk=disk and disk._asdict(),
+        )
 
     async def park(
         self,
@@ -123,17 +177,17 @@ class ExportQueue:
         *,
         part: Part | None = None,
         lost: int = 0,
-        share: float = 1,
-        may_wait: bool = False,
+        is_unsupported: bool = False,
+        disk: OnDisk | None = None,
     ) -> Parking:
         """Releases a refused batch for trimming, and keeps a copy of it or of its refused `part`.
 
-        `lost` of the other items were rejected for good. The copy must fit in `share` of the room
-        for parking; otherwise it is lost or, with `may_wait`, nothing changes.
+        `lost` of the other items were rejected for good. With no room for the copy nothing changes,
+        but a part is lost, and so is a signal that `is_unsupported` where only others pass.
         Repeating the call counts nothing twice.
         """
         copy = batch.id
-        if b"-" in copy:  # not a retry, which keeps its id
+        if not batch.is_retry:  # which keeps its id
             place = f"{self._stream}:{self.destination}:".encode()
             copy = xxhash.xxh3_64_hexdigest(place + batch.id).encode()
         outcome = await self._shard.call(
@@ -146,8 +200,9 @@ class ExportQueue:
             copy_id=copy,
             reason=reason.encode(errors="replace"),
             data=zstandard.compress(part.data, 1) if part else batch.compressed,
-            max_bytes=int(self._parking_bytes * share),
-            may_wait=may_wait,
+            max_bytes=int(self._parking_bytes * (_UNSUPPORTED_SHARE if is_unsupported else 1)),
+            is_unsupported=is_unsupported,
+            disk=disk and disk._asdict(),
         )
         return Parking(outcome)
 
@@ -161,14 +216,13 @@ class ExportQueue:
         return await self._shard.command(*arguments)
 
 
+def _listed(batches: Sequence[QueuedBatch]) -> list[dict[str, object]]:
+    return [{"id": batch.id, "items": batch.items} for batch in batches]
+
+
 def _batches(entries: list[tuple[bytes, dict[bytes, bytes]]]) -> list[QueuedBatch]:
     return [
-        QueuedBatch(
-            entry_id,
-            int(fields[b"items"]),
-            zstandard.frame_content_size(fields[b"data"]),
-            fields[b"data"],
-        )
+        QueuedBatch.of(entry_id, int(fields[b"items"]), fields[b"data"])
         for entry_id, fields in entries
         if fields
     ]

@@ -15,7 +15,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client import CollectorRegistry
 
 from tensortap_collector import store as storage
-from tensortap_collector.export import pump
+from tensortap_collector.export import backlog, pump
+from tensortap_collector.export.disk import Space
 from tensortap_collector.export.pump import exporting
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.receive.admission import Unavailable
@@ -33,7 +34,8 @@ both_transports = pytest.mark.parametrize("over", ["grpc", "http"])
 class Pipeline:
     """A store and its exporters, on an event loop that runs only inside these methods."""
 
-    def __init__(self, runner, url, destinations, retention):
+    def __init__(self, runner, url, destinations, retention, space):
+        self.space, self.issues = space, []
         self._run = runner.run
         self._destinations = destinations
         self._registry = CollectorRegistry()
@@ -50,10 +52,9 @@ class Pipeline:
 
     def export_until(self, condition, *, alone=True):
         async def scenario():
-            self._registry = CollectorRegistry()
             before = await self._settled()
             async with (
-                exporting(self.store, self._destinations, self._registry, alone=alone) as tasks,
+                self.exporting(alone=alone) as tasks,
                 asyncio.timeout(30),
             ):
                 while not condition():
@@ -65,6 +66,15 @@ class Pipeline:
                     task.cancel()
 
         self._run(scenario())
+
+    def exporting(self, *, alone=True):
+        async def raise_issue(title, evidence):
+            self.issues.append(f"{title}\n{evidence}")
+            return True
+
+        self._registry = CollectorRegistry()
+        options = {"space": self.space, "raise_issue": raise_issue, "alone": alone}
+        return exporting(self.store, self._destinations, self._registry, **options)
 
     def _answered(self):
         samples = (sample for family in self._registry.collect() for sample in family.samples)
@@ -92,11 +102,17 @@ class Pipeline:
 
 
 @pytest.fixture
-def pipeline():
+def pipeline(tmp_path):
     with RedisServer() as redis, asyncio.Runner() as runner, contextlib.ExitStack() as stack:
 
         def make(*destinations, **retention):
-            made = Pipeline(runner, redis.url, destinations, storage.Retention(**retention))
+            made = Pipeline(
+                runner,
+                redis.url,
+                destinations,
+                storage.Retention(**retention),
+                Space(tmp_path, 1 << 30),
+            )
             stack.callback(lambda: runner.run(made.store.close()))
             return made
 
@@ -201,7 +217,7 @@ def test_a_batch_that_is_always_retried_blocks_nothing_and_one_span_is_parked(
     pipeline, over, monkeypatch
 ):
     monkeypatch.setattr(otlp, "LONGEST_BACKOFF", 0.001)
-    monkeypatch.setattr(pump, "_MAX_READ_COUNT", 1)
+    monkeypatch.setattr(backlog, "_MAX_READ_COUNT", 1)
     with PickySink(lambda data: b"poison" in data, grpc.StatusCode.UNAVAILABLE, 503) as sink:
         export = pipeline(to(sink, over))
         export.add(spans_request("a", "poison", "b"))
@@ -210,6 +226,35 @@ def test_a_batch_that_is_always_retried_blocks_nothing_and_one_span_is_parked(
         export.export_until(lambda: export.count("accepted") == 152)
     assert len(names(sink)) == len(set(names(sink))) == 152
     assert export.status() == {"exported": 152, "parked": 1}
+
+
+def test_a_run_of_batches_that_are_always_retried_blocks_nothing(pipeline, monkeypatch):
+    monkeypatch.setattr(otlp, "LONGEST_BACKOFF", 0.001)
+    with PickySink(lambda data: b"poison" in data, grpc.StatusCode.UNAVAILABLE, 503) as sink:
+        export = pipeline(to(sink))
+        for name in [*(f"poison {number}" for number in range(10)), "sound"]:
+            export.add(spans_request(name))
+        export.export_until(lambda: export.count("accepted"))
+    assert names(sink) == ["sound"]
+
+
+def test_a_request_that_is_throttled_whenever_it_is_sent_is_split_at_last(pipeline, monkeypatch):
+    monkeypatch.setattr(otlp, "LONGEST_BACKOFF", 0.001)
+    with PickySink(lambda data: len(data) > 30_000, grpc.StatusCode.UNAVAILABLE, 429) as sink:
+        export = pipeline(to(sink, "http"))
+        export.add(spans_request(*"abcd", padding=10_000))
+        export.export_until(lambda: export.count("accepted") == 4)
+    assert export.status() == {"exported": 4}
+
+
+def test_what_loki_keeps_of_a_request_that_it_answers_with_400_is_not_sent_again(pipeline):
+    answer = "entry for stream '{a=\"b\"}' has timestamp too old: 1970-01-01T00:00:00Z"
+    with PickySink(lambda data: b"old" in data, grpc.StatusCode.INTERNAL, 400, answer) as sink:
+        export = pipeline(to(sink, "http"))
+        for text in ["a", "old", "b"]:
+            export.add(logs_request(text), Signal.LOGS)
+        export.export_until(lambda: export.count("accepted", "logs"))
+    assert (export.status(), len(sink.requests)) == ({"exported": 2, "lost": 1}, 1)
 
 
 def test_out_of_range_for_size_splits_and_no_request_exceeds_the_caps(pipeline):
@@ -276,9 +321,10 @@ def test_only_the_refused_part_of_a_split_batch_is_parked_and_retried(pipeline):
     assert names(sink) == ["a", "b", "d", "poison"]
 
 
-def test_refused_credentials_lose_nothing_even_with_no_room_to_park(pipeline, sink, caplog):
+@pytest.mark.parametrize("code", [grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.INTERNAL])
+def test_refusals_lose_nothing_even_with_no_room_to_park(pipeline, sink, caplog, code):
     export = pipeline(to(sink), max_bytes=200_000)
-    sink.refuse(grpc.StatusCode.UNAUTHENTICATED)
+    sink.refuse(code)
     for _ in range(10):
         export.add(batch(bulky_span()).request)
     export.export_until(lambda: "will be retried" in caplog.text)
@@ -291,11 +337,13 @@ def test_refused_credentials_lose_nothing_even_with_no_room_to_park(pipeline, si
 
 def test_a_signal_that_the_destination_lacks_leaves_room_to_park_and_blocks_nothing(pipeline, sink):
     export = pipeline(to(sink), max_bytes=200_000)
+    export.add(logs_request("taken"), Signal.LOGS)
+    export.export_until(lambda: export.count("accepted", "logs"))
     sink.refuse(grpc.StatusCode.UNIMPLEMENTED)
     for _ in range(5):
         export.add(batch(bulky_span()).request)
     export.export_until(lambda: export.count("refused") == 5)
-    assert export.status() == {"parked": 1, "lost": 4}
+    assert export.status() == {"exported": 1, "parked": 1, "lost": 4}
 
 
 def test_a_parked_batchs_reason_cannot_leak_a_header(pipeline, sink):

@@ -2,6 +2,9 @@
 --
 -- A batch that a destination refused is copied to a hash of its own, which is listed in one of two
 -- sorted sets: while parked by its time and id, and while being retried by when it was last held.
+--
+-- Of a backlog that has moved to a collector's disk, the destination's hash keeps `disk:FILE`, how
+-- many items the file holds, and `heard:FILE`. While a file is missing, `gone:FILE` has its items.
 
 local PARKED_OVERHEAD = 600
 
@@ -76,14 +79,109 @@ local function unpark(signal, name, member, retry)
   return items
 end
 
+-- The disks ---------------------------------------------------------------------------------------
+
+-- Takes up to `most` items off a file's count, down to what it still holds, and returns how many.
+-- So a repeat takes none, nor does a batch that the file kept through a crash.
+local function take_from_disk(export, disk, most)
+  if not disk then return 0 end
+  local field = 'disk:' .. disk.name
+  local taken = math.min(most, (call('HGET', export, field) or 0) - disk.items)
+  if taken <= 0 then return 0 end
+  if call('HINCRBY', export, field, 0 - taken) == 0 then
+    call('HDEL', export, field, 'heard:' .. disk.name)
+  end
+  return taken
+end
+
+local function add_to_disk(export, name, items)
+  call('HINCRBY', export, 'disk:' .. name, items)
+  call('HSET', export, 'heard:' .. name, counter('clock'))
+end
+
+local function count_dropped(export, items)
+  if items == 0 then return end
+  call('HINCRBY', export, 'dropped', items)
+  call('HINCRBY', export, 'untold', items)
+end
+
+local function give_up_silent_disks(export, before)
+  for field, value in pairs(as_table(call('HGETALL', export))) do
+    local name = field:match('^heard:(.*)')
+    if name and tonumber(value) < before then
+      local items = take_from_disk(export, {name = name, items = 0}, math.huge)
+      count_dropped(export, items)
+      call('HINCRBY', export, 'gone:' .. name, items)
+    end
+  end
+end
+
+-- A file that had been given up is back, and its items with it.
+local function recover_disk(export, disk)
+  local gone = tonumber(call('HGET', export, 'gone:' .. disk.name))
+  if not gone then return end
+  call('HDEL', export, 'gone:' .. disk.name)
+  gone = math.min(gone, disk.items)
+  if gone == 0 then return end
+  call('HINCRBY', export, 'dropped', 0 - gone)
+  add_to_disk(export, disk.name, gone)
+end
+
+-- script: allow-oom
+local function move_batches(signal, destination, batches, name)
+  for _, batch in ipairs(batches) do
+    if dequeue(signal, destination, batch.id) then
+      add_to_disk(export_key(signal, destination), name, batch.items)
+    end
+  end
+end
+
+-- The `Pressure` on the first batch from `start` on. What has arrived since a batch is measured by
+-- the lookup segments, each of which serves about a 32nd of the budget.
+local function pressure_from(signal, start, share)
+  local entry = call('XRANGE', prefix .. 'catalog:' .. signal, start, '+', 'COUNT', 1)[1]
+  if not entry then return 0 end
+  local segment, budget = tonumber(as_table(entry[2]).segment), counter('budget')
+  local is_next_to_go = segment <= counter('oldest_segment:' .. signal) + 1
+  local has_waited = now_ms() - entry[1]:match('%d+') > 1000
+  if counter('bytes') > budget * 0.8 and is_next_to_go and has_waited then return 2 end
+  local since = 0
+  for number = segment + 1, counter('segment:' .. signal) do
+    since = since + (call('HGET', prefix .. 'lookup:' .. signal .. ':' .. number, 'filled') or 0)
+  end
+  if since <= budget * share then return 0 end
+  return counter('bytes') > budget * 0.8 and is_next_to_go and 2 or 1
+end
+
+-- script: allow-oom
+local function check_backlog(signal, destination, disk, share)
+  local export, read = export_key(signal, destination), destinations(signal)[destination]
+  if not read then return {0, 0, 0} end
+  recover_disk(export, disk)
+  count_dropped(export, take_from_disk(export, disk, math.huge))
+  local heard = call('HGET', export, 'heard:' .. disk.name)
+  if heard and tonumber(heard) ~= counter('clock') then add_to_disk(export, disk.name, 0) end
+  local untold = tonumber(call('HGET', export, 'untold'))
+  if untold then call('HDEL', export, 'untold') end
+  local pending = call('XPENDING', stream_key(signal), destination, '-', '+', 1)[1]
+  local being_sent = pending and pressure_from(signal, pending[1], share) or 0
+  return {being_sent, pressure_from(signal, '(' .. read, share), untold or 0}
+end
+
 -- The queue ---------------------------------------------------------------------------------------
+
+-- Takes a batch out of the backlog, wherever it is. Returns how many of its items were still there.
+local function settle(signal, name, id, items, disk)
+  if dequeue(signal, name, id) then return items end
+  return take_from_disk(export_key(signal, name), disk, items)
+end
 
 -- Only batches that are still pending count, so a repeat adds nothing.
 -- script: allow-oom
-local function acknowledge_batches(signal, destination, batches, lost)
+local function acknowledge_batches(signal, destination, batches, lost, disk)
   local settled = 0
   for _, batch in ipairs(batches) do
-    if dequeue(signal, destination, batch.id) then settled = settled + batch.items end
+    settled = settled + settle(signal, destination, batch.id, batch.items, disk)
   end
   if settled > 0 then
     lost = math.max(0, math.min(lost, settled)) -- the figure comes from the destination
@@ -124,17 +222,32 @@ end
 
 -- Parked batches ----------------------------------------------------------------------------------
 
+-- Whether a destination lacks this signal, rather than being away or wrongly addressed.
+local function takes_only_others(signal, name)
+  local function has_taken(each)
+    return tonumber(call('HGET', export_key(each, name), 'exported') or 0) > 0
+  end
+  if has_taken(signal) then return false end
+  for _, other in ipairs(SIGNALS) do
+    if has_taken(other) then return true end
+  end
+  return false
+end
+
 -- Settles a batch, and keeps a copy of its `refused` items, which `data` holds, if there is room.
 -- script: allow-oom
 local function park_batch(signal, destination, id, items, lost, refused, copy_id, reason, data,
-                          max_bytes, may_wait)
+                          max_bytes, is_unsupported, disk)
   local size = math.floor((#data + #reason) * 1.25) + PARKED_OVERHEAD -- the allocator rounds up
   local fits = is_retry(id) or counter('parked_bytes') + size <= max_bytes and has_room(size)
-  if may_wait and not fits then return 'waiting' end
-  if not dequeue(signal, destination, id) then return 'settled' end
-
   local export, now = export_key(signal, destination), now_ms()
-  call('HINCRBY', export, 'exported', items - lost - refused)
+  local is_hopeless = is_unsupported and takes_only_others(signal, destination)
+  if not fits and refused == items and not is_hopeless then return 'waiting' end
+  local settled = settle(signal, destination, id, items, disk)
+  if settled == 0 then return 'settled' end
+
+  -- `settled` is less than `items` only if a crash has left a repeat in a file.
+  call('HINCRBY', export, 'exported', settled - lost - refused)
   call('HINCRBY', export, 'lost', lost)
   call('HINCRBY', export, fits and 'parked' or 'lost', refused)
   if not fits then return 'lost' end
@@ -229,6 +342,7 @@ local function register_collector(budget, queues, grace_ms)
       call('HSET', export, 'skipped', counter('trimmed:' .. queue.signal))
     end
     call('HSET', export, 'renewed', clock, 'drops', queue.drops and 1 or 0)
+    give_up_silent_disks(export, clock - grace_ms)
   end
 
   for _, queue in ipairs(export_queues()) do
