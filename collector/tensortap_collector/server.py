@@ -40,7 +40,7 @@ from tensortap_collector.receive.listen import (
     url_of,
 )
 from tensortap_collector.receive.otlp import grpc_server, otlp_routes
-from tensortap_collector.settings import Role, Settings, StartupError
+from tensortap_collector.settings import MIB, Role, Settings, StartupError
 from tensortap_collector.store import Destination, Retention, Store, StoreError
 from tensortap_collector.store.embedded import private_redis
 from tensortap_proto.issue_kinds import IssueKind

@@ -65,6 +65,7 @@ services:
     tmpfs: [/tmp]
     volumes:
       - ./collector.toml:/etc/tensortap/collector.toml:ro
+      - backlog:/var/lib/tensortap
     ports:
       - 127.0.0.1:4317:4317
       - 127.0.0.1:4318:4318
@@ -152,6 +153,7 @@ services:
       OTEL_RESOURCE_ATTRIBUTES: service.instance.id=worker-3
 
 volumes:
+  backlog:
   demo:
   grafana:
   loki:

@@ -207,7 +207,7 @@ class _HttpHandler(BaseHTTPRequestHandler):
         else:
             signal = "logs" if "logs" in self.path else "traces"
             refusal = self.server.sink._receive(signal, self.path, payload, headers)
-            body = b"" if refusal else self.server.sink.reply
+            body = refusal.message.encode() if refusal else self.server.sink.reply
         try:
             self.send_response(refusal.status if refusal else 200)
             for name, text in refusal.metadata if refusal else ():

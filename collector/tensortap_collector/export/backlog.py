@@ -92,6 +92,11 @@ class Backlog:
                             await stack.enter_async_context(queue.lock)
                         await self.on_disk(self.disk.adopt, None)
 
+    async def pause(self) -> None:
+        """Wait until no batch is between Redis and the disk, where a stop would repeat it."""
+        for queue in self.queues:
+            await queue.lock.acquire()
+
     async def close(self) -> None:
         await self.on_disk(self.disk.close, None)
         self._thread.shutdown()

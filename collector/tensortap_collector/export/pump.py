@@ -18,6 +18,7 @@ _WAIT_SECONDS = 0.5
 _LINGER_SECONDS = 0.2
 _ABANDONED_SECONDS = 10
 _FINISH_SECONDS = 3
+_PAUSE_SECONDS = 1
 
 
 class Pump:
@@ -91,6 +92,7 @@ async def exporting(
     space.remove_forgotten([destination.name for destination in destinations])
     async with contextlib.AsyncExitStack() as stack:
         pumps: dict[Pump, asyncio.Task[None]] = {}
+        backlogs: list[Backlog] = []
         running: list[asyncio.Task[None]] = []
 
         def start(chore: Coroutine[None, None, None]) -> asyncio.Task[None]:
@@ -100,6 +102,7 @@ async def exporting(
         try:
             for destination in destinations:
                 backlog = _open_backlog(store, destination.name, space, abandoned)
+                backlogs.append(backlog)
                 stack.push_async_callback(backlog.close)
                 counters.watch_disk(destination.name, backlog.disk)
                 transport = transport_to(destination)
@@ -115,6 +118,10 @@ async def exporting(
         finally:
             if finishing := [task for pump, task in pumps.items() if pump.finish()]:
                 await asyncio.wait(finishing, timeout=_FINISH_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PAUSE_SECONDS):
+                    for backlog in backlogs:
+                        await backlog.pause()
             for task in running:
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)

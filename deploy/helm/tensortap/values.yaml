@@ -19,6 +19,10 @@ config: {}
 # Instead of config: a Secret of yours with the key collector.toml, to keep export headers out of values.
 configSecret: ""
 
+# A ReadWriteMany claim of yours, for the backlog of a destination that is down. Without one, it is
+# in an emptyDir, and is lost with its pod.
+backlogClaim: ""
+
 tls:
   # A kubernetes.io/tls Secret, for both ports. A renewed certificate needs no restart.
   secret: ""

@@ -84,7 +84,7 @@ class Rig:
                 for task in (task for tasks in self._tasks for task in tasks if task.done()):
                     task.result()
                 await self.store.trim()
-                await asyncio.sleep(0.01)
+                await asyncio.sleep(0.03)
 
     async def counts(self, name="dead"):
         (found,) = (d for d in (await self.store.status()).destinations if d.name == name)
@@ -152,7 +152,8 @@ async def test_a_destination_in_trouble_holds_up_nothing_and_later_gets_everythi
     assert list(tmp_path.iterdir()) == []
 
 
-async def test_two_dead_destinations_of_logs_on_a_cluster_lose_nothing(tmp_path, sink):
+async def test_two_dead_destinations_of_logs_on_a_cluster_lose_nothing(tmp_path, sink, monkeypatch):
+    monkeypatch.setattr(backlog, "_BUSY_CHECK_SECONDS", 0.1)  # for each of 64 queues
     with redis_cluster() as masters, Sink() as other:
         sink.refuse()
         other.refuse()
@@ -234,6 +235,16 @@ async def test_a_full_disk_stops_no_ingest_and_is_named(url, tmp_path, sink, mon
     async with rigged(url, tmp_path, dead=sink) as rig, rig.exporting():
         await rig.send()
         assert "No space left on device" in await rig.issue()
+
+
+async def test_a_destination_that_was_removed_soon_stops_holding_back_trimming(url, tmp_path, sink):
+    async with rigged(url, tmp_path, dead=sink) as rig:
+        await rig.send(10)
+    async with rigged(url, tmp_path) as rig:
+        (shard,) = rig.store._shards
+        await shard.command("HINCRBY", f"{shard.prefix}state", "clock", 20_000)
+        await rig.send()
+        assert (await rig.counts())["dropped"]
 
 
 async def test_a_folder_that_cannot_be_made_stops_the_start(url, tmp_path, sink):

@@ -50,6 +50,8 @@ local function oldest_batch(signal)
   return batch
 end
 
+local UNNAMED_MS = 15000
+
 -- How far each destination has got. XINFO's own lag is wrong once entries have been trimmed.
 local export_progress = {}
 local function readers_of(signal)
@@ -57,7 +59,9 @@ local function readers_of(signal)
     export_progress[signal] = {}
     for name, read in pairs(destinations(signal)) do
       local pending = call('XPENDING', stream_key(signal), name, '-', '+', 1)[1]
-      local drops = call('HGET', export_key(signal, name), 'drops') == '1'
+      local drops, renewed = unpack(call('HMGET', export_key(signal, name), 'drops', 'renewed'))
+      -- Nobody moves the backlog of a destination that has been removed from the settings.
+      drops = drops == '1' or counter('clock') - (renewed or 0) > UNNAMED_MS
       export_progress[signal][name] = {read = read, pending = pending and pending[1], drops = drops}
     end
   end

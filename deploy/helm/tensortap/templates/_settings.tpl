@@ -11,8 +11,8 @@
 {{/* Refuses values that would be ignored, or would fail only in the cluster. */}}
 {{- define "tensortap.check" -}}
 {{- range $key, $_ := .Values.config -}}
-{{- if regexMatch "^(grpc|http|data_dir|tls_.*|(redis|.*_token)(_file)?)$" $key -}}
-{{- fail (printf "config.%s: the chart sets addresses, Redis, tokens and TLS; see the values `secret` and `tls`" $key) -}}
+{{- if regexMatch "^(grpc|http|data_dir|backlog_dir|tls_.*|(redis|.*_token)(_file)?)$" $key -}}
+{{- fail (printf "config.%s: the chart sets addresses, Redis, tokens and TLS, and its folders; see the values `secret`, `tls` and `backlogClaim`" $key) -}}
 {{- end -}}
 {{- end -}}
 {{- if and .Values.config .Values.configSecret -}}

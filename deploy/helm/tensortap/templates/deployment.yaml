@@ -60,6 +60,8 @@ spec:
             - --tls-client-ca-file=/etc/tensortap/tls/ca.crt
             {{- end }}
           env:
+            - name: TENSORTAP_BACKLOG_DIR
+              value: /var/lib/tensortap/backlog
             - name: TENSORTAP_REDIS_FILE
               value: /etc/tensortap/secrets/redis-url
             {{- range list "ingest" "read" "admin" }}
@@ -108,6 +110,7 @@ spec:
             - {name: config, mountPath: /etc/tensortap/config, readOnly: true}
             - {name: secrets, mountPath: /etc/tensortap/secrets, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            - {name: backlog, mountPath: /var/lib/tensortap}
             {{- if .Values.tls.secret }}
             - {name: tls, mountPath: /etc/tensortap/tls, readOnly: true}
             {{- end }}
@@ -130,6 +133,13 @@ spec:
               {{- end }}
         - name: tmp
           emptyDir: {}
+        - name: backlog
+          {{- with .Values.backlogClaim }}
+          persistentVolumeClaim:
+            claimName: {{ . | quote }}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
         {{- with .Values.tls.secret }}
         - name: tls
           secret:
