@@ -87,15 +87,18 @@ async def test_parked_batches_of_all_shards_are_paged_filtered_and_discarded(ser
         assert (await api.all("parked"), await figures(api)) == ([], {"lost": 450})
 
 
-async def test_past_their_share_refused_batches_are_lost_and_past_their_age_too(server):
+async def test_past_their_share_refused_batches_wait_and_past_their_age_they_are_lost(server):
     async with opened(server.url, JAEGER, max_bytes=200_000, max_age=0.001) as api:
         for _ in range(3):
             await api.send(bulky_span())
-        assert await refuse_all(api) == [Parking.PARKED, Parking.PARKED, Parking.LOST]
-        assert await figures(api) == {"parked": 2, "lost": 1}
+        assert await refuse_all(api) == [Parking.PARKED, Parking.PARKED, Parking.WAITING]
+        assert await figures(api) == {"parked": 2, "backlog": 1}
         await asyncio.sleep(0.01)
         await api.store.trim()
-        assert await figures(api) == {"lost": 3}
+        assert await figures(api) == {"lost": 2, "backlog": 1}
+        (queue,) = (q for q in api.store.export_queues("jaeger") if q.signal == "traces")
+        await queue.acknowledge(await queue.reclaim(idle=0))
+        await api.store.trim()
         assert (await api.get("status"))["storage"]["bytes"] == 0
 
 
