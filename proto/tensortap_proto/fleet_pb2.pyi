@@ -68,20 +68,22 @@ class Check(_message.Message):
     def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[_Union[Check.State, str]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind")
+    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind", "weights_age_millis")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     STEP_KIND_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_AGE_MILLIS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     steps: int
     weights: Weights
     layers: _containers.RepeatedCompositeFieldContainer[Layer]
     step_kind: str
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ...) -> None: ...
+    weights_age_millis: int
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ..., weights_age_millis: _Optional[int] = ...) -> None: ...
 
 class Weights(_message.Message):
     __slots__ = ("layout", "shard", "revision", "digest", "parameters", "updating", "bytes")
@@ -102,12 +104,14 @@ class Weights(_message.Message):
     def __init__(self, layout: _Optional[int] = ..., shard: _Optional[str] = ..., revision: _Optional[str] = ..., digest: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., updating: bool = ..., bytes: _Optional[int] = ...) -> None: ...
 
 class Parameter(_message.Message):
-    __slots__ = ("name", "checksum")
+    __slots__ = ("name", "checksum", "buffer_form")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_FORM_FIELD_NUMBER: _ClassVar[int]
     name: str
     checksum: int
-    def __init__(self, name: _Optional[str] = ..., checksum: _Optional[int] = ...) -> None: ...
+    buffer_form: int
+    def __init__(self, name: _Optional[str] = ..., checksum: _Optional[int] = ..., buffer_form: _Optional[int] = ...) -> None: ...
 
 class Layer(_message.Message):
     __slots__ = ("name", "rms")

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensortap.tensors.checksums import reference as checksum
 from tensortap.tensors.probes import record, reference
+from tensortap.tensors.probes.known_answers import Kernels
 
 
 def _words(address, count):
@@ -29,7 +30,8 @@ class FakeGpu:
     bandwidth = 1e12
 
     def __init__(self):
-        self.callers, self.prepared, self.failed = set(), set(), False
+        self.callers, self.failed = set(), False
+        self.kernels = Kernels(self, "cuda:0")
         self.current_stream = 0
         self._queues, self._graph = defaultdict(deque), None
 
@@ -69,10 +71,6 @@ class FakeGpu:
         self.run()
 
     @_recorded
-    def prepare_checksums(self):
-        pass
-
-    @_recorded
     def checksum(self, region, start, stop, out, on):
         def work():
             _words(out, 1)[:] += np.uint64(checksum.reference(region, start, stop))
@@ -89,13 +87,14 @@ class FakeGpu:
         return np.zeros(words, np.uint64)
 
     @_recorded
-    def prepare(self, dtype):
-        self.prepared.add(dtype)
+    def upload(self, array):
+        memory = array.copy()
+        return memory, memory.ctypes.data
 
     @_recorded
     def probe(self, view, out, live_rows, bounds, tick, on):
-        assert view.layout.dense
-        size = view.layout.rows * view.layout.row_size * view.dtype.size
+        dimensions = [(view.layout.rows, view.layout.row_stride), *view.layout.inner]
+        size = view.dtype.size + sum((count - 1) * stride for count, stride in dimensions)
         data = np.frombuffer(ctypes.string_at(view.address, size), np.uint8)
 
         def work():

@@ -37,6 +37,11 @@ def test_the_interpreted_kernel_gets_hard_cases_right(interpreter, dtype):
     check(interpreter, *(case for case in hard_cases(max_size=70_000) if case.dtype.name == dtype))
 
 
+@pytest.mark.parametrize("dtype", [*DTYPES, None])
+def test_the_interpreted_kernels_pass_their_known_answer_tests(interpreter, dtype):
+    assert interpreter.submit(triton_offline.known_answers, dtype).result() == [""]
+
+
 def test_a_program_that_takes_several_rounds_keeps_padding_apart(interpreter):
     values = np.random.default_rng(0).normal(size=(9, 8000)).astype(np.float32)
     values[8] = 1e6

@@ -61,6 +61,35 @@ def checksums(array):
     return [checksum_of(view, kernel, parts=2, on_host=False) for view in views(array)]
 
 
+def known_answers(dtype):
+    """Take the real driver through a kernel's test, or the checksums' for no dtype."""
+    import torch
+
+    from tensortap.tensors.probes import cuda_driver
+    from tensortap.tensors.probes.known_answers import Kernels
+
+    class OnHost(cuda_driver.Driver):
+        __init__ = wait = stream = lambda self: None
+        _multiprocessors = 2
+
+        def upload(self, array):
+            memory = torch.from_numpy(array.view(np.uint8)).clone()
+            return memory, memory.data_ptr()
+
+        def allocate(self, words):
+            return self.upload(self.allocate_pinned(words))
+
+        def allocate_pinned(self, words):
+            return np.zeros(words, np.uint64)
+
+        def _launch(self, kernel, variant, programs, arguments, on):
+            kernel[(programs,)](*arguments)
+
+    kernels = Kernels(OnHost(), "cuda:0")
+    kernels.require_probe(DTYPES[dtype]) if dtype else kernels.require_checksums()
+    return list(kernels.faults.values())
+
+
 def ptx(kernel_name, capability, dtype=None, dense=None):
     import triton
     from triton.backends.compiler import GPUTarget

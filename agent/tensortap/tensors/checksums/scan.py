@@ -1,7 +1,9 @@
 """One pass over a model's parameters, on their own devices, which can stop anywhere and go on."""
 
+import enum
 import functools
 import importlib.util
+import itertools
 import math
 import time
 from collections.abc import Callable, Hashable, Iterable
@@ -12,7 +14,7 @@ from tensortap._base.guard import guard
 from tensortap.tensors.checksums import reference
 from tensortap.tensors.checksums.reference import MODULUS, Region, regions
 from tensortap.tensors.probes import host
-from tensortap.tensors.probes.cuda import Readback, Ring
+from tensortap.tensors.probes.cuda import Readback, Ring, open_driver
 from tensortap.tensors.probes.layout import UnsupportedError
 from tensortap.tensors.probes.record import SEAL, WORDS
 
@@ -85,12 +87,12 @@ class GpuReader:
     """
 
     def __init__(self, driver: "Driver") -> None:
+        driver.kernels.require_checksums()
         self._driver = driver
         self._memory, self._record = driver.allocate(WORDS)
         self._ring = Ring(driver.allocate_pinned(2 * WORDS), 1)
         self._totals: list[Sum] = []
         self._readback: Readback | None = None
-        driver.prepare_checksums()
         driver.wait()  # other streams may use the record from here on
 
     @property
@@ -128,11 +130,7 @@ def open_reader(device: str) -> Reader | None:
     """None if it must wait for the end of a graph capture. The first call for a GPU compiles."""
     if device == "cpu":
         return _host_reader()
-    try:
-        from tensortap.tensors.probes import cuda_driver
-    except ImportError as error:
-        raise UnsupportedError(f"cannot take checksums on {device}: Triton is missing") from error
-    driver = cuda_driver.driver_for(device)
+    driver = open_driver(device)
     return None if driver.capturing() else GpuReader(driver)
 
 
@@ -151,18 +149,38 @@ class Place(NamedTuple):
     strides: tuple[int, ...]  # in bytes
 
 
+class Kind(enum.Enum):
+    """What is known of how a tensor may change."""
+
+    PARAMETER = enum.auto()
+    STORED = enum.auto()  # as fixed as a parameter, but kept elsewhere: a quantiser's scales
+    # The rest are buffers.
+    TABLE = enum.auto()  # computed once
+    ROTARY = enum.auto()  # may be computed again for a longer sequence, but is never all zeros
+    UNKNOWN = enum.auto()  # a constant or a state, which only its behaviour tells
+
+    @property
+    def is_weight(self) -> bool:
+        return self in (Kind.PARAMETER, Kind.STORED)
+
+
 class Parameter(NamedTuple):
     name: str
     # Its place now and what keeps that memory alive, or None if there is nothing to read.
     locate: Callable[[], tuple[Place, object] | None]
     # Whether it stands for values, also when `locate` does not find them.
     has_values: Callable[[], bool] = lambda: True
+    kind: Kind = Kind.PARAMETER
+    # A count that rises when the runtime writes to it. Not every write shows in it.
+    writes: Callable[[], int] = int
 
 
 class Checksum(NamedTuple):
     name: str
     place: Place
     value: int
+    kind: Kind = Kind.PARAMETER
+    writes: int = 0
 
 
 @dataclass(slots=True)
@@ -175,15 +193,18 @@ class _Reading:
 
 
 class Scan:
-    def __init__(self, parameters: Iterable[Parameter]) -> None:
-        self._parameters = parameters
+    def __init__(
+        self, parameters: Iterable[Parameter], skip: Callable[[Parameter], bool] = lambda _: False
+    ) -> None:
+        self._parameters, self._skip = parameters, skip
         self._readers: dict[str, Reader | None] = {}  # None for a device that cannot be read
         self.on_host = True  # no parameter has been on a GPU
         self.unread: tuple[str, ...] = ()  # the parameters that the last whole pass could not read
+        self.refusal = ""  # why a device cannot be read
         self.restart()
 
     def restart(self) -> None:
-        self._next = iter(self._parameters)
+        self._next = itertools.filterfalse(self._skip, self._parameters)
         self._places: set[Place] = set()
         self._reading: _Reading | None = None
         self._read: list[_Reading] = []
@@ -218,9 +239,10 @@ class Scan:
         read, self._read, found = self._read, [], []
         for one in read:
             if (now := one.parameter.locate()) and now[0] == one.place:
-                found.append(Checksum(one.parameter.name, one.place, one.total.value))
+                name, kind, writes = one.parameter.name, one.parameter.kind, one.parameter.writes()
+                found.append(Checksum(name, one.place, one.total.value, kind, writes))
             else:
-                self.disturbed = True
+                self.disturbed |= one.parameter.kind.is_weight
         return found
 
     def finish(self) -> list[Checksum] | None:
@@ -258,7 +280,8 @@ class Scan:
             parts = regions(*form, on_host=place.device == "cpu")
             reading = self._reading = _Reading(parameter, place, parts)
         elif located is None or located[0] != reading.place:
-            self._reading, self.disturbed = None, True
+            self._reading = None
+            self.disturbed |= parameter.kind.is_weight
             return 0.0
 
         device = reading.place.device
@@ -268,7 +291,7 @@ class Scan:
         reader, spent = self._readers[device], 0.0
         if reader is None or not reading.left:
             self._reading = None
-            if reading.left:
+            if reading.left and parameter.kind.is_weight:
                 self._unread.append(parameter.name)
         elif not reader.ready:
             return None
@@ -293,5 +316,6 @@ class Scan:
                     else:
                         del self._readers[device]
                 except UnsupportedError as error:
+                    self.refusal = str(error)
                     error.skip()
         return device in self._readers

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import threading
+import time
 from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from tensortap._core import agent
 from tensortap._core.checks import check
 from tensortap._core.models import labels
 from tensortap._core.step import ModelKey
-from tensortap.tensors.checksums.scan import Checksum, Parameter, Scan
+from tensortap.tensors.checksums.buffers import BufferChecksums
+from tensortap.tensors.checksums.scan import Checksum, Kind, Parameter, Scan
 from tensortap_proto import attributes as names
 from tensortap_proto import fleet_pb2
 from tensortap_proto.issue_kinds import IssueKind
@@ -27,6 +29,7 @@ class Listing(NamedTuple):
     digest: int
     parameters: tuple[tuple[str, int], ...]
     bytes: int
+    since: float  # by `time.monotonic`
 
 
 class ExpectedChecksums:
@@ -73,9 +76,12 @@ class ExpectedChecksums:
 
     def _list(self) -> Listing:
         parameters = tuple((name, one.value) for name, one in self._latest.items())
-        layout = _hash(sorted((name, *_form(one)) for name, one in self._latest.items()))
+        # Only true parameters, so that agents which read nothing else have the same layout.
+        declared = (one for one in self._latest.values() if one.kind is Kind.PARAMETER)
+        layout = _hash(sorted((one.name, *_form(one)) for one in declared))
         size = sum(math.prod(one.place.shape) * one.place.itemsize for one in self._latest.values())
-        return Listing(layout, _hash([layout, *sorted(parameters)]), parameters, size)
+        digest = _hash([layout, *sorted(parameters)])
+        return Listing(layout, digest, parameters, size, time.monotonic())
 
 
 def _form(checksum: Checksum) -> tuple[str, tuple[int, ...]]:
@@ -104,14 +110,15 @@ class ChecksumSchedule:
         self, model: ModelKey, parameters: Iterable[Parameter] | None, shard: Callable[[], str]
     ) -> None:
         self._model, self._shard = model, shard
-        self._scan = None if parameters is None else Scan(parameters)
+        self._buffers = BufferChecksums(self._report_buffer)
+        self._scan = None if parameters is None else Scan(parameters, self._buffers.is_state)
         self._closed_scan: Scan | None = None  # owns memory that a GPU may still write to
         self._expected = ExpectedChecksums(self._report)
         self._lock = threading.RLock()
         self._updates = 0  # that are under way
         self._digest_before: int | None = None  # the first of them began
         self._reported: set[str] = set()
-        self._revision = ""
+        self._damaged_buffer = self._revision = ""
         self._sliced_ns, self._debt = 0, 0.0
         self.due_ns = _NEVER  # A step that ends after this calls `slice`.
 
@@ -128,7 +135,7 @@ class ChecksumSchedule:
                 self.due_ns = 0
                 scan.restart()
                 if (checksums := scan.finish()) is not None:
-                    self._expected.enter(checksums)
+                    self._enter(checksums, announced=True)
                     self._expected.end_pass(disturbed=scan.disturbed)
                 scan.restart()
                 self._sliced_ns = now_ns()
@@ -140,7 +147,8 @@ class ChecksumSchedule:
             return
         try:
             if (scan := self._scan) and not self._updates:
-                now, listing = now_ns(), self._expected.listing
+                now, listing, constants = now_ns(), self._expected.listing, self._buffers.constants
+                self._buffers.steps += gpus  # Only a step's own slice may use them.
                 self.due_ns = now + INTERVAL_NS
                 if self._settle(scan):
                     seconds = min((now - self._sliced_ns) / 1e9 * share, _LONGEST_SLICE)
@@ -149,7 +157,7 @@ class ChecksumSchedule:
                     self._debt = min(max(spent - seconds, 0.0), _LONGEST_SLICE)
                     if scan.on_host:
                         self._settle(scan)
-                if self._expected.listing is not listing:
+                if self._expected.listing is not listing or self._buffers.constants != constants:
                     agent.beat_soon()
         finally:
             self._lock.release()
@@ -180,11 +188,15 @@ class ChecksumSchedule:
         if shard or revision or updating:
             weights.shard, weights.revision, weights.updating = shard, revision, updating
         if listing and listing.parameters and not updating:
-            weights.layout, weights.digest = listing.layout, listing.digest
-            weights.bytes = listing.bytes
-            if listing.digest not in sent:
+            buffers = [(one.name, _form(one), one.value) for one in self._buffers.constants]
+            weights.digest = _hash([listing.digest, *buffers]) if buffers else listing.digest
+            weights.layout, weights.bytes = listing.layout, listing.bytes
+            model.weights_age_millis = round((time.monotonic() - listing.since) * 1000)
+            if weights.digest not in sent:
                 for name, checksum in listing.parameters:
                     weights.parameters.add(name=name, checksum=checksum)
+                for name, form, checksum in buffers:
+                    weights.parameters.add(name=name, checksum=checksum, buffer_form=_hash(form))
 
     def check(self) -> fleet_pb2.Check:
         scan, listing, states = self._scan, self._expected.listing, fleet_pb2.Check
@@ -193,6 +205,8 @@ class ChecksumSchedule:
         if not (unread := scan.unread):
             return check("checksums")
         state = states.UNAVAILABLE if listing and not listing.parameters else states.PARTIAL
+        if scan.refusal:
+            return check("checksums", state, scan.refusal)
         why = "packed, offloaded or unreadable"
         if len(unread) == 1:
             return check("checksums", state, f"1 parameter is {why}: {unread[0]}")
@@ -224,11 +238,22 @@ class ChecksumSchedule:
         """Enter what has been read, and return whether no device is still at work."""
         if (checksums := scan.collect()) is None:
             return False
-        self._expected.enter(checksums)
+        self._enter(checksums, announced=False)
         if scan.complete:
             self._expected.end_pass(disturbed=scan.disturbed)
             scan.restart()
         return True
+
+    def _enter(self, checksums: list[Checksum], *, announced: bool) -> None:
+        self._expected.enter(one for one in checksums if one.kind.is_weight)
+        if buffers := [one for one in checksums if not one.kind.is_weight]:
+            self._buffers.enter(buffers, announced=announced)
+
+    def _report_buffer(self, damaged: Checksum) -> None:
+        """Only the first, since a model may have one table in every layer, and lose all at once."""
+        if self._damaged_buffer in ("", damaged.name):
+            self._damaged_buffer = damaged.name
+            self._report(damaged)
 
     def _report(self, changed: Checksum) -> None:
         model, name = self._model[0], changed.name
@@ -248,7 +273,9 @@ class ChecksumSchedule:
                 names.ISSUE_TENSOR: name,
                 names.TENSOR_DEVICE: changed.place.device,
             }
-            title = f"Weight {name} of {model} changed in place"
+            noun = "Weight" if changed.kind.is_weight else "Buffer"
+            what = "changed in place" if changed.kind.is_weight or changed.value else "turned zero"
+            title = f"{noun} {name} of {model} {what}"
             running.record_log(LogRecord(now_ns(), Severity.ERROR, title, attributes))
 
     def after_fork(self) -> None:

@@ -2,11 +2,10 @@
 
 Only the model's own threads call CUDA here. The background thread sees a `Readback`, which reads
 pinned memory through NumPy.
-
-
-Only the model's own threads get here. The background thread sees a `Readback`, which is NumPy.
 """
 
+import contextlib
+import re
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,14 +14,34 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensortap._base.guard import count
+from tensortap._base.guard import count, reraise_interruption
 from tensortap._core.step import Step
+from tensortap.tensors.probes.known_answers import last_line
 from tensortap.tensors.probes.layout import DTYPES, DType, UnsupportedError, View
 from tensortap.tensors.probes.record import SEAL, WORDS, Records
 from tensortap.tensors.slots import Role, Slot, Slots
 
 if TYPE_CHECKING:
     from tensortap.tensors.probes.cuda_driver import Driver
+
+
+_LEAST_TRITON = (3, 4)
+
+
+def open_driver(device: str) -> "Driver":
+    """With whichever Triton torch has brought. Raises UnsupportedError if that cannot serve."""
+    try:
+        import triton
+
+        if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) >= _LEAST_TRITON:
+            from tensortap.tensors.probes import cuda_driver
+
+            return cuda_driver.driver_for(device)
+        why = f"they need Triton 3.4, which comes with torch 2.8, and this is {triton.__version__}"
+    except Exception as error:  # noqa: BLE001 - also a missing C compiler, or an unknown GPU
+        reraise_interruption(error)
+        why = f"Triton is missing or cannot start ({last_line(error)})"
+    raise UnsupportedError(f"probes and checksums are turned off on {device}: {why}")
 
 
 # Odd and irregular, so that neither an old record nor a half-written one adds up to a new seal.
@@ -103,6 +122,7 @@ class _Table:
 class CudaDevice:
     def __init__(self, driver: "Driver", slots: Slots) -> None:
         self._driver, self._slots = driver, slots
+        driver.kernels.require_probe(_USUAL[0])  # and so the kernels that every probe relies on
         records, control = slots.capacity * WORDS, slots.capacity * 2 + 1
         words = -(-(records + control) // WORDS) * WORDS
         self._memory, address = driver.allocate((_TABLES + 1) * words)
@@ -117,11 +137,18 @@ class CudaDevice:
         self._configure(self._graph_table, _OFF, driver.stream())
         driver.wait()  # other streams may use the tables from here on
         if slots.capacity > 1:
-            self.prepare(_USUAL)
+            with contextlib.suppress(UnsupportedError):  # which is said if the dtype is ever used
+                self.prepare(_USUAL)
 
     def prepare(self, dtypes: Iterable[DType]) -> None:
+        refusal = None
         for dtype in dtypes:
-            self._driver.prepare(dtype)
+            try:
+                self._driver.kernels.require_probe(dtype)
+            except UnsupportedError as error:
+                refusal = error
+        if refusal:
+            raise refusal
 
     def begin(self, step: Step) -> None:
         if self._has_graphs and not self._driver.failed and not self._driver.capturing():
@@ -135,12 +162,12 @@ class CudaDevice:
         if driver.failed:
             raise UnsupportedError(f"cannot read tensors on {view.device} after a CUDA error")
         capturing = driver.capturing()
-        if view.dtype not in driver.prepared:
-            if capturing or slot.point.role != Role.OBSERVED:
+        if (fault := driver.kernels.faults.get(view.dtype)) != "":
+            if fault is None and (capturing or slot.point.role != Role.OBSERVED):
                 raise UnsupportedError(
                     f"no kernel for {view.dtype.name} on {view.device} was compiled in warm-up"
                 )
-            driver.prepare(view.dtype)
+            driver.kernels.require_probe(view.dtype)
         stream = driver.stream()
         if capturing:
             step.captured = True

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from tensortap._base.gpus import note_probed
 from tensortap.tensors.checksums import gpu as gpu_checksum
-from tensortap.tensors.checksums.reference import BLOCK_BYTES, Region, regions
+from tensortap.tensors.checksums.reference import Region
 from tensortap.tensors.probes import gpu
-from tensortap.tensors.probes.layout import DType, Layout, View, layout_of
-from tensortap.tensors.probes.record import WORDS
+from tensortap.tensors.probes.known_answers import Kernels
+from tensortap.tensors.probes.layout import DType, Layout, View
 
 _STRIDED_DIMS = 4
 # An fp32 accumulator takes one term a round, and more than this would drift past 1e-5.
@@ -91,7 +91,7 @@ class Driver:
         self.bandwidth: float = 0.75 * peak or _USUAL_BANDWIDTH  # bytes a second
         self._current_stream = triton.runtime.driver.active.get_current_stream
         self._loaded: dict[object, Any] = {}
-        self.prepared: set[DType] = set()
+        self.kernels = Kernels(self, f"cuda:{index}")
         # Most CUDA errors are sticky, and retrying would only repeat them in every step.
         self.failed = False
 
@@ -117,24 +117,10 @@ class Driver:
         memory = torch.zeros(words, dtype=torch.int64, device="cpu", pin_memory=True)
         return memory.numpy().view(np.uint64)
 
-    def prepare(self, dtype: DType) -> None:
-        """Really launch each variant, since compiling alone does not load it."""
-        if dtype in self.prepared:
-            return
-        _scratch, at = self.allocate(2 * WORDS)
-        control, stream = at + WORDS * 8, self.stream()
-        for stride in (dtype.size, 2 * dtype.size):
-            view = View(control, dtype, layout_of([2], [stride], dtype.size), "", ())
-            self.probe(view, at, control, control, 0, stream)
-        self.collect(at, control, 0, 0, 1, stream)
-        self.prepared.add(dtype)
-
-    def prepare_checksums(self) -> None:
-        _scratch, at = self.allocate(BLOCK_BYTES // 8 + 2)
-        out, stream = at + BLOCK_BYTES + 8, self.stream()
-        for region in regions(at, [BLOCK_BYTES + 1], [1], 1, on_host=False):  # one for each kernel
-            self.checksum(region, 0, 1, out, stream)
-        self.collect(at, at + WORDS * 8, 0, 0, 1, stream)
+    def upload(self, array: NDArray[Any]) -> tuple[object, int]:
+        """A copy of a contiguous array on the device: what keeps it alive, and its address."""
+        memory = torch.from_numpy(array.view(np.uint8)).to(f"cuda:{self._index}")
+        return memory, memory.data_ptr()
 
     def checksum(self, region: Region, start: int, stop: int, out: int, on: int) -> None:
         launch = gpu_checksum.launch_of(region, start, stop, out, self._multiprocessors)
@@ -162,12 +148,13 @@ class Driver:
         if torch.cuda.current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self._launch(kernel, variant, programs, arguments, on)
+        if (loaded := self._loaded.get(variant)) is None:
+            # A kernel that does not compile is turned off alone, by its known-answer test.
+            self._loaded[variant] = kernel[(programs,)](*arguments, **gpu.OPTIONS)
+            return None
         try:
-            if loaded := self._loaded.get(variant):
-                # Going round the JIT skips its argument binding, and it cannot compile again.
-                loaded[programs, 1, 1](*arguments, stream=on)
-            else:
-                self._loaded[variant] = kernel[(programs,)](*arguments, **gpu.OPTIONS)
+            # Going round the JIT skips its argument binding, and it cannot compile again.
+            loaded[programs, 1, 1](*arguments, stream=on)
         except Exception:
             self.failed = True
             raise

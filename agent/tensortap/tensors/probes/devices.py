@@ -9,7 +9,7 @@ from typing import Protocol
 
 from tensortap._core.step import Step
 from tensortap.tensors.probes import record
-from tensortap.tensors.probes.cuda import CudaDevice
+from tensortap.tensors.probes.cuda import CudaDevice, open_driver
 from tensortap.tensors.probes.host import HostDevice
 from tensortap.tensors.probes.layout import DType, UnsupportedError, View
 from tensortap.tensors.probes.record import Records
@@ -28,7 +28,7 @@ class Readback(Protocol):
 
 class Device(Protocol):
     def prepare(self, dtypes: Iterable[DType]) -> None:
-        """Compile and load the kernels for `dtypes` now."""
+        """Compile, load and test the kernels for `dtypes` now."""
 
     def begin(self, step: Step) -> None: ...
 
@@ -62,17 +62,16 @@ class Devices:
 
     def _open_gpu(self, name: str) -> Device:
         # Stays if anything below fails, so that no later step pays for another attempt.
-        self._refused[name] = f"cannot read tensors on {name}: Triton is missing or cannot compile"
+        self._refused[name] = f"cannot read tensors on {name}: its tables could not be set up"
         try:
-            from tensortap.tensors.probes import cuda_driver
-        except ImportError as error:
-            raise UnsupportedError(self._refused[name]) from error
-        driver = cuda_driver.driver_for(name)
-        if driver.capturing():
-            del self._refused[name]
-            raise UnsupportedError(f"cannot start reading tensors on {name} during graph capture")
-        device = CudaDevice(driver, self._slots)
+            driver = open_driver(name)
+            device = None if driver.capturing() else CudaDevice(driver, self._slots)
+        except UnsupportedError as error:
+            self._refused[name] = str(error)
+            raise
         del self._refused[name]
+        if device is None:
+            raise UnsupportedError(f"cannot start reading tensors on {name} during graph capture")
         return device
 
     def end(self, step: Step, used: int) -> list[Readback]:
