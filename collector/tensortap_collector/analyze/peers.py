@@ -1,7 +1,7 @@
 """Groups replicas into peers: those that should behave alike, and so can be compared."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensortap_proto.fleet_pb2 import Model
@@ -31,20 +31,3 @@ def peer_groups(replicas: Iterable[Replica]) -> list[list[Replica]]:
         for _, group in sorted(groups.items())
         if len(group) >= QUORUM
     ]
-
-
-def without_equals(replicas: Iterable[Replica]) -> list[Replica]:
-    """Those that are enough to compare, but whose weights are too varied for any to be."""
-    return [
-        one for group in peer_groups(replicas) if not with_equal_weights(group) for one in group
-    ]
-
-
-def with_equal_weights(peers: Sequence[Replica]) -> list[list[Replica]]:
-    """Other weights explain other statistics, and are the checksums' to report."""
-    groups: dict[tuple[int, int], list[Replica]] = defaultdict(list)
-    for replica in peers:
-        groups[replica.model.weights.layout, replica.model.weights.digest].append(replica)
-    unchecked = groups.pop((0, 0), [])
-    largest, *others = sorted(groups.values(), key=len, reverse=True) or [[]]
-    return [group for group in (largest + unchecked, *others) if len(group) >= QUORUM]

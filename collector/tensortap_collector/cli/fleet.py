@@ -232,8 +232,8 @@ def models(
         if count := one.get("uncompared"):
             note(
                 f"the layers of {one['name']} are not compared among {count:,} workers of"
-                f" {one['service']}, since no three have equal weights. If the load makes some"
-                " parameters at random, call torch.manual_seed before it"
+                f" {one['service']}, since no three have equal weights. Give each checkpoint"
+                " a version of its own"
             )
 
 

@@ -39,6 +39,7 @@ async def _fleet(workers: WorkerList, site: Site, request: Request) -> View:
         for one in members
         if (not states or one.state in states) and all(word in one.words for word in words)
     ]
+    lists = await fleet.lists_to_compare(site.store, fleet.replicas_of(members))
     return View(
         "fleet.html",
         {
@@ -49,7 +50,7 @@ async def _fleet(workers: WorkerList, site: Site, request: Request) -> View:
             "impaired": sum(1 for one in members if one.impaired and one.state == "live"),
             "dropped": [one.heartbeat.dropped for one in members if one.heartbeat.dropped],
             "spooled": sum(one.heartbeat.spool_bytes for one in members if one.state == "live"),
-            "models": await asyncio.to_thread(fleet.model_totals, members),
+            "models": await asyncio.to_thread(fleet.model_totals, members, lists),
             "gpus": await asyncio.to_thread(fleet.gpu_totals, members),
             "causes": await asyncio.to_thread(fleet.drop_totals, members),
             "status": await site.store.status(),

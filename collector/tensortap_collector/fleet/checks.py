@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from tensortap_collector.analyze.variants import disputed_digests
 from tensortap_collector.fleet import layers, silence, weights
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
 from tensortap_collector.otlp.batch import Signal
@@ -135,7 +136,7 @@ class FleetChecks:
         stored = await self._fleet.heartbeats.live(layers=True)
         live = {(one.worker.service, one.worker.id): one for one in stored}
         summary = dataclasses.replace(summary, live=live)
-        digests = await asyncio.to_thread(weights.disputed_digests, summary.replicas)
+        digests = await asyncio.to_thread(disputed_digests, summary.replicas)
         if not digests:
             return summary
         return dataclasses.replace(summary, parameters=await self._fleet.parameters.read(digests))

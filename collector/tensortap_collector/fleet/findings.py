@@ -83,11 +83,11 @@ class FleetFinding:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outlier:
-    """A replica that differs from its peers in one tensor."""
+    """A replica that differs from its peers."""
 
     kind: IssueKind
     replica: Replica
-    tensor: str  # the parameter, or the first layer to diverge
+    tensor: str  # the parameter, or the first layer to diverge; empty for a whole checkpoint
     title: str
     evidence: str
 

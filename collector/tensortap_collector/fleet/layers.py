@@ -5,16 +5,20 @@ far as many faults do. But it moves every layer, and a fault leaves those before
 """
 
 import math
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensortap_collector.analyze.peers import QUORUM, Replica, peer_groups, with_equal_weights
+from tensortap_collector.analyze.peers import QUORUM, Replica, peer_groups
 from tensortap_collector.analyze.values import clip
+from tensortap_collector.analyze.variants import Equals, Lists, with_equal_weights
+from tensortap_collector.fleet import weights
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary, Outlier
+from tensortap_proto.attributes import OUTPUT_BLOCK
 from tensortap_proto.issue_kinds import IssueKind
 
 WINDOWS = 3  # a layer must be far, on the same side, in so many of the latest samples
@@ -37,32 +41,41 @@ _Array: TypeAlias = NDArray[np.float64]
 
 
 def detect(fleet: FleetSummary) -> list[FleetFinding]:
-    outliers = diverging_layers(fleet.replicas)
-    return [outlier.finding(fleet) for outlier in outliers]
+    outliers = diverging_layers(fleet.replicas, fleet.parameters)
+    # A damaged buffer explains a replica's layers, and is an issue already.
+    explained = [one.replica for one in weights.outliers_of(fleet)] if outliers else []
+    return [outlier.finding(fleet) for outlier in outliers if outlier.replica not in explained]
 
 
-def diverging_layers(replicas: Iterable[Replica]) -> list[Outlier]:
+def diverging_layers(replicas: Iterable[Replica], lists: Lists | None = None) -> list[Outlier]:
     """At most one outlier for each replica, which names the first layer to diverge."""
     outliers: list[Outlier] = []
     for candidates in peer_groups(replica for replica in replicas if replica.model.layers):
-        for peers in _alike(candidates):
+        for peers, own in _alike(candidates, lists or {}):
             parts = math.ceil(len(peers) / _MAX_PEERS)
             for part in range(parts):
-                outliers += _compare(peers[part::parts])
+                outliers += _compare(peers[part::parts], own)
     return outliers
 
 
-def _alike(candidates: Sequence[Replica]) -> Iterator[list[Replica]]:
-    for group in with_equal_weights(candidates):
+def _alike(candidates: Sequence[Replica], lists: Lists) -> Iterator[Equals]:
+    for group, own in with_equal_weights(candidates, lists):
         # An older agent names no kind. It sends its windows' totals, which follow its traffic.
         for kind in sorted({replica.model.step_kind for replica in group} - {""}):
-            yield [replica for replica in group if replica.model.step_kind == kind]
+            yield Equals([replica for replica in group if replica.model.step_kind == kind], own)
 
 
-def _compare(peers: Sequence[Replica]) -> Iterator[Outlier]:
+def _follows_own_weights(layer: str, own: Collection[str]) -> bool:
+    """Whether a random weight may set its size, as in a head. In a block, chance evens out."""
+    is_output = re.split(r"[.\[]", layer)[0] == OUTPUT_BLOCK
+    return any(is_output or name.rpartition(".")[0] == layer for name in own)
+
+
+def _compare(peers: Sequence[Replica], own: Collection[str]) -> Iterator[Outlier]:
     histories = [_history(replica) for replica in peers]
     holders = Counter(name for history in histories for name in history)
     names = [name for name, count in holders.most_common(_MAX_LAYERS) if count >= QUORUM]
+    names = [name for name in names if not _follows_own_weights(name, own)]
     if not names:
         return
     absent = [math.nan] * WINDOWS

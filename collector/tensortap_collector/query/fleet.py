@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
@@ -11,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from starlette.requests import Request
 from starlette.routing import Route
 
-from tensortap_collector.analyze.peers import Replica, without_equals
+from tensortap_collector.analyze.peers import Replica
 from tensortap_collector.analyze.values import MAX_NAME
+from tensortap_collector.analyze.variants import Lists, disputed_digests, without_equals
 from tensortap_collector.query.params import (
     PAGING,
     BadParameter,
@@ -121,19 +122,30 @@ def state_of(check: Check) -> str:
     return Check.State.Name(check.state if known else Check.UNAVAILABLE).lower()
 
 
-def model_totals(members: Iterable[FleetWorker]) -> list[ModelTotal]:
+async def lists_to_compare(store: Store, replicas: Iterable[Replica]) -> Lists:
+    """The checksums that tell whether replicas with no common digest are equal enough."""
+    digests = await asyncio.to_thread(lambda: disputed_digests(without_equals(replicas, {})))
+    return await store.fleet.parameters.read(digests)
+
+
+def replicas_of(members: Iterable[FleetWorker]) -> Iterator[Replica]:
+    for member in members:
+        if member.state in ("live", UNKNOWN_STATE):
+            yield from (Replica(member.worker, model) for model in member.heartbeat.models)
+
+
+def model_totals(members: Sequence[FleetWorker], lists: Lists | None = None) -> list[ModelTotal]:
     workers: Counter[tuple[str, str, str]] = Counter()
     steps: Counter[tuple[str, str, str]] = Counter()
-    replicas = []
     for member in members:
         if member.state in ("live", UNKNOWN_STATE):
             service = member.worker.service
             workers.update({(service, *model) for model in member.models})
             for model in member.heartbeat.models:
                 steps[service, model.name, model.version] += model.steps
-                replicas.append(Replica(member.worker, model))
     uncompared = Counter(
-        (one.worker.service, one.model.name, one.model.version) for one in without_equals(replicas)
+        (one.worker.service, one.model.name, one.model.version)
+        for one in without_equals(replicas_of(members), lists or {})
     )
     return [ModelTotal(*key, workers[key], steps[key], uncompared[key]) for key in sorted(workers)]
 
@@ -236,7 +248,9 @@ async def _models(store: Store, request: Request) -> Json:
         limit=given.limit(),
         after=given.cursor(),
     )
-    return listed("models", page, _model)
+    replicas = (replica for found in page.items for replica in _live_replicas(found))
+    lists = await lists_to_compare(store, replicas)
+    return listed("models", page, lambda found: _model(found, lists))
 
 
 def worker_shape(found: SeenWorker) -> Json:
@@ -303,20 +317,23 @@ def _workers_time(microseconds: int) -> str | None:
     return timestamp(microseconds) if 0 < microseconds < _LATEST_TIME else None
 
 
-def _model(found: SeenModel) -> Json:
-    replicas = (
+def _live_replicas(found: SeenModel) -> Iterator[Replica]:
+    return (
         Replica(place.worker, model)
         for place in found.locations
         if place.latest and place.latest.header.state is State.LIVE
         for model in place.latest.heartbeat.models
         if (model.name, model.version) == (found.name, found.version)
     )
+
+
+def _model(found: SeenModel, lists: Lists) -> Json:
     return {
         "name": found.name,
         "version": found.version or None,
         "service": found.service,
         "workers": len(found.locations),
-        "uncompared": len(without_equals(replicas)),
+        "uncompared": len(without_equals(_live_replicas(found), lists)),
         "outputs": next(
             (list(one.model.outputs) for one in found.locations if one.model.outputs), []
         ),

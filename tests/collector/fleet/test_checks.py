@@ -56,6 +56,10 @@ def culprits(collector):
 
 def test_two_collectors_report_each_fault_once_and_nothing_else():
     replicas = {f"w{n}": {"models": [model(1, 2, 3 + (n == 3))]} for n in range(4)}
+    replicas |= {
+        f"c{n}": {"models": [model(*[7 + (n == 2)] * 4, name="other", weights_age_millis=0)]}
+        for n in range(3)
+    }
     with RedisServer() as redis:
         redis.client.set("tensortap:format", json.dumps({"version": 1, "shards": 4}))
         with (
@@ -63,7 +67,7 @@ def test_two_collectors_report_each_fault_once_and_nothing_else():
             running_collector(redis=redis.url, config=QUICK) as second,
             beating(second, replicas),
         ):
-            wait_for(lambda: len(states(second)) == 4)
+            wait_for(lambda: len(states(second)) == 7)
             beat(second, heartbeat("dead", steps=1234))
             beat(second, heartbeat("polite", goodbye=True))
             beat(second, heartbeat("restarted", started_unix_micro=1))
@@ -74,6 +78,7 @@ def test_two_collectors_report_each_fault_once_and_nothing_else():
                 ("vanished", "dead", 1),
                 ("vanished", "rack-7", 1),
                 ("vanished", "restarted", 1),
+                ("weights", "c2", 1),
                 ("weights", "w3", 1),
             ]
             wait_for(lambda: len(culprits(second)) >= len(expected))

@@ -6,8 +6,9 @@ import random
 import pytest
 
 from tensortap_collector.analyze.peers import Replica
+from tensortap_collector.analyze.variants import disputed_digests
 from tensortap_collector.fleet.layers import diverging_layers
-from tensortap_collector.fleet.weights import differing_weights, disputed_digests
+from tensortap_collector.fleet.weights import Tenure, differing_weights
 from tensortap_proto.fleet_pb2 import Layer, Model, Parameter, Weights
 from tensortap_proto.stored_pb2 import Worker
 
@@ -33,12 +34,44 @@ def blamed(outliers):
     return sorted((outlier.replica.worker.id, outlier.tensor) for outlier in outliers)
 
 
-def damaged(replicas):
-    return blamed(differing_weights(replicas, {d: LISTS[d] for d in disputed_digests(replicas)}))
+def minutes(ages=None, *, load=0, is_exact=True):
+    """For how long each worker has held its weights. By default the sound ones have for a day."""
+
+    def tenure(replica):
+        number = int(replica.worker.id[1:])
+        age = (ages or {}).get(number, 1440 if number >= 100 else 1)
+        return Tenure(age * 60_000, is_exact, load * 60_000, 10_000)
+
+    return tenure
+
+
+def damaged(replicas, *ages, **options):
+    lists = {digest: LISTS[digest] for digest in disputed_digests(replicas)}
+    return blamed(differing_weights(replicas, lists, minutes(*ages, **options)))
+
+
+def extended(replica, *parameters):
+    weights = replica.model.weights
+    listed = [*LISTS[weights.digest], *parameters]
+    weights.digest = hash(str(listed)) % 2**64
+    LISTS[weights.digest] = listed
+    return replica
+
+
+def with_random(replica, count=1, module="pooler"):
+    own = int(replica.worker.id[1:])
+    return extended(
+        replica, *(Parameter(name=f"{module}.w{n}", checksum=own) for n in range(count))
+    )
+
+
+def with_tables(replica, checksum=5, form=1):
+    tables = (Parameter(name=f"{n}.freq", checksum=checksum, buffer_form=form) for n in range(30))
+    return extended(replica, *tables)
 
 
 def test_one_of_three_that_differs_is_named_with_its_parameter():
-    (outlier,) = differing_weights([*sound(2), holding(1, ["h.3.weight"])], LISTS)
+    (outlier,) = differing_weights([*sound(2), holding(1, ["h.3.weight"])], LISTS, minutes())
     assert outlier.replica.worker.id == "w1"
     assert outlier.fingerprint == ("weights", "gpt2", "h.3.weight")
     assert outlier.title == "Weight h.3.weight of gpt2 differs from its replicas"
@@ -83,6 +116,75 @@ def test_no_stage_of_a_rolling_update_under_one_version_is_blamed(updated):
     assert damaged(sound(6 - updated) + [holding(n, NAMES) for n in range(updated)]) == []
 
 
+@pytest.mark.parametrize(
+    ("ages", "options", "named"),
+    [
+        ({1: 1, 100: 1.5, 101: 0.2}, {}, True),
+        ({1: 11}, {}, True),
+        ({1: 1440, 100: 30, 101: 11}, {}, True),
+        ({1: 9}, {}, False),
+        ({1: 25}, {"load": 15}, False),
+        ({1: 5, 101: 4.9}, {}, False),
+        ({1: 1440, 100: 30, 101: 2}, {}, False),
+        ({1: 1, 100: 1, 101: 1}, {"is_exact": False}, False),
+    ],
+    ids=[
+        *("started together", "joined later", "left behind", "first of a rollout", "slow loads"),
+        *("an old one restarts in a rollout", "last of a rollout", "older agents reconnect"),
+    ],
+)
+def test_a_wrong_checkpoint_is_named_unless_it_may_be_a_rollout(ages, options, named):
+    replicas = [*sound(2), holding(1, NAMES)]
+    assert damaged(replicas, ages, **options) == [("w1", "")] * named
+    assert damaged(list(map(with_random, replicas)), ages, **options) == [("w1", "")] * named
+
+
+def test_no_checkpoint_is_wrong_without_a_stated_version_or_a_majority():
+    unstated = [holding(n, NAMES * (n == 1), version="") for n in (1, 100, 101)]
+    assert damaged(unstated, {1: 1440}) == []
+    assert damaged([holding(n, NAMES, damage=n) for n in (100, 101, 102)]) == []
+
+
+@pytest.mark.parametrize("count", [1, 12])
+def test_random_parameters_hide_no_damage_and_no_diverging_layer(count):
+    replicas = [with_random(one, count) for one in (*sound(2), holding(1, ["h.3.weight"]))]
+    assert damaged(replicas) == [("w1", "h.3.weight")]
+    replicas = [with_random(one, count) for one in (serving(1, FROM_H3), *peers(2))]
+    assert diverging(replicas) == [("w1", "h.3")]
+
+
+def test_a_random_head_may_have_any_size():
+    replicas = [serving(1, (1, 1, 1, 1, 1, 5)), *peers(2)]
+    assert diverging([with_random(one, module="h.5") for one in replicas]) == []
+
+
+def test_a_large_fleet_with_random_parameters_is_compared_in_turns():
+    random.seed(0)
+    replicas = list(map(with_random, [*sound(150), holding(1, ["h.3.weight"])]))
+    assert {tuple(damaged(replicas)) for _ in range(12)} == {(), (("w1", "h.3.weight"),)}
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "gpu", "named"),
+    [
+        (5, {"checksum": 0}, "other", True),
+        (5, {"checksum": 6}, "", True),
+        (5, {"checksum": 6}, "other", False),
+        (5, {"checksum": 6, "form": 2}, "", False),
+        (0, {"checksum": 6}, "", False),
+    ],
+    ids=["zeroed", "wrong", "rounded on another GPU", "another length", "uninitialised"],
+)
+def test_buffers_that_differ_are_one_finding_unless_they_may(usual, odd, gpu, named):
+    replicas = [with_tables(holding(1), **odd), *(with_tables(one, usual) for one in sound(2))]
+    replicas[0].worker.gpu_model = gpu
+    assert damaged(replicas) == [("w1", "0.freq")] * named
+
+
+def test_replicas_that_list_other_buffers_still_have_their_layers_compared():
+    assert diverging([with_tables(serving(1, FROM_H3)), *peers(2)]) == [("w1", "h.3")]
+
+
 def test_damage_is_found_on_the_smaller_side_of_a_rolling_update():
     new = [holding(1, NAMES), holding(2, NAMES), holding(3, NAMES[1:])]
     assert damaged(sound(9) + new) == [("w3", "h.0.weight")]
@@ -108,7 +210,7 @@ def test_a_vote_waits_for_a_list_that_could_turn_it():
     unheard = [holding(n, ["h.3.weight", "h.4.weight"]) for n in (2, 3, 4)]
     replicas = [*sound(2), holding(1, ["h.3.weight"]), *unheard]
     lists = {d: each for d, each in LISTS.items() if d != unheard[0].model.weights.digest}
-    assert differing_weights(replicas, lists) == []
+    assert differing_weights(replicas, lists, minutes()) == []
 
 
 def serving(number, gains=(1,) * 6, *, noise=0.02, windows=(1,) * 5, replica=None):
@@ -126,7 +228,7 @@ def peers(count, **options):
 
 
 def diverging(replicas):
-    return blamed(diverging_layers(replicas))
+    return blamed(diverging_layers(replicas, LISTS))
 
 
 FROM_H3 = (1, 1, 1, 3, 3, 2)

@@ -128,18 +128,23 @@ def test_a_worker_that_crashed_has_left_but_is_told_from_one_that_shut_down(coll
 
 @pytest.mark.parametrize(
     ("service", "checksums", "uncompared"),
-    [("random", (1, 2, 3), 3), ("one-damaged", (1, 1, 1, 2), 0), ("too-few", (1, 2), 0)],
+    [
+        ("all-different", [(1, 1), (2, 2), (3, 3)], 3),
+        ("one-random", [(9, 1), (9, 2), (9, 3)], 0),
+        ("one-damaged", [(9, 1), (9, 1), (9, 1), (9, 2)], 0),
+        ("too-few", [(1, 1), (2, 2)], 0),
+    ],
 )
 def test_replicas_whose_weights_all_differ_are_said_to_be_uncompared(
     collector, service, checksums, uncompared
 ):
     for number, checksum in enumerate(checksums):
-        beat(collector, heartbeat(f"w{number}", service=service, models=[model(9, checksum)]))
+        beat(collector, heartbeat(f"w{number}", service=service, models=[model(*checksum)]))
     (listed,) = collector.api("models", service=service)["models"]
     assert listed["uncompared"] == uncompared
     page = collector.client.get("/fleet", params={"service": service}).text
     for shown in (page, cli(collector, "models", "--service", service)):
-        assert ("not compared" in shown) == ("torch.manual_seed" in shown) == bool(uncompared)
+        assert ("not compared" in shown) == ("version of its own" in shown) == bool(uncompared)
 
 
 def test_parameters_are_asked_for_until_any_replica_has_sent_them(collector):
