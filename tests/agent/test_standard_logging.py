@@ -1,3 +1,5 @@
+import io
+import json
 import logging
 import logging.handlers
 import queue
@@ -36,6 +38,7 @@ logging.critical("by force")
 @pytest.fixture(autouse=True)
 def _no_choice_made(monkeypatch):
     monkeypatch.setattr(integration, "chosen", None)
+    monkeypatch.setattr(integration, "extras", frozenset())
 
 
 @pytest.fixture
@@ -76,6 +79,7 @@ def test_any_setup_of_logging_is_captured_and_prints_what_it_would_have(sink):
 
 
 def test_a_record_has_its_extras_trace_and_location(agent, log):
+    log.handlers[0].setFormatter(logging.Formatter("%(pool)s %(message)s"))
     with tap.event("session", "generate"):
         log.warning("queue at %(n)d", {"n": 90}, extra={"pool": "a", "request_id": "r1"})
         line = sys._getframe().f_lineno - 1
@@ -118,6 +122,92 @@ def test_what_a_filter_drops_or_redacts_stays_so(agent, log):
     log.warning("health check")
     log.warning("token %s", "secret")
     assert messages(agent) == ["token ***"]
+
+
+PROMPT = "my diagnosis is private"
+
+
+class Masking(logging.Formatter):
+    def format(self, record):
+        return super().format(record).replace(PROMPT, "***")
+
+
+class AsJson(logging.Formatter):
+    def format(self, record):
+        return json.dumps({"msg": record.getMessage(), "load": record.load, "prompt": "<hidden>"})
+
+
+def mask_in_place(record):
+    record.msg, record.args = record.getMessage().replace(PROMPT, "***"), ()
+    return "noise" not in record.msg
+
+
+def leaks(sink):
+    assert tap.flush(20)
+    return any(b"diagnosis" in request.payload for request in sink.requests)
+
+
+def test_an_extra_field_is_sent_only_if_it_is_logged_or_asked_for(agent, log):
+    extra = {"prompt": PROMPT, "load": {"rows": 3, "gpu": None}, "pool": "a", "request_id": "r1"}
+    log.warning("plain", extra=extra)
+    log.handlers[0].setFormatter(AsJson())
+    log.warning('naïve\n"json"', extra=extra)
+    assert not leaks(agent)
+    tap.logs.capture_logging(True, extras=["pool"])
+    log.warning("named", extra=extra)
+    tap.logs.capture_logging(True, everything=True)
+    log.warning("all", extra=extra)
+    found = [attributes(record) for record in delivered(agent)]
+    assert messages(agent) == ["plain", 'naïve\n"json"', "named", "all"]
+    assert [each.keys() & extra for each in found] == [
+        set(),
+        {"load"},
+        {"load", "pool"},
+        {"load", "pool", "prompt"},
+    ]
+    assert {each[names.REQUEST_ID] for each in found} == {"r1"}
+
+
+@pytest.mark.parametrize("queued", [False, True])
+@pytest.mark.parametrize("by", ["formatter", "filter"])
+def test_what_a_handler_masks_stays_masked_in_messages_and_exceptions(agent, log, by, queued):
+    handler = logging.StreamHandler(printed := io.StringIO())
+    handler.setFormatter(Masking()) if by == "formatter" else handler.addFilter(mask_in_place)
+    listener = logging.handlers.QueueListener(waiting := queue.Queue(), handler)
+    log.handlers = [logging.handlers.QueueHandler(waiting) if queued else handler]
+    listener.start()
+    with tap.event("session", "generate", request_id="r1"):
+        log.warning("slow on %s, 3 rows", PROMPT)
+        for report in (log.error, log.exception) if by == "formatter" else (log.error,):
+            try:
+                raise ValueError(f"cannot parse {PROMPT}")
+            except ValueError as error:
+                report("failed: %s", error)
+    listener.stop()
+    assert "diagnosis" not in printed.getvalue()
+    assert not leaks(agent)
+    mark = "***" if by == "filter" and not queued else "[REDACTED]"
+    assert messages(agent)[:2] == [f"slow on {mark}, 3 rows", f"failed: cannot parse {mark}"]
+    found = attributes(delivered(agent)[1])
+    assert found[names.REQUEST_ID] == "r1"
+    assert f'File "{__file__}"' in found[names.EXCEPTION_STACKTRACE]
+    assert found[names.EXCEPTION_STACKTRACE].endswith("ValueError: cannot parse [REDACTED]\n")
+
+
+@pytest.mark.parametrize("queued", [False, True])
+def test_what_no_handler_takes_is_not_sent_and_a_filter_runs_once(agent, log, queued):
+    seen, handler = [], log.handlers[0]
+    handler.setLevel(logging.ERROR)
+    handler.addFilter(lambda record: seen.append(record.msg) or seen.count(record.msg) == 1)
+    waiting = queue.Queue()
+    listener = logging.handlers.QueueListener(waiting, handler, respect_handler_level=True)
+    log.handlers = [logging.handlers.QueueHandler(waiting) if queued else handler]
+    listener.start()
+    log.warning("too low")
+    for _ in range(3):
+        log.error("repeated")
+    listener.stop()
+    assert (messages(agent), len(seen)) == (["repeated"], 3)
 
 
 def test_capturing_can_be_turned_off_in_code_or_by_a_variable(sink, log, monkeypatch):
@@ -166,7 +256,7 @@ def test_a_handler_that_logs_to_tensortap_makes_no_loop(agent, log):
 def test_a_record_that_is_passed_on_or_replayed_arrives_once(agent, log):
     other = logging.getLogger("replaying")
     other.propagate = False
-    other.addHandler(logging.NullHandler())
+    other.addHandler(logging.handlers.BufferingHandler(100))
     relay = logging.Handler()
     relay.emit = other.handle
     listener = logging.handlers.QueueListener(waiting := queue.Queue(), other)

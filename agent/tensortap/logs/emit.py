@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from types import FrameType
 from typing import Any, NamedTuple, TypeAlias
@@ -190,6 +190,8 @@ def forward(record: LogRecord, location: Location | None, error: BaseException |
 
 ONLY_COLLECTOR = frozenset({COLLECTOR})
 
+Censor: TypeAlias = Callable[[Failure], Failure]
+
 _MAX_EVENT_NAME = 1024
 _SHORT = 4096  # No message of this length needs cutting.
 _WARNING, _ERROR = Severity.WARNING, Severity.ERROR
@@ -223,10 +225,12 @@ def emit(
     attributes: dict[str, Any],
     location: Location | None,
     error: BaseException | None = None,
+    censor: Censor | None = None,
 ) -> None:
     """Record, whatever the threshold. Without a `message`, the record is just about `error`.
 
-    From warning up, a record for the collector also shows on the open span.
+    From warning up, a record for the collector also shows on the open span. `censor` edits what
+    is said of `error`.
     """
     agent = agents.running if COLLECTOR in sinks else None
     around, request_id = context.variable.get(), None
@@ -234,7 +238,7 @@ def emit(
         around = context.current()
         request_id = context.request_id_of(around.get(context.REQUEST_KEY))
     span = around.get(context.span_key)
-    parts = (category, severity, message, attributes, location, span, request_id)
+    parts = (category, severity, message, attributes, location, span, request_id, censor)
 
     record = None
     if agent and severity >= _ERROR:
@@ -264,15 +268,16 @@ def emit(
         forward(record, location, error)
 
 
-# A call's category, severity, message, attributes and location, and its open span and request id.
+# A call's category, severity, message, attributes and location, its open span and request id,
+# and its censor.
 _Parts: TypeAlias = tuple[
-    Category, Severity, str | None, dict[str, Any], Location | None, Any, str | None
+    Category, Severity, str | None, dict[str, Any], Location | None, Any, str | None, Censor | None
 ]
 
 
 def _report(agent: Agent, parts: _Parts, error: BaseException | None) -> LogRecord | None:
     """Pass an error through the error reporter, and return its record if it is to have one."""
-    category, severity, message, attributes, location, span, request_id = parts
+    category, severity, message, attributes, location, span, request_id, _ = parts
     errors = agent.recorder.errors
     requests: Sequence[FailedRequest] = ()
     if (named := attributes.get(names.REQUEST_ID, request_id)) is not None:
@@ -293,8 +298,9 @@ def _report(agent: Agent, parts: _Parts, error: BaseException | None) -> LogReco
 
 
 def _make_record(parts: _Parts, seen: Failure | None) -> LogRecord:
-    category, severity, message, attributes, location, span, request_id = parts
+    category, severity, message, attributes, location, span, request_id, censor = parts
     if seen is not None:
+        seen = censor(seen) if censor else seen
         attributes = {**attributes, **seen.attributes()}
         if message is None:
             message = seen.summary

@@ -9,8 +9,8 @@ from tensortap.logs import config
 _SPAWNING = ("--multiprocessing-fork", "from multiprocessing.forkserver import")
 
 
-def captures_logging() -> bool:
-    return env.flag("TENSORTAP_CAPTURE_LOGGING", default=True)
+def captures_logging() -> str:
+    return env.choice("TENSORTAP_CAPTURE_LOGGING", among=("true", "false", "all"), default="true")
 
 
 def is_spawned() -> bool:
