@@ -1,7 +1,7 @@
 import pytest
 
 from tensortap_proto import attributes as names
-from tests.support.batches import START, anomaly, exception, log, span, trace_id
+from tests.support.batches import START, anomaly, bulky_span, exception, log, span, trace_id
 
 MILLISECOND = 10**6
 
@@ -96,3 +96,12 @@ def test_repeats_of_a_failure_do_not_crowd_out_another(page, send):
     assert first.endswith("no memory and so did 3 other spans")
     assert second.endswith("timed out")
     assert "5 failed" in page.inner_text(".tiles")
+
+
+def test_a_trace_too_large_to_show_says_so_and_shows_its_late_failure(collector, send):
+    for _ in range(6):
+        send(*(bulky_span(1_500_000, trace=707) for _ in range(2)), service="large")
+    send(span(trace=707), span("late", trace=707, events=[exception("no memory")]), service="large")
+
+    shown = collector.client.get(address(707)).text
+    assert all(part in shown for part in ("too large", "1 failed", "no memory", "<dd>14</dd>"))

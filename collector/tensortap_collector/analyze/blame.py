@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensortap_proto.issue_kinds import VERDICTS
 
@@ -23,6 +23,8 @@ _MAX_CULPRITS = 3
 _MIN_SHARE = 0.5  # of the occurrences, for the culprits together
 _MIN_EXCESS = 0.3  # over their share of the fleet
 _COST_OF_A_NAME = 0.1  # of excess: one host is a better answer than two of its GPUs
+_LOPSIDED = 0.15  # A share of the traffic so far above that of the fleet takes its place.
+_MIN_ODDS = 2  # that a step fails on such a culprit, against elsewhere
 _CHANCE = 0.01  # the most often that luck may single out a value of one dimension
 
 
@@ -32,6 +34,7 @@ class Spread:
 
     total: int
     counts: Mapping[str, Mapping[str, int]]
+    traffic: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # shares of steps
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +93,12 @@ def _beyond_chance(culprit: Culprit, occurrences: Spread, fleet: Spread) -> bool
     """Chernoff's bound for occurrences that fall on workers at random, over all the choices."""
     share = culprit.share
     expected = max(culprit.fleet_share, len(culprit.values) / (fleet.total + len(culprit.values)))
+    shares = fleet.traffic.get(culprit.dimension, {})
+    traffic = min(sum(shares.get(value, 0) for value in culprit.values), 1)
+    if traffic >= culprit.fleet_share + _LOPSIDED:  # Who does most of the work has most errors.
+        if traffic > _ALL or share * (1 - traffic) < _MIN_ODDS * traffic * (1 - share):
+            return False
+        expected = max(expected, traffic)
     if share <= expected:
         return False
     divergence = share * math.log(share / expected)

@@ -18,7 +18,7 @@ MAX_MESSAGE = 4_000
 MAX_STACK = 16_000
 MAX_ELEMENTS = 256
 
-_MAX_CLOCK_LEAD = 3600 * 10**6
+MAX_CLOCK_LEAD = 3600 * 10**6
 
 
 def by_key(attributes: Iterable[KeyValue]) -> Attributes:
@@ -98,7 +98,7 @@ def texts(value: AnyValue | None, most: int = MAX_ELEMENTS) -> list[str]:
 def believable_time(nanoseconds: int, received: int) -> int:
     """In microseconds. A time that is missing or far ahead would top or end every list for good."""
     time = nanoseconds // 1000
-    return time if 0 < time <= received + _MAX_CLOCK_LEAD else received
+    return time if 0 < time <= received + MAX_CLOCK_LEAD else received
 
 
 WARNING = 13

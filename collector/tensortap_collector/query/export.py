@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector.analyze.resource import origin_of
-from tensortap_collector.analyze.values import believable_time
+from tensortap_collector.analyze.values import MAX_CLOCK_LEAD, believable_time
 from tensortap_collector.otlp.batch import SERVICES, Signal
 from tensortap_collector.query import shapes
 from tensortap_collector.query.params import (
@@ -33,7 +33,6 @@ from tensortap_collector.store.export import ParkedBatch, Release
 
 _PAGE_BYTES = 2 << 20  # looked at, whether or not they match
 _PAGE_BATCHES = 1000
-_CLOCK_LEAD = 300 * 10**6  # of a worker, whose records then arrive before their own time
 
 # The range travels in the cursor, or an age would move on from page to page.
 _POSITION_BYTES = len(arrival_position(0))
@@ -89,7 +88,8 @@ async def _bounds(store: Store, given: Parameters) -> tuple[int, int, bytes, byt
         raise BadParameter("until must be later than since")
     # A record can arrive any time after it was made, so `until` does not end the search.
     # What arrives from now on does, or a busy fleet would keep it going for ever.
-    return since, until, arrival_position(since - _CLOCK_LEAD), await store.batches.last_arrival()
+    start = arrival_position(since - MAX_CLOCK_LEAD)  # Records may arrive before their own time.
+    return since, until, start, await store.batches.last_arrival()
 
 
 def _select(arrival: Arrival, wanted: _Wanted) -> bytes | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import secrets
 import struct
 import time
@@ -90,6 +91,7 @@ class WorkerCounts:
 
     workers: int
     counts: Mapping[str, Mapping[str, int]]  # how many workers have each value of each dimension
+    traffic: Mapping[str, Mapping[str, float]]  # each value's share of the steps, if that is known
 
 
 def pack_updates(facts: Facts) -> dict[str, object]:
@@ -241,7 +243,7 @@ class Fleet:
         for member, held, _ in await self._holdings(service, headers):
             versions[member].add(held.version)
         found = await self._describe(members, batches, headers)
-        return _count_workers((seen.worker, versions[one]) for one, seen in found.items())
+        return _count_workers((seen, versions[one]) for one, seen in found.items())
 
     async def _holdings(
         self, service: str | None, headers: Mapping[bytes, HeartbeatHeader]
@@ -334,18 +336,30 @@ def _held(fields: Mapping[str, Any]) -> HeldModel:
     return HeldModel(**{name: fields[name] for name in HeldModel._fields if name in fields})
 
 
-def _count_workers(workers: Iterable[tuple[Worker, Collection[str]]]) -> WorkerCounts:
+def _count_workers(workers: Iterable[tuple[SeenWorker, Collection[str]]]) -> WorkerCounts:
     """Takes each worker with the versions of its models."""
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    total = 0
-    for worker, versions in workers:
-        total += 1
-        for dimension, value in worker_dimensions(worker):
+    paces: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    total, total_pace = 0, 0.0
+    for seen, versions in workers:
+        pace = _pace(seen.latest) if seen.latest else math.nan
+        total, total_pace = total + 1, total_pace + pace
+        held = (("model_version", version) for version in versions)
+        for dimension, value in (*worker_dimensions(seen.worker), *held):
             if value:
                 counts[dimension][value] += 1
-        for version in filter(None, versions):
-            counts["model_version"][version] += 1
-    return WorkerCounts(total, dict(counts))
+                paces[dimension][value] += pace
+    traffic = {
+        dimension: {value: pace / total_pace for value, pace in own.items()}
+        for dimension, own in paces.items()
+        if total_pace > 0  # It is NaN if any worker sends no heartbeats.
+    }
+    return WorkerCounts(total, dict(counts), traffic)
+
+
+def _pace(stored: StoredHeartbeat) -> float:
+    """Steps a second. A first minute says too little to count for more."""
+    return stored.heartbeat.steps / max(stored.header.seen / 1e3 - stored.header.started / 1e6, 60)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -119,7 +119,7 @@ class Issues:
         recent = sorted(map(_unpack, sorted(others)), key=lambda o: -o.time_unix_micro)
         breakdowns = _merge_breakdowns(one for *_, breakdowns in parts for one in breakdowns)
         workers = await self._fleet.worker_counts(issue.state.head.service)
-        fleet = Spread(total=workers.workers, counts=workers.counts)
+        fleet = Spread(total=workers.workers, counts=workers.counts, traffic=workers.traffic)
         occurrences = Spread(
             # Every occurrence names a worker, and this total is of the same moment as the values.
             total=_total(breakdowns["worker"]) if "worker" in breakdowns else issue.count,

@@ -8,7 +8,9 @@ import pytest
 
 from tensortap_collector.analyze import analyze
 from tensortap_proto import attributes as names
+from tensortap_proto.stored_pb2 import Worker
 from tests.support.batches import SECOND, START, anomaly, batch, error, log, opened, trace_id
+from tests.support.heartbeats import heartbeat
 
 pytestmark = pytest.mark.anyio
 
@@ -302,3 +304,17 @@ async def test_an_issue_from_a_wrong_clock_regresses_and_shows_in_the_trend(api,
     issue = await only_issue(api)
     assert issue["status"] == "regressed"
     assert sum(issue["trend"]["counts"]) >= 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "errors", "is_blamed"),
+    [(100, 81, True), (8_100, 81, False), (8_100, 900, True)],
+    ids=["even traffic", "errors follow the traffic", "errors exceed the traffic"],
+)
+async def test_a_worker_is_not_blamed_for_doing_most_of_the_work(api, steps, errors, is_blamed):
+    for n in range(10):
+        worker = Worker(id=f"w{n}", service="llm")
+        beat = heartbeat(worker.id, steps=100 if n else steps)
+        await api.store.fleet.heartbeats.add(worker, beat, interval=10_000, collector="c")
+        await api.send(error(attributes={names.ERROR_COUNT: 1 if n else errors}), worker=worker.id)
+    assert bool((await only_issue(api))["culprit"]) == is_blamed
