@@ -16,7 +16,7 @@ from tensortap_proto import __version__
 
 if TYPE_CHECKING:
     from tensortap._watch import observe, watch
-    from tensortap.tensors.detect import Anomaly
+    from tensortap.tensors.anomaly import Anomaly
     from tensortap.tensors.observe import stats
     from tensortap.tensors.stats import Stats
     from tensortap.tensors.watch import Watch
@@ -52,7 +52,7 @@ __all__ = [
 # These need NumPy, so they are imported at first use.
 _exports = LazyExports(globals())
 _exports.bind("tensortap._watch", "observe", "watch")
-_exports.bind("tensortap.tensors.detect", "Anomaly")
+_exports.bind("tensortap.tensors.anomaly", "Anomaly")
 _exports.bind("tensortap.tensors.observe", "stats")
 _exports.bind("tensortap.tensors.stats", "Stats")
 _exports.bind("tensortap.tensors.watch", "Watch")

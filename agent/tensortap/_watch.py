@@ -6,7 +6,8 @@ from typing import Any
 from tensortap._base.compiling import is_compiling
 from tensortap._core.models import Model, is_module, is_session, uncompiled
 from tensortap.integrations.launch import discovery
-from tensortap.tensors.detect import Anomaly, Thresholds
+from tensortap.tensors.anomaly import Anomaly
+from tensortap.tensors.baseline import Thresholds
 from tensortap.tensors.observe import observe_now
 from tensortap.tensors.watch import Options, Watch
 

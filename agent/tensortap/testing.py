@@ -101,7 +101,7 @@ class Tensor(_Record):
 class Anomaly(_Record):
     """One step's anomaly. When it lasts, one stands for `count` steps and has no `rows`."""
 
-    kind: str  # nan, inf, explosion or overflow
+    kind: str  # nan, inf, explosion, zeros or overflow
     title: str
     tensor: str
     block: str

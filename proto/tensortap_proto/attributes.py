@@ -105,12 +105,13 @@ TENSOR_STATISTICS = {
 # A `tensor.stats` span with ANOMALY_KIND is one occurrence of a tensor issue; without it, it is
 # a healthy summary, whatever its counts. Its status is an error whose message is a readable title.
 # Its last event is the blamed tensor, and the others are the layers that ran before it.
-ANOMALY_KIND = "tensortap.anomaly.kind"  # nan, inf, explosion or overflow
+ANOMALY_KIND = "tensortap.anomaly.kind"  # nan, inf, explosion, zeros or overflow
 ANOMALY_TENSOR = "tensortap.anomaly.tensor"  # such as transformer.h.3.mlp.c_fc
 # The enclosing block, such as transformer.h.3. Issues group by model and block, so that the step
 # which first sees a bad block and the later steps which name its leaf make one issue.
 ANOMALY_BLOCK = "tensortap.anomaly.block"
 OUTPUT_BLOCK = "output"  # the block, and the tensor's name, for what the model itself returns
+INPUT_BLOCK = "input"  # the block, and the first name, of the arguments of a model's call
 INPUT_OF = "the input of "  # before a module's name, for the tensor that it was handed
 ANOMALY_LIMIT = "tensortap.anomaly.limit"  # the magnitude that was exceeded
 ANOMALY_ROWS = "tensortap.anomaly.rows"  # array of integers

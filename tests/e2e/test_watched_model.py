@@ -82,7 +82,7 @@ def test_a_bad_input_names_only_its_own_request(collector, worker):
 
     issue = only_issue(collector, "input")
 
-    assert issue["title"] == "NaN in the input of stem"
+    assert issue["title"] == "NaN in input"
     assert issue["samples"][0]["request_ids"] == ["b1"]
 
 

@@ -136,7 +136,7 @@ def test_replay_keeps_padding_apart_and_names_the_request(agent, watch, model, s
     with watch.step(list("abcde"), live_rows=5):
         graph.replay()
     settle(watch)
-    assert [(anomaly.tensor, anomaly.request_ids) for anomaly in seen] == [("blocks.0", ("d",))]
+    assert [(anomaly.tensor, anomaly.request_ids) for anomaly in seen] == [("input", ("d",))]
     output = summaries(agent)[0].tensors["output"]
     assert (output["count"], output["padding_nonfinite"], output["nan"]) == (60, 45, 0)
 

@@ -52,7 +52,7 @@ def test_probes_survive_in_one_graph_that_never_recompiles(agent, compile_it, ba
         with watch.step(["a", "b", "c"], live_rows=3):
             compiled(x)
     assert graphs.frame_count == 1
-    assert [anomaly.tensor for anomaly in seen] == ["blocks.2", "blocks.2", "blocks.0"]
+    assert [anomaly.tensor for anomaly in seen] == ["blocks.2", "blocks.2", "input"]
     assert seen[-1].request_ids == ("b",)
     (window,) = summaries(agent)
     assert window.attributes[names.STEPS] == 3
@@ -65,7 +65,7 @@ def test_the_compiled_wrapper_can_be_watched_before_its_first_call(agent):
     with tap.watch(compiled):
         compiled(batch(3))
         compiled(batch(5, nan_rows=[0]))
-    assert titles(agent) == ["NaN in blocks.0"]
+    assert titles(agent) == ["NaN in input"]
 
 
 def test_blocks_compiled_one_by_one_share_their_graph(agent):

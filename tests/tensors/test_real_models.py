@@ -80,7 +80,12 @@ def test_resnet18_is_quiet_on_real_photographs_and_named_when_broken(agent):
 
 
 @pytest.mark.parametrize(
-    ("value", "what"), [(math.nan, "NaN"), (math.inf, "Inf"), (1e30, "Exploding values")]
+    ("value", "what"),
+    [
+        (math.nan, "NaN"),
+        (math.inf, "Inf"),
+        (1e30, "NaN in transformer.h.4, after exploding values"),
+    ],
 )
 def test_a_corrupted_gpt2_weight_is_named(agent, gpt2, value, what):
     model, generate = gpt2

@@ -235,8 +235,9 @@ def test_a_call_that_skips_the_models_own_hooks_is_one_step(agent):
     with tap.watch(model):
         model.forward(batch())
         model.forward(batch(nan_rows=[0]))
-    assert titles(agent) == ["NaN in blocks.0"]
-    assert list(summaries(agent)[0].tensors) == BLOCKS
+    assert titles(agent) == ["NaN in the input of stem"]
+    (window,) = summaries(agent)
+    assert (list(window.tensors), window.attributes[names.STEPS]) == (["stem", *BLOCKS, "head"], 1)
 
 
 def test_a_task_that_outlives_the_step_it_began_in_is_still_checked(agent):
@@ -247,7 +248,7 @@ def test_a_task_that_outlives_the_step_it_began_in_is_still_checked(agent):
             inherited = contextvars.copy_context()
         inherited.run(model, batch(nan_rows=[0]))
         inherited.run(tap.observe, "x", batch(nan_rows=[0]))
-    assert titles(agent) == ["NaN in blocks.0", "NaN in x"]
+    assert titles(agent) == ["NaN in input", "NaN in x"]
 
 
 def test_a_watch_does_not_keep_its_model_alive(agent):
@@ -322,7 +323,7 @@ def test_an_observation_inside_a_step_is_one_of_its_layers(agent):
             with watch.step():
                 tap.observe("probabilities", model(batch(nan_rows=nan_rows)).softmax(-1))
     assert list(summaries(agent)[0].tensors)[-1] == "probabilities"
-    assert titles(agent) == ["NaN in blocks.0"]
+    assert titles(agent) == ["NaN in input"]
 
 
 def test_a_watch_that_never_saw_a_step_says_so(agent):

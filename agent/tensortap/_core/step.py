@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from threading import get_ident
+from types import FrameType
 from typing import Any, Protocol, TypeAlias
 
 from tensortap._base.clock import now_ns
@@ -27,6 +28,22 @@ class StepObserver(Protocol):
 
 
 @dataclass(slots=True, eq=False)
+class Pass:
+    """A run of a model that skips its own call, as `vae.decode()` does.
+
+    Nothing says when that ends, so each of its parts is a step, which is checked at once.
+    """
+
+    runner: object
+    request_id: str | None
+    modules: set[str] = field(default_factory=set)  # that have run; a repeat begins the next pass
+    last: str = ""  # of those
+    last_stack: dict[str, bool | None] = field(default_factory=dict)  # and the list that it is in
+    checked: bool = True
+    spoiled: bool = False  # a part has had an anomaly, which the later ones only inherit
+
+
+@dataclass(slots=True, eq=False)
 class Step:
     """One forward pass.
 
@@ -42,6 +59,8 @@ class Step:
     typical: bool = True  # false when its input is known to give unusual statistics
     warmup: bool = False  # it runs on dummy data, so it is never started, counted or checked
     is_sequel: bool = False  # it checks the late results of a step that its requests have counted
+    rows_known: bool = True  # false if the layers may have the requests in another order
+    shared_cache: bool = False  # its KV cache is memory that other requests have used
 
     id: int = 0  # rises within a process
     model: ModelKey | None = None
@@ -55,6 +74,10 @@ class Step:
     # The rest is the working state of the watch that runs it.
     runner: object = None
     owner: str | None = None  # the module whose plain call opened it, if no `watch.step` did
+    call: str | None = None  # the outermost module that is running: the model, or a part of it
+    part_of: Pass | None = None
+    continues: bool = False  # an earlier step of that pass has been counted
+    openers: Sequence[FrameType] = ()  # the code that gave its requests, until the first layer
     outer: "Step | None" = None  # the step of any watch that was open around it
     outer_model: ModelKey | None = None
     observer: StepObserver | None = None
@@ -82,6 +105,8 @@ class Step:
     def requests_in(self, rows: Sequence[int], total: int) -> list[str] | None:
         """Whose `rows` these are, in a tensor with `total` rows; None if that would be a guess."""
         ids = self.request_ids
+        if not self.rows_known:
+            return None
         if self.row_ends and total >= self.row_ends[-1]:
             owners = [bisect.bisect_right(self.row_ends, row) for row in rows]
         elif len(ids) in (total, min(total, self.live_rows)):

@@ -158,7 +158,7 @@ class Engine:
             attributes[names.STEP_NEW_REQUEST_IDS] = new
         self._span = begin("session", f"{self._name}.step", attributes=attributes)
         step.parent, step.checked = context.identify(self._span, None), False
-        self.step = step
+        self.step, step.shared_cache = step, True
         runner.begin(step)
 
     def start_checking(self) -> None:

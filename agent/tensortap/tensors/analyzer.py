@@ -7,11 +7,14 @@ import numpy as np
 
 from tensortap._base.guard import count
 from tensortap._core.step import Step
-from tensortap.tensors.detect import Anomaly, CarriedBlame, Detection, Detector, Thresholds
+from tensortap.tensors.anomaly import Anomaly, Detection
+from tensortap.tensors.baseline import Thresholds
+from tensortap.tensors.carried import CarriedBlame
+from tensortap.tensors.detect import Detector
 from tensortap.tensors.probes import record
 from tensortap.tensors.probes.record import Records
 from tensortap.tensors.report import StatsReporter
-from tensortap.tensors.slots import Slots
+from tensortap.tensors.slots import Role, Slots
 from tensortap.tensors.summary import Window
 
 _SUSPECT_STEPS = 64  # how long a block stays under a closer look, for faults that come and go
@@ -45,7 +48,7 @@ class Drilldown:
 
     def begin_suspecting(self, module: str, step: Step) -> None:
         # New hooks would make compiled code recompile, and a graph would not run them.
-        if step.eager and step.reached_layers:
+        if step.eager and (step.reached_layers or (step.part_of and self._eager)):
             self.suspect, self._suspect_steps = module, _SUSPECT_STEPS
 
     def count_healthy_step(self) -> None:
@@ -132,25 +135,37 @@ class StepAnalyzer:
 
     def _analyze(self, step: Step, records: Records) -> None:
         self._drilldown.note(step)
-        if (detection := self.detector.examine(records)) and detection.symptom.kind != "overflow":
-            self._on_fault(detection, step, records)
+        if step.part_of and step.part_of.spoiled:
+            return
+        detections = self.detector.examine(records)
+        if detections and detections[0].symptom.kind != "overflow":
+            self._on_fault(detections[0], step, records)
+            for other in detections[1:]:
+                self._announce(other, step)
+            if step.part_of:
+                step.part_of.spoiled = True
             return
         self.window.add(records[None], [step])
         self._note_healthy(step)
-        if detection:
+        for detection in detections:
             self._on_overflow(detection, step)
 
     def _note_healthy(self, step: Step) -> None:
         self._carried.forget(step)
-        self._drilldown.count_healthy_step()
+        if not step.continues:
+            self._drilldown.count_healthy_step()
 
     def _on_fault(self, detection: Detection, step: Step, records: Records) -> None:
         cause = self._carried.cause_of(detection, step, detection.in_step(step).request_ids)
-        if cause is detection:
-            self._drilldown.begin_suspecting(detection.noticed.slot.point.module, step)
-        else:
+        if cause is not detection:
             cause = self.detector.revisit(cause, records)
-        self._announce(cause._replace(bad=detection.bad), step)
+            worst = detection.worst
+            worse = worst.kind in ("nan", "inf") and not cause.symptom.nonfinite
+            cause = cause._replace(bad=detection.bad, outcome=worst if worse else None)
+        elif (point := detection.noticed.slot.point).role != Role.GIVEN:
+            module = point.block if point.role == Role.PRENORM else point.module
+            self._drilldown.begin_suspecting(module, step)
+        self._announce(self._carried.with_shared_cache(cause) if step.shared_cache else cause, step)
 
     def _on_overflow(self, detection: Detection, step: Step) -> None:
         """A model can run close to overflow for ever, so this is said once a window."""

@@ -13,7 +13,8 @@ from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import guard
 from tensortap._core import agent
 from tensortap._core.step import Step
-from tensortap.tensors.detect import Baseline, Detection, Thresholds
+from tensortap.tensors.anomaly import Detection
+from tensortap.tensors.baseline import Baseline, Thresholds
 from tensortap.tensors.probes.devices import Devices, ReadbackQueue, gather, ticks
 from tensortap.tensors.probes.layout import UnsupportedError, View, view_of
 from tensortap.tensors.probes.record import Records

@@ -9,7 +9,7 @@ from tensortap._base.records import Attributes, AttributeValue, SpanEvent, SpanR
 from tensortap._core import agent
 from tensortap._core.models import labels
 from tensortap._core.step import ModelKey, Step
-from tensortap.tensors.detect import Anomaly, Detection
+from tensortap.tensors.anomaly import Anomaly, Detection
 from tensortap.tensors.stats import NAMES, Reading
 from tensortap_proto import attributes as names
 
@@ -22,12 +22,6 @@ _SEARCHED = (
     names.ANOMALY_TENSOR,
     names.ANOMALY_ATTRIBUTED,
 )
-_TITLES = {
-    "nan": "NaN in {tensor}",
-    "inf": "Inf in {tensor}",
-    "explosion": "Exploding values in {tensor}",
-    "overflow": "Close to {dtype} overflow in {tensor}",
-}
 
 
 class Levels(NamedTuple):
@@ -72,13 +66,11 @@ class StatsReporter:
         """The error reporter decides whether it gets a span, or is only counted with its ids."""
         if not (running := agent.running):
             return
-        title = _TITLES[anomaly.kind].format(
-            tensor=anomaly.tensor, dtype=detection.blamed.slot.dtype.name
-        )
+        title = detection.title
         span = running.recorder.record_anomaly(
             place=anomaly.block,
-            # The tensor is here too, since titles that differ only in a number can share a count.
-            identity=(self._model, anomaly.kind, anomaly.tensor, anomaly.block, anomaly.attributed),
+            # The title is here too, since titles that differ only in a number can share a count.
+            identity=(self._model, title, anomaly.block, anomaly.attributed),
             title=title,
             request_ids=anomaly.request_ids,
             parent=step.parent,

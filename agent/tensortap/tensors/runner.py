@@ -2,9 +2,9 @@
 
 import functools
 import time
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
 from tensortap._base.clock import now_ns
 from tensortap._base.context import model as model_in_use
@@ -14,14 +14,16 @@ from tensortap._core.checks import check
 from tensortap._core.step import ModelKey, Step, StepObserver
 from tensortap.errors.capture import capture_exception
 from tensortap.tensors.analyzer import ANALYZED_TOGETHER, Drilldown, StepAnalyzer
+from tensortap.tensors.anomaly import Anomaly
+from tensortap.tensors.baseline import Thresholds
 from tensortap.tensors.checksums.schedule import IDLE_SHARE, SHARE, ChecksumSchedule
-from tensortap.tensors.detect import Anomaly, Thresholds
 from tensortap.tensors.probes import record
 from tensortap.tensors.probes.devices import Devices, Readback, ReadbackQueue, ticks
 from tensortap.tensors.probes.host import HostDevice
 from tensortap.tensors.probes.layout import DType, UnsupportedError, View, view_of
 from tensortap.tensors.probes.record import Records
 from tensortap.tensors.report import StatsReporter
+from tensortap.tensors.rows import RowOrder
 from tensortap.tensors.slots import MODEL, Point, Role, Slot, Slots
 from tensortap_proto import fleet_pb2
 from tensortap_proto.attributes import REQUEST_ID
@@ -78,6 +80,8 @@ class StepRunner:
             window=window,
             keeps_anomalies=on_anomaly is not None,
         )
+        self.trunk = self._analyzer.detector.trunk
+        self._row_order = RowOrder()
         self._readbacks = ReadbackQueue()
         self._steps = self._steps_at_tick = self._ticks = 0
         # A thread has one plain call at a time, so its next replaces one that was interrupted.
@@ -98,13 +102,15 @@ class StepRunner:
             step.checked = False
         else:
             running = agent.running
-            step.checked &= self._steps % self._every == 0 and running is not None
-            self._steps += 1
+            step.checked &= running is not None
+            if not step.continues:
+                step.checked &= self._steps % self._every == 0
+                self._steps += 1
             if self.dormant:
                 self.dormant = False
                 agent.beat_soon()
             step.start()
-            if observer := self._observer:
+            if (observer := self._observer) and not step.continues:
                 step.observer = observer
                 observer.before_step(step)
                 step.start_ns = now_ns()  # A profiler may take seconds to start.
@@ -148,6 +154,10 @@ class StepRunner:
         step.reached_layers = step.reached_layers or point.in_layer
         try:
             view, tick = view_of(tensor), next(ticks)
+            if is_packed(step, view.shape) and point.role != Role.EXTRA:
+                view = view_of(cast(Any, tensor)[0])
+            if step.openers and point.role in (Role.LAYER, Role.PART):
+                self._row_order.check(step, view.shape)
             slot = self.slots.by_key.get((point, view.dtype))
             if slot is None:
                 with self._readbacks.lock:
@@ -156,8 +166,9 @@ class StepRunner:
             device = self.devices.opened.get(view.device) or self.devices.open(view.device)
             device.probe(step, view, slot, tick)
         except UnsupportedError as error:
-            self._skipped = str(error)
-            error.skip()
+            if point.role != Role.GIVEN:  # Nothing goes unchecked for want of an input.
+                self._skipped = str(error)
+                error.skip()
             return None
         return (device, view, slot) if isinstance(device, HostDevice) else None
 
@@ -167,7 +178,7 @@ class StepRunner:
             capture_exception(error, attributes={REQUEST_ID: step.distinct_requests()})
 
     def end(self, step: Step, *, failed: bool = False) -> None:
-        step.ended, step.failed = True, failed
+        step.ended, step.failed, step.openers = True, failed, ()
         self._open.pop(step.thread if step.owner == MODEL else step, None)
         if innermost.get() is step:
             innermost.set(step.outer)
@@ -184,7 +195,7 @@ class StepRunner:
             step.observer.after_step()
         step.end_ns = now_ns()
         running = None if step.warmup else agent.running
-        if running and step.request_ids and not step.is_sequel:
+        if running and step.request_ids and not (step.is_sequel or step.continues):
             running.requests.add_step(step)
         if self._on_anomaly is None:
             if self._submit(step, readbacks):
@@ -199,6 +210,11 @@ class StepRunner:
         if running and step.end_ns > self.checksums.due_ns and not (failed or step.captured):
             self.checksums.slice(SHARE)
 
+    def end_loose_step(self) -> None:
+        """End a step that a layer opened here, if its call stopped before the usual last one."""
+        if (step := self.current_step()) and step.part_of and step.call is None:
+            self.end(step)
+
     def poll(self, *, all_steps: bool = True) -> None:
         """Analyse what has arrived, and call back on this thread, which may use the GPU."""
         with self._readbacks.lock:
@@ -211,6 +227,7 @@ class StepRunner:
             self._readbacks.poll()
             self._analyzer.send_window()
             self._analyzer.window.history.clear()
+            self._analyzer.detector.start_again()
         self.checksums.end_update(revision)
 
     def tick(self) -> None:
@@ -292,7 +309,7 @@ class StepRunner:
             if not quiet:
                 self._unread.add(step)
             excused = step.failed or step.captured or not (step.checked and self._has_layers)
-            doubtful = not (step.reached_layers or excused)
+            doubtful = not (step.reached_layers or excused or step.part_of)
             receive = functools.partial(self._receive, step, doubtful)
             waiting = self._readbacks.add(readbacks, receive)
             quiet = quiet and waiting < ANALYZED_TOGETHER and not doubtful
@@ -356,6 +373,11 @@ class StepRunner:
                 f"the watch on {self.name!r} has seen no step. If the model has run, call watch() "
                 "before it is compiled or captured, and replay graphs inside watch.step().",
             )
+
+
+def is_packed(step: Step, shape: Sequence[int]) -> bool:
+    """Whether a tensor is [1, tokens, ...], so that the step's rows are its second dimension."""
+    return len(shape) >= 3 and shape[0] == 1 < step.live_rows <= shape[1]
 
 
 def _unlink(step: Step) -> None:

@@ -18,6 +18,9 @@ class Role(StrEnum):
     LAYER = "layer"  # a module's first output
     EXTRA = "extra"  # its further outputs, which may be masks
     OBSERVED = "observed"  # given to `observe`
+    PART = "part"  # the output of a module around the layers, when no call of the model is open
+    PRENORM = "prenorm"  # the input of a norm that would hide an explosion from its block's output
+    GIVEN = "given"  # an input of the call. It can take an anomaly's blame, but raises none.
     # These two exist only for a closer look. They can take an anomaly's blame, but raise none.
     INNER = "inner"
     INPUT = "input"

@@ -91,6 +91,15 @@ class Reading:
     def rows(self) -> int:
         return int(self.words[record.ROWS])
 
+    @property
+    def probes(self) -> int:
+        return int(self.words.view(np.float64)[record.PROBES])
+
+    @property
+    def flags_only_nonfinite(self) -> bool:
+        """Whether no row was flagged for a finite value."""
+        return self.slot.low <= (self.stats.min or 0) and (self.stats.max or 0) <= self.slot.high
+
 
 def read(records: Records, slots: list[Slot | None]) -> list[Reading]:
     """Those of `slots` that fired, in execution order."""

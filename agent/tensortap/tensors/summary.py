@@ -28,6 +28,7 @@ _SAMPLES = 8
 _MOST_LAYERS = 256
 _LARGEST = 3e38  # fits the wire's float32
 _COMPARED = (Role.LAYER, Role.OBSERVED)
+_INPUTS = (Role.INPUT, Role.GIVEN, Role.PRENORM)
 _WORDS = [record.COUNT, record.SQUARES, record.ROWS]
 
 
@@ -153,7 +154,7 @@ class Window:
         """`stacked` has a table for each step."""
         if self._steps == 0:
             self._start_ns = steps[0].start_ns
-        self._steps += len(steps)
+        self._steps += sum(not step.continues for step in steps) or self._steps == 0
         self._end_ns = steps[-1].end_ns
         records = record.merged(stacked) if len(steps) > 1 else stacked[0]
         record.merge(self._total[: len(records)], records)
@@ -165,7 +166,7 @@ class Window:
 
     def send(self) -> None:
         if self._steps:
-            hidden = (Role.INPUT,) if self.with_inner else (Role.INPUT, Role.INNER)
+            hidden = _INPUTS if self.with_inner else (*_INPUTS, Role.INNER)
             shown = [s if s and s.point.role not in hidden else None for s in self._slots.by_index]
             if readings := read(self._total, shown):
                 times, levels = (self._start_ns, self._end_ns), self.history.end_window(readings)

@@ -5,6 +5,7 @@ import functools
 import inspect
 import itertools
 import operator
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,10 +15,12 @@ from typing import Any, Self
 from tensortap._base.guard import count, guard, warn_once
 from tensortap._core.models import Model, registry
 from tensortap._core.step import PHASES, ModelKey, Step
+from tensortap.tensors.anomaly import Anomaly
+from tensortap.tensors.baseline import Thresholds
 from tensortap.tensors.checksums.scan import Parameter
 from tensortap.tensors.checksums.schedule import ChecksumSchedule
-from tensortap.tensors.detect import Anomaly, Thresholds
 from tensortap.tensors.report import StatsReporter
+from tensortap.tensors.rows import openers
 from tensortap.tensors.runner import StepRunner
 
 _CLOSE_SECONDS = 2.0
@@ -96,6 +99,8 @@ class _Scope:
     def __enter__(self) -> None:
         if self._step:
             with guard:
+                if len(self._step.request_ids) > 1:
+                    self._step.openers = openers(sys._getframe(1))
                 self._runner.begin(self._step)
 
     def __exit__(
@@ -181,6 +186,7 @@ class Watch:
     def poll(self) -> None:
         """Call `on_anomaly` for the steps that the GPU has finished. Does not wait for it."""
         with guard:
+            self._runner.end_loose_step()
             self._runner.poll()
 
     def profile(self, *, runs: int = 1) -> None:

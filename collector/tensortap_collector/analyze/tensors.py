@@ -12,6 +12,9 @@ from tensortap_proto.stored_pb2 import Anomaly, Occurrence, TensorSummary
 
 _MAX_PRECEDING = 32
 _MAX_TITLE = 1_000
+# An issue is titled by its worst kind, and within that by its most exact tensor.
+_SEVERITY = {"overflow": 0, "inf": 2, "nan": 2}
+_DEPTHS = 80
 _MEASURES = frozenset({"min", "max", "mean", "l2norm", "absmax"})  # the other statistics count
 
 
@@ -75,7 +78,7 @@ def anomaly_in(span: Span, attributes: Attributes, time: int, origin: Origin) ->
         model=source.model,
         model_version=source.version,
         occurrence=occurrence,
-        specificity=_specificity(tensor, block),
+        specificity=_SEVERITY.get(kind, 1) * _DEPTHS + min(_depth(tensor, block), _DEPTHS - 1),
         grouped_by=group.grouped_by,
     )
     in_rows = values.texts(get(names.ANOMALY_REQUEST_IDS), names.ERROR_MAX_REQUESTS)
@@ -87,7 +90,7 @@ def anomaly_in(span: Span, attributes: Attributes, time: int, origin: Origin) ->
     return finding
 
 
-def _specificity(tensor: str, block: str) -> int:
+def _depth(tensor: str, block: str) -> int:
     """A block, or one of its outputs, is only where a fault showed. Any other name is a cause.
 
     The cause need not be inside the block: it may be an embedding, a head or an input.

@@ -14,12 +14,15 @@ from tensortap._core import agent
 from tensortap.integrations.pytorch import sites
 from tensortap.integrations.pytorch.parameters import Parameters, default_shard
 from tensortap.integrations.pytorch.plan import Plan, is_leaf
+from tensortap.integrations.pytorch.sites import Hook
+from tensortap.integrations.pytorch.survey import Survey
 from tensortap.tensors.runner import StepRunner, innermost
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.watch import Options, Watch
 from tensortap_proto.attributes import INPUT_OF
 
 _MOST = 8
+_MOST_INPUTS = 4
 _DEEPEST = 3
 # Old-style caches are tuples of tensors that grow with the sequence, and are checked as they fill.
 _CACHES = ("past_key_values", "cache")
@@ -33,6 +36,14 @@ def activations(output: Any) -> list[tuple[str, torch.Tensor]]:
     found: list[tuple[str, torch.Tensor]] = []
     _search(output, "", 0, found)
     return found
+
+
+def inputs(arguments: Any, keywords: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
+    """The same for a call's arguments."""
+    found: list[tuple[str, torch.Tensor]] = []
+    _search(arguments, "", 1, found)
+    _search(keywords, "", 1, found)
+    return found[:_MOST_INPUTS]
 
 
 def _search(value: Any, path: str, depth: int, found: list[tuple[str, torch.Tensor]]) -> None:
@@ -60,19 +71,7 @@ _is_tracing = torch._C._is_tracing
 _WHOLE = (None, MODEL)  # owners of steps that no layer has to open or end
 
 
-class _Inert:
-    """What a hook becomes in a copy or a pickle of the model, which nobody watches."""
-
-    def __call__(self, *arguments: Any) -> None:
-        pass
-
-
-class _Hook:
-    def __reduce__(self) -> tuple[type[_Inert], tuple[()]]:
-        return _Inert, ()
-
-
-class _SiteHook(_Hook):
+class _SiteHook(Hook):
     """These enter the guard only once something is raised, which saves two cold calls."""
 
     def __init__(self, site: sites.Site, key: sites.Key, device: str) -> None:
@@ -80,6 +79,8 @@ class _SiteHook(_Hook):
 
 
 class _Layer(_SiteHook):
+    survey: Survey | None = None  # until it has seen enough of this layer
+
     def __call__(self, module: Any, arguments: Any, output: Any) -> None:
         if is_dynamo_compiling():
             from tensortap.integrations.pytorch import compiled
@@ -93,46 +94,85 @@ class _Layer(_SiteHook):
                     site.probe_first(step, site.point, output)
                 else:
                     site.probe(activations(output))
+                if self.survey:
+                    first = next((tensor for _, tensor in activations(output)), None)
+                    if not self.survey.visit(site.module, arguments, first):
+                        self.survey = None
             except Exception:
                 with guard:
                     raise
 
 
 class _Enter(_SiteHook):
-    def __call__(self, module: Any, arguments: Any) -> None:
+    given: _SiteHook  # where its inputs go
+
+    def __call__(self, module: Any, arguments: Any, keywords: Any) -> None:
         if is_dynamo_compiling():
             from tensortap.integrations.pytorch import compiled
 
             compiled.visit(self.key, "enter", self.device, [])
+            if found := inputs(arguments, keywords):
+                compiled.visit(self.given.key, "probe", self.device, found)
         elif agent.running and not _is_tracing():
             try:
-                self.site.enter()
+                step = self.site.enter()
+                if found := inputs(arguments, keywords):
+                    self.given.site.probe(found, step)
             except Exception:
                 with guard:
                     raise
 
 
+class _EnterPart(Hook):
+    """A part's hooks do nothing inside the model's call, or in compiled code."""
+
+    def __init__(self, site: sites.Site) -> None:
+        self.site, self.given = site, sites.Inputs(site.runner, site.module, site.module)
+
+    def __call__(self, module: Any, arguments: Any, keywords: Any) -> None:
+        if not is_dynamo_compiling() and agent.running and not _is_tracing():
+            try:
+                if step := self.site.enter_part():
+                    self.given.probe(inputs(arguments, keywords), step)
+            except Exception:
+                with guard:
+                    raise
+
+
+class _LeavePart(Hook):
+    def __init__(self, site: sites.Site) -> None:
+        self.site = site
+
+    def __call__(self, module: Any, arguments: Any, *rest: Any) -> None:
+        if not (is_dynamo_compiling() or _is_tracing()):
+            step = self.site.runner.current_step()
+            if step and step.call == self.site.module:
+                _leave(self.site, arguments, *rest)
+
+
+def _leave(site: sites.Site, arguments: Any, *rest: Any) -> None:
+    # torch leaves out the keyword arguments when it calls a hook after an exception.
+    keywords, output = rest if len(rest) == 2 else ({}, None)
+    try:
+        given = output.values() if isinstance(output, dict) else ()
+        state = (*arguments, *keywords.values(), output, *given)
+        site.leave(activations(output), state, failed=output is None)
+    except Exception:
+        with guard:
+            raise
+
+
 class _Leave(_SiteHook):
     def __call__(self, module: Any, arguments: Any, *rest: Any) -> None:
-        # torch leaves out the keyword arguments when it calls this after an exception.
-        keywords, output = rest if len(rest) == 2 else ({}, None)
         if is_dynamo_compiling():
             from tensortap.integrations.pytorch import compiled
 
-            compiled.visit(self.key, "leave", self.device, activations(output))
-            return
-        if _is_tracing():
-            return
-        try:
-            given = output.values() if isinstance(output, dict) else ()
-            state = (*arguments, *keywords.values(), output, *given)
-            self.site.leave(activations(output), state, failed=output is None)
-        except Exception:
-            with guard:
-                raise
+            compiled.visit(self.key, "leave", self.device, activations(rest[-1]))
+        elif not _is_tracing():
+            _leave(self.site, arguments, *rest)
 
 
-class _Inner(_Hook):
+class _Inner(Hook):
     """Before a call, it probes the module's input; after, its output."""
 
     def __init__(self, runner: StepRunner, point: Point) -> None:
@@ -145,7 +185,7 @@ class _Inner(_Hook):
                     self.runner.probe(step, self.point, tensor)
 
 
-def _run_uncompiled(*hooks: type[_Hook]) -> None:
+def _run_uncompiled(*hooks: type[Hook]) -> None:
     """The hooks on a compiled model itself would each become one more graph.
 
     This keeps them, and so the step, in plain Python. Hooks on its layers are still traced.
@@ -157,7 +197,7 @@ def _run_uncompiled(*hooks: type[_Hook]) -> None:
             frames.set_code_exec_strategy(vars(hook)["__call__"].__code__, skip)
 
 
-_run_uncompiled(_Layer, _Enter, _Leave, _Inner)
+_run_uncompiled(_Layer, _Enter, _Leave, _EnterPart, _LeavePart, _Inner)
 
 
 def watch_module(
@@ -196,42 +236,55 @@ class Hooks:
             with guard:
                 runner.prepare(device, dtypes[device])
 
-        watch, ends = next(_watches), plan.stack_ends()
-        device = max(dtypes, default="cpu")  # a GPU, if it has one
-        # An engine compiles the whole model, and keeps the graph on disk and without guards.
-        self._keys: dict[str, sites.Key] = {
-            name: sites.new_tag(device) if on_model else f"{watch}:{name}"
-            for name in (*plan.layers, MODEL)
-        }
-        for name, key in self._keys.items():
-            block = plan.block_of(name)
-            site = sites.Site(runner, name, block, ends_stack=name in ends)
-            sites.by_key[sites.index_of(key)] = site
+        watch, device = next(_watches), max(dtypes, default="cpu")  # a GPU, if it has one
+        self._keys: list[sites.Key] = []
 
-        def hook(kind: type[_SiteHook], name: str) -> Any:
-            key = self._keys[name]
-            return kind(sites.by_key[sites.index_of(key)], key, device)
+        def hook(kind: type[_SiteHook], site: sites.Site) -> Any:
+            # An engine compiles the whole model, and keeps the graph on disk and without guards.
+            key: sites.Key = sites.new_tag(device) if on_model else f"{watch}:{site.module}"
+            self._keys.append(key)
+            sites.by_key[sites.index_of(key)] = site
+            return kind(site, key, device)
 
         self._inner: list[RemovableHandle] = []
-        self._standing = [
-            plan.modules[name].register_forward_hook(hook(_Layer, name)) for name in plan.layers
-        ]
+        self._standing: list[RemovableHandle] = []
+        self._survey = Survey(plan, runner.trunk, self._probe_before_norm)
+        stacks: dict[str, sites.Stack] = {}
+        for name in plan.layers:
+            stack = stacks.setdefault(plan.stack_of(name), {})
+            stack[name] = None
+            layer = hook(_Layer, sites.Site(runner, name, plan.block_of(name), stack=stack))
+            layer.survey = self._survey
+            self._standing.append(plan.modules[name].register_forward_hook(layer))
         if on_model:
-            self._standing += [
-                plan.model.register_forward_pre_hook(hook(_Enter, MODEL)),
-                plan.model.register_forward_hook(
-                    hook(_Leave, MODEL), with_kwargs=True, always_call=True
-                ),
-            ]
+            whole = sites.Site(runner, MODEL, plan.block_of(MODEL))
+            enter = hook(_Enter, whole)
+            enter.given = hook(_SiteHook, sites.Inputs(runner, MODEL, MODEL))
+            self._surround(plan.model, enter, hook(_Leave, whole))
+            for name in plan.parts:
+                part = sites.Site(runner, name, name)
+                self._surround(plan.modules[name], _EnterPart(part), _LeavePart(part))
         runner.drilldown.look_inside = self._look_inside
 
     def remove(self) -> None:
-        for key in self._keys.values():
+        for key in self._keys:
             del sites.by_key[sites.index_of(key)]
         self._runner.drilldown.look_inside = lambda module, leaves: None
         self._look_inside(None, False)
         for handle in self._standing:
             handle.remove()
+        self._survey.close()
+
+    def _surround(self, module: torch.nn.Module, before: Any, after: Any) -> None:
+        self._standing += [
+            module.register_forward_pre_hook(before, with_kwargs=True),
+            module.register_forward_hook(after, with_kwargs=True, always_call=True),
+        ]
+
+    def _probe_before_norm(self, name: str) -> None:
+        point = Point(INPUT_OF + name, name, self._plan.block_of(name), Role.PRENORM)
+        hook = _Inner(self._runner, point)
+        self._standing.append(self._plan.modules[name].register_forward_pre_hook(hook))
 
     def _look_inside(self, suspect: str | None, leaves: bool) -> None:
         while self._inner:

@@ -52,29 +52,43 @@ class Plan:
         chosen = set(self._blocks if patterns is None else self._matching(patterns))
         if leaves:
             chosen.update(name for name, module in self.modules.items() if is_leaf(module))
+        self._chosen = chosen
         self.layers = [name for name in self.modules if name in chosen]
         others = (name for name, m in self.modules.items() if name not in chosen and is_leaf(m))
         # What a live setting can add. Tables cannot grow, so their slots are set aside now.
         self.live_leaves = list(itertools.islice(others, _MOST_LIVE_LEAVES))
-        self.capacity = 2 * len(self.layers) + len(self.live_leaves) + _SPARE_SLOTS
+        # What a method other than `forward` calls: the children, and the modules around blocks.
+        around = {
+            name.rsplit(".", up)[0] for name in self._blocks for up in range(1, name.count(".") + 1)
+        }
+        self.parts = [
+            name
+            for name in self.modules
+            if (name in around or "." not in name)
+            and name not in chosen
+            and name not in self._blocks
+        ]
+        self._norms: dict[str, list[str]] = {}
+        for name, module in self.modules.items():
+            kind = type(module).__name__  # At inference a batch norm is linear, and hides nothing.
+            if "Norm" in kind and "Batch" not in kind and is_leaf(module):
+                self._norms.setdefault(self.block_of(name), []).append(name)
+        norms = sum(len(self.norms_in(name)) for name in self.layers)
+        standing = 2 * (len(self.layers) + len(self.parts)) + norms
+        self.capacity = standing + len(self.live_leaves) + _SPARE_SLOTS
 
     def block_of(self, name: str) -> str:
         if name == MODEL:
             return OUTPUT_BLOCK
         return next((block for block in self._blocks if _within(name, block)), name)
 
-    def stack_ends(self) -> set[str]:
-        """The last probed layer under each of the model's children, and the layers in no block."""
-        last, loose = {}, set()
-        for name in self.layers:
-            block = self.block_of(name)
-            if block not in self._blocks:
-                loose.add(name)
-            elif block == name or block not in self.layers:
-                last[name.partition(".")[0]] = name
-        # Blocks that are themselves the model's children make one stack, not one each.
-        direct = [name for name in last.values() if "." not in name]
-        return {*last.values(), *loose} - set(direct[:-1])
+    def stack_of(self, name: str) -> str:
+        """The list, or other parent, of a layer's block."""
+        return self.block_of(name).rpartition(".")[0]
+
+    def norms_in(self, block: str) -> list[str]:
+        """Those that have no probe of their own."""
+        return [name for name in self._norms.get(block, ()) if name not in self._chosen]
 
     def around(self, suspect: str) -> list[str]:
         """The modules that can have spoiled a layer's output.
@@ -83,6 +97,8 @@ class Plan:
         """
         names = list(self.modules)
         inner = [name for name in names if _within(name, suspect)]
+        if suspect in self.parts:  # Its layers were sound, and its last modules are the suspects.
+            inner = [name for name in reversed(inner) if self.block_of(name) not in self._blocks]
         outside = [
             index
             for index, name in enumerate(names)

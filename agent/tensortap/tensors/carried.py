@@ -1,0 +1,70 @@
+"""Keeps the blame on the block where a fault began, while a cache carries it to later steps.
+
+After one bad step, a KV cache or an encoder's output makes a later, healthy layer the first to go
+wrong in the steps that follow.
+"""
+
+import re
+from collections.abc import Hashable, Sequence
+
+from tensortap._core.step import Step
+from tensortap.tensors.anomaly import Detection
+from tensortap.tensors.slots import Role, Slot
+
+_REMEMBERED = 4096
+# Where the result of attention first shows: the kernel's own module, or the projection after it.
+_KERNEL = re.compile(r"(.+\.\w*(?:attn|attention))\.(?:attn|attention)")
+_PROJECTION = re.compile(r"(.+\.\w*(?:attn|attention))\.(?:o_proj|out_proj|c_proj|dense|wo)")
+
+
+class CarriedBlame:
+    """Remembers which fault each request and each cache has met."""
+
+    def __init__(self) -> None:
+        # By request id or state. States stay too, which keeps their ids unique.
+        self._causes: dict[Hashable, tuple[Slot, Sequence[object]]] = {}
+        self._latest: dict[Slot, Detection] = {}
+        self._in_shared_cache: Detection | None = None  # the latest NaN or Inf to have reached it
+
+    def cause_of(self, detection: Detection, step: Step, request_ids: Sequence[str]) -> Detection:
+        """The earlier detection that explains this one, or else this one."""
+        slot, states = detection.noticed.slot, [id(reference) for reference in step.state]
+        self._latest[slot] = detection
+        known = [self._causes[key][0] for key in states if key in self._causes]
+        if all(one in self._causes for one in request_ids):
+            known += [self._causes[one][0] for one in request_ids]
+        cause = next((earlier for earlier in known if self._explains(earlier, slot)), slot)
+        for key in (*states, *request_ids):
+            self._causes[key] = cause, step.state
+        while len(self._causes) > _REMEMBERED:
+            del self._causes[next(iter(self._causes))]
+        return self._latest[cause]
+
+    def with_shared_cache(self, detection: Detection) -> Detection:
+        """An engine hands a request's cache blocks to the next one, and does not clear them.
+
+        Attention multiplies what is left there by zero, which does not remove a NaN. So a NaN that
+        first shows in attention is the earlier fault's, for all that can be known.
+        """
+        if not detection.symptom.nonfinite and detection.outcome is None:
+            return detection
+        point, earlier = detection.blamed.slot.point, self._in_shared_cache
+        attention = (_PROJECTION if point.role == Role.INPUT else _KERNEL).fullmatch(point.module)
+        if attention and earlier and earlier.noticed.slot.born <= detection.noticed.slot.born:
+            return detection._replace(
+                noticed=earlier.noticed, blamed=earlier.noticed, cache_of=attention[1]
+            )
+        if not earlier or detection.noticed.slot.born <= earlier.noticed.slot.born:
+            self._in_shared_cache = detection
+        return detection
+
+    def forget(self, healthy: Step) -> None:
+        if self._causes:
+            for key in (*map(id, healthy.state), *healthy.request_ids):
+                self._causes.pop(key, None)
+
+    def _explains(self, earlier: Slot, slot: Slot) -> bool:
+        """Slots are born in the order in which their modules first ran."""
+        kinds = {self._latest[one].symptom.kind for one in (earlier, slot)}
+        alike = kinds == {"zeros"} or "zeros" not in kinds
+        return alike and earlier.point.block != slot.point.block and earlier.born < slot.born
