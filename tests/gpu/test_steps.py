@@ -88,7 +88,7 @@ def test_the_last_step_of_an_idle_worker_is_reported(agent, watch, model):
     torch.cuda._sleep(A_WHILE)
     model(x)
     agent.wait_for(lambda: agent.named("tensor.stats"))
-    assert titles(agent) == ["NaN in blocks.0"]
+    assert titles(agent) == ["NaN in input"]
 
 
 def test_observe_sees_the_tensor_before_it_is_overwritten(agent):

@@ -134,7 +134,7 @@ def test_unusual_tensors_do_not_make_a_compiled_model_raise(agent, kind):
     run = torch.vmap(lambda x: model(x)) if kind == "vmap" else model
     with tap.watch(model), torch.no_grad():
         assert torch.compile(run, backend="aot_eager", fullgraph=True)(x).size(-1) == 8
-    assert titles(agent) == (["NaN in 0"] if kind == "jagged" else [])
+    assert titles(agent) == (["NaN in input"] if kind == "jagged" else [])
 
 
 @pytest.mark.parametrize("old_torch", [False, True])
@@ -148,7 +148,7 @@ def test_probes_are_compiled_but_not_exported(agent, monkeypatch, old_torch):
         exported = torch.export.export(model, (batch(),), strict=True)
         whole_model(model, backend="eager", fullgraph=True)(batch(nan_rows=[0]))
     assert "tensortap" not in exported.graph_module.code
-    assert titles(agent) == ["NaN in blocks.0"]
+    assert titles(agent) == ["NaN in input"]
 
 
 def test_a_watch_attached_after_compiling_says_so(agent, caplog):

@@ -174,6 +174,7 @@ class Baseline:
         far = self.steps >= LEARNING_STEPS and magnitude > self._peak * (self._factor or math.inf)
         if (far or magnitude > self.limit) and not habit:
             self._outlier = max(self._outlier, magnitude)
+            self.has_been_massive |= magnitude >= _MASSIVE_FROM
         else:
             self._peak = max(self._peak, magnitude)
         self.steps += 1

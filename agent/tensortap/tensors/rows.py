@@ -9,7 +9,8 @@ from types import CodeType, FrameType
 from tensortap._core.step import Step
 
 _REORDERS = re.compile(
-    r"sort|shuffl|(?<![a-z])(?:re)?order|perm(?!ut)|permutation|(?<![a-z])flip|reversed|bucket_",
+    r"(?<![a-z])(?<!higher_)(?:arg|lex|un|re|rand)?"
+    r"(?:sort|shuffl|order(?!eddict)|perm(?![a-z])|permutation|flip|reversed|bucket_)",
     re.IGNORECASE,
 )
 _OPENERS = 4  # frames, since a context manager of the caller's may be what opens the step
