@@ -79,6 +79,7 @@ def slowest_message(length: int) -> float:
     """CPU seconds for the worst of some texts that make patterns backtrack."""
     pieces = ["a", "1", " ", "\n", "a.", "a/", "a-", "a:", "a::", "[", "(", "'", "#,", "a.cc:1 "]
     pieces += ["[rank0]:", "Error: ", "NCCL error: aa ", "Traceback (most recent call last):\n"]
+    pieces += ["1.", "a{}:", "12 ", "a=", "1\n", "error ", "failed to a: ", "\nCaused by: a"]
     times = []
     for piece in pieces:
         message = piece * (length // len(piece))

@@ -121,6 +121,19 @@ def test_causes_stay_apart_in_a_storm_even_when_only_a_code_differs():
     assert chosen["mine", "a"] == chosen["mine", "b"] == 1500
 
 
+@pytest.mark.parametrize("in_group", [True, False])
+def test_causes_stay_apart_in_a_storm_inside_one_wrapper(in_group):
+    with testing.record() as telemetry:
+        begin_storm()
+        for n in range(300):
+            cause = ValueError(("no free block", "no such adapter")[n % 2])
+            wrapper = ExceptionGroup("failed", [cause]) if in_group else RuntimeError("failed")
+            wrapper.__cause__ = None if in_group else cause
+            tap.capture_exception(wrapper)
+    wrapped = [error for error in telemetry.errors if error.stacktrace]
+    assert totals(wrapped, lambda error: "adapter" in error.stacktrace) == {True: 150, False: 150}
+
+
 def test_a_new_error_in_a_storm_keeps_its_trace_and_stack():
     with testing.record() as telemetry:
         begin_storm()

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from tensortap._base.guard import count
 from tensortap._base.records import Attributes, EndedEvent, LogRecord, SpanRecord
-from tensortap._base.values import cut_message, text
+from tensortap._base.values import cut_message
 from tensortap._core import failure
 from tensortap._core.failure import AGGREGATED, SENT, Failure
 from tensortap._core.rate_limiter import (
@@ -208,7 +208,8 @@ def _identify(
     if attributes and not _DISTINCTIVE.isdisjoint(attributes):
         labels = tuple(map(attributes.get, _DISTINCTIVE))
     if error is not None:
-        origin, message = failure.origin(error), cut_message(f"{text(error)}\n{message}")
+        origin = failure.origin(error)
+        message = cut_message(f"{failure.whole_text(error)}\n{message}")
     # A named tuple's own constructor costs twice as much.
     return tuple.__new__(Identity, (hash((place, details, labels, origin)), message, place))
 

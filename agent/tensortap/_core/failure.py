@@ -17,6 +17,7 @@ _MARK = "_tensortap_reported"
 _STATUS = "_tensortap_status"
 _MAX_STACK = 32_000
 _MAX_DEPTH = 16
+_MAX_WRAPPED_TEXT = 500
 
 
 class Status(Protocol):
@@ -74,18 +75,32 @@ def describe_duplicate(error: BaseException) -> Failure:
     return Failure(type_name(error), cut_message(text(error)), None, status_of(error))
 
 
-def origin(error: BaseException) -> tuple[object, ...]:
+def origin(error: BaseException, depth: int = _MAX_DEPTH) -> tuple[object, ...]:
     """What the repeats of an exception share, found at a small part of the cost of its stack."""
-    found: list[object] = [type(error), type(error.__cause__)]
+    found: list[object] = [type(error)]
     trace = error.__traceback__
     while trace is not None:
         found += (trace.tb_frame.f_code.co_filename, trace.tb_lasti)
         trace = trace.tb_next
     if (status := status_of(error)) is not None:
         found += (status.code, status.operator, status.node_name)
-    if isinstance(error, BaseExceptionGroup):
-        found += map(type, error.exceptions)
+    if depth and (inner := _wrapped(error)) is not None:
+        found += origin(inner, depth - 1)
     return tuple(found)
+
+
+def whole_text(error: BaseException) -> str:
+    """The message, after those of what it wraps: a wrapper's is the same whatever the cause."""
+    texts = [text(error)]
+    while len(texts) <= _MAX_DEPTH and (inner := _wrapped(error)) is not None:
+        error = inner
+        texts.append(text(error)[:_MAX_WRAPPED_TEXT])
+    return "\n".join(reversed(texts))
+
+
+def _wrapped(error: BaseException) -> BaseException | None:
+    """The exception by which the collector may group this one."""
+    return error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
 
 
 def describe(error: BaseException) -> Failure:

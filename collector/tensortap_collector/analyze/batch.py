@@ -1,6 +1,6 @@
 """Reads a batch into facts, in one pass whose loops run for every record that the fleet sends."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
@@ -24,8 +24,15 @@ from tensortap_proto.stored_pb2 import Worker
 MAX_LISTINGS = 10_000  # bounds the time for which one batch holds Redis
 
 
-def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
+def analyze(
+    batch: Batch,
+    now: int,
+    rules: Sequence[Rule] = (),
+    earlier: Mapping[str, Set[str]] | None = None,
+) -> Facts:
     """`now` is the time of arrival in Unix nanoseconds, as from `time.time_ns()`.
+
+    `earlier` has stored issues from before a grouping rule, each with the ids that it stands for.
 
     Raises `TooManyErrors`.
     """
@@ -38,6 +45,10 @@ def analyze(batch: Batch, now: int, rules: Sequence[Rule] = ()) -> Facts:
     elif isinstance(request, ExportMetricsServiceRequest):
         for metrics in request.resource_metrics:
             found.read_metrics(metrics)
+    if earlier:
+        for finding in found.findings:
+            if finding.issue_id in earlier.get(finding.earlier_id, ()):
+                finding.issue_id = finding.earlier_id
     found.requests.read_findings(found.findings)
     return Facts(
         received=found.received,

@@ -42,6 +42,7 @@ class Finding:
     count: int = 1  # more for folded repeats, and 0 for a record that only names more requests
     first_time: int | None = None  # of those repeats; the occurrence's time is the last one's
     grouped_by: str = ""
+    earlier_id: str = ""  # its issue before a general grouping rule, if that was another
     model: str = ""
     tensor: str = ""  # the parameter or layer to blame, when the occurrence has no anomaly
     # Equal for the forms in which one failure shows, in any batch. Empty when it has only one.

@@ -1,6 +1,7 @@
 """Which occurrences are one issue: reduces each to its cause, and hashes that.
 
-Ids are stored, so a change of the built-in rules needs a new version. A `Rule` is a user's own,
+Ids are stored, so an error is read twice: by the listed rules, which never change, and with the
+general ones. The first reading finds an issue from before a general rule. A `Rule` is a user's own,
 from a `[[grouping]]` table of the collector's config file.
 """
 
@@ -14,8 +15,8 @@ import re2
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from tensortap_collector.analyze import log_headers, tracebacks, wrappers
 from tensortap_collector.analyze import message_rules as rules
-from tensortap_collector.analyze import tracebacks
 from tensortap_collector.analyze.tracebacks import Raised
 from tensortap_collector.analyze.values import clip
 from tensortap_proto.stored_pb2 import ErrorStatus
@@ -84,6 +85,38 @@ def _reduce(message: str) -> tuple[NormalizedMessage, str]:
     return normalized, statement
 
 
+def _corrected(message: str) -> NormalizedMessage:
+    """As `normalize`, with the values that it misses and the names that it loses."""
+    normalized = normalize(message)
+    if normalized.library or not _needs_correction(shape_of(message)):
+        return normalized
+    return _correct(message)
+
+
+@functools.lru_cache(maxsize=1024)
+def _needs_correction(shape: str) -> bool:
+    return _correct(shape) != _reduce(shape)[0]
+
+
+def _correct(message: str) -> NormalizedMessage:
+    normalized, statement = _reduce(message)
+    masked = statement
+    for pattern in rules.MISSED_VALUES:
+        masked = pattern.sub(_without_value, masked)
+    if masked != statement:
+        template = _without_values(masked)
+        words = list(dict.fromkeys(_WORD.findall(template)))[:_MAX_WORDS]
+        normalized = normalized._replace(statement=template, words=" ".join(words))
+    known = (normalized.statement, *normalized.codes, *normalized.names)
+    found = (name for groups in rules.MISSED_NAMES.findall(masked) for name in groups if name)
+    lost = [name for name in dict.fromkeys(found) if not any(name in part for part in known)]
+    return normalized._replace(names=(*normalized.names, *lost))
+
+
+def _without_value(match: re.Match[str]) -> str:
+    return match.string[match.start() : match.start("value")] + rules.PLACEHOLDER
+
+
 def _format_of(message: str) -> tuple[str, dict[str, str]]:
     for library, pattern in rules.FORMATS:
         if match := pattern.search(message):
@@ -138,11 +171,106 @@ class Cause(NamedTuple):
     # What it shares with others.
     normalized: NormalizedMessage
     place: str
+    listed: "Cause | None" = None  # by the listed rules alone, if they read it otherwise
 
 
 @functools.lru_cache(maxsize=512)
 def cause_of(error_type: str, message: str, stack: str = "") -> Cause:
-    message, stack = _without_prefixes(message), _without_prefixes(stack)
+    listed = _listed_cause(error_type, message, stack)
+    # The status that says nothing is the one number that the general rules tell from others.
+    has_shape = len(message) <= _MAX_TEXT and not wrappers.SERVER_ERROR.search(message)
+    if has_shape and _is_plain(error_type, shape_of(message), _has_links(stack)):
+        normalized = _corrected(listed.message)
+        if normalized == listed.normalized:
+            return listed
+        return listed._replace(normalized=normalized, listed=listed)
+    chain = _whole_chain(error_type, message, stack)
+    root = _peeled(chain[0])
+    raised = root
+    if not normalize(root.message).library:
+        outer = (_peeled(link) for link in chain[:0:-1][:_MAX_DEPTH])
+        raised = next((link for link in outer if not _only_wraps(link)), root)
+    normalized = _corrected(raised.message)
+    # A library's format can begin in what looks like a header.
+    if listed.normalized.library not in ("", "gRPC", normalized.library):
+        return listed
+    cause = Cause(
+        type=raised.type,
+        message=raised.message,
+        origin=root.message[:MAX_STATEMENT] or root.type.rpartition(".")[2],
+        depth=listed.depth,
+        normalized=normalized,
+        place=tracebacks.place(raised.frames),
+    )
+    return cause if cause == listed else cause._replace(listed=listed)
+
+
+@functools.lru_cache(maxsize=512)
+def _has_links(stack: str) -> bool:
+    return bool(stack) and (
+        bool(tracebacks.first_member(stack) or tracebacks.causes_in(stack))
+        or len(tracebacks.chain_in(stack)) > 1
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain(error_type: str, shape: str, has_links: bool) -> bool:
+    """Whether no rule finds anything around a message, as with most exceptions."""
+    alone = Raised(error_type, shape, [])
+    if has_links or not shape or _whole_chain(error_type, shape, "") != [alone]:
+        return False
+    return _peeled(alone) == alone
+
+
+def _whole_chain(error_type: str, message: str, stack: str) -> list[Raised]:
+    """An error after its causes, in any language."""
+    message = wrappers.unquoted(_without_headers(message))
+    message, stack = _without_headers(message), _without_headers(stack)
+    if members := tracebacks.first_member(message) or tracebacks.first_member(stack):
+        return members
+    chain = _chain(error_type, message, stack)
+    if len(chain) == 1:
+        causes = tracebacks.causes_in(stack or chain[0].message)
+        return [*causes, tracebacks.without_frames(chain[0])]
+    return chain
+
+
+def _without_headers(text: str) -> str:
+    lines = log_headers.COLOURS.sub("", rules.COLOURS.sub("", text)).splitlines()
+    return "\n".join(map(_without_header, lines)).strip()
+
+
+def _without_header(line: str) -> str:
+    # Half of a listed prefix can pass for a header, and the other half is then lost on both.
+    return min(_bare_line(line), _bare_line(log_headers.without_header(line)), key=len)
+
+
+def _peeled(raised: Raised) -> Raised:
+    """Without its wrappers, of which each may hide another kind."""
+    for _ in range(_MAX_DEPTH):
+        before = raised
+        status = wrappers.rpc_status(raised.type, raised.message[:_MAX_TEXT])
+        if status != raised.message[:_MAX_TEXT]:
+            raised = raised._replace(type="", message=status)
+        if (said := wrappers.unquoted(raised.message)) != raised.message:
+            raised = _chain(raised.type, _without_headers(said), "")[-1]
+        message = wrappers.without_afterthoughts(raised.message)
+        raised = _unwrapped(Raised(raised.type, message, raised.frames or before.frames))
+        if (rest := wrappers.without_opening(raised.message)) != raised.message:
+            raised = raised._replace(message=_without_headers(rest))
+        if raised == before:
+            break
+    return raised
+
+
+def _only_wraps(raised: Raised) -> bool:
+    # Without a message, a type such as TimeoutError is what it says.
+    if not raised.message or raised.message == "null":
+        return bool(wrappers.CARRIER.search(raised.type))
+    return wrappers.says_nothing(raised.message)
+
+
+def _chain(error_type: str, message: str, stack: str) -> list[Raised]:
     # A traceback in the message is the real error: it came from a log line or another process.
     chain = tracebacks.chain_in(message)
     if not chain:
@@ -150,6 +278,11 @@ def cause_of(error_type: str, message: str, stack: str = "") -> Cause:
         frames = chain[-1].frames if chain else tracebacks.frames_in(stack)
         if (error_type and message) or not chain:
             chain[-1:] = [Raised(error_type, tracebacks.before(message) or message, frames)]
+    return chain
+
+
+def _listed_cause(error_type: str, message: str, stack: str = "") -> Cause:
+    chain = _chain(error_type, _without_prefixes(message), _without_prefixes(stack))
     root = _unwrapped(chain[0])
     # An error raised from a library's error is only its consequence.
     raised = root if len(chain) == 1 or normalize(root.message).library else _unwrapped(chain[-1])
@@ -224,9 +357,20 @@ def by_cause(service: str, cause: Cause, *, span_name: str = "") -> IssueKey:
     if cause.normalized.says_little:
         error_type = re.split(r"\.|::", cause.type)[-1]
         place = cause.place or (
-            span_name and f"span {cause_of('', span_name).normalized.statement}"
+            span_name and f"span {_listed_cause('', span_name).normalized.statement}"
         )
     return _by_message(service, cause.normalized, error_type, place)
+
+
+def earlier_id(service: str, cause: Cause, *, span_name: str = "") -> str:
+    """The id by the listed rules alone, which a stored issue may have. Empty if it is the same.
+
+    Also empty for a wrapper's own issue, which holds many causes and is titled by none.
+    """
+    if cause.listed is None or wrappers.says_nothing(cause.listed.message):
+        return ""
+    earlier = by_cause(service, cause.listed, span_name=span_name).issue_id
+    return "" if earlier == by_cause(service, cause, span_name=span_name).issue_id else earlier
 
 
 @functools.lru_cache(maxsize=512)
@@ -259,7 +403,7 @@ def by_status(service: str, status: ErrorStatus) -> IssueKey:
     # The operator goes too, because a node may be named after it.
     for name in filter(None, (status.node_name, status.input_name, status.operator)):
         description = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "#", description)
-    normalized = cause_of("", description).normalized
+    normalized = _listed_cause("", description).normalized
     return _group(
         (
             "status",

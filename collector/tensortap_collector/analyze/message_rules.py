@@ -1,15 +1,16 @@
 """The table of rules that reduce an error message to its cause, in the order of their use.
 
-A rule describes a library's format, never one error. Any change here moves errors to other issues,
-so it needs a new `grouping.VERSION`. To keep time linear, a repeat that could start again at each
-character is bounded, or anchored to the start of its token.
+A rule describes a library's format, never one error. Steps 1 to 9 are the listed rules: stored
+issues are found by them, so they never change. A new rule goes in step 10, `log_headers.py` or
+`wrappers.py`. To keep time linear, a repeat that could start again at each character is bounded, or
+anchored to the start of its token.
 """
 
 import re
 from typing import NamedTuple
 
 
-def _any(*patterns: str, flags: int = 0) -> re.Pattern[str]:
+def any_of(*patterns: str, flags: int = 0) -> re.Pattern[str]:
     return re.compile("|".join(f"(?:{pattern})" for pattern in patterns), flags)
 
 
@@ -32,7 +33,7 @@ NUMBER = re.compile(r"[0-9](?<=[\Wx][0-9])[0-9]*")
 SPELLED_NUMBER = re.compile(r"(?:c|int|mat|batch)\d*9|[A-Za-z_]9[dD]")
 
 # 1. What loggers and launchers put before each line. These are removed for as long as one matches.
-PREFIX = _any(
+PREFIX = any_of(
     r"\([^()\n]{0,60}pid=\d+[^()\n]{0,60}\) ?",  # vLLM, Ray
     r"\[(?:rank|default)\d+\]: ?|\[\d+,\d+\]<std\w+>: ?",  # torchrun, mpirun
     r"\[(?:Rank|RANK|PG) [^\]\n]{1,100}\]:? ?",  # c10d
@@ -52,7 +53,7 @@ PREFIX = _any(
 )
 
 # 2. Errors that only carry another. All up to the end of a match is dropped.
-WRAPPER = _any(
+WRAPPER = any_of(
     r"terminate called after throwing an instance of '[^'\n]{1,100}'\s{1,20}what\(\): *",
     r"^what\(\): *",
     r"(?:terminated|failed) with (?:exception|error):? (?:['\"](?=\w+[: ])|(?<=exception: ))",
@@ -147,11 +148,12 @@ FORMATS = [
             r"RPC that terminated with:\s+status = StatusCode\.(?P<code>\w+)\s+"
             r"details = \"(?P<text>[^\n]*?)(?:\"?\n|\" debug_error_string|\"?\Z)",
         ),
+        ("gRPC", r"\AgRPC (?P<code>[A-Z_]+): (?P<text>[^\n]*)"),  # from `wrappers.rpc_status`
     )
 ]
 
 # 4. Where the statement of the failure ends, whatever the punctuation.
-END = _any(
+END = any_of(
     r"Exception raised from |frame #\d|C\+\+ CapturedTraceback|Stack ?trace:",
     r" ?; ?GPU=",  # ONNX Runtime's CUDA call
     r" when calling ",  # cuBLAS
@@ -204,7 +206,7 @@ CODE = re.compile(
 )
 
 # Quoted names that say what is broken. Other quoted names are data.
-KEPT_NAME = _any(
+KEPT_NAME = any_of(
     r"(?:module named|no attribute|keyword argument|import name|\Aname|symbol:) '?([\w.]{1,100})",
     r"\A[\"'`]([\w:.]{1,100})[\"'`] (?:not implemented for|object)",
     r"\b(aten::\w{1,100})|\bStatusCode\.([A-Z_]+)",
@@ -266,11 +268,61 @@ VALUES = [
 ]
 
 # 9. Messages that any code can raise, so that the place has to tell their causes apart.
-GENERIC = _any(
+GENERIC = any_of(
     r"object (?:has no attribute|is not|of type|cannot be|does not support)",
     r"\A(?:list|tuple|string)(?: assignment)? (?:index|indices)|\Apop from|division (?:or|by)",
     r"values to unpack|\Acannot unpack|unsupported operand|not supported between|unhashable type",
     r"\Ainvalid literal|\Acould not convert|\Acan only concatenate|argument must be|is not in list",
     r"empty sequence|argument is empty|maximum recursion depth|changed size during iteration",
     r"\AExpecting value|\ACannot read propert|nil pointer dereference",
+)
+
+# 10. Corrections to step 8, for messages in no library's format.
+_NAMED_THING = (
+    r"(?i:model|adapter|lora|deployment|application|app|actor|replica|queue|topic|bucket|table"
+    r"|collection|index|tenant|user|account|project|namespace|pod|container|host|node|worker|job"
+    r"|session|endpoint|repo|repository|dataset|service|pipeline|file|directory|folder|volume|key)"
+)
+_PART = (
+    r"(?:name|id|type|file|path|dir|directory|weights?|config|configuration|version|server|key|data"
+    r"|index|state|list|group|pool|process|is|was|has|that|which|\w+(?:ing|ed|er|ion|s))"
+)
+# Values that step 8 takes for words. The group `value` becomes PLACEHOLDER.
+MISSED_VALUES = [
+    re.compile(pattern)
+    for pattern in (
+        r"(?P<value>\(nil\)|<nil>|\(null\)|\b(?=[a-f]*[c-f])[a-f]{8,}\b"
+        r"|\b[\w.+-]{1,64}@[\w.-]+\w)",
+        r"\b(?:address|addr|pointer|ptr|handle):? (?P<value>nil|null|NULL|nullptr|None)\b",
+        # A name that someone chose: by its quotes, its spelling, or its place in the sentence.
+        rf"\b{_NAMED_THING}(?: name| id)?:? (?P<value>`[^`]{{1,200}}`|'[^']{{1,80}}'"
+        r"|\"[^\"]{1,80}\")",
+        r"\b(?i:model|adapter|repo|repository|dataset):? (?P<value>[\w.-]{1,100}/[\w./:-]*\w)",
+        rf"\b{_NAMED_THING}:? (?P<value>(?!(?:re|non|pre|un|in|out|start|warm|set|time|shut)-)"
+        r"[A-Za-z][A-Za-z\d]*+(?:-\w++)++|[a-z]++(?:_[a-z\d]++)++(?= (?:is|was|has|not|does) ))",
+        rf"\b{_NAMED_THING} (?P<value>(?!{_PART} )[\w.-]++)"
+        r"(?= (?:(?:is |was )?not (?:found|loaded|ready|registered)"
+        r"|does not exist|already exists))",
+        r"\b(?:for|from) (?:tenant|user|customer|account) (?P<value>[\w.-]++)(?=[:,]|\Z)",
+        r"\b(?:named|called) (?<!module named )(?P<value>[\w.-]++)(?= (?:is|was|in|exists)\b|\Z)",
+    )
+]
+# Words that step 8 takes for values, though they say what went wrong.
+MISSED_NAMES = any_of(
+    r"\b((?=[A-Z\d_]*?(?:ERR|FAIL|INVALID|TIMEOUT|TIMED_|EXCEEDED|DENIED|REFUSED|NOT_|OUT_OF"
+    r"|EXHAUSTED|UNAVAILABLE|UNSUPPORTED|MISMATCH|EXPIRED))[A-Z][A-Z\d]*+(?:_[A-Z\d]++)++)\b",
+    r"\b(SIG[A-Z]{3,6}|E(?:CONN|ADDR|HOST|NET|NO|TIMED|AI_)[A-Z]{2,10}"
+    r"|EPIPE|EACCES|EPERM|EMFILE)\b",
+    r"(?<=['\"=\[])((?:cuda|hip|nccl)Error[A-Z]\w+|[A-Z]\w{1,60}(?:Error|Exception))\b",
+    r"(?i:(?:\b|_)(?:reason|cause|error|err|status|state|code|kind|error_?type))['\"]?"
+    r"(?:: ?|=| is | was | )[\['\"]?([A-Za-z][A-Za-z_-]{2,60}|[A-Z]{1,5}-?\d{3,5})"
+    r"(?![\w./\\-]| [^\s=]++(?!=))",
+    r"(?i:\b(?:status|code|error|result)):? ?=? ?(\dx[\da-fA-F]{1,8})\b",
+    r"(?i:env(?:ironment)? var(?:iable)?) ['\"`]?([A-Z][A-Z\d_]+)",
+    r"\b(lib[\w+-]{1,60})\.(?:so|dylib)[\d.]*: cannot open",
+    r"\[((?:[A-Za-z][a-z]*+ ){2,20}[a-z]++)\.?\]",  # a sentence, and not a list
+    r"(?i:\b(?:assert(?:ion)?|check)(?: failed| error)?:? )"
+    r"(?:\S{1,300}:\d+ )?['\"]([^'\"\s]+)['\"]",
+    r"(?i:(?:\b|_)(?:(?:exit|status|return|error)_code|exit status|rc|retcode|errcode)['\"]?"
+    r"(?:: ?| ?= ?| ))(-?\d{1,5})\b",
 )

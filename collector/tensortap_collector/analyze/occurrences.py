@@ -162,19 +162,20 @@ def _finding(
         worker.gpu = gpu
     occurrence.worker, occurrence.host = worker.id, worker.host
     kind, title = IssueKind.ERROR.value, _title(occurrence, cause, span_name)
+    earlier_id = ""
     if parts := values.texts(get(names.FINGERPRINT))[:_MAX_FINGERPRINT_PARTS]:
         group = grouping.by_fingerprint(worker.service, parts)
         if (chosen := text(get(names.ISSUE_KIND))) in VERDICTS:
             kind, title = chosen, values.clip(_first_line(body), _MAX_CHOSEN_TITLE) or title
-    elif matched := grouping.first_match(
-        rules, worker.service, cause.type, occurrence.message, occurrence.stack
-    ):
+    elif rules and (matched := _first_match(rules, worker.service, occurrence, cause)):
         rule, captured = matched
         parts = [values.clip(part) for part in (rule.fingerprint, *captured)]
         group = grouping.by_fingerprint(worker.service, parts, source="rule")
         title = rule.title or title
     else:
         group = _computed_group(worker.service, occurrence, cause, span_name)
+        if cause.listed and not occurrence.HasField("error_status"):
+            earlier_id = grouping.earlier_id(worker.service, cause, span_name=span_name)
     finding = Finding(
         issue_id=group.issue_id,
         kind=kind,
@@ -185,6 +186,7 @@ def _finding(
         occurrence=occurrence,
         specificity=0 if span_name else 1,  # a failed span says less than an exception or a log
         grouped_by=group.grouped_by,
+        earlier_id=earlier_id,
         tensor=text(get(names.ISSUE_TENSOR), _MAX_CHOSEN_TITLE),
     )
     add_repeats(finding, attributes, requests.failed_in(attributes))
@@ -204,6 +206,23 @@ def add_repeats(finding: Finding, attributes: Attributes, failed: Mapping[str, b
     first = (values.integer(attributes.get(names.ERROR_FIRST_TIME)) or 0) // 1000
     if 0 < first < finding.occurrence.time_unix_micro:
         finding.first_time = first
+
+
+def _first_match(
+    rules: Sequence[Rule], service: str, occurrence: Occurrence, cause: Cause
+) -> tuple[Rule, list[str]] | None:
+    """A rule may name a wrapper's type, or the type of what it wraps."""
+    for error_type in dict.fromkeys(((cause.listed or cause).type, cause.type)):
+        texts = (error_type, occurrence.message, occurrence.stack)
+        if matched := grouping.first_match(rules, service, *texts):
+            return matched
+    return None
+
+
+def issues_of_sample(service: str, sample: Occurrence) -> set[str]:
+    """Where a stored occurrence would go today. It does not say whether it was a span's status."""
+    cause = cause_of(sample.type, sample.message, sample.stack)
+    return {_computed_group(service, sample, cause, name).issue_id for name in ("", sample.context)}
 
 
 def _computed_group(service: str, occurrence: Occurrence, cause: Cause, span_name: str) -> IssueKey:

@@ -1,6 +1,7 @@
 """Reads stack traces, whether they came as an attribute or inside a message's text."""
 
 import functools
+import itertools
 import re
 from typing import NamedTuple
 
@@ -9,11 +10,17 @@ _CAUSED = "The above exception was the direct cause"
 _DURING = "During handling of the above exception"
 _PYTHON_FRAME = re.compile(r' *File "([^"]+)", line \d+, in (\S+)')
 _RAISED = re.compile(r"([A-Za-z_][\w.<>]*)(?:: ?(.*)|\Z)")
+_MEMBER_RULE = re.compile(r"(?m)^[ |]*\+(-\+)?-{16}.*$")  # the first member's has a corner
+# Java, Node.js, and Rust's anyhow, which numbers its causes if there are several.
+_NEXT_CAUSE = re.compile(
+    r"(?m)^(?:Caused by:\s+(?:0: )?| +\[cause\]: | +\[errors\]: \[\s+| {4}\d: (?=.* .* )(?!0x))"
+)
 _GROUP_MARGIN = re.compile(r"(?m)^ *[|+](?: |-.*|$)")
 # Java, then JavaScript. Both print the innermost frame first.
 _OTHER_FRAME = re.compile(
     r"\s+at (?:([\w.$/<>]+)\(([^():]+)(?::\d+)?\)|(?:async )?(\S+) \((\S+):\d+:\d+\))"
 )
+_FIRST_OTHER_FRAME = re.compile(r"\n[ \t]{1,16}at \S[^\n]{0,300}(?:\)|:\d)")
 # Known by name and not by `site-packages`, where an application may be installed too.
 _LIBRARY = re.compile(
     r"\A<|/(?:lib|Lib)(?:64)?/(?:python[\d.]+/)?(?!python|site-packages|dist-packages)"
@@ -54,6 +61,41 @@ def chain_in(text: str) -> list[Raised]:
             chain.append(raised)
         linked = bool(caused)
     return chain
+
+
+def first_member(text: str) -> list[Raised]:
+    """As `chain_in`, with the member that failed first for a group. Empty without a group."""
+    rules = list(_MEMBER_RULE.finditer(text))
+    if not rules:
+        return []
+    text, rest = text[: rules[-1].end()], text[rules[-1].end() :]
+    if _DURING in rest or (_HEADER in rest and _CAUSED not in rest):
+        return []
+    # Groups that this one was raised after are printed ahead of it, without a margin between.
+    start = max(text.rfind(f"\n{link}") for link in (_CAUSED, _DURING))
+    for rule, following in itertools.pairwise(rule for rule in rules if rule.start() > start):
+        if not following[1]:
+            member = _GROUP_MARGIN.sub("", text[rule.end() : following.start()]).strip()
+            # One that was never raised has no traceback.
+            chain = chain_in(member) or chain_in(f"{_HEADER}\n{member}")
+            return chain and chain + chain_in(rest)
+    return []
+
+
+def causes_in(text: str) -> list[Raised]:
+    """The causes that another language lists under an error, innermost first."""
+    sections = _NEXT_CAUSE.split(text)[1:]
+    if "Caused by:" not in text and "]: " not in text:
+        return []
+    return [Raised("", part.partition("\n")[0], frames_in(part)) for part in reversed(sections)]
+
+
+def without_frames(raised: Raised) -> Raised:
+    """Moves another language's frames out of a message that was printed with them."""
+    if not (first := _FIRST_OTHER_FRAME.search(raised.message)):
+        return raised
+    frames = raised.frames or frames_in(raised.message)
+    return Raised(raised.type, raised.message[: first.start()], frames)
 
 
 def before(text: str) -> str:

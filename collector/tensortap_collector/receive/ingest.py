@@ -16,6 +16,7 @@ from tensortap_collector.otlp.columns import has_plain_ids
 from tensortap_collector.otlp.redaction import redacted
 from tensortap_collector.receive import validate
 from tensortap_collector.receive.admission import Full, TooLarge, Unavailable
+from tensortap_collector.receive.earlier_issues import EarlierIssues
 from tensortap_collector.receive.validate import remove_invalid_ids
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
 
@@ -32,6 +33,7 @@ class Ingest:
     ) -> None:
         self._store = store
         self._rules = rules
+        self._earlier = EarlierIssues(store)
         self._items = Counter(
             "tensortap_receive_items",
             "Spans, log records and data points in accepted requests.",
@@ -64,7 +66,10 @@ class Ingest:
 
     async def _add(self, batch: Batch) -> None:
         try:
-            facts = await _study(batch, analyze, batch, time.time_ns(), self._rules)
+            read = partial(analyze, batch, time.time_ns(), self._rules, self._earlier.causes)
+            facts = await _study(batch, read)
+            if await self._earlier.learn(facts):
+                facts = await _study(batch, read)
             is_new = await self._store.add(batch, facts)
         except (BatchTooLarge, TooManyErrors) as error:
             raise TooLarge(str(error)) from None

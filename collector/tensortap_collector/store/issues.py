@@ -21,11 +21,12 @@ from tensortap_collector.store.issue_parts import (
     IssueStatus,
     count_distinct,
     load_issues,
+    load_parts,
     load_states,
 )
 from tensortap_collector.store.requests import failures_of
 from tensortap_collector.store.shard import Page, Shard
-from tensortap_proto.stored_pb2 import Occurrence
+from tensortap_proto.stored_pb2 import IssueHead, Occurrence
 
 _MAX_VALUES = 100  # of one breakdown
 _ROUND = 500  # the most states that a search reads at once, after its first round
@@ -132,6 +133,17 @@ class Issues:
             fleet,
             blame(occurrences, fleet, kind=issue.state.head.kind, workers=issue.workers),
         )
+
+    async def samples(self, ids: Collection[str]) -> dict[str, tuple[str, Occurrence]]:
+        """For those that are stored, the service and the occurrence that gave the title."""
+        keys, fields = [issue_id.encode() for issue_id in ids], ("rank", "head", "best")
+        replies = await asyncio.gather(*(load_parts(s, keys, fields) for s in self._shards))
+        parts = [(key, part) for reply in replies for key, part in reply if "best" in part]
+        parts.sort(key=lambda found: found[1]["rank"], reverse=True)  # so that the lowest stays
+        return {
+            key.decode(): (IssueHead.FromString(part["head"]).service, _unpack(part["best"]))
+            for key, part in parts
+        }
 
     async def set_status(self, issue_id: str, status: IssueStatus) -> Issue | None:
         """On every shard, since each has to recognise a regression by itself."""
