@@ -37,6 +37,7 @@ def _bridged(endpoint: str, level: str) -> tuple[Log, Flush]:
     logger = logging.getLogger("scheduler")
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.NullHandler())
+    tap.logs.capture_logging(True, extras=("pool", "batch"))
     log = getattr(logger, level)
     return lambda message, n: log(message, n, extra={"pool": "decode", "batch": 8}), flush
 

@@ -1,19 +1,26 @@
 """What any sender's batch holds is redacted before it is stored."""
 
+import asyncio
 import random
+import time
 
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyValue, KeyValueList
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 from benchmarks import traffic
 from tensortap_collector.analyze import analyze
 from tensortap_collector.analyze.values import plain
 from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_collector.otlp.redaction import read_redacted, redacted
+from tensortap_collector.store import Store
+from tensortap_proto.fleet_pb2 import Check, Heartbeat
 from tensortap_proto.redaction import MARK
+from tests.support.collector import running_collector
 from tests.support.credentials import BODY, CREDENTIALS, HARMLESS
+from tests.support.redis_server import RedisServer
 
 
 def value(given):
@@ -106,3 +113,42 @@ def test_workers_whose_ids_are_redacted_stay_apart():
     ids = {plain(each.resource_logs[0].resource.attributes[0].value) for each in kept}
     assert len(ids) == 2
     assert BODY not in str(ids)
+
+
+def test_no_view_of_a_running_collector_has_another_sdks_secret():
+    named = {"service.name": f"llm hf_{BODY}", "host.name": f"password={BODY}"}
+    data = logs(f"cannot reach redis://:{BODY}@db", resource=named, attributes={"request_id": "r1"})
+    with running_collector() as collector:
+        protobuf = {"content-type": "application/x-protobuf"}
+        for _ in range(2):
+            assert collector.client.post("/v1/logs", content=data, headers=protobuf).is_success
+        beat = Heartbeat(resource=Resource(attributes=pairs(named)).SerializeToString())
+        beat.checks.add(name="load", state=Check.UNAVAILABLE, reason=f"api_key={BODY}")
+        posted = collector.client.post(
+            "/v1/heartbeat", content=beat.SerializeToString(), headers=protobuf
+        )
+        assert posted.is_success
+        (issue,) = collector.api("issues")["issues"]
+        assert (issue["title"], issue["count"]) == (f"cannot reach redis://:{MARK}@db", 1)
+        views = ("logs", "workers", "requests/r1", f"issues/{issue['id']}")
+        for path in ("/", "/fleet", "/metrics", *(f"/api/v1/{view}" for view in views)):
+            answer = collector.client.get(path)
+            assert (path, answer.status_code, BODY in answer.text) == (path, 200, False)
+
+
+def test_what_an_earlier_version_stored_is_redacted_as_it_is_read():
+    async def store_as_it_came(url):
+        store = await Store.open(url)
+        batch = Batch(Signal.LOGS, logs(f"cannot reach redis://:{BODY}@db"))
+        await store.add(batch, analyze(batch, time.time_ns()))
+        await store.close()
+
+    with RedisServer() as redis:
+        asyncio.run(store_as_it_came(redis.url))
+        with running_collector(redis=redis.url) as collector:
+            (issue,) = collector.api("issues")["issues"]
+            shown = str([collector.api(f"issues/{issue['id']}"), issue])
+            assert BODY not in shown
+            (record,) = collector.api("logs")["logs"]
+            assert MARK in str(record)
+            assert BODY not in str(record)

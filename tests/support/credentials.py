@@ -62,6 +62,13 @@ CREDENTIALS = [
             "metadata (('authorization', 'Basic {}'), ('a', 'b'))",
             'setHeader("X-Api-Key", "{}")',
             "auth=('{}',)",
+            "HTTPBasicAuth('me', '{}')",
+            "tokens=['{}']",
+            "password='''{}'''",
+            '"password":\n  "{}"',
+            "serve --api-key \\\n  {}",
+            "cannot reach me:{}@db:5432/x",
+            "pw={}",
             *(
                 f"bad config {name}={{}} given"
                 for name in (
@@ -124,6 +131,7 @@ HARMLESS = [
     "http://collector:4318/v1/traces for a@b.example",
     "http://registry:8080/@scope/name docker://registry:5000/image@sha256:0123",
     "bearer authentication failed, and Basic authentication too",
+    "login failed: tried -p option, with KEY=model.layers.0 and get_secret('db-2024-main')",
     "KeyError: 'past_key_values'",
     "Missing key(s) in state_dict: key=model.layers.10.self_attn.k_proj.weight",
     f"cache_key={BODY} key=0123456789abcdef0123456789abcdef",

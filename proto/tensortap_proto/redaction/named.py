@@ -27,8 +27,7 @@ class Strength(enum.IntEnum):
 # How the names end. Each is a literal, which is quick to seek, and a pattern for the rest.
 STEMS = {
     "pass": "(?:word|wd|phrase|code)?",
-    "pwd": "",
-    "_pw": "",
+    "pw": "d?",
     "secret": "",
     "cred": "(?:ential)?",
     "key": "",
@@ -36,6 +35,8 @@ STEMS = {
     "auth": "(?:orization|entication)?",
     "cookie": "",
     "jwt": "",
+    "bearer": "",
+    "accesssignature": "",
     "_pat": "",
     "sess": "(?:ion)?id",
 }
@@ -50,18 +51,19 @@ _PROVIDER = (
     "|datadog|sentry|tensortap"
 )
 _ACCESS = f"access|api|auth|bearer|bot|refresh|security|session|private|secret|oauth|{_PROVIDER}"
+_OF_VOCABULARY = "eos|bos|pad|unk|sep|cls|mask|stop|image|audio|video|start|end|first|last"
 _NAMES = [
     (strength, f"(?:{pattern})s?{_SUFFIX}$")
     for strength, pattern in (
-        (None, r"(?<![a-z])(?:eos|bos|pad|unk|sep|cls|mask|stop|image|audio|video)[_.-]?token"),
+        (None, rf"(?<![a-z])(?:{_OF_VOCABULARY})[_.-]?token"),
         (None, r"(?:public|pub|cache|object|s3|idempotency|partition|routing|primary)[_.-]?key"),
         (None, r"oldpwd|(?:by|com)pass"),
         (Strength.HEADER, r"authorization|cookie"),
         (Strength.OPAQUE, rf"(?:{_ACCESS})[_.-]?token(?=s)"),  # which may be a count
-        (None, r"token(?=s)"),
+        (Strength.RANDOM, r"token(?=s)"),
         (
             Strength.ANY,
-            r"pass(?:word|wd|phrase|code)|secret|credential|(?<![a-z])creds|pwd|_pw"
+            r"pass(?:word|wd|phrase|code)|secret|credential|(?<![a-z])creds|pwd|(?<![a-z])pw|accesssignature"
             r"|(?:db|database|pg|mysql|redis|smtp|mail|ftp|ssh|ldap|proxy|admin|root|user|auth|key"
             r"|store|require)[_.-]?pass|(?:basic|redis|redis_?cli|master)[_.-]?auth"
             r"|(?:api|access|account|private|secret|licen[cs]e|master|signing|encryption|hmac|auth"
@@ -70,7 +72,7 @@ _NAMES = [
         ),
         (
             Strength.OPAQUE,
-            r"token|(?<![a-z])(?:pass|auth|authentication)|jwt|_pat|(?:php|j)sess(?:ion)?id"
+            r"token|(?<![a-z])(?:pass|auth|authentication)|jwt|bearer|_pat|(?:php|j)sess(?:ion)?id"
             r"|(?<![\w.-])sessionid",
         ),
         (Strength.RANDOM, r"key"),
@@ -78,10 +80,12 @@ _NAMES = [
 ]
 # Most spans of an LLM count `tokens` or time a `token`. In an encoded attribute, 0x12 and a length
 # follow the name, and then a tag that tells a number from a text or a list.
-_ENDINGS = "|".join(stem + rest for stem, rest in STEMS.items() if stem != "token")
+_ENDINGS = "|".join(stem + rest for stem, rest in STEMS.items() if stem not in ("token", "pw"))
 SIGN = (
     rf"(?:{_ENDINGS}|(?:{_ACCESS}|admin|ingest|srf|sas|id)[_.-]?token)s?{_SUFFIX}[^a-z0-9_.-]"
-    rf"|token{_SUFFIX}(?:[^a-z0-9_.\x12-]|\x12[\x80-\xff]{{0,3}}[\x00-\x7f][\x0a\x2a])"
+    rf"|token{_SUFFIX}[^a-z0-9_.\x12-]|tokens{_SUFFIX}[\\\"']*(?:[=:] ?[\[(\\\"'a-z]|[ ,] ?[\"'])"
+    rf"|tokens?{_SUFFIX}\x12[\x80-\xff]{{0,3}}[\x00-\x7f][\x0a\x2a]"
+    rf"|pwd|pws?{_SUFFIX}[\x12 =:\\\"'%&>\]]"
 )
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
 
@@ -93,7 +97,7 @@ def strength_of(name: str) -> Strength | None:
     if any(stem in lowered for stem in STEMS):
         for strength, pattern in _NAMES:
             if _compiled(pattern).search(lowered):
-                is_variable = strength is Strength.RANDOM and name.isupper()
+                is_variable = strength is Strength.RANDOM and name.endswith("_KEY")
                 return Strength.OPAQUE if is_variable else strength
     return None
 
@@ -131,16 +135,18 @@ def is_random(value: str) -> bool:
 
 
 # Text gets quoted again as it passes through JSON, HTML and URLs, and coloured for a terminal.
-_QUOTE = r"""(?:\\{0,7}["'`]|&quot;|&#(?:34|39|x27);|%2[27]|\\u002[27])"""
+_QUOTE = r"""(?:'{3}|"{3}|\\{0,7}["'`]|&quot;|&#(?:34|39|x27);|%2[27]|\\u002[27])"""
 _COLOUR = r"(?:\x1b\[[\d;]{0,12}m){0,3}"
 _GAP = r"(?:\s|\\[nrt]|%20){0,40}+"
+_EQUALS = r"(?:=>|->|:=|[=:]|%(?:25)?3[ad]|\\(?:x|u00)3d)"
 _LINK = (
-    rf"(?P<sign>{_QUOTE}?\]?{_COLOUR}[ \t]{{0,40}}+(?:=>|:=|[=:]|%3[ad]|%253[ad]|\\u003d)(?!:)"
+    rf"(?P<sign>{_QUOTE}?\]?{_COLOUR}[ \t]{{0,40}}+{_EQUALS}(?!:)"
     rf"{_COLOUR}(?:[ \t]|%20){{0,40}}+)"
     rf"|(?P<field>{_QUOTE}?,?{_GAP}{_QUOTE}?value{_QUOTE}? ?[=:] ?)"  # {name: ..., value: ...}
     rf"|(?P<comma>{_QUOTE},{_GAP})"
     r"|(?P<tag>>(?=[^<]{1,4096}</))"
-    r"|(?P<space>(?: (?:is|was|provided|given|used):?)?[ \t]{1,8}+)"
+    r"|(?P<call>(?=\(b?[\"']))"
+    r"|(?P<space>(?: (?:is|was|provided|given|used):?)?[ \t]{1,8}+(?:\\\n[ \t]{0,40}+)?)"
 )
 _OPENING = rf"[bur]?({_QUOTE})"
 # Punctuation is part of a password, unless the next field or the end of a clause follows it.
@@ -163,6 +169,7 @@ _IN_CONTAINER = (
     r"|(?P<open>[(\[{]\s*+)|(?P<close>\s*+[)\]}])|,\s*+|\\[nrt]|[^\S\n]++|[^\n]"
 )
 _YAML_ITEM = r"\r?\n[ \t]{0,40}- +"
+_NEXT_LINE = r"\r?\n[ \t]{1,40}+(?=[^\s:=]{1,4096}+(?:\s|$))"
 _YAML_BLOCK = r"[|>][+-]?\r?\n([ \t]++)(?P<text>[^\n]*+(?:\n\1[^\n]*+)*+)"
 _SCHEME = (
     r"(?i:(?:bearer|basic|digest|token|negotiate|ntlm|api-?key|key|aws4-[\w-]{1,20})(?: |%20|\+))"
@@ -210,6 +217,9 @@ class _Value:
             self._read(strength)
         elif link["field"]:
             self._read(strength)
+        elif link["call"] is not None:  # as in HTTPBasicAuth("me", ...), or get_secret("name")
+            if name[0].isupper():
+                self._read(min(strength, Strength.OPAQUE))
         elif link["tag"]:
             if lead.endswith(("<", ":")):
                 self._take(_SHAPES.get(strength, r"[^<]++"))
@@ -239,6 +249,8 @@ class _Value:
         elif self._sees(_YAML_ITEM):
             while self._skip(_YAML_ITEM):
                 self._read_one(strength)
+        elif self._skip(_NEXT_LINE):
+            self._read_one(min(strength, Strength.OPAQUE))
         else:
             self._read_one(strength)
 

@@ -45,7 +45,7 @@ class _Rule(NamedTuple):
 _SLASHES = r":(?://|\\/\\/)"
 _USER = r"""[^\s:/"'\[]*+:"""
 # To the last @, since passwords are pasted into URLs unescaped.
-_PASSWORD = r"""(?:[^\s"':?&]|:(?!//|\\/)|[?&](?!\w{1,40}=)|'(?=\w))+(?=@(?!sha256:))"""
+_PASSWORD = r"""(?:[^\s"':?&]|:(?!//|\\/)|[?&](?!\w{1,40}=)|['"](?=\w))+(?=@(?!sha256:))"""
 _IN_URL = r"(?:[^\x00-\x20:]|:+(?:/?[^\x00-\x20:/\\]|\\[^/]))*?[:/]*@"  # never into the next URL
 _WEB = "|".join(f"(?<={scheme})" for scheme in ("http", "https", "ws", "wss", "docker", "oci"))
 _WEBHOOKS = (
@@ -57,7 +57,7 @@ _TOOLS = {
     "curl": ("-u", "--user", "-U", "--proxy-user"),
     "redis-cli": ("-a",),
     "sshpass": ("-p",),
-    "login": ("-p",),  # of docker, podman, helm and az
+    **dict.fromkeys(("docker login", "podman login", "registry login", "az login"), ("-p",)),
     "mongosh": ("-p",),
 }
 _BETWEEN = r"""["']?,? ["']?"""  # two arguments, in a shell or in a printed list
@@ -90,6 +90,12 @@ _RULES = (
         r"(?i:(?:[\w.~+!*-]|%(?!3A%2F%2F))+(?=%40))",
     ),
     _Rule(("@tcp(",), r"@tcp\(", r"(?<![\w.-])[\w.-]{1,64}+:", r"\S{1,128}(?=@tcp\()"),  # Go's
+    _Rule(  # a URL without its scheme
+        ("@",),
+        r"@[a-z0-9_.-]+:[0-9]{2}",
+        r"(?<![\w./:-])[\w.-]{1,64}+:(?!//)",
+        r"[^\s@/]{1,128}+(?=@[\w.-]{1,100}+:\d{2,5}\b)(?!@sha\d)",
+    ),
     _Rule(("jdbc:oracle",), "jdbc:oracle", r"jdbc:oracle:\w{1,8}:\w{1,64}/", r"\S{1,128}(?=@)"),
     _Rule(("hook", "telegram"), _WEBHOOKS, f"(?:{_WEBHOOKS})", r"[\w/@:-]++"),
     _Rule(
@@ -117,9 +123,10 @@ _RULES = (
     ),
     *(
         _Rule(
-            (tool,),
-            tool,
-            rf"{tool}(?=[ '\"])[^\n]{{0,300}}?[ '\"](?:{'|'.join(options)}){_BETWEEN}"
+            (tool.rpartition(" ")[2],),
+            tool.replace(" ", _BETWEEN),
+            tool.replace(" ", _BETWEEN)
+            + rf"(?=[ '\"])[^\n]{{0,300}}?[ '\"](?:{'|'.join(options)}){_BETWEEN}"
             + (r"""[^\s:"']{0,100}+:""" if tool == "curl" else ""),
             r"""[^\s"'-][^\s"']*+""",
         )
@@ -151,7 +158,8 @@ def passwords_of_tools(arguments: Sequence[str]) -> Iterator[int]:
         ):
             yield place
         program = argument.rpartition("/")[2]
-        options = _TOOLS.get(program, options)
+        command = f"{arguments[place - 1].rpartition('/')[2]} {argument}"
+        options = _TOOLS.get(program) or _TOOLS.get(command, options)
         is_mysql = is_mysql or program in ("mysql", "mysqldump", "mysqladmin")
 
 

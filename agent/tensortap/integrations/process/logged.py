@@ -34,6 +34,7 @@ _CODE_IN_STACK = re.compile(
     r"|[\w.<>]{0,200}(?:Error|Exception|ExceptionGroup)(?:: |$))?"
 )
 
+_STANDARD_FORMAT = logging.Handler.format
 _PLAIN = logging.NullHandler()  # formats as the last resort does
 
 # By record, what each handler's filters answered. They run once: a filter may count or remember.
@@ -115,36 +116,59 @@ class Output:
         queue: Any = None,
     ) -> None:
         """`implied` is formatted as the record's exception. `queue` is the handler on the way."""
-        record = copy.copy(record)  # Formatters write to it.
-        arguments = arguments_of(record.args)
-        message = format_message(record.msg, arguments)
-        if implied is not None:
-            record.exc_info = (type(implied), implied, implied.__traceback__)
-        try:
-            if any(without_tensors(each) is not each for each in (record.msg, *arguments)):
-                record.msg, record.args = message, ()
-            if implied is not None and without_tensors(implied) is not implied:
-                record.exc_info, record.exc_text = None, text(implied)
-            self.line = text(handler.format(queue.prepare(record) if queue else record))
-        except Exception as error:  # noqa: BLE001 - the program's formatter may raise anything
-            reraise_interruption(error)
-            self.line = message  # which `logging` prints with that error
-        self._layout = text(getattr(getattr(handler, "formatter", None), "_fmt", ""))
+        self.record, self._parts = record, (handler, record, implied, queue)
+        self._line: str | None = None
+        self._words: Counter[str] | None = None
+        formatter = getattr(handler, "formatter", None)
+        self._layout = text(getattr(formatter, "_fmt", "%(message)s"))
+        # The standard formatter prints a whole message, which can be known without running it.
+        self.is_standard = (
+            (formatter is None or type(formatter) is logging.Formatter)
+            and getattr(getattr(handler, "format", None), "__func__", None) is _STANDARD_FORMAT
+            and "%(message)s" in self._layout
+            and queue is None
+        )
 
-    @functools.cached_property
+    @property
+    def line(self) -> str:
+        if self._line is None:
+            self._line = _format(*self._parts)
+        return self._line
+
+    @property
     def words(self) -> Counter[str]:
-        plain = _COLOUR.sub("", self.line)
-        unescaped = _ESCAPE.sub(lambda found: chr(int(found[1] or "20", 16)), plain)
-        return _count(self.line) | _count(plain) | _count(unescaped)
+        if self._words is None:
+            plain = _COLOUR.sub("", self.line)
+            unescaped = _ESCAPE.sub(lambda found: chr(int(found[1] or "20", 16)), plain)
+            self._words = _count(self.line) | _count(plain) | _count(unescaped)
+        return self._words
 
     def shows(self, key: str, value: object) -> bool:
         """Whether an `extra` field is in this line, name and value."""
-        if key not in self.line and key not in self._layout:
+        if key not in self._layout and (self.is_standard or key not in self.line):
             return False
         said = text(value)
-        if said in self.line:
-            return True
-        return (_count(said) - self.words).keys() <= {"none"}  # which JSON spells otherwise
+        # JSON spells None otherwise.
+        return said in self.line or (_count(said) - self.words).keys() <= {"none"}
+
+
+def _format(
+    handler: logging.Handler, record: logging.LogRecord, implied: BaseException | None, queue: Any
+) -> str:
+    record = copy.copy(record)  # Formatters write to it.
+    arguments = arguments_of(record.args)
+    if implied is not None:
+        record.exc_info = (type(implied), implied, implied.__traceback__)
+    message = format_message(record.msg, arguments)
+    try:
+        if any(without_tensors(each) is not each for each in (record.msg, *arguments)):
+            record.msg, record.args = message, ()
+        if implied is not None and without_tensors(implied) is not implied:
+            record.exc_info, record.exc_text = None, text(implied)
+        return text(handler.format(queue.prepare(record) if queue else record))
+    except Exception as error:  # noqa: BLE001 - the program's formatter may raise anything
+        reraise_interruption(error)
+        return message  # which `logging` prints with that error
 
 
 class Censor:
@@ -152,13 +176,12 @@ class Censor:
 
     def __init__(self, outputs: Sequence[Output]) -> None:
         self._outputs = outputs
+        self._words: Counter[str] | None = None
 
-    @functools.cached_property
-    def _words(self) -> Counter[str]:
-        return functools.reduce(operator.and_, (output.words for output in self._outputs))
-
-    def text(self, said: str) -> str:
-        return said if self._is_whole(said) else self._by_words(said)
+    def message(self, said: str, record: logging.LogRecord) -> str:
+        """A filter may have edited a copy of `record` instead."""
+        others = [one for one in self._outputs if not (one.is_standard and one.record is record)]
+        return Censor(others)._text(said) if others else said
 
     def failure(self, seen: Failure) -> Failure:
         """Its type and its frames stay: they are the program's code, and tell issues apart."""
@@ -168,9 +191,12 @@ class Censor:
         stack = seen.stacktrace
         if stack and not censor._is_whole(stack.rstrip()):
             stack = "\n".join(censor._stack_line(line, seen.type) for line in stack.split("\n"))
-        message = censor.text(seen.message)
+        message = censor._text(seen.message)
         status = seen.status if message == seen.message else None  # It quotes the message.
         return Failure(seen.type, message, stack, status)
+
+    def _text(self, said: str) -> str:
+        return said if self._is_whole(said) else self._by_words(said)
 
     def _stack_line(self, line: str, error_type: str) -> str:
         code = _CODE_IN_STACK.match(line)
@@ -183,6 +209,8 @@ class Censor:
         return all(said in output.line for output in self._outputs)
 
     def _by_words(self, said: str) -> str:
+        if self._words is None:
+            self._words = functools.reduce(operator.and_, (each.words for each in self._outputs))
         used: Counter[str] = Counter()
         parts, done, is_hiding = [], 0, False
         for word in _WORD.finditer(said):

@@ -8,6 +8,7 @@ Unless more is asked for, only what the program's own handlers log is sent.
 """
 
 import contextvars
+import functools
 import logging
 import logging.handlers
 import os
@@ -148,7 +149,7 @@ def _capture(logger: logging.Logger, record: logging.LogRecord) -> None:
     # A threshold below the default asks for records that the handlers may be too strict for.
     levels = config.category(text(record.name)).level >= Severity.WARNING
     # The program's masks apply to an exception that it did not log, if they can be run on it.
-    shown = None if record in logged.edited else implied
+    shown = None if implied is None or record in logged.edited else implied
     outputs, filtering = [], None
     for handler, seen in logged.passed(record, logged.handlers_of(logger), levels=levels):
         listener = logged.listener_of(handler)
@@ -219,16 +220,13 @@ def _send(
     if outputs == [] or record in captured:
         return
     captured.add(record)
-    extras = {
-        key: value
-        for key, value in vars(record).items()
-        if key not in FIELDS and not text(key).startswith("_")
-    }
+    fields = vars(record)
+    extras = {key: fields[key] for key in fields if key not in FIELDS and text(key)[:1] != "_"}
     message = format_message(record.msg, logged.arguments_of(record.args))
     censor = None
     if outputs is not None:
         censor = logged.Censor(outputs)
-        message = censor.text(message)
+        message = censor.message(message, record)
         extras = {
             key: value
             for key, value in extras.items()
@@ -253,14 +251,16 @@ def _is_asked_for(key: str) -> bool:
 
 
 def _severity(record: logging.LogRecord) -> Severity:
-    found = Severity.VERBOSE
-    for severity, lowest in LEVELS.items():
-        if (record.levelno or 0) >= lowest:
-            found = severity
+    found = _of_level(record.levelno or 0)
     is_harmless = integration.is_harmless
     if found >= Severity.ERROR and is_harmless and is_harmless(record):
         return Severity.WARNING
     return found
+
+
+@functools.lru_cache(maxsize=64)
+def _of_level(level: int) -> Severity:
+    return max((each for each in LEVELS if level >= LEVELS[each]), default=Severity.VERBOSE)
 
 
 def _is_wanted(record: logging.LogRecord) -> bool:
