@@ -155,8 +155,8 @@ async def test_a_destination_in_trouble_holds_up_nothing_and_later_gets_everythi
 async def test_two_dead_destinations_of_logs_on_a_cluster_lose_nothing(tmp_path, sink, monkeypatch):
     monkeypatch.setattr(backlog, "_BUSY_CHECK_SECONDS", 0.1)  # for each of 64 queues
     with redis_cluster() as masters, Sink() as other:
-        sink.refuse()
-        other.refuse()
+        sink.stall()
+        other.stall()
         options = {"budget": 16 * 100_000, "dead": sink, "other": other}
         async with rigged(masters[0].url, tmp_path, **options) as rig, rig.exporting():
             await rig.send(300, Signal.LOGS)
@@ -164,7 +164,8 @@ async def test_two_dead_destinations_of_logs_on_a_cluster_lose_nothing(tmp_path,
             assert await rig.drained() == {"exported": 300}
             other.accept()
             assert await rig.drained("other") == {"exported": 300}
-    assert len(sink.logs) == len(other.logs) == 300
+    for each in (sink, other):
+        assert {record.body.string_value for record in each.logs} == set(rig.sent)
 
 
 async def test_past_the_bound_the_oldest_are_dropped_counted_and_raised(url, tmp_path, sink):
@@ -235,6 +236,22 @@ async def test_a_full_disk_stops_no_ingest_and_is_named(url, tmp_path, sink, mon
     async with rigged(url, tmp_path, dead=sink) as rig, rig.exporting():
         await rig.send()
         assert "No space left on device" in await rig.issue()
+
+
+async def test_a_small_backlog_leaves_redis_when_trimming_reaches_it(url, tmp_path, sink):
+    sink.stall(lambda request: request.signal == "logs")
+    async with rigged(url, tmp_path, dead=sink) as rig, rig.exporting():
+        await rig.send(1, Signal.LOGS)
+        await rig.send()
+
+        async def is_trimmed():
+            await rig.send(1)
+            return not (await rig.store.status()).held[Signal.LOGS]
+
+        await rig.until(is_trimmed)
+        sink.accept()
+        assert await rig.drained() == {"exported": len(rig.sent)}
+    assert sink.logs
 
 
 async def test_a_destination_that_was_removed_soon_stops_holding_back_trimming(url, tmp_path, sink):

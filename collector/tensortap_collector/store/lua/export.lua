@@ -136,21 +136,34 @@ local function move_batches(signal, destination, batches, name)
   end
 end
 
+-- Whether every other signal's batches came later, so that trimming would take those out of turn.
+local function precedes_others(signal, arrived)
+  for _, other in ipairs(SIGNALS) do
+    local key = prefix .. 'catalog:' .. other
+    local before = string.format('%d', arrived - 1)
+    if other ~= signal and call('XRANGE', key, '-', before, 'COUNT', 1)[1] then return false end
+  end
+  return true
+end
+
 -- The `Pressure` on the first batch from `start` on. What has arrived since a batch is measured by
 -- the lookup segments, each of which serves about a 32nd of the budget.
 local function pressure_from(signal, start, share)
   local entry = call('XRANGE', prefix .. 'catalog:' .. signal, start, '+', 'COUNT', 1)[1]
   if not entry then return 0 end
   local segment, budget = tonumber(as_table(entry[2]).segment), counter('budget')
-  local is_next_to_go = segment <= counter('oldest_segment:' .. signal) + 1
-  local has_waited = now_ms() - entry[1]:match('%d+') > 1000
-  if counter('bytes') > budget * 0.8 and is_next_to_go and has_waited then return 2 end
+  local is_near_the_end = counter('bytes') > budget * 0.8
+    and segment <= counter('oldest_segment:' .. signal) + 1
+  local arrived = tonumber(entry[1]:match('%d+'))
+  if is_near_the_end and now_ms() - arrived > 1000 and precedes_others(signal, arrived) then
+    return 2
+  end
   local since = 0
   for number = segment + 1, counter('segment:' .. signal) do
     since = since + (call('HGET', prefix .. 'lookup:' .. signal .. ':' .. number, 'filled') or 0)
   end
   if since <= budget * share then return 0 end
-  return counter('bytes') > budget * 0.8 and is_next_to_go and 2 or 1
+  return is_near_the_end and 2 or 1
 end
 
 -- script: allow-oom
