@@ -10,7 +10,16 @@ from torch import nn
 import tensortap as tap
 from tensortap._core.step import Step
 from tensortap.tensors.watch import runner_of
-from tests.tensors.models import WIDTH, batch, corrupted, hooks_on, net, titles
+from tests.tensors.models import (
+    WIDTH,
+    batch,
+    changed_weights,
+    corrupted,
+    flip,
+    hooks_on,
+    net,
+    titles,
+)
 
 
 class Apply(nn.Module):
@@ -312,3 +321,49 @@ def test_a_nan_that_an_engines_cache_hands_on_stays_in_the_first_issue(agent, wa
     assert titles(agent)[-1] == (
         "NaN in layers.1.self_attn, whose KV cache may hold one from an earlier step"
     )
+
+
+def read_weights(watch):
+    for _ in range(3):
+        runner_of(watch).checksums.slice(1e6)
+
+
+def rwkv():
+    config = transformers.RwkvConfig(vocab_size=50, hidden_size=16, num_hidden_layers=8)
+    return transformers.RwkvForCausalLM(config).eval()
+
+
+def halving():
+    def once(module, arguments):
+        handle.remove()
+        module.weight.data.div_(2)
+
+    model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8))
+    handle = model[1].register_forward_pre_hook(once)
+    return model
+
+
+def renormalising():
+    return nn.Sequential(nn.Embedding(50, 8, max_norm=1), nn.Linear(8, 8))
+
+
+@pytest.mark.parametrize("build", [rwkv, halving, renormalising])
+def test_a_model_may_rewrite_its_own_weights_and_a_later_flip_is_still_found(agent, build):
+    model = build()
+    name, weight = list(model.named_parameters())[-1]
+    with tap.watch(model) as watch, torch.no_grad():
+        for token in range(4):
+            model(torch.tensor([[token, token + 9]]))
+            read_weights(watch)
+        assert changed_weights(agent) == []
+        flip(weight)
+        read_weights(watch)
+    assert changed_weights(agent) == [name]
+
+
+def test_a_flip_before_the_first_call_is_not_taken_for_the_models_own(agent):
+    model = halving()
+    with tap.watch(model):
+        flip(model[0].weight)
+        model(torch.tensor([1]))
+    assert changed_weights(agent) == ["0.weight"]

@@ -87,6 +87,7 @@ class StepRunner:
         # A thread has one plain call at a time, so its next replaces one that was interrupted.
         self._open: dict[Hashable, Step] = {}
         self._unread: set[Step] = set()  # ended, but a device has yet to finish them
+        self._first_call: Step | None = None  # the open step that may rewrite weights by design
         self._observer: StepObserver | None = None
         self._awaiting_step_since: float | None = time.monotonic()
 
@@ -98,6 +99,10 @@ class StepRunner:
 
     def begin(self, step: Step) -> None:
         step.model = self.model
+        if self.checksums.is_new:
+            with guard:
+                if self.checksums.begin_call():
+                    self._first_call = step
         if step.warmup:
             step.checked = False
         else:
@@ -194,6 +199,10 @@ class StepRunner:
         if step.observer:
             step.observer.after_step()
         step.end_ns = now_ns()
+        if step is self._first_call:
+            self._first_call = None
+            with guard:
+                self.checksums.end_call(reached_layers=step.reached_layers or not self._has_layers)
         running = None if step.warmup else agent.running
         if running and step.request_ids and not (step.is_sequel or step.continues):
             running.requests.add_step(step)

@@ -275,7 +275,7 @@ class Hooks:
             handle.remove()
         self._survey.close()
 
-    def _surround(self, module: torch.nn.Module, before: Any, after: Any) -> None:
+    def _surround(self, module: Any, before: Any, after: Any) -> None:
         self._standing += [
             module.register_forward_pre_hook(before, with_kwargs=True),
             module.register_forward_hook(after, with_kwargs=True, always_call=True),

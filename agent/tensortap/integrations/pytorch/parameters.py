@@ -141,8 +141,9 @@ def _follow(get: _Getter, path: tuple[str, ...]) -> Any:
 
 def _writes(get: _Getter) -> int:
     tensor = get()
-    counted = isinstance(tensor, torch.Tensor) and not tensor.is_inference()
-    return int(tensor._version) if counted else 0
+    if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor):
+        return 0
+    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def _paths(tensor: Any) -> list[tuple[str, ...]]:

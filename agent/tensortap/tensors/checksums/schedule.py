@@ -66,6 +66,11 @@ class ExpectedChecksums:
         elif changed and self.listing:
             self.listing = self._list()
 
+    def differs(self, checksums: Iterable[Checksum]) -> bool:
+        """Whether any of these has changed in place since it was last entered."""
+        pairs = ((self._latest.get(now.name, now), now) for now in checksums)
+        return any(old.place == now.place and old.value != now.value for old, now in pairs)
+
     def end_pass(self, *, disturbed: bool) -> None:
         outdated = self.listing is None or len(self._seen) != len(self._latest)
         if outdated and not (self._mixed or disturbed):
@@ -98,6 +103,9 @@ INTERVAL_NS = 400_000_000  # Rare slices, since each starts with cold caches. Un
 _LONGEST_SLICE = 0.01
 _MOST_REPORTED = 8  # More is an update that nobody announced, not as many faults.
 _NEVER = 2**63
+_QUICK_BYTES = 2**29  # So much host memory is read in about a tenth of a second.
+_FIRST_CALLS, _FIRST_TRIES = 2, 6  # A step that does not reach the layers is only a try.
+_SETTLED = "+first-call"
 
 
 class ChecksumSchedule:
@@ -111,7 +119,12 @@ class ChecksumSchedule:
     ) -> None:
         self._model, self._shard = model, shard
         self._buffers = BufferChecksums(self._report_buffer)
-        self._scan = None if parameters is None else Scan(parameters, self._buffers.is_state)
+        self._scan = None if parameters is None else Scan(parameters, self._skips)
+        self._parameters = parameters or ()
+        self.is_new = parameters is not None  # whether steps must call `begin_call`
+        self._calls = self._tries = 0
+        self._writes: dict[str, int] | None = None  # by weight, as the open first call found them
+        self._rewritten: set[str] = set()  # by every call
         self._closed_scan: Scan | None = None  # owns memory that a GPU may still write to
         self._expected = ExpectedChecksums(self._report)
         self._lock = threading.RLock()
@@ -146,7 +159,7 @@ class ChecksumSchedule:
         if not self._lock.acquire(blocking=False):
             return
         try:
-            if (scan := self._scan) and not self._updates:
+            if (scan := self._scan) and not self._updates and self._writes is None:
                 now, listing, constants = now_ns(), self._expected.listing, self._buffers.constants
                 self._buffers.steps += gpus  # Only a step's own slice may use them.
                 self.due_ns = now + INTERVAL_NS
@@ -161,6 +174,40 @@ class ChecksumSchedule:
                     agent.beat_soon()
         finally:
             self._lock.release()
+
+    def begin_call(self) -> bool:
+        """Return whether this step is one of the first, and so must call `end_call`.
+
+        Some models rescale their own weights in their first call, and a few do in every call.
+        """
+        with self._lock:
+            if self._writes is not None or not self.is_new:
+                return False
+            if not self._calls and self._is_quick():  # What has changed by now is a fault.
+                self._enter(self._read_again(), announced=False)
+            self._writes = self._count_writes()
+            return True
+
+    def end_call(self, *, reached_layers: bool) -> None:
+        """Take what that step did to the weights to be right."""
+        with self._lock:
+            before, self._writes = self._writes or {}, None
+            first = not self._calls
+            self._calls, self._tries = self._calls + reached_layers, self._tries + 1
+            self.is_new = self._calls < _FIRST_CALLS and self._tries < _FIRST_TRIES
+            if self._updates or not self._scan:
+                return
+            written = {n for n, now in self._count_writes().items() if before.get(n, now) != now}
+            if not first:
+                if written:
+                    self._rewritten |= written
+                    self.read_all()
+            # A write through `data` is not counted, and shows only in the values.
+            elif (written or self._is_quick()) and self._expected.differs(self._read_again()):
+                self.read_all()
+                # Replicas that have yet to be called still have the weights of the checkpoint.
+                self._revision = self._revision.removesuffix(_SETTLED) + _SETTLED
+                agent.beat_soon()
 
     def begin_update(self) -> None:
         """Read nothing until the matching `end_update`."""
@@ -222,6 +269,26 @@ class ChecksumSchedule:
             self._scan, self._closed_scan = None, scan
             return scan is None or scan.collect() is not None
 
+    def _skips(self, parameter: Parameter) -> bool:
+        return parameter.name in self._rewritten or self._buffers.is_state(parameter)
+
+    def _count_writes(self) -> dict[str, int]:
+        return {one.name: one.writes() for one in self._parameters if one.kind.is_weight}
+
+    def _is_quick(self) -> bool:
+        listing = self._expected.listing
+        small = listing is not None and listing.bytes <= _QUICK_BYTES
+        return small and self.on_host and not self._updates
+
+    def _read_again(self) -> list[Checksum]:
+        """The weights alone, in one pass that waits for their devices."""
+        if not (scan := self._scan):
+            return []
+        scan.restart()
+        checksums = scan.finish() or []
+        scan.restart()
+        return [one for one in checksums if one.kind.is_weight]
+
     def _take_revision(self, revision: str | None) -> None:
         if self._updates == 1:
             self.read_all()
@@ -279,6 +346,6 @@ class ChecksumSchedule:
             running.record_log(LogRecord(now_ns(), Severity.ERROR, title, attributes))
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._writes = threading.RLock(), None
         if self._scan:
             self._scan.restart()  # Another thread may have been half-way through a slice.
