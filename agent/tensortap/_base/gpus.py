@@ -7,9 +7,11 @@ Where the one cannot be matched to the other, no GPU is named.
 import contextlib
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensortap._base import env
+from tensortap_proto import attributes as names
 
 _NO_PERMISSION = 4  # NVML's code for a GPU outside the process's cgroup, which CUDA does not count
 
@@ -30,6 +32,32 @@ class Visible(NamedTuple):
 
     devices: list[Device | None]  # None for one that cannot be identified
     is_ordered: bool  # whether that is known to be CUDA's order
+
+
+@dataclass(slots=True)
+class Assignment:
+    """A worker's GPUs, which may become known long after `init`. Forked children inherit it."""
+
+    uuids: list[str]  # of its own GPU, or else of each that may be its own
+    is_certain: bool = False
+    is_named_by_user: bool = False
+
+    def settle(self, uuids: list[str]) -> None:
+        """For an engine, which knows."""
+        self.uuids, self.is_certain = uuids, True
+
+    def current(self) -> tuple[list[str], bool]:
+        """Return the UUIDs, and whether the resource should follow them."""
+        is_certain = self.is_certain or bool(probed)
+        return sorted(probed.copy()) or self.uuids, is_certain and not self.is_named_by_user
+
+
+def attributes(nvml: Any, own: Device | None) -> dict[str, str | None]:
+    """Those of a worker's resource."""
+    if own is None:
+        return dict.fromkeys([names.GPU_ID, names.GPU_MODEL, names.GPU_DRIVER])
+    driver = os.fsdecode(nvml.nvmlSystemGetDriverVersion())
+    return {names.GPU_ID: own.uuid, names.GPU_MODEL: own.model, names.GPU_DRIVER: driver}
 
 
 def note_probed(properties: Any) -> None:
@@ -70,7 +98,7 @@ def own(shown: Visible) -> Device | None:
     if len(shown.devices) == 1:
         return shown.devices[0]
     position = _position(len(shown.devices)) if shown.is_ordered else None
-    return shown.devices[position] if position in range(len(shown.devices)) else None
+    return None if position is None or position >= len(shown.devices) else shown.devices[position]
 
 
 def find(nvml: Any, uuid: str) -> Device | None:

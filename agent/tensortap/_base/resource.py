@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +24,7 @@ class Identity:
     shared: Mapping[str, Any]
     instance_id: str | None  # None: a random one
     pid: int
-    # The UUID of its own GPU, or else of each that may be its own. None where there is no GPU.
-    gpus: list[str] | None = None
-
-    def use_gpus(self, uuids: Iterable[str]) -> None:
-        """For an engine, which knows better. It holds for children that are forked later, too."""
-        if self.gpus is not None:
-            self.gpus[:] = uuids
+    assignment: gpus.Assignment | None = None  # None where there is no GPU
 
     def attributes(self) -> dict[str, Any]:
         """Return the resource of the calling process."""
@@ -56,14 +50,16 @@ def detect_identity(arguments: Mapping[str, object]) -> Identity:
         names.POD_NAME: _pod_name(),
         names.RANK: gpus.launcher_number(*_RANKS),
     }
-    uuids = None
+    assignment = None
     with guard:  # The bindings come in many versions, and none may stop the worker.
         own, uuids = _gpu(chosen.get(names.GPU_ID))
         detected.update(own)
+        if uuids is not None:
+            assignment = gpus.Assignment(uuids, is_named_by_user=names.GPU_ID in chosen)
         if own and str(chosen.get(names.GPU_ID)).startswith("GPU-"):
             del chosen[names.GPU_ID]  # NVML's spelling is the one in heartbeats and Xids.
     shared = clean_attributes({**_standard(), **detected, **chosen})
-    return Identity(shared, chosen.get(names.SERVICE_INSTANCE_ID) or None, os.getpid(), uuids)
+    return Identity(shared, chosen.get(names.SERVICE_INSTANCE_ID) or None, os.getpid(), assignment)
 
 
 def _standard() -> Mapping[str, Any]:
@@ -85,7 +81,7 @@ def _pod_name() -> str | None:
 
 
 def _gpu(named: object) -> tuple[dict[str, Any], list[str] | None]:
-    """Return the attributes of the worker's own GPU, and `Identity.gpus`."""
+    """Return the attributes of the worker's own GPU, and the UUIDs of those to watch."""
     try:
         import pynvml  # type: ignore[import-not-found, import-untyped, unused-ignore]
     except ImportError:
@@ -112,9 +108,4 @@ def _describe_gpu(nvml: Any, named: object) -> tuple[dict[str, Any], list[str] |
         return {}, None
     if own is None:  # To name no GPU is better than to blame the wrong one.
         return {}, uuids
-    attributes = {
-        names.GPU_ID: own.uuid,
-        names.GPU_MODEL: own.model,
-        names.GPU_DRIVER: os.fsdecode(nvml.nvmlSystemGetDriverVersion()),
-    }
-    return attributes, [own.uuid]
+    return gpus.attributes(nvml, own), [own.uuid]

@@ -195,12 +195,15 @@ class Envelope:
     """
 
     def __init__(self, resource: Attributes | bytes) -> None:
+        scope = delimited(_FIRST, b"tensortap") + delimited(_SECOND, __version__.encode())
+        self._scope = delimited(_FIRST, scope)
+        self.set_resource(resource)
+
+    def set_resource(self, resource: Attributes | bytes) -> None:
         if not isinstance(resource, bytes):
             resource = AttributeEncoder(1, Limits(count=1024, length=4096)).encode(resource)
         self.resource = resource
-        self._resource = delimited(_FIRST, self.resource)
-        scope = delimited(_FIRST, b"tensortap") + delimited(_SECOND, __version__.encode())
-        self._scope = delimited(_FIRST, scope)
+        self._resource = delimited(_FIRST, resource)
 
     def wrap(self, records: Sequence[bytes], size: int) -> bytes:
         """`size` is the records' total length."""

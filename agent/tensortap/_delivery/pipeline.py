@@ -48,7 +48,7 @@ class Pipeline:
         self._transports = transports
         self.instance_id = str(resource.get(SERVICE_INSTANCE_ID))
         self._envelope = Envelope(resource)
-        self.resource = self._envelope.resource  # as an encoded Resource
+        self._resource = resource
         # None only wakes the thread; a lock is released once everything is encoded. Unlike a
         # condition, this queue may be used in a signal handler.
         self._requests: queue.SimpleQueue[threading.Lock | None] = queue.SimpleQueue()
@@ -78,6 +78,19 @@ class Pipeline:
         self._error_buffers: list[ErrorBuffer[Any]] = [self.error_logs, self.failed_spans]
         self._journals = [buffer.journal for buffer in self._error_buffers if buffer.journal]
         self._queues = [sender.queue for sender in self._senders]
+
+    @property
+    def resource(self) -> bytes:
+        """An encoded Resource."""
+        return self._envelope.resource
+
+    def update_resource(self, changes: Mapping[str, str | None]) -> None:
+        """For the batches that are made from now on. None removes an attribute."""
+        changed = {**self._resource, **changes}
+        self._resource = {key: value for key, value in changed.items() if value is not None}
+        self._envelope.set_resource(self._resource)
+        for journal in self._journals:
+            journal.set_request(self._envelope.wrap([], 0))
 
     @property
     def lost(self) -> int:

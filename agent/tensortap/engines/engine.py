@@ -246,10 +246,10 @@ def start_agent(service: str, resource: Mapping[str, object]) -> None:
             instance = f"{chosen}-{os.getpid()}"  # as a forked child has
         init(service=None if named else service, instance_id=instance, resource=resource)
         _own_settings = agent.running and agent.running.settings
-    if running := agent.running:
+    if agent.running and (assignment := agent.running.config.identity.assignment):
         # Every process of an engine sees all its GPUs, and only a rank reports on one.
         own = resource.get(names.GPU_ID)
-        running.config.identity.use_gpus([str(own)] if own else [])
+        assignment.settle([str(own)] if own else [])
 
 
 def worker_resource(rank: int, device: Any) -> dict[str, object]:

@@ -7,7 +7,7 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,21 +71,27 @@ class _Health:
 
 
 class Gpus:
-    """Watches the GPUs on which tensors are probed, and until there are any, those of `uuids`.
+    """Watches the GPUs of `assignment`, which is None where there is no GPU.
 
-    `uuids` may change, and is None where there is no GPU. `report` gets a record for each Xid.
+    `report` gets a record for each Xid, and `rename` the resource's attributes once they are known.
     """
 
-    def __init__(self, uuids: Sequence[str] | None, report: Callable[[LogRecord], None]) -> None:
-        self._uuids, self._report = uuids, report
-        self._nvml: Any = sys.modules.get("pynvml")  # Whoever found `uuids` imported it.
+    def __init__(
+        self,
+        assignment: gpus.Assignment | None,
+        report: Callable[[LogRecord], None],
+        rename: Callable[[Mapping[str, str | None]], None],
+    ) -> None:
+        self._assignment, self._report, self._rename = assignment, report, rename
+        self._nvml: Any = sys.modules.get("pynvml")  # Whoever made `assignment` imported it.
+        self._named: list[str] | None = None  # what the resource was last told
         self._known: dict[str, _Health] = {}  # by the UUID as it was asked for
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
 
     def start(self, is_worker: Callable[[], bool]) -> None:
         """NVML is left alone until `is_worker` returns True."""
-        if self._uuids is not None and self._nvml:
+        if self._assignment and self._nvml:
             self._thread = threading.Thread(
                 target=self._run, args=(is_worker,), name="tensortap-gpus", daemon=True
             )
@@ -107,7 +113,7 @@ class Gpus:
         return found
 
     def _wanted(self) -> list[str]:
-        return [] if self._uuids is None else sorted(gpus.probed.copy()) or list(self._uuids)
+        return self._assignment.current()[0] if self._assignment else []
 
     def _run(self, is_worker: Callable[[], bool]) -> None:
         while not (is_worker() and self._wanted()):
@@ -135,6 +141,7 @@ class Gpus:
             for health in watched:
                 if is_due and health.card is None:
                     self._open(health, events)
+            self._correct_resource()
             is_any_lost = events is not None and self._poll(events, watched)
             if is_due or is_any_lost or is_last:
                 for health in watched:
@@ -148,6 +155,15 @@ class Gpus:
                 beat_soon()
             polls += 1
             self._stopped.wait(_POLL)
+
+    def _correct_resource(self) -> None:
+        uuids, is_certain = self._assignment.current() if self._assignment else ([], False)
+        if is_certain and uuids != self._named:
+            self._named = uuids
+            with self._optional():
+                own = gpus.find(self._nvml, uuids[0]) if len(uuids) == 1 else None
+                self._rename(gpus.attributes(self._nvml, own))
+                beat_soon()
 
     def _open(self, health: _Health, events: object) -> None:
         nvml, uuid = self._nvml, health.reading.uuid

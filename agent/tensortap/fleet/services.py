@@ -39,7 +39,7 @@ class FleetServices:
         self._sends = any(each.host != "memory" for each in settings.destinations)
         self._stuck = StuckSteps(settings.stuck_step, record_log)
         self._live = LiveSettings(agent.set_sample_ratio, pipeline.wake, profile)
-        self._gpus = Gpus(agent.config.identity.gpus, record_log)
+        self._gpus = Gpus(agent.config.identity.assignment, record_log, pipeline.update_resource)
         self._heartbeats = self._recovery = self._crash_files = None
         if spool := pipeline.spool:
             self._recovery = SpoolRecovery.of(settings)

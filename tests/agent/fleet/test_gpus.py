@@ -150,6 +150,20 @@ def test_a_worker_narrows_its_watch_to_the_gpus_that_it_probes(nvml, fleet):
     assert reported(fleet) == [("ERROR", 74, "GPU-c")]
 
 
+@pytest.mark.parametrize(
+    ("given", "probed", "expected"), [(None, "c", "GPU-c"), (None, "ac", None), ("0", "c", "0")]
+)
+def test_the_probed_gpu_replaces_a_guess(given, probed, expected, nvml, fleet, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    tap.init(endpoint=fleet.endpoint, resource={names.GPU_ID: given})
+    watched(fleet, ["GPU-b"])
+    gpus.probed.update(f"GPU-{letter}" for letter in probed)
+    watched(fleet, sorted(gpus.probed))
+    tap.capture_exception(ValueError("late"))
+    assert tap.shutdown(20)
+    assert fleet.resources[-1].get(names.GPU_ID) == expected
+
+
 @pytest.mark.parametrize("started_by_program", [False, True])
 def test_in_an_engine_only_a_rank_watches_a_gpu(started_by_program, nvml, fleet, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", fleet.endpoint)
@@ -158,7 +172,10 @@ def test_in_an_engine_only_a_rank_watches_a_gpu(started_by_program, nvml, fleet,
     start_agent("vllm", {})
     watched(fleet, [])
     start_agent("vllm", {names.RANK: 1, names.GPU_ID: "GPU-b"})
-    assert watched(fleet, ["GPU-b"])
+    watched(fleet, ["GPU-b"])
+    tap.capture_exception(ValueError("late"))
+    assert tap.shutdown(20)
+    assert fleet.resources[-1][names.GPU_ID] == "GPU-b"
 
 
 def test_a_driver_that_hangs_does_not_stop_heartbeats(nvml, fleet):

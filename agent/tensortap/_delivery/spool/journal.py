@@ -183,7 +183,7 @@ class Journal:
         self, spool: Spool, signal: str, empty_request: bytes, wake: Callable[[], None]
     ) -> None:
         self._spool, self._signal, self._wake = spool, signal, wake
-        self._opening = files.MAGIC + files.frame(empty_request, 0)
+        self.set_request(empty_request)
         self._full_at = min(_MAX_BYTES, spool.limit // 32)
         self._numbers = itertools.count(1)
         self._untaken: set[int] = set()
@@ -191,6 +191,10 @@ class Journal:
         self._done: deque[_Page] = deque()
         self._cut = 0  # Pages up to this number are wanted.
         self._closed = False
+
+    def set_request(self, empty_request: bytes) -> None:
+        """Set what each new file begins with."""
+        self._opening = files.MAGIC + files.frame(empty_request, 0)
 
     def append(self, record: bytes) -> bool:
         """Return whether an encoded record is now in a file."""
