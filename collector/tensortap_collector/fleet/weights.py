@@ -89,9 +89,10 @@ def _wrong_checkpoints(
         return
     for other in others:
         minority = _holders(other)
-        if _is_deliberate(minority) or _may_be_rollout(
-            list(map(tenure, minority)), list(map(tenure, majority))
-        ):
+        # A model may rescale or repack its weights in its first call.
+        if _is_deliberate(minority) or _have_run(minority).isdisjoint(_have_run(majority)):
+            continue
+        if _may_be_rollout(list(map(tenure, minority)), list(map(tenure, majority))):
             continue
         differences = _differences(other[0], usual[0], dispute)
         title = f"Checkpoint of {clip(model.name)} differs from its replicas"
@@ -101,6 +102,10 @@ def _wrong_checkpoints(
         )
         for replica in minority:
             yield _outlier(replica, "", title, evidence)
+
+
+def _have_run(replicas: Iterable[Replica]) -> set[bool]:
+    return {replica.model.steps > 0 for replica in replicas}
 
 
 def _may_be_rollout(*sides: Sequence[Tenure]) -> bool:

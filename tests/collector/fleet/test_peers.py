@@ -139,6 +139,15 @@ def test_a_wrong_checkpoint_is_named_unless_it_may_be_a_rollout(ages, options, n
     assert damaged(list(map(with_random, replicas)), ages, **options) == [("w1", "")] * named
 
 
+def test_a_replica_that_has_yet_to_run_is_not_held_against_those_that_have():
+    idle, *busy = holding(1, NAMES), *sound(2)
+    for replica in busy:
+        replica.model.steps = 1
+    assert damaged([idle, *busy], {1: 1440}) == []
+    idle.model.steps = 1
+    assert damaged([idle, *busy], {1: 1440}) == [("w1", "")]
+
+
 def test_no_checkpoint_is_wrong_without_a_stated_version_or_a_majority():
     unstated = [holding(n, NAMES * (n == 1), version="") for n in (1, 100, 101)]
     assert damaged(unstated, {1: 1440}) == []
