@@ -1,8 +1,9 @@
 """Watches a torch module, through forward hooks on it and on its layers."""
 
+import functools
 import itertools
 from collections.abc import Container, Iterable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -101,6 +102,16 @@ class _Layer(_SiteHook):
             except Exception:
                 with guard:
                     raise
+
+
+class _Bound(functools.partial[None]):
+    """A layer's hook as a function, since torch 2.6 compiles anew for each callable object."""
+
+    def __new__(cls, hook: _Layer) -> Self:
+        return super().__new__(cls, _Layer.__call__, hook)
+
+    def __reduce__(self) -> Any:
+        return self.args[0].__reduce__()
 
 
 class _Enter(_SiteHook):
@@ -255,7 +266,7 @@ class Hooks:
             stack[name] = None
             layer = hook(_Layer, sites.Site(runner, name, plan.block_of(name), stack=stack))
             layer.survey = self._survey
-            self._standing.append(plan.modules[name].register_forward_hook(layer))
+            self._standing.append(plan.modules[name].register_forward_hook(_Bound(layer)))
         if on_model:
             whole = sites.Site(runner, MODEL, plan.block_of(MODEL))
             enter = hook(_Enter, whole)
