@@ -75,6 +75,8 @@ class SimulatedWorker:
     def load(self, checkpoint):
         prefix = f"{self.service} {self.version} {self.shard} {checkpoint}"
         self.checksums = {name: _hash(f"{prefix} {name}") for name in PARAMETERS}
+        # However long a run takes, its rollouts have only just moved.
+        self._weights_age_millis = 86_400_000 if checkpoint == "released" else 0
 
     def serve(self):
         """One window's work: a sampled request, its logs and the layers' statistics."""
@@ -148,6 +150,7 @@ class SimulatedWorker:
         layers = [Layer(name=name, rms=rms) for name, rms in self._history.items() if rms]
         model = Model(name=MODEL, version=self.version, weights=self._weights(), layers=layers)
         model.steps, model.step_kind = self._steps, _STEP_KIND
+        model.weights_age_millis = self._weights_age_millis
         gpu = Gpu(uuid=self.gpu, model="NVIDIA H200", xids=self.xids, ecc_uncorrected=0)
         gpu.memory_used_bytes, gpu.memory_total_bytes = (
             self.chance.randrange(90, 130) << 30,
