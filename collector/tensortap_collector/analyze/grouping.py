@@ -189,7 +189,7 @@ def cause_of(error_type: str, message: str, stack: str = "") -> Cause:
     raised = root
     if not normalize(root.message).library:
         outer = (_peeled(link) for link in chain[:0:-1][:_MAX_DEPTH])
-        raised = next((link for link in outer if not _only_wraps(link)), root)
+        raised = next((link for link in outer if not _only_wraps(link, root)), root)
     normalized = _corrected(raised.message)
     # A library's format can begin in what looks like a header.
     if listed.normalized.library not in ("", "gRPC", normalized.library):
@@ -263,10 +263,12 @@ def _peeled(raised: Raised) -> Raised:
     return raised
 
 
-def _only_wraps(raised: Raised) -> bool:
+def _only_wraps(raised: Raised, root: Raised) -> bool:
     # Without a message, a type such as TimeoutError is what it says.
     if not raised.message or raised.message == "null":
         return bool(wrappers.CARRIER.search(raised.type))
+    if wrappers.names_only_an_attempt(raised.message) and wrappers.stands_alone(root.message):
+        return True
     return wrappers.says_nothing(raised.message)
 
 

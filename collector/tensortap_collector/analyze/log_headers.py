@@ -7,7 +7,7 @@ from tensortap_collector.analyze.message_rules import EXCEPTION_NAME
 
 _LEVELS = "trace|debug|info|notice|warn|warning|err|error|crit|critical|severe|fatal|panic|ftl|wrn"
 _CLOCK = r"\d\d?:\d\d:\d\d"
-_PLACE = r"[\w./\\@+~:-]{1,200}\.[a-z]{1,5} ?(?::\w{0,40}:? ?\d+|\(\d+\))(?::\d+)?"
+_PLACE = r"[\w./\\@+~:-]{1,200}\.[a-z]{1,5} {0,30}(?::\w{0,40}:? ?\d+|\(\d+\))(?::\d+)?"
 # Also as syslog, a terminal's copy or JSON spells them.
 COLOURS = re.compile(
     r"(?:\x1b|#033|←|\^\[|\\u001b|\\x1b)\[[\d;]{0,20}[A-Za-z]|\[\d[\d;]{0,9}m(?!\])"
@@ -18,7 +18,7 @@ _FIELD = re.compile(
     rf"|(?i:{_LEVELS})(?=\t| +\||  ))"
     r"|(?P<letter>[EWIFD](?= ))"
     rf"|(?P<time>(?:[EWIF]?[\d/.:T_-]{{0,20}}?{_CLOCK}[\d.,:Z+-]{{0,20}}(?: (?:[AP]M|UTC|GMT)\b)?"
-    r"|\d+(?:\.\d+){3}(?= [EWIFD] )|\d{10}(?:\d{3}|\.\d+)?(?=\s)))"
+    r"|\d+(?:\.\d+){3}(?= [EWIFD] )|\d{10}(?:\d{3}|\.\d+)?(?=\s)|\d{6,}d? us:))"
     # Some brackets open the message itself.
     r"|(?P<tag>(?!\[(?:Errno|WinError|enforce|ONNXRuntimeError|StatusCode|SSL|[A-Z]+_[A-Z_]+\]))"
     r"(?:\[(?:[^\[\]]|\[[^\[\]]{0,60}\]){0,200}+\]|<\w{1,12}>"

@@ -303,6 +303,7 @@ MISSED_VALUES = [
         rf"\b{_NAMED_THING} (?P<value>(?!{_PART} )[\w.-]++)"
         r"(?= (?:(?:is |was )?not (?:found|loaded|ready|registered)"
         r"|does not exist|already exists))",
+        rf"\b{_NAMED_THING} failed: (?P<value>[\w.-]++)(?=, )",
         r"\b(?:for|from) (?:tenant|user|customer|account) (?P<value>[\w.-]++)(?=[:,]|\Z)",
         r"\b(?:named|called) (?<!module named )(?P<value>[\w.-]++)(?= (?:is|was|in|exists)\b|\Z)",
     )

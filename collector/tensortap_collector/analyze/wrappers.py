@@ -63,7 +63,7 @@ def unquoted(message: str) -> str:
         if reason := value if isinstance(value, str) else _said_in(value, _REASON):
             opening = _LOGFMT.sub("", message[: match.start()]).strip(' \t":-')
             if '"message"' not in message:
-                return reason if _stands_alone(reason) else f"{opening}: {reason}"
+                return reason if stands_alone(reason) else f"{opening}: {reason}"
     return message
 
 
@@ -158,9 +158,14 @@ _ATTEMPT = any_of(
     r"(?i:(?:failed|unable) to|could ?n[o']t|error (?:in|on|while|when|during|\w+ing)"
     r"|(?:encountered|got) an (?:error|exception)) (?:[^:.\n]|[:.](?! )){1,120}+: ",
     r"(?!(?i:assert|check))(?:[\w.-]{1,40} ){1,4}failed(?: with(?: error)?)?: ",
+    r"[\w ]{1,60} failed with status(?: code)? \d{3}\. Details: ",
     r"[^\n{]{1,100}?[,|] error(?::| =) ",
     r"(?!(?i:assert|check))(?:[\w.-]{1,40} ){1,4}failed (?:for|on|in) [^:\n]{1,100}: ",
     r"(?!gRPC)[^\n]{0,200}?\bUNAVAILABLE(?: state)?: (?=Internal: |Unknown: )",  # Triton's server
+)
+_BARE_ATTEMPT = any_of(
+    r"(?i:(?:failed|unable) to|could ?n[o']t|error (?:in|while|\w+ing)) (?:[^:.,]|\.\w){1,80}+\.?",
+    r"(?:[\w.-]{1,40} ){1,4}failed\.?",
 )
 # The system's and the network's reasons, which mean little without the call that met them.
 _ANY_CALLS_REASON = re.compile(
@@ -197,11 +202,16 @@ def says_nothing(message: str) -> bool:
     return all(_CLAUSE.fullmatch(clause) and not _HAS_CODE.search(clause) for clause in clauses)
 
 
+def names_only_an_attempt(message: str) -> bool:
+    """Whether a message says what failed, and not why."""
+    return bool(_BARE_ATTEMPT.fullmatch(message.partition("\n")[0]))
+
+
 def without_opening(message: str) -> str:
     """Drops a first clause that only announces the error which follows it."""
     if (match := _RUNTIME.match(message)) and match.end() < len(message):
         return message[match.end() :]
-    if (match := _ATTEMPT.match(message)) and _stands_alone(rest := message[match.end() :]):
+    if (match := _ATTEMPT.match(message)) and stands_alone(rest := message[match.end() :]):
         return _unenclosed(rest)
     if not (end := _CLAUSE_END.search(message, 0, 300)):
         return message
@@ -218,14 +228,14 @@ def without_opening(message: str) -> str:
 def without_afterthoughts(message: str) -> str:
     """Keeps what is added to a whole message from passing for the error, or for its code."""
     match = _ADDED_REASON.search(message, 0, 1_000)
-    if match and not _stands_alone(message[match.end() :]):
+    if match and not stands_alone(message[match.end() :]):
         opening = message[: match.start()]
         if not says_nothing(opening):
             return f"{opening[:-2]}: {message[match.end() :]}"
     return message.removesuffix(" (status code: 500)")
 
 
-def _stands_alone(text: str) -> bool:
+def stands_alone(text: str) -> bool:
     """Whether a reason names its cause, whatever was being attempted."""
     sentence = re.split(r"\. |\n", text[:300], maxsplit=1)[0]
     words = set(_OWN_WORD.findall(_ANY_CALLS_REASON.sub("", sentence).lower()))

@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 from pathlib import Path
 
@@ -6,7 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.grouping import our_groups, read_rows, score
-from tensortap_collector.analyze.grouping import by_cause, by_fingerprint, by_tensor, cause_of
+from tensortap_collector.analyze.grouping import (
+    by_cause,
+    by_fingerprint,
+    by_tensor,
+    cause_of,
+    earlier_id,
+)
 
 LABELLED = Path(__file__).parents[4] / "shared/data/errors/errors.jsonl"
 NODE = "Non-zero status code returned while running {} node. Name:'{}' Status Message: {}"
@@ -27,8 +34,9 @@ def stack(*frames, raised="KeyError: 'k'"):
 
 
 @pytest.mark.skipif(not LABELLED.exists(), reason="the labelled messages are absent")
-def test_labelled_messages_are_grouped_as_labelled():
-    rows = read_rows(LABELLED)
+@pytest.mark.parametrize("name", [LABELLED.name, "split-wrongly.jsonl"])
+def test_labelled_messages_are_grouped_as_labelled(name):
+    rows = read_rows(LABELLED.with_name(name))
     result = score(rows, our_groups(rows))
     assert result.precision >= 0.99, result.mistakes
     assert result.f1 >= 0.95, result.mistakes
@@ -252,6 +260,38 @@ def test_ids_stay_the_same_within_a_version():
         by_tensor("llm", "gpt2", "h.3").issue_id,
         by_fingerprint("llm", ["stuck", "gpt2"]).issue_id,
     ] == ["93f421512749c3ef", "6c7a989420d61dbe", "3813963924497361", "521980c7c6a85ceb"]
+
+
+# The ids here and in the next two tests were computed by the first release.
+RELEASED_IDS = {
+    "41e747a8ba9504b3": "the cache has no free blocks",
+    "89f81b8f52c5bae4": (
+        "alloc_buffer: allocating 12.00 MiB on device 0: cudaMalloc failed: out of memory"
+    ),
+    "e5bb2f5d496e8093": "model_load: error loading model: tensor 'a' has the wrong shape",
+    "f94060cfc86fde5b": "Cannot pad the input: each of its dimensions must be a multiple of 8",
+    "5d08e68ba9ee7387": "failed to open /a/b.bin: No such file or directory",
+    "ecfc086c15de601b": "Input validation error: `inputs` must have less than 9 tokens",
+    "9f655a4f26a7a0e9": "Fault by GPU node-1 (Agent handle: 0x1f) on address 0x10. Reason: x.",
+    "d106fa3cf2536aab": "[Errno 111] Connection refused",
+    "00290bc61c0039e9": "Loading the model failed. Disk full",
+    "4ed58b8cf1bf9bae": "ERROR 01-02 03:04:05 [core.py:6] the prompt is longer than the context",
+}
+
+
+def test_messages_that_the_first_release_grouped_rightly_keep_their_ids():
+    assert [issue(message) for message in RELEASED_IDS.values()] == list(RELEASED_IDS)
+
+
+@pytest.mark.skipif(not LABELLED.exists(), reason="the labelled messages are absent")
+def test_labelled_messages_keep_their_ids():
+    ids = "".join(our_groups(read_rows(LABELLED)))
+    assert hashlib.sha256(ids.encode()).hexdigest().startswith("d36ad93a9b84723a")
+
+
+def test_a_message_that_has_moved_knows_its_earlier_id():
+    cause = cause_of("RuntimeError", "Server error: the cache has no free blocks")
+    assert earlier_id("llm", cause) == "404c23ee81aa1677"
 
 
 PIECES = ["Traceback (most recent call last):\n", '  File "a", line 1, in f\n', "KeyError", ": "]

@@ -79,6 +79,9 @@ WRAPPED = [
         "x()\nValueError: @"
     ),
     "Error code: 500 - {'error': {'message': '@', 'type': 'x'}}",
+    "Error: Could not create the backend\n\nCaused by:\n    @",
+    ":0:queue.cpp            :30: 6791392435440 us: [pid:1 tid:0x1] @",
+    "Upstream call failed with status code 404. Details: @",
     "500 Internal Server Error: @",
     "Request failed during generation: Server error: @",
     "Exception raised in task: @",
@@ -135,6 +138,7 @@ def test_an_error_is_grouped_and_titled_without_its_headers_and_wrappers(wrapped
         lambda error: ExceptionGroup("never raised", [error, KeyError("later")]),
         lambda error: ExceptionGroup("a", [ExceptionGroup("b", [raised(error)]), OSError("later")]),
         lambda error: raised(RuntimeError("Task 3 failed. See the log above."), raised(error)),
+        lambda error: raised(RuntimeError("Failed to load the adapter"), raised(error)),
         lambda error: raised(RuntimeError(), raised(ExceptionGroup("a", [raised(error)]))),
     ],
 )
@@ -149,6 +153,12 @@ def test_a_python_wrapper_is_the_issue_of_what_it_wraps(wrap):
 @pytest.mark.parametrize("outer", [TimeoutError(), ValueError("the adapter does not fit")])
 def test_an_error_that_says_something_is_not_its_cause(outer):
     assert issue_of(raised(outer, raised(ValueError(FULL)))).id != issue(FULL)
+
+
+def test_a_reason_that_any_call_can_meet_leaves_the_attempt_in_charge():
+    refused = raised(OSError(111, "Connection refused"))
+    outers = (RuntimeError(f"Failed to reach the {peer}") for peer in ("cache", "scheduler"))
+    assert len({issue_of(raised(outer, refused)).id for outer in outers}) == 2
 
 
 @pytest.mark.parametrize("error_type", ["ExceptionGroup", "ValueError"])
