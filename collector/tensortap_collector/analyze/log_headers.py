@@ -15,13 +15,14 @@ COLOURS = re.compile(
 # The parts of a header, each with the spaces after it. The first kind that fits is taken.
 _FIELD = re.compile(
     rf"(?:(?P<level>(?:{_LEVELS.upper()})(?:\t|:(?:[\w.]{{1,100}}:)?(?!:)|(?![^ |\[]))"
-    rf"|(?i:{_LEVELS})(?=\t| +\||  ))"
+    rf"|(?i:{_LEVELS})(?=\t| +\||  | \[[A-Za-z]+\] )|\*ERROR\*)"
     r"|(?P<letter>[EWIFD](?= ))"
     rf"|(?P<time>(?:[EWIF]?[\d/.:T_-]{{0,20}}?{_CLOCK}[\d.,:Z+-]{{0,20}}(?: (?:[AP]M|UTC|GMT)\b)?"
-    r"|\d+(?:\.\d+){3}(?= [EWIFD] )|\d{10}(?:\d{3}|\.\d+)?(?=\s)|\d{6,}d? us:))"
+    r"|\d+(?:\.\d+){3}(?= [EWIFD] )|\d{6,}d? us:|\d{10}(?:\d{3}|\.\d+)?(?=\s)))"
     # Some brackets open the message itself.
     r"|(?P<tag>(?!\[(?:Errno|WinError|enforce|ONNXRuntimeError|StatusCode|SSL|[A-Z]+_[A-Z_]+\]))"
     r"(?:\[(?:[^\[\]]|\[[^\[\]]{0,60}\]){0,200}+\]|<\w{1,12}>"
+    r"|\w{1,20} \d{4}:\w\w:\w\w\.\d(?=:)"  # the kernel's driver and device
     r"|std(?:out|err) [FP](?= )|\([\w.:/-]{1,60}\)(?= )"
     r"|\([^()]{0,100}\b(?:pid|ip)=[^()]{0,100}\)):?)"
     rf"|(?P<place>{_PLACE}(?:[:\]]|(?=\t| +[-|:] )))"
@@ -34,7 +35,7 @@ _FIELD = re.compile(
 _TELLING_TAG = re.compile(
     rf"{_CLOCK}|(?i:\b(?:{_LEVELS})\b)|pid=|\.\w{{1,4}}:\d|[A-Za-z] ?\d+\W*\Z"
 )
-_CODE_LIKE = re.compile(r"\w[._/:=\[-]+\w|\d|[a-z][A-Z]")
+_CODE_LIKE = re.compile(r"\w[._/:=(\[-]+\w|\d|[a-z][A-Z]")
 _LOGGER = re.compile(r"[a-z_][\w-]*(?:(?:\.|::)[a-z_][\w-]*)+:|\w+=[^\s=]+|[\w.-]+\[\d+\]:")
 _TARGET = re.compile(r"(?:[a-z_\d]+::?)+|[a-z-]+:")
 _SPAN_NAME = re.compile(r"[a-z:-]+: [a-z]+(?:_|::)[\w:]+: ")  # ahead of the target

@@ -142,9 +142,10 @@ _RUNTIME = any_of(
     r"\A[^'\"\n]{0,200}\{['\"](?:error|detail)['\"]: ?['\"](?=[^'\"]* )",  # an API's answer
     r"\A\d{3} (?:Client|Server) Error: [^\n]{1,60} for url: [^\n]*\n\s*(?=[^\n]* [^\n]* )",
     r"\A!!! (?:Exception|Error)[\w ]{0,60} !!! ",
-    # Ray. A worker's death is the reason that goes without saying.
+    # Ray. The reason comes last, and the usual one stays with messages that were cut before it.
     r"\AThe actor died unexpectedly[^\n]*\n(?:[^\n]*+\n){0,12}?"
     r"(?=The actor is dead because (?!its worker process))",
+    r"\AFailed to retrieve object [^\n]*\n\n(?!The object's owner has exited)",
     r"\AOne or more errors occurred\. \(",
     r"\A(?:error|fatal error|Error|ERROR|FATAL|Fatal error): +(?=[A-Z]\w*[({ ]\S)",
 )
@@ -158,6 +159,7 @@ _ATTEMPT = any_of(
     r"(?i:(?:failed|unable) to|could ?n[o']t|error (?:in|on|while|when|during|\w+ing)"
     r"|(?:encountered|got) an (?:error|exception)) (?:[^:.\n]|[:.](?! )){1,120}+: ",
     r"(?!(?i:assert|check))(?:[\w.-]{1,40} ){1,4}failed(?: with(?: error)?)?: ",
+    r"[a-z]{2,20}ing (?:[\w-]{1,30} ){0,3}[\w-]{1,30}: ",
     r"[\w ]{1,60} failed with status(?: code)? \d{3}\. Details: ",
     r"[^\n{]{1,100}?[,|] error(?::| =) ",
     r"(?!(?i:assert|check))(?:[\w.-]{1,40} ){1,4}failed (?:for|on|in) [^:\n]{1,100}: ",
