@@ -382,3 +382,9 @@ def test_an_asynchronous_run_in_a_step_counts_once_for_its_requests(agent, monke
             made.run_async(None, tokens([101, 102]), lambda *answer: answers.put(answer), None)
         assert not answers.get(timeout=20)[2]
     assert [step.request_ids for step in steps] == [("a",)]
+
+
+def test_a_bad_input_is_named_and_not_the_output_that_it_spoils(agent, small):
+    with tap.watch(small):
+        small.run(None, rows(1, np.nan))
+    assert titles(agent) == ["NaN in input.x"]

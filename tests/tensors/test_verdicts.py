@@ -367,3 +367,11 @@ def test_a_flip_before_the_first_call_is_not_taken_for_the_models_own(agent):
         flip(model[0].weight)
         model(torch.tensor([1]))
     assert changed_weights(agent) == ["0.weight"]
+
+
+def test_an_explosion_in_one_part_of_a_pass_hides_no_nan_in_the_next(watching, seen):
+    model = Autoencoder()
+    watching(model)
+    with corrupted(model, "before.weight", 1e30), corrupted(model, "decoder.blocks.1.up.weight"):
+        model.decode(batch())
+    assert [one.kind for one in seen] == ["explosion", "nan"]

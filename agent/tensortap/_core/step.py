@@ -40,7 +40,8 @@ class Pass:
     last: str = ""  # of those
     last_stack: dict[str, bool | None] = field(default_factory=dict)  # and the list that it is in
     checked: bool = True
-    spoiled: bool = False  # a part has had an anomaly, which the later ones only inherit
+    # The kind of a part's anomaly, which the later ones inherit.
+    spoiled: str | None = None
 
 
 @dataclass(slots=True, eq=False)

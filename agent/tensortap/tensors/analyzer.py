@@ -135,15 +135,18 @@ class StepAnalyzer:
 
     def _analyze(self, step: Step, records: Records) -> None:
         self._drilldown.note(step)
-        if step.part_of and step.part_of.spoiled:
+        inherited = step.part_of.spoiled if step.part_of else None
+        if inherited in ("nan", "inf"):
             return
         detections = self.detector.examine(records)
+        if inherited and not (detections and detections[0].worst.kind in ("nan", "inf")):
+            return
         if detections and detections[0].symptom.kind != "overflow":
             self._on_fault(detections[0], step, records)
             for other in detections[1:]:
                 self._announce(other, step)
             if step.part_of:
-                step.part_of.spoiled = True
+                step.part_of.spoiled = detections[0].worst.kind
             return
         self.window.add(records[None], [step])
         self._note_healthy(step)

@@ -1,5 +1,6 @@
 """Decides whether a step was healthy, and if not, which tensor is to blame."""
 
+import re
 from typing import TypeAlias
 
 import numpy as np
@@ -16,6 +17,8 @@ _Faults: TypeAlias = dict[Reading, Symptom]
 
 _PRECEDING = 8
 _EPISODES = 8  # of something mild that comes and goes, after which it is the model's habit
+# These may be zero while the true input, such as token ids, is not.
+_SIDE_INPUT = re.compile(r"\[[1-9]\d*\]|mask|bias|past|cache")
 _EXTREMES = [record.LOW, record.HIGH]
 _NONFINITE = [record.NAN, record.POSINF, record.NEGINF]
 
@@ -69,9 +72,7 @@ class Detector:
             # Where rows mean something else, as in one expert's tokens, padding shows as live.
             batched = {reading.slot for reading in _batched(read(records, slots))}
             fresh = [r for r in fresh if r.slot in batched or not self._of(r).fault(r.stats)]
-        inputs = read(records, [one for one in slots if one and one.point.role == Role.GIVEN])
-        # An input of zeros is a dummy, or silence, and shows nothing of the model's range.
-        blank = bool(inputs) and 0 < inputs[0].stats.zeros == inputs[0].stats.count
+        blank = _has_blank_input(records, slots)
         habit = False
         if any(self._fault(r) or (self._of(r).vanished(r.stats) and not blank) for r in fresh):
             readings = read(records, slots)
@@ -294,6 +295,14 @@ class Detector:
 
 
 _SHOWN = (Role.LAYER, Role.EXTRA, Role.OBSERVED, Role.PART, Role.INNER)
+
+
+def _has_blank_input(records: Records, slots: list[Slot | None]) -> bool:
+    """An input of zeros is a dummy, or silence, and shows nothing of the model's range."""
+    inputs = read(records, [one for one in slots if one and one.point.role == Role.GIVEN])
+    if not inputs or _SIDE_INPUT.search(inputs[0].slot.point.name):
+        return False
+    return 0 < inputs[0].stats.zeros == inputs[0].stats.count
 
 
 def _batched(readings: list[Reading]) -> list[Reading]:

@@ -32,10 +32,11 @@ from tensortap.tensors.probes.layout import DTYPES, DType, UnsupportedError
 from tensortap.tensors.runner import StepRunner
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.watch import Options, Watch
-from tensortap_proto.attributes import OUTPUT_BLOCK
+from tensortap_proto.attributes import INPUT_BLOCK, OUTPUT_BLOCK
 
 FLOATING = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
 _OTHERS = {f"tensor({name})": name for name in ("bool", "uint8", "int8", "int16", "int32", "int64")}
+_MOST_INPUTS = 4
 _SPARE_SLOTS = 128  # for `observe`
 
 
@@ -53,7 +54,13 @@ class Plan:
         # In the order in which they are probed, which decides the blame.
         self.points = [Point(name, name, name, Role.LAYER) for name in self.intermediates]
         self.points += [Point(output.name, MODEL, OUTPUT_BLOCK, Role.LAYER) for output in outputs]
-        self.capacity = len(self.points) + _SPARE_SLOTS
+        given = [one for one in session.get_inputs() if one.type in FLOATING][:_MOST_INPUTS]
+        self.dtypes |= {DTYPES[FLOATING[one.type]] for one in given}
+        self.inputs = {
+            one.name: Point(f"{INPUT_BLOCK}.{one.name}", MODEL, INPUT_BLOCK, Role.GIVEN)
+            for one in given
+        }
+        self.capacity = len(self.points) + len(self.inputs) + _SPARE_SLOTS
 
 
 # Each method's required parameters.
@@ -104,6 +111,12 @@ class RunSteps:
         for runner in reversed(self._own):
             with guard:
                 runner.end(self._steps[runner], failed=kind is not None)
+
+    def probe_inputs(self, feed: Mapping[str, Any]) -> None:
+        for runner, step in self._steps.items():
+            for name, point in self._plans[runner].inputs.items() if step.checked else ():
+                if isinstance(array := feed.get(name), np.ndarray):
+                    runner.probe(step, point, array)
 
     def probe(self, values: Mapping[str, Any]) -> None:
         """`values` are arrays or OrtValues, by name."""
@@ -284,6 +297,7 @@ class Runs:
         if results is None:
             extra, results = [], method.original(*arguments, **keywords)
         with guard:
+            steps.probe_inputs(arguments[1] or {})
             steps.probe(dict(zip((*wanted, *extra), results, strict=False)))
         return results[: len(wanted)] if extra else results
 
