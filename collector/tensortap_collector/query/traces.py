@@ -107,7 +107,7 @@ async def page(store: Store, trace_id: bytes, cursor: bytes | None) -> Json:
     if not (reader.found or cursor or following):
         raise NotFound("there is no such trace; it may have left the retention window")
     trace = ExportTraceServiceRequest(resource_spans=(one for one, _ in reader.found))
-    document = {"resourceSpans": []} | await asyncio.to_thread(json.to_json, trace)
+    document: Json = {"resourceSpans": []} | await asyncio.to_thread(json.to_json, trace)
     return document | {"next_cursor": cursor_for(following)} if following else document
 
 

@@ -44,8 +44,8 @@ class Ingest:
     async def keep(self, signal: Signal, payload: bytes) -> Response:
         parse = partial(Batch.decode, signal)
         batch = await validate.decode_with(parse, payload, signal.request_type, f"OTLP {signal}")
-        data = await _study(batch, redacted, payload, signal.request_type)
-        if data is not payload:
+        data = await _study(batch, redacted, batch.data, signal.request_type)
+        if data is not batch.data:
             batch = Batch(signal, data)
         if signal is Signal.TRACES and await _study(batch, lambda: has_plain_ids(batch.columns)):
             await self._add(batch)

@@ -187,6 +187,8 @@ class Store:
             await self._trim(shard, int(int(used or 0) * _TRIM_TO))
             outcome = await self._append(shard, encoded, limit)
         if outcome == b"full":
+            with contextlib.suppress(StoreUnavailable):  # Another shard may be away.
+                await self._trim_issues(shard)
             await self._trim(shard, min(int(self._budget * _TRIM_TO), limit - encoded.need))
             outcome = await self._append(shard, encoded, limit)
         if outcome == b"full":
@@ -202,7 +204,10 @@ class Store:
 
         async def maintain(shard: Shard) -> None:
             await self._register(shard)
-            await self._trim(shard, target)
+            try:
+                await self._trim_issues(shard)
+            finally:  # That needs every shard, and the rest only this one.
+                await self._trim(shard, target)
 
         # One unreachable shard must not stop the trimming of the others.
         for outcome in await asyncio.gather(*map(maintain, self._shards), return_exceptions=True):
@@ -279,15 +284,16 @@ class Store:
             grace_ms=int(self._retention.destination_grace * 1000),
         )
 
-    async def _trim(self, shard: Shard, target: int) -> None:
-        retention = self._retention
-        issue_limits = {
-            "max_age_ms": int(retention.max_issue_age * 1000),
-            "max_count": retention.max_issues,
+    async def _trim_issues(self, shard: Shard) -> None:
+        limits = {
+            "max_age_ms": int(self._retention.max_issue_age * 1000),
+            "max_count": self._retention.max_issues,
             "max_bytes": int(self._budget * _ISSUES),
         }
-        with contextlib.suppress(StoreUnavailable):  # It needs every shard, and the rest only one.
-            await self.issues.trim(shard, issue_limits)
+        await self.issues.trim(shard, limits)
+
+    async def _trim(self, shard: Shard, target: int) -> None:
+        retention = self._retention
         # Each call does a bounded amount of work, so that ingest gets its turn in between.
         while await shard.call(
             "trim_shard",

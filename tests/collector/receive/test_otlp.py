@@ -164,3 +164,14 @@ def test_a_bad_json_request_gets_a_json_status(collector, body, headers, status,
 def test_other_content_types_are_refused(collector):
     headers = {"content-type": "text/plain"}
     assert collector.client.post("/v1/logs", content=b"{}", headers=headers).status_code == 415
+
+
+@pytest.mark.parametrize("over", ["grpc", "http"])
+def test_text_cut_inside_a_character_is_stored_mended_and_still_redacted(collector, over):
+    request = spans_request("cut")
+    (span,) = spans_of(request)
+    span.attributes.add(key="prompt").value.string_value = "password=hunter2hunter2 XXXX"
+    send(collector, request.SerializeToString().replace(b"XXXX", b"ok\xf0\x9f"), over=over)
+    stored = str(collector.api(f"traces/{span.trace_id.hex()}"))
+    assert "ok\ufffd" in stored
+    assert "hunter2" not in stored
