@@ -34,6 +34,7 @@ def test_a_credential_is_found_whatever_lines_surround_it(credential, before, af
         (["redis-cli", "-a", "abc", "ping"], {2}),
         (["authorization", "Bearer x"], {1}),
         (["--max-tokens", "5", "--api-key", "--port", 80], set()),
+        (["warm-up-token", "request-1234", "request-1235"], set()),
         (["user", "password", "email"], set()),
     ],
 )

@@ -50,7 +50,8 @@ class _Rewriter:
 
     def message(self, descriptor: Any, at: int, end: int) -> bytes | None:
         data, fields = self._data, _fields_of(descriptor)
-        parts, copied, groups = [], at, 0
+        parts: list[bytes] = []
+        copied, groups = at, 0
         while at < end:
             if self._sign < at:
                 match = _signs().search(data, at)

@@ -94,11 +94,12 @@ def secret_arguments(items: Sequence[object]) -> set[int]:
                 if place in found:
                     break
                 found.add(place)
-        elif is_secret(word, words[place]) and (
-            named.looks_secret(words[place], Strength.OPAQUE)
-            or (len(words) == 2 and " " in words[place])  # a header, with its scheme
-        ):
-            found.add(place)
+        elif is_secret(word, words[place]):
+            # It may be a list of names, or of ids, unless it is a pair.
+            is_pair, is_strong = len(words) == 2, is_secret(word, "")
+            is_opaque = named.looks_secret(words[place].rpartition(" ")[2], Strength.OPAQUE)
+            if (is_opaque and (is_pair or is_strong)) or (is_pair and " " in words[place]):
+                found.add(place)
     return found
 
 

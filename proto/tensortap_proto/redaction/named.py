@@ -83,7 +83,8 @@ _NAMES = [
 _ENDINGS = "|".join(stem + rest for stem, rest in STEMS.items() if stem not in ("token", "pw"))
 SIGN = (
     rf"(?:{_ENDINGS}|(?:{_ACCESS}|admin|ingest|srf|sas|id)[_.-]?token)s?{_SUFFIX}[^a-z0-9_.-]"
-    rf"|token{_SUFFIX}[^a-z0-9_.\x12-]|tokens{_SUFFIX}[\\\"']*(?:[=:] ?[\[(\\\"'a-z]|[ ,] ?[\"'])"
+    rf"|token{_SUFFIX}[^a-z0-9_.\x12-]|tokens[=:] ?(?:[{{]|[0-9]+[a-z])"
+    rf"|tokens{_SUFFIX}[\\\"']*(?:[=:] ?[\[(\\\"'a-z]|[ ,] ?[\"'])"
     rf"|tokens?{_SUFFIX}\x12[\x80-\xff]{{0,3}}[\x00-\x7f][\x0a\x2a]"
     rf"|pwd|pws?{_SUFFIX}[\x12 =:\\\"'%&>\]]"
 )
@@ -138,7 +139,7 @@ def is_random(value: str) -> bool:
 _QUOTE = r"""(?:'{3}|"{3}|\\{0,7}["'`]|&quot;|&#(?:34|39|x27);|%2[27]|\\u002[27])"""
 _COLOUR = r"(?:\x1b\[[\d;]{0,12}m){0,3}"
 _GAP = r"(?:\s|\\[nrt]|%20){0,40}+"
-_EQUALS = r"(?:=>|->|:=|[=:]|%(?:25)?3[ad]|\\(?:x|u00)3d)"
+_EQUALS = r"(?:=>|(?<= )->|:=|[=:]|%(?:25)?3[ad]|\\(?:x|u00)3d)"
 _LINK = (
     rf"(?P<sign>{_QUOTE}?\]?{_COLOUR}[ \t]{{0,40}}+{_EQUALS}(?!:)"
     rf"{_COLOUR}(?:[ \t]|%20){{0,40}}+)"
