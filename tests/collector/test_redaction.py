@@ -11,13 +11,13 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyVa
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 from benchmarks import traffic
-from tensortap_collector.analyze import analyze
+from tensortap_collector.analyze import analyze, grouping
 from tensortap_collector.analyze.values import plain
 from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_collector.otlp.redaction import read_redacted, redacted
 from tensortap_collector.store import Store
 from tensortap_proto.fleet_pb2 import Check, Heartbeat
-from tensortap_proto.redaction import MARK
+from tensortap_proto.redaction import MARK, redact
 from tests.support.collector import running_collector
 from tests.support.credentials import BODY, CREDENTIALS, HARMLESS
 from tests.support.redis_server import RedisServer
@@ -45,9 +45,10 @@ def logs(*bodies, resource=None, attributes=None):
     return request.SerializeToString()
 
 
-def issue_id(data):
-    (issue,) = analyze(Batch(Signal.LOGS, data), 10**18).issues
-    return issue.id
+def stored_id(message):
+    """The id by which an issue from before the collector's redaction is found."""
+    cause = grouping.cause_of("", message)
+    return grouping.by_cause("llm", cause.listed or cause).issue_id
 
 
 def test_every_credential_is_found_in_the_bytes_of_a_batch():
@@ -66,13 +67,11 @@ def test_a_batch_without_credentials_keeps_its_bytes():
 
 @pytest.mark.parametrize("around", [around for around, secret in CREDENTIALS if secret == BODY])
 def test_an_error_keeps_the_issue_id_that_it_has_with_its_secret(around):
-    sent, other = (logs(f"call failed: {around.format(s)}") for s in (BODY, "Xy8" * 12))
+    sent, other = (f"call failed: {around.format(secret)}" for secret in (BODY, "Xy8" * 12))
+    assert redact(sent) == redact(other)
     # The mark's brackets are a third level of a list in one, and part a word in the other.
-    if issue_id(sent) == issue_id(other) and not around.startswith(("map[", "mysql")):
-        assert issue_id(redacted(sent, ExportLogsServiceRequest)) == issue_id(sent)
-    assert issue_id(redacted(sent, ExportLogsServiceRequest)) == issue_id(
-        redacted(other, ExportLogsServiceRequest)
-    )
+    if stored_id(sent) == stored_id(other) and not around.startswith(("map[", "mysql")):
+        assert stored_id(redact(sent)) == stored_id(sent)
 
 
 @pytest.mark.parametrize(
