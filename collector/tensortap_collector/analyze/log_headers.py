@@ -41,7 +41,7 @@ _TARGET = re.compile(r"(?:[a-z_\d]+::?)+|[a-z-]+:")
 _SPAN_NAME = re.compile(r"[a-z:-]+: [a-z]+(?:_|::)[\w:]+: ")  # ahead of the target
 _TRACING = re.compile(rf"\S{{11}}{_CLOCK}\.\d{{6}}Z +[A-Z]{{4,5}} ")  # Rust's always has a target
 _RAISES = re.compile(rf"(?:{EXCEPTION_NAME})(?:\(\w+\))?:?")
-_AFTER_LETTER = re.compile(r"   | [a-z]+_\w+ *: | srv ")  # "I cannot" has no level
+_AFTER_LETTER = re.compile(rf"   | [a-z]+_\w+ *: | srv | {_PLACE}")  # "I cannot" has no level
 _PROGRESS_BAR = re.compile(r".{0,100}?\d%\|.{0,400}?(?:it/s|s/it)\] ?(?=\S)")  # it ends no line
 _MAX_FIELDS = 24
 _MAX_NAMES = 6

@@ -281,7 +281,8 @@ GENERIC = any_of(
 _NAMED_THING = (
     r"(?i:model|adapter|lora|deployment|application|app|actor|replica|queue|topic|bucket|table"
     r"|collection|index|tenant|user|account|project|namespace|pod|container|host|node|worker|job"
-    r"|session|endpoint|repo|repository|dataset|service|pipeline|file|directory|folder|volume|key)"
+    r"|session|endpoint|repo|repository|dataset|service|pipeline|file|directory|folder|volume|key"
+    r"|servable)"
 )
 _PART = (
     r"(?:name|id|type|file|path|dir|directory|weights?|config|configuration|version|server|key|data"
@@ -302,7 +303,7 @@ MISSED_VALUES = [
         r"[A-Za-z][A-Za-z\d]*+(?:-\w++)++|[a-z]++(?:_[a-z\d]++)++(?= (?:is|was|has|not|does) ))",
         rf"\b{_NAMED_THING} (?P<value>(?!{_PART} )[\w.-]++)"
         r"(?= (?:(?:is |was )?not (?:found|loaded|ready|registered)"
-        r"|does not exist|already exists))",
+        r"|does not exist|already exists|found (?:under|in|at) ))",
         rf"\b{_NAMED_THING} failed: (?P<value>[\w.-]++)(?=, )",
         r"\b(?:for|from) (?:tenant|user|customer|account) (?P<value>[\w.-]++)(?=[:,]|\Z)",
         r"\b(?:named|called) (?<!module named )(?P<value>[\w.-]++)(?= (?:is|was|in|exists)\b|\Z)",
@@ -320,6 +321,8 @@ MISSED_NAMES = any_of(
     r"(?![\w./\\-]| [^\s=]++(?!=))",
     r"(?i:\b(?:status|code|error|result)):? ?=? ?(\dx[\da-fA-F]{1,8})\b",
     r"(?i:env(?:ironment)? var(?:iable)?) ['\"`]?([A-Z][A-Z\d_]+)",
+    # A place in the source, where it is all that there is.
+    r"(?:\bpanicked at|\AAssertion fail(?:ed)?:?(?= \S+\Z)) \S{0,300}?([\w-]{1,80}+\.\w{1,3}):\d",
     r"\b(lib[\w+-]{1,60})\.(?:so|dylib)[\d.]*: cannot open",
     r"\[((?:[A-Za-z][a-z]*+ ){2,20}[a-z]++)\.?\]",  # a sentence, and not a list
     r"(?i:\b(?:assert(?:ion)?|check)(?: failed| error)?:? )"

@@ -25,6 +25,7 @@ _VARIANTS = re.compile(
     r"(?:[A-Z][\w:]{0,60}(?:\(| \{ (?:\w{1,30}: [\w:]{1,40}, ){0,4}\w{1,30}: )){1,8}"
     rf"(?P<text>{_QUOTED})(?=[ ,)}}])"
 )
+_OLD_PANIC = re.compile(r"thread '[^']{0,100}' panicked at '(?P<text>.*)', (?P<place>\S+:\d+)")
 _GROUP_REPR = re.compile(r"(?:\w*ExceptionGroup\('[^']{0,200}', \[){1,8}(\w+)\((['\"])(.*?)\2[,)]")
 _RPC = [
     re.compile(pattern)
@@ -51,6 +52,8 @@ def unquoted(message: str) -> str:
         return text if says_enough(text) else f"{message[: match.start('text')]}{text})"
     if message.startswith('"') and says_enough(message) and re.fullmatch(_QUOTED, message):
         return _string(message)
+    if match := _OLD_PANIC.match(message):
+        return f"thread '' panicked at {match['place']}:\n{match['text']}"
     if match := _GROUP_REPR.match(message):
         return f"{match[1]}: {match[3]}"
     if _LOGFMT_LINE.match(message):
@@ -132,7 +135,7 @@ _CLAUSE_END = re.compile(
 )
 # What a runtime prints around any error.
 _RUNTIME = any_of(
-    r"\Athread '[^'\n]{0,100}'(?: \(\d+\))? panicked at (?:\S{1,300}:\s+|'(?=.*', \S+:\d))",
+    r"\Athread '[^'\n]{0,100}'(?: \(\d+\))? panicked at \S{1,300}:\s++(?!called `Option)",
     r"\Acalled `Result::unwrap\(\)` on an `Err` value: ",
     r"\A(?:http: )?panic(?: serving \S{1,100})?: ",
     r"\A(?:Uncaught (?:\(in promise\) )?|(?:\(node:\d+\) )?UnhandledPromiseRejectionWarning: )"
@@ -146,6 +149,7 @@ _RUNTIME = any_of(
     r"\AThe actor died unexpectedly[^\n]*\n(?:[^\n]*+\n){0,12}?"
     r"(?=The actor is dead because (?!its worker process))",
     r"\AFailed to retrieve object [^\n]*\n\n(?!The object's owner has exited)",
+    r"\A[A-Z][a-z]{1,20} Exception: ",
     r"\AOne or more errors occurred\. \(",
     r"\A(?:error|fatal error|Error|ERROR|FATAL|Fatal error): +(?=[A-Z]\w*[({ ]\S)",
 )
