@@ -256,7 +256,7 @@ def _peeled(raised: Raised) -> Raised:
             raised = _chain(raised.type, _without_headers(said), "")[-1]
         message = wrappers.without_afterthoughts(raised.message)
         raised = _unwrapped(Raised(raised.type, message, raised.frames or before.frames))
-        if (rest := wrappers.without_opening(raised.message)) != raised.message:
+        if (rest := wrappers.without_opening(raised.message)) != before.message:
             raised = raised._replace(message=_without_headers(rest))
         if raised == before:
             break

@@ -86,6 +86,7 @@ WRAPPED = [
     "Library(HIP): Warning [Find] /src/db.cpp:109: @",
     "error: creating server: Internal - @",
     "W serving/source.cc:267] @",
+    "RuntimeError: [LIB][ERROR] @",
     "Template Exception: @",
     "500 Internal Server Error: @",
     "Request failed during generation: Server error: @",
