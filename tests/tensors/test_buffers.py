@@ -40,6 +40,16 @@ def test_an_update_that_loses_the_rotary_tables_is_reported(agent):
     assert changed_weights(agent) == ["blocks.1.inv_freq"]
 
 
+def test_a_switch_may_be_turned_off(agent):
+    model = net()
+    model.register_buffer("enabled", torch.tensor(True))
+    with tap.watch(model):
+        run(model)
+        model.enabled.fill_(False)
+        run(model, 6)
+    assert changed_weights(agent) == []
+
+
 CHANGES = {
     "counter": lambda buffer, step: buffer.add_(1),
     "reset now and then": lambda buffer, step: buffer.fill_(step // 4 % 2),

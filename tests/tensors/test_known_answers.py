@@ -82,7 +82,7 @@ def test_a_faulty_kernel_is_off_from_the_start_and_the_others_work(
         assert bool(described(watch).weights.digest) == ("checksums" not in off)
         model(batch(nan_rows=[0]))
         gpu.run()
-    assert titles(agent) == ([] if "probes" in off else ["NaN in blocks.0"])
+    assert titles(agent) == ([] if "probes" in off else ["NaN in input"])
     assert changed_weights(agent) == []
 
 
@@ -98,7 +98,7 @@ def test_a_wrong_variant_turns_off_only_its_dtype(agent, gpu, dtype):
         model(batch(nan_rows=[0]).to(dtype))
         gpu.run()
         assert bool(impaired(watch)) == (dtype == torch.bfloat16)
-    assert titles(agent) == ([] if dtype == torch.bfloat16 else ["NaN in blocks.0"])
+    assert titles(agent) == ([] if dtype == torch.bfloat16 else ["NaN in input"])
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,8 @@ class Parameters:
         """A norm's running statistics are weights, unless it has ever been seen to learn."""
         counter = _member(module, "_buffers", "num_batches_tracked")
         writes = _writes(lambda: counter)
-        if self._batches.setdefault(prefix, writes) != writes or getattr(module(), "training", 0):
+        learns = getattr(module(), "training", False)
+        if self._batches.setdefault(prefix, writes) != writes or learns:
             self._batches[prefix] = None
             return None
         return _member(module, "_buffers", key)
@@ -98,7 +99,10 @@ def _kind_of_buffer(module: Any, key: str) -> Kind | None:
     saved = module._buffers.keys() - module._non_persistent_buffers_set
     if key in saved and _STORED.fullmatch(key) and saved & {"weight", "qweight"}:
         return Kind.STORED
-    return None if _STATE.search(key) else Kind.UNKNOWN
+    buffer = module._buffers.get(key)
+    if buffer is None or nn.parameter.is_lazy(buffer) or _STATE.search(key):
+        return None
+    return Kind.UNKNOWN if buffer.numel() > 1 else None  # One value may be a switch.
 
 
 def _scales(prefix: str, module: _Module) -> Iterator[Parameter]:
