@@ -134,6 +134,16 @@ def test_causes_stay_apart_in_a_storm_inside_one_wrapper(in_group):
     assert totals(wrapped, lambda error: "adapter" in error.stacktrace) == {True: 150, False: 150}
 
 
+def test_a_group_is_reported_by_its_members_that_have_not_been():
+    counted, other = ValueError("no free block"), ValueError("no such adapter")
+    with testing.record() as telemetry:
+        tap.capture_exception(counted)
+        tap.capture_exception(ExceptionGroup("failed", [counted, other]))
+    stack = telemetry.errors[1].stacktrace
+    assert "no such adapter" in stack
+    assert "no free block" not in stack
+
+
 def test_a_new_error_in_a_storm_keeps_its_trace_and_stack():
     with testing.record() as telemetry:
         begin_storm()

@@ -100,12 +100,22 @@ def whole_text(error: BaseException) -> str:
 
 def _wrapped(error: BaseException) -> BaseException | None:
     """The exception by which the collector may group this one."""
+    error = _uncounted(error)
     return error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+
+
+def _uncounted(error: BaseException) -> BaseException:
+    """A group without the members that have been reported, lest one count again for the rest."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    counted, rest = error.split(lambda member: mark_of(member) is not None)
+    return rest if counted is not None and rest is not None else error
 
 
 def describe(error: BaseException) -> Failure:
     """Describe `error` in full. This does not mark it."""
-    shown = _stand_in(error, {}) if _holds_tensor(error) else error
+    shown = _uncounted(error)
+    shown = _stand_in(shown, {}) if _holds_tensor(shown) else shown
     stack = "".join(traceback.format_exception(shown))
     if len(stack) > _MAX_STACK:
         stack = f"{stack[: _MAX_STACK // 2]}\n...\n{stack[-_MAX_STACK // 2 :]}"

@@ -317,7 +317,8 @@ MISSED_NAMES = any_of(
     r"|EPIPE|EACCES|EPERM|EMFILE)\b",
     r"(?<=['\"=\[])((?:cuda|hip|nccl)Error[A-Z]\w+|[A-Z]\w{1,60}(?:Error|Exception))\b",
     r"(?i:(?:\b|_)(?:reason|cause|error|err|status|state|code|kind|error_?type))['\"]?"
-    r"(?:: ?|=| is | was | )[\['\"]?([A-Za-z][A-Za-z_-]{2,60}|[A-Z]{1,5}-?\d{3,5})"
+    r"(?:: ?|=| is | was | )[\['\"]?(?!REDACTED)"
+    r"([A-Za-z][A-Za-z_-]{2,60}|[A-Z]{1,5}-?\d{3,5})"
     r"(?![\w./\\-]| [^\s=]++(?!=))",
     r"(?i:\b(?:status|code|error|result)):? ?=? ?(\dx[\da-fA-F]{1,8})\b",
     r"(?i:env(?:ironment)? var(?:iable)?) ['\"`]?([A-Z][A-Z\d_]+)",

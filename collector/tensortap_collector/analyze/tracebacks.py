@@ -15,6 +15,7 @@ _MEMBER_RULE = re.compile(r"(?m)^[ |]*\+(-\+)?-{16}.*$")  # the first member's h
 _NEXT_CAUSE = re.compile(
     r"(?m)^(?:Caused by:\s+(?:0: )?| +\[cause\]: | +\[errors\]: \[\s+| {4}\d: (?=.* .* )(?!0x))"
 )
+_GROUP_LINE = re.compile(r"(?m)^ *\|.*")
 _GROUP_MARGIN = re.compile(r"(?m)^ *[|+](?: |-.*|$)")
 # Java, then JavaScript. Both print the innermost frame first.
 _OTHER_FRAME = re.compile(
@@ -69,6 +70,7 @@ def first_member(text: str) -> list[Raised]:
     if not rules:
         return []
     text, rest = text[: rules[-1].end()], text[rules[-1].end() :]
+    rest = _GROUP_LINE.sub("", rest)  # of a member that was cut short
     if _DURING in rest or (_HEADER in rest and _CAUSED not in rest):
         return []
     # Groups that this one was raised after are printed ahead of it, without a margin between.

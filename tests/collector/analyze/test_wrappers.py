@@ -156,6 +156,12 @@ def test_a_python_wrapper_is_the_issue_of_what_it_wraps(wrap):
     assert issue("\n".join(f"[2026-01-02 03:04:05 TP0] {line}" for line in lines)) == found.id
 
 
+@pytest.mark.parametrize("length", [1_500, 1_900, 3_900])
+def test_a_group_whose_stack_is_cut_short_is_still_its_first_member(length):
+    members = [raised(ValueError(FULL)), *(raised(OSError("x " * length)) for _ in range(20))]
+    assert issue_of(raised(ExceptionGroup("a", members))).id == issue(FULL)
+
+
 @pytest.mark.parametrize("outer", [TimeoutError(), ValueError("the adapter does not fit")])
 def test_an_error_that_says_something_is_not_its_cause(outer):
     assert issue_of(raised(outer, raised(ValueError(FULL)))).id != issue(FULL)
