@@ -43,10 +43,11 @@ class Hook:
 def new_tag(device: str) -> torch.Tensor:
     """A key that is an input of a graph, so that blocks which are compiled apart share theirs.
 
-    As a parameter on the model's device, it keeps its address in a CUDA graph.
+    As a parameter on the model's device, it keeps its address in a CUDA graph. Inductor's freezing
+    would replace a smaller or a uniform one by its values.
     """
     with torch.inference_mode(False):
-        return torch.nn.Parameter(torch.empty(1, device=device), requires_grad=False)
+        return torch.nn.Parameter(torch.arange(16, device=device), requires_grad=False)
 
 
 def index_of(key: Key) -> str | int:
