@@ -233,7 +233,13 @@ class _NoIngest(Ingest):
 def _backlog_space(settings: Settings) -> Space:
     # A private Redis writes to the same disk, and needs room to rewrite its files.
     for_redis = 0 if settings.redis else 3 * settings.retention_bytes
-    return Space(settings.backlog_folder, settings.backlog_bytes, keep_free=64 * MIB + for_redis)
+    return Space(
+        settings.backlog_folder,
+        settings.backlog_bytes,
+        keep_free=64 * MIB + for_redis,
+        # With the user's own Redis, nothing else needs a disk, and the root may be read-only.
+        is_optional=bool(settings.redis) and settings.backlog_dir is None,
+    )
 
 
 async def _raise_issue(store: Store, title: str, evidence: str) -> bool:

@@ -187,3 +187,13 @@ def test_failures_of_redis_a_destination_and_a_webhook_show_no_secret(sink):
             shown += [collector.client.get(p).text for p in ("/api/v1/logs", "/readyz", "/metrics")]
             shown += [send(collector, spans_request("a")).message, collector.output()]
     assert "hunter2" not in "".join(shown)
+
+
+def test_a_collector_with_its_own_redis_exports_with_nowhere_to_write(sink, tmp_path):
+    (tmp_path / "file").touch()
+    export, env = ["--export", f"grpc://{sink.endpoint}"], {"XDG_DATA_HOME": str(tmp_path / "file")}
+    with RedisServer() as redis, running_collector(*export, redis=redis.url, env=env) as collector:
+        assert send(collector, spans_request("kept")).status == OK
+        wait_for(lambda: sink.spans)
+        assert "Set `backlog_dir`" in collector.output()
+        assert collector.stop() == 0

@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from tensortap_collector.export.disk import FAILURES, Disk, Space
+from tensortap_collector.export.disk import FAILURES, Disk, NoDisk, Space
 from tensortap_collector.store import (
     ExportQueue,
     OnDisk,
@@ -49,10 +49,20 @@ class Backlog:
     def __init__(
         self, name: str, queues: Sequence[ExportQueue], space: Space, *, abandoned_seconds: float
     ) -> None:
-        """Raises one of `disk.FAILURES` if the folder cannot be written."""
+        """Raises one of `disk.FAILURES` if a folder that is not optional cannot be written."""
         self.name = name
         self.space = space
-        self.disk = Disk(space, name)
+        try:
+            self.disk = Disk(space, name)
+        except FAILURES as error:
+            if not space.is_optional:
+                raise
+            self.disk = NoDisk()
+            log.warning(
+                "Cannot keep %s's backlog in %s: %s. It stays in Redis, so a long outage of that"
+                " destination will hold up ingest. Set `backlog_dir` to a writable folder.",
+                *(name, space.folder, error),
+            )
         self.queues = [BacklogQueue(self, queue, abandoned_seconds) for queue in queues]
         self.dropped = 0  # items that no issue has told of yet
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="backlog")
@@ -124,6 +134,7 @@ class BacklogQueue:
         self.signal = queue.signal
         self.lock = asyncio.Lock()  # held while a batch is between Redis and the disk
         self._backlog, self._disk = backlog, backlog.disk
+        self._has_disk = not isinstance(backlog.disk, NoDisk)
         self._queue, self._key = queue, queue.key
         self._abandoned_seconds = abandoned_seconds
         self._held: dict[bytes, QueuedBatch] = {}  # taken from Redis, and not yet settled or moved
@@ -195,7 +206,10 @@ class BacklogQueue:
                 if outcomes[-1] is not Parking.WAITING:
                     await self._forget([batch])
             waiting = [b for b, o in zip(batches, outcomes, strict=True) if o is Parking.WAITING]
-            if waiting:
+            if not self._has_disk:
+                for batch in waiting:  # Let go, it is reclaimed and tried again.
+                    self._held.pop(batch.id, None)
+            elif waiting:
                 await self._move(waiting, refused=True, or_drop=True)
                 self._disk.in_flight -= {(self._key, batch.id) for batch in waiting}
             if waiting and self._is_retrying:
@@ -224,7 +238,7 @@ class BacklogQueue:
         """Return whether any batches were moved."""
         async with self.lock:
             being_sent, unread = await self._report_disk()
-            if not overflows:
+            if not (overflows and self._has_disk):
                 return False
             # A disk that fails costs data, so it is tried only when Redis has no choice.
             enough = Pressure.FULL if self._backlog.is_failing else Pressure.OVER_SHARE

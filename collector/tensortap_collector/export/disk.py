@@ -46,11 +46,15 @@ class Space:
     folder: Path
     max_bytes: int  # for each destination
     keep_free: int = 0  # of the file system, but at most a quarter of it
+    is_optional: bool = False  # whether export goes on without the folder
 
     def remove_forgotten(self, destinations: Sequence[str]) -> None:
         """Delete other destinations' files, and damaged ones, a week after their last write."""
         named = tuple(map(_prefix, destinations))
-        for path in self.folder.glob("v1-*.sqlite*"):
+        paths = []
+        with contextlib.suppress(OSError):  # Opening a backlog says what is wrong with the folder.
+            paths = list(self.folder.glob("v1-*.sqlite*"))
+        for path in paths:
             with contextlib.suppress(OSError):
                 is_old = time.time() - path.stat().st_mtime > _FORGOTTEN_SECONDS
                 if is_old and (path.suffix == ".damaged" or not path.name.startswith(named)):
@@ -205,6 +209,23 @@ class Disk:
                     _set_aside(path)
                     return self._create(path.stem.removeprefix(self._prefix))
         return None
+
+
+class NoDisk(Disk):
+    """For a collector with nowhere to write. It is always empty, and is given nothing."""
+
+    def __init__(self) -> None:
+        self.items, self.bytes, self.in_flight = Counter(), 0, set()
+
+    @property
+    def name(self) -> str:
+        return "none"
+
+    def has_company(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        pass
 
 
 def _open(path: Path) -> tuple[sqlite3.Connection, Counter[str]]:

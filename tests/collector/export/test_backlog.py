@@ -271,6 +271,32 @@ async def test_a_folder_that_cannot_be_made_stops_the_start(url, tmp_path, sink)
             await rig.exporting().__aenter__()
 
 
+@pytest.mark.parametrize("trouble", ["unavailable", "expired token"])
+async def test_without_an_optional_folder_the_backlog_waits_in_redis(
+    url, tmp_path, sink, trouble, monkeypatch, caplog
+):
+    monkeypatch.setattr(pump, "_ABANDONED_SECONDS", 0.2)
+    monkeypatch.setattr(backlog, "_RECLAIM_EVERY_SECONDS", 0.05)
+    (tmp_path / "file").touch()
+    TROUBLES[trouble](sink)
+    async with (
+        rigged(url, tmp_path / "file", dead=sink) as rig,
+        rig.exporting(alone=False, is_optional=True),
+    ):
+        await rig.send(35)  # more than its share of Redis, and than can be parked
+
+        async def has_failed():
+            return "failed and will be retried" in caplog.text
+
+        await rig.until(has_failed)
+        sink.accept()
+        await rig.drained()
+        await rig.store.parked.release("retry")
+        assert await rig.drained() == {"exported": 35}
+    assert (set(names(sink)), rig.issues) == (set(rig.sent), [])
+    assert "Set `backlog_dir`" in caplog.text
+
+
 def test_each_store_has_a_default_folder_of_its_own_whatever_its_password():
     urls = [None, "redis://a:1", "redis://:secret@a:1", "redis://a:1/2"]
     private, first, same, other = (Settings(redis=url).backlog_folder for url in urls)
