@@ -70,6 +70,7 @@ def test_what_is_not_otlp_json_raises_value_error_with_the_cause(data, cause):
         ({"doubleValue": math.nan}, "NaN"),
         ({"bytesValue": {"0": 7}}, '{"0": 7}'),
         ({"arrayValue": {"values": [{"intValue": 2**64}, {"intValue": 1}]}}, [str(2**64), 1]),
+        ({"arrayValue": {"values": [None, {"intValue": 1}]}}, [None, 1]),
         ({"kvlistValue": {"values": [{"key": "\ud83e", "value": {"intValue": 1}}]}}, {"\ufffd": 1}),
     ],
     ids=ascii,

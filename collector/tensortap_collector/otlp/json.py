@@ -61,8 +61,10 @@ def from_document(document: object, message_type: type[M], *, keep_bad_ids: bool
 
 def _mend(node: object, schema: Any) -> None:
     """Half a character becomes U+FFFD, an attribute's value that does not fit its type becomes
-    text, and any other number that does not fit is left out."""
+    text, a null in a list becomes empty, and any other number that does not fit is left out."""
     if isinstance(node, list):
+        if schema.name == "AnyValue":
+            node[:] = [{} if item is None else item for item in node]
         for item in node:
             _mend(item, schema)
     elif isinstance(node, dict):
