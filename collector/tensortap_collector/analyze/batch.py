@@ -62,7 +62,7 @@ def analyze(
         rows=found.measures.rows,
         requests=found.requests.parts(),
         request_gaps=found.requests.gaps(),
-        record_keys=found.keys.all - {b""},
+        record_keys=found.keys.telling,
         latest=found.latest,
     )
 

@@ -39,6 +39,12 @@ class RecordKeys:
     def __init__(self) -> None:
         self.all: set[bytes] = set()
         self._twins: Counter[bytes] = Counter()
+        self._ambiguous = {b""}
+
+    @property
+    def telling(self) -> set[bytes]:
+        """Those that mean a copy when they come again."""
+        return self.all - self._ambiguous
 
     def of_span(self, span: Span, origin: Origin) -> bytes:
         """Not by its attributes, which a hop may add to."""
@@ -53,7 +59,13 @@ class RecordKeys:
         key = _record_key(origin, record.SerializeToString())
         # Equal records in one batch are separate failures within one tick of a clock.
         self._twins[key] += 1
-        return key if self._twins[key] == 1 else _record_key(origin, b"%d" % self._twins[key] + key)
+        if self._twins[key] == 1:
+            return key
+        if record.time_unix_nano % 10**6 or record.observed_time_unix_nano % 10**6:
+            return _record_key(origin, b"%d" % self._twins[key] + key)
+        # A storm fills a millisecond with equal records, and a batch may end in the middle of one.
+        self._ambiguous.add(key)
+        return b""
 
 
 def _record_key(origin: Origin, data: bytes) -> bytes:

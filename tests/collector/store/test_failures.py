@@ -137,6 +137,17 @@ async def test_equal_records_count_within_a_batch_and_under_a_clock_of_whole_sec
     assert sorted(await counts(api)) == [3, 5]
 
 
+@pytest.mark.parametrize("sizes", [(30, 20), (1, 49), (49, 1)])
+async def test_a_storm_under_a_clock_of_milliseconds_counts_in_full_across_batches(api, sizes):
+    storm, lone = error("storm"), error("lone")
+    for record in (storm, lone):
+        record.time_unix_nano += 7 * 10**6 - record.time_unix_nano % 10**9
+        record.observed_time_unix_nano = record.time_unix_nano
+    for size in sizes:
+        await api.send(lone, *[storm] * size)
+    assert sorted(await counts(api)) == [1, 50]
+
+
 async def test_a_refused_batch_that_comes_again_in_pieces_counts_in_full(api, monkeypatch):
     async def refuse(*_):
         raise StoreUnavailable("gone")
