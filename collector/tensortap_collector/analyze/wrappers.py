@@ -35,6 +35,7 @@ _RPC = [
         r"\brpc error: code = (?P<code>\w+) desc = (?P<text>(?s:.*))",  # Go
         r"\Astatus: (?P<code>[A-Z]\w+), message: \"(?P<text>.*?)\", details: ",  # Rust
         r"\AStatus \{ code: (?P<code>[A-Z]\w+), message: \"(?P<text>.*?)\"(?:, \w+: | \})",
+        r"\b\w{1,40}Error\(code=StatusCode\.(?P<code>\w+), details=\"(?P<text>.*?)\"\)",
         r"\AStatus\(StatusCode=\"?(?P<code>\w+)\"?, Detail=\"(?P<text>.*?)\"[,)]",  # .NET
         r"\A(?:\d\d? )?(?P<code>CANCELLED|UNKNOWN|INVALID_ARGUMENT|DEADLINE_EXCEEDED|NOT_FOUND"
         r"|ALREADY_EXISTS|PERMISSION_DENIED|RESOURCE_EXHAUSTED|FAILED_PRECONDITION|ABORTED"
@@ -173,6 +174,14 @@ _BARE_ATTEMPT = any_of(
     r"(?i:(?:failed|unable) to|could ?n[o']t|error (?:in|while|\w+ing)) (?:[^:.,]|\.\w){1,80}+\.?",
     r"(?:[\w.-]{1,40} ){1,4}failed\.?",
 )
+# Who speaks: a function or a program, spelled as no word is. PyTorch's `cat():` says what is wrong.
+_SPEAKER = re.compile(
+    r"(?:[a-z][a-z\d]*+(?:[_-][a-z\d]++){1,8}|(?:\w{1,60}::){1,6}[a-z]\w{0,60}(?<!error)) ?: +"
+)
+# Any few words that end by announcing an error, with or without a colon.
+_ANNOUNCEMENT = re.compile(
+    r"(?:[\w.-]{1,40} ){1,6}?(?:(?:error|exception|failed): +|exception (?=[A-Z][a-z]+ ))"
+)
 # The system's and the network's reasons, which mean little without the call that met them.
 _ANY_CALLS_REASON = re.compile(
     r"no such (?:file or directory|host|device)|permission denied|operation not \w+|broken pipe"
@@ -183,9 +192,11 @@ _ANY_CALLS_REASON = re.compile(
     r"|context deadline exceeded|dial tcp|os error|errno|cannot open shared object file",
     re.IGNORECASE,
 )
+_LIBRARYS_OWN = re.compile(r"(?i)assert|check|aten::|\b(?:cu|hip|nccl|triton)")
 _ADDED_REASON = re.compile(r"(?<=[:.] )(?:Error|Exception): ")
 _OWN_WORD = re.compile(r"(?<![^\s(`])[^\W\d]+(?![^\s,:)`])")
 _WHOLE_REASON = 5
+_NAMES_CULPRIT = re.compile(r"(?i:unknown|unsupported|unrecognized) [a-z ]{1,60}:? ['\"`]\S+")
 _RAISES = re.compile(rf"(?:{EXCEPTION_NAME})(?:\(\w+\))?:?")
 _WORDS = re.compile(r"[^\W\d]\w*")
 _POINTS_ELSEWHERE = any_of(
@@ -219,6 +230,10 @@ def without_opening(message: str) -> str:
         return message[match.end() :]
     if (match := _ATTEMPT.match(message)) and stands_alone(rest := message[match.end() :]):
         return _unenclosed(rest)
+    for opening in (_SPEAKER, _ANNOUNCEMENT):
+        if (match := opening.match(message)) and stands_alone(rest := message[match.end() :]):
+            if not _LIBRARYS_OWN.search(match[0]):
+                return _unenclosed(rest)
     if not (end := _CLAUSE_END.search(message, 0, 300)):
         return message
     clause, rest = message[: end.start()].strip(), message[end.end() :]
@@ -245,7 +260,9 @@ def stands_alone(text: str) -> bool:
     """Whether a reason names its cause, whatever was being attempted."""
     sentence = re.split(r"\. |\n", text[:300], maxsplit=1)[0]
     words = set(_OWN_WORD.findall(_ANY_CALLS_REASON.sub("", sentence).lower()))
-    return len(words) >= _WHOLE_REASON and not _ADVICE.match(text)
+    # "unknown model architecture: 'x'" is whole, since it goes on to name the culprit.
+    needed = _FEW_WORDS if _NAMES_CULPRIT.fullmatch(sentence) else _WHOLE_REASON
+    return len(words) >= needed and not _ADVICE.match(text)
 
 
 def _unenclosed(text: str) -> str:
