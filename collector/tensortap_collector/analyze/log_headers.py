@@ -15,7 +15,8 @@ COLOURS = re.compile(
 # The parts of a header, each with the spaces after it. The first kind that fits is taken.
 _FIELD = re.compile(
     rf"(?:(?P<level>(?:{_LEVELS.upper()})(?:\t|:(?:[\w.]{{1,100}}:)?(?!:)|(?![^ |\[]))"
-    rf"|(?i:{_LEVELS})(?=\t| +\||  | \[[A-Za-z]+\] )|\*ERROR\*)"
+    rf"|(?i:{_LEVELS})(?=\t| +\||  | \[[A-Za-z]+\] )|\*ERROR\*"
+    r"|[EWIFD]/[\w.#-]{1,60} {0,30}\( {0,6}\d+\):)"  # Android's
     r"|(?P<letter>[EWIFD](?= ))"
     rf"|(?P<time>(?:[EWIF]?[\d/.:T_-]{{0,20}}?{_CLOCK}[\d.,:Z+-]{{0,20}}(?: (?:[AP]M|UTC|GMT)\b)?"
     r"|\d+(?:\.\d+){3}(?= [EWIFD] )|\d{6,}d? us:|\d{10}(?:\d{3}|\.\d+)?(?=\s)))"
@@ -33,7 +34,7 @@ _FIELD = re.compile(
     r"|(?P<name>[^\s|'\"]{1,120}+))(?P<gap>\s*)"
 )
 _TELLING_TAG = re.compile(
-    rf"{_CLOCK}|(?i:\b(?:{_LEVELS})\b)|pid=|\.\w{{1,4}}:\d|[A-Za-z] ?\d+\W*\Z"
+    rf"{_CLOCK}|(?i:\b(?:{_LEVELS})\b)|pid=|\.\w{{1,4}}:\d|[A-Za-z] ?\d+\W*\Z|\A\[\d{{10}}\]"
 )
 _CODE_LIKE = re.compile(r"\w[._/:=(\[-]+\w|\d|[a-z][A-Z]")
 _LOGGER = re.compile(r"[a-z_][\w-]*(?:(?:\.|::)[a-z_][\w-]*)+:|\w+=[^\s=]+|[\w.-]+\[\d+\]:")

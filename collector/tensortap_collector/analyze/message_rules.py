@@ -295,6 +295,7 @@ MISSED_VALUES = [
         r"(?P<value>\(nil\)|<nil>|\(null\)|\b(?=[a-f]*[c-f])[a-f]{8,}\b"
         r"|\b[\w.+-]{1,64}@[\w.-]+\w)",
         r"\b(?:address|addr|pointer|ptr|handle):? (?P<value>nil|null|NULL|nullptr|None)\b",
+        r"(?<![\w.-])(?P<value>[A-Za-z_]{1,40}:\d{6,})\b",  # step 8 takes only a port's length
         # A name that someone chose: by its quotes, its spelling, or its place in the sentence.
         rf"\b{_NAMED_THING}(?: name| id)?:? (?P<value>`[^`]{{1,200}}`|'[^']{{1,80}}'"
         r"|\"[^\"]{1,80}\")",

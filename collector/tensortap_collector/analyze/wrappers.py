@@ -91,7 +91,9 @@ def _said_in(record: object, keys: tuple[str, ...] = _SAID + _REASON, depth: int
         return ""
     said = {key: _said_in(record[key], depth=depth - 1) for key in keys if key in record}
     parts = (next(filter(None, map(said.get, group)), "") for group in (_SAID, _REASON))
-    return ": ".join(dict.fromkeys(filter(None, parts)))
+    whole = ": ".join(dict.fromkeys(filter(None, parts)))
+    inner = (_said_in(v, keys, depth - 1) for v in record.values() if isinstance(v, dict))
+    return whole or next(filter(None, inner), "")
 
 
 def rpc_status(error_type: str, message: str) -> str:
@@ -151,6 +153,7 @@ _RUNTIME = any_of(
     r"(?=The actor is dead because (?!its worker process))",
     r"\AFailed to retrieve object [^\n]*\n\n(?!The object's owner has exited)",
     r"\A[A-Z][a-z]{1,20} Exception: ",
+    r"\A[^\n]{0,200}?\bException from \S{1,300}:\d+:\n",  # OpenVINO, at each rethrow
     r"\AOne or more errors occurred\. \(",
     r"\A(?:error|fatal error|Error|ERROR|FATAL|Fatal error): +(?=[A-Z]\w*[({ ]\S)",
 )
@@ -166,7 +169,10 @@ _ATTEMPT = any_of(
     r"(?!(?i:assert|check))(?:[\w.-]{1,40} ){1,4}failed(?: with(?: error)?)?: ",
     r"[a-z]{2,20}ing (?:[\w-]{1,30} ){0,3}[\w-]{1,30}: ",
     r"[\w ]{1,60} failed with status(?: code)? \d{3}\. Details: ",
-    r"[^\n{]{1,100}?[,|] error(?::| =) ",
+    r"[^\n{]{1,100}?[,|] err(?:or)?(?::| =) ",
+    r"[45]\d\d (?:[A-Z][a-z]{1,15} ?){1,4}: ",  # an HTTP status
+    r"<?\w{1,60}(?:Error|Exception):? ?\(code=-?\d{1,9}, message=",
+    r"\w{1,60}(?:Error|Exception):(?=[A-Z][a-z])",
     r"(?!(?i:assert|check))(?:[\w.-]{1,40} ){1,4}failed (?:for|on|in) [^:\n]{1,100}: ",
     r"(?!gRPC)[^\n]{0,200}?\bUNAVAILABLE(?: state)?: (?=Internal: |Unknown: )",  # Triton's server
 )
@@ -180,7 +186,8 @@ _SPEAKER = re.compile(
 )
 # Any few words that end by announcing an error, with or without a colon.
 _ANNOUNCEMENT = re.compile(
-    r"(?:[\w.-]{1,40} ){1,6}?(?:(?:error|exception|failed): +|exception (?=[A-Z][a-z]+ ))"
+    r"(?:[\w.-]{1,40} ){1,6}?"
+    r"(?:(?:error|exception|failed|declined|rejected):\s+|exception (?=[A-Z][a-z]+ ))"
 )
 # The system's and the network's reasons, which mean little without the call that met them.
 _ANY_CALLS_REASON = re.compile(
@@ -204,7 +211,10 @@ _POINTS_ELSEWHERE = any_of(
     r"\A.*\(\d+ sub-exceptions?\)|\ARetryError\[.*|\Anull\Z",
 )
 _FEW_WORDS = 3
-_ADVICE = re.compile(r"(?i)(?:please|try|see|check|if|you|retry(?:ing)?|make sure|this)\b")
+_ADVICE = re.compile(
+    r"(?i)(?:please|try|see|check|if|you|retry(?:ing)?|make sure)\b"
+    r"|this(?: error)? (?:is|may|might|can|could|means|usually|often|typically|happens|indicates)\b"
+)
 
 
 def says_enough(text: str) -> bool:
@@ -231,9 +241,10 @@ def without_opening(message: str) -> str:
     if (match := _ATTEMPT.match(message)) and stands_alone(rest := message[match.end() :]):
         return _unenclosed(rest)
     for opening in (_SPEAKER, _ANNOUNCEMENT):
-        if (match := opening.match(message)) and stands_alone(rest := message[match.end() :]):
-            if not _LIBRARYS_OWN.search(match[0]):
-                return _unenclosed(rest)
+        match = opening.match(message)
+        rest = message[match.end() :] if match and not _LIBRARYS_OWN.search(match[0]) else ""
+        if stands_alone(rest):
+            return _unenclosed(rest)
     if not (end := _CLAUSE_END.search(message, 0, 300)):
         return message
     clause, rest = message[: end.start()].strip(), message[end.end() :]
@@ -261,7 +272,7 @@ def stands_alone(text: str) -> bool:
     sentence = re.split(r"\. |\n", text[:300], maxsplit=1)[0]
     words = set(_OWN_WORD.findall(_ANY_CALLS_REASON.sub("", sentence).lower()))
     # "unknown model architecture: 'x'" is whole, since it goes on to name the culprit.
-    needed = _FEW_WORDS if _NAMES_CULPRIT.fullmatch(sentence) else _WHOLE_REASON
+    needed = _FEW_WORDS if _NAMES_CULPRIT.search(sentence) else _WHOLE_REASON
     return len(words) >= needed and not _ADVICE.match(text)
 
 

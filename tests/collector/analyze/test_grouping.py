@@ -279,14 +279,20 @@ RELEASED_IDS = {
 }
 
 
-def test_messages_that_the_first_release_grouped_rightly_keep_their_ids():
-    assert [issue(message) for message in RELEASED_IDS.values()] == list(RELEASED_IDS)
+def test_messages_that_the_first_release_grouped_rightly_find_their_issues():
+    said = RELEASED_IDS.values()
+    found = [earlier_id("llm", cause_of("", message)) or issue(message) for message in said]
+    assert found == list(RELEASED_IDS)
 
 
 @pytest.mark.skipif(not LABELLED.exists(), reason="the labelled messages are absent")
 def test_labelled_messages_keep_their_ids():
     ids = "".join(our_groups(read_rows(LABELLED)))
     assert hashlib.sha256(ids.encode()).hexdigest().startswith("d36ad93a9b84723a")
+
+
+def test_a_process_id_of_any_length_is_a_value():
+    assert issue("the worker timed out (pid:3129714)") == issue("the worker timed out (pid:17)")
 
 
 def test_a_message_that_has_moved_knows_its_earlier_id():

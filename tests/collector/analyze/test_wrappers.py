@@ -12,6 +12,17 @@ from tests.support.batches import START, batch, exception, span
 FULL = "the cache has no free blocks"
 # Each has its message at the @.
 WRAPPED = [
+    "update_slots: @",
+    "[1700000000] update_slots : @",
+    "acme::pool::take: @",
+    "Pipeline error: @",
+    "Update operation declined: @",
+    "400 Bad Request: @",
+    "RuntimeError: Exception from src/a.cpp:1:\nException from src/b.cpp:2:\n@",
+    "<StoreException: (code=1, message=@)>",
+    "search failed, shard = 3, err = @",
+    "E/runtime  ( 1234): @",
+    '{"status":{"error":"@"},"time":0.1}',
     (
         "2026-01-02T03:04:05.123456Z ERROR batch{size=4}:prefill{id=1 n=2}:prefill: a"
         "_client: src/lib.rs:33: Server error: @"
