@@ -138,7 +138,8 @@ def test_no_view_of_a_running_collector_has_another_sdks_secret():
 def test_what_an_earlier_version_stored_is_redacted_as_it_is_read():
     async def store_as_it_came(url):
         store = await Store.open(url)
-        batch = Batch(Signal.LOGS, logs(f"cannot reach redis://:{BODY}@db"))
+        named = {"service.instance.id": f"w?password={BODY}", "host.name": f"password={BODY}"}
+        batch = Batch(Signal.LOGS, logs(f"cannot reach redis://:{BODY}@db", resource=named))
         await store.add(batch, analyze(batch, time.time_ns()))
         await store.close()
 
@@ -146,7 +147,7 @@ def test_what_an_earlier_version_stored_is_redacted_as_it_is_read():
         asyncio.run(store_as_it_came(redis.url))
         with running_collector(redis=redis.url) as collector:
             (issue,) = collector.api("issues")["issues"]
-            shown = str([collector.api(f"issues/{issue['id']}"), issue])
+            shown = str([collector.api(f"issues/{issue['id']}"), issue, collector.api("workers")])
             assert BODY not in shown
             (record,) = collector.api("logs")["logs"]
             assert MARK in str(record)

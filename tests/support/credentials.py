@@ -7,6 +7,16 @@ CREDENTIALS = [
     *(
         (around, BODY)
         for around in (
+            "api_keys: {0}, {0}",
+            "API_KEY_OPENAI={}",
+            "OPENAI_API_KEY_BACKUP={}",
+            "PASSWORD_DB={}",
+            "api_key[0]={}",
+            "pass_phrase={}",
+            "get(url, auth=('me', '{}'))",
+            "curl --user=me:{} host",
+            "curl -ume:{} host",
+            "wandb login {}",
             "Namespace(api_key=['{}'], port=8000)",
             "args: {{'api_key': ['{0}', '{0}'], 'port': 1}}",
             "api_keys=('{0}', '{0}') and more",
@@ -117,6 +127,8 @@ CREDENTIALS = [
 ]
 
 HARMLESS = [
+    "error reading password: EOF",
+    "failed to refresh access_token: 401 Unauthorized",
     "max_tokens=5 tokenizer=meta-llama/Llama-3.1-8B eos_token=</s> pad_token: <|endoftext|>",
     "eos_token=endoftext2024 eos_token_id=[128001, 128009] stop_tokens=['abc12345x']",
     "next token: 50256, next_token=understanding, time per token: 0.01234567",

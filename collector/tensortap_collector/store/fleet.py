@@ -15,6 +15,7 @@ from google.protobuf import json_format
 
 from tensortap_collector.analyze.facts import Facts, HeldModel, Inventory
 from tensortap_collector.analyze.occurrences import worker_dimensions
+from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import scripts
 from tensortap_collector.store.heartbeats import (
     REPORT_SECONDS,
@@ -305,7 +306,7 @@ class Fleet:
                 records = await shard.command("HMGET", f"{shard.prefix}workers:records", *chunk)
                 for member, record in zip(chunk, records, strict=True):
                     if record:
-                        worker = Worker.FromString(record)
+                        worker = read_redacted(record, Worker)
                         found[member] = SeenWorker(worker, batches[member][0], None)
         return found
 

@@ -14,6 +14,7 @@ from json.encoder import encode_basestring_ascii as _quote
 import xxhash
 import zstandard
 
+from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import scripts
 from tensortap_collector.store.shard import BatchTooLarge, Shard, StoreFull
 from tensortap_proto.fleet_pb2 import Heartbeat, Parameter, Weights
@@ -134,7 +135,7 @@ class HeartbeatStore:
                 worker, status, *whole = values
                 data = zstandard.decompress(whole[0]) if any(whole) else status
                 live[header] = StoredHeartbeat(
-                    header, Worker.FromString(worker), Heartbeat.FromString(data)
+                    header, read_redacted(worker, Worker), Heartbeat.FromString(data)
                 )
         return [live[header] for header in latest(headers).values() if header in live]
 
@@ -151,7 +152,9 @@ class HeartbeatStore:
                     "read_heartbeats", processes=[one.member for one in chunk]
                 )
                 found += [
-                    StoredHeartbeat(header, Worker.FromString(worker), Heartbeat.FromString(status))
+                    StoredHeartbeat(
+                        header, read_redacted(worker, Worker), read_redacted(status, Heartbeat)
+                    )
                     for header, (worker, status) in zip(chunk, rows, strict=True)
                     if worker
                 ]

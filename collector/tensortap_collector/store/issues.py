@@ -26,6 +26,7 @@ from tensortap_collector.store.issue_parts import (
 )
 from tensortap_collector.store.requests import failures_of
 from tensortap_collector.store.shard import Page, Shard
+from tensortap_proto.redaction import redact
 from tensortap_proto.stored_pb2 import IssueHead, Occurrence
 
 _MAX_VALUES = 100  # of one breakdown
@@ -277,7 +278,7 @@ def _merge_breakdowns(parts: Iterable[Any]) -> dict[str, Breakdown]:
     for name, total, pairs in parts:
         totals[name.decode()] += int(total)
         for value, count in zip(pairs[::2], pairs[1::2], strict=True):
-            counts[name.decode()][value.decode()] += count
+            counts[name.decode()][redact(value.decode())] += count
     breakdowns = {}
     for dimension, total in sorted(totals.items()):
         values = sorted(counts[dimension].items(), key=lambda v: (-v[1], v[0]))[:_MAX_VALUES]

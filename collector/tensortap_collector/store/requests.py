@@ -39,6 +39,7 @@ from tensortap_collector.analyze.facts import (
     Sender,
 )
 from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import scripts
 from tensortap_collector.store.shard import Retention, Shard
 from tensortap_proto import request_ids
@@ -388,7 +389,7 @@ async def _in_lookups(shards: Sequence[Shard], request_id: str) -> list[Seen]:
     found = []
     for entry in b" ".join(itertools.chain(*await asyncio.gather(*calls))).split():
         issue_id, _, packed = entry.partition(b":")
-        record = FailedRequest.FromString(base64.b64decode(packed))
+        record = read_redacted(base64.b64decode(packed), FailedRequest)
         time, trace_id = record.time_unix_micro, record.trace_id if any(record.trace_id) else b""
         part = RequestPart(request_id, time, time, FAILED | UNTIMED, trace_id, issue_id.decode())
         found.append(Seen(Sender("", record.worker, ""), part))

@@ -26,7 +26,7 @@ class Strength(enum.IntEnum):
 
 # How the names end. Each is a literal, which is quick to seek, and a pattern for the rest.
 STEMS = {
-    "pass": "(?:word|wd|phrase|code)?",
+    "pass": "(?:word|wd|[_-]?phrase|code)?",
     "pw": "d?",
     "secret": "",
     "cred": "(?:ential)?",
@@ -40,16 +40,17 @@ STEMS = {
     "_pat": "",
     "sess": "(?:ion)?id",
 }
-_SUFFIX = (
-    r"(?:[_.-]?(?:\d{1,2}|value|string|str|data|hash|base(?:64)?|b64|plain|list|header"
-    r"|prod|production|staging|dev|test|old|new|primary|secondary|confirm(?:ation)?))?"
-)
-
 _PROVIDER = (
     "openai|anthropic|claude|gemini|groq|cohere|mistral|together|replicate|azure|aws|gcp|ngc|wandb"
     "|hf|huggingface|hugging_face|hub|github|gh|gitlab|slack|discord|telegram|stripe|npm|pypi|vault"
     "|datadog|sentry|tensortap"
 )
+_SUFFIX = (
+    r"(?:[_.-]?(?:\d{1,2}|value|string|str|data|hash|base(?:64)?|b64|plain|list|header"
+    r"|prod|production|staging|dev|test|old|new|primary|secondary|confirm(?:ation)?"
+    rf"|backup|fallback|default|admin|root|db|redis|{_PROVIDER}))?"
+)
+
 _ACCESS = f"access|api|auth|bearer|bot|refresh|security|session|private|secret|oauth|{_PROVIDER}"
 _OF_VOCABULARY = "eos|bos|pad|unk|sep|cls|mask|stop|image|audio|video|start|end|first|last"
 _NAMES = [
@@ -63,7 +64,7 @@ _NAMES = [
         (Strength.RANDOM, r"token(?=s)"),
         (
             Strength.ANY,
-            r"pass(?:word|wd|phrase|code)|secret|credential|(?<![a-z])creds|pwd|(?<![a-z])pw|accesssignature"
+            r"pass(?:word|wd|[_-]?phrase|code)|secret|credential|(?<![a-z])creds|pwd|(?<![a-z])pw|accesssignature"
             r"|(?:db|database|pg|mysql|redis|smtp|mail|ftp|ssh|ldap|proxy|admin|root|user|auth|key"
             r"|store|require)[_.-]?pass|(?:basic|redis|redis_?cli|master)[_.-]?auth"
             r"|(?:api|access|account|private|secret|licen[cs]e|master|signing|encryption|hmac|auth"
@@ -86,7 +87,7 @@ SIGN = (
     rf"|token{_SUFFIX}[^a-z0-9_.\x12-]|tokens[=:] ?(?:[{{]|[0-9]+[a-z])"
     rf"|tokens{_SUFFIX}[\\\"']*(?:[=:] ?[\[(\\\"'a-z]|[ ,] ?[\"'])"
     rf"|tokens?{_SUFFIX}\x12[\x80-\xff]{{0,3}}[\x00-\x7f][\x0a\x2a]"
-    rf"|pwd|pws?{_SUFFIX}[\x12 =:\\\"'%&>\]]"
+    rf"|pwd|pws?{_SUFFIX}[\x12 =:\\\"'%&>\[\]]"
 )
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
 
@@ -141,7 +142,7 @@ _COLOUR = r"(?:\x1b\[[\d;]{0,12}m){0,3}"
 _GAP = r"(?:\s|\\[nrt]|%20){0,40}+"
 _EQUALS = r"(?:=>|(?<= )->|:=|[=:]|%(?:25)?3[ad]|\\(?:x|u00)3d)"
 _LINK = (
-    rf"(?P<sign>{_QUOTE}?\]?{_COLOUR}[ \t]{{0,40}}+{_EQUALS}(?!:)"
+    rf"(?P<sign>(?:(?<!tokens)\[\d{{1,3}})?{_QUOTE}?\]?{_COLOUR}[ \t]{{0,40}}+{_EQUALS}(?!:)"
     rf"{_COLOUR}(?:[ \t]|%20){{0,40}}+)"
     rf"|(?P<field>{_QUOTE}?,?{_GAP}{_QUOTE}?value{_QUOTE}? ?[=:] ?)"  # {name: ..., value: ...}
     rf"|(?P<comma>{_QUOTE},{_GAP})"
@@ -160,8 +161,8 @@ _NOTHING = r"(?:None|True|False|null|true|false|nil|<nil>|undefined)(?![^\s,;)}\
 _PROSE = (
     r"(?i:not?|is|was|the|an?|must|should|can(?:not)?|could|unable|failed|error|invalid|missing"
     r"|required|expired|expected|empty|incorrect|wrong|unknown|unauthorized|forbidden|denied"
-    r"|permission|access|too|field|please|timeout|context|connection)(?![^\s,;:.])(?![,;:.]\S)"
-    r"|[\w.]{1,80}(?:Error|Exception)\b"
+    r"|permission|access|too|field|please|timeout|context|connection|eof)(?![^\s,;:.])(?![,;:.]\S)"
+    r"|[\w.]{1,80}(?:Error|Exception)\b|[45]\d\d [A-Z][a-z]"
 )
 _CLAUSE = r"[A-Za-z][a-z]{1,14}(?::? [A-Za-z/][^\s=:]{0,80}+(?!=))"
 _CONTAINER = rf"(?:Some|Optional|[A-Za-z_][\w.:]{{0,40}}(?=[(\[{{]+{_OPENING}|\(\[))?(?=[(\[{{])"
@@ -216,6 +217,8 @@ class _Value:
             ):
                 return
             self._read(strength)
+            while self.secrets and self._skip(rf", (?={_RUN}[\w+-]++(?![=:/.]))"):
+                self._take(r"[\w+-]++")
         elif link["field"]:
             self._read(strength)
         elif link["call"] is not None:  # as in HTTPBasicAuth("me", ...), or get_secret("name")

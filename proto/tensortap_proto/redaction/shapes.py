@@ -114,6 +114,10 @@ _RULES = (
     # In a connection string it is a password, even if it looks like the working directory.
     _Rule(("pwd",), "pwd", r"; ?(?i:pwd) ?= ?", r"""\{(?:[^}\n]|\}\})*+\}?|[^\s;"']++"""),
     _Rule(("password",), ";password=", r"\w;(?i:password)=", r"""[^\n;"'{][^\n;"']{0,200}+(?=;)"""),
+    _Rule(  # as requests and httpx take it
+        ("auth=(",), r"auth=\(", r"""auth=\(["'][^"'\n]{0,100}+["'], ?["']""", r"""[^"'\n]++"""
+    ),
+    _Rule(("wandb login ",), "wandb login ", "wandb login (?:--relogin )?", OPAQUE),
     _Rule(("identified by",), "identified by", "(?i:identified by) '", r"[^'\n]++"),
     _Rule(
         ("mysql",),
@@ -126,8 +130,8 @@ _RULES = (
             (tool.rpartition(" ")[2],),
             tool.replace(" ", _BETWEEN),
             tool.replace(" ", _BETWEEN)
-            + rf"(?=[ '\"])[^\n]{{0,300}}?[ '\"](?:{'|'.join(options)}){_BETWEEN}"
-            + (r"""[^\s:"']{0,100}+:""" if tool == "curl" else ""),
+            + rf"(?=[ '\"])[^\n]{{0,300}}?[ '\"](?:{'|'.join(options)})"
+            + (rf"""(?:{_BETWEEN}|=|(?<=-u))[^\s:"']{{0,100}}+:""" if tool == "curl" else _BETWEEN),
             r"""[^\s"'-][^\s"']*+""",
         )
         for tool, options in _TOOLS.items()
