@@ -32,6 +32,7 @@ from tensortap_collector.store.shard import HASH_SIZE, Page, Shard
 
 EVERYTHING = bytes(HASH_SIZE)
 END_OF_TIME = 2**63
+_REDACTED_IN_PLACE = 64 << 10  # more would hold up ingest and the probes
 
 # After the facet: newest, newest - oldest, severity, and a short hash of each part of the source.
 _ROW = struct.Struct(">QIB4H")
@@ -321,7 +322,11 @@ async def load(shard: Shard, signal: Signal, batch_id: bytes) -> StoredBatch | N
         "XRANGE", f"{shard.prefix}batches:{signal}", batch_id, batch_id
     ):
         data = _decompress(fields[b"data"])  # An earlier version stored it as it came.
-        return StoredBatch(redacted(data, signal.request_type), int(fields[b"received"]))
+        if len(data) <= _REDACTED_IN_PLACE:
+            data = redacted(data, signal.request_type)
+        else:
+            data = await asyncio.to_thread(redacted, data, signal.request_type)
+        return StoredBatch(data, int(fields[b"received"]))
     return None
 
 

@@ -1,4 +1,5 @@
 import random
+import threading
 
 import pytest
 
@@ -197,3 +198,16 @@ async def test_new_logs_that_were_trimmed_unread_are_counted(server):
             await api.send(log(random.Random(n).randbytes(3_000)))
         page = await api.get("logs/new", cursor=cursor)
     assert 0 < page["missed"] == 60 - len(page["logs"])
+
+
+async def test_a_large_batch_is_redacted_off_the_event_loop_as_it_is_read(api, monkeypatch):
+    def redacted(data, message_type):
+        threads.add(threading.current_thread())
+        return data
+
+    threads = set()
+    await api.send(log("x" * 100_000))
+    monkeypatch.setattr("tensortap_collector.store.batches.redacted", redacted)
+    assert len(await api.all("logs")) == 1
+    assert threads
+    assert threading.current_thread() not in threads
