@@ -21,7 +21,7 @@ _FIELD = re.compile(
     rf"|(?P<time>(?:[EWIF]?[\d/.:T_-]{{0,20}}?{_CLOCK}[\d.,:Z+-]{{0,20}}(?: (?:[AP]M|UTC|GMT)\b)?"
     r"|\d+(?:\.\d+){3}(?= [EWIFD] )|\d{6,}d? us:|\d{10}(?:\d{3}|\.\d+)?(?=\s)))"
     # Some brackets open the message itself.
-    r"|(?P<tag>(?!\[(?:Errno|WinError|enforce|ONNXRuntimeError|StatusCode|SSL|[A-Z]+_[A-Z_]+\]))"
+    r"|(?P<tag>(?!\[(?:\{|Errno|WinError|enforce|ONNXRuntimeError|StatusCode|SSL|[A-Z]+_[A-Z_]+\]))"
     r"(?:\[(?:[^\[\]]|\[[^\[\]]{0,60}\]){0,200}+\]|<\w{1,12}>"
     r"|\w{1,20} \d{4}:\w\w:\w\w\.\d(?=:)"  # the kernel's driver and device
     r"|std(?:out|err) [FP](?= )|\([\w.:/-]{1,60}\)(?= )"

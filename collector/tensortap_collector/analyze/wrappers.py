@@ -18,7 +18,7 @@ _LOGFMT = re.compile(rf"(?<!\S)([\w.]{{1,40}})=({_QUOTED}|\S*)")
 _LOGFMT_LINE = re.compile(
     rf'(?>[\w.]{{1,40}}=(?:{_QUOTED}|[^\s"]*+) +)*?(?:msg|message|err|error)='
 )
-_RECORD = re.compile(r'(?:data: ?|b\')?(?=\{\s*")')
+_RECORD = re.compile(r'(?:data: ?|b\')?\[?(?=\{\s*")')
 _ERROR_FIELD = re.compile(r'(?<= )(?:err|error)=(?=")|(?<=\s)(?=\{")')
 # Rust's `{:?}` and Python's `repr`, of errors nested around one text.
 _VARIANTS = re.compile(
@@ -61,7 +61,8 @@ def unquoted(message: str) -> str:
         fields = {key: _string(value) for key, value in _LOGFMT.findall(message)}
         return _said_in(fields) or message
     if match := _RECORD.match(message):
-        return _said_in(_json(message[match.end() :])) or message
+        record = _json(message[match.end() :])
+        return _said_in(record) or _sentence_in(record) or message
     if match := _ERROR_FIELD.search(message.partition("\n")[0]):
         value = _json(message[match.end() :])
         if reason := value if isinstance(value, str) else _said_in(value, _REASON):
@@ -94,6 +95,16 @@ def _said_in(record: object, keys: tuple[str, ...] = _SAID + _REASON, depth: int
     whole = ": ".join(dict.fromkeys(filter(None, parts)))
     inner = (_said_in(v, keys, depth - 1) for v in record.values() if isinstance(v, dict))
     return whole or next(filter(None, inner), "")
+
+
+def _sentence_in(record: object, depth: int = 4) -> str:
+    """The first under any key, since a record's quoted texts would all be taken for values."""
+    if isinstance(record, str):
+        return _said_in(record) if says_enough(record) and " " in record else ""
+    if not isinstance(record, dict | list) or not depth:
+        return ""
+    values = record.values() if isinstance(record, dict) else record
+    return next(filter(None, (_sentence_in(value, depth - 1) for value in values)), "")
 
 
 def rpc_status(error_type: str, message: str) -> str:
@@ -145,7 +156,9 @@ _RUNTIME = any_of(
     r"(?=\w*Error\b)",
     r"\A[^\n]{0,300}?(?:; nested exception is | ---> |uncaught exception of type )",
     r"\AException calling application: |\AUnexpected <class '[\w.]{1,100}'>: ",
-    r"\A[^'\"\n]{0,200}\{['\"](?:error|detail)['\"]: ?['\"](?=[^'\"]* )",  # an API's answer
+    r"\A[^'\"\n]{0,200}(?:\{'\w{1,40}': ){0,3}"  # an API's answer
+    r"\{['\"](?:error|detail)['\"]: ?['\"](?=[^'\"]* )",
+    r"\ATask exception was never retrieved\nfuture: <Task [^\n]{0,600}? exception=",
     r"\A\d{3} (?:Client|Server) Error: [^\n]{1,60} for url: [^\n]*\n\s*(?=[^\n]* [^\n]* )",
     r"\A!!! (?:Exception|Error)[\w ]{0,60} !!! ",
     # Ray. The reason comes last, and the usual one stays with messages that were cut before it.
@@ -170,6 +183,9 @@ _ATTEMPT = any_of(
     r"[a-z]{2,20}ing (?:[\w-]{1,30} ){0,3}[\w-]{1,30}: ",
     r"[\w ]{1,60} failed with status(?: code)? \d{3}\. Details: ",
     r"[^\n{]{1,100}?[,|] err(?:or)?(?::| =) ",
+    r"(?i:failed to|unable to|could not) (?:[^:.\n]|\.\w){1,120}+\. (?:Reason|Cause|Details): ",
+    # AWS's codes that stand for any cause
+    r"An error occurred \((?:Model|Validation)\w{1,30}\) when calling the \w{1,60} operation: ",
     r"[45]\d\d (?:[A-Z][a-z]{1,15} ?){1,4}: ",  # an HTTP status
     r"<?\w{1,60}(?:Error|Exception):? ?\(code=-?\d{1,9}, message=",
     r"\w{1,60}(?:Error|Exception):(?=[A-Z][a-z])",
@@ -182,7 +198,8 @@ _BARE_ATTEMPT = any_of(
 )
 # Who speaks: a function or a program, spelled as no word is. PyTorch's `cat():` says what is wrong.
 _SPEAKER = re.compile(
-    r"(?:[a-z][a-z\d]*+(?:[_-][a-z\d]++){1,8}|(?:\w{1,60}::){1,6}[a-z]\w{0,60}(?<!error)) ?: +"
+    r"(?:[a-z][a-z\d]*+(?:[_-][a-z\d]++){1,8}|[a-z]++(?:[A-Z][a-z]++){1,6}"
+    r"|(?:\w{1,60}::){1,6}[a-z]\w{0,60}(?<!error)) ?: +"
 )
 # Any few words that end by announcing an error, with or without a colon.
 _ANNOUNCEMENT = re.compile(

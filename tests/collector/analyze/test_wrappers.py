@@ -12,6 +12,12 @@ from tests.support.batches import START, batch, exception, span
 FULL = "the cache has no free blocks"
 # Each has its message at the @.
 WRAPPED = [
+    '[{"error":"@"}]',
+    '{"result":{"why":"@"}}',
+    "{'status': {'error': '@'}}",
+    "Could not generate text. Reason: @",
+    "An error occurred (ModelError) when calling the InvokeEndpoint operation: @",
+    "handleRequest: @",
     "update_slots: @",
     "[1700000000] update_slots : @",
     "acme::pool::take: @",
