@@ -375,3 +375,134 @@ def test_an_explosion_in_one_part_of_a_pass_hides_no_nan_in_the_next(watching, s
     with corrupted(model, "before.weight", 1e30), corrupted(model, "decoder.blocks.1.up.weight"):
         model.decode(batch())
     assert [one.kind for one in seen] == ["explosion", "nan"]
+
+
+def test_a_threshold_that_finds_nothing_is_sound(watching, seen):
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.ReLU(), nn.Flatten())
+    model[0].weight.fill_(1)
+    watching(model)
+    for step in range(24):
+        found = model(torch.randn(1, 1, 32, 32) - (10 if step > 20 else model[0].bias))
+    assert not found.any()
+    assert seen == []
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(9, 8, padding_idx=0)
+        self.layers = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(2))
+
+    def forward(self, ids, mask, segments):
+        x = self.embed(ids + segments) * mask
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+@pytest.mark.parametrize(
+    ("name", "usual"),
+    [
+        ("ids", torch.ones(2, 3, dtype=torch.long)),
+        ("mask", torch.ones(2, 3, 1, dtype=torch.bool)),
+        ("mask", torch.ones(2, 3, 1)),
+        ("mask", 0.5),
+    ],
+    ids=["padding", "mask", "float mask", "scale"],
+)
+def test_zeros_that_an_argument_asks_for_are_sound_and_a_fault_is_still_found(
+    watching, seen, name, usual
+):
+    model, ids = Masked(), torch.ones(2, 3, dtype=torch.long)
+    given = {"ids": ids, "mask": 1, "segments": ids * 0, name: usual}
+    watching(model)
+    for _ in range(20):
+        model(**given)
+    assert not model(
+        **given | {name: 0.0 if type(usual) is float else torch.zeros_like(usual)}
+    ).any()
+    assert seen == []
+    change(model.layers[0], torch.zeros_like)
+    model(**given)
+    assert [(one.kind, one.tensor) for one in seen] == [("zeros", "layers.0")]
+
+
+def test_an_expert_that_gets_no_token_is_sound_with_leaves(watching, seen):
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.expert = nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.GELU())
+
+        def forward(self, x):
+            return x + self.expert(x * routed)
+
+    model = Stack(Mixture(), Mixture())
+    watching(model, leaves=True)
+    for step in range(24):
+        routed = step < 20
+        model(batch())
+    assert seen == []
+
+
+def prepare(x):
+    return x[x[:, 0].argsort()]
+
+
+class Client:
+    def __init__(self, model):
+        self.model = model
+
+    def collate(self, x):
+        return torch.stack(sorted(x, key=len))
+
+    def by_function(self, x):
+        return self.model(prepare(x))
+
+    def by_method(self, x):
+        return self.model(self.collate(x))
+
+    def by_slice(self, x):
+        return self.model(torch.stack(list(x)[::-1]))
+
+    def deduplicated(self, x):
+        return self.model(x[torch.tensor([2, 1, 0]).unique()])
+
+
+@pytest.mark.parametrize("method", ["by_function", "by_method", "by_slice", "deduplicated"])
+def test_a_batch_that_a_helper_reorders_is_unattributed(watching, seen, method):
+    model = net()
+    with watching(model).step(list("abc")):
+        getattr(Client(model), method)(batch(3, nan_rows=[0]))
+    assert said(seen) == [("nan", "input", "abc", False)]
+
+
+def test_generate_keeps_its_rows_in_order(watching, seen):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=2, vocab_size=50, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval()
+    with corrupted(model, "model.embed_tokens.weight"), watching(model).step(["a", "b"]):
+        model.generate(torch.tensor([[3, 4, 5], [1, 4, 5]]), max_new_tokens=1)
+    assert [(one.request_ids, one.attributed) for one in seen] == [(("b",), True)]
+
+
+def test_a_model_may_rescale_its_weights_whenever_its_mode_changes(agent):
+    model = rwkv()
+    name, weight = list(model.named_parameters())[-1]
+    with tap.watch(model) as watch, torch.no_grad():
+        for training in (False, False, False, True, False, True, False):
+            model.train(training)(torch.tensor([[1, 2]]))
+            read_weights(watch)
+        assert changed_weights(agent) == []
+        flip(weight)
+        read_weights(watch)
+    assert changed_weights(agent) == [name]
+
+
+def test_an_input_on_another_device_than_the_models_opens_none(watching, monkeypatch):
+    model = net()
+    devices = runner_of(watching(model)).devices
+    devices.opened, opened = {"cuda:0": devices.opened["cpu"]}, []
+    monkeypatch.setattr(devices, "open", opened.append)
+    model.forward = lambda x: "no tensor"
+    model(batch())
+    assert opened == []

@@ -61,6 +61,7 @@ class Step:
     warmup: bool = False  # it runs on dummy data, so it is never started, counted or checked
     is_sequel: bool = False  # it checks the late results of a step that its requests have counted
     rows_known: bool = True  # false if the layers may have the requests in another order
+    zero_argument: bool = False  # such as an empty mask, so a sound model may give only zeros
     shared_cache: bool = False  # its KV cache is memory that other requests have used
 
     id: int = 0  # rises within a process

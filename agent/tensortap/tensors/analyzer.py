@@ -138,7 +138,7 @@ class StepAnalyzer:
         inherited = step.part_of.spoiled if step.part_of else None
         if inherited in ("nan", "inf"):
             return
-        detections = self.detector.examine(records)
+        detections = self.detector.examine(records, zero_argument=step.zero_argument)
         if inherited and not (detections and detections[0].worst.kind in ("nan", "inf")):
             return
         if detections and detections[0].symptom.kind != "overflow":

@@ -97,6 +97,11 @@ class Baseline:
         known = self.steps >= _STEPS_BEFORE_ZEROS and self._zero_share < 0.95
         return not (watched and known and self.slot.dtype.floating)
 
+    @property
+    def is_gated(self) -> bool:
+        """Whether many of its values are zero by design, as after a ReLU, a threshold or a mask."""
+        return self._zero_share >= 0.25
+
     def bounds(self) -> tuple[float, float]:
         """A probe flags the rows with a value outside these."""
         high = min(self.limit, self._largest)
@@ -128,7 +133,7 @@ class Baseline:
 
     def vanished(self, stats: Stats) -> bool:
         """Whether it is all zeros, and has too many values for that to be chance."""
-        least = 4 if self._zero_share < 0.25 else 256  # as after a ReLU
+        least = 256 if self.is_gated else 4
         return stats.zeros == stats.count >= least and not self.may_be_blank
 
     def overflow(self, stats: Stats) -> Symptom | None:

@@ -60,7 +60,7 @@ class Detector:
             return False
         return not self._newly_blank(steps).any()
 
-    def examine(self, records: Records) -> list[Detection]:
+    def examine(self, records: Records, *, zero_argument: bool = False) -> list[Detection]:
         """One detection for each independent fault. Learns from a step that has none."""
         self._learning_steps -= 1
         unfamiliar = (records > self._familiar[: len(records)]).any(1) | self._newly_blank(records)
@@ -73,10 +73,13 @@ class Detector:
             batched = {reading.slot for reading in _batched(read(records, slots))}
             fresh = [r for r in fresh if r.slot in batched or not self._of(r).fault(r.stats)]
         blank = _has_blank_input(records, slots)
+        if zero_argument:  # Such zeros are no fault, and no habit that should hide a later one.
+            fresh = [r for r in fresh if r.stats.zeros < r.stats.count]
         habit = False
         if any(self._fault(r) or (self._of(r).vanished(r.stats) and not blank) for r in fresh):
             readings = read(records, slots)
-            if faults := self._faults(readings, {reading.slot for reading in fresh}, blank=blank):
+            new = {reading.slot for reading in fresh}
+            if faults := self._faults(readings, new, blank=blank or zero_argument):
                 detections = self._explain(faults, readings)
                 if not (habit := self._has_become_habit(detections[0], faults)):
                     return detections
@@ -126,7 +129,8 @@ class Detector:
         ]
         vanished = [r for r in standing if self._of(r).vanished(r.stats) and not blank]
         in_trunk = [r for r in vanished if r.slot.point.module in self.trunk]
-        if any(end in vanished for end in ends):
+        # A gated output may well be empty, as a detector's is when it finds nothing.
+        if any(end in vanished and not self._of(end).is_gated for end in ends):
             in_trunk = in_trunk or vanished
         return dict.fromkeys(in_trunk, Symptom("zeros"))
 

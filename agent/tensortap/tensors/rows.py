@@ -1,18 +1,24 @@
 """Decides whether the rows that a model's layers see are in the order of a step's requests."""
 
-import functools
+import dis
+import itertools
 import re
 import sys
 from collections.abc import Sequence
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
 
 from tensortap._core.step import Step
 
 _REORDERS = re.compile(
     r"(?<![a-z])(?<!higher_)(?:arg|lex|un|re|rand)?"
-    r"(?:sort|shuffl|order(?!eddict)|perm(?![a-z])|permutation|flip|reversed|bucket_)",
+    r"(?:sort|shuffl|order(?!eddict)|perm(?![a-z])|permutation|flip|reversed|bucket_"
+    r"|unique(?!\w)|dedup|groupby|nlargest|nsmallest|heappop|by_len|(?:long|short)est_first)",
     re.IGNORECASE,
 )
+# What the helpers of such a function are searched for. They are many, so only the plainest words.
+_SORTS = re.compile(r"(arg|lex)?sort(ed)?|shuffle|randperm|permutation")
+_MOST_REMEMBERED = 1024
 _OPENERS = 4  # frames, since a context manager of the caller's may be what opens the step
 # They only pass the call on. Their names are about hooks and caches.
 _CONDUITS = ("torch.", "tensortap.")
@@ -50,12 +56,45 @@ def _may_have_reordered(openers: Sequence[FrameType]) -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame not in openers:
         module = frame.f_globals.get("__name__", "")
-        if _mentions_order(frame.f_code) and not str(module).startswith(_CONDUITS):
+        if not str(module).startswith(_CONDUITS) and _reorders(frame.f_code, frame.f_globals):
             return True
         frame = frame.f_back
     return False
 
 
-@functools.lru_cache(maxsize=1024)
-def _mentions_order(code: CodeType) -> bool:
-    return any(map(_REORDERS.search, (*code.co_names, *code.co_varnames, *code.co_cellvars)))
+_verdicts: dict[CodeType, bool] = {}
+
+
+def _reorders(code: CodeType, namespace: dict[str, Any]) -> bool:
+    if (verdict := _verdicts.get(code)) is None:
+        if len(_verdicts) >= _MOST_REMEMBERED:
+            _verdicts.clear()
+        verdict = _verdicts[code] = (
+            any(map(_REORDERS.search, (*code.co_names, *code.co_varnames, *code.co_cellvars)))
+            or _slices_backwards(code)
+            or _helper_sorts(code, namespace)
+        )
+    return verdict
+
+
+def _slices_backwards(code: CodeType) -> bool:
+    """Python 3.14 keeps `[::-1]` as a constant, and earlier versions build it."""
+    return slice(None, None, -1) in code.co_consts or any(
+        one.argval == -1 and following.opname == "BUILD_SLICE" and following.arg == 3
+        for one, following in itertools.pairwise(dis.get_instructions(code))
+    )
+
+
+def _helper_sorts(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """A function that prepared the batch has returned by now, and is found only by its name."""
+    owner = namespace.get(code.co_qualname.partition(".")[0])
+    named: list[Any] = [namespace.get(name) for name in code.co_names]
+    homes = [one for one in named if issubclass(type(one), ModuleType)]
+    homes += owner.__mro__ if isinstance(owner, type) else ()
+    named += [vars(home).get(name) for home in homes for name in code.co_names]
+    helpers = [one.__func__ if type(one) in (staticmethod, classmethod) else one for one in named]
+    return any(
+        any(map(_SORTS.fullmatch, helper.__code__.co_names))
+        for helper in helpers
+        if type(helper) is FunctionType and not str(helper.__module__).startswith(_CONDUITS)
+    )

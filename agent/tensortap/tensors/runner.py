@@ -136,6 +136,11 @@ class StepRunner:
         for device in self.devices.opened.values():
             device.begin(step)
 
+    def note_new_mode(self, step: Step) -> None:
+        """The model has gone from training to inference or back, and may rescale its weights."""
+        if self.checksums.begin_call(new_mode=True):
+            self._first_call = step
+
     def start_checking(self, step: Step) -> None:
         """Turn on the probes of a step that began unchecked, while its rows were unknown."""
         step.checked = agent.running is not None
@@ -159,6 +164,9 @@ class StepRunner:
         step.reached_layers = step.reached_layers or point.in_layer
         try:
             view, tick = view_of(tensor), next(ticks)
+            opened = self.devices.opened
+            if point.role == Role.GIVEN and opened and view.device not in opened:
+                return None  # Opening a device compiles and waits, which no input is worth.
             if is_packed(step, view.shape) and point.role != Role.EXTRA:
                 view = view_of(cast(Any, tensor)[0])
             if step.openers and point.role in (Role.LAYER, Role.PART):
@@ -168,7 +176,7 @@ class StepRunner:
                 with self._readbacks.lock:
                     self._analyzer.detector.admit(slot := self.slots.add(point, view, tick))
             slot.shape = view.shape
-            device = self.devices.opened.get(view.device) or self.devices.open(view.device)
+            device = opened.get(view.device) or self.devices.open(view.device)
             device.probe(step, view, slot, tick)
         except UnsupportedError as error:
             if point.role != Role.GIVEN:  # Nothing goes unchecked for want of an input.

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from tensortap._base.guard import guard
 from tensortap._core import agent
 from tensortap.integrations.pytorch import sites
+from tensortap.integrations.pytorch.arguments import ZeroArguments
 from tensortap.integrations.pytorch.parameters import Parameters, default_shard
 from tensortap.integrations.pytorch.plan import Plan, is_leaf
 from tensortap.integrations.pytorch.sites import Hook
@@ -116,6 +117,8 @@ class _Bound(functools.partial[None]):
 
 class _Enter(_SiteHook):
     given: _SiteHook  # where its inputs go
+    zeros: ZeroArguments
+    training: bool | None = None  # the model's mode in its latest call
 
     def __call__(self, module: Any, arguments: Any, keywords: Any) -> None:
         if is_dynamo_compiling():
@@ -127,6 +130,12 @@ class _Enter(_SiteHook):
         elif agent.running and not _is_tracing():
             try:
                 step = self.site.enter()
+                if module.training is not self.training:
+                    before, self.training = self.training, module.training
+                    if before is not None:
+                        self.site.runner.note_new_mode(step)
+                if step.checked:
+                    step.zero_argument |= self.zeros.found_in(arguments, keywords)
                 if found := inputs(arguments, keywords):
                     self.given.site.probe(found, step)
             except Exception:
@@ -271,6 +280,7 @@ class Hooks:
             whole = sites.Site(runner, MODEL, plan.block_of(MODEL))
             enter = hook(_Enter, whole)
             enter.given = hook(_SiteHook, sites.Inputs(runner, MODEL, MODEL))
+            enter.zeros = ZeroArguments()
             self._surround(plan.model, enter, hook(_Leave, whole))
             for name in plan.parts:
                 part = sites.Site(runner, name, name)

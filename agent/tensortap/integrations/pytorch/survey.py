@@ -9,7 +9,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
-from tensortap.integrations.pytorch.plan import Plan
+from tensortap.integrations.pytorch.plan import Plan, is_leaf
 from tensortap.integrations.pytorch.sites import Hook
 
 
@@ -41,9 +41,9 @@ class Survey:
             self._previous = name, weakref.ref(output)
         fed = previous and previous[1]()
         if previous and fed is not None and any(one is fed for one in arguments):
-            self._trunk.add(previous[0])
+            self._join_trunk(previous[0])
             if "." in name and self._plan.stack_of(name) == self._plan.stack_of(previous[0]):
-                self._trunk.add(name)
+                self._join_trunk(name)
 
         norms = self._plan.norms_in(name)
         if trial := self._trials.pop(name, None):
@@ -57,6 +57,14 @@ class Survey:
         hook = _NormOutput()
         self._trials[name] = hook, [one.register_forward_hook(hook) for one in modules]
         return True
+
+    def _join_trunk(self, name: str) -> None:
+        """Not what is inside a block, as an idle expert is, nor a ReLU or the pooling after it."""
+        module = self._plan.modules[name]
+        stock = type(module).__module__.startswith("torch.nn.") and is_leaf(module)
+        passive = stock and next(module.parameters(), None) is None
+        if self._plan.block_of(name) == name and not passive:
+            self._trunk.add(name)
 
     def close(self) -> None:
         while self._trials:

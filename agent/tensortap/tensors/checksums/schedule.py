@@ -105,6 +105,7 @@ _MOST_REPORTED = 8  # More is an update that nobody announced, not as many fault
 _NEVER = 2**63
 _QUICK_BYTES = 2**29  # So much host memory is read in about a tenth of a second.
 _FIRST_CALLS, _FIRST_TRIES = 2, 6  # A step that does not reach the layers is only a try.
+_IDLE_SWITCHES = 2  # one each way
 _SETTLED = "+first-call"
 
 
@@ -123,7 +124,9 @@ class ChecksumSchedule:
         self._parameters = parameters or ()
         self.is_new = parameters is not None  # whether steps must call `begin_call`
         self._calls = self._tries = 0
+        self._idle_switches = 0  # changes of mode, in a row, after which nothing was written
         self._writes: dict[str, int] | None = None  # by weight, as the open first call found them
+        self._new_mode = False  # the open call is the first since a change of mode
         self._rewritten: set[str] = set()  # by every call
         self._closed_scan: Scan | None = None  # owns memory that a GPU may still write to
         self._expected = ExpectedChecksums(self._report)
@@ -175,13 +178,17 @@ class ChecksumSchedule:
         finally:
             self._lock.release()
 
-    def begin_call(self) -> bool:
+    def begin_call(self, *, new_mode: bool = False) -> bool:
         """Return whether this step is one of the first, and so must call `end_call`.
 
         Some models rescale their own weights in their first call, and a few do in every call.
+        RWKV does so again with each `new_mode`.
         """
         with self._lock:
-            if self._writes is not None or not self.is_new:
+            switches = new_mode and self._idle_switches < _IDLE_SWITCHES
+            if switches and self._scan:
+                self._new_mode = True
+            if self._writes is not None or not (self.is_new or self._new_mode):
                 return False
             if not self._calls and self._is_quick():  # What has changed by now is a fault.
                 self._enter(self._read_again(), announced=False)
@@ -192,13 +199,20 @@ class ChecksumSchedule:
         """Take what that step did to the weights to be right."""
         with self._lock:
             before, self._writes = self._writes or {}, None
-            first = not self._calls
-            self._calls, self._tries = self._calls + reached_layers, self._tries + 1
+            first, new_mode, self._new_mode = not self._calls, self._new_mode, False
+            if not new_mode:
+                self._calls, self._tries = self._calls + reached_layers, self._tries + 1
             self.is_new = self._calls < _FIRST_CALLS and self._tries < _FIRST_TRIES
             if self._updates or not self._scan:
                 return
             written = {n for n, now in self._count_writes().items() if before.get(n, now) != now}
-            if not first:
+            if new_mode:
+                written -= self._rewritten
+                self._idle_switches = 0 if written else self._idle_switches + 1
+                if written:
+                    self.begin_update()
+                    self.end_update(None)
+            elif not first:
                 if written:
                     self._rewritten |= written
                     self.read_all()
