@@ -506,3 +506,32 @@ def test_an_input_on_another_device_than_the_models_opens_none(watching, monkeyp
     model.forward = lambda x: "no tensor"
     model(batch())
     assert opened == []
+
+
+def test_a_missing_value_may_pass_through_a_methods_first_modules(watching, seen):
+    class Tabular(Stack):
+        def predict(self, x, *, fill):
+            x = self.clip(self.scale(x))
+            return self.forward(x.nan_to_num() if fill else x)
+
+    model = Tabular(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+    model.scale, model.clip = Apply(), nn.Hardtanh()
+    watching(model)
+    for _ in range(3):
+        model.predict(batch(nan_rows=[0]), fill=True)
+    assert seen == []
+    with corrupted(model, "layers.1.weight"):
+        model.predict(batch(nan_rows=[0]), fill=True)
+    model.predict(batch(nan_rows=[0]), fill=False)
+    assert [one.tensor for one in seen] == ["layers.1", "the input of scale"]
+
+
+def test_a_counter_whose_name_ends_like_a_rotary_tables_may_be_reset(agent):
+    model = net()
+    model.register_buffer("expert_freqs", torch.zeros(4))
+    with tap.watch(model) as watch:
+        for step in range(6):
+            model.expert_freqs.fill_(step % 3)
+            model(batch())
+            read_weights(watch)
+    assert changed_weights(agent) == []

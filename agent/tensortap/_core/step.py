@@ -42,6 +42,8 @@ class Pass:
     checked: bool = True
     # The kind of a part's anomaly, which the later ones inherit.
     spoiled: str | None = None
+    # The detection of a NaN in its input, which may only mark a missing value. No layer has run.
+    doubted: Any = None
 
 
 @dataclass(slots=True, eq=False)

@@ -139,6 +139,13 @@ class StepAnalyzer:
         if inherited in ("nan", "inf"):
             return
         detections = self.detector.examine(records, zero_argument=step.zero_argument)
+        if (run := step.part_of) and not inherited:
+            doubted, run.doubted = run.doubted, None
+            if detections and (doubted or not step.continues) and _passes_gaps(detections[0]):
+                run.doubted = doubted or detections[0]
+                return
+            if doubted and detections and self.detector.begins_spoiled(records):
+                detections = [doubted]
         if inherited and not (detections and detections[0].worst.kind in ("nan", "inf")):
             return
         if detections and detections[0].symptom.kind != "overflow":
@@ -186,3 +193,13 @@ class StepAnalyzer:
             if len(self.anomalies) == _UNDELIVERED:
                 count("tensors.callbacks_dropped")
             self.anomalies.append(anomaly)
+
+
+def _passes_gaps(detection: Detection) -> bool:
+    """Whether a part only hands on its input's NaNs, as a scaler does with missing values."""
+    given, outputs = detection.blamed, detection.bad
+    if given.slot.point.role != Role.GIVEN or detection.symptom.kind != "nan":
+        return False
+    return bool(outputs) and all(
+        one.slot.point.role == Role.PART and one.stats.nan == given.stats.nan for one in outputs
+    )

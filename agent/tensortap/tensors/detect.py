@@ -101,6 +101,10 @@ class Detector:
                 return earlier if again.blamed is reading else again
         return earlier
 
+    def begins_spoiled(self, records: Records) -> bool:
+        """Whether the first tensor that the step probed held a NaN or an Inf."""
+        return any(is_spoiled(one.stats) for one in read(records, self._slots.by_index[:])[:1])
+
     def _of(self, reading: Reading) -> Baseline:
         return self._baselines[reading.slot.index]
 

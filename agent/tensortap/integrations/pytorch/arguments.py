@@ -18,7 +18,7 @@ class ZeroArguments:
     """
 
     def __init__(self) -> None:
-        self._have_had_values: set[int | str] = set()
+        self._have_had_values: set[object] = set()
 
     def found_in(self, arguments: Iterable[Any], keywords: dict[str, Any]) -> bool:
         found, first = False, True

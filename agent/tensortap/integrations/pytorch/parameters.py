@@ -21,7 +21,10 @@ _QUANT_STATE = ("absmax", "code", "offset", "state2.absmax", "state2.code")
 # The buffers of a layer that keeps its weight in one, as GPTQ's and AWQ's do.
 _STORED = re.compile(r"q?weight|bias|qzeros|scales|g_idx|weight_(scale|zero_point)\w*")
 # Not a table of sines alone, which is rightly zero for the first position.
-_ROTARY = re.compile(r"(\w*_)?(inv_freq|freqs|(cos|cos_sin|rope)_cached?)(_\w+)?")
+# Nor `expert_freqs` and the like, which count, and are reset.
+_ROTARY = re.compile(
+    r"((\w*_)?(inv_freq|(cos|cos_sin|rope)_cached?|freqs_cis)|(rope_|rotary_)?freqs)(_\w+)?"
+)
 _FIXED_ROPE = ("default", "linear", "llama3", "yarn")  # Transformers' types
 # Not worth a first reading, which for a key-value cache would take longer than the weights'.
 _STATE = re.compile(r"(?<!sin_)cache|state|scratch|workspace")
