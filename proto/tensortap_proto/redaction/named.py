@@ -39,6 +39,10 @@ STEMS = {
     "accesssignature": "",
     "_pat": "",
     "sess": "(?:ion)?id",
+    "_assertion": "",
+    "salt": "",
+    "otp_seed": "",
+    "honeycomb-team": "",
 }
 _PROVIDER = (
     "openai|anthropic|claude|gemini|groq|cohere|mistral|together|replicate|azure|aws|gcp|ngc|wandb"
@@ -74,7 +78,7 @@ _NAMES = [
         (
             Strength.OPAQUE,
             r"token|(?<![a-z])(?:pass|auth|authentication)|jwt|bearer|_pat|(?:php|j)sess(?:ion)?id"
-            r"|(?<![\w.-])sessionid",
+            r"|(?<![\w.-])sessionid|client_assertion|(?<![a-z])salt|otp_seed|honeycomb-team",
         ),
         (Strength.RANDOM, r"key"),
     )

@@ -117,6 +117,8 @@ _RULES = (
     _Rule(  # as requests and httpx take it
         ("auth=(",), r"auth=\(", r"""auth=\(["'][^"'\n]{0,100}+["'], ?["']""", r"""[^"'\n]++"""
     ),
+    _Rule(("auth ",), r"auth [a-z0-9_.-]+ ", r"\bAUTH [a-z][\w.-]{0,63}+ ", OPAQUE),  # to Redis
+    _Rule(("secret_id",), "secret_id", r"""(?i:secret_id)["']? ?[=:] ?["']?""", OPAQUE),  # Vault's
     _Rule(("wandb login ",), "wandb login ", "wandb login (?:--relogin )?", OPAQUE),
     _Rule(("identified by",), "identified by", "(?i:identified by) '", r"[^'\n]++"),
     _Rule(
