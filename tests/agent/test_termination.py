@@ -202,6 +202,7 @@ def test_an_exec_delivers_what_came_before_it(launch, sink):
 
 
 def test_shutdown_ends_open_events_once_and_gives_back_what_it_wrapped(sink):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A shutdown on another thread leaves ours.
     before = os._exit, os.kill, signal.getsignal(signal.SIGTERM)
     tap.init(endpoint=sink.endpoint)
     assert pickle.loads(pickle.dumps(os._exit)) is os._exit

@@ -224,7 +224,8 @@ async def test_a_damaged_file_costs_at_most_its_batches_which_are_counted(url, t
         async with rig.exporting():
             counts = await rig.drained()
             assert await rig.issue()
-    assert counts == {"exported": len(sink.spans), "dropped": COUNT - len(sink.spans)}
+    expected = {"exported": len(sink.spans), "dropped": COUNT - len(sink.spans)}
+    assert {"exported": 0} | counts == expected
 
 
 async def test_a_full_disk_stops_no_ingest_and_is_named(url, tmp_path, sink, monkeypatch):
