@@ -14,6 +14,12 @@ def issues(collector, service, **filters):
     return collector.api("issues", service=service, **filters)["issues"]
 
 
+def issue_of(collector, service, request_id):
+    """The one issue of a request, once it has come."""
+    (issue,) = wait_for(lambda: issues(collector, service, request_id=request_id))
+    return issue
+
+
 def titles(collector, service, **filters):
     return sorted(issue["title"] for issue in issues(collector, service, **filters))
 
@@ -30,6 +36,17 @@ def ranks(collector, service):
 
 def checks(worker):
     return {check["name"]: check["state"] for check in worker["checks"]}
+
+
+def caught_up(collector, service):
+    """Wait for three more heartbeats from each worker. Its errors travel faster."""
+
+    def heard():
+        return {one["id"]: one["last_seen"] for one in workers(collector, service)}
+
+    for _ in range(3):
+        before = heard()
+        wait_for(lambda: before.items().isdisjoint(heard().items()))  # noqa: B023
 
 
 def settled_titles(collector, service):

@@ -1,16 +1,16 @@
 import pytest
 
 from tests.engines import asking
-from tests.engines.conftest import POISON
-from tests.engines.vllm_server import WORKER_IN_CORE
+from tests.engines.models import POISON
+from tests.engines.vllm_server import CompiledServer
 from tests.support.collector import wait_for
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_layer_probes_run_inside_the_compiled_graph(serve, small_model, collector):
-    plain = serve("plain", small_model, mode="0", env=WORKER_IN_CORE, compiled=True)
-    probed = serve("probed", small_model, mode="layers", env=WORKER_IN_CORE, compiled=True)
+    plain = serve("plain", small_model, mode="0", kind=CompiledServer)
+    probed = serve("probed", small_model, mode="layers", kind=CompiledServer)
     texts = [
         server.ready(800).complete("The capital of France is", max_tokens=8)["choices"][0]["text"]
         for server in (plain, probed)

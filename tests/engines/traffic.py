@@ -2,29 +2,18 @@
 
 import random
 
-_USER = [{"role": "user", "content": "Hello"}]
-_IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-_COMPLETE, _CHAT = "/v1/completions", "/v1/chat/completions"
-MISTAKES = [
-    (_COMPLETE, {"model": "another", "prompt": "Hello"}),
-    (_CHAT, {"model": "another", "messages": _USER}),
-    ("/v1/responses", {"model": "another", "input": "Hello"}),
-    ("/tokenize", {"model": "another", "prompt": "Hello"}),
-    (_COMPLETE, {"prompt": "word " * 2000}),
-    (_CHAT, {"messages": [{"role": "user", "content": "word " * 2000}]}),
-    (_CHAT, {"messages": _USER, "max_tokens": 100_000, "stream": True}),
-    (_COMPLETE, {"prompt": ""}),
-    (_COMPLETE, {"prompt": [10**9]}),
-    (_COMPLETE, {"prompt": "Hello", "temperature": -1}),
-    (_COMPLETE, {"prompt": "Hello", "logprobs": 10_000}),
-    (_COMPLETE, {"prompt": {"not": "text"}}),
-    (_CHAT, {"messages": "Hello"}),
-    (_CHAT, {"messages": [{"role": "user", "content": [_IMAGE]}]}),
-    (_CHAT, {"messages": _USER, "chat_template": "{% if"}),
-    (_CHAT, {"messages": _USER, "structured_outputs": {"regex": "(("}}),
-    (_CHAT, {"messages": _USER, "tool_choice": "required"}),
+USER = [{"role": "user", "content": "Hello"}]
+COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
+_MISTAKES = (
+    (COMPLETE, {"prompt": "word " * 2000}),
+    (CHAT, {"messages": [{"role": "user", "content": "word " * 2000}]}),
+    (COMPLETE, {"prompt": ""}),
+    (COMPLETE, {"prompt": "Hello", "temperature": -1}),
+    (COMPLETE, {"prompt": {"not": "text"}}),
+    (CHAT, {"messages": "Hello"}),
+    (CHAT, {"messages": USER, "tool_choice": "required"}),
     ("/v1/nowhere", {}),
-]
+)
 
 _PROSE = (
     "The harbour was quiet that morning, and the fishermen mended their nets while gulls circled "
@@ -33,6 +22,16 @@ _PROSE = (
     "By noon the wind had turned, and the baker closed early to bring in her washing."
 )
 _CODE = "def merge(left, right):\n    result = []\n    while left and right:\n        if left[0] <"
+
+
+def mistakes(server):
+    return _MISTAKES + server.MISTAKES
+
+
+def make_mistakes(server):
+    for path, body in mistakes(server):
+        answer = server.post(path, **body)
+        assert answer.is_client_error or answer.status_code == 501, (body, answer.text)
 
 
 def prompt(rng: random.Random, *, shared_prefix: bool) -> str:
@@ -57,7 +56,7 @@ def send(server, seed, *, shared_prefix, longest):
     text, length = prompt(rng, shared_prefix=shared_prefix), rng.randint(1, longest)
     roll = rng.random()
     if roll < 0.1:
-        path, body = rng.choice(MISTAKES)
+        path, body = rng.choice(mistakes(server))
         assert server.post(path, **body).is_error
     elif roll < 0.2:
         with server.streaming(text):

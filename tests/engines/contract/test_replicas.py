@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.engines import asking, traffic
-from tests.engines.conftest import poisoned_copy
-from tests.engines.vllm_server import WORKER_IN_CORE
+from tests.engines.models import poisoned_copy
 
 # Prefix-cache hits and the length of answers both move a layer's size.
 KINDS = [
@@ -23,7 +22,7 @@ seeds = itertools.count()
 def replicas(serve, tmp_path_factory):
     # Layer 11 is where this model's first token becomes hundreds of times larger than the others.
     model = poisoned_copy(tmp_path_factory.mktemp("models") / "deep", layers=14)
-    started = [serve("fleet", model, mode="layers", env=WORKER_IN_CORE) for _ in KINDS]
+    started = [serve("fleet", model, mode="layers") for _ in KINDS]
     return [server.ready() for server in started]
 
 
@@ -58,5 +57,5 @@ def test_a_normal_stop_of_all_adds_nothing(replicas, collector):
     before = asking.titles(collector, "fleet")
     for server in replicas:
         server.process.terminate()
-    assert [server.ended() for server in replicas] == [0, 0, 0]
+    assert [server.ended() for server in replicas] == [one.STOP_STATUS for one in replicas]
     assert asking.settled_titles(collector, "fleet") == before

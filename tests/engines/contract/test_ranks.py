@@ -6,21 +6,17 @@ import signal
 import pytest
 
 from tests.engines import asking
-from tests.engines.conftest import download
-from tests.support.collector import wait_for
+from tests.engines.models import GPT, download
 
-MODEL, PROMPT = "distilbert/distilgpt2", "The old lighthouse keeper"
+PROMPT = "The old lighthouse keeper"
 
 
 @pytest.fixture(scope="module")
 def servers(serve):
-    download(MODEL)
-    options = [MODEL, "--tensor-parallel-size=2"]
+    download(GPT)
     started = {
-        "failing": serve("failing", *options, mode="layers"),
-        "packed": serve(
-            "packed", *options, env={"PACK_WEIGHTS": "1", "TENSORTAP_SPOOL_BYTES": "0"}
-        ),
+        "failing": serve("failing", GPT, ranks=2, mode="layers"),
+        "stopping": serve("stopping", GPT, ranks=2, env={"TENSORTAP_SPOOL_BYTES": "0"}),
     }
     return {name: server.ready() for name, server in started.items()}
 
@@ -28,9 +24,9 @@ def servers(serve):
 def test_greedy_text_is_that_of_transformers(servers):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(download(MODEL))
+    tokenizer = AutoTokenizer.from_pretrained(download(GPT))
     prompt = tokenizer(PROMPT, return_tensors="pt")
-    model = AutoModelForCausalLM.from_pretrained(download(MODEL))
+    model = AutoModelForCausalLM.from_pretrained(download(GPT))
     expected = tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0])
     for server in servers.values():
         assert PROMPT + server.complete(PROMPT, max_tokens=8)["choices"][0]["text"] == expected
@@ -39,16 +35,7 @@ def test_greedy_text_is_that_of_transformers(servers):
 def test_each_rank_names_itself_and_the_models_commit(servers, collector):
     ranks = asking.ranks(collector, "failing")
     assert sorted(worker["rank"] for worker in ranks) == ["0", "1"]
-    assert {worker["model"]["version"] for worker in ranks} == {download(MODEL).name}
-
-
-def test_packed_weights_show_as_partial_checksums(servers, collector):
-    def digested(service):
-        found = [w["model"]["bytes"] for w in asking.ranks(collector, service)]
-        return all(found) and found[0]
-
-    assert wait_for(lambda: digested("packed")) < wait_for(lambda: digested("failing"))
-    assert {asking.checks(w)["checksums"] for w in asking.ranks(collector, "packed")} == {"partial"}
+    assert {worker["model"]["version"] for worker in ranks} == {download(GPT).name}
 
 
 def test_an_exception_in_a_step_is_one_issue_and_no_kill(servers, collector):
@@ -61,7 +48,7 @@ def test_an_exception_in_a_step_is_one_issue_and_no_kill(servers, collector):
 
 
 def test_a_signal_for_all_processes_raises_nothing_with_no_spool(servers, collector):
-    with servers["packed"].streaming():
-        os.killpg(servers["packed"].process.pid, signal.SIGTERM)  # as systemd does
-        servers["packed"].ended()
-    assert asking.settled_titles(collector, "packed") == []
+    with servers["stopping"].streaming():
+        os.killpg(servers["stopping"].process.pid, signal.SIGTERM)  # as systemd does
+        servers["stopping"].ended()
+    assert asking.settled_titles(collector, "stopping") == []

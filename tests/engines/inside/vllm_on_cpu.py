@@ -5,8 +5,8 @@ It runs in vLLM's environment. The tests call its methods through `POST /collect
 
 import importlib.util
 import os
-import time
 
+import faults
 import torch
 import vllm._cpu_ops
 from vllm.v1.sample.ops import topk_topp_sampler as truncation
@@ -29,19 +29,6 @@ truncation.apply_top_k_top_p_cpu = truncation.apply_top_k_top_p_pytorch  # a ker
 vllm._cpu_ops._supports_onednn = bool(os.environ.get("PACK_WEIGHTS"))
 
 
-class Faults:
-    def scale_output(self, module, factor):
-        self._after(module, lambda output: output * float(factor))
-
-    def raise_in(self, module):
-        def fail(output):
-            raise RuntimeError("a planted failure")
-
-        self._after(module, fail)
-
-    def stall_in(self, module):
-        self._after(module, lambda output: time.sleep(120))
-
-    def _after(self, module, change):
-        found = self.get_model().get_submodule(module)
-        found.register_forward_hook(lambda _module, _inputs, output: change(output))
+class Extension:
+    def plant(self, *arguments):
+        faults.plant(self.get_model(), *arguments)

@@ -1,0 +1,48 @@
+"""The faults that the tests plant in a served model. This runs in the engine's environment."""
+
+import time
+
+_planted = []
+
+
+def plant(model, fault, *arguments):
+    """The arguments are text, and the first names a module or a parameter."""
+    _FAULTS[fault](model, *arguments)
+
+
+def _after(model, module, change):
+    found = model.get_submodule(module)
+    _planted.append(found.register_forward_hook(lambda _module, _inputs, output: change(output)))
+
+
+def _scale_output(model, module, factor):
+    _after(model, module, lambda output: output * float(factor))
+
+
+def _raise_in(model, module):
+    def fail(output):
+        raise RuntimeError("a planted failure")
+
+    _after(model, module, fail)
+
+
+def _stall_in(model, module):
+    _after(model, module, lambda output: time.sleep(120))
+
+
+def _scale_weight(model, parameter, factor):
+    model.get_parameter(parameter).data.mul_(float(factor))
+
+
+def _remove_hooks(model):
+    while _planted:
+        _planted.pop().remove()
+
+
+_FAULTS = {
+    "scale_output": _scale_output,
+    "raise_in": _raise_in,
+    "stall_in": _stall_in,
+    "scale_weight": _scale_weight,
+    "remove_hooks": _remove_hooks,
+}

@@ -1,0 +1,38 @@
+"""The models that the engines serve."""
+
+import json
+import shutil
+from pathlib import Path
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+POISON = " walrus"  # the text of the token whose embedding is NaN
+BAD = f"I saw a{POISON} on the ice"
+GPT = "distilbert/distilgpt2"  # whose heads two ranks can share
+
+
+def download(name):
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def poisoned_copy(directory, layers):
+    """SmolLM2 with a NaN in one token's embedding, which spoils only the requests that hold it."""
+    from safetensors.torch import load_file, save_file
+    from tokenizers import Tokenizer
+
+    source = download(SMOL)
+    shutil.copytree(source, directory, ignore=shutil.ignore_patterns("*.safetensors", "onnx"))
+    config = json.loads((source / "config.json").read_text())
+    config |= {"tie_word_embeddings": False, "num_hidden_layers": layers}
+    (directory / "config.json").write_text(json.dumps(config))
+    weights = {
+        name: weight
+        for name, weight in load_file(source / "model.safetensors").items()
+        if ".layers." not in name or int(name.split(".")[2]) < layers
+    }
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    token = Tokenizer.from_file(str(source / "tokenizer.json")).encode(POISON).ids[-1]
+    weights["model.embed_tokens.weight"][token, 7] = float("nan")
+    save_file(weights, directory / "model.safetensors")
+    return directory

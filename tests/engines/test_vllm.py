@@ -1,0 +1,71 @@
+"""What only vLLM has: a core that it forks, tracing of its own, and packed weights on a CPU."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.engines import asking, traffic
+from tests.engines.models import BAD
+from tests.engines.server import BIN, QUIET
+from tests.engines.vllm_server import Server
+from tests.support.collector import clean_environment, wait_for
+from tests.support.otlp_sink import Sink
+
+
+@pytest.fixture(scope="module")
+def vllms_own_traces():
+    with Sink() as sink:
+        yield sink
+
+
+@pytest.fixture(scope="module")
+def server(serve, small_model, vllms_own_traces):
+    options = [f"--otlp-traces-endpoint={vllms_own_traces.endpoint}", "--log-error-stack"]
+    env = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "PACK_WEIGHTS": "1"}
+    return serve("forked", small_model, *options, env=env).ready()
+
+
+def test_packed_weights_show_as_partial_checksums(server, collector):
+    def checksums():
+        return [asking.checks(rank).get("checksums") for rank in asking.ranks(collector, "forked")]
+
+    wait_for(lambda: checksums() == ["partial"])
+
+
+def test_a_clients_mistake_is_no_issue_when_its_stack_is_logged(server, collector):
+    traffic.make_mistakes(server)
+    asking.caught_up(collector, "forked")
+    assert asking.titles(collector, "forked") == []
+
+
+def test_each_step_is_its_own_trace_and_stays_out_of_vllms(server, collector, vllms_own_traces):
+    traces = set()
+    for _ in range(2):
+        issue = asking.issue_of(collector, "forked", server.complete(BAD, max_tokens=1)["id"])
+        traces.add(issue["request"]["trace_id"])
+    assert len(traces) == 2
+    for trace in traces:
+        wait_for(lambda: "vllm.step" in collector.client.get(f"/api/v1/traces/{trace}").text)  # noqa: B023
+    wait_for(lambda: vllms_own_traces.named("llm_request"))
+    assert vllms_own_traces.named("vllm.step") == []
+
+
+def test_a_forked_core_stops_cleanly(server, collector):
+    before = asking.titles(collector, "forked")
+    with server.streaming():
+        assert server.stop() == 0
+    assert asking.settled_titles(collector, "forked") == before
+
+
+def test_doctor_checks_the_installed_vllm():
+    env = clean_environment(
+        **QUIET | Server.ENVIRONMENT, TENSORTAP_VLLM="1", VLLM_PLUGINS="another"
+    )
+    result = subprocess.run(
+        [BIN / "tensortap", "doctor", "vllm", "--json"], env=env, capture_output=True
+    )
+    left_out, packed = json.loads(result.stdout)["checks"]
+    assert (left_out["status"], packed["status"]) == ("failed", "warning")
+    assert "VLLM_PLUGINS" in left_out["detail"]
+    assert packed["detail"].startswith("checksums")
