@@ -53,6 +53,7 @@ def _strict_agent(spool_dir):
     checks.forget()
     gpus.probed.clear()
     yield
+    os.environ.pop("TENSORTAP_PARENT_REPLICA", None)  # An engine's plugin sets it for children.
     left_running = _our_threads()
     tap.shutdown(timeout=0)
     swallowed = "\n".join(guard.guard.swallowed)

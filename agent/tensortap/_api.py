@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import re
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 __all__ = [
     "activate",
     "flush",
+    "identify",
     "init",
     "init_at_startup",
     "reinstall_integrations",
@@ -75,7 +77,8 @@ def init(
     """Start the agent, in place of any that is running. This does not wait for the receiver.
 
     Arguments beat the OTEL_* and TENSORTAP_* variables. `version` is the service's, `instance_id`
-    names this worker (a random id by default), and `resource` holds more attributes of it.
+    names this worker (by default its host, its pid and a random part), and `resource` holds more
+    attributes of it.
 
     Up to `max_buffered_events` wait, and go out in batches of `batch_size` within `flush_interval`
     seconds. `sample_ratio` is the share of ordinary traces to keep; one that fails, has an anomaly
@@ -146,6 +149,33 @@ def init(
         clock.anchor()
         log_config.set_initial(config.log_rules, overriding=levels)
         _start(config, replaces=replaced, parent_pid=_spawned_by)
+
+
+def identify(learnt: Mapping[str, object], *, overriding: bool) -> None:
+    """Replace the running agent with a like one whose resource has `learnt`, if that is news.
+
+    Unless `overriding`, the attributes that were given to `init` stay as they are.
+    """
+    from tensortap._base.resource import detect_identity
+
+    with _lock:
+        if (replaced := agents.running) is None:
+            return
+        config = replaced.config
+        given = dict(config.identity.arguments)
+        if config.identity.pid != os.getpid():
+            given.pop(names.ROLE, None)  # the parent's
+        wanted = {**given, **learnt} if overriding else {**learnt, **given}
+        wanted[names.SERVICE_INSTANCE_ID] = replaced.pipeline.instance_id
+        if wanted.items() <= config.identity.attributes().items():
+            return
+        identity = detect_identity(wanted)
+        if not overriding:  # What was learnt may be learnt better.
+            identity = dataclasses.replace(identity, arguments=given)
+        profiling = agents.profiling is not None
+        _stop(_SHUTDOWN_TIME, end_events=False)
+        _start(dataclasses.replace(config, identity=identity), replaces=replaced)
+        agents.set_profiling(profiling)
 
 
 def init_at_startup() -> None:

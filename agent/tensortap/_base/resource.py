@@ -1,17 +1,16 @@
-"""Who this worker is: service, instance, host, pod, rank and GPU."""
+"""Who this worker is: service, instance, host, pod, replica, role, rank and GPU."""
 
 import os
 import socket
 import sys
-import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from tensortap._base import env, gpus
+from tensortap._base import distributed, env, gpus
 from tensortap._base.guard import Guard, guard
 from tensortap._base.values import clean_attributes
-from tensortap_proto import __version__
+from tensortap_proto import __version__, replicas
 from tensortap_proto import attributes as names
 
 _RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
@@ -22,18 +21,32 @@ class Identity:
     """A worker's resource, apart from what changes in a forked child."""
 
     shared: Mapping[str, Any]
-    instance_id: str | None  # None: a random one
+    instance_id: str | None  # None: a new one
     pid: int
     assignment: gpus.Assignment | None = None  # None where there is no GPU
+    arguments: Mapping[str, object] = field(default_factory=dict)  # that it was detected with
 
     def attributes(self) -> dict[str, Any]:
         """Return the resource of the calling process."""
         pid = os.getpid()
         if self.instance_id is None:
-            instance_id = str(uuid.uuid4())
+            instance_id = new_instance_id()
         else:
             instance_id = self.instance_id if pid == self.pid else f"{self.instance_id}-{pid}"
-        return {**self.shared, names.SERVICE_INSTANCE_ID: instance_id, names.PROCESS_PID: pid}
+        own = {names.SERVICE_INSTANCE_ID: instance_id, names.PROCESS_PID: pid}
+        if pid != self.pid and names.ROLE in self.shared:
+            own[names.ROLE] = replicas.CHILD
+        return {**self.shared, **own}
+
+
+def place() -> str:
+    """Return the name of the pod, or else of the host."""
+    return _pod_name() or socket.gethostname()
+
+
+def new_instance_id() -> str:
+    """It says where the worker is. The random part tells apart the restarts of a container."""
+    return f"{place()}-{os.getpid()}-{os.urandom(4).hex()}"
 
 
 def detect_identity(arguments: Mapping[str, object]) -> Identity:
@@ -49,6 +62,7 @@ def detect_identity(arguments: Mapping[str, object]) -> Identity:
         names.HOST_NAME: socket.gethostname(),
         names.POD_NAME: _pod_name(),
         names.RANK: gpus.launcher_number(*_RANKS),
+        **distributed.attributes(place()),
     }
     assignment = None
     with guard:  # The bindings come in many versions, and none may stop the worker.
@@ -59,7 +73,8 @@ def detect_identity(arguments: Mapping[str, object]) -> Identity:
         if own and str(chosen.get(names.GPU_ID)).startswith("GPU-"):
             del chosen[names.GPU_ID]  # NVML's spelling is the one in heartbeats and Xids.
     shared = clean_attributes({**_standard(), **detected, **chosen})
-    return Identity(shared, chosen.get(names.SERVICE_INSTANCE_ID) or None, os.getpid(), assignment)
+    instance_id = chosen.get(names.SERVICE_INSTANCE_ID) or None
+    return Identity(shared, instance_id, os.getpid(), assignment, dict(arguments))
 
 
 def _standard() -> Mapping[str, Any]:

@@ -7,14 +7,12 @@ describes the engine's batch as a `Step`.
 from __future__ import annotations
 
 import logging
-import multiprocessing
-import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensortap._api import flush, init
+from tensortap._api import flush, identify, init
 from tensortap._base import context, env
 from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import Guard, count, guard, warn_once
@@ -22,6 +20,7 @@ from tensortap._base.patch import Patch, observing
 from tensortap._core import agent, checks, failure
 from tensortap._core.models import labels
 from tensortap._core.step import ModelKey, Step
+from tensortap.engines import membership
 from tensortap.profiler.api import begin, event
 from tensortap.profiler.event import Event
 from tensortap.tensors.runner import StepRunner
@@ -228,27 +227,35 @@ class Engine:
         return Options(name=name, version=version, shard=shard, advises=False)
 
 
-def start_agent(service: str, resource: Mapping[str, object]) -> None:
-    """Start an agent from the environment, unless the program has started its own.
+def start_agent(
+    service: str,
+    resource: Mapping[str, object],
+    *,
+    role: str | None = None,
+    server: str | None = None,
+    data_parallel_rank: int | None = None,
+) -> None:
+    """Start an agent from the environment, or tell the running one what the process has learnt.
 
-    A later call replaces it with one that has the same instance id and this `resource`, since a
-    worker learns its rank and GPU late, and what is spooled or queued already has the old one.
+    The process joins its parent's replica, or else begins one; `membership.join` has the rules.
+    A call that brings news replaces the agent with one that has the same instance id, since a
+    worker learns its role, rank and GPU late, and what is spooled or queued has the old resource.
+    An agent that the program started keeps its settings, and its own word on the resource.
     Raises ValueError, having changed nothing, if a setting is invalid.
     """
     global _own_settings
-    running = agent.running
-    if not running or (resource and running.settings is _own_settings):
-        attributes = env.pairs(env.first("OTEL_RESOURCE_ATTRIBUTES"))
+    running, attributes = agent.running, env.pairs(env.first("OTEL_RESOURCE_ATTRIBUTES"))
+    instance = running.pipeline.instance_id if running else membership.instance_id(attributes)
+    learnt = membership.join(instance, resource, role, server, data_parallel_rank)
+    if not running:
         named = names.SERVICE_NAME in attributes or env.first("OTEL_SERVICE_NAME")
-        instance = running.pipeline.instance_id if running else None
-        chosen = attributes.get(names.SERVICE_INSTANCE_ID)
-        if chosen and not instance and multiprocessing.parent_process():
-            instance = f"{chosen}-{os.getpid()}"  # as a forked child has
-        init(service=None if named else service, instance_id=instance, resource=resource)
+        init(service=None if named else service, resource=learnt)
         _own_settings = agent.running and agent.running.settings
+    else:
+        identify(learnt, overriding=running.settings is _own_settings)
     if agent.running and (assignment := agent.running.config.identity.assignment):
         # Every process of an engine sees all its GPUs, and only a rank reports on one.
-        own = resource.get(names.GPU_ID)
+        own = learnt.get(names.GPU_ID)
         assignment.settle([str(own)] if own else [])
 
 

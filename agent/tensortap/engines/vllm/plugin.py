@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +14,7 @@ from tensortap._api import reinstall_integrations
 from tensortap._base.imports import after_import
 from tensortap._base.patch import Patch, observing
 from tensortap._core import agent, failure
-from tensortap.engines import stopping
+from tensortap.engines import membership, stopping
 from tensortap.engines.engine import (
     FatalLogs,
     Feature,
@@ -23,11 +24,13 @@ from tensortap.engines.engine import (
 )
 from tensortap.engines.vllm.worker import WorkerAdapter
 from tensortap.integrations.process.logging import downgrade_errors
+from tensortap_proto import replicas
 
 # vLLM runs this module as a short-lived process, to learn what a model class supports.
 _INSPECTION = "vllm.model_executor.models.registry"
 # With its own tracing, vLLM overwrites the first for its children. The second keeps the user's.
 _TRACES, _USERS_TRACES = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "TENSORTAP_VLLM_TRACES_ENDPOINT"
+_RAY_VARIABLES = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"  # to the actors, which are not our children
 
 FATAL_LOGS = FatalLogs(
     loggers=(
@@ -69,6 +72,7 @@ def enable(*, layers: bool) -> None:
         os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
     FATAL_LOGS.attach()
     downgrade_errors(_is_clients_mistake)
+    _follow_roles()
     _follow_engine_death()
     _stop_children_cleanly()
     with _steps:
@@ -95,7 +99,7 @@ def _attach(worker: Any, *, layers: bool) -> None:
         # A hub's revision equals what was asked for, such as "main", and knows its commit.
         model = config.served_model_name, getattr(config.revision, "resolved", config.revision)
     with _identity:
-        _start_agent(worker_resource(worker.rank, worker.device))
+        _start_agent(worker_resource(worker.rank, worker.device), role=replicas.RANK)
     with _clean_stop:
         parallel = worker.vllm_config.parallel_config
         backends = ("distributed_executor_backend", "data_parallel_backend")
@@ -105,9 +109,55 @@ def _attach(worker: Any, *, layers: bool) -> None:
     WorkerAdapter(worker, model).attach(layers=layers)
 
 
-def _start_agent(resource: Mapping[str, object]) -> None:
+def _start_agent(resource: Mapping[str, object], **place: Any) -> None:
     with _users_traces_endpoint():
-        start_agent("vllm", resource)
+        start_agent("vllm", resource, **place)
+
+
+def _follow_roles() -> None:
+    def front_ends(module: Any) -> None:
+        with _identity:
+            around = observing(after=_configured, guard=_identity)
+            Patch(module.EngineArgs, "create_engine_config", around).apply()
+
+    def cores(module: Any) -> None:
+        with _identity:
+            around = observing(before=_starting_ranks, guard=_identity)
+            Patch(module.Executor, "__init__", around).apply()
+
+    after_import("vllm.engine.arg_utils", front_ends)
+    after_import("vllm.v1.executor.abstract", cores)
+
+
+def _configured(config: Any, error: BaseException | None) -> None:
+    """Every node's first process reads the arguments, and so does each of several API servers."""
+    if error is not None:
+        return
+    parallel, server = config.parallel_config, membership.OWN
+    has_own_front_end = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
+    backends = (parallel.distributed_executor_backend, parallel.data_parallel_backend)
+    if multiprocessing.current_process().name.startswith("ApiServer_"):
+        server = membership.inherited() or server
+    elif "external_launcher" in backends:
+        server = membership.of_launcher()
+    elif parallel.nnodes > 1:
+        server = membership.meeting_at(parallel.master_addr, parallel.master_port)
+    elif "ray" in backends:
+        copied = os.environ.get(_RAY_VARIABLES, "").split(",")
+        os.environ[_RAY_VARIABLES] = ",".join(sorted({*copied, membership.VARIABLE} - {""}))
+    elif parallel.data_parallel_size_local < parallel.data_parallel_size and not has_own_front_end:
+        address, port = parallel.data_parallel_master_ip, parallel.data_parallel_rpc_port
+        server = membership.meeting_at(address, port)
+    _start_agent({}, role=replicas.FRONTEND, server=server)
+
+
+def _starting_ranks(executor: Any, vllm_config: Any, *_: Any, **__: Any) -> None:
+    """The engines of a dense model are each told that they are alone, and keep only their index."""
+    parallel = vllm_config.parallel_config
+    index = parallel.data_parallel_index
+    is_named = multiprocessing.current_process().name.startswith("EngineCore_DP")
+    is_one_of_several = is_named or index > 0 or parallel.data_parallel_size > 1
+    _start_agent({}, role=replicas.CORE, data_parallel_rank=index if is_one_of_several else None)
 
 
 @contextlib.contextmanager
