@@ -55,7 +55,7 @@ def _batch(number: int, end_ns: int) -> tuple[str, bytes]:
         end, steps = end_ns - bits(31), 1 + bits(9)
         times = (end - steps * 20_000_000 - bits(28), end)
         sizes = (steps, steps * 40 + bits(12), 64 + bits(5))
-        usage = (bits(17), bits(19), bits(12), steps)
+        usage = (bits(17), bits(19), bits(12), steps, 16 * bits(6), 0)
         flags = FAILED * (chance.random() < 0.01)
         rows.append(ROW.pack(*times, chance.randbytes(16), *sizes, *usage, 1, 2, flags))
     attributes = {

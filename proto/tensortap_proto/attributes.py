@@ -73,6 +73,12 @@ STATUS_FUNCTION_STACK = "tensortap.status.function_stack"  # array of strings
 STEP_REQUESTS = "tensortap.step.requests"
 STEP_TOKENS = "tensortap.step.tokens"
 STEP_NEW_REQUEST_IDS = "tensortap.step.new_request_ids"  # array: those whose first step this is
+STEP_PHASE = "tensortap.step.phase"  # prefill, decode or mixed
+STEP_QUEUED = "tensortap.step.queued"  # the sequences that wait for a place in a batch
+STEP_KV_CACHE_USAGE = "tensortap.step.kv_cache_usage"  # from 0 to 1
+
+# An engine's request. Its other figures have `gen_ai.*` names; see request_records.py.
+REQUEST_PREEMPTIONS = "tensortap.request.preemptions"
 
 # A `tensor.stats` span. It also carries the model's name and version.
 TENSOR_STATS_SPAN = "tensor.stats"

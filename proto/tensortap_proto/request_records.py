@@ -7,6 +7,8 @@ import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tensortap_proto.attributes import REQUEST_PREEMPTIONS
+
 UNKNOWN = -1
 
 # A row's flags.
@@ -18,9 +20,9 @@ STEP_TRACE = 16  # The trace is that of its first step, which other requests sha
 UNFINISHED = 32  # Its event was still open when the agent stopped.
 
 # Start and end in Unix nanoseconds; a trace id or zeros; steps, the sum of their batch sizes and
-# the largest; the four numbers of `Usage`; the labels of the finish reason and the model; flags.
+# the largest; the six numbers of `Usage`; the labels of the finish reason and the model; flags.
 # A label counts from 1 in REQUESTS_LABELS, and 0 is none.
-ROW = struct.Struct("<QQ16sIQIqqqqHHB")
+ROW = struct.Struct("<QQ16sIQIqqqqqqHHB")
 
 
 class Usage(NamedTuple):
@@ -30,6 +32,8 @@ class Usage(NamedTuple):
     first_token_micros: int = UNKNOWN
     input_tokens: int = UNKNOWN
     output_tokens: int = UNKNOWN
+    cached_tokens: int = UNKNOWN  # of the input, from a prefix cache
+    preemptions: int = UNKNOWN
     finish_reason: str = ""
 
     @classmethod
@@ -40,6 +44,8 @@ class Usage(NamedTuple):
         input_tokens: object = None,
         output_tokens: object = None,
         finish_reason: object = None,
+        cached_tokens: object = None,
+        preemptions: object = None,
     ) -> "Usage":
         """A value of the wrong type or out of range is unknown."""
         if isinstance(finish_reason, list | tuple):  # OpenTelemetry has one for each choice.
@@ -49,6 +55,8 @@ class Usage(NamedTuple):
             _whole(first_token_seconds, 10**6),
             _whole(input_tokens, 1),
             _whole(output_tokens, 1),
+            _whole(cached_tokens, 1),
+            _whole(preemptions, 1),
             finish_reason[:64] if isinstance(finish_reason, str) else "",
         )
 
@@ -71,6 +79,8 @@ _SOURCES = (
     ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens"),
     ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
     ("gen_ai.response.finish_reasons", "gen_ai.response.finish_reason"),
+    ("gen_ai.usage.cache_read.input_tokens",),
+    (REQUEST_PREEMPTIONS,),
 )
 USAGE_ATTRIBUTES = frozenset(name for source in _SOURCES for name in source)
 
@@ -79,6 +89,15 @@ def usage_in(attributes: Mapping[str, object]) -> Usage:
     return Usage.of(
         *(next((attributes[n] for n in source if n in attributes), None) for source in _SOURCES)
     )
+
+
+def attributes_of(usage: Usage) -> dict[str, object]:
+    """What `usage_in` reads back."""
+    seconds = (UNKNOWN if micros == UNKNOWN else micros / 1e6 for micros in usage[:2])
+    reasons = (usage.finish_reason,) if usage.finish_reason else UNKNOWN
+    values = (*seconds, *usage[2:4], reasons, usage.cached_tokens, usage.preemptions)
+    pairs = zip(_SOURCES, values, strict=True)
+    return {source[0]: value for source, value in pairs if value != UNKNOWN}
 
 
 def _whole(value: object, scale: int) -> int:

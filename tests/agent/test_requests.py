@@ -51,8 +51,8 @@ class Rig:
             labels = ["", *span.attributes[names.REQUESTS_LABELS]]
             packed = wire.ROW.iter_unpack(span.attributes[names.REQUESTS_ROWS])
             for request_id, row in zip(span.attributes[names.REQUESTS_IDS], packed, strict=True):
-                usage = wire.Usage(*row[6:10], labels[row[10]])
-                rows.append(Row(request_id, *row[:6], usage, labels[row[11]], row[12]))
+                usage = wire.Usage(*row[6:12], labels[row[12]])
+                rows.append(Row(request_id, *row[:6], usage, labels[row[13]], row[14]))
         self.spans.clear()
         return rows
 

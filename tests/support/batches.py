@@ -108,7 +108,7 @@ def error(message="boom", **options):
 def request_row(request_id, start, end, *, sizes=(), trace=0, flags=0, usage=NO_USAGE, model=""):
     """For `request_summary`. `sizes` are those of its steps' batches."""
     steps = (len(sizes), sum(sizes), max(sizes, default=0))
-    numbers = (start, end, trace_id(trace), *steps, *usage[:4])
+    numbers = (start, end, trace_id(trace), *steps, *usage[:-1])
     return request_id, numbers, (usage.finish_reason, model), flags
 
 

@@ -399,7 +399,7 @@ class _Rows:
                     record.end_ns,
                     trace_id,
                     *steps,
-                    *usage[:4],
+                    *usage[:-1],
                     reason,
                     model,
                     flags,

@@ -59,6 +59,8 @@ class Step:
     live_rows: int = ALL_ROWS  # the rows from here on are padding
     phase: str | None = None  # one of PHASES, if it is known
     load: int | None = None  # the amount of work, such as tokens; by default the live rows
+    queued: int | None = None  # the sequences that an engine has left waiting
+    kv_cache_usage: float | None = None  # from 0 to 1
     typical: bool = True  # false when its input is known to give unusual statistics
     warmup: bool = False  # it runs on dummy data, so it is never started, counted or checked
     is_sequel: bool = False  # it checks the late results of a step that its requests have counted
@@ -74,6 +76,7 @@ class Step:
     thread: int | None = None  # the one that runs it; None between two calls of an engine
     ended: bool = False  # tasks that began inside it still have it in their context
     failed: bool = False  # an exception ended it
+    stuck: bool = False  # it has been open for too long
 
     # The rest is the working state of the watch that runs it.
     runner: object = None

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 _FATAL_FLUSH_SECONDS = 2.0  # vLLM leaves 4 s between SIGTERM and SIGKILL.
+_LATE = (names.STEP_PHASE, names.STEP_QUEUED, names.STEP_KV_CACHE_USAGE)
 
 _own_settings: object = None  # those of the agent that the plugin started, which a fork keeps
 _inherited_span: object = None
@@ -194,6 +195,9 @@ class Engine:
         self.step = self._span = None
         try:
             self._runner().end(step, failed=error is not None)
+            # Only now, since an engine may learn these during the step.
+            late = zip(_LATE, (step.phase, step.queued, step.kv_cache_usage), strict=True)
+            span.set_attributes({name: value for name, value in late if value is not None})
         finally:
             span.end(error=error)
 
@@ -213,6 +217,16 @@ class Engine:
         if self._watch and self._updating:
             self._updating = False
             runner_of(self._watch).end_update(self._revision)
+
+    def fault(self) -> str:
+        """What makes this worker unfit to serve now, or "". Any thread may ask."""
+        if watch := self._watch:
+            runner = runner_of(watch)
+            if any(step.stuck for step in runner.open_steps()):
+                return "a step is stuck"
+            if weight := runner.checksums.changed_weight:
+                return f"the weight {weight} has changed in place"
+        return ""
 
     def _runner(self) -> StepRunner:
         if self._watch is None:  # The load went unseen. Steps are still timed, and can be stuck.

@@ -54,6 +54,7 @@ class StuckSteps:
                 if key in self._compiled and now - step.start_ns < _COMPILING_PATIENCE * limit:
                     continue
             self._known.add(key)
+            step.stuck = True
             # The steps that queued up behind a stuck one are the same hang.
             if id(watch) not in self._quiet_until:
                 self._quiet_until[id(watch)] = now + limit

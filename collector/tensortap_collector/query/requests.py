@@ -462,7 +462,7 @@ def _duration(of: Summary | Activity) -> float | None:
 
 def _shape(request: Summary, outcome: Outcome) -> Json:
     usage = {name: _known(value) for name, value in request.usage()._asdict().items()}
-    queued, first_token = usage["queue_micros"], usage["first_token_micros"]
+    queued, first_token = usage.pop("queue_micros"), usage.pop("first_token_micros")
     senders = [activity.sender for activity in request.activities]
     return {
         "id": request.history.id,
@@ -475,7 +475,7 @@ def _shape(request: Summary, outcome: Outcome) -> Json:
         "duration_seconds": _duration(request),
         "queue_seconds": queued and queued / 1e6,
         "first_token_seconds": first_token and first_token / 1e6,
-        **{name: usage[name] for name in ("input_tokens", "output_tokens", "finish_reason")},
+        **usage,
         **_steps(request.replicas()),
         "trace_ids": [one.hex() for one in request.trace_ids()],
     }

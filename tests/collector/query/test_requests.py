@@ -50,7 +50,7 @@ async def why_missing(api, request_id):
 
 async def test_a_requests_records_add_up_and_a_retry_counts_once(api):
     first = request_row("r1", NOW - 9 * SECOND, NOW - 5 * SECOND, sizes=[2, 2], flags=wire.RUNNING)
-    usage = wire.Usage.of(0.25, 0.1, 12, 0, "stop")
+    usage = wire.Usage.of(0.25, 0.1, 12, 0, "stop", cached_tokens=8, preemptions=2)
     last = request_row("r1", NOW - 9 * SECOND, NOW, sizes=[8], trace=7, usage=usage, model="gpt2")
     await api.send(request_summary(first))
     found = await api.get("requests/r1")
@@ -71,6 +71,8 @@ async def test_a_requests_records_add_up_and_a_retry_counts_once(api):
         "first_token_seconds": 0.1,
         "input_tokens": 12,
         "output_tokens": 0,
+        "cached_tokens": 8,
+        "preemptions": 2,
         "finish_reason": "stop",
         "trace_ids": [trace_id(7).hex()],
         "issues": [],

@@ -43,6 +43,7 @@ class ExpectedChecksums:
         self.listing: Listing | None = None
         self._latest: dict[str, Checksum] = {}
         self._expected: dict[str, int] = {}
+        self.changed: set[str] = set()  # in place, and not changed back
         self._seen: set[str] = set()
         self._mixed = False  # this pass may hold parameters from before and after a replacement
 
@@ -61,6 +62,10 @@ class ExpectedChecksums:
             elif (_form(before), before.value) != (_form(now), now.value):
                 self._expected[now.name] = now.value
                 self._mixed = True
+            if now.value == self._expected[now.name]:
+                self.changed.discard(now.name)
+            else:
+                self.changed.add(now.name)
         if self._mixed:
             self.listing = None
         elif changed and self.listing:
@@ -76,6 +81,7 @@ class ExpectedChecksums:
         if outdated and not (self._mixed or disturbed):
             self._latest = {name: one for name, one in self._latest.items() if name in self._seen}
             self._expected = {name: self._expected[name] for name in self._latest}
+            self.changed &= self._seen
             self.listing = self._list()
         self._seen, self._mixed = set(), False
 
@@ -142,6 +148,11 @@ class ChecksumSchedule:
     def on_host(self) -> bool:
         """Whether any thread may call `slice`."""
         return self._scan is not None and self._scan.on_host
+
+    @property
+    def changed_weight(self) -> str | None:
+        """One that has changed in place, outside any update. Any thread may ask."""
+        return None if self._updates else min(tuple(self._expected.changed), default=None)
 
     def read_all(self) -> None:
         """Take the weights as they are now to be right. Waits for their devices."""

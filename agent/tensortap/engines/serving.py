@@ -1,0 +1,112 @@
+"""What an engine's front end knows of its requests, and which of them must fail."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tensortap._base import context, env
+from tensortap._core import agent
+from tensortap._core.models import labels
+from tensortap._core.step import ModelKey
+from tensortap.profiler.api import begin
+from tensortap.profiler.event import Event
+from tensortap_proto.request_records import NO_USAGE, UNKNOWN, Usage, attributes_of
+
+NON_FINITE = "The model's output for this request is not finite (NaN or Inf)"  # for the client
+
+_MAX_OPEN = 65536  # requests, in case an engine forgets to end some
+# Of a request's sequences, the reason that comes first here is shown. Others come before none.
+_REASONS = ("error", "abort", "length")
+
+
+class Enforcement(NamedTuple):
+    """The settings with which a plugin does more than watch."""
+
+    fail_requests: bool = False
+    fail_health: bool = False
+
+    @classmethod
+    def from_environment(cls) -> "Enforcement":
+        """Raises ValueError for a bad value."""
+        return cls(_is_on("TENSORTAP_FAIL_REQUESTS"), _is_on("TENSORTAP_FAIL_HEALTH"))
+
+    @property
+    def needs_verdicts(self) -> bool:
+        """Whether each request's output must be tested with `nonfinite_rows`."""
+        return self.fail_requests or self.fail_health
+
+
+def _is_on(variable: str) -> bool:
+    return env.choice(variable, among=("0", "false", "1", "true"), default="0") in ("1", "true")
+
+
+def nonfinite_rows(logits: Any) -> Any:
+    """A bool tensor on the same device: the rows from which no token can be drawn. No sync.
+
+    Those have a NaN, +Inf or only -Inf. Some -Inf is how a model masks tokens.
+    """
+    return ~logits.amax(-1).isfinite()
+
+
+@dataclass(slots=True)
+class _Request:
+    span: Event
+    sequences: int = 0  # that are open
+    usage: Usage | None = None  # of those that have ended
+
+
+class ServedRequests:
+    """The requests in flight in a front end. Each is a span, `NAME.request`, and so a record.
+
+    A request has a sequence for each prompt and sample, and ends with the last of them.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._span_name = f"{name}.request"
+        self._open: dict[str, _Request] = {}
+
+    def begin(
+        self, request_id: str, *, traceparent: object = None, model: ModelKey | None = None
+    ) -> None:
+        """A sequence has arrived. `traceparent` is the caller's header, valid or not."""
+        if (request := self._open.get(request_id)) is None:
+            if len(self._open) >= _MAX_OPEN:
+                self._open.pop(next(iter(self._open))).span.end()
+            span = begin(
+                "session",
+                self._span_name,
+                request_id=request_id,
+                parent=context.parse_traceparent(traceparent),
+                attributes=labels(model),
+            )
+            request = self._open[request_id] = _Request(span)
+        request.sequences += 1
+
+    def end(self, request_id: str, usage: Usage = NO_USAGE) -> None:
+        """A sequence has ended. Of a prompt's samples, one gives its input and cached tokens.
+
+        The finish reason "error" makes the request a failed one, and raises no issue.
+        """
+        if (request := self._open.get(request_id)) is None:
+            return
+        request.sequences -= 1
+        usage = request.usage = usage if request.usage is None else _together(request.usage, usage)
+        if not request.sequences:
+            del self._open[request_id]
+            request.span.set_attributes(attributes_of(usage))
+            request.span.end()
+            if usage.finish_reason == "error" and (running := agent.running):
+                running.requests.add_failure((request_id,))
+
+
+def _together(one: Usage, other: Usage) -> Usage:
+    """The earliest times, and the sums of the counts."""
+    times = (min(_known(pair), default=UNKNOWN) for pair in zip(one[:2], other[:2], strict=True))
+    counts = (_known(pair) for pair in zip(one[2:-1], other[2:-1], strict=True))
+    reasons = (one.finish_reason, other.finish_reason)
+    reason = next((r for r in _REASONS if r in reasons), reasons[0] or reasons[1])
+    return Usage._make([*times, *(sum(known) if known else UNKNOWN for known in counts), reason])
+
+
+def _known(values: Iterable[int]) -> list[int]:
+    return [value for value in values if value != UNKNOWN]
