@@ -1,11 +1,15 @@
 """What a user would ask the collector about one service."""
 
+import base64
 import json
 import subprocess
 import sys
 import time
 
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
 from tests.support.collector import clean_environment, wait_for
+from tests.support.otlp_sink import attributes
 
 _ANALYSIS_SECONDS = 4  # for a worker that has vanished to become an issue
 
@@ -34,6 +38,38 @@ def ranks(collector, service):
     return [worker | {"model": models[0]} for worker, models in served if models]
 
 
+def replicas(collector, service):
+    return collector.api("replicas", service=service)["replicas"]
+
+
+def request(collector, request_id, until=lambda found: True):
+    """A request's page, once its engine has finished it and `until` holds of it."""
+
+    def whole():
+        answer = collector.client.get(f"/api/v1/requests/{request_id}")
+        found = answer.json()
+        ended = answer.is_success and found["finish_reason"] and found["outcome"] != "running"
+        return ended and until(found) and found
+
+    return wait_for(whole)
+
+
+def spans(collector, service, name):
+    """The attributes of all spans of that name, in the order of their arrival."""
+    found, paging = [], {}
+    while True:
+        page = collector.api("batches", signal="traces", service=service, **paging)
+        for batch in page["batches"]:
+            sent = ExportTraceServiceRequest.FromString(base64.b64decode(batch["data"]))
+            scopes = (scope for one in sent.resource_spans for scope in one.scope_spans)
+            found += (
+                attributes(one) for scope in scopes for one in scope.spans if one.name == name
+            )
+        if not page["next_cursor"]:
+            return found
+        paging = {"cursor": page["next_cursor"]}
+
+
 def checks(worker):
     return {check["name"]: check["state"] for check in worker["checks"]}
 
@@ -49,11 +85,15 @@ def caught_up(collector, service):
         wait_for(lambda: before.items().isdisjoint(heard().items()))  # noqa: B023
 
 
-def settled_titles(collector, service):
+def settled_issues(collector, service):
     """The issues of a service that has ended, once no more can come."""
     wait_for(lambda: all(worker["state"] != "live" for worker in workers(collector, service)))
     time.sleep(_ANALYSIS_SECONDS)
-    return titles(collector, service)
+    return issues(collector, service)
+
+
+def settled_titles(collector, service):
+    return sorted(issue["title"] for issue in settled_issues(collector, service))
 
 
 def command(collector, *arguments):

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from tests.support.redis_server import free_port
 
 BIN = Path(os.environ.get("ENGINE_ENVIRONMENT", "")).absolute() / "bin"
 _INSIDE = Path(__file__).parent / "inside"  # modules that the engine's processes import
+MAX_BATCH = 8
 QUIET = {
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
@@ -29,8 +31,8 @@ QUIET = {
 class Server(abc.ABC):
     """It starts at once, and `ready` waits for it. It shares its spool with no other server.
 
-    It serves `model` under the name "model", in 32 bits, with room for 512 tokens a request and a
-    prefix cache. It has the engine's defaults wherever those work on a CPU.
+    It serves `model` under the name "model", in 32 bits, with room for 512 tokens a request and
+    `MAX_BATCH` requests a step. It has the engine's defaults wherever those work on a CPU.
     """
 
     NAME: str  # of the engine's package, as in TENSORTAP_NAME and the span NAME.step
@@ -119,6 +121,10 @@ class Server(abc.ABC):
             lines = answer.raise_for_status().iter_lines()
             next(lines)
             yield lines
+
+    def finish(self, lines):
+        """Read the rest of a streamed answer, and return its last piece."""
+        return json.loads([line for line in lines if "{" in line][-1].partition(":")[2])
 
     def kill(self, pid):
         """One of its processes, as the kernel does when memory runs out."""

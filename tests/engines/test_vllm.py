@@ -22,6 +22,7 @@ def vllms_own_traces():
 @pytest.fixture(scope="module")
 def server(serve, small_model, vllms_own_traces):
     options = [f"--otlp-traces-endpoint={vllms_own_traces.endpoint}", "--log-error-stack"]
+    options += ["--num-gpu-blocks-override=6"]  # of 128 tokens each
     env = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "PACK_WEIGHTS": "1"}
     return serve("forked", small_model, *options, env=env).ready()
 
@@ -37,6 +38,13 @@ def test_a_clients_mistake_is_no_issue_when_its_stack_is_logged(server, collecto
     traffic.make_mistakes(server)
     asking.caught_up(collector, "forked")
     assert asking.titles(collector, "forked") == []
+
+
+def test_a_request_that_outgrows_the_cache_counts_its_preemptions(server, collector):
+    prompts = [list(range(start, start + 120)) for start in range(100, 600, 120)]
+    request_id = server.complete(prompts, max_tokens=16, ignore_eos=True)["id"]
+    found = asking.request(collector, request_id, lambda found: found["output_tokens"] == 80)
+    assert (found["outcome"], found["preemptions"] > 0) == ("ok", True)
 
 
 def test_each_step_is_its_own_trace_and_stays_out_of_vllms(server, collector, vllms_own_traces):

@@ -15,7 +15,7 @@ _MISTAKES = (
     ("/v1/nowhere", {}),
 )
 
-_PROSE = (
+PROSE = (
     "The harbour was quiet that morning, and the fishermen mended their nets while gulls circled "
     "overhead. A ferry left for the islands with the post, two crates of oranges and a piano. "
     "Nobody remembered who had ordered it, but the schoolteacher said that she could play. "
@@ -35,7 +35,7 @@ def make_mistakes(server):
 
 
 def prompt(rng: random.Random, *, shared_prefix: bool) -> str:
-    words = _PROSE.split()
+    words = PROSE.split()
     start = rng.randrange(len(words) - 12)
     own = rng.choice(
         [
@@ -47,7 +47,7 @@ def prompt(rng: random.Random, *, shared_prefix: bool) -> str:
             " the" * rng.randint(1, 30),
         ]
     )
-    return f"{_PROSE}\n{own}" if shared_prefix else own
+    return f"{PROSE}\n{own}" if shared_prefix else own
 
 
 def send(server, seed, *, shared_prefix, longest):

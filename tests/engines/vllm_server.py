@@ -8,7 +8,7 @@ _OPTIONS = {
     "host": "127.0.0.1",
     "dtype": "float32",
     "max-model-len": 512,
-    "max-num-seqs": 8,
+    "max-num-seqs": server.MAX_BATCH,
     "max-num-batched-tokens": 512,
     "kv-cache-memory-bytes": 200_000_000,
     "gpu-memory-utilization": 0.05,

@@ -1,11 +1,13 @@
 """Two tensor-parallel ranks, and a model from the hub."""
 
+import contextlib
 import os
 import signal
 
+import httpx
 import pytest
 
-from tests.engines import asking
+from tests.engines import asking, traffic
 from tests.engines.models import GPT, download
 
 PROMPT = "The old lighthouse keeper"
@@ -16,6 +18,7 @@ def servers(serve):
     download(GPT)
     started = {
         "failing": serve("failing", GPT, ranks=2, mode="layers"),
+        "dying": serve("dying", GPT, ranks=2),
         "stopping": serve("stopping", GPT, ranks=2, env={"TENSORTAP_SPOOL_BYTES": "0"}),
     }
     return {name: server.ready() for name, server in started.items()}
@@ -38,13 +41,62 @@ def test_each_rank_names_itself_and_the_models_commit(servers, collector):
     assert {worker["model"]["version"] for worker in ranks} == {download(GPT).name}
 
 
-def test_an_exception_in_a_step_is_one_issue_and_no_kill(servers, collector):
-    servers["failing"].plant("raise_in", "transformer.h.2.attn")
-    answer = servers["failing"].post("/v1/completions", prompt=PROMPT, request_id="doomed")
-    assert answer.status_code == 500
-    servers["failing"].ended()
-    assert asking.settled_titles(collector, "failing") == ["RuntimeError: a planted failure"]
-    assert len(asking.issues(collector, "failing", request_id="doomed")) == 1
+def test_a_server_is_one_replica_whose_processes_have_roles(servers, collector):
+    workers = asking.workers(collector, "dying")
+    assert sorted(worker["role"] for worker in workers) == servers["dying"].roles()
+    assert len({worker["name"] for worker in workers}) == len(workers)
+    (replica,) = asking.command(collector, "replicas", "--service", "dying")["replicas"]
+    assert {worker["replica"] for worker in workers} == {replica["id"]}
+    assert sorted(replica["workers"]) == sorted(worker["id"] for worker in workers)
+    assert (replica["health"], replica["reasons"]) == ("healthy", [])
+
+
+def test_a_step_that_both_ranks_run_counts_once(servers, collector):
+    request_id = servers["dying"].complete(PROMPT, max_tokens=5, ignore_eos=True)["id"]
+    ranks = {rank["id"] for rank in asking.ranks(collector, "dying")}
+    found = asking.request(collector, request_id, lambda found: ranks <= set(found["workers"]))
+    assert (found["steps"], found["output_tokens"]) == (5, 5)
+
+
+def test_a_nan_that_both_ranks_see_is_one_failure(servers, collector):
+    server = servers["failing"]
+    server.plant("scale_output", "transformer.h.5.mlp", "nan")
+    request_id = server.complete(PROMPT, max_tokens=1)["id"]
+    server.plant("remove_hooks")
+    asking.issue_of(collector, "failing", request_id)
+    asking.caught_up(collector, "failing")
+    (issue,) = asking.issues(collector, "failing")
+    assert issue["title"].startswith("NaN in transformer.h.5")
+    assert (issue["count"], issue["requests"]) == (1, 1)
+
+
+def test_an_exception_in_both_ranks_is_one_failure_and_no_kill(servers, collector):
+    server = servers["failing"]
+    server.plant("raise_in", "transformer.h.2.attn")
+    with contextlib.suppress(httpx.TransportError):  # An engine may end before it answers.
+        assert server.post(traffic.COMPLETE, prompt=PROMPT, request_id="doomed").is_server_error
+    server.ended()
+    found = [one for one in asking.settled_issues(collector, "failing") if one["kind"] != "tensor"]
+    assert [(one["title"], one["count"]) for one in found] == [
+        ("RuntimeError: a planted failure", 1)
+    ]
+    assert asking.issue_of(collector, "failing", "doomed")["id"] == found[0]["id"]
+
+
+def test_the_death_of_one_rank_is_one_issue_with_that_rank_and_its_requests(servers, collector):
+    server = servers["dying"]
+    (rank,) = (one for one in asking.ranks(collector, "dying") if one["rank"] == "1")
+    server.complete(PROMPT, request_id="finished")
+    with server.streaming(request_id="in-flight"):
+        asking.caught_up(collector, "dying")
+        server.kill(int(rank["pid"]))
+        server.ended()
+    (issue,) = asking.settled_issues(collector, "dying")
+    assert (issue["kind"], issue["count"], issue["workers"]) == ("crash", 1, 1)
+    assert "rank" in issue["title"].lower()
+    assert collector.api(f"issues/{issue['id']}")["samples"][0]["worker"] == rank["id"]
+    assert asking.issue_of(collector, "dying", "in-flight")["id"] == issue["id"]
+    assert asking.issues(collector, "dying", request_id="finished") == []
 
 
 def test_a_signal_for_all_processes_raises_nothing_with_no_spool(servers, collector):

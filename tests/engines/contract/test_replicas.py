@@ -41,6 +41,7 @@ def test_mixed_traffic_raises_nothing(replicas, collector):
     while sent < 200 or time.monotonic() - began < 60:  # The comparison needs several windows.
         sent += send_round(replicas, 12)
     assert asking.titles(collector, "fleet") == []
+    assert [one["health"] for one in asking.replicas(collector, "fleet")] == ["healthy"] * 3
 
 
 def test_a_scaled_layer_in_the_same_traffic_is_found(replicas, collector):
@@ -51,6 +52,13 @@ def test_a_scaled_layer_in_the_same_traffic_is_found(replicas, collector):
     (issue,) = asking.issues(collector, "fleet")
     assert (issue["kind"], issue["workers"]) == ("divergence", 1)
     assert "model.layers.5" in issue["title"]
+    health = {one["id"]: one["health"] for one in asking.replicas(collector, "fleet")}
+    (culprit,) = (
+        one
+        for one in asking.workers(collector, "fleet")
+        if one["pid"] == str(replicas[1].process.pid)
+    )
+    assert (health.pop(culprit["replica"]), *health.values()) == ("unhealthy", "healthy", "healthy")
 
 
 def test_a_normal_stop_of_all_adds_nothing(replicas, collector):

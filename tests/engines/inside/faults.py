@@ -27,7 +27,7 @@ def _raise_in(model, module):
 
 
 def _stall_in(model, module):
-    _after(model, module, lambda output: time.sleep(120))
+    _after(model, module, lambda output: time.sleep(300))
 
 
 def _scale_weight(model, parameter, factor):
