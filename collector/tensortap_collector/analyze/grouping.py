@@ -107,6 +107,8 @@ def _correct(message: str) -> NormalizedMessage:
         template = _without_values(masked)
         words = list(dict.fromkeys(_WORD.findall(template)))[:_MAX_WORDS]
         normalized = normalized._replace(statement=template, words=" ".join(words))
+    if not normalized.library and rules.MISSED_GENERIC.search(statement):
+        normalized = normalized._replace(says_little=True)
     known = (normalized.statement, *normalized.codes, *normalized.names)
     found = (name for groups in rules.MISSED_NAMES.findall(masked) for name in groups if name)
     lost = [name for name in dict.fromkeys(found) if not any(name in part for part in known)]
@@ -207,9 +209,11 @@ def cause_of(error_type: str, message: str, stack: str = "") -> Cause:
 
 @functools.lru_cache(maxsize=512)
 def _has_links(stack: str) -> bool:
+    """Whether the general rules find more in a stack than the listed ones."""
     return bool(stack) and (
         bool(tracebacks.first_member(stack) or tracebacks.causes_in(stack))
         or len(tracebacks.chain_in(stack)) > 1
+        or tracebacks.all_frames_in(stack) != tracebacks.frames_in(stack)
     )
 
 
@@ -231,7 +235,10 @@ def _whole_chain(error_type: str, message: str, stack: str) -> list[Raised]:
     chain = _chain(error_type, message, stack)
     if len(chain) == 1:
         causes = tracebacks.causes_in(stack or chain[0].message)
-        return [*causes, tracebacks.without_frames(chain[0])]
+        raised = chain[0]
+        if (frames := tracebacks.all_frames_in(stack)) != tracebacks.frames_in(stack):
+            raised = raised._replace(frames=frames)
+        return [*causes, tracebacks.without_frames(raised)]
     return chain
 
 

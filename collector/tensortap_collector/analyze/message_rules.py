@@ -310,6 +310,16 @@ MISSED_VALUES = [
         r"\b(?:named|called) (?<!module named )(?P<value>[\w.-]++)(?= (?:is|was|in|exists)\b|\Z)",
     )
 ]
+# Java's, Go's and JavaScript's messages that any code can raise, which step 9 lacks.
+MISSED_GENERIC = any_of(
+    r"\ACannot (?:invoke|read|assign|load|store|throw|enter) .{0,300} because .{1,300} is null\Z",
+    r"\A(?:Index|Range) .{1,80} out of bounds for length|\AString index out of range",
+    r"\Aclass \S+ cannot be cast to class",
+    r"\A(?:runtime error: )?(?:index|slice bounds) out of range \[|\Ainterface conversion: ",
+    r"\A(?:assignment to entry in nil map|send on closed channel|close of (?:closed|nil) channel)",
+    r"\ACannot (?:set|destructure) propert|\ACannot convert undefined or null to object",
+    r"\AMaximum call stack size exceeded",
+)
 # Words that step 8 takes for values, though they say what went wrong.
 MISSED_NAMES = any_of(
     r"\b((?=[A-Z\d_]*?(?:ERR|FAIL|INVALID|TIMEOUT|TIMED_|EXCEEDED|DENIED|REFUSED|NOT_|OUT_OF"

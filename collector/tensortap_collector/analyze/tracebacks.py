@@ -21,6 +21,13 @@ _GROUP_MARGIN = re.compile(r"(?m)^ *[|+](?: |-.*|$)")
 _OTHER_FRAME = re.compile(
     r"\s+at (?:([\w.$/<>]+)\(([^():]+)(?::\d+)?\)|(?:async )?(\S+) \((\S+):\d+:\d+\))"
 )
+# JavaScript's that have no name, or more than one word for it.
+_ODD_FRAME = re.compile(
+    r"(?m)^ {1,16}at (?:async )?(?:(?P<file>[^\s()]+:\d+:\d+)$"
+    r"|(?:new )?(?P<name>\S+)(?: \[as \S+\])? \((?P<named_file>\S+:\d+:\d+)\))"
+)
+_GO_FRAME = re.compile(r"(?m)^(\S+)\([^()\n]*\)\n\t(\S+\.go):\d+")
+_GO_LIBRARY = re.compile(r"/pkg/mod/|/go[\d.-]*/src/[^./]+/|(?:\A|/)runtime/")
 _FIRST_OTHER_FRAME = re.compile(r"\n[ \t]{1,16}at \S[^\n]{0,300}(?:\)|:\d)")
 # Known by name and not by `site-packages`, where an application may be installed too.
 _LIBRARY = re.compile(
@@ -89,14 +96,14 @@ def causes_in(text: str) -> list[Raised]:
     sections = _NEXT_CAUSE.split(text)[1:]
     if "Caused by:" not in text and "]: " not in text:
         return []
-    return [Raised("", part.partition("\n")[0], frames_in(part)) for part in reversed(sections)]
+    return [Raised("", part.partition("\n")[0], all_frames_in(part)) for part in sections[::-1]]
 
 
 def without_frames(raised: Raised) -> Raised:
     """Moves another language's frames out of a message that was printed with them."""
     if not (first := _FIRST_OTHER_FRAME.search(raised.message)):
         return raised
-    frames = raised.frames or frames_in(raised.message)
+    frames = raised.frames or all_frames_in(raised.message)
     return Raised(raised.type, raised.message[: first.start()], frames)
 
 
@@ -119,6 +126,22 @@ def frames_in(text: str) -> list[Frame]:
                 else _frame(path, function)
             )
     return python or others[::-1]
+
+
+def all_frames_in(text: str) -> list[Frame]:
+    """As `frames_in`, on which stored ids depend, with the frames that it misses."""
+    # Any other stack of Go's shows where its error was recorded, and not where it arose.
+    _, panicked, below = text.rpartition("\npanic(")
+    if panicked:
+        return [
+            Frame(path.rpartition("/")[2], name.rpartition("/")[2], not _GO_LIBRARY.search(path))
+            for name, path in reversed(_GO_FRAME.findall(below.partition("\n")[2]))
+        ]
+    return frames_in(_ODD_FRAME.sub(_usual_frame, text))
+
+
+def _usual_frame(odd: re.Match[str]) -> str:
+    return f"    at {odd['name'] or '<anonymous>'} ({odd['file'] or odd['named_file']})"
 
 
 def place(frames: list[Frame]) -> str:

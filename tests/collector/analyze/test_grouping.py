@@ -217,9 +217,21 @@ def test_a_message_that_says_little_is_grouped_by_the_applications_frame(message
     assert here != at(("/app/serve/queue.py", 10, "get"), torch)
 
 
+GO_RECOVERY = "goroutine 1 [running]:\nmain.work.func1()\n\t/a/main.go:70 +0x1d\n"
+GO_PANIC = (
+    f"{GO_RECOVERY}panic({{{{0x9a, 0xe1}}}})\n\t/usr/local/go/src/runtime/panic.go:860 +0x13a\n"
+    "strings.(*Builder).Len(...)\n\t/usr/local/go/src/strings/builder.go:50\n"
+    "a.dev/b/cache.(*Cache).{}(0x0?)\n\t/a/cache/cache.go:{} +0x7\nmain.main()\n\t/a/main.go:9"
+)
+
+
 @pytest.mark.parametrize(
     "frames",
     [
+        GO_PANIC,
+        "E\n    at /a/{}.js:{}:4\n    at Layer.handle [as run] (/a/node_modules/b/c.js:1:2)",
+        "E\n    at new {} (/a/cache.js:{}:4)\n    at main (/a/main.js:1:2)",
+        "E\n    at Cache.{} [as call] (/a/cache.js:{}:4)\n    at main (/a/main.js:1:2)",
         "E\n\tat java.base/java.util.Map.get(Map.java:1)\n\tat com.a.Cache.{}(Cache.java:{})",
         "E\n    at parse (/a/node_modules/b/c.js:1:2)\n    at {} (/a/cache.js:{}:4)",
     ],
@@ -229,6 +241,30 @@ def test_frames_of_other_languages_are_read(frames):
         issue("null", "E", frames.format(*at)) for at in (("get", 1), ("get", 2), ("put", 1))
     )
     assert one == moved != other
+
+
+def test_the_place_where_go_recorded_an_error_does_not_split_its_issue():
+    assert issue("EOF", "E", GO_RECOVERY) == issue("EOF", "E", GO_RECOVERY.replace("work", "ask"))
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        'Cannot invoke "String.length()" because "name" is null',
+        "Index 3 out of bounds for length 0",
+        "class java.lang.Long cannot be cast to class java.lang.String",
+        "runtime error: index out of range [1] with length 0",
+        "assignment to entry in nil map",
+        "Cannot set properties of undefined (setting 'id')",
+    ],
+)
+def test_what_any_code_of_another_language_can_raise_is_grouped_by_its_place(message):
+    get, put = (
+        cause_of("E", message, f"E\n\tat com.a.Cache.{name}(Cache.java:1)")
+        for name in ("get", "put")
+    )
+    assert by_cause("llm", get).issue_id != by_cause("llm", put).issue_id
+    assert earlier_id("llm", get) == earlier_id("llm", put) != ""
 
 
 @pytest.mark.parametrize("message", ["CUDA error: unknown", "the cache has no free blocks"])
