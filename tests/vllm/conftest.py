@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import tensortap as tap
-from tensortap.engines import stopping
+from tensortap.engines import _enable, stopping
 from tensortap.engines import vllm as plugin
 from tensortap.engines.vllm import worker
 from tensortap.engines.vllm.plugin import FATAL_LOGS
@@ -45,7 +45,7 @@ def enable(monkeypatch, sink):
     stopping.dismiss([os.getpid()] if stopping._listener else [])
     tap.shutdown()
     downgrade_errors(None)
-    plugin._enable.cache_clear()
+    _enable.cache_clear()
     worker.client_id.cache_clear()
     worker._client_ids.cache_clear()
     for name in FATAL_LOGS.loggers:

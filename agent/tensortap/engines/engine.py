@@ -31,6 +31,7 @@ from tensortap_proto.fleet_pb2 import Check
 if TYPE_CHECKING:
     from torch import nn
 
+_PROMPT_TAIL = 64  # tokens
 _FATAL_FLUSH_SECONDS = 2.0  # vLLM leaves 4 s between SIGTERM and SIGKILL.
 _LATE = (names.STEP_PHASE, names.STEP_QUEUED, names.STEP_KV_CACHE_USAGE)
 
@@ -65,6 +66,14 @@ class Feature(Guard):
     def is_off(self, reason: str) -> None:
         """By the user's choice, so with no warning."""
         checks.note(self.name, Check.OFF, reason)
+
+    def is_wanted(self) -> bool:
+        """Whether the user has left it on, which a variable like TENSORTAP_VLLM_CHECKSUMS says."""
+        variable = f"TENSORTAP_{self._engine}_{self.name}".upper()
+        if (found := env.first(variable)) and found.value.strip().lower() in ("0", "false"):
+            self.is_off(f"{variable} is 0")
+            return False
+        return True
 
     def is_unavailable(self, reason: str) -> None:
         checks.note(self.name, Check.UNAVAILABLE, reason)
@@ -117,14 +126,25 @@ class Engine:
         return self._updating
 
     def model_loaded(
-        self, model: nn.Module, *, layers: Collection[str], checksums: bool, shard: str | None
+        self,
+        model: nn.Module,
+        *,
+        layers: Collection[str],
+        checksums: bool,
+        shard: str | None,
+        outputs: Callable[[tuple[Any, ...], Any], Any] | None = None,
     ) -> None:
-        """Watch `model`, with probes on the layers in those of its children that `layers` names."""
+        """Watch `model`, with probes on the layers in those of its children that `layers` names.
+
+        `outputs` finds a layer's tensors from its arguments and result, if that lacks some.
+        """
         from tensortap.integrations.pytorch.hooks import watch_module
 
         self.close()
         options = self._options(shard)
-        self._watch = watch_module(model, options, checksums=checksums, engine_layers=layers)
+        self._watch = watch_module(
+            model, options, checksums=checksums, engine_layers=layers, layer_outputs=outputs
+        )
 
     def close(self) -> None:
         self.end_step()
@@ -279,6 +299,12 @@ def worker_resource(rank: int, device: Any) -> dict[str, object]:
         return {names.RANK: rank}
     found = sys.modules["torch"].cuda.get_device_properties(device)
     return {names.RANK: rank, names.GPU_ID: f"GPU-{found.uuid}", names.GPU_MODEL: found.name}
+
+
+def repeats_itself(prompt: Sequence[int] | None) -> bool:
+    """A prompt that repeats one token makes a sound layer hundreds of times larger."""
+    tail = (prompt or [])[-_PROMPT_TAIL:]
+    return len(set(tail)) <= max(len(tail) // 4, 1)
 
 
 class FatalLogs(NamedTuple):

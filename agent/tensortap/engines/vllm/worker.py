@@ -7,20 +7,17 @@ and the watch tells these apart by count.
 """
 
 import functools
-import os
 import re
 from typing import Any
 
 from tensortap._core.step import ModelKey, Step
-from tensortap.engines.engine import Engine, Feature, Hook
+from tensortap.engines.engine import Engine, Feature, Hook, repeats_itself
 from tensortap_proto.request_ids import is_of_server, without_prompt_number
 
 OLD_RUNNER = "vllm.v1.worker.gpu_model_runner"
 OLD_RUNNER_ADVICE = (
     "the old model runner has no hooks; use vLLM 0.36, or VLLM_USE_V2_MODEL_RUNNER=1"
 )
-
-_PROMPT_TAIL = 64  # tokens
 
 _steps, _request_ids = Feature("vLLM", "steps"), Feature("vLLM", "request_ids")
 _probes, _logits = Feature("vLLM", "probes"), Feature("vLLM", "logits")
@@ -108,7 +105,7 @@ class WorkerAdapter:
                 engine.requests_finished(map(client_id, finished))
             for request in scheduler_output.scheduled_new_reqs:
                 new.append(client_id(request.req_id))
-                if _repeats_itself(request.prompt_token_ids):
+                if repeats_itself(request.prompt_token_ids):
                     self._repetitive.add(request.req_id)
         if tokens := scheduler_output.num_scheduled_tokens:
             self._settle_weights()  # A real step is the only sure sign that they are back.
@@ -208,12 +205,6 @@ WEIGHT_HOOKS = (
 )
 
 
-def _repeats_itself(prompt: list[int] | None) -> bool:
-    """A prompt that repeats one token makes a sound layer hundreds of times larger."""
-    tail = (prompt or [])[-_PROMPT_TAIL:]
-    return len(set(tail)) <= max(len(tail) // 4, 1)
-
-
 def _language_model(model: Any, config: Any) -> list[str]:
     """Name the children of `model` whose layers get probes, or warn and name none.
 
@@ -249,8 +240,7 @@ def _shard(worker: Any) -> str:
 
 
 def _wants_checksums(config: Any) -> bool:
-    if os.environ.get("TENSORTAP_VLLM_CHECKSUMS", "").strip().lower() in ("0", "false"):
-        _checksums.is_off("TENSORTAP_VLLM_CHECKSUMS is 0")
+    if not _checksums.is_wanted():
         return False
     if config.parallel_config.enable_eplb or config.offload_config.prefetch.offload_group_size:
         reason = "expert load balancing and prefetch offloading rewrite weights in place"

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Container, Iterable
-from typing import Any, Self
+from collections.abc import Callable, Container, Iterable
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -22,6 +22,9 @@ from tensortap.tensors.runner import StepRunner, innermost
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.watch import Options, Watch
 from tensortap_proto.attributes import INPUT_OF
+
+# From a layer's positional arguments and its result, what to look for tensors in.
+LayerOutputs: TypeAlias = Callable[[tuple[Any, ...], Any], Any]
 
 _MOST = 8
 _MOST_INPUTS = 4
@@ -82,16 +85,21 @@ class _SiteHook(Hook):
 
 class _Layer(_SiteHook):
     survey: Survey | None = None  # until it has seen enough of this layer
+    outputs: LayerOutputs | None = None
 
     def __call__(self, module: Any, arguments: Any, output: Any) -> None:
         if is_dynamo_compiling():
             from tensortap.integrations.pytorch import compiled
 
+            if self.outputs:
+                output = self.outputs(arguments, output)
             compiled.visit(self.key, "probe", self.device, activations(output))
         elif agent.running and not _is_tracing():
             site, step = self.site, innermost.get()
             ours = step and step.runner is site.runner and not step.ended
             try:
+                if self.outputs:
+                    output = self.outputs(arguments, output)
                 if step and ours and step.owner in _WHOLE and type(output) is Tensor:
                     site.probe_first(step, site.point, output)
                 else:
@@ -228,6 +236,7 @@ def watch_module(
     patterns: Iterable[str] | None = None,
     checksums: bool | torch.nn.Module = True,
     engine_layers: Container[str] | None = None,
+    layer_outputs: LayerOutputs | None = None,
 ) -> Watch:
     """An engine opens the steps itself, so with `engine_layers` the model's own call is no step.
 
@@ -243,13 +252,21 @@ def watch_module(
         parameters=None if weights is False else Parameters(weights),
         default_shard=default_shard,
     )
-    return Watch(model, runner, Hooks(plan, runner, on_model=engine_layers is None).remove)
+    hooks = Hooks(plan, runner, on_model=engine_layers is None, layer_outputs=layer_outputs)
+    return Watch(model, runner, hooks.remove)
 
 
 class Hooks:
     """The forward hooks of one watch: on its layers, and with `on_model` around the whole call."""
 
-    def __init__(self, plan: Plan, runner: StepRunner, *, on_model: bool) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        runner: StepRunner,
+        *,
+        on_model: bool,
+        layer_outputs: LayerOutputs | None = None,
+    ) -> None:
         self._plan, self._runner = plan, runner
         dtypes = plan.dtypes()
         for device in dtypes:
@@ -274,7 +291,7 @@ class Hooks:
             stack = stacks.setdefault(plan.stack_of(name), {})
             stack[name] = None
             layer = hook(_Layer, sites.Site(runner, name, plan.block_of(name), stack=stack))
-            layer.survey = self._survey
+            layer.survey, layer.outputs = self._survey, layer_outputs
             self._standing.append(plan.modules[name].register_forward_hook(_Bound(layer)))
         if on_model:
             whole = sites.Site(runner, MODEL, plan.block_of(MODEL))
