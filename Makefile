@@ -9,7 +9,7 @@ GPU_PYTHON := $(or $(PYTHON),python3)
 JOBS := 4
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-slow test-lowest test-vllm lint format bench chaos gpu-check constraints redis
+.PHONY: help demo test test-slow test-lowest test-vllm test-sglang lint format bench chaos gpu-check constraints redis
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -42,6 +42,13 @@ test-vllm: export ENGINE_ENVIRONMENT := .tools/vllm
 test-vllm: .venv/dev.installed .tools/vllm/installed redis ## Test the plugin inside a real vLLM, on the CPU
 	$(BIN)/python -m pytest tests/engines -m "not slow" $(ARGS)
 
+# SGLang listens on every interface, so the tests get none but loopback, and the models beforehand.
+test-sglang: export ENGINE := sglang
+test-sglang: export ENGINE_ENVIRONMENT ?= .tools/sglang
+test-sglang: .venv/dev.installed .tools/sglang/installed redis ## Test the plugin inside a real SGLang, on the CPU
+	@$(BIN)/python -c "from tests.engines.models import *; download(SMOL); download(GPT)"
+	HF_HUB_OFFLINE=1 sh scripts/only-loopback.sh $(BIN)/python -m pytest tests/engines -m "not slow" $(ARGS)
+
 lint: .venv/dev.installed ## Check style, types and the rules on imports
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -66,9 +73,10 @@ gpu-check: ## Test and measure on a GPU, with PYTHON's own torch, Triton, transf
 	$(GPU_PYTHON) -m benchmarks.gpu_kernel
 	$(GPU_PYTHON) -m benchmarks.gpu_watch
 
-constraints: ## Pin the versions that .venv and vLLM's environment hold now
+constraints: ## Pin the versions that .venv and the engines' environments hold now
 	$(BIN)/python scripts/pin_versions.py constraints.txt
 	.tools/vllm/bin/python scripts/pin_versions.py tests/engines/vllm-constraints.txt
+	.tools/sglang/bin/python scripts/pin_versions.py tests/engines/sglang-constraints.txt
 
 redis: | $(BIN)/pip
 	@sh scripts/install-redis.sh
@@ -80,9 +88,14 @@ $(BIN)/pip:
 	@sh scripts/install-lowest.sh .tools/lowest
 	@touch $@
 
-.tools/vllm/installed: pyproject.toml scripts/install_vllm.py $(wildcard tests/engines/vllm-*.txt) | $(BIN)/pip
+.tools/vllm/installed: pyproject.toml scripts/install_vllm.py scripts/engine_environment.py $(wildcard tests/engines/vllm-*.txt) | $(BIN)/pip
 	@echo "Installing vLLM into .tools/vllm. The first time takes a few minutes."
 	@$(BIN)/python scripts/install_vllm.py .tools/vllm
+	@touch $@
+
+.tools/sglang/installed: pyproject.toml scripts/install_sglang.py scripts/engine_environment.py tests/engines/sglang-constraints.txt | $(BIN)/pip
+	@echo "Installing SGLang into .tools/sglang. The first time takes a few minutes."
+	@$(BIN)/python scripts/install_sglang.py .tools/sglang
 	@touch $@
 
 .venv/demo.installed: pyproject.toml constraints.txt | $(BIN)/pip

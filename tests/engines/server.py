@@ -16,7 +16,7 @@ from tests.support.collector import clean_environment, wait_for
 from tests.support.redis_server import free_port
 
 BIN = Path(os.environ.get("ENGINE_ENVIRONMENT", "")).absolute() / "bin"
-_INSIDE = Path(__file__).parent / "inside"  # modules that the engine's processes import
+INSIDE = Path(__file__).parent / "inside"  # modules that the engine's processes import
 MAX_BATCH = 8
 QUIET = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -46,7 +46,7 @@ class Server(abc.ABC):
         directory.mkdir()
         self.directory, self.ranks, self.port = directory, ranks, free_port()
         self._log = directory / "server.log"
-        own = {"PYTHONPATH": str(_INSIDE), "TENSORTAP_SPOOL_DIR": str(directory / "spool")}
+        own = {"PYTHONPATH": str(INSIDE), "TENSORTAP_SPOOL_DIR": str(directory / "spool")}
         if moved:
             own["RENAME"] = f"{self.NAME}:{self.MOVABLE[0]}"
         with self._log.open("wb") as log:

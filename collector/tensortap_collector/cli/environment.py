@@ -63,6 +63,7 @@ _OF_AGENT = (
     *("CAPTURE_LOGGING", "FAULTHANDLER", "HEARTBEATS", "LIVE_SETTINGS", "LOG_EVENTS", "LOG_LEVEL"),
     *("LOG_SINKS", "REDACT", "RUN_WARNED", "RUN_WATCH", "SLOW_REQUEST", "SPOOL_BYTES", "SPOOL_DIR"),
     *("STUCK_STEP", "TOKEN", "TOKEN_FILE", "VLLM", "VLLM_CHECKSUMS", "VLLM_TRACES_ENDPOINT"),
+    *("SGLANG", "SGLANG_CHECKSUMS"),
 )
 _OF_COMMANDS = ("URL", "CA_FILE", "CERT_FILE", "KEY_FILE")
 # Kubernetes sets these in every pod for each Service whose name starts with tensortap.
