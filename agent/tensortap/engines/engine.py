@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from importlib.util import find_spec
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +17,7 @@ from tensortap._api import flush, identify, init
 from tensortap._base import context, env
 from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import Guard, count, guard, warn_once
+from tensortap._base.imports import after_import
 from tensortap._base.patch import Patch, observing
 from tensortap._core import agent, checks, failure
 from tensortap._core.models import labels
@@ -95,6 +97,18 @@ class Feature(Guard):
                     Patch(owners[owner], method, around).apply()
             return True
         return False
+
+    def after_import(self, module: str, react: Callable[[Any], object]) -> None:
+        """Call `react` with one of the engine's modules, if and when the process imports it."""
+
+        def guarded(imported: object) -> None:
+            with self:
+                react(imported)
+
+        with self:
+            if module not in sys.modules and find_spec(module) is None:
+                raise ImportError(f"it has no module {module}")
+            after_import(module, guarded)
 
     def _mismatch(self, error: Exception) -> None:
         count(f"{self._engine.lower()}.mismatches")

@@ -47,6 +47,9 @@ class SpoiledRequests:
         """Whether `clear` would change anything."""
         return self._count > 0
 
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._ids
+
     def add(self, request_id: str, prompt: Hashable) -> None:
         """`prompt`, such as a hash of the tokens, tells a client's retries from other requests."""
         if request_id in self._ids:

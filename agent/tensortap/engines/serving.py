@@ -9,7 +9,7 @@ from tensortap._core import agent
 from tensortap._core.models import labels
 from tensortap._core.step import ModelKey
 from tensortap.profiler.api import begin
-from tensortap.profiler.event import Event
+from tensortap.profiler.event import Event, backdate
 from tensortap_proto.request_records import NO_USAGE, UNKNOWN, Usage, attributes_of
 
 NON_FINITE = "The model's output for this request is not finite (NaN or Inf)"  # for the client
@@ -66,9 +66,14 @@ class ServedRequests:
         self._open: dict[str, _Request] = {}
 
     def begin(
-        self, request_id: str, *, traceparent: object = None, model: ModelKey | None = None
+        self,
+        request_id: str,
+        *,
+        traceparent: object = None,
+        model: ModelKey | None = None,
+        waited: float = 0.0,
     ) -> None:
-        """A sequence has arrived. `traceparent` is the caller's header, valid or not."""
+        """A sequence arrived `waited` seconds ago. `traceparent` is a header, valid or not."""
         if (request := self._open.get(request_id)) is None:
             if len(self._open) >= _MAX_OPEN:
                 self._open.pop(next(iter(self._open))).span.end()
@@ -79,6 +84,7 @@ class ServedRequests:
                 parent=context.parse_traceparent(traceparent),
                 attributes=labels(model),
             )
+            backdate(span, waited)
             request = self._open[request_id] = _Request(span)
         request.sequences += 1
 

@@ -11,18 +11,21 @@ from http import HTTPStatus
 from typing import Any
 
 from tensortap._api import reinstall_integrations
-from tensortap._base.imports import after_import
 from tensortap._base.patch import Patch, observing
 from tensortap._core import agent, failure
 from tensortap.engines import membership, stopping
 from tensortap.engines.engine import (
+    Engine,
     FatalLogs,
     Feature,
     Hook,
     start_agent,
     worker_resource,
 )
-from tensortap.engines.vllm.worker import WorkerAdapter
+from tensortap.engines.health import ReplicaHealth
+from tensortap.engines.serving import Enforcement
+from tensortap.engines.vllm import frontend, scheduler, verdicts
+from tensortap.engines.vllm.worker import WorkerAdapter, model_key
 from tensortap.integrations.process.logging import downgrade_errors
 from tensortap_proto import replicas
 
@@ -62,6 +65,7 @@ def enable(*, layers: bool) -> None:
     """Raises ValueError, having changed nothing, if a setting of the agent is invalid."""
     if getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None) == _INSPECTION:
         return
+    enforcement = Enforcement.from_environment()
     _start_agent({})
     if agent.running is None:  # OTEL_SDK_DISABLED
         return
@@ -75,29 +79,37 @@ def enable(*, layers: bool) -> None:
     _follow_roles()
     _follow_engine_death()
     _stop_children_cleanly()
+    health = ReplicaHealth(verdicts.FAIL_HEALTH) if enforcement.fail_health else None
+    frontend.attach(enforcement, health)
+    scheduler.attach()
+    attach = functools.partial(_attach, layers=layers, enforcement=enforcement, health=health)
     with _steps:
         from vllm.v1.worker.worker_base import WorkerWrapperBase
 
         # Patching the instance that this holds serves any platform's subclass of the worker,
         # and keeps the GPU's modules out of the front end.
-        Patch(WorkerWrapperBase, "init_device", functools.partial(_init_device, layers)).apply()
+        Patch(WorkerWrapperBase, "init_device", functools.partial(_init_device, attach)).apply()
 
 
 def _init_device(
-    layers: bool, original: Callable[..., Any], wrapper: Any, *arguments: Any, **keywords: Any
+    attach: Callable[[Any], None],
+    original: Callable[..., Any],
+    wrapper: Any,
+    *arguments: Any,
+    **keywords: Any,
 ) -> Any:
     result = original(wrapper, *arguments, **keywords)
     with _steps:
-        _attach(wrapper.worker, layers=layers)
+        attach(wrapper.worker)
     return result
 
 
-def _attach(worker: Any, *, layers: bool) -> None:
+def _attach(
+    worker: Any, *, layers: bool, enforcement: Enforcement, health: ReplicaHealth | None
+) -> None:
     model = None
     with _identity:
-        config = worker.vllm_config.model_config
-        # A hub's revision equals what was asked for, such as "main", and knows its commit.
-        model = config.served_model_name, getattr(config.revision, "resolved", config.revision)
+        model = model_key(worker.vllm_config.model_config)
     with _identity:
         _start_agent(worker_resource(worker.rank, worker.device), role=replicas.RANK)
     with _clean_stop:
@@ -106,7 +118,12 @@ def _attach(worker: Any, *, layers: bool) -> None:
         if any(getattr(parallel, name, None) == "ray" for name in backends):
             reason = "Ray kills its actors unannounced, so a stop reads as a crash"
             _clean_stop.is_unavailable(reason)
-    WorkerAdapter(worker, model).attach(layers=layers)
+    engine = Engine("vllm", model)
+    WorkerAdapter(worker, engine).attach(layers=layers)
+    if enforcement.needs_verdicts:
+        verdicts.Verdicts(worker, verdicts.feature_of(enforcement)).attach()
+    if health:
+        health.watch(engine)
 
 
 def _start_agent(resource: Mapping[str, object], **place: Any) -> None:
@@ -116,17 +133,15 @@ def _start_agent(resource: Mapping[str, object], **place: Any) -> None:
 
 def _follow_roles() -> None:
     def front_ends(module: Any) -> None:
-        with _identity:
-            around = observing(after=_configured, guard=_identity)
-            Patch(module.EngineArgs, "create_engine_config", around).apply()
+        around = observing(after=_configured, guard=_identity)
+        Patch(module.EngineArgs, "create_engine_config", around).apply()
 
     def cores(module: Any) -> None:
-        with _identity:
-            around = observing(before=_starting_ranks, guard=_identity)
-            Patch(module.Executor, "__init__", around).apply()
+        around = observing(before=_starting_ranks, guard=_identity)
+        Patch(module.Executor, "__init__", around).apply()
 
-    after_import("vllm.engine.arg_utils", front_ends)
-    after_import("vllm.v1.executor.abstract", cores)
+    _identity.after_import("vllm.engine.arg_utils", front_ends)
+    _identity.after_import("vllm.v1.executor.abstract", cores)
 
 
 def _configured(config: Any, error: BaseException | None) -> None:
@@ -227,28 +242,25 @@ def _stop_children_cleanly() -> None:
         return
 
     def before_kill(module: Any) -> None:
-        with _clean_stop:
-            around = observing(before=lambda pid: stopping.dismiss([pid]), guard=_clean_stop)
-            Patch(module, "kill_process_tree", around).apply()
+        around = observing(before=lambda pid: stopping.dismiss([pid]), guard=_clean_stop)
+        Patch(module, "kill_process_tree", around).apply()
 
     def before_killing_ranks(module: Any) -> None:
         """A rank that waits for a failed peer never sees the request to stop, and is killed too."""
-        with _clean_stop:
-            around = observing(
-                before=lambda ranks: stopping.dismiss(one.pid for one in ranks), guard=_clean_stop
-            )
-            Patch(module.MultiprocExecutor, "_ensure_worker_termination", around).apply()
+        around = observing(
+            before=lambda ranks: stopping.dismiss(one.pid for one in ranks), guard=_clean_stop
+        )
+        Patch(module.MultiprocExecutor, "_ensure_worker_termination", around).apply()
 
     def before_core_stops(module: Any) -> None:
         """A failed core has just put back SIGTERM's default action, and is about to get one."""
-        with _clean_stop:
-            around = observing(before=lambda _: reinstall_integrations(), guard=_clean_stop)
-            Patch(module.EngineCore, "shutdown", around).apply()
+        around = observing(before=lambda _: reinstall_integrations(), guard=_clean_stop)
+        Patch(module.EngineCore, "shutdown", around).apply()
 
-    after_import("vllm.v1.engine.core", before_core_stops)
-    after_import("vllm.v1.utils", before_kill)
-    after_import("vllm.entrypoints.launchers.dp_supervisor", before_kill)
-    after_import("vllm.v1.executor.multiproc_executor", before_killing_ranks)
+    _clean_stop.after_import("vllm.v1.engine.core", before_core_stops)
+    _clean_stop.after_import("vllm.v1.utils", before_kill)
+    _clean_stop.after_import("vllm.entrypoints.launchers.dp_supervisor", before_kill)
+    _clean_stop.after_import("vllm.v1.executor.multiproc_executor", before_killing_ranks)
 
 
 _FRONT_END = ("vllm.entrypoints", "vllm.renderers", "vllm.multimodal", "uvicorn")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from tensortap.engines.engine import Hook
-from tensortap.engines.vllm import plugin, worker
+from tensortap.engines.vllm import frontend, plugin, scheduler, verdicts, worker
 
 _CLASSES = {
     "worker": "vllm.v1.worker.gpu_worker:Worker",
@@ -17,6 +17,7 @@ _CLASSES = {
     "model_state": "vllm.v1.worker.gpu.model_states.interface:ModelState",
     "client": "vllm.v1.engine.core_client:MPClient",
     "resources": "vllm.v1.engine.core_client:BackgroundResources",
+    "processor": f"{frontend.PROCESSOR}:OutputProcessor",
     "dead_error": "vllm.v1.engine.exceptions:EngineDeadError",
 }
 
@@ -34,6 +35,11 @@ _NEEDED = {
     "logits": _paths(*worker.LOGITS_HOOKS),
     "layers": _paths(*worker.LAYER_HOOKS),
     "checksums": _paths(*worker.WEIGHT_HOOKS),
+    "requests": _paths(*frontend.REQUEST_HOOKS),
+    "traceparent": [f"{frontend.LLM}:AsyncLLM.add_request"],
+    "step_load": [f"{scheduler.MODULE}:Scheduler.{method}" for method in scheduler.METHODS],
+    "fail_requests": _paths(*verdicts.SAMPLE_HOOKS, *frontend.VERDICT_HOOKS),
+    "fail_health": [f"{frontend.LLM}:AsyncLLM.check_health"],
     "errors": ["vllm.entrypoints.serve:create_error_response", *_paths(*plugin.ENGINE_DEATH_HOOKS)],
     "clean_stop": [
         "vllm.v1.utils:kill_process_tree",

@@ -12,6 +12,7 @@ from typing import Any
 
 from tensortap._core.step import ModelKey, Step
 from tensortap.engines.engine import Engine, Feature, Hook, repeats_itself
+from tensortap.engines.vllm.scheduler import load_of
 from tensortap_proto.request_ids import is_of_server, without_prompt_number
 
 OLD_RUNNER = "vllm.v1.worker.gpu_model_runner"
@@ -27,8 +28,8 @@ _layers, _checksums = Feature("vLLM", "layers"), Feature("vLLM", "checksums")
 class WorkerAdapter:
     """The callbacks of the hooks below, for one worker."""
 
-    def __init__(self, worker: Any, model: ModelKey | None) -> None:
-        self._worker, self._engine = worker, Engine("vllm", model)
+    def __init__(self, worker: Any, engine: Engine) -> None:
+        self._worker, self._engine = worker, engine
         self._repetitive: set[str] = set()  # requests, by vLLM's own ids
         self._probing = self._with_layers = False
         self._follows_weights = False  # whether every way of disturbing the weights is hooked
@@ -110,6 +111,7 @@ class WorkerAdapter:
         if tokens := scheduler_output.num_scheduled_tokens:
             self._settle_weights()  # A real step is the only sure sign that they are back.
             step = Step(request_ids=_client_ids(tuple(tokens)), load=sum(tokens.values()))
+            step.queued, step.kv_cache_usage = load_of(scheduler_output)
             engine.begin_step(step, new_requests=new)
             engine.begin_call("execute_model")
 
@@ -205,6 +207,11 @@ WEIGHT_HOOKS = (
 )
 
 
+def model_key(config: Any) -> ModelKey:
+    """A hub's revision equals what was asked for, such as "main", and knows its commit."""
+    return config.served_model_name, getattr(config.revision, "resolved", config.revision)
+
+
 def _language_model(model: Any, config: Any) -> list[str]:
     """Name the children of `model` whose layers get probes, or warn and name none.
 
@@ -262,6 +269,13 @@ _NUMBERED = re.compile(
 _AUXILIARY = re.compile(
     r"(decision-.+)-prefix|((?:transcribe|translate)-.+)-(?:fallback-\d+|lang_detect)|(resp_.+)_\d+"
 )
+
+
+def is_beam(request_id: str) -> bool:
+    """Whether vLLM's own id is that of one token of a beam search."""
+    return "-beam-" in request_id and any(
+        map(_BEAM.search, (request_id, _RANDOM_SUFFIX.sub("", request_id)))
+    )
 
 
 @functools.lru_cache(maxsize=4)  # Most steps have the batch of the one before, in two orders.
