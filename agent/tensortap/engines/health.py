@@ -40,12 +40,11 @@ class SpoiledRequests:
         self._clock = clock
         self._ids: set[str] = set()
         self._prompts: set[Hashable] = set()
-        self._count = 0
         self._first = self._last = 0.0
 
     def __bool__(self) -> bool:
         """Whether `clear` would change anything."""
-        return self._count > 0
+        return bool(self._prompts)
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._ids
@@ -56,23 +55,25 @@ class SpoiledRequests:
             return
         if len(self._ids) >= _MAX_REMEMBERED:
             self._ids.clear()
-            self._prompts.clear()
         self._ids.add(request_id)
-        if prompt not in self._prompts or self._count >= SPOILED_REQUESTS:
+        self._last = self._clock()
+        if not self._prompts:
+            self._first = self._last
+        if len(self._prompts) < SPOILED_REQUESTS:
             self._prompts.add(prompt)
-            self._last = self._clock()
-            self._first = self._first if self._count else self._last
-            self._count += 1
 
     def clear(self) -> None:
         """A request got a finite output. A first token says too little, unless it is the last."""
-        self._count = 0
         self._ids.clear()
         self._prompts.clear()
 
     def fault(self) -> str:
-        lasts = self._count >= SPOILED_REQUESTS and self._last - self._first >= SPOILED_SECONDS
-        if lasts and self._clock() - self._last < RETRY_SECONDS:
+        lasts = self._last - self._first >= SPOILED_SECONDS
+        if (
+            len(self._prompts) >= SPOILED_REQUESTS
+            and lasts
+            and self._clock() - self._last < RETRY_SECONDS
+        ):
             return "the output of one request after another is not finite"
         return ""
 
