@@ -24,7 +24,13 @@ X = "9f3c2a1b0d4e5f67"
         (f"transcribe-{X}-lang_detect", f"transcribe-{X}"),
         ("resp_mine_0", "resp_mine"),
         ("3_offline-7", "3_offline-7"),
+        ("job-0123abcd", "job-0123abcd"),
     ],
 )
-def test_a_request_has_the_id_of_its_response(enable, internal, known):
+def test_a_request_has_the_id_of_its_response(vllm_settings, internal, known):
     assert client_id(f"{internal}-0a1b2c3d") == known
+
+
+def test_an_id_that_vllm_left_alone_keeps_its_end(vllm_settings):
+    vllm_settings.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION = True
+    assert client_id("job-0123abcd") == "job-0123abcd"
