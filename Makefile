@@ -37,9 +37,12 @@ test-lowest: SHELL := bash
 test-lowest: .tools/lowest/installed redis ## Test the lowest versions that pyproject.toml allows
 	.tools/lowest/bin/python -m pytest -n 2 --dist loadfile -m "not slow" $(LOWEST_TESTS) $(ARGS)
 
-# One server after another, since each keeps a core busy. ARGS="-m slow" runs compiled mode.
-test-vllm: export ENGINE_ENVIRONMENT := .tools/vllm
-test-vllm: .venv/dev.installed .tools/vllm/installed redis ## Test the plugin inside a real vLLM, on the CPU
+# One file after another, since each server keeps a core busy. ARGS="-m slow" runs compiled mode.
+# VLLM=0.35.0 tries another release, in an environment of its own.
+VLLM_ENVIRONMENT := .tools/vllm$(VLLM:%=-%)
+test-vllm: export ENGINE := vllm
+test-vllm: export ENGINE_ENVIRONMENT := $(VLLM_ENVIRONMENT)
+test-vllm: .venv/dev.installed $(VLLM_ENVIRONMENT)/installed redis ## Test the plugin inside a real vLLM, on the CPU
 	$(BIN)/python -m pytest tests/engines -m "not slow" $(ARGS)
 
 # SGLang listens on every interface, so the tests get none but loopback, and the models beforehand.
@@ -88,9 +91,9 @@ $(BIN)/pip:
 	@sh scripts/install-lowest.sh .tools/lowest
 	@touch $@
 
-.tools/vllm/installed: pyproject.toml scripts/install_vllm.py scripts/engine_environment.py $(wildcard tests/engines/vllm-*.txt) | $(BIN)/pip
-	@echo "Installing vLLM into .tools/vllm. The first time takes a few minutes."
-	@$(BIN)/python scripts/install_vllm.py .tools/vllm
+$(VLLM_ENVIRONMENT)/installed: pyproject.toml scripts/install_vllm.py scripts/engine_environment.py tests/engines/vllm-constraints.txt | $(BIN)/pip
+	@echo "Installing vLLM into $(@D). The first time takes a few minutes."
+	@$(BIN)/python scripts/install_vllm.py $(@D) $(VLLM)
 	@touch $@
 
 .tools/sglang/installed: pyproject.toml scripts/install_sglang.py scripts/engine_environment.py tests/engines/sglang-constraints.txt | $(BIN)/pip

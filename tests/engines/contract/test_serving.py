@@ -209,6 +209,13 @@ def test_a_stream_whose_output_is_nan_ends_in_an_error(servers, collector):
     assert {issue["kind"] for issue in asking.issues(collector, "strict")} == {"tensor"}
 
 
+def test_no_later_request_is_failed_for_a_nan_that_another_left_in_the_cache(servers):
+    server = servers["strict"]
+    for number in range(3):
+        assert server.post(traffic.COMPLETE, prompt=f"{number} {BAD} {BAD}").status_code == 500
+        assert server.complete(f"{number} +")["choices"][0]["text"]
+
+
 def test_a_nan_names_its_layer_and_only_its_request(servers, collector):
     server = servers["layers"]
     with server.streaming(max_tokens=40) as lines:
