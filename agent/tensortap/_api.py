@@ -265,6 +265,8 @@ def _stop(timeout: float, *, end_events: bool = True, hurried: bool = False) -> 
         registry.inventory.leave()
     if end_events:
         with guard:
+            agent.services.look_for_deaths()  # A launcher stops the survivors of one.
+        with guard:
             agent.open_events.end_all()
     return agent.stop(timeout, hurried=hurried)
 

@@ -8,6 +8,11 @@ CHILD = "child"  # forked from one of these, and has said nothing else about its
 _PART = "/dp"
 
 
+def part(role: str, rank: object) -> str:
+    """A worker's part in its replica, such as "rank 1" or "core"."""
+    return f"{role} {rank}".rstrip() if role == RANK else role
+
+
 def data_parallel(server: str, index: int) -> str:
     """Name one of a server's replicas. The front ends, which all share, keep the server's name."""
     return f"{server_of(server)}{_PART}{index}"

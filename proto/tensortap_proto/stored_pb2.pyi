@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Worker(_message.Message):
-    __slots__ = ("id", "service", "service_version", "host", "pod", "pid", "rank", "gpu", "gpu_model", "gpu_driver")
+    __slots__ = ("id", "service", "service_version", "host", "pod", "pid", "rank", "gpu", "gpu_model", "gpu_driver", "replica", "role")
     ID_FIELD_NUMBER: _ClassVar[int]
     SERVICE_FIELD_NUMBER: _ClassVar[int]
     SERVICE_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,8 @@ class Worker(_message.Message):
     GPU_FIELD_NUMBER: _ClassVar[int]
     GPU_MODEL_FIELD_NUMBER: _ClassVar[int]
     GPU_DRIVER_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
     id: str
     service: str
     service_version: str
@@ -27,7 +29,9 @@ class Worker(_message.Message):
     gpu: str
     gpu_model: str
     gpu_driver: str
-    def __init__(self, id: _Optional[str] = ..., service: _Optional[str] = ..., service_version: _Optional[str] = ..., host: _Optional[str] = ..., pod: _Optional[str] = ..., pid: _Optional[str] = ..., rank: _Optional[str] = ..., gpu: _Optional[str] = ..., gpu_model: _Optional[str] = ..., gpu_driver: _Optional[str] = ...) -> None: ...
+    replica: str
+    role: str
+    def __init__(self, id: _Optional[str] = ..., service: _Optional[str] = ..., service_version: _Optional[str] = ..., host: _Optional[str] = ..., pod: _Optional[str] = ..., pid: _Optional[str] = ..., rank: _Optional[str] = ..., gpu: _Optional[str] = ..., gpu_model: _Optional[str] = ..., gpu_driver: _Optional[str] = ..., replica: _Optional[str] = ..., role: _Optional[str] = ...) -> None: ...
 
 class IssueHead(_message.Message):
     __slots__ = ("title", "kind", "service", "grouped_by")

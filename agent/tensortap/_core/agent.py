@@ -73,6 +73,9 @@ class Services(Protocol):
     def should_only_spool(self) -> bool:
         """Whether a process in a hurry to end had better not wait for the receiver."""
 
+    def look_for_deaths(self) -> None:
+        """If another process of the replica has died, name the requests in flight in its issue."""
+
     def expect_end(self) -> None:
         """Called as a stop begins. From then on, the process's end is no crash."""
 

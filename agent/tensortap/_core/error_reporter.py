@@ -48,6 +48,8 @@ Record = TypeVar("Record", LogRecord, SpanRecord)
 # Makes an error's record from the description of its exception, if it has one. A span's events
 # are then just that exception. It may be called for a record that is only copied, never sent.
 Build: TypeAlias = Callable[[Failure | None], Record]
+# Takes an error's attributes, exception and requests, and says whether it follows from a death.
+Explains: TypeAlias = Callable[[Attributes, BaseException | None, Sequence[FailedRequest]], bool]
 
 
 class _Mark(str):
@@ -81,6 +83,7 @@ class ErrorReporter:
         wake: Callable[[], None],
     ) -> None:
         self._note_failed, self._trace_of = note_failed, trace_of
+        self.explains: Explains | None = None  # set in a process that shares a replica
         self.limiter = RateLimiter(send=send, is_crowded=is_crowded, wake=wake)
         self._errors = TokenBucket(BURST, _PER_SECOND, is_crowded)
         self._anomalies = TokenBucket(ANOMALY_BURST, _ANOMALIES_PER_SECOND, is_crowded)
@@ -115,6 +118,8 @@ class ErrorReporter:
         """
         if requests:
             self._note_failed([request_id for request_id, _ in requests])
+        if self.explains and self.explains(attributes, error, requests):
+            return self._report_consequence(error, build)
         mark = None if error is None else failure.mark_of(error)
         if mark or names.ERROR_ECHO in attributes:
             return self._report_duplicate(place, mark, error, requests, build)
@@ -193,6 +198,21 @@ class ErrorReporter:
         if not admitted:
             return None
         return build(None if error is None else failure.describe_duplicate(error))
+
+    def _report_consequence(
+        self, error: BaseException | None, build: Build[Record]
+    ) -> Record | None:
+        """Of another process's death, whose issue has been given its requests."""
+        if error is not None and not failure.mark_of(error):
+            failure.mark_reported(error)
+        if not self._admits_duplicate(aggregated=False):
+            return None
+        if error is not None:
+            return build(failure.describe_duplicate(error))
+        record = build(None)
+        if not isinstance(record, LogRecord):  # A failed event's own span could not be marked.
+            return None
+        return record._replace(attributes={**record.attributes, names.ERROR_ECHO: True})
 
     def _admits_duplicate(self, *, aggregated: bool) -> bool:
         if not aggregated and self._duplicates.take():

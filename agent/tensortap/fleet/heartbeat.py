@@ -56,6 +56,7 @@ class State:
             spool_bytes=spool.used if spool else 0,
             gpus=self._gpus.latest(),
             settings=self._live.ids(),
+            stuck=any(step.stuck for watch in registry.watches() for step in watch.open_steps()),
             checks=checks.with_noted(_checks_of_watches()),
         )
 

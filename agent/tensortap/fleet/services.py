@@ -10,10 +10,12 @@ from tensortap._core.agent import Agent
 from tensortap._core.models import Watched
 from tensortap._delivery.spool.crash import CrashFiles, expect_end
 from tensortap._delivery.spool.recovery import SpoolRecovery
+from tensortap.fleet.aftermath import Aftermath
 from tensortap.fleet.gpu_health import Gpus
 from tensortap.fleet.heartbeat import Heartbeats, State
 from tensortap.fleet.live_settings import LiveSettings, StepProfile
 from tensortap.fleet.stuck_steps import StuckSteps
+from tensortap_proto import attributes as names
 
 _LINGERING, _STOPPING_TIME = 1.0, 0.2
 _LAST_XIDS_TIME = 0.05  # A worker often ends because of an Xid that has not been polled yet.
@@ -40,7 +42,7 @@ class FleetServices:
         self._stuck = StuckSteps(settings.stuck_step, record_log)
         self._live = LiveSettings(agent.set_sample_ratio, pipeline.wake, profile)
         self._gpus = Gpus(agent.config.identity.assignment, record_log, pipeline.update_resource)
-        self._heartbeats = self._recovery = self._crash_files = None
+        self._heartbeats = self._recovery = self._crash_files = self._aftermath = None
         if spool := pipeline.spool:
             self._recovery = SpoolRecovery.of(settings)
             self._crash_files = CrashFiles(
@@ -49,6 +51,9 @@ class FleetServices:
                 forked=parent_pid is not None,
                 faulthandler=faulthandler,
             )
+            if replica := agent.config.identity.shared.get(names.REPLICA):
+                self._aftermath = Aftermath(agent, str(replica), spool.root, spool.directory)
+                agent.recorder.errors.explains = self._aftermath.explains
         self._state = State(pipeline, self._recovery, self._gpus, self._live)
         if settings.heartbeats and settings.destinations:
             self._heartbeats = Heartbeats(
@@ -89,6 +94,10 @@ class FleetServices:
             return True
         has_answered = self._state.acknowledged or self._agent.has_delivered
         return self._parent_pid == os.getppid() and not has_answered
+
+    def look_for_deaths(self) -> None:
+        if self._aftermath:
+            self._aftermath.look()
 
     def expect_end(self) -> None:
         expect_end(True)

@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tensortap_collector.analyze.replicas import COUNTED_ONCE
 from tensortap_proto.issue_kinds import VERDICTS
 
 # In order of preference where they explain an issue equally well: a host outlasts its workers.
 _NOUNS = {
     "host": "host",
     "gpu": "GPU",
+    "replica": "replica",
+    "pod": "pod",
     "worker": "worker",
     "service_version": "service version",
     "model_version": "model version",
@@ -17,6 +20,7 @@ _NOUNS = {
     "gpu_model": "GPU model",
     "rank": "rank",
 }
+_PASSING = ("replica", "worker")  # They get new ids when they restart.
 
 _ALL = 1 - 1e-9  # as a sum of shares
 _MAX_CULPRITS = 3
@@ -30,11 +34,18 @@ _CHANCE = 0.01  # the most often that luck may single out a value of one dimensi
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Spread:
-    """How a population, of occurrences or of live workers, divides along each dimension."""
+    """How a population, of occurrences or of a fleet, divides along each dimension."""
 
     total: int
-    counts: Mapping[str, Mapping[str, int]]
+    counts: Mapping[str, Mapping[str, float]]
+    reports: int = 0  # of occurrences: more than `total` where ranks have shared some
     traffic: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # shares of steps
+    parts: Mapping[str, str] = field(default_factory=dict)  # by worker: "rank 1 of REPLICA"
+
+    @property
+    def unit(self) -> str:
+        """What a fleet consists of, to people."""
+        return "replica" if "replica" in self.counts else "worker"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +53,7 @@ class Culprit:
     dimension: str
     values: Sequence[str]
     share: float  # of the occurrences
-    fleet_share: float  # of the live workers
+    fleet_share: float  # of the live replicas
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,17 +84,21 @@ def _candidates(dimension: str, occurrences: Spread, fleet: Spread) -> Iterator[
     """The most overrepresented value, then the two most, and so on."""
     if not (live := fleet.counts.get(dimension)) or not occurrences.total:
         return
+    counts = occurrences.counts.get(dimension, {})
+    if dimension == "host" and counts and counts == occurrences.counts.get("pod"):
+        return  # In a pod, the host's name is the pod's.
+    total = occurrences.total if dimension in COUNTED_ONCE else occurrences.reports
     shares = [
-        (value, count / occurrences.total, live.get(value, 0) / fleet.total)
-        for value, count in occurrences.counts.get(dimension, {}).items()
+        (value, count / (total or occurrences.total), live.get(value, 0) / fleet.total)
+        for value, count in counts.items()
     ]
     shares.sort(key=lambda row: (row[2] - row[1], row[0]))
     for size in range(1, min(len(shares), _MAX_CULPRITS) + 1):
         values, of_issue, of_fleet = zip(*shares[:size], strict=True)
         share, fleet_share = min(sum(of_issue), 1), min(sum(of_fleet), 1)
-        # Workers get new ids when they restart, so being gone does not set some apart from others.
+        # After a restart, being gone does not set some apart from others.
         runner_up = shares[size][1] if size < len(shares) else 0
-        if dimension == "worker" and not of_fleet[-1] and runner_up > of_issue[-1] / 2:
+        if dimension in _PASSING and not of_fleet[-1] and runner_up > of_issue[-1] / 2:
             continue
         if share > _MIN_SHARE and share - fleet_share >= _MIN_EXCESS:
             yield Culprit(dimension, values, share, fleet_share)
@@ -113,34 +128,48 @@ def _merit(culprit: Culprit) -> float:
 
 
 def _accusation(culprit: Culprit, fleet: Spread) -> str:
-    *others, last = culprit.values
-    noun = _NOUNS[culprit.dimension]
+    dimension, units = culprit.dimension, f"{fleet.unit}s"
+    *others, last = (
+        _with_part(value, fleet) if dimension == "worker" else value for value in culprit.values
+    )
+    noun = _NOUNS[dimension]
     names = f"{noun}s {', '.join(others)} and {last}" if others else f"{noun} {last}"
-    if culprit.dimension == "worker" and culprit.fleet_share:
-        clause = f"out of {_workers(fleet.total)}"
-    elif culprit.dimension == "worker":
+    if dimension in (*_PASSING, "pod") and culprit.fleet_share:
+        clause = f"out of {_live(fleet)}"
+    elif dimension in _PASSING:
         clause = f"which {'are' if others else 'is'} no longer live"
     elif culprit.fleet_share:
-        clause = f"which run{'' if others else 's'} {_percent(culprit.fleet_share)} of the workers"
+        clause = f"which run{'' if others else 's'} {_percent(culprit.fleet_share)} of the {units}"
     else:
-        clause = f"which run{'' if others else 's'} none of the live workers"
+        clause = f"which run{'' if others else 's'} none of the live {units}"
     return f"{_percent(culprit.share)} on {names}, {clause}"
 
 
 def _without_culprit(occurrences: Spread, fleet: Spread, workers: int) -> str:
-    names = list(occurrences.counts.get("worker", ()))
-    where = (
-        f"Only on worker {names[0]}" if workers == len(names) == 1 else f"On {workers:,} workers"
-    )
+    names, replicas = list(occurrences.counts.get("worker", ())), occurrences.counts.get("replica")
+    has_replicas = replicas is not None and sum(replicas.values()) >= occurrences.total
+    affected = len(replicas) if replicas and has_replicas else workers
+    if workers == len(names) == 1:
+        where = f"Only on worker {_with_part(names[0], fleet)}"
+    elif replicas and has_replicas:
+        where = f"On {affected:,} replicas" if affected > 1 else f"Only on replica {min(replicas)}"
+    else:
+        where = f"On {workers:,} workers"
     if not fleet.total:
         return f"{where}; there is no live worker to compare with"
-    if workers == 1:
-        return f"{where} so far, with {_workers(fleet.total)} in the service"
-    return f"{where}, with {fleet.total:,} live; no host, GPU or version stands out"
+    if affected == 1:
+        return f"{where} so far, with {_live(fleet)} in the service"
+    live = f"{fleet.total:,} live" if has_replicas == (fleet.unit == "replica") else _live(fleet)
+    return f"{where}, with {live}; no host, GPU or version stands out"
 
 
-def _workers(count: int) -> str:
-    return f"{count:,} live worker{'' if count == 1 else 's'}"
+def _with_part(worker: str, fleet: Spread) -> str:
+    return f"{worker} ({fleet.parts[worker]})" if worker in fleet.parts else worker
+
+
+def _live(fleet: Spread) -> str:
+    noun = "replica" if fleet.unit == "replica" else "live worker"
+    return f"{fleet.total:,} {noun}{'' if fleet.total == 1 else 's'}"
 
 
 def _percent(share: float) -> str:

@@ -40,6 +40,7 @@ class Finding:
     occurrence: Occurrence
     specificity: int = 0  # the occurrence with the highest gives the issue its title
     count: int = 1  # more for folded repeats, and 0 for a record that only names more requests
+    shared: int = 0  # more, which another worker of its replica has reported, and so are counted
     first_time: int | None = None  # of those repeats; the occurrence's time is the last one's
     grouped_by: str = ""
     earlier_id: str = ""  # its issue before a general grouping rule, if that was another

@@ -16,6 +16,7 @@ from tensortap_collector.analyze import duplicates, grouping, requests, tracebac
 from tensortap_collector.analyze.duplicates import SpanFailure
 from tensortap_collector.analyze.facts import Finding, IssueFacts
 from tensortap_collector.analyze.grouping import Cause, IssueKey, Rule, cause_of
+from tensortap_collector.analyze.replicas import COUNTED_ONCE
 from tensortap_collector.analyze.resource import Origin, model_in
 from tensortap_collector.analyze.values import MAX_MESSAGE, MAX_STACK, Attributes, by_key, text
 from tensortap_proto import attributes as names
@@ -285,11 +286,11 @@ def _summarise(group: list[Finding]) -> IssueFacts:
     orders = [(-finding.specificity, time) for finding, time in zip(group, times, strict=True)]
     first = min(orders)
     best = min((f for f, order in zip(group, orders, strict=True) if order == first), key=_rank)
-    # A finding that counts for nothing repeats a failure which has been counted.
-    counted = [finding for finding in group if finding.count]
+    # The others only repeat what their worker has reported, or add requests.
+    counted = [finding for finding in group if finding.count or finding.shared]
     recent = heapq.nlargest(RECENT_SAMPLES, counted, key=lambda f: f.occurrence.time_unix_micro)
     minutes: Counter[int] = Counter()
-    for finding in counted:
+    for finding in (finding for finding in counted if finding.count):
         minutes[(finding.occurrence.time_unix_micro + finding.skew) // MINUTE] += finding.count
     return IssueFacts(
         id=best.issue_id,
@@ -335,6 +336,8 @@ def worker_dimensions(worker: Worker) -> tuple[tuple[str, str], ...]:
     """What a worker is counted under, in an issue's breakdowns and in the fleet's worker counts."""
     return (
         ("worker", worker.id),
+        ("replica", worker.replica),
+        ("pod", worker.pod),
         ("host", worker.host),
         ("gpu", worker.gpu),
         ("gpu_model", worker.gpu_model),
@@ -354,8 +357,9 @@ def _breakdowns(findings: list[Finding]) -> Counter[tuple[str, str]]:
     breakdowns: Counter[tuple[str, str]] = Counter()
     for (_, version, tensor, node), group in alike.items():
         count = sum(finding.count for finding in group)
+        reports = count + sum(finding.shared for finding in group)
         own = (("model_version", version), ("tensor", tensor), ("node", node))
         for pair in (*worker_dimensions(group[0].worker), *own):
-            if pair[1]:
-                breakdowns[pair] += count
+            if pair[1] and (added := count if pair[0] in COUNTED_ONCE else reports):
+                breakdowns[pair] += added
     return breakdowns

@@ -55,6 +55,8 @@ def origin_of(resource: Resource) -> Origin:
         gpu=text(get(names.GPU_ID)),
         gpu_model=text(get(names.GPU_MODEL)),
         gpu_driver=text(get(names.GPU_DRIVER)),
+        replica=text(get(names.REPLICA)),
+        role=text(get(names.ROLE)),
     )
     model, version = model_in(attributes), text(get(names.MODEL_VERSION))
     source = Source(service, worker.id, model, version)

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tensortap_collector.cli import fleet, issues, requests, run, serve, status, telemetry
+from tensortap_collector.cli import fleet, issues, replicas, requests, run, serve, status, telemetry
 from tensortap_collector.cli.client import with_credentials
 from tensortap_collector.cli.demo import command as demo
 from tensortap_collector.cli.doctor import command as doctor
@@ -62,6 +62,7 @@ for command, examples in (
     (telemetry.logs, telemetry.LOGS_EXAMPLES),
     (telemetry.trace, telemetry.TRACE_EXAMPLES),
     (telemetry.tensors, telemetry.TENSORS_EXAMPLES),
+    (replicas.replicas, replicas.EXAMPLES),
     (fleet.workers, fleet.WORKERS_EXAMPLES),
     (fleet.models, fleet.MODELS_EXAMPLES),
     (fleet.settings, fleet.SETTINGS_EXAMPLES),

@@ -68,7 +68,12 @@ def workers(
                 terminal.line()
             _show(terminal, found)
     else:
-        terminal.table(_COLUMNS, map(_row, answer["workers"]))
+        columns, rows = _COLUMNS, list(map(_row, answer["workers"]))
+        if any(one.get("role") for one in answer["workers"]):
+            columns = [*columns, Column("ROLE"), Column("REPLICA")]
+            for row, one in zip(rows, answer["workers"], strict=True):
+                row += (one["role"], one["replica"])
+        terminal.table(columns, rows)
         terminal.footer("workers", answer)
 
 
@@ -79,7 +84,7 @@ def _row(worker: Document) -> list[Cell]:
         return [*row, None, None, None, None, None]
     models = (":".join(filter(None, (m["name"], m["version"]))) for m in heartbeat["models"])
     return [
-        *(*row, heartbeat["steps"], _alarming(heartbeat["dropped"]), _check_summary(worker)),
+        *(*row, heartbeat["steps"], _alarming(heartbeat["dropped"]), check_summary(worker)),
         *(_gpu_summary(heartbeat["gpus"]), ", ".join(models) or None),
     ]
 
@@ -89,7 +94,7 @@ def impaired(worker: Document) -> list[Document]:
     return [one for one in worker.get("checks", ()) if one["state"] not in ("on", "off")]
 
 
-def _check_summary(worker: Document) -> Cell:
+def check_summary(worker: Document) -> Cell:
     if found := dict.fromkeys(f"{one['name']} {one['state']}" for one in impaired(worker)):
         return text(", ".join(found), "yellow")
     states = Counter(one["state"] for one in worker.get("checks", ()))
@@ -121,6 +126,8 @@ def _show(terminal: Terminal, worker: Document) -> None:
         ("state", _state(worker) or "unknown: it sends no heartbeats"),
         ("seen", output.age(worker["last_seen"])),
         *((name.replace("_", " "), worker[name]) for name in plain),
+        ("role", worker.get("role")),  # An older collector knows neither.
+        ("replica", worker.get("replica") if worker.get("replica") != worker["id"] else None),
         ("GPU", " ".join(filter(None, (worker["gpu"], worker["gpu_model"])))),
         ("driver", worker["gpu_driver"]),
     ]
@@ -157,8 +164,11 @@ def _model_row(model: Document) -> list[Cell]:
 
 
 def _check_row(check: Document) -> list[Cell]:
-    state = text(check["state"], _CHECK_STYLES.get(check["state"], ""))
-    return [check["name"], check["model"], state, check["reason"]]
+    return [check["name"], check["model"], check_state(check), check["reason"]]
+
+
+def check_state(check: Document) -> Cell:
+    return text(check["state"], _CHECK_STYLES.get(check["state"], ""))
 
 
 def _gpu_fields(gpu: Document) -> list[tuple[str, Cell]]:
@@ -175,9 +185,13 @@ def _gpu_fields(gpu: Document) -> list[tuple[str, Cell]]:
 
 
 def _state(worker: Document) -> Cell:
-    if (worker["heartbeat"] or {}).get("crashed"):
-        return text(f"{worker['state']} (crashed)", "red")
-    return text(worker["state"], _STYLES.get(worker["state"], "")) if worker["state"] else None
+    return worker_state(worker["state"], crashed=bool((worker["heartbeat"] or {}).get("crashed")))
+
+
+def worker_state(state: str | None, *, crashed: bool) -> Cell:
+    if crashed:
+        return text(f"{state} (crashed)", "red")
+    return text(state, _STYLES.get(state, "")) if state else None
 
 
 def _alarming(count: int) -> Cell:

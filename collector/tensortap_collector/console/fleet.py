@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from tensortap_collector.console.pages import Site, View, page, page_of
 from tensortap_collector.otlp.batch import Signal
-from tensortap_collector.query import fleet, records, shapes
+from tensortap_collector.query import fleet, records, replicas, shapes
 from tensortap_collector.query.fleet import WorkerList, worker_shape
 from tensortap_collector.query.params import Json, NotFound, Parameters
 from tensortap_collector.store import Store
@@ -17,6 +17,7 @@ from tensortap_collector.store.batches import Selector
 from tensortap_collector.store.issues import IssueFilter
 
 _WORKERS_ON_A_PAGE = 100
+_REPLICAS = 100
 _LOGS = 50
 _ISSUES = 20  # of the service, which are searched for the worker
 _MAX_AGE_SECONDS = 20
@@ -40,9 +41,14 @@ async def _fleet(workers: WorkerList, site: Site, request: Request) -> View:
         if (not states or one.state in states) and all(word in one.words for word in words)
     ]
     lists = await fleet.lists_to_compare(site.store, fleet.replicas_of(members))
+    units = []
+    if any(one.worker.replica for one in members):  # Or else they would repeat the workers.
+        units = await replicas.read(site.store, members, service)
     return View(
         "fleet.html",
         {
+            "replicas": list(map(replicas.shape, units[:_REPLICAS])),
+            "in_health": Counter(one.health for one in units),
             "services": sorted({one.worker.service for one in everyone}),
             "states": fleet.STATES,
             "in_state": Counter(one.state for one in members),

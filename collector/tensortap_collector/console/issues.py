@@ -112,6 +112,8 @@ class TrendChart:
 _DIMENSIONS = {
     "tensor": "Layer",
     "node": "Graph node",
+    "replica": "Replica",
+    "pod": "Pod",
     "host": "Host",
     "gpu": "GPU",
     "worker": "Worker",
@@ -173,7 +175,7 @@ async def show(site: Site, request: Request) -> View:
 
 def _dimensions(details: IssueDetails) -> list[Dimension]:
     """The culprit's first."""
-    culprit, fleet = details.blame.culprit, details.fleet
+    culprit, fleet = details.blame.culprit, details.fleet.replicas
     found: list[Dimension] = []
     for name, label in _DIMENSIONS.items():
         if not (breakdown := details.breakdowns.get(name)):

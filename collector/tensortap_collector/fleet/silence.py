@@ -11,9 +11,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from tensortap_collector.analyze.replicas import part_of
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary, resource_of
 from tensortap_collector.store.heartbeats import HeartbeatHeader, State, StoredHeartbeat
 from tensortap_proto.issue_kinds import IssueKind
+from tensortap_proto.replicas import server_of
 
 _MISSED_HEARTBEATS = 3
 _SLACK = 2000
@@ -53,6 +55,7 @@ def detect(fleet: FleetSummary) -> list[FleetFinding]:
         now=fleet.now,
         watching_since=fleet.up_since[fleet.collector],
         up_since=fleet.up_since,
+        replicas={one: server_of(last.worker.replica) for one, last in fleet.overdue.items()},
     )
     vanished = (fleet.overdue[one] for one in verdicts.vanished if one in fleet.overdue)
     return [*map(_cut_off, verdicts.cuts), *(_vanished(one, fleet.now) for one in vanished)]
@@ -72,8 +75,12 @@ def judge(
     now: int,
     watching_since: int,
     up_since: Mapping[str, int],
+    replicas: Mapping[HeartbeatHeader, str] | None = None,
 ) -> Verdicts:
-    """`watching_since` is from when the judging collector has been up, and `up_since` all's."""
+    """`watching_since` is from when the judging collector has been up, and `up_since` all's.
+
+    `replicas` names the server of the overdue workers that have one.
+    """
 
     def deadline(header: HeartbeatHeader) -> int:
         allowed = allowed_silence(header)
@@ -105,7 +112,9 @@ def judge(
             )
             continue
         is_up = route.kind == "collector" and route.name in up_since
-        if len(unexplained) < (_TOGETHER_AT_A_LIVE_COLLECTOR if is_up else _TOGETHER):
+        # One server's workers die together, so they say no more of their route than one does.
+        units = {(one.service, (replicas or {}).get(one) or one) for one in unexplained}
+        if len(units) < (_TOGETHER_AT_A_LIVE_COLLECTOR if is_up else _TOGETHER):
             verdicts.vanished.extend(fresh)
         elif fresh:
             verdicts.cuts.append(Cut(route, unexplained))
@@ -144,6 +153,8 @@ def _vanished(last: StoredHeartbeat, now: int) -> FleetFinding:
         f"{header.worker}{where} has sent no heartbeat for {(now - header.seen) / 1000:.0f} s."
         f" It had run {heartbeat.steps:,} steps."
     ]
+    if part := part_of(last.worker):
+        evidence.append(f"It was {part} of the replica {last.worker.replica}.")
     if header.relay:
         evidence.append(f"It was heard through the relay {header.relay}.")
     for gpu in heartbeat.gpus:

@@ -7,7 +7,16 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector.otlp.batch import Signal
-from tensortap_collector.query import export, fleet, issues, records, requests, shapes, traces
+from tensortap_collector.query import (
+    export,
+    fleet,
+    issues,
+    records,
+    replicas,
+    requests,
+    shapes,
+    traces,
+)
 from tensortap_collector.query.params import (
     PAGING,
     BadParameter,
@@ -38,6 +47,7 @@ def routes(store: Store) -> list[Route]:
         route(store, "tensors", _tensors),
         *export.batch_routes(store),
         *fleet.routes(store),
+        *replicas.routes(store),
         *export.parked_routes(store),
     ]
     return [*known, fallback(known)]

@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector.analyze.peers import Replica
+from tensortap_collector.analyze.replicas import readable_name, replica_of
 from tensortap_collector.analyze.values import MAX_NAME
 from tensortap_collector.analyze.variants import Lists, disputed_digests, without_equals
 from tensortap_collector.query.params import (
@@ -55,6 +56,10 @@ class FleetWorker:
     faults: Sequence[str]  # of its GPUs
     impaired: Sequence[str]  # its checks that are partial or unavailable, as "probes partial"
     words: str  # what a search looks through, casefolded
+
+    @property
+    def name(self) -> str:
+        return readable_name(self.worker)
 
     @property
     def urgency(self) -> tuple[bool, ...]:
@@ -196,6 +201,7 @@ def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> FleetWorker:
     unsound = (one for one in heartbeat.checks if one.state not in (Check.ON, Check.OFF))
     impaired = list(dict.fromkeys(f"{one.name} {state_of(one)}" for one in unsound))
     words = [worker.id, worker.host, worker.pod, worker.gpu, worker.gpu_model, worker.gpu_driver]
+    words += (readable_name(worker), worker.replica, worker.role)
     words += (f"{gpu.uuid} {gpu.model}" for gpu in heartbeat.gpus)
     words += (f"{name}:{version}" for name, version in models)
     words += (cause for cause, count in heartbeat.counters.items() if count)
@@ -256,6 +262,8 @@ async def _models(store: Store, request: Request) -> Json:
 def worker_shape(found: SeenWorker) -> Json:
     return {
         **texts(found.worker, *(field.name for field in Worker.DESCRIPTOR.fields)),
+        "name": readable_name(found.worker),
+        "replica": replica_of(found.worker),
         "last_seen": timestamp(found.last_seen),
         "state": found.latest and found.latest.header.state.name.lower(),
         "checks": [_check(one) for one in found.latest.heartbeat.checks] if found.latest else [],
@@ -277,6 +285,7 @@ def _heartbeat(found: StoredHeartbeat) -> Json:
     return {
         "started_at": _workers_time(heartbeat.started_unix_micro),
         "crashed": heartbeat.crashed,
+        "stuck": heartbeat.stuck,
         "steps": heartbeat.steps,
         "models": [_watched(model) for model in heartbeat.models],
         "dropped": heartbeat.dropped,

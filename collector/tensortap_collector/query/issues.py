@@ -70,7 +70,8 @@ async def _read(store: Store, request: Request) -> Json:
         "grouped_by": details.issue.state.head.grouped_by or None,
         "blame": details.blame.sentence,
         "culprit": dataclasses.asdict(culprit) if culprit else None,
-        "live_workers": details.fleet.total,
+        "live_workers": details.fleet.workers.total,
+        "live_replicas": details.fleet.replicas.total,
         "samples": [
             {**occurrence_shape(sample), "logs": before}
             for sample, before in zip(details.samples, logs, strict=True)
@@ -158,7 +159,7 @@ def _request(found: FailedRequest) -> Json:
 
 
 def _breakdown(details: IssueDetails, dimension: str) -> Json:
-    breakdown, live = details.breakdowns[dimension], details.fleet.counts.get(dimension)
+    breakdown, live = details.breakdowns[dimension], details.fleet.workers.counts.get(dimension)
     return {
         "values": [{"value": value, "count": count} for value, count in breakdown.values],
         "other": breakdown.other,

@@ -6,15 +6,15 @@ import math
 import secrets
 import struct
 import time
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf import json_format
 
+from tensortap_collector.analyze.census import Census, LiveWorker, take_census
 from tensortap_collector.analyze.facts import Facts, HeldModel, Inventory
-from tensortap_collector.analyze.occurrences import worker_dimensions
 from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import scripts
 from tensortap_collector.store.heartbeats import (
@@ -86,15 +86,6 @@ class SeenModel:
     locations: Sequence[Location]
 
 
-@dataclass(frozen=True, slots=True)
-class WorkerCounts:
-    """How a service's live workers are spread, to compare with where an issue happens."""
-
-    workers: int
-    counts: Mapping[str, Mapping[str, int]]  # how many workers have each value of each dimension
-    traffic: Mapping[str, Mapping[str, float]]  # each value's share of the steps, if that is known
-
-
 def pack_updates(facts: Facts) -> dict[str, object]:
     """What a batch shows of the fleet, for `record_fleet` in lua/fleet.lua."""
     return {
@@ -119,7 +110,7 @@ class Fleet:
         self._shards = shards
         self._max_age = retention.max_age
         self._budget = retention.max_bytes // len(shards)
-        self._counts: dict[str, tuple[float, WorkerCounts]] = {}
+        self._counts: dict[str, tuple[float, Census]] = {}
         self._counting = asyncio.Lock()
         self.heartbeats = HeartbeatStore(shards, int(self._budget * _HEARTBEATS))
         self.parameters = ParameterLists(shards, int(self._budget * _PARAMETERS))
@@ -162,7 +153,7 @@ class Fleet:
             for member in sorted(found)
         ]
 
-    async def worker_counts(self, service: str) -> WorkerCounts:
+    async def census(self, service: str) -> Census:
         """The service's live workers, as they were at most a few seconds ago.
 
         One that sends no heartbeats is live for five minutes after a batch.
@@ -234,7 +225,7 @@ class Fleet:
             found.append(SeenModel(owner, name, version, locations))
         return Page(found, page.next)
 
-    async def _count(self, service: str) -> WorkerCounts:
+    async def _count(self, service: str) -> Census:
         batches = await self._latest("workers", service)
         headers = latest(await self.heartbeats.headers(service))
         recent = time.time_ns() // 1000 - _SILENCE
@@ -244,7 +235,10 @@ class Fleet:
         for member, held, _ in await self._holdings(service, headers):
             versions[member].add(held.version)
         found = await self._describe(members, batches, headers)
-        return _count_workers((seen, versions[one]) for one, seen in found.items())
+        return take_census(
+            LiveWorker(seen.worker, versions[one], _pace(seen.latest) if seen.latest else math.nan)
+            for one, seen in found.items()
+        )
 
     async def _holdings(
         self, service: str | None, headers: Mapping[bytes, HeartbeatHeader]
@@ -335,27 +329,6 @@ class Fleet:
 def _held(fields: Mapping[str, Any]) -> HeldModel:
     """A newer collector may have stored more fields."""
     return HeldModel(**{name: fields[name] for name in HeldModel._fields if name in fields})
-
-
-def _count_workers(workers: Iterable[tuple[SeenWorker, Collection[str]]]) -> WorkerCounts:
-    """Takes each worker with the versions of its models."""
-    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    paces: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-    total, total_pace = 0, 0.0
-    for seen, versions in workers:
-        pace = _pace(seen.latest) if seen.latest else math.nan
-        total, total_pace = total + 1, total_pace + pace
-        held = (("model_version", version) for version in versions)
-        for dimension, value in (*worker_dimensions(seen.worker), *held):
-            if value:
-                counts[dimension][value] += 1
-                paces[dimension][value] += pace
-    traffic = {
-        dimension: {value: pace / total_pace for value, pace in own.items()}
-        for dimension, own in paces.items()
-        if total_pace > 0  # It is NaN if any worker sends no heartbeats.
-    }
-    return WorkerCounts(total, dict(counts), traffic)
 
 
 def _pace(stored: StoredHeartbeat) -> float:

@@ -11,6 +11,7 @@ from typing import Any
 import zstandard
 
 from tensortap_collector.analyze.blame import Blame, Spread, blame
+from tensortap_collector.analyze.census import Census
 from tensortap_collector.analyze.occurrences import RECENT_SAMPLES
 from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import batches, issue_index, scripts
@@ -73,7 +74,7 @@ class IssueDetails:
     issue: Issue
     samples: Sequence[Occurrence]  # the most specific, then the recent ones
     breakdowns: Mapping[str, Breakdown]
-    fleet: Spread  # the service's live workers
+    fleet: Census  # of the service
     blame: Blame
 
 
@@ -120,11 +121,12 @@ class Issues:
         others = {sample for _, _, recent, _ in parts for sample in recent} - {best}
         recent = sorted(map(_unpack, sorted(others)), key=lambda o: -o.time_unix_micro)
         breakdowns = _merge_breakdowns(one for *_, breakdowns in parts for one in breakdowns)
-        workers = await self._fleet.worker_counts(issue.state.head.service)
-        fleet = Spread(total=workers.workers, counts=workers.counts, traffic=workers.traffic)
+        fleet = await self._fleet.census(issue.state.head.service)
+        # Every report names a worker, and this total is of the same moment as the values.
+        reports = _total(breakdowns["worker"]) if "worker" in breakdowns else issue.count
         occurrences = Spread(
-            # Every occurrence names a worker, and this total is of the same moment as the values.
-            total=_total(breakdowns["worker"]) if "worker" in breakdowns else issue.count,
+            total=min(issue.count, reports),
+            reports=reports,
             counts={name: dict(breakdown.values) for name, breakdown in breakdowns.items()},
         )
         return IssueDetails(
@@ -132,8 +134,18 @@ class Issues:
             [_unpack(best), *recent[:RECENT_SAMPLES]],
             breakdowns,
             fleet,
-            blame(occurrences, fleet, kind=issue.state.head.kind, workers=issue.workers),
+            blame(occurrences, fleet.replicas, kind=issue.state.head.kind, workers=issue.workers),
         )
+
+    async def workers(self, issue_id: str, *, since: int = 0) -> set[str]:
+        """Those that have had the issue. With `since`, those that its latest samples show then."""
+        calls = (shard.call("read_issue_details", id=issue_id) for shard in self._shards)
+        parts = [reply for reply in await asyncio.gather(*calls) if reply]
+        if since:
+            samples = (_unpack(sample) for _, _, recent, _ in parts for sample in recent)
+            return {sample.worker for sample in samples if sample.time_unix_micro >= since}
+        merged = _merge_breakdowns(one for *_, breakdowns in parts for one in breakdowns)
+        return {worker for worker, _ in merged["worker"].values} if "worker" in merged else set()
 
     async def samples(self, ids: Collection[str]) -> dict[str, tuple[str, Occurrence]]:
         """For those that are stored, the service and the occurrence that gave the title."""

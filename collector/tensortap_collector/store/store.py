@@ -32,6 +32,7 @@ from tensortap_collector.store.shard import (
     StoreFull,
     StoreUnavailable,
 )
+from tensortap_collector.store.shared_failures import count_once
 from tensortap_collector.store.webhooks import WebhookQueue
 
 # Shares of a shard's bytes.
@@ -177,6 +178,7 @@ class Store:
         if facts.issues:
             # Only now: a batch that is refused for good must register no dedup key.
             counted = await ingest.deduplicate(self._shards, facts, digest, self._dedup_limits)
+            counted = await count_once(self._shards, counted, digest, self._dedup_limits)
             if counted is not facts:
                 encoded = ingest.encode(batch, counted, digest, requests)
         try:

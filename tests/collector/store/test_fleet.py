@@ -81,8 +81,8 @@ async def test_worker_counts_have_live_workers_of_any_sdk_once(server):
         (dead,) = [header for header in await heartbeats.headers() if header.worker == "dead"]
         await heartbeats.mark(dead, State.VANISHED)
 
-        spread = await api.store.fleet.worker_counts("llm")
-        assert spread.workers == 3
+        spread = (await api.store.fleet.census("llm")).workers
+        assert spread.total == 3
         assert spread.counts["host"] == {"a": 2, "b": 1}
         assert spread.counts["model_version"] == {"7": 1}
 

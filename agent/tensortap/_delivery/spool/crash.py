@@ -24,6 +24,7 @@ from tensortap._base.isolation import Descriptor
 from tensortap._base.records import LogRecord, Severity
 from tensortap._delivery.encode import Envelope, Limits, LogEncoder
 from tensortap_proto import attributes as names
+from tensortap_proto import replicas
 from tensortap_proto.fleet_pb2 import Heartbeat, Model
 from tensortap_proto.issue_kinds import IssueKind
 
@@ -189,10 +190,10 @@ def last_words(directory: Path) -> LastWords:
     Whoever asks again gets the same bytes, so the collector counts the crash once. Damaged or
     missing files give less, and never an error.
     """
-    worker, _ = _worker(directory)
+    worker, resource = read_worker(directory)
     if worker is None:
         return LastWords(None, None)
-    record = _read(directory / REPORT) or _record(directory, worker)
+    record = _read(directory / REPORT) or _record(directory, worker, resource)
     if not worker.sequence:
         return LastWords(record, None)
     worker.sequence, worker.goodbye = min(worker.sequence + 1, 2**63), True
@@ -203,31 +204,46 @@ def last_words(directory: Path) -> LastWords:
 def note_child_exit(spool: Path, pid: int, status: int) -> None:
     """Record how a child of this process ended: its exit status, or minus its signal."""
     for path in spool.glob(f"*/{WORKER}"):
-        found = {pair.key: pair.value for pair in _worker(path.parent)[1].attributes}
-        with contextlib.suppress(KeyError):
-            who = found[names.HOST_NAME].string_value, found[names.PROCESS_PID].int_value
-            if who == (socket.gethostname(), pid):
-                write(path.with_name(STATUS), b"%d" % status)
+        _, resource = read_worker(path.parent)
+        who = resource.get(names.HOST_NAME), resource.get(names.PROCESS_PID)
+        if who == (socket.gethostname(), str(pid)):
+            write(path.with_name(STATUS), b"%d" % status)
 
 
-def _worker(directory: Path) -> tuple[Heartbeat | None, Resource]:
+def read_worker(directory: Path) -> tuple[Heartbeat | None, dict[str, str]]:
+    """Return the kept heartbeat, and the strings and integers of its resource as text."""
     try:
         worker = Heartbeat.FromString(_read(directory / WORKER))
-        return worker if worker.resource else None, Resource.FromString(worker.resource)
+        pairs = Resource.FromString(worker.resource).attributes
     except DecodeError:
-        return None, Resource()
+        return None, {}
+    return worker if worker.resource else None, {
+        pair.key: str(pair.value.int_value)
+        if pair.value.HasField("int_value")
+        else pair.value.string_value
+        for pair in pairs
+    }
 
 
-def _record(directory: Path, worker: Heartbeat) -> bytes | None:
+def describe(directory: Path, worker: Heartbeat) -> tuple[str, dict[str, Any]] | None:
+    """Return the message and the attributes of a dead process's crash, or None if it had none."""
     printed = _read(directory / STACK).decode(errors="replace")
     noted = re.fullmatch(rb"-?\d{1,3}", _read(directory / STATUS))
     status = int(noted[0]) if noted else None
     if fault := _FAULT.search(printed):
-        message, attributes = _describe_fault(fault[1], printed[fault.end() :])
-    elif worker.goodbye or status == 0:
+        return _describe_fault(fault[1], printed[fault.end() :])
+    return None if worker.goodbye or status == 0 else _describe_end(status)
+
+
+def _record(directory: Path, worker: Heartbeat, resource: dict[str, str]) -> bytes | None:
+    if (described := describe(directory, worker)) is None:
         return None
-    else:
-        message, attributes = _describe_end(status)
+    message, attributes = described
+    if replica := resource.get(names.REPLICA):
+        part = replicas.part(resource.get(names.ROLE, "a worker"), resource.get(names.RANK, ""))
+        message += (
+            f"\nProcess {resource.get(names.PROCESS_PID)} was {part} of the replica {replica}."
+        )
     attributes |= {names.CATEGORY: "tensortap", names.ISSUE_KIND: IssueKind.CRASH.value}
     if len(worker.models) == 1:
         attributes[names.MODEL_NAME] = worker.models[0].name

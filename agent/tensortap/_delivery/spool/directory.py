@@ -181,6 +181,7 @@ class Directory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: Descriptor | None = None
+        self._is_claimed = False
 
     @classmethod
     def create(cls, root: Root, route: str, owner: str = "", *, keep: bool = False) -> Self:
@@ -211,9 +212,25 @@ class Directory:
             directory._lock = Descriptor(lock)
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if os.fstat(lock).st_nlink:  # Or else its last holder has removed it.
+                directory._is_claimed = True
                 return directory
         directory.release()
         return None
+
+    @classmethod
+    def is_abandoned(cls, path: Path) -> bool:
+        """Whether a directory could be claimed, or has been by this one."""
+        directory = cls(path)
+        if (holder := _held.setdefault(path.name, directory)) is not directory:
+            return holder._is_claimed
+        try:
+            with open(os.open(path / _LOCK, os.O_RDWR | os.O_NOFOLLOW), "rb") as lock:
+                os.lockf(lock.fileno(), os.F_TEST, 0)  # It takes nothing, so it misleads no other.
+            return True
+        except OSError:
+            return False
+        finally:
+            directory.release()
 
     def renew(self, root: Root) -> None:
         """Look recent to cleaners of temporary files, and come back if the lock was lost."""

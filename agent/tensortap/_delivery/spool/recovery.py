@@ -20,7 +20,7 @@ from typing import Self
 from tensortap._base.guard import guard, report_dropped
 from tensortap._delivery.destination import Destination
 from tensortap._delivery.settings import Settings
-from tensortap._delivery.spool import crash, files
+from tensortap._delivery.spool import crash, deaths, files
 from tensortap._delivery.spool.directory import Directory, Found, Root, owner_of, route_of
 from tensortap._delivery.spool.files import BatchFile, Rank
 from tensortap._delivery.spool.journal import DEFAULT_BYTES
@@ -187,6 +187,8 @@ class SpoolRecovery:
             return True
         if "logs" in self._failed:
             return False
+        if not (path / crash.REPORT).exists() and (found := deaths.of_directory(path)):
+            deaths.leave_note(path.parent, *found)
         words, reported = crash.last_words(path), path / "crash.reported"
         # Without an exporter for logs, the collector learns of it as of a vanished worker.
         if words.record and not self._can_send("logs"):
@@ -266,6 +268,7 @@ class SpoolRecovery:
 
     def _prune(self) -> None:
         everyone = self._root.directories()
+        deaths.expire_notes(self._root)
         if expired := _expire(everyone):
             self._lose(expired, "expired", "no process delivered them within a week")
         if self._failed:

@@ -266,6 +266,46 @@ local function deduplicate(batch, failures, limits)
   return answers
 end
 
+-- Decides how many of each worker's reports of a failure count, and answers a retry the same.
+-- A key's record is its latest spell, then a tally for each worker; see shared_failures.py.
+-- script: allow-oom
+local function count_shared(batch, reports, limits)
+  local max_workers, overhead = 1024, 100
+  age_dedup_keys(limits)
+  local grants, grown = {}, 0
+  for start = 1, #reports, SHARED_REQUEST_SIZE do
+    local key, worker, occurrences, first, last = struct.unpack(SHARED_REQUEST, reports, start)
+    local current = call('HGET', dedup_keys, key)
+    local record = current or call('HGET', old_dedup_keys, key)
+      or struct.pack(SPELL, first, last, 0, 0)
+    local began, ended, earlier, counted = struct.unpack(SPELL, record)
+    local at, tally, granted = SPELL_SIZE + 1, 0, nil
+    while at <= #record and record:sub(at, at + HASH_SIZE - 1) ~= worker do at = at + TALLY_SIZE end
+    if at <= #record then
+      local _, its_batch, its_tally, its_grant = struct.unpack(TALLY, record, at)
+      tally, granted = its_tally, its_batch == batch and its_grant
+    end
+    if not granted then
+      if first > ended + SPELL_PAUSE then began, earlier = first, counted end
+      -- What it did not share of earlier spells is no credit, but a backlog may still report that.
+      if first >= began - SPELL_PAUSE / 2 then tally = math.max(tally, earlier) end
+      tally = tally + occurrences
+      granted = math.max(tally - counted, 0)
+      record = struct.pack(SPELL, began, math.max(ended, last), earlier, counted + granted)
+        .. record:sub(SPELL_SIZE + 1, at - 1) .. struct.pack(TALLY, worker, batch, tally, granted)
+        .. record:sub(at + TALLY_SIZE)
+      local added = #record - (current and #current or -overhead)
+      if #record <= SPELL_SIZE + max_workers * TALLY_SIZE and has_room(grown + added) then
+        call('HSET', dedup_keys, key, record)
+        grown = grown + added
+      end
+    end
+    grants[#grants + 1] = granted
+  end
+  charge(grown, 'failure_bytes:new')
+  return grants
+end
+
 -- Those of the packed record keys that a stored batch has brought.
 -- script: no-writes
 local function known_records(keys)

@@ -1,0 +1,111 @@
+"""The `replicas` command."""
+
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from tensortap_collector import formats
+from tensortap_collector.cli import fleet, options, output
+from tensortap_collector.cli.client import Api, Document
+from tensortap_collector.cli.failure import Exit, fail
+from tensortap_collector.cli.output import Cell, Column, Terminal, text
+
+EXAMPLES = """\
+tensortap replicas --service llm
+tensortap replicas --health unhealthy,degraded
+tensortap replicas REPLICA
+"""
+
+_STYLES = {"healthy": "green", "stopped": "dim", "degraded": "yellow", "unhealthy": "red"}
+_COLUMNS = [
+    *map(Column, ("REPLICA", "SERVICE", "HEALTH", "WORKERS", "CHECKS", "SEEN")),
+    Column("WHY", prose=True),
+]
+_MEMBER_COLUMNS = [*map(Column, ("WORKER", "ROLE", "RANK", "STATE", "HOST", "PID"))]
+
+
+def replicas(
+    replica: Annotated[
+        str | None, typer.Argument(metavar="[REPLICA]", help="Show this replica in full.")
+    ] = None,
+    service: options.Service = None,
+    health: Annotated[
+        str | None,
+        typer.Option(
+            "--health", metavar="LIST", help="Of healthy, degraded, unhealthy, unknown and stopped."
+        ),
+    ] = None,
+    since: options.Since = None,
+    limit: options.Limit = 1000,
+    url: options.Url = options.DEFAULT_URL,
+    as_json: options.Json = False,
+) -> None:
+    """List the replicas and their health, or show one."""
+    answer = Api(url).collect(
+        "replicas",
+        options.seen_since(since),
+        limit=limit,
+        service=service,
+        replica=replica,
+        health=health,
+    )
+    terminal = Terminal()
+    if replica and not answer["replicas"]:
+        fail("there is no such replica; give its whole id, or it may have expired", Exit.NOT_FOUND)
+    if as_json:
+        terminal.json(answer)
+    elif replica:
+        for position, found in enumerate(answer["replicas"]):  # services may share a replica's id
+            if position:
+                terminal.line()
+            _show(terminal, found)
+    else:
+        terminal.table(_COLUMNS, map(_row, answer["replicas"]))
+        terminal.footer("replicas", answer)
+
+
+def _row(replica: Document) -> list[Cell]:
+    roles = Counter(member["role"] or "worker" for member in replica["members"])
+    workers = (role if n == 1 else formats.counted(n, role) for role, n in roles.items())
+    return [
+        *(replica["id"], replica["service"], _health(replica), ", ".join(workers)),
+        *(fleet.check_summary(replica), output.age(replica["last_seen"])),
+        "; ".join(reason["text"] for reason in replica["reasons"]) or None,
+    ]
+
+
+def _show(terminal: Terminal, replica: Document) -> None:
+    models = (":".join(filter(None, (m["name"], m["version"]))) for m in replica["models"])
+    terminal.write(text(replica["id"], "bold"))
+    terminal.fields(
+        [
+            ("health", _health(replica)),
+            *(("why", _reason(reason)) for reason in replica["reasons"]),
+            ("seen", output.age(replica["last_seen"])),
+            ("service", replica["service"]),
+            ("pods", ", ".join(replica["pods"])),
+            ("models", ", ".join(models)),
+        ]
+    )
+    terminal.heading("Workers")
+    terminal.table(_MEMBER_COLUMNS, map(_member_row, replica["members"]))
+    if checks := replica["checks"]:
+        terminal.heading("Checks")
+        columns = [Column("CHECK"), Column("STATE"), Column("REASON", prose=True)]
+        rows = ([one["name"], fleet.check_state(one), one["reason"]] for one in checks)
+        terminal.table(columns, rows)
+
+
+def _member_row(member: Document) -> list[Cell]:
+    state = fleet.worker_state(member["state"], crashed=member["crashed"])
+    return [member["id"], member["role"], member["rank"], state, member["host"], member["pid"]]
+
+
+def _reason(reason: Document) -> str:
+    issue = f" (issue {reason['issue']})" if reason["issue"] else ""
+    return f"{reason['text']}{issue}"
+
+
+def _health(replica: Document) -> Cell:
+    return text(replica["health"], _STYLES.get(replica["health"], ""))
