@@ -191,7 +191,7 @@ def _users_traces_endpoint() -> Iterator[None]:
 class _EngineDeath:
     """Decides whether the front end's `EngineDeadError`, which every request then gets, counts.
 
-    A core that is killed has no last word, and then these errors are the only news.
+    A core that is killed has no last word. Without a spool, these errors are then the only news.
     """
 
     def __init__(self) -> None:
@@ -211,6 +211,8 @@ class _EngineDeath:
             self._is_explained = True
 
     def error_made(self, error: BaseException, *_: Any, **__: Any) -> None:
+        if running := agent.running:  # The requests in flight are about to fail.
+            running.services.look_for_deaths()
         if self._is_explained:
             failure.mark_reported(error)
 
