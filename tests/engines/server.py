@@ -39,6 +39,8 @@ class Server(abc.ABC):
     ENVIRONMENT: dict[str, str]
     MISTAKES: tuple = ()  # paths and bodies that only this engine refuses
     MOVABLE: tuple[str, str]  # a method that the plugin hooks, and the check that needs it
+    OUTPUT = "hidden_states"  # the first tensor that is probed without `layers`
+    KEEPS_OWN_ID = True  # whether a response's id always holds the one that its client chose
     STOP_STATUS = 0
 
     def __init__(self, directory, model, *options, env, ranks=1, moved=False):

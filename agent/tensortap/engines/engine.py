@@ -7,8 +7,9 @@ describes the engine's batch as a `Step`.
 from __future__ import annotations
 
 import logging
+import pkgutil
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -313,6 +314,16 @@ def worker_resource(rank: int, device: Any) -> dict[str, object]:
         return {names.RANK: rank}
     found = sys.modules["torch"].cuda.get_device_properties(device)
     return {names.RANK: rank, names.GPU_ID: f"GPU-{found.uuid}", names.GPU_MODEL: found.name}
+
+
+def missing_names(needed: Mapping[str, Iterable[str]]) -> Iterator[tuple[str, str]]:
+    """Each check that needs a name, such as `module:Class.method`, which is not there, and why."""
+    for check, paths in needed.items():
+        try:
+            for path in paths:
+                pkgutil.resolve_name(path)
+        except (AttributeError, ImportError) as error:
+            yield check, str(error)
 
 
 def repeats_itself(prompt: Sequence[int] | None) -> bool:

@@ -194,7 +194,7 @@ def test_only_the_request_whose_output_is_nan_is_failed(servers, collector):
         guilty = server.post(traffic.COMPLETE, prompt=BAD, max_tokens=4, request_id="guilty")
         innocent = server.finish(lines)
     assert (guilty.status_code, innocent["choices"][0]["finish_reason"]) == (500, "length")
-    assert asking.issue_of(collector, "strict", "guilty")["title"] == "NaN in hidden_states"
+    assert asking.issue_of(collector, "strict", "guilty")["title"] == f"NaN in {server.OUTPUT}"
     found = asking.request(collector, "guilty")
     assert (found["outcome"], found["finish_reason"]) == ("failed", "error")
     assert asking.request(collector, innocent["id"])["outcome"] == "ok"
@@ -242,6 +242,8 @@ ASKS = {
 def test_the_id_that_a_client_has_finds_its_issue(servers, collector, ask, own):
     sent = f"order-{uuid.uuid4()}-7" if own else None
     got = ASKS[ask](servers["layers"], request_id=sent)["id"]
+    if own and got != sent and not servers["layers"].KEEPS_OWN_ID:
+        got = None
     for request_id in filter(None, [got, sent]):
         found = wait_for(lambda: asking.issues(collector, "layers", request_id=request_id))  # noqa: B023
         for issue in found:

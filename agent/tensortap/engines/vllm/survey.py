@@ -4,11 +4,10 @@
 """
 
 import json
-import pkgutil
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from tensortap.engines.engine import Hook
+from tensortap.engines.engine import Hook, missing_names
 from tensortap.engines.vllm import frontend, plugin, scheduler, verdicts, worker
 
 _CLASSES = {
@@ -55,13 +54,7 @@ def obstacles() -> Iterator[tuple[str, str]]:
 
     if find_spec(worker.OLD_RUNNER) and not envs.VLLM_USE_V2_MODEL_RUNNER:
         yield "probes", worker.OLD_RUNNER_ADVICE
-    for check, paths in _NEEDED.items():
-        for path in paths:
-            try:
-                pkgutil.resolve_name(path)
-            except (AttributeError, ImportError) as error:
-                yield check, str(error)
-                break
+    yield from missing_names(_NEEDED)
     if current_platform.is_cpu():
         yield "checksums", "on a CPU, vLLM may pack weights where they cannot be read"
 

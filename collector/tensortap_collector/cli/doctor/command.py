@@ -23,7 +23,7 @@ Examples:
 """
 _CHECKS = (
     *("settings", "endpoint", "tls", "token", "spool"),
-    *("config", "api", "workers", "redis", "gpu", "triton", "vllm"),
+    *("config", "api", "workers", "redis", "gpu", "triton", "vllm", "sglang"),
 )
 _COLOURS = {Verdict.OK: 32, Verdict.SKIPPED: 2, Verdict.WARNING: 33, Verdict.FAILED: 31}
 
@@ -82,10 +82,10 @@ def _examine(options: argparse.Namespace, wanted: Collection[str]) -> Iterator[F
         yield from findings
         if wants("triton"):
             yield gpu.check_triton(has_gpu=has_gpu)
-    if wants("vllm"):
-        from tensortap_collector.cli.doctor import vllm
+    for engine in wants("vllm", "sglang"):
+        from tensortap_collector.cli.doctor import engines
 
-        yield from vllm.check()
+        yield from engines.check(engine)
 
 
 def _show(finding: Finding) -> None:
