@@ -78,7 +78,9 @@ def test_the_death_of_the_detokenizer_is_one_issue(server, collector):
     (victim,) = (one for one in asking.workers(collector, "own") if one["role"] == "detokenizer")
     server.kill(int(victim["pid"]))
     server.ended()
-    (issue,) = (one for one in asking.settled_issues(collector, "own") if one["title"] not in before)
+    (issue,) = (
+        one for one in asking.settled_issues(collector, "own") if one["title"] not in before
+    )
     assert (issue["kind"], issue["count"]) == ("crash", 1)
     assert collector.api(f"issues/{issue['id']}")["samples"][0]["worker"] == victim["id"]
 

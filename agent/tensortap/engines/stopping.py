@@ -11,7 +11,7 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tensortap._api import shutdown
 from tensortap._base.forks import start_in_child
@@ -37,6 +37,13 @@ def listen(feature: Feature) -> bool:
 
 def dismiss(pids: Iterable[int]) -> None:
     """Have the agents of these processes and their descendants shut down, and wait for that."""
+    with dismissing(pids):
+        pass
+
+
+@contextlib.contextmanager
+def dismissing(pids: Iterable[int]) -> Iterator[None]:
+    """The same, but it waits only on leaving."""
     import psutil  # The engines depend on it.
 
     family = list(pids)
@@ -50,6 +57,7 @@ def dismiss(pids: Iterable[int]) -> None:
             connection.setblocking(False)
             if connection.connect_ex(_address(pid)) == 0:
                 asked.append(connection)
+        yield
         for connection in asked:
             with contextlib.suppress(OSError):
                 connection.settimeout(max(deadline - time.monotonic(), 0))

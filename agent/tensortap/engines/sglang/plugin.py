@@ -3,7 +3,6 @@
 import functools
 import logging
 import multiprocessing
-import os
 import sys
 from collections.abc import Callable
 from http import HTTPStatus
@@ -18,6 +17,7 @@ from tensortap.engines.health import ReplicaHealth
 from tensortap.engines.serving import Enforcement
 from tensortap.engines.sglang import frontend, labels
 from tensortap.engines.sglang.scheduler import SchedulerAdapter, world_rank
+from tensortap.integrations.process import sigterm
 from tensortap.integrations.process.logging import downgrade_errors
 from tensortap_proto import attributes as names
 from tensortap_proto import replicas
@@ -73,6 +73,8 @@ def enable(*, layers: bool) -> None:
 
         _patch_function(runtime_context.publish, _publish)
     if stopping.listen(_clean_stop):
+        # Until it serves, SGLang leaves SIGTERM to end its launcher, which kills all children.
+        sigterm.around_stop = lambda: stopping.dismissing(_children(None))
         with _clean_stop:
             from sglang.srt.utils import kill_process_tree
 
@@ -134,13 +136,19 @@ def _before_kill(
     parent_pid: int | None, include_parent: bool = True, skip_pid: object = None, *_: Any, **__: Any
 ) -> None:
     """SGLang ends its detokenizer with SIGKILL at every stop, and after a failure itself too."""
-    import psutil  # SGLang depends on it.
-
     if include_parent and parent_pid:
         stopping.dismiss([parent_pid])
-    elif parent_pid in (None, os.getpid()) or psutil.pid_exists(parent_pid):
-        children = psutil.Process(parent_pid).children()
-        stopping.dismiss(child.pid for child in children if child.pid != skip_pid)
+    else:
+        stopping.dismiss(pid for pid in _children(parent_pid) if pid != skip_pid)
+
+
+def _children(pid: int | None) -> list[int]:
+    import psutil  # SGLang depends on it.
+
+    try:
+        return [child.pid for child in psutil.Process(pid).children()]
+    except psutil.Error:
+        return []
 
 
 # SGLang logs these as errors. By how they start, the messages of what it answers with a 400,

@@ -32,6 +32,9 @@ _POLL = 0.002
 
 Handler = Callable[[int, FrameType | None], Any]
 
+# Entered around the agent's stop, by a process whose end takes others with it.
+around_stop: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
 # Unlike Python's own, these work on any thread, and see the handlers of native libraries.
 _get_action = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_action = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
@@ -212,7 +215,7 @@ class _Ending:
             with guard:
                 self._spool(deadline - SIGTERM_TIME / 4)
             self._is_spooled = True
-            with guard:
+            with guard, around_stop():
                 self._stop(deadline - time.monotonic())
         finally:
             _die()
