@@ -19,11 +19,19 @@ _OPTIONS = {
     "max-running-requests": server.MAX_BATCH,
     "max-total-tokens": 4096,
 }
+_MODELS = {
+    file.stem for file in server.BIN.parent.glob("lib/*/site-packages/sglang/srt/models/*.py")
+}
 
 
 class Server(server.Server):
     NAME = "sglang"
-    ENVIRONMENT = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1"}  # noqa: RUF012
+    ENVIRONMENT = {  # noqa: RUF012
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "SGLANG_DISABLED_MODEL_ARCHS": ",".join(_MODELS - {"gpt2", "llama"}),  # slow to import
+    }
     MISTAKES = (
         ("/generate", {"text": "word " * 2000}),
         ("/generate", {"text": "Hello", "sampling_params": {"top_p": 7}}),
@@ -47,7 +55,7 @@ class Server(server.Server):
         ports = {"port": self.port, "nccl-port": free_port()}
         options = _OPTIONS | ports | {"model-path": model, "tp-size": self.ranks}
         named = [f"--{name}={value}" for name, value in options.items()]
-        return [server.BIN / "sglang", "serve", *named]
+        return [server.BIN / "sglang", "serve", "--sleep-on-idle", *named]  # or it spins
 
     def environment(self):
         info = self.directory / "faults-0.dist-info"

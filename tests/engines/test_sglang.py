@@ -11,11 +11,14 @@ from tests.engines.server import BIN, INSIDE, QUIET
 from tests.engines.sglang_server import Server
 from tests.support.collector import clean_environment, wait_for
 
+KEY = "of-the-tests"
+
 
 @pytest.fixture(scope="module")
 def server(serve, small_model):
     # This makes SGLang retract a running request every few steps.
-    return serve("own", small_model, mode="layers", env={"SGLANG_TEST_RETRACT": "1"}).ready()
+    env = {"SGLANG_TEST_RETRACT": "1"}
+    return serve("own", small_model, f"--admin-api-key={KEY}", mode="layers", env=env).ready()
 
 
 def test_a_health_check_is_nobodys_request(server, collector):
@@ -54,7 +57,8 @@ def test_an_update_of_the_weights_is_no_fault_and_a_later_change_is(server, coll
     file = poisoned_copy(tmp_path / "tuned", layers=4) / "model.safetensors"
     weights = load_file(file)
     save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * 1.5}, file)
-    assert server.post("/update_weights_from_disk", model_path=str(file.parent)).json()["success"]
+    update = {"model_path": str(file.parent), "headers": {"Authorization": f"Bearer {KEY}"}}
+    assert server.post("/update_weights_from_disk", **update).json()["success"]
     server.complete("Hello")
     wait_for(lambda: digest() not in ("", None, before))
     asking.caught_up(collector, "own")

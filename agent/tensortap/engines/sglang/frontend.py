@@ -168,7 +168,11 @@ REQUEST_HOOKS = (
 )
 
 
-def follow_requests(module: Any) -> None:
+def install() -> None:
+    _requests.after_import("sglang.srt.managers.tokenizer_manager", _follow_requests)
+
+
+def _follow_requests(module: Any) -> None:
     """Every process imports `module`, so a mismatch waits to be shown by one that serves."""
 
     def starting(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -184,8 +188,7 @@ def follow_requests(module: Any) -> None:
                 _requests.works()
         return original(*arguments, **keywords)
 
-    with _requests:
-        once = Patch(module.TokenizerManager, "__init__", starting).apply()
+    once = Patch(module.TokenizerManager, "__init__", starting).apply()
 
 
 def fail_health_checks(health: ReplicaHealth, feature: Feature, module: Any) -> None:
@@ -198,13 +201,12 @@ def fail_health_checks(health: ReplicaHealth, feature: Feature, module: Any) -> 
             original = PlainTextResponse(fault, HTTPStatus.SERVICE_UNAVAILABLE)
         await original(scope, receive, send)
 
-    with feature:
-        routes = [one for one in module.app.routes if getattr(one, "path", "") in HEALTH_ROUTES]
-        if not routes:
-            raise AttributeError(f"its app has no route {HEALTH_ROUTES[0]}")
-        for route in routes:
-            Patch(route, "app", answer).apply()
-        feature.works()
+    routes = [one for one in module.app.routes if getattr(one, "path", "") in HEALTH_ROUTES]
+    if not routes:
+        raise AttributeError(f"its app has no route {HEALTH_ROUTES[0]}")
+    for route in routes:
+        Patch(route, "app", answer).apply()
+    feature.works()
 
 
 def _traceparent(given: Any, http: Any) -> str | None:

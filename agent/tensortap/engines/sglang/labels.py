@@ -7,7 +7,6 @@ the sequence's time stats, in which SGLang carries its own trace context to the 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensortap._base.imports import after_import
 from tensortap._base.patch import Patch
 from tensortap.engines.engine import Feature
 
@@ -24,7 +23,7 @@ class Label(NamedTuple):
 
 
 def install() -> None:
-    after_import("sglang.srt.observability.req_time_stats", _carry_labels)
+    _request_ids.after_import("sglang.srt.observability.req_time_stats", _carry_labels)
 
 
 def put(time_stats: Any, label: Label) -> None:
@@ -39,10 +38,9 @@ def of(sequence: Any) -> Label:
 
 
 def _carry_labels(module: Any) -> None:
-    with _request_ids:
-        # A scheduler copies only the attributes that its own stats have.
-        setattr(module.ReqTimeStatsBase, _ATTRIBUTE, None)
-        Patch(module.APIServerReqTimeStats, "__getstate__", _with_label).apply()
+    # A scheduler copies only the attributes that its own stats have.
+    setattr(module.ReqTimeStatsBase, _ATTRIBUTE, None)
+    Patch(module.APIServerReqTimeStats, "__getstate__", _with_label).apply()
 
 
 def _with_label(original: Callable[[Any], Any], time_stats: Any) -> Any:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
-from tensortap._base.imports import after_import
 from tensortap._base.patch import Patch, observing
 from tensortap._core import agent
 from tensortap.engines import membership, stopping
@@ -84,14 +83,13 @@ def enable(*, layers: bool) -> None:
         SchedulerAdapter(scheduler, enforcement, health).attach(layers=layers)
 
     def schedulers(module: Any) -> None:
-        with _steps:
-            Patch(module.Scheduler, "__init__", observing(before=starting, guard=_steps)).apply()
+        Patch(module.Scheduler, "__init__", observing(before=starting, guard=_steps)).apply()
 
-    after_import("sglang.srt.managers.scheduler", schedulers)
-    after_import("sglang.srt.managers.tokenizer_manager", frontend.follow_requests)
+    _steps.after_import("sglang.srt.managers.scheduler", schedulers)
+    frontend.install()
     if health:
         fail = functools.partial(frontend.fail_health_checks, health, _fail_health)
-        after_import("sglang.srt.entrypoints.http_server", fail)
+        _fail_health.after_import("sglang.srt.entrypoints.http_server", fail)
 
 
 def _patch_function(function: Any, around: Callable[..., Any]) -> None:
