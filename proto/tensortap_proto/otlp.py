@@ -133,6 +133,11 @@ _THROTTLE = re.compile(
 _SIZE = re.compile(r"large|too (big|long)|size|length|bytes", re.IGNORECASE)
 # A gRPC limit behind the receiver, which Loki passes on as 503.
 _INNER_SIZE = re.compile(r"message larger than max")
+# The OpenTelemetry Collector and VictoriaLogs answer 400 where HTTP has a status of its own.
+_BAD_REQUESTS = {
+    Objection.SIZE: re.compile(r"request body too large|too big (decompressed )?data size"),
+    Objection.SIGNAL: re.compile(r"unsupported path requested"),
+}
 # Loki's and Tempo's throttles give their bytes a second, and then the request's bytes.
 _RATE_AND_SIZE = re.compile(r"(\d{1,18}) bytes.{0,200}?(?:adding|totaling) '?(\d{1,18})'? bytes")
 # Loki answers 400 when it has kept all but some records: with their number, or with their faults.
@@ -176,8 +181,10 @@ def http_outcome(status: int, body: bytes, retry_after: str = "") -> Outcome:
         return accepted(body)
     reason = f"HTTP {status}: {_status_message(body)}".removesuffix(": ")
     meaning = _HTTP_STATUSES.get(status, Objection.CONTENT)
-    if status == 400 and (rejected := _left_out(reason)):
-        return Accepted(rejected, reason)
+    if status == 400:
+        if rejected := _left_out(reason):
+            return Accepted(rejected, reason)
+        meaning = next((key for key, said in _BAD_REQUESTS.items() if said.search(reason)), meaning)
     if _INNER_SIZE.search(reason):
         return Refused(reason, Objection.SIZE)
     if isinstance(meaning, Objection):

@@ -108,6 +108,19 @@ def test_what_an_http_status_means():
     assert otlp.http_outcome(413, b"<p>") == Refused("HTTP 413: <p>", Objection.SIZE)
 
 
+@pytest.mark.parametrize(
+    ("message", "objection"),
+    [
+        (b"http: request body too large", Objection.SIZE),
+        (b"cannot read data: too big decompressed data size exceeding 9 bytes", Objection.SIZE),
+        (b'unsupported path requested: "/v1/traces"', Objection.SIGNAL),
+        (b"a label is too large", Objection.CONTENT),
+    ],
+)
+def test_a_bad_request_may_be_about_the_size_or_the_signal(message, objection):
+    assert otlp.http_outcome(400, message).objection is objection
+
+
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(st.binary(max_size=40))
 def test_any_bytes_may_be_an_answer(body):
