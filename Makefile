@@ -9,7 +9,7 @@ GPU_PYTHON := $(or $(PYTHON),python3)
 JOBS := 4
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-slow test-lowest test-vllm test-sglang lint format bench chaos gpu-check constraints redis
+.PHONY: help demo test test-slow test-lowest test-vllm test-sglang test-peers lint format bench chaos gpu-check constraints redis
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -51,6 +51,11 @@ test-sglang: export ENGINE_ENVIRONMENT ?= .tools/sglang
 test-sglang: .venv/dev.installed .tools/sglang/installed redis ## Test the plugin inside a real SGLang, on the CPU
 	@$(BIN)/python -c "from tests.engines.models import *; download(SMOL); download(GPT)"
 	HF_HUB_OFFLINE=1 sh scripts/only-loopback.sh $(BIN)/python -m pytest tests/engines -m "not slow" $(ARGS)
+
+PEERS := $(patsubst %,.tools/peers/%/installed,jaeger victoria-logs go java javascript)
+test-peers: export PEERS_DIRECTORY := .tools/peers
+test-peers: .venv/dev.installed $(PEERS) redis ## Test with Jaeger, the OTel Collector, VictoriaLogs and other SDKs
+	$(BIN)/python -m pytest tests/peers $(ARGS)
 
 lint: .venv/dev.installed ## Check style, types and the rules on imports
 	$(BIN)/ruff check
@@ -100,6 +105,13 @@ $(VLLM_ENVIRONMENT)/installed: pyproject.toml scripts/install_vllm.py scripts/en
 	@echo "Installing SGLang into .tools/sglang. The first time takes a few minutes."
 	@$(BIN)/python scripts/install_sglang.py .tools/sglang
 	@touch $@
+
+.tools/peers/%/installed: scripts/install-peers.sh
+	@sh scripts/install-peers.sh .tools/peers $*
+
+.tools/peers/go/installed: $(wildcard tests/peers/programs/go/go.mod tests/peers/programs/go/*/*.go)
+.tools/peers/java/installed: $(wildcard tests/peers/programs/java/*)
+.tools/peers/javascript/installed: $(wildcard tests/peers/programs/javascript/*)
 
 .venv/demo.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing tensortap and PyTorch into .venv. The first time takes a few minutes."
