@@ -75,12 +75,12 @@ def checks(worker):
 
 
 def caught_up(collector, service):
-    """Wait for three more heartbeats from each worker. Its errors travel faster."""
+    """Wait for two more heartbeats from each worker. Its errors travel faster."""
 
     def heard():
         return {one["id"]: one["last_seen"] for one in workers(collector, service)}
 
-    for _ in range(3):
+    for _ in range(2):
         before = heard()
         wait_for(lambda: before.items().isdisjoint(heard().items()))  # noqa: B023
 

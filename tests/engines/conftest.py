@@ -25,7 +25,8 @@ def small_model(tmp_path_factory):
 def collector():
     from tests.support.collector import running_collector
 
-    with running_collector(config="heartbeat_seconds = 1") as running:
+    # Any shorter, and an engine that starts on a busy machine is silent long enough to vanish.
+    with running_collector(config="heartbeat_seconds = 2") as running:
         yield running
 
 

@@ -88,13 +88,13 @@ def test_the_death_of_one_rank_is_one_issue_with_that_rank_and_its_requests(serv
     (rank,) = (one for one in asking.ranks(collector, "dying") if one["rank"] == "1")
     server.complete(PROMPT, request_id="finished")
     with server.streaming(request_id="in-flight"):
-        asking.caught_up(collector, "dying")
         server.kill(int(rank["pid"]))
         server.ended()
     (issue,) = asking.settled_issues(collector, "dying")
     assert (issue["kind"], issue["count"], issue["workers"]) == ("crash", 1, 1)
-    assert "rank" in issue["title"].lower()
-    assert collector.api(f"issues/{issue['id']}")["samples"][0]["worker"] == rank["id"]
+    sample = collector.api(f"issues/{issue['id']}")["samples"][0]
+    assert sample["worker"] == rank["id"]
+    assert f"Process {rank['pid']} was rank 1 of the replica" in sample["message"]
     assert asking.issue_of(collector, "dying", "in-flight")["id"] == issue["id"]
     assert asking.issues(collector, "dying", request_id="finished") == []
 

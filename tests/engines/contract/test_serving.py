@@ -266,7 +266,6 @@ def test_the_death_of_the_only_rank_is_one_issue(servers, collector):
     server, before = servers["layers"], asking.titles(collector, "layers")
     (rank,) = asking.ranks(collector, "layers")
     with server.streaming(request_id="in-flight"):
-        asking.caught_up(collector, "layers")
         server.kill(int(rank["pid"]))
         server.ended()
     (issue,) = (
