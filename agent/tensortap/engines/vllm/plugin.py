@@ -81,7 +81,7 @@ def enable(*, layers: bool) -> None:
     _stop_children_cleanly()
     health = ReplicaHealth(verdicts.FAIL_HEALTH) if enforcement.fail_health else None
     frontend.attach(enforcement, health)
-    scheduler.attach()
+    scheduler.attach(clears_blocks=enforcement.needs_verdicts)
     attach = functools.partial(_attach, layers=layers, enforcement=enforcement, health=health)
     with _steps:
         from vllm.v1.worker.worker_base import WorkerWrapperBase

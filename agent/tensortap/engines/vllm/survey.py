@@ -38,6 +38,7 @@ _NEEDED = {
     "traceparent": [f"{frontend.LLM}:AsyncLLM.add_request"],
     "step_load": [f"{scheduler.MODULE}:Scheduler.{method}" for method in scheduler.METHODS],
     "fail_requests": _paths(*verdicts.SAMPLE_HOOKS, *frontend.VERDICT_HOOKS),
+    "cache_clearing": [f"{scheduler.EXECUTOR}:Executor.initialize_from_config"],
     "fail_health": [f"{frontend.LLM}:AsyncLLM.check_health"],
     "errors": ["vllm.entrypoints.serve:create_error_response", *_paths(*plugin.ENGINE_DEATH_HOOKS)],
     "clean_stop": [
