@@ -79,6 +79,8 @@ STEP_KV_CACHE_USAGE = "tensortap.step.kv_cache_usage"  # from 0 to 1
 
 # An engine's request. Its other figures have `gen_ai.*` names; see request_records.py.
 REQUEST_PREEMPTIONS = "tensortap.request.preemptions"
+# True if its record is sent too and says all that the span does, so only that need be indexed.
+REQUEST_RECORDED = "tensortap.request.recorded"
 
 # A `tensor.stats` span. It also carries the model's name and version.
 TENSOR_STATS_SPAN = "tensor.stats"

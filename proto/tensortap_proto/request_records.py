@@ -18,6 +18,7 @@ TRACES_DROPPED = 4  # It had more traces than a record holds.
 UNTIMED = 8  # The row only brings news, such as a failure: its times are not the request's.
 STEP_TRACE = 16  # The trace is that of its first step, which other requests share.
 UNFINISHED = 32  # Its event was still open when the agent stopped.
+FOR_SPAN = 64  # It stands for a span with REQUEST_RECORDED, so its trace must find it too.
 
 # Start and end in Unix nanoseconds; a trace id or zeros; steps, the sum of their batch sizes and
 # the largest; the six numbers of `Usage`; the labels of the finish reason and the model; flags.

@@ -34,7 +34,12 @@ _MAX_MODELS = 64
 _FOLD_AT = 1024  # entries in the inbox, from which the thread that adds one folds them
 _MAX_INBOX = 16 * _FOLD_AT
 _ROWS_IN_SPAN = 256
-_READ_FROM_EVENTS = USAGE_ATTRIBUTES | {names.UNFINISHED, names.ERROR_TYPE, names.MODEL_NAME}
+_READ_FROM_EVENTS = USAGE_ATTRIBUTES | {
+    names.UNFINISHED,
+    names.ERROR_TYPE,
+    names.MODEL_NAME,
+    names.REQUEST_RECORDED,
+}
 _NO_ATTRIBUTES: Mapping[str, object] = {}
 _LOCK_PATIENCE = 0.25  # A signal handler may flush while its own thread holds the lock.
 
@@ -253,6 +258,8 @@ class RequestRecorder:
         elif names.ERROR_TYPE in attributes:  # It was cancelled, which is nobody's fault.
             reason = Usage.of(finish_reason=attributes[names.ERROR_TYPE])
             record.usage = record.usage.updated(reason)
+        if names.REQUEST_RECORDED in attributes:
+            record.flags |= wire.FOR_SPAN
         if names.MODEL_NAME in attributes:
             record.model = str(attributes[names.MODEL_NAME])
         if not USAGE_ATTRIBUTES.isdisjoint(attributes):

@@ -10,6 +10,7 @@ from tensortap._core.models import labels
 from tensortap._core.step import ModelKey
 from tensortap.profiler.api import begin
 from tensortap.profiler.event import Event, backdate
+from tensortap_proto import attributes as names
 from tensortap_proto.request_records import NO_USAGE, UNKNOWN, Usage, attributes_of
 
 NON_FINITE = "The model's output for this request is not finite (NaN or Inf)"  # for the client
@@ -99,9 +100,12 @@ class ServedRequests:
         usage = request.usage = usage if request.usage is None else _together(request.usage, usage)
         if not request.sequences:
             del self._open[request_id]
-            request.span.set_attributes(attributes_of(usage))
+            running, attributes = agent.running, attributes_of(usage)
+            if running and running.services.may_reach_collector(0):
+                attributes[names.REQUEST_RECORDED] = True
+            request.span.set_attributes(attributes)
             request.span.end()
-            if usage.finish_reason == "error" and (running := agent.running):
+            if usage.finish_reason == "error" and running:
                 running.requests.add_failure((request_id,))
 
 

@@ -33,7 +33,9 @@ _MAX_LOG_KEYS = 16  # A log record that names more requests is about a batch.
 _NO_TRACE = bytes(16)
 
 _RANKS = {name: rank for rank, name in enumerate(request_ids.ATTRIBUTES)}
-_WANTED = AttributeNames([*_RANKS, *wire.USAGE_ATTRIBUTES, names.REQUESTED_MODEL])
+_WANTED = AttributeNames(
+    [*_RANKS, *wire.USAGE_ATTRIBUTES, names.REQUESTED_MODEL, names.REQUEST_RECORDED]
+)
 
 
 def may_name_requests(data: bytes) -> bool:
@@ -139,6 +141,10 @@ class RequestParts:
                     usages[index][key] = values.plain(pair.value)
             elif ids := _ids(key, pair.value):
                 named.append((_RANKS[key], ids, indexes))
+        recorded = {i for i, found in usages.items() if found.get(names.REQUEST_RECORDED) is True}
+        if recorded := recorded - failed:
+            named = [(rank, ids, [i for i in own if i not in recorded]) for rank, ids, own in named]
+            named = [one for one in named if one[2]]
         if not named:
             return
         # A span with ids of several kinds is one request: the first kind names it.

@@ -43,7 +43,7 @@ from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import scripts
 from tensortap_collector.store.shard import Retention, Shard
 from tensortap_proto import request_ids
-from tensortap_proto.request_records import FAILED, STEP_TRACE, UNTIMED, Usage
+from tensortap_proto.request_records import FAILED, FOR_SPAN, STEP_TRACE, UNTIMED, Usage
 from tensortap_proto.stored_pb2 import FailedRequest
 
 SHARE = 0.3  # of a shard's bytes
@@ -410,7 +410,7 @@ def _chunk(sender: Sender, parts: Sequence[RequestPart]) -> dict[str, Any]:
     keys.update(
         _trace_key(part.trace_id)
         for part in parts
-        if part.trace_id and (part.flags & FROM_SPAN or not part.id)
+        if part.trace_id and (part.flags & (FROM_SPAN | FOR_SPAN) or not part.id)
     )
     any_flags = functools.reduce(operator.or_, set(flags)) & 0xFF
     hashes = (_short(sender.service), _short(sender.worker))

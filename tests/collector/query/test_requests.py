@@ -165,6 +165,18 @@ async def test_a_failure_in_a_shared_trace_is_blamed_on_neither_request(api):
     assert "shares with other requests" in found["notes"][0]
 
 
+async def test_an_engines_record_stands_for_its_span_and_is_found_by_its_trace(api):
+    ids, marked = ("r1", "r2"), {names.REQUEST_RECORDED: True}
+    await api.send(*(span(attributes={names.REQUEST_ID: one, **marked}) for one in ids))
+    assert await why_missing(api, "r1") == "unknown"
+    rows = (request_row(one, NOW - SECOND, NOW, trace=1, flags=wire.FOR_SPAN) for one in ids)
+    await api.send(request_summary(*rows))
+    await api.send(error("boom", trace=1, at=NOW))
+    found = await api.get("requests/r1")
+    assert (found["outcome"], found["issues"]) == ("unknown", [])
+    assert "shares with other requests" in found["notes"][0]
+
+
 async def test_requests_that_share_a_failure_keep_their_traces_and_count_apart(api):
     await api.send(error("boom", trace=1, attributes={names.REQUEST_ID: "r1"}))
     more = {

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from tensortap._base.patch import Patch
+from tensortap._core import failure
 from tensortap._core.step import ModelKey
 from tensortap.engines.engine import Feature, Hook
 from tensortap.engines.health import ReplicaHealth
@@ -136,7 +137,8 @@ class VerdictReader:
             if was_running:
                 self._cut_short.append(output.request_id)
             if state.queue:  # The exception takes the place of the token, and ends other samples.
-                state.queue.put(GenerationError(NON_FINITE))
+                state.queue.put(error := GenerationError(NON_FINITE))
+                failure.mark_reported(error)  # by the probe that saw the same logits
 
 
 REQUEST_HOOKS = (

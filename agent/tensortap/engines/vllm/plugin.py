@@ -23,7 +23,7 @@ from tensortap.engines.engine import (
     worker_resource,
 )
 from tensortap.engines.health import ReplicaHealth
-from tensortap.engines.serving import Enforcement
+from tensortap.engines.serving import NON_FINITE, Enforcement
 from tensortap.engines.vllm import frontend, scheduler, verdicts
 from tensortap.engines.vllm.worker import WorkerAdapter, model_key
 from tensortap.integrations.process.logging import downgrade_errors
@@ -56,6 +56,10 @@ FATAL_LOGS = FatalLogs(
         "WorkerProc initialization failed",
     ),
 )
+# A stream of the Messages API logs a new error with the text of ours, whose cause is reported.
+_FAILED_REQUESTS = FatalLogs(
+    loggers=("vllm.entrypoints.anthropic.serving",), fatal=(), consequences=(NON_FINITE,)
+)
 
 _steps, _identity = Feature("vLLM", "steps"), Feature("vLLM", "identity")
 _errors, _clean_stop = Feature("vLLM", "errors"), Feature("vLLM", "clean_stop")
@@ -75,6 +79,8 @@ def enable(*, layers: bool) -> None:
         # skips the tracing which defines the probes' operators and makes their token.
         os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
     FATAL_LOGS.attach()
+    if enforcement.fail_requests:
+        _FAILED_REQUESTS.attach()
     downgrade_errors(_is_clients_mistake)
     _follow_roles()
     _follow_engine_death()
