@@ -154,6 +154,21 @@ def vanished_worker(fleet):
     return Planted("vanished", "", [worker], 1)
 
 
+def vanished_replica(fleet):
+    ranks = fleet.pick_replica()
+    for rank in ranks:
+        rank.alive = False
+    return Planted("vanished", "", ranks, 1, f"replica {ranks[0].replica}")
+
+
+def error_in_every_rank(fleet):
+    ranks = fleet.pick_replica()
+    for rank in ranks:
+        for request in range(20):
+            rank.log("the draft model is out of step", attributes={names.REQUEST_ID: f"r{request}"})
+    return Planted("error", "out of step", ranks, 20, f"replica {ranks[0].replica}, out of")
+
+
 def stuck_step(fleet):
     (worker,) = fleet.pick(deployment=SHARDED)
     worker.serving = False
@@ -187,6 +202,8 @@ def diverging_layer(fleet):
 
 FAULTS = (
     vanished_worker,
+    vanished_replica,
+    error_in_every_rank,
     bad_host,
     bad_version,
     failure_in_three_forms,

@@ -56,6 +56,14 @@ class SimulatedFleet:
         self._free = [worker for worker in self._free if worker not in picked]
         return picked
 
+    def pick_replica(self):
+        """Like `pick`, for all the ranks of one copy of the split model."""
+        free = Counter(worker.replica for worker in self._free if worker.replica)
+        ((replica, ranks),) = free.most_common(1)
+        assert ranks == SHARDED.shards, "the fleet is too small for this story"
+        self._free = [worker for worker in self._free if worker.replica != replica]
+        return [worker for worker in self.workers if worker.replica == replica]
+
     def live(self, deployment=MAIN):
         return [w for w in self.workers if w.alive and self._runs(w, deployment)]
 

@@ -59,6 +59,7 @@ class SimulatedWorker:
         self.service, self.version = deployment.service, deployment.version
         self.rank = number % deployment.shards
         self.shard = f"{self.rank}/{deployment.shards}" if deployment.shards > 1 else ""
+        self.replica = f"replica-{number // deployment.shards:03}" if self.shard else None
         self.driver = "550.90.07" if number // _GPUS_PER_HOST % 5 else "570.86.15"
         self.prompt_tokens = _USUAL_PROMPT * self.chance.lognormvariate(0, 0.1)
         self.load("released")
@@ -196,6 +197,8 @@ class SimulatedWorker:
             names.GPU_MODEL: "NVIDIA H200",
             names.GPU_DRIVER: self.driver,
         }
+        if self.replica:
+            described |= {names.REPLICA: self.replica, names.ROLE: "rank"}
         return Resource(attributes=pairs(described))
 
 

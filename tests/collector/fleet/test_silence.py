@@ -58,6 +58,13 @@ def test_a_dead_hosts_workers_are_each_named():
     assert len(verdicts([*many(100, 100), header("alive", 133)], 133)[0]) == 100
 
 
+def test_one_servers_workers_vanish_and_their_sidecar_is_not_blamed():
+    workers = many(4, 100, relay="sidecar")
+    times = {"now": 133_000, "watching_since": 0, "up_since": {"a": 0}}
+    assert judge(workers, replicas=dict.fromkeys(workers, "server"), **times).vanished == workers
+    assert judge(workers, **times).vanished == []
+
+
 def test_silence_during_an_outage_does_not_count():
     assert verdicts(many(100, 100), 1030, a=1000) == NOTHING
     returned = many(100, 1045, since=1005)
