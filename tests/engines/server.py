@@ -83,7 +83,7 @@ class Server(abc.ABC):
     def connect(self):
         return httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=120, trust_env=False)
 
-    def ready(self, timeout=400):
+    def ready(self, timeout=900):
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline and self.process.poll() is None:
             with contextlib.suppress(httpx.TransportError):

@@ -341,6 +341,7 @@ class FatalLogs(NamedTuple):
     loggers: tuple[str, ...]
     fatal: tuple[str, ...]  # Only after these may we wait: other threads go on serving.
     consequences: tuple[str, ...]  # of a failure that has been reported, so they do not count
+    uncaught: bool = False  # A fatal one ends the main thread, so its peers' lost links follow.
 
     def attach(self) -> None:
         for name in self.loggers:
@@ -352,6 +353,8 @@ class FatalLogs(NamedTuple):
     ) -> None:
         message = record.msg if isinstance(record.msg, str) else ""
         with guard:
+            if self.uncaught and message.startswith(self.fatal):
+                vars(record)[names.ERROR_UNCAUGHT] = "main"
             error = record.exc_info[1] if record.exc_info else None
             if message.startswith(self.consequences):
                 vars(record)[names.ERROR_ECHO] = True

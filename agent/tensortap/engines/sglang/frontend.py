@@ -96,12 +96,15 @@ class FrontEndAdapter:
         if opened := vars(state).pop(_OPEN, None):
             request_id, counts = opened
             said = out["meta_info"].get
+            finish = said("finish_reason") or {}
+            if finish.get("status_code") == HTTPStatus.BAD_REQUEST:
+                said = {}.get  # SGLang ran a stub of one token in its place.
             usage = Usage.of(
                 input_tokens=said("prompt_tokens") if counts else None,
                 output_tokens=said("completion_tokens"),
                 cached_tokens=said("cached_tokens") if counts else None,
                 preemptions=said("num_retractions"),
-                finish_reason=_reason(said("finish_reason") or {}),
+                finish_reason=_reason(finish),
             )
             self._served.end(request_id, usage)
 
@@ -154,7 +157,10 @@ class FrontEndAdapter:
             state.time_stats, labels.Label(request_id, request.arrival if is_first else None)
         )
         setattr(state, _OPEN, (request_id, counts or is_first))
-        self._served.begin(request_id, traceparent=request.traceparent, model=self._model)
+        waited = time.time() - request.arrival
+        self._served.begin(
+            request_id, traceparent=request.traceparent, model=self._model, waited=waited
+        )
 
 
 _on = FrontEndAdapter

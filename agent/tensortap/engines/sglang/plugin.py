@@ -49,6 +49,7 @@ FATAL_LOGS = FatalLogs(
         "Signal SIGTERM received while health check failed",
         "Subprocess ",
     ),
+    uncaught=True,
 )
 # SGLang's names for the roles that tensortap has its own for.
 _ROLES = {"tokenizer": replicas.FRONTEND, "scheduler": replicas.RANK, "dp_controller": "controller"}
