@@ -46,9 +46,10 @@ test-vllm: .venv/dev.installed $(VLLM_ENVIRONMENT)/installed redis ## Test the p
 	$(BIN)/python -m pytest tests/engines -m "not slow" $(ARGS)
 
 # SGLang listens on every interface, so the tests get none but loopback, and the models beforehand.
+SGLANG_ENVIRONMENT := .tools/sglang$(SGLANG:%=-%)
 test-sglang: export ENGINE := sglang
-test-sglang: export ENGINE_ENVIRONMENT ?= .tools/sglang
-test-sglang: .venv/dev.installed .tools/sglang/installed redis ## Test the plugin inside a real SGLang, on the CPU
+test-sglang: export ENGINE_ENVIRONMENT := $(SGLANG_ENVIRONMENT)
+test-sglang: .venv/dev.installed $(SGLANG_ENVIRONMENT)/installed redis ## Test the plugin inside a real SGLang, on the CPU
 	@$(BIN)/python -c "from tests.engines.models import *; download(SMOL); download(GPT)"
 	HF_HUB_OFFLINE=1 sh scripts/only-loopback.sh $(BIN)/python -m pytest tests/engines -m "not slow" $(ARGS)
 
@@ -101,9 +102,9 @@ $(VLLM_ENVIRONMENT)/installed: pyproject.toml scripts/install_vllm.py scripts/en
 	@$(BIN)/python scripts/install_vllm.py $(@D) $(VLLM)
 	@touch $@
 
-.tools/sglang/installed: pyproject.toml scripts/install_sglang.py scripts/engine_environment.py tests/engines/sglang-constraints.txt | $(BIN)/pip
-	@echo "Installing SGLang into .tools/sglang. The first time takes a few minutes."
-	@$(BIN)/python scripts/install_sglang.py .tools/sglang
+$(SGLANG_ENVIRONMENT)/installed: pyproject.toml scripts/install_sglang.py scripts/engine_environment.py tests/engines/sglang-constraints.txt | $(BIN)/pip
+	@echo "Installing SGLang into $(@D). The first time takes a few minutes."
+	@$(BIN)/python scripts/install_sglang.py $(@D) $(SGLANG)
 	@touch $@
 
 .tools/peers/%/installed: scripts/install-peers.sh
