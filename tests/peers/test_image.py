@@ -46,7 +46,7 @@ def test_what_the_build_stage_installs_serves_issues_the_console_and_the_command
 
         page = collector.client.get("/", follow_redirects=True).text
         assert "CUDA out of memory" in page
-        assets = re.findall(r'"(/static/[^"]+)"', page)
+        assets = re.findall(r'"[./]*(static/[^"]+)"', page)
         assert {collector.client.get(asset).status_code for asset in assets} == {200}
         command = [program, "issues", "--url", collector.url]
         listed = subprocess.check_output(command, env=clean_environment(**env), text=True)
