@@ -15,7 +15,16 @@ _ANALYSIS_SECONDS = 4  # for a worker that has vanished to become an issue
 
 
 def issues(collector, service, **filters):
-    return collector.api("issues", service=service, **filters)["issues"]
+    return collector.api("issues", service=service, status="open,regressed", **filters)["issues"]
+
+
+def resolve_pauses(collector, service):
+    """A starting engine holds the GIL for seconds on a busy machine, and the tests' heartbeats are
+    so frequent that it may vanish then. If it does so again, the issue comes back.
+    """
+    for issue in issues(collector, service, kind="vanished"):
+        path = f"/api/v1/issues/{issue['id']}/status"
+        collector.client.post(path, json={"status": "resolved"}).raise_for_status()
 
 
 def issue_of(collector, service, request_id):

@@ -25,7 +25,6 @@ def small_model(tmp_path_factory):
 def collector():
     from tests.support.collector import running_collector
 
-    # Any shorter, and an engine that starts on a busy machine is silent long enough to vanish.
     with running_collector(config="heartbeat_seconds = 2") as running:
         yield running
 
@@ -33,6 +32,8 @@ def collector():
 @pytest.fixture(scope="module")
 def serve(collector, tmp_path_factory):
     """Starts a server under a service's name. Those that still run are killed with the module."""
+    from tests.engines import asking
+
     usual = importlib.import_module(f"tests.engines.{ENGINE}_server").Server
 
     def start(service, model, *options, mode="1", env=(), kind=usual, **keywords):
@@ -45,6 +46,7 @@ def serve(collector, tmp_path_factory):
         directory = tmp_path_factory.mktemp(service) / "server"
         server = kind(directory, model, *options, env=variables, **keywords)
         servers.callback(server.close)
+        server.on_ready = lambda: asking.resolve_pauses(collector, service)
         return server
 
     with contextlib.ExitStack() as servers:

@@ -59,7 +59,7 @@ class Server(abc.ABC):
                 stderr=log,
                 start_new_session=True,
             )
-        self.client = self.connect()
+        self.client, self.on_ready = self.connect(), lambda: None
 
     @abc.abstractmethod
     def command(self, model):
@@ -88,6 +88,7 @@ class Server(abc.ABC):
         while time.monotonic() < deadline and self.process.poll() is None:
             with contextlib.suppress(httpx.TransportError):
                 if self.is_healthy():
+                    self.on_ready()
                     return self
             time.sleep(0.5)
         raise RuntimeError(f"{self.NAME} did not start:\n{self.output()}")
