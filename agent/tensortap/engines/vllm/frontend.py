@@ -171,7 +171,7 @@ def attach(enforcement: Enforcement, health: ReplicaHealth | None) -> None:
         if feature.attach(VERDICT_HOOKS, {"processor": module.OutputProcessor}, reader):
             working.append(feature)
 
-    def fail_checks(module: Any) -> None:
+    def fail_checks(health: ReplicaHealth, module: Any) -> None:
         around = functools.partial(_check_health, health, module.EngineDeadError)
         Patch(module.AsyncLLM, "check_health", around).apply()
         working.append(verdicts.FAIL_HEALTH)
@@ -182,7 +182,7 @@ def attach(enforcement: Enforcement, health: ReplicaHealth | None) -> None:
         feature = verdicts.feature_of(enforcement)
         feature.after_import(PROCESSOR, read_verdicts)
     if health:
-        verdicts.FAIL_HEALTH.after_import(LLM, fail_checks)
+        verdicts.FAIL_HEALTH.after_import(LLM, functools.partial(fail_checks, health))
 
 
 def _list(features: list[Feature], result: Any, error: BaseException | None) -> None:
