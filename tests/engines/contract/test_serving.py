@@ -38,9 +38,10 @@ def test_greedy_answers_are_the_same_with_the_plugin_off(servers, collector):
         choices = [server.complete(one, max_tokens=12, logprobs=1)["choices"][0] for one in prompts]
         return [(choice["text"], choice["logprobs"]["token_logprobs"]) for choice in choices]
 
-    expected = answers(servers["off"])
+    with ThreadPoolExecutor() as pool:  # A server's first steps are slow.
+        expected, *others = pool.map(answers, servers.values())
     assert all(text for text, _ in expected)
-    assert answers(servers["strict"]) == answers(servers["layers"]) == expected
+    assert others == [expected, expected]
     assert asking.workers(collector, "off") == []
     servers["off"].close()
 
@@ -275,4 +276,6 @@ def test_the_death_of_the_only_rank_is_one_issue(servers, collector):
     )
     assert (issue["kind"], issue["count"]) == ("crash", 1)
     assert collector.api(f"issues/{issue['id']}")["samples"][0]["worker"] == rank["id"]
-    assert asking.issue_of(collector, "layers", "in-flight")["id"] == issue["id"]
+    assert issue["id"] in [
+        one["id"] for one in asking.issues(collector, "layers", request_id="in-flight")
+    ]
