@@ -1,4 +1,4 @@
-"""A plugin of the tests' own. Before each step, it plants the faults that a file has gained."""
+"""The tests' own plugin. It keeps NCCL off, and plants the faults that a file gains."""
 
 import json
 import os
@@ -16,3 +16,10 @@ def register():
 
     forward = "sglang.srt.model_executor.model_runner.ModelRunner.forward"
     HookRegistry.register(forward, plant, HookType.BEFORE)
+    group = "sglang.srt.distributed.parallel_state.GroupCoordinator.__init__"
+    HookRegistry.register(group, _without_gpus, HookType.AROUND)
+
+
+def _without_gpus(original, *arguments, **keywords):
+    """SGLang uses NCCL if it can be loaded, which it can beside the CUDA build of torch."""
+    return original(*arguments, **keywords | {"use_pynccl": False, "use_custom_allreduce": False})

@@ -40,7 +40,8 @@ class SchedulerAdapter:
     def __init__(
         self, scheduler: Any, enforcement: Enforcement, health: ReplicaHealth | None
     ) -> None:
-        self._scheduler, self._enforcement, self._health = scheduler, enforcement, health
+        self._scheduler, self._health = scheduler, health
+        self._verdicts = Verdicts(enforcement, health) if enforcement.needs_verdicts else None
         self._engine = Engine("sglang", None)
         self._with_layers = self._follows_weights = self._is_starting = False
         self._in_worker = self._is_dummy = False  # the call that is under way
@@ -49,11 +50,13 @@ class SchedulerAdapter:
         self._batch: list[Any] = []  # the sequences that are about to run
         self._new: list[str] = []  # the requests that those bring
         self._processed: list[Any] = []
+        # Most steps have the batch of the one before: its ids, its requests, and if it is typical.
+        self._latest: tuple[list[str], tuple[str, ...], bool] = [], (), True
 
     def attach(self, *, layers: bool) -> None:
         self._with_layers = layers
         if not _steps.attach(START_HOOKS, {"scheduler": self._scheduler}, self):
-            _probes.is_unavailable("steps cannot be followed")
+            self._lack_steps()
 
     def loaded(self, result: Any, error: BaseException | None) -> None:
         """Memory is yet to be measured, and graphs to be captured. Draft models come later."""
@@ -69,14 +72,14 @@ class SchedulerAdapter:
             device = torch.device(runner.device, runner.gpu_id)
             start_agent("sglang", worker_resource(world_rank(), device), role=replicas.RANK)
         if not _steps.attach(STEP_HOOKS, owners, self):
-            _probes.is_unavailable("steps cannot be followed")
+            self._lack_steps()
             return
         _steps.works()
         _logits.works()
         _steps.attach(SAMPLING_HOOKS, owners, self)
         _request_ids.attach(BATCH_HOOKS, owners, self)
-        if self._enforcement.needs_verdicts:
-            Verdicts(self._enforcement, self._health).attach(owners)
+        if self._verdicts:
+            self._verdicts.attach(owners)
         _requests.attach(RESULT_HOOKS, owners, self)
         self._watch(runner.model, owners)
         if self._health:
@@ -105,6 +108,7 @@ class SchedulerAdapter:
     def scheduled(self, batch: Any, *_: Any, **__: Any) -> None:
         self._batch, self._new = list(batch.reqs), []
         if not batch.forward_mode.is_decode():
+            self._latest = [], (), True  # An id may be used again.
             for sequence in self._batch:
                 if sequence not in self._running:
                     self._running[sequence] = repeats_itself(sequence.origin_input_ids)
@@ -173,6 +177,10 @@ class SchedulerAdapter:
                 if agent.running and not label.request_id.startswith(labels.HEALTH_CHECK):
                     agent.running.requests.finish(label.request_id, _times(sequence, label))
 
+    def _lack_steps(self) -> None:
+        for feature in (_probes, *([self._verdicts.feature] if self._verdicts else [])):
+            feature.is_unavailable("steps cannot be followed")
+
     def _watch(self, model: Any, owners: dict[str, Any]) -> None:
         layers, shard, checksums = [], None, False
         if self._with_layers and _layers.attach(LAYER_HOOKS, owners, self):
@@ -192,18 +200,18 @@ class SchedulerAdapter:
         self._engine.weights_changing(revision="")
 
     def _describe(self, step: Step, batch: Any) -> None:
-        mode, ids = batch.forward_mode, batch.rids or ()
+        mode, ids = batch.forward_mode, batch.rids or []
         if mode.is_decode() or mode.is_target_verify():
             step.phase = "decode"
         elif not mode.is_mixed():
             step.phase = "prefill"
         if all(one.startswith(labels.HEALTH_CHECK) for one in ids):
             return  # These are nobody's requests, and would come every few seconds.
-        sequences = {sequence.rid: sequence for sequence in self._batch}
-        step.request_ids = tuple(
-            labels.of(sequences[one]).request_id if one in sequences else one for one in ids
-        )
-        step.typical = not any(map(self._running.get, self._batch))
+        if ids != self._latest[0]:
+            known = {sequence.rid: labels.of(sequence).request_id for sequence in self._batch}
+            typical = not any(map(self._running.get, self._batch))
+            self._latest = list(ids), tuple(known.get(one, one) for one in ids), typical
+        _, step.request_ids, step.typical = self._latest
         if mode.is_target_verify():
             lengths = [getattr(batch.spec_info, "draft_token_num", 0)] * len(ids)
         else:

@@ -21,23 +21,23 @@ class Verdicts:
 
     def __init__(self, enforcement: Enforcement, health: ReplicaHealth | None) -> None:
         self._fails_requests, self._health = enforcement.fail_requests, health
-        self._feature = _fail_requests if enforcement.fail_requests else _fail_health
+        self.feature = _fail_requests if enforcement.fail_requests else _fail_health
         self._vocabulary = 0
         self._latest: tuple[Any, Any] | None = None  # the flags, and the event of their arrival
 
     def attach(self, owners: dict[str, Any]) -> None:
         from sglang.srt.runtime_context import get_parallel
 
-        with self._feature:
+        with self.feature:
             runner = owners["runner"]
             self._vocabulary = runner.model_config.vocab_size
             if not runner.is_generation:
-                self._feature.is_unavailable("the model has no logits")
+                self.feature.is_unavailable("the model has no logits")
             elif get_parallel().pp_size > 1 or not runner.spec_algorithm.is_none():
                 reason = "with pipeline stages or drafts, not all ranks have the whole logits"
-                self._feature.is_unavailable(reason)
-            elif self._feature.attach(VERDICT_HOOKS, owners, self):
-                self._feature.works()
+                self.feature.is_unavailable(reason)
+            elif self.feature.attach(VERDICT_HOOKS, owners, self):
+                self.feature.works()
 
     def forwarded(self, result: Any, error: BaseException | None) -> None:
         import torch
