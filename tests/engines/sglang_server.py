@@ -31,6 +31,7 @@ class Server(server.Server):
         "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
         "SGLANG_HOST_IP": "127.0.0.1",
         "SGLANG_DISABLED_MODEL_ARCHS": ",".join(_MODELS - {"gpt2", "llama"}),  # slow to import
+        "TORCHDYNAMO_DISABLE": "1",  # With two ranks it would compile some small functions.
     }
     MISTAKES = (
         ("/generate", {"text": "word " * 2000}),

@@ -9,11 +9,11 @@ from tensortap._base.guard import guard, warn_once
 _MODES = ("0", "false", "1", "true", "layers")
 
 
-def enable(engine: str) -> None:
-    """Turn on the plugin of an engine, such as "vLLM", if its variable says so. Never raises."""
+def enable(engine: str, variable: str) -> None:
+    """Turn on the plugin of an engine, such as "vLLM", if `variable` says so. Never raises."""
     with guard:
         try:
-            mode = env.choice(f"TENSORTAP_{engine.upper()}", among=_MODES, default="0")
+            mode = env.choice(variable, among=_MODES, default="0")
             if mode not in ("0", "false"):
                 _enable(engine.lower(), layers=mode == "layers")
         except ValueError as error:

@@ -70,9 +70,8 @@ class Feature(Guard):
         """By the user's choice, so with no warning."""
         checks.note(self.name, Check.OFF, reason)
 
-    def is_wanted(self) -> bool:
-        """Whether the user has left it on, which a variable like TENSORTAP_VLLM_CHECKSUMS says."""
-        variable = f"TENSORTAP_{self._engine}_{self.name}".upper()
+    def is_wanted(self, variable: str) -> bool:
+        """Whether the user has left it on, by not setting `variable` to 0."""
         if (found := env.first(variable)) and found.value.strip().lower() in ("0", "false"):
             self.is_off(f"{variable} is 0")
             return False

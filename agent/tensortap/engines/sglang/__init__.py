@@ -5,4 +5,4 @@ from tensortap.engines import enable
 
 def register() -> None:
     """The `sglang.srt.plugins` entry point."""
-    enable("SGLang")
+    enable("SGLang", "TENSORTAP_SGLANG")

@@ -95,10 +95,11 @@ def enable(*, layers: bool) -> None:
 
 def _patch_function(function: Any, around: Callable[..., Any]) -> None:
     """In every module that has imported it by name, which SGLang's do before they load plugins."""
-    for name, module in tuple(sys.modules.items()):
-        is_sglangs = name.partition(".")[0] in ("sglang", "__main__")
-        if is_sglangs and getattr(module, "__dict__", {}).get(function.__name__) is function:
-            Patch(module, function.__name__, around).apply()
+    name = function.__name__
+    for path, module in tuple(sys.modules.items()):
+        is_sglangs = path.partition(".")[0] in ("sglang", "__main__")
+        if is_sglangs and getattr(module, "__dict__", {}).get(name) is function:
+            Patch(module, name, around).apply()
 
 
 def _publish(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -344,7 +344,7 @@ def _shard() -> str:
 def _wants_checksums() -> bool:
     from sglang.srt.runtime_context import get_exec, get_parallel
 
-    if not _checksums.is_wanted():
+    if not _checksums.is_wanted("TENSORTAP_SGLANG_CHECKSUMS"):
         return False
     moe, offload = get_exec().moe, get_exec().offload
     moves_experts = moe.enable_eplb or moe.elastic_ep_backend or get_parallel().dwdp_size > 1

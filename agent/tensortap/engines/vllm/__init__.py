@@ -5,4 +5,4 @@ from tensortap.engines import enable
 
 def register() -> None:
     """The `vllm.general_plugins` entry point."""
-    enable("vLLM")
+    enable("vLLM", "TENSORTAP_VLLM")

@@ -247,7 +247,7 @@ def _shard(worker: Any) -> str:
 
 
 def _wants_checksums(config: Any) -> bool:
-    if not _checksums.is_wanted():
+    if not _checksums.is_wanted("TENSORTAP_VLLM_CHECKSUMS"):
         return False
     if config.parallel_config.enable_eplb or config.offload_config.prefetch.offload_group_size:
         reason = "expert load balancing and prefetch offloading rewrite weights in place"
