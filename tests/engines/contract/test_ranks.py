@@ -1,4 +1,7 @@
-"""Two tensor-parallel ranks, and a model from the hub."""
+"""Two tensor-parallel ranks, and a model from the hub.
+
+A server takes 4 GB, so each ends, in its last test, before the next one starts.
+"""
 
 import contextlib
 import os
@@ -14,55 +17,37 @@ PROMPT = "The old lighthouse keeper"
 
 
 @pytest.fixture(scope="module")
-def servers(serve):
+def failing(serve):
     download(GPT)
-    started = {
-        "failing": serve("failing", GPT, ranks=2, mode="layers"),
-        "dying": serve("dying", GPT, ranks=2),
-        "stopping": serve("stopping", GPT, ranks=2, env={"TENSORTAP_SPOOL_BYTES": "0"}),
-    }
-    return {name: server.ready() for name, server in started.items()}
+    return serve("failing", GPT, ranks=2, mode="layers").ready()
 
 
-def test_greedy_text_is_that_of_transformers(servers):
+@pytest.fixture(scope="module")
+def dying(serve):
+    download(GPT)
+    return serve("dying", GPT, ranks=2).ready()
+
+
+def test_greedy_text_is_that_of_transformers(failing):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(download(GPT))
     prompt = tokenizer(PROMPT, return_tensors="pt")
     model = AutoModelForCausalLM.from_pretrained(download(GPT))
     expected = tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0])
-    for server in servers.values():
-        assert PROMPT + server.complete(PROMPT, max_tokens=8)["choices"][0]["text"] == expected
+    assert PROMPT + failing.complete(PROMPT, max_tokens=8)["choices"][0]["text"] == expected
 
 
-def test_each_rank_names_itself_and_the_models_commit(servers, collector):
+def test_each_rank_names_itself_and_the_models_commit(failing, collector):
     ranks = asking.ranks(collector, "failing")
     assert sorted(worker["rank"] for worker in ranks) == ["0", "1"]
     assert {worker["model"]["version"] for worker in ranks} == {download(GPT).name}
 
 
-def test_a_server_is_one_replica_whose_processes_have_roles(servers, collector):
-    workers = asking.workers(collector, "dying")
-    assert sorted(worker["role"] for worker in workers) == servers["dying"].roles()
-    assert len({worker["name"] for worker in workers}) == len(workers)
-    (replica,) = asking.command(collector, "replicas", "--service", "dying")["replicas"]
-    assert {worker["replica"] for worker in workers} == {replica["id"]}
-    assert sorted(replica["workers"]) == sorted(worker["id"] for worker in workers)
-    assert (replica["health"], replica["reasons"]) == ("healthy", [])
-
-
-def test_a_step_that_both_ranks_run_counts_once(servers, collector):
-    request_id = servers["dying"].complete(PROMPT, max_tokens=5, ignore_eos=True)["id"]
-    ranks = {rank["id"] for rank in asking.ranks(collector, "dying")}
-    found = asking.request(collector, request_id, lambda found: ranks <= set(found["workers"]))
-    assert (found["steps"], found["output_tokens"]) == (5, 5)
-
-
-def test_a_nan_that_both_ranks_see_is_one_failure(servers, collector):
-    server = servers["failing"]
-    server.plant("scale_output", "transformer.h.5.mlp", "nan")
-    request_id = server.complete(PROMPT, max_tokens=1)["id"]
-    server.plant("remove_hooks")
+def test_a_nan_that_both_ranks_see_is_one_failure(failing, collector):
+    failing.plant("scale_output", "transformer.h.5.mlp", "nan")
+    request_id = failing.complete(PROMPT, max_tokens=1)["id"]
+    failing.plant("remove_hooks")
     asking.issue_of(collector, "failing", request_id)
     asking.caught_up(collector, "failing")
     (issue,) = asking.issues(collector, "failing")
@@ -70,12 +55,11 @@ def test_a_nan_that_both_ranks_see_is_one_failure(servers, collector):
     assert (issue["count"], issue["requests"]) == (1, 1)
 
 
-def test_an_exception_in_both_ranks_is_one_failure_and_no_kill(servers, collector):
-    server = servers["failing"]
-    server.plant("raise_in", "transformer.h.2.attn")
+def test_an_exception_in_both_ranks_is_one_failure_and_no_kill(failing, collector):
+    failing.plant("raise_in", "transformer.h.2.attn")
     with contextlib.suppress(httpx.TransportError):  # An engine may end before it answers.
-        assert server.post(traffic.COMPLETE, prompt=PROMPT, request_id="doomed").is_server_error
-    server.ended()
+        assert failing.post(traffic.COMPLETE, prompt=PROMPT, request_id="doomed").is_server_error
+    failing.ended()
     found = [one for one in asking.settled_issues(collector, "failing") if one["kind"] != "tensor"]
     assert [(one["title"], one["count"]) for one in found] == [
         ("RuntimeError: a planted failure", 1)
@@ -83,13 +67,29 @@ def test_an_exception_in_both_ranks_is_one_failure_and_no_kill(servers, collecto
     assert asking.issue_of(collector, "failing", "doomed")["id"] == found[0]["id"]
 
 
-def test_the_death_of_one_rank_is_one_issue_with_that_rank_and_its_requests(servers, collector):
-    server = servers["dying"]
+def test_a_server_is_one_replica_whose_processes_have_roles(dying, collector):
+    workers = asking.workers(collector, "dying")
+    assert sorted(worker["role"] for worker in workers) == dying.roles()
+    assert len({worker["name"] for worker in workers}) == len(workers)
+    (replica,) = asking.command(collector, "replicas", "--service", "dying")["replicas"]
+    assert {worker["replica"] for worker in workers} == {replica["id"]}
+    assert sorted(replica["workers"]) == sorted(worker["id"] for worker in workers)
+    assert (replica["health"], replica["reasons"]) == ("healthy", [])
+
+
+def test_a_step_that_both_ranks_run_counts_once(dying, collector):
+    request_id = dying.complete(PROMPT, max_tokens=5, ignore_eos=True)["id"]
+    ranks = {rank["id"] for rank in asking.ranks(collector, "dying")}
+    found = asking.request(collector, request_id, lambda found: ranks <= set(found["workers"]))
+    assert (found["steps"], found["output_tokens"]) == (5, 5)
+
+
+def test_the_death_of_one_rank_is_one_issue_with_that_rank_and_its_requests(dying, collector):
     (rank,) = (one for one in asking.ranks(collector, "dying") if one["rank"] == "1")
-    server.complete(PROMPT, request_id="finished")
-    with server.streaming(request_id="in-flight"):
-        server.kill(int(rank["pid"]))
-        server.ended()
+    dying.complete(PROMPT, request_id="finished")
+    with dying.streaming(request_id="in-flight"):
+        dying.kill(int(rank["pid"]))
+        dying.ended()
     (issue,) = asking.settled_issues(collector, "dying")
     assert (issue["kind"], issue["count"], issue["workers"]) == ("crash", 1, 1)
     sample = collector.api(f"issues/{issue['id']}")["samples"][0]
@@ -99,8 +99,10 @@ def test_the_death_of_one_rank_is_one_issue_with_that_rank_and_its_requests(serv
     assert asking.issues(collector, "dying", request_id="finished") == []
 
 
-def test_a_signal_for_all_processes_raises_nothing_with_no_spool(servers, collector):
-    with servers["stopping"].streaming():
-        os.killpg(servers["stopping"].process.pid, signal.SIGTERM)  # as systemd does
-        servers["stopping"].ended()
+def test_a_signal_for_all_processes_raises_nothing_with_no_spool(serve, collector):
+    download(GPT)
+    server = serve("stopping", GPT, ranks=2, env={"TENSORTAP_SPOOL_BYTES": "0"}).ready()
+    with server.streaming():
+        os.killpg(server.process.pid, signal.SIGTERM)  # as systemd does
+        server.ended()
     assert asking.settled_titles(collector, "stopping") == []
