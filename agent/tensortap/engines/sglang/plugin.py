@@ -51,6 +51,8 @@ FATAL_LOGS = FatalLogs(
     ),
     uncaught=True,
 )
+# After a failure SGLang dumps its schedulers' stacks, and logs all of that as errors.
+DUMP_LOGS = FatalLogs(("sglang.srt.utils.cudacore_pyspy_dump_utils",), fatal=(), consequences=("",))
 # SGLang's names for the roles that tensortap has its own for.
 _ROLES = {"tokenizer": replicas.FRONTEND, "scheduler": replicas.RANK, "dp_controller": "controller"}
 
@@ -66,6 +68,7 @@ def enable(*, layers: bool) -> None:
         return
     health = ReplicaHealth(_fail_health) if enforcement.fail_health else None
     FATAL_LOGS.attach()
+    DUMP_LOGS.attach()
     downgrade_errors(_is_no_fault)
     labels.install()
     with _identity:

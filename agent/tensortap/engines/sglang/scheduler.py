@@ -5,7 +5,9 @@ sampling. Only those run on the stream that the model uses. Layers have a row fo
 logits have one for each sequence, or for each token when drafts are verified.
 """
 
+import contextlib
 import itertools
+import os
 import time
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -265,10 +267,16 @@ NEWER_WEIGHT_HOOKS = (Hook("updater", "plugin_weight_update", _on.weights_changi
 
 def served_model(config: Any) -> ModelKey:
     """The version of a model from the hub is its commit, whatever revision was asked for."""
-    from sglang.srt.runtime_context import get_model, get_serving
+    from huggingface_hub import try_to_load_from_cache  # SGLang depends on it.
+    from sglang.srt.runtime_context import get_serving
 
-    commit = getattr(config.hf_config, "_commit_hash", None)
-    return get_serving().served_model_name, commit or get_model().revision
+    version, cached = config.revision, None
+    if not os.path.exists(config.model_path):
+        with contextlib.suppress(OSError, ValueError):  # The name is not of the hub's form.
+            cached = try_to_load_from_cache(config.model_path, "config.json", revision=version)
+    if isinstance(cached, str):
+        version = os.path.basename(os.path.dirname(cached))
+    return get_serving().served_model_name, version
 
 
 def world_rank() -> int:
