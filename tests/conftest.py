@@ -54,6 +54,7 @@ def _strict_agent(spool_dir):
     gpus.probed.clear()
     yield
     os.environ.pop("TENSORTAP_PARENT_REPLICA", None)  # An engine's plugin sets it for children.
+    os.environ.pop("TENSORTAP_RANK_HOLDER", None)  # So does a rank.
     left_running = _our_threads()
     tap.shutdown(timeout=0)
     swallowed = "\n".join(guard.guard.swallowed)

@@ -10,6 +10,7 @@ from tensortap_proto import attributes as names
 from tensortap_proto import replicas
 
 _LOOPBACK = ("localhost", "127.", "::1", "0.0.0.0")
+_HOLDER = "TENSORTAP_RANK_HOLDER"  # a rank's pid and place, for the processes that it starts
 
 
 def meeting_place(address: str, port: object, *, here: str) -> str:
@@ -31,7 +32,20 @@ def _of_launcher(here: str) -> dict[str, Any]:
     if rank is None or size < 2 or not (address and port):
         return {}
     is_local = gpus.launcher_number("LOCAL_WORLD_SIZE") == size
-    return _rank(rank, meeting_place(here if is_local else address.value, port.value, here=here))
+    replica = meeting_place(here if is_local else address.value, port.value, here=here)
+    found = _rank(rank, replica)
+    if not _claim(f"{replica} {rank} {size} {gpus.launcher_number('LOCAL_RANK')}"):
+        found[names.ROLE] = replicas.CHILD
+    return found
+
+
+def _claim(place: str) -> bool:
+    """False in a rank's helper, which inherits the launcher's variables but may end at any time."""
+    holder, _, held = os.environ.get(_HOLDER, "").partition(" ")
+    if held == place:
+        return holder == str(os.getpid())
+    os.environ[_HOLDER] = f"{os.getpid()} {place}"
+    return True
 
 
 def _of_process_group(here: str) -> dict[str, Any]:

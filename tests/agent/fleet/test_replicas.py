@@ -92,6 +92,20 @@ def test_a_job_is_named_after_where_its_ranks_meet(monkeypatch, variables, repli
     assert detect_identity({}).attributes().get(names.REPLICA) == replica
 
 
+@pytest.mark.parametrize(("changed", "role"), [({}, "child"), ({"LOCAL_RANK": "0"}, "rank")])
+def test_a_process_that_only_inherits_a_ranks_variables_is_no_rank(monkeypatch, changed, role):
+    job = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    for name, value in job.items():
+        monkeypatch.setenv(name, value)
+    assert [detect_identity({}).shared[names.ROLE] for _ in range(2)] == ["rank", "rank"]
+    program = (
+        "from tensortap._base.resource import detect_identity;"
+        f"print(detect_identity({{}}).shared[{names.ROLE!r}])"
+    )
+    said = subprocess.check_output([sys.executable, "-c", program], env=os.environ | changed)
+    assert said.decode().strip() == role
+
+
 def die(replica):
     program = (
         f"import os, tensortap; tensortap.init(resource={{{names.REPLICA!r}: {replica!r}}});"
