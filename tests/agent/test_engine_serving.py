@@ -6,10 +6,12 @@ import time
 import pytest
 import torch
 
+import tensortap as tap
 from tensortap import testing
+from tensortap._core import agent as agents
 from tensortap._core import checks
 from tensortap._core.step import Step
-from tensortap.engines import health
+from tensortap.engines import health, serving
 from tensortap.engines.engine import Engine, Feature
 from tensortap.engines.health import ReplicaHealth, SpoiledRequests
 from tensortap.engines.serving import Enforcement, ServedRequests, nonfinite_rows
@@ -47,6 +49,26 @@ def test_what_an_engine_does_not_know_stays_unknown_and_a_bad_header_is_ignored(
         assert not telemetry.errors
     assert span.parent_id is None
     assert usage_in(span.attributes) == Usage(finish_reason="error")
+
+
+def test_a_long_queue_holds_few_spans_open_and_loses_nothing(monkeypatch):
+    monkeypatch.setattr(serving, "_MAX_SPANS", 2)
+    with testing.record() as telemetry:
+        served, ids = ServedRequests("engine"), list("abcde")
+        with tap.event("session", "job"):
+            for one in ids:
+                served.begin(one, waited=5)
+        assert len(agents.running.open_events.requests()) == 2
+        for tokens, one in enumerate(ids):
+            served.end(one, Usage.of(output_tokens=tokens))
+        served.begin("next")
+        assert [one[0] for one in agents.running.open_events.requests()] == ["next"]
+        spans = {span.request_id: span for span in telemetry.spans}
+        job = telemetry.span("job")
+    for tokens, span in enumerate(map(spans.get, ids)):
+        assert usage_in(span.attributes).output_tokens == tokens
+        assert span.trace_id == job.trace_id
+        assert span.end_ns - span.start_ns >= 5e9
 
 
 def test_a_step_carries_what_the_engine_learns_while_it_runs():

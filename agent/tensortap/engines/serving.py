@@ -1,10 +1,15 @@
 """What an engine's front end knows of its requests, and which of them must fail."""
 
-from collections.abc import Iterable
+import contextvars
+import functools
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensortap._base import context, env
+from tensortap._base.guard import count
 from tensortap._core import agent
 from tensortap._core.models import labels
 from tensortap._core.step import ModelKey
@@ -15,7 +20,10 @@ from tensortap_proto.request_records import NO_USAGE, UNKNOWN, Usage, attributes
 
 NON_FINITE = "The model's output for this request is not finite (NaN or Inf)"  # for the client
 
-_MAX_OPEN = 65536  # requests, in case an engine forgets to end some
+# An offline job queues all its prompts at once, and each open span is looked at every 2 s and sent
+# every 30 s. So further requests get their span only as they end.
+_MAX_SPANS = 4096
+_MAX_OPEN = 1 << 20  # requests, in case an engine forgets to end some
 # Of a request's sequences, the reason that comes first here is shown. Others come before none.
 _REASONS = ("error", "abort", "length")
 
@@ -51,7 +59,7 @@ def nonfinite_rows(logits: Any) -> Any:
 
 @dataclass(slots=True)
 class _Request:
-    span: Event
+    span: Event | Callable[[], Event]  # or what begins it
     sequences: int = 0  # that are open
     usage: Usage | None = None  # of those that have ended
 
@@ -64,7 +72,8 @@ class ServedRequests:
 
     def __init__(self, name: str) -> None:
         self._span_name = f"{name}.request"
-        self._open: dict[str, _Request] = {}
+        self._open: OrderedDict[str, _Request] = OrderedDict()
+        self._spans = 0  # that are open
 
     def begin(
         self,
@@ -77,16 +86,14 @@ class ServedRequests:
         """A sequence arrived `waited` seconds ago. `traceparent` is a header, valid or not."""
         if (request := self._open.get(request_id)) is None:
             if len(self._open) >= _MAX_OPEN:
-                self._open.pop(next(iter(self._open))).span.end()
-            span = begin(
-                "session",
-                self._span_name,
-                request_id=request_id,
-                parent=context.parse_traceparent(traceparent),
-                attributes=labels(model),
-            )
-            backdate(span, waited)
-            request = self._open[request_id] = _Request(span)
+                self._forget_oldest()
+            known = request_id, traceparent, model, time.monotonic() - waited
+            if self._spans < _MAX_SPANS:
+                request = _Request(self._begin_span(*known))
+            else:
+                later = functools.partial(contextvars.copy_context().run, self._begin_span, *known)
+                request = _Request(later)
+            self._open[request_id] = request
         request.sequences += 1
 
     def end(self, request_id: str, usage: Usage = NO_USAGE) -> None:
@@ -103,10 +110,32 @@ class ServedRequests:
             running, attributes = agent.running, attributes_of(usage)
             if running and running.services.may_reach_collector(0):
                 attributes[names.REQUEST_RECORDED] = True
-            request.span.set_attributes(attributes)
-            request.span.end()
+            span = request.span if isinstance(request.span, Event) else request.span()
+            self._spans -= 1
+            span.set_attributes(attributes)
+            span.end()
             if usage.finish_reason == "error" and running:
                 running.requests.add_failure((request_id,))
+
+    def _begin_span(
+        self, request_id: str, traceparent: object, model: ModelKey | None, arrival: float
+    ) -> Event:
+        span = begin(
+            "session",
+            self._span_name,
+            request_id=request_id,
+            parent=context.parse_traceparent(traceparent),
+            attributes=labels(model),
+        )
+        backdate(span, time.monotonic() - arrival)
+        self._spans += 1
+        return span
+
+    def _forget_oldest(self) -> None:
+        count("requests.dropped")
+        if isinstance(span := self._open.popitem(last=False)[1].span, Event):
+            self._spans -= 1
+            span.end()
 
 
 def _together(one: Usage, other: Usage) -> Usage:
