@@ -44,11 +44,12 @@ def test_mixed_traffic_raises_nothing(replicas, collector):
     assert [one["health"] for one in asking.replicas(collector, "fleet")] == ["healthy"] * 3
 
 
+@pytest.mark.timeout(600)
 def test_a_scaled_layer_in_the_same_traffic_is_found(replicas, collector):
     replicas[1].plant("scale_output", "model.layers.5.mlp", 20)
-    deadline = time.monotonic() + 150
-    while not asking.issues(collector, "fleet") and time.monotonic() < deadline:
-        send_round(replicas, 6)
+    deadline, sent = time.monotonic() + 150, 0  # On a busy machine, that is too few samples.
+    while not asking.issues(collector, "fleet") and (sent < 450 or time.monotonic() < deadline):
+        sent += send_round(replicas, 6)
     (issue,) = asking.issues(collector, "fleet")
     assert (issue["kind"], issue["workers"]) == ("divergence", 1)
     assert "model.layers.5" in issue["title"]
