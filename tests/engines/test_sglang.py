@@ -94,12 +94,13 @@ def test_weights_that_cannot_be_loaded_are_one_issue(serve, collector, tmp_path)
     (model / "model.safetensors").write_bytes(b"no weights")
     serve("broken", model).process.wait(300)
     (issue,) = asking.settled_issues(collector, "broken")
-    assert (issue["kind"], issue["count"]) == ("exception", 1)
+    assert (issue["kind"], issue["count"]) == ("error", 1)
 
 
 def test_a_stop_during_the_start_raises_nothing(serve, small_model, collector):
     server = serve("early", small_model)
-    wait_for(lambda: len(asking.workers(collector, "early")) > 1, timeout=300)
+    # Any earlier, and the scheduler outlives its launcher and signals whichever process adopts it.
+    wait_for(lambda: "Load weight begin" in server.output(), timeout=300)
     server.stop()
     assert asking.settled_titles(collector, "early") == []
 

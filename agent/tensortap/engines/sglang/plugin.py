@@ -184,6 +184,10 @@ _REFUSING = (
 def _is_no_fault(record: logging.LogRecord) -> bool:
     if not record.name.startswith("sglang."):
         return False
+    if isinstance(sys.exception(), BrokenPipeError) and (
+        parent := multiprocessing.parent_process()
+    ):
+        return not parent.is_alive()  # It was stopped while this process was still importing.
     if record.funcName == "set_finish_with_abort":  # It takes the status that the client gets.
         frame: Any = sys._getframe()
         while frame and frame.f_code.co_name != record.funcName:
