@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
 
-from tensortap._api import reinstall_integrations
+from tensortap._api import reinstall_integrations, shutdown
 from tensortap._base.patch import Patch, observing
 from tensortap._core import agent, failure
 from tensortap.engines import membership, stopping
@@ -260,6 +260,11 @@ def _stop_children_cleanly() -> None:
         )
         Patch(module.MultiprocExecutor, "_ensure_worker_termination", around).apply()
 
+    def before_rank_ends(module: Any) -> None:
+        """It then destroys its process groups, and may wait for a peer in native code."""
+        around = observing(before=lambda _: shutdown(), guard=_clean_stop)
+        Patch(module.WorkerProc, "shutdown", around).apply()
+
     def before_core_stops(module: Any) -> None:
         """A failed core has just put back SIGTERM's default action, and is about to get one."""
         around = observing(before=lambda _: reinstall_integrations(), guard=_clean_stop)
@@ -269,6 +274,7 @@ def _stop_children_cleanly() -> None:
     _clean_stop.after_import("vllm.v1.utils", before_kill)
     _clean_stop.after_import("vllm.entrypoints.launchers.dp_supervisor", before_kill)
     _clean_stop.after_import("vllm.v1.executor.multiproc_executor", before_killing_ranks)
+    _clean_stop.after_import("vllm.v1.executor.multiproc_executor", before_rank_ends)
 
 
 _FRONT_END = ("vllm.entrypoints", "vllm.renderers", "vllm.multimodal", "uvicorn")

@@ -44,6 +44,7 @@ _NEEDED = {
     "clean_stop": [
         "vllm.v1.utils:kill_process_tree",
         "vllm.v1.executor.multiproc_executor:MultiprocExecutor._ensure_worker_termination",
+        "vllm.v1.executor.multiproc_executor:WorkerProc.shutdown",
     ],
 }
 
