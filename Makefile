@@ -37,7 +37,7 @@ test-lowest: SHELL := bash
 test-lowest: .tools/lowest/installed redis ## Test the lowest versions that pyproject.toml allows
 	.tools/lowest/bin/python -m pytest -n 2 --dist loadfile -m "not slow" $(LOWEST_TESTS) $(ARGS)
 
-# One file after another, since each server keeps a core busy. ARGS="-m slow" runs compiled mode.
+# One file after another, since each server keeps a core busy. ARGS="-m slow" runs the rest.
 # VLLM=0.35.0 tries another release, in an environment of its own.
 VLLM_ENVIRONMENT := .tools/vllm$(VLLM:%=-%)
 test-vllm: export ENGINE := vllm

@@ -99,6 +99,7 @@ def test_the_death_of_one_rank_is_one_issue_with_that_rank_and_its_requests(dyin
     assert asking.issues(collector, "dying", request_id="finished") == []
 
 
+@pytest.mark.slow  # It needs a server of its own.
 def test_a_signal_for_all_processes_raises_nothing_with_no_spool(serve, collector):
     download(GPT)
     server = serve("stopping", GPT, ranks=2, env={"TENSORTAP_SPOOL_BYTES": "0"}).ready()

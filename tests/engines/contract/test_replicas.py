@@ -44,6 +44,7 @@ def test_mixed_traffic_raises_nothing(replicas, collector):
     assert [one["health"] for one in asking.replicas(collector, "fleet")] == ["healthy"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_scaled_layer_in_the_same_traffic_is_found(replicas, collector):
     replicas[1].plant("scale_output", "model.layers.5.mlp", 20)
