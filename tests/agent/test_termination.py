@@ -292,7 +292,9 @@ if __name__ == "__main__":
 """
     status, pids = finish(run(code))
     assert status == 0
-    assert [attributes(log).get("exception.type") for log in sink.logs] == ["KeyError"]
+    # The parent resends what the child's exit left unacknowledged, and a collector drops repeats.
+    (log,) = {log.SerializeToString(): log for log in sink.logs}.values()
+    assert attributes(log)["exception.type"] == "KeyError"
     beats = (Heartbeat.FromString(request.payload) for request in sink.heartbeat_requests)
     senders = {attributes(Resource.FromString(beat.resource))["process.pid"] for beat in beats}
     assert senders - {int(pids[1])} == {int(pids[0])}

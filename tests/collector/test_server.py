@@ -111,10 +111,11 @@ def test_a_dead_destination_costs_only_its_own_oldest_data_and_raises_an_issue(s
         assert issue["title"] == f"Export to grpc://{sink.endpoint} is dropping its oldest data"
 
         sink.accept()
+        newest = {str(number) for number in range(110, 120)}
+        wait_for(lambda: newest <= {span.name for span in sink.spans})
         wait_for(lambda: not collector.api("status")["destinations"][0]["backlog"])
         (counts,) = collector.api("status")["destinations"]
     assert len(sink.spans) + len(sink.logs) == counts["exported"]
-    assert {str(number) for number in range(110, 120)} <= {span.name for span in sink.spans}
     assert 0 < counts["dropped"] <= 121 - len(sink.spans)
 
 
