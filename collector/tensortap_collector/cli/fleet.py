@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -57,24 +58,41 @@ def workers(
         worker=worker,
         state=state,
     )
-    terminal = Terminal()
-    if worker and not answer["workers"]:
-        fail("there is no such worker; give its whole id, or it may have expired", Exit.NOT_FOUND)
+    present("worker", worker, answer, as_json=as_json, show=_show, table=_table)
+
+
+def present(
+    noun: str,
+    chosen: str | None,
+    answer: Document,
+    *,
+    as_json: bool,
+    show: Callable[[Terminal, Document], None],
+    table: Callable[[Terminal, list[Document]], None],
+) -> None:
+    """Print a list of workers or replicas, or in full those with the `chosen` id."""
+    terminal, listed = Terminal(), answer[f"{noun}s"]
+    if chosen and not listed:
+        fail(f"there is no such {noun}; give its whole id, or it may have expired", Exit.NOT_FOUND)
     if as_json:
         terminal.json(answer)
-    elif worker:
-        for position, found in enumerate(answer["workers"]):  # services may share a worker's id
+    elif chosen:
+        for position, found in enumerate(listed):  # services may share an id
             if position:
                 terminal.line()
-            _show(terminal, found)
+            show(terminal, found)
     else:
-        columns, rows = _COLUMNS, list(map(_row, answer["workers"]))
-        if any(one.get("role") for one in answer["workers"]):
-            columns = [*columns, Column("ROLE"), Column("REPLICA")]
-            for row, one in zip(rows, answer["workers"], strict=True):
-                row += (one["role"], one["replica"])
-        terminal.table(columns, rows)
-        terminal.footer("workers", answer)
+        table(terminal, listed)
+        terminal.footer(f"{noun}s", answer)
+
+
+def _table(terminal: Terminal, listed: list[Document]) -> None:
+    columns, rows = _COLUMNS, list(map(_row, listed))
+    if any(one.get("role") for one in listed):
+        columns = [*columns, Column("ROLE"), Column("REPLICA")]
+        for row, one in zip(rows, listed, strict=True):
+            row += (one["role"], one["replica"])
+    terminal.table(columns, rows)
 
 
 def _row(worker: Document) -> list[Cell]:

@@ -8,7 +8,6 @@ import typer
 from tensortap_collector import formats
 from tensortap_collector.cli import fleet, options, output
 from tensortap_collector.cli.client import Api, Document
-from tensortap_collector.cli.failure import Exit, fail
 from tensortap_collector.cli.output import Cell, Column, Terminal, text
 
 EXAMPLES = """\
@@ -50,19 +49,11 @@ def replicas(
         replica=replica,
         health=health,
     )
-    terminal = Terminal()
-    if replica and not answer["replicas"]:
-        fail("there is no such replica; give its whole id, or it may have expired", Exit.NOT_FOUND)
-    if as_json:
-        terminal.json(answer)
-    elif replica:
-        for position, found in enumerate(answer["replicas"]):  # services may share a replica's id
-            if position:
-                terminal.line()
-            _show(terminal, found)
-    else:
-        terminal.table(_COLUMNS, map(_row, answer["replicas"]))
-        terminal.footer("replicas", answer)
+    fleet.present("replica", replica, answer, as_json=as_json, show=_show, table=_table)
+
+
+def _table(terminal: Terminal, listed: list[Document]) -> None:
+    terminal.table(_COLUMNS, map(_row, listed))
 
 
 def _row(replica: Document) -> list[Cell]:
