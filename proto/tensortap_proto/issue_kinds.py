@@ -11,6 +11,8 @@ class IssueKind(enum.StrEnum):
     CRASH = "crash"  # a process that died of a fatal signal
     WEIGHTS = "weights"  # parameters that changed, or that differ from the peers'
     DIVERGENCE = "divergence"  # a layer whose statistics differ from the peers'
+    CANARY = "canary"  # a fixed input whose result is wrong
+    OUTPUT = "output"  # answers that degenerate far more often than they should
 
 
 # The kinds that a check concludes about one worker. An error record may name one as its kind.
