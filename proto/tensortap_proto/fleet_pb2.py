@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensortap_proto/fleet.proto\x12\x12tensortap.fleet.v1\"\xbf\x03\n\tHeartbeat\x12\x10\n\x08resource\x18\x01 \x01(\x0c\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x1a\n\x12started_unix_micro\x18\x03 \x01(\x03\x12\x0f\n\x07goodbye\x18\x04 \x01(\x08\x12\r\n\x05steps\x18\x05 \x01(\x04\x12)\n\x06models\x18\x06 \x03(\x0b\x32\x19.tensortap.fleet.v1.Model\x12=\n\x08\x63ounters\x18\x07 \x03(\x0b\x32+.tensortap.fleet.v1.Heartbeat.CountersEntry\x12\x0f\n\x07\x64ropped\x18\x08 \x01(\x04\x12\x13\n\x0bspool_bytes\x18\t \x01(\x04\x12%\n\x04gpus\x18\n \x03(\x0b\x32\x17.tensortap.fleet.v1.Gpu\x12\x10\n\x08settings\x18\x0b \x03(\t\x12\r\n\x05relay\x18\x0c \x01(\t\x12\x0f\n\x07\x63rashed\x18\r \x01(\x08\x12)\n\x06\x63hecks\x18\x0e \x03(\x0b\x32\x19.tensortap.fleet.v1.Check\x12\r\n\x05stuck\x18\x0f \x01(\x08\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x9c\x01\n\x05\x43heck\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12.\n\x05state\x18\x03 \x01(\x0e\x32\x1f.tensortap.fleet.v1.Check.State\x12\x0e\n\x06reason\x18\x04 \x01(\t\"6\n\x05State\x12\x06\n\x02ON\x10\x00\x12\x07\n\x03OFF\x10\x01\x12\x0b\n\x07PARTIAL\x10\x02\x12\x0f\n\x0bUNAVAILABLE\x10\x03\"\xdf\x01\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05steps\x18\x03 \x01(\x04\x12,\n\x07weights\x18\x04 \x01(\x0b\x32\x1b.tensortap.fleet.v1.Weights\x12)\n\x06layers\x18\x05 \x03(\x0b\x32\x19.tensortap.fleet.v1.Layer\x12\x11\n\tstep_kind\x18\x07 \x01(\t\x12\x1f\n\x12weights_age_millis\x18\x08 \x01(\x04H\x00\x88\x01\x01\x42\x15\n\x13_weights_age_millisJ\x04\x08\x06\x10\x07\"\x9e\x01\n\x07Weights\x12\x0e\n\x06layout\x18\x01 \x01(\x06\x12\r\n\x05shard\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\x12\x0e\n\x06\x64igest\x18\x04 \x01(\x06\x12\x31\n\nparameters\x18\x05 \x03(\x0b\x32\x1d.tensortap.fleet.v1.Parameter\x12\x10\n\x08updating\x18\x06 \x01(\x08\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\"@\n\tParameter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x06\x12\x13\n\x0b\x62uffer_form\x18\x03 \x01(\x06\"\"\n\x05Layer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03rms\x18\x02 \x03(\x02\"\xd1\x02\n\x03Gpu\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x1e\n\x11memory_used_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x1f\n\x12memory_total_bytes\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12 \n\x13temperature_celsius\x18\x05 \x01(\rH\x02\x88\x01\x01\x12\x1a\n\recc_corrected\x18\x06 \x01(\x04H\x03\x88\x01\x01\x12\x1c\n\x0f\x65\x63\x63_uncorrected\x18\x07 \x01(\x04H\x04\x88\x01\x01\x12%\n\x04xids\x18\x08 \x03(\x0b\x32\x17.tensortap.fleet.v1.XidB\x14\n\x12_memory_used_bytesB\x15\n\x13_memory_total_bytesB\x16\n\x14_temperature_celsiusB\x10\n\x0e_ecc_correctedB\x12\n\x10_ecc_uncorrected\",\n\x03Xid\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x17\n\x0ftime_unix_micro\x18\x02 \x01(\x03\"p\n\x0eHeartbeatReply\x12\x17\n\x0finterval_millis\x18\x01 \x01(\r\x12-\n\x08settings\x18\x02 \x03(\x0b\x32\x1b.tensortap.fleet.v1.Setting\x12\x16\n\x0ewanted_digests\x18\x03 \x03(\x06\"\xc2\x01\n\x07Setting\x12\n\n\x02id\x18\x01 \x01(\t\x12\x18\n\x10remaining_millis\x18\x02 \x01(\r\x12\r\n\x05model\x18\x03 \x01(\t\x12\x31\n\tlog_level\x18\x04 \x01(\x0b\x32\x1c.tensortap.fleet.v1.LogLevelH\x00\x12\x16\n\x0csample_ratio\x18\x05 \x01(\x01H\x00\x12\x15\n\x0bprobe_depth\x18\x06 \x01(\tH\x00\x12\x17\n\rprofile_steps\x18\x07 \x01(\rH\x00\x42\x07\n\x05value\"*\n\x08LogLevel\x12\x0f\n\x07pattern\x18\x01 \x01(\t\x12\r\n\x05level\x18\x02 \x01(\t2R\n\x05\x46leet\x12I\n\x04\x42\x65\x61t\x12\x1d.tensortap.fleet.v1.Heartbeat\x1a\".tensortap.fleet.v1.HeartbeatReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensortap_proto/fleet.proto\x12\x12tensortap.fleet.v1\"\xf9\x03\n\tHeartbeat\x12\x10\n\x08resource\x18\x01 \x01(\x0c\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x1a\n\x12started_unix_micro\x18\x03 \x01(\x03\x12\x0f\n\x07goodbye\x18\x04 \x01(\x08\x12\r\n\x05steps\x18\x05 \x01(\x04\x12)\n\x06models\x18\x06 \x03(\x0b\x32\x19.tensortap.fleet.v1.Model\x12=\n\x08\x63ounters\x18\x07 \x03(\x0b\x32+.tensortap.fleet.v1.Heartbeat.CountersEntry\x12\x0f\n\x07\x64ropped\x18\x08 \x01(\x04\x12\x13\n\x0bspool_bytes\x18\t \x01(\x04\x12%\n\x04gpus\x18\n \x03(\x0b\x32\x17.tensortap.fleet.v1.Gpu\x12\x10\n\x08settings\x18\x0b \x03(\t\x12\r\n\x05relay\x18\x0c \x01(\t\x12\x0f\n\x07\x63rashed\x18\r \x01(\x08\x12)\n\x06\x63hecks\x18\x0e \x03(\x0b\x32\x19.tensortap.fleet.v1.Check\x12\r\n\x05stuck\x18\x0f \x01(\x08\x12\x38\n\rconfiguration\x18\x10 \x01(\x0b\x32!.tensortap.fleet.v1.Configuration\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x9c\x01\n\x05\x43heck\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12.\n\x05state\x18\x03 \x01(\x0e\x32\x1f.tensortap.fleet.v1.Check.State\x12\x0e\n\x06reason\x18\x04 \x01(\t\"6\n\x05State\x12\x06\n\x02ON\x10\x00\x12\x07\n\x03OFF\x10\x01\x12\x0b\n\x07PARTIAL\x10\x02\x12\x0f\n\x0bUNAVAILABLE\x10\x03\"\x99\x02\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05steps\x18\x03 \x01(\x04\x12,\n\x07weights\x18\x04 \x01(\x0b\x32\x1b.tensortap.fleet.v1.Weights\x12)\n\x06layers\x18\x05 \x03(\x0b\x32\x19.tensortap.fleet.v1.Layer\x12\x11\n\tstep_kind\x18\x07 \x01(\t\x12\x1f\n\x12weights_age_millis\x18\x08 \x01(\x04H\x00\x88\x01\x01\x12\x38\n\rconfiguration\x18\x0c \x01(\x0b\x32!.tensortap.fleet.v1.ConfigurationB\x15\n\x13_weights_age_millisJ\x04\x08\x06\x10\x07\"\x93\x01\n\rConfiguration\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x06\x12\x41\n\x08settings\x18\x02 \x03(\x0b\x32/.tensortap.fleet.v1.Configuration.SettingsEntry\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9e\x01\n\x07Weights\x12\x0e\n\x06layout\x18\x01 \x01(\x06\x12\r\n\x05shard\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\x12\x0e\n\x06\x64igest\x18\x04 \x01(\x06\x12\x31\n\nparameters\x18\x05 \x03(\x0b\x32\x1d.tensortap.fleet.v1.Parameter\x12\x10\n\x08updating\x18\x06 \x01(\x08\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\"@\n\tParameter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x06\x12\x13\n\x0b\x62uffer_form\x18\x03 \x01(\x06\"\"\n\x05Layer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03rms\x18\x02 \x03(\x02\"\xd1\x02\n\x03Gpu\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x1e\n\x11memory_used_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x1f\n\x12memory_total_bytes\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12 \n\x13temperature_celsius\x18\x05 \x01(\rH\x02\x88\x01\x01\x12\x1a\n\recc_corrected\x18\x06 \x01(\x04H\x03\x88\x01\x01\x12\x1c\n\x0f\x65\x63\x63_uncorrected\x18\x07 \x01(\x04H\x04\x88\x01\x01\x12%\n\x04xids\x18\x08 \x03(\x0b\x32\x17.tensortap.fleet.v1.XidB\x14\n\x12_memory_used_bytesB\x15\n\x13_memory_total_bytesB\x16\n\x14_temperature_celsiusB\x10\n\x0e_ecc_correctedB\x12\n\x10_ecc_uncorrected\",\n\x03Xid\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x17\n\x0ftime_unix_micro\x18\x02 \x01(\x03\"p\n\x0eHeartbeatReply\x12\x17\n\x0finterval_millis\x18\x01 \x01(\r\x12-\n\x08settings\x18\x02 \x03(\x0b\x32\x1b.tensortap.fleet.v1.Setting\x12\x16\n\x0ewanted_digests\x18\x03 \x03(\x06\"\xc2\x01\n\x07Setting\x12\n\n\x02id\x18\x01 \x01(\t\x12\x18\n\x10remaining_millis\x18\x02 \x01(\r\x12\r\n\x05model\x18\x03 \x01(\t\x12\x31\n\tlog_level\x18\x04 \x01(\x0b\x32\x1c.tensortap.fleet.v1.LogLevelH\x00\x12\x16\n\x0csample_ratio\x18\x05 \x01(\x01H\x00\x12\x15\n\x0bprobe_depth\x18\x06 \x01(\tH\x00\x12\x17\n\rprofile_steps\x18\x07 \x01(\rH\x00\x42\x07\n\x05value\"*\n\x08LogLevel\x12\x0f\n\x07pattern\x18\x01 \x01(\t\x12\r\n\x05level\x18\x02 \x01(\t2R\n\x05\x46leet\x12I\n\x04\x42\x65\x61t\x12\x1d.tensortap.fleet.v1.Heartbeat\x1a\".tensortap.fleet.v1.HeartbeatReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,32 +33,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_HEARTBEAT_COUNTERSENTRY']._loaded_options = None
   _globals['_HEARTBEAT_COUNTERSENTRY']._serialized_options = b'8\001'
+  _globals['_CONFIGURATION_SETTINGSENTRY']._loaded_options = None
+  _globals['_CONFIGURATION_SETTINGSENTRY']._serialized_options = b'8\001'
   _globals['_HEARTBEAT']._serialized_start=52
-  _globals['_HEARTBEAT']._serialized_end=499
-  _globals['_HEARTBEAT_COUNTERSENTRY']._serialized_start=452
-  _globals['_HEARTBEAT_COUNTERSENTRY']._serialized_end=499
-  _globals['_CHECK']._serialized_start=502
-  _globals['_CHECK']._serialized_end=658
-  _globals['_CHECK_STATE']._serialized_start=604
-  _globals['_CHECK_STATE']._serialized_end=658
-  _globals['_MODEL']._serialized_start=661
-  _globals['_MODEL']._serialized_end=884
-  _globals['_WEIGHTS']._serialized_start=887
-  _globals['_WEIGHTS']._serialized_end=1045
-  _globals['_PARAMETER']._serialized_start=1047
-  _globals['_PARAMETER']._serialized_end=1111
-  _globals['_LAYER']._serialized_start=1113
-  _globals['_LAYER']._serialized_end=1147
-  _globals['_GPU']._serialized_start=1150
-  _globals['_GPU']._serialized_end=1487
-  _globals['_XID']._serialized_start=1489
-  _globals['_XID']._serialized_end=1533
-  _globals['_HEARTBEATREPLY']._serialized_start=1535
-  _globals['_HEARTBEATREPLY']._serialized_end=1647
-  _globals['_SETTING']._serialized_start=1650
-  _globals['_SETTING']._serialized_end=1844
-  _globals['_LOGLEVEL']._serialized_start=1846
-  _globals['_LOGLEVEL']._serialized_end=1888
-  _globals['_FLEET']._serialized_start=1890
-  _globals['_FLEET']._serialized_end=1972
+  _globals['_HEARTBEAT']._serialized_end=557
+  _globals['_HEARTBEAT_COUNTERSENTRY']._serialized_start=510
+  _globals['_HEARTBEAT_COUNTERSENTRY']._serialized_end=557
+  _globals['_CHECK']._serialized_start=560
+  _globals['_CHECK']._serialized_end=716
+  _globals['_CHECK_STATE']._serialized_start=662
+  _globals['_CHECK_STATE']._serialized_end=716
+  _globals['_MODEL']._serialized_start=719
+  _globals['_MODEL']._serialized_end=1000
+  _globals['_CONFIGURATION']._serialized_start=1003
+  _globals['_CONFIGURATION']._serialized_end=1150
+  _globals['_CONFIGURATION_SETTINGSENTRY']._serialized_start=1103
+  _globals['_CONFIGURATION_SETTINGSENTRY']._serialized_end=1150
+  _globals['_WEIGHTS']._serialized_start=1153
+  _globals['_WEIGHTS']._serialized_end=1311
+  _globals['_PARAMETER']._serialized_start=1313
+  _globals['_PARAMETER']._serialized_end=1377
+  _globals['_LAYER']._serialized_start=1379
+  _globals['_LAYER']._serialized_end=1413
+  _globals['_GPU']._serialized_start=1416
+  _globals['_GPU']._serialized_end=1753
+  _globals['_XID']._serialized_start=1755
+  _globals['_XID']._serialized_end=1799
+  _globals['_HEARTBEATREPLY']._serialized_start=1801
+  _globals['_HEARTBEATREPLY']._serialized_end=1913
+  _globals['_SETTING']._serialized_start=1916
+  _globals['_SETTING']._serialized_end=2110
+  _globals['_LOGLEVEL']._serialized_start=2112
+  _globals['_LOGLEVEL']._serialized_end=2154
+  _globals['_FLEET']._serialized_start=2156
+  _globals['_FLEET']._serialized_end=2238
 # @@protoc_insertion_point(module_scope)

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Heartbeat(_message.Message):
-    __slots__ = ("resource", "sequence", "started_unix_micro", "goodbye", "steps", "models", "counters", "dropped", "spool_bytes", "gpus", "settings", "relay", "crashed", "checks", "stuck")
+    __slots__ = ("resource", "sequence", "started_unix_micro", "goodbye", "steps", "models", "counters", "dropped", "spool_bytes", "gpus", "settings", "relay", "crashed", "checks", "stuck", "configuration")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class Heartbeat(_message.Message):
     CRASHED_FIELD_NUMBER: _ClassVar[int]
     CHECKS_FIELD_NUMBER: _ClassVar[int]
     STUCK_FIELD_NUMBER: _ClassVar[int]
+    CONFIGURATION_FIELD_NUMBER: _ClassVar[int]
     resource: bytes
     sequence: int
     started_unix_micro: int
@@ -45,7 +46,8 @@ class Heartbeat(_message.Message):
     crashed: bool
     checks: _containers.RepeatedCompositeFieldContainer[Check]
     stuck: bool
-    def __init__(self, resource: _Optional[bytes] = ..., sequence: _Optional[int] = ..., started_unix_micro: _Optional[int] = ..., goodbye: bool = ..., steps: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., dropped: _Optional[int] = ..., spool_bytes: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., settings: _Optional[_Iterable[str]] = ..., relay: _Optional[str] = ..., crashed: bool = ..., checks: _Optional[_Iterable[_Union[Check, _Mapping]]] = ..., stuck: bool = ...) -> None: ...
+    configuration: Configuration
+    def __init__(self, resource: _Optional[bytes] = ..., sequence: _Optional[int] = ..., started_unix_micro: _Optional[int] = ..., goodbye: bool = ..., steps: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., dropped: _Optional[int] = ..., spool_bytes: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., settings: _Optional[_Iterable[str]] = ..., relay: _Optional[str] = ..., crashed: bool = ..., checks: _Optional[_Iterable[_Union[Check, _Mapping]]] = ..., stuck: bool = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ...) -> None: ...
 
 class Check(_message.Message):
     __slots__ = ("name", "model", "state", "reason")
@@ -70,7 +72,7 @@ class Check(_message.Message):
     def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[_Union[Check.State, str]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind", "weights_age_millis")
+    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind", "weights_age_millis", "configuration")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -78,6 +80,7 @@ class Model(_message.Message):
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     STEP_KIND_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_AGE_MILLIS_FIELD_NUMBER: _ClassVar[int]
+    CONFIGURATION_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     steps: int
@@ -85,7 +88,23 @@ class Model(_message.Message):
     layers: _containers.RepeatedCompositeFieldContainer[Layer]
     step_kind: str
     weights_age_millis: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ..., weights_age_millis: _Optional[int] = ...) -> None: ...
+    configuration: Configuration
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ..., weights_age_millis: _Optional[int] = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ...) -> None: ...
+
+class Configuration(_message.Message):
+    __slots__ = ("digest", "settings")
+    class SettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    digest: int
+    settings: _containers.ScalarMap[str, str]
+    def __init__(self, digest: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Weights(_message.Message):
     __slots__ = ("layout", "shard", "revision", "digest", "parameters", "updating", "bytes")
