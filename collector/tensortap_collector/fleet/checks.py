@@ -6,16 +6,18 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Set
 from dataclasses import dataclass
 
 from tensortap_collector.analyze.variants import disputed_digests
 from tensortap_collector.fleet import layers, silence, weights
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
+from tensortap_collector.fleet.incidents import Incidents
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.receive.admission import Keeper, Refusal
 from tensortap_collector.store import Store, StoreError
 from tensortap_collector.store.heartbeats import CheckIn, HeartbeatHeader, StoredHeartbeat
+from tensortap_proto.issue_kinds import IssueKind
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +29,19 @@ class Detector:
     name: str
     detect: Callable[[FleetSummary], list[FleetFinding]]
     compares_peers: bool  # it needs the live workers' whole heartbeats, so it runs less often
+    # The kinds of issue that say more exactly what is wrong with a replica, and so speak for it.
+    yields_to: Set[str] = frozenset()
 
 
+# Wrong results: each of these is more exact than the one after it.
+_DAMAGE = frozenset({IssueKind.WEIGHTS, IssueKind.TENSOR})
+_WRONG_CANARY = _DAMAGE | {IssueKind.CANARY}
+
+# A detector comes after those that it yields to.
 DETECTORS = (
     Detector("silence", silence.detect, compares_peers=False),
     Detector("weights", weights.detect, compares_peers=True),
-    Detector("layers", layers.detect, compares_peers=True),
+    Detector("layers", layers.detect, compares_peers=True, yields_to=_WRONG_CANARY),
 )
 
 _ROUNDS_PER_HEARTBEAT = 5
@@ -142,6 +151,7 @@ class FleetChecks:
         return dataclasses.replace(summary, parameters=await self._fleet.parameters.read(digests))
 
     async def _run_detectors(self, summary: FleetSummary, *, comparing: bool) -> None:
+        incidents = Incidents(self._store, summary)
         for detector in (each for each in DETECTORS if each.compares_peers == comparing):
             try:
                 findings = await asyncio.to_thread(detector.detect, summary)
@@ -151,20 +161,26 @@ class FleetChecks:
                 self._broken.add(detector.name)
             else:
                 self._broken.discard(detector.name)
-                await self._record(detector, findings, summary.now)
+                await self._record(detector, findings, summary.now, incidents)
 
-    async def _record(self, detector: Detector, findings: list[FleetFinding], now: int) -> None:
+    async def _record(
+        self, detector: Detector, findings: list[FleetFinding], now: int, incidents: Incidents
+    ) -> None:
         earlier, recorded = self._recorded.get(detector.name, {}), {}
         for finding in findings:
             recorded[finding.key] = earlier.get(finding.key, -math.inf)
             if time.monotonic() - recorded[finding.key] > _RENEW_SECONDS:
-                request = finding.as_log_request(now)
+                is_new = finding.key not in earlier
+                # An empty report counts as made, so the finding stays quiet while it holds.
+                is_known = is_new and await incidents.explain(finding, detector.yields_to)
+                request = b"" if is_known else finding.as_log_request(now)
                 await self._fleet.coordination.report_once(finding.key, request, self._send)
                 recorded[finding.key] = time.monotonic()
             # Last, so that a crash in between leaves the finding to be made again.
             for header, state in finding.new_states.items():
                 await self._fleet.heartbeats.mark(header, state)
         self._recorded[detector.name] = recorded
+        incidents.add(findings)
 
     async def _try(self, work: Callable[[], Awaitable[object]]) -> Exception | None:
         try:

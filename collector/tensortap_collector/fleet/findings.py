@@ -15,6 +15,7 @@ from tensortap_collector.store.heartbeats import HeartbeatHeader, State, StoredH
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Model, Parameter
 from tensortap_proto.issue_kinds import IssueKind
+from tensortap_proto.stored_pb2 import Worker
 
 _SCOPE = "tensortap.fleet"
 
@@ -54,6 +55,9 @@ class FleetFinding:
     resource: bytes  # the culprit's, serialised
     model: Model | None = None
     tensor: str = ""
+    # All the workers that show the fault, as of a whole version. It yields to another issue that
+    # names more than half of their replicas.
+    workers: Sequence[Worker] = ()
     # The states that processes take once the finding is recorded.
     new_states: Mapping[HeartbeatHeader, State] = field(default_factory=dict)
 
@@ -107,6 +111,7 @@ class Outlier:
             resource=stored.heartbeat.resource,
             model=model,
             tensor=self.tensor,
+            workers=[worker],
         )
 
 

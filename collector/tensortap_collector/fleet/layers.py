@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from tensortap_collector.analyze.peers import QUORUM, Replica, peer_groups
 from tensortap_collector.analyze.values import clip
 from tensortap_collector.analyze.variants import Equals, Lists, with_equal_weights
-from tensortap_collector.fleet import weights
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary, Outlier
 from tensortap_proto.attributes import OUTPUT_BLOCK
 from tensortap_proto.issue_kinds import IssueKind
@@ -41,10 +40,7 @@ _Array: TypeAlias = NDArray[np.float64]
 
 
 def detect(fleet: FleetSummary) -> list[FleetFinding]:
-    outliers = diverging_layers(fleet.replicas, fleet.parameters)
-    # A damaged buffer explains a replica's layers, and is an issue already.
-    explained = [one.replica for one in weights.outliers_of(fleet)] if outliers else []
-    return [outlier.finding(fleet) for outlier in outliers if outlier.replica not in explained]
+    return [one.finding(fleet) for one in diverging_layers(fleet.replicas, fleet.parameters)]
 
 
 def diverging_layers(replicas: Iterable[Replica], lists: Lists | None = None) -> list[Outlier]:

@@ -28,17 +28,14 @@ class Tenure(NamedTuple):
 
 
 def detect(fleet: FleetSummary) -> list[FleetFinding]:
-    return [outlier.finding(fleet) for outlier in outliers_of(fleet)]
-
-
-def outliers_of(fleet: FleetSummary) -> list[Outlier]:
     def tenure(replica: Replica) -> Tenure:
         header = fleet.live[replica.worker.service, replica.worker.id].header
         is_exact = replica.model.HasField("weights_age_millis")
         loaded = header.seen - replica.model.weights_age_millis if is_exact else header.since
         return Tenure(fleet.now - loaded, is_exact, max(loaded - header.since, 0), header.interval)
 
-    return differing_weights(fleet.replicas, fleet.parameters, tenure)
+    outliers = differing_weights(fleet.replicas, fleet.parameters, tenure)
+    return [outlier.finding(fleet) for outlier in outliers]
 
 
 def differing_weights(

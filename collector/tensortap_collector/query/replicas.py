@@ -43,6 +43,7 @@ class OpenIssue(NamedTuple):
     id: str
     kind: str
     title: str
+    last_seen: int  # in microseconds
 
 
 _Issues: TypeAlias = Mapping[tuple[str, str], Sequence[OpenIssue]]  # by service and worker
@@ -86,7 +87,7 @@ async def read(
     store: Store, everyone: Sequence[FleetWorker], service: str | None
 ) -> list[FleetReplica]:
     """The worst first, and then by service and id."""
-    issues = await _open_issues(store, service)
+    issues = await open_issues(store, service)
 
     def judge_all() -> list[FleetReplica]:
         members = (one for one in everyone if service in (None, one.worker.service))
@@ -97,16 +98,18 @@ async def read(
     return await asyncio.to_thread(judge_all)
 
 
-async def _open_issues(store: Store, service: str | None) -> _Issues:
+async def open_issues(store: Store, service: str | None, *, muted: bool = False) -> _Issues:
+    """The unresolved verdicts about each worker, and its recent anomalies."""
+    statuses = {"open", "regressed", "muted"} if muted else {"open", "regressed"}
     found = defaultdict(list)
     recently = time.time_ns() // 1000 - _RECENT
     for kinds, since in ((VERDICTS, 0), (frozenset({IssueKind.TENSOR}), recently)):
-        statuses = {"open", "regressed"}
         wanted = IssueFilter(service=service, statuses=statuses, kinds=kinds, since=since)
         for issue in (await store.issues.page(wanted, limit=_MAX_ISSUES, after=None)).items:
             head = issue.state.head
+            one = OpenIssue(issue.id, head.kind, head.title, issue.state.last_seen)
             for worker in await store.issues.workers(issue.id, since=since):
-                found[head.service, worker].append(OpenIssue(issue.id, head.kind, head.title))
+                found[head.service, worker].append(one)
     return found
 
 

@@ -13,8 +13,10 @@ import pytest
 from tensortap_collector.fleet import checks
 from tensortap_collector.fleet.findings import FleetFinding, resource_of
 from tensortap_collector.otlp.batch import Batch
+from tensortap_proto import attributes as names
 from tensortap_proto.issue_kinds import IssueKind
-from tests.support.batches import opened
+from tensortap_proto.stored_pb2 import Worker
+from tests.support.batches import anomaly, error, opened
 from tests.support.collector import running_collector, wait_for
 from tests.support.heartbeats import beat, heartbeat, model
 from tests.support.redis_server import RedisServer
@@ -160,3 +162,57 @@ async def test_a_new_detector_is_recorded_once_and_a_broken_one_stops_no_other(
         (issue,) = await api.all("issues")
     assert (issue["title"], issue["kind"], issue["count"]) == ("No worker at all", "stuck", 1)
     assert caplog.text.count("The fleet detector broken failed") == 2
+
+
+@pytest.mark.anyio
+async def test_one_incident_makes_one_issue(server, monkeypatch):
+    def naming(kind, *groups):
+        def detect(fleet):
+            return [
+                FleetFinding(
+                    key=f"{kind} {group}",
+                    kind=kind,
+                    fingerprint=[group],
+                    title=f"{kind} of {group}",
+                    evidence="",
+                    resource=resource_of("llm", group.split()[0]),
+                    workers=[fleet.live["llm", name].worker for name in group.split()],
+                )
+                for group in groups
+            ]
+
+        return detect
+
+    async def keep(signal, payload):
+        await api.add(Batch.decode(signal, payload))
+
+    damage = {IssueKind.WEIGHTS, IssueKind.TENSOR}
+    canary = naming(IssueKind.CANARY, "rank-0", "nan", "restarted", "odd")
+    output = naming(IssueKind.OUTPUT, "odd", "loops", "odd nan other", "odd other")
+    table = [
+        checks.Detector("canary", canary, True, damage),
+        checks.Detector("output", output, True, damage | {IssueKind.CANARY}),
+    ]
+    monkeypatch.setattr(checks, "DETECTORS", table)
+    now = time.time_ns()
+    changed = {names.ISSUE_KIND: "weights", names.FINGERPRINT: "w"}
+    async with opened(server.url) as api:
+        for name in ("rank-0", "rank-1", "nan", "restarted", "odd", "loops", "other"):
+            worker = Worker(id=name, service="llm", replica="split" if "rank" in name else "")
+            started = now // 1000 + (10**8 if name == "restarted" else -(10**8))
+            sent = heartbeat(name, started_unix_micro=started)
+            await api.store.fleet.heartbeats.add(worker, sent, interval=60_000, collector="a")
+        for name in ("rank-1", "restarted"):
+            await api.send(error("changed", at=now, attributes=changed), worker=name)
+        await api.send(anomaly("h.3", at=now), worker="nan")
+        own = {issue["id"] for issue in await api.all("issues")}
+        for _ in range(2):  # Nor do they follow once the others are resolved.
+            await checks.FleetChecks(
+                api.store, SimpleNamespace(keep=keep), collector="a", interval_seconds=1, misses=int
+            ).round()
+            for issue_id in own:
+                await api.set_status(issue_id, "resolved")
+        found = [issue["title"] for issue in await api.all("issues") if issue["id"] not in own]
+    assert sorted(found) == [
+        *("canary of odd", "canary of restarted", "output of loops", "output of odd other")
+    ]

@@ -1,0 +1,50 @@
+"""Tells whether a finding's replicas have a more exact issue, so that one incident makes one."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Set
+
+from tensortap_collector.analyze.replicas import replica_of
+from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
+from tensortap_collector.query.replicas import open_issues
+from tensortap_collector.store import Store
+from tensortap_proto.stored_pb2 import Worker
+
+
+class Incidents:
+    """The kinds of issue that each replica has, in one round of the detectors.
+
+    They come from that round's findings and from the stored issues, which hold what workers have
+    reported themselves. Those are read only once a finding needs them.
+    """
+
+    def __init__(self, store: Store, fleet: FleetSummary) -> None:
+        self._store = store
+        self._fleet = fleet
+        self._kinds: dict[tuple[str, str], set[str]] = defaultdict(set)
+        self._services_read: set[str] = set()
+
+    def add(self, findings: Iterable[FleetFinding]) -> None:
+        for finding in findings:
+            for worker in finding.workers:
+                self._kinds[_replica(worker)].add(finding.kind)
+
+    async def explain(self, finding: FleetFinding, kinds: Set[str]) -> bool:
+        """Whether more than half of the finding's replicas have an issue of one of `kinds`."""
+        if not kinds:
+            return False
+        replicas = set(map(_replica, finding.workers))
+        for service in {service for service, _ in replicas} - self._services_read:
+            await self._read(service)
+        return 2 * sum(not kinds.isdisjoint(self._kinds[one]) for one in replicas) > len(replicas)
+
+    async def _read(self, service: str) -> None:
+        for worker, issues in (await open_issues(self._store, service, muted=True)).items():
+            if live := self._fleet.live.get(worker):
+                # A worker's id can outlast a restart, and an issue says nothing of a later process.
+                own = (issue.kind for issue in issues if issue.last_seen >= live.header.started)
+                self._kinds[_replica(live.worker)].update(own)
+        self._services_read.add(service)
+
+
+def _replica(worker: Worker) -> tuple[str, str]:
+    return worker.service, replica_of(worker)
