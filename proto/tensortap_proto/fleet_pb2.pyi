@@ -72,7 +72,7 @@ class Check(_message.Message):
     def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[_Union[Check.State, str]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind", "weights_age_millis", "configuration")
+    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind", "weights_age_millis", "outputs", "configuration")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,7 @@ class Model(_message.Message):
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     STEP_KIND_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_AGE_MILLIS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     CONFIGURATION_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
@@ -88,8 +89,9 @@ class Model(_message.Message):
     layers: _containers.RepeatedCompositeFieldContainer[Layer]
     step_kind: str
     weights_age_millis: int
+    outputs: Outputs
     configuration: Configuration
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ..., weights_age_millis: _Optional[int] = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ..., weights_age_millis: _Optional[int] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ...) -> None: ...
 
 class Configuration(_message.Message):
     __slots__ = ("digest", "settings")
@@ -141,6 +143,50 @@ class Layer(_message.Message):
     name: str
     rms: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, name: _Optional[str] = ..., rms: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Outputs(_message.Message):
+    __slots__ = ("recent", "earlier", "examples", "answers", "cut_off", "entropy_sum", "entropy_samples", "drafted_tokens", "accepted_tokens")
+    RECENT_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    CUT_OFF_FIELD_NUMBER: _ClassVar[int]
+    ENTROPY_SUM_FIELD_NUMBER: _ClassVar[int]
+    ENTROPY_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    recent: _containers.RepeatedCompositeFieldContainer[AnswerCounts]
+    earlier: _containers.RepeatedCompositeFieldContainer[AnswerCounts]
+    examples: _containers.RepeatedScalarFieldContainer[str]
+    answers: int
+    cut_off: int
+    entropy_sum: float
+    entropy_samples: int
+    drafted_tokens: int
+    accepted_tokens: int
+    def __init__(self, recent: _Optional[_Iterable[_Union[AnswerCounts, _Mapping]]] = ..., earlier: _Optional[_Iterable[_Union[AnswerCounts, _Mapping]]] = ..., examples: _Optional[_Iterable[str]] = ..., answers: _Optional[int] = ..., cut_off: _Optional[int] = ..., entropy_sum: _Optional[float] = ..., entropy_samples: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
+
+class AnswerCounts(_message.Message):
+    __slots__ = ("decoding", "judged", "looped", "collapsed", "garbled")
+    class Decoding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNKNOWN: _ClassVar[AnswerCounts.Decoding]
+        GREEDY: _ClassVar[AnswerCounts.Decoding]
+        SAMPLED: _ClassVar[AnswerCounts.Decoding]
+    UNKNOWN: AnswerCounts.Decoding
+    GREEDY: AnswerCounts.Decoding
+    SAMPLED: AnswerCounts.Decoding
+    DECODING_FIELD_NUMBER: _ClassVar[int]
+    JUDGED_FIELD_NUMBER: _ClassVar[int]
+    LOOPED_FIELD_NUMBER: _ClassVar[int]
+    COLLAPSED_FIELD_NUMBER: _ClassVar[int]
+    GARBLED_FIELD_NUMBER: _ClassVar[int]
+    decoding: AnswerCounts.Decoding
+    judged: int
+    looped: int
+    collapsed: int
+    garbled: int
+    def __init__(self, decoding: _Optional[_Union[AnswerCounts.Decoding, str]] = ..., judged: _Optional[int] = ..., looped: _Optional[int] = ..., collapsed: _Optional[int] = ..., garbled: _Optional[int] = ...) -> None: ...
 
 class Gpu(_message.Message):
     __slots__ = ("uuid", "model", "memory_used_bytes", "memory_total_bytes", "temperature_celsius", "ecc_corrected", "ecc_uncorrected", "xids")

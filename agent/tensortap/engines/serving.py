@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from tensortap._base import context, env
 from tensortap._base.guard import count
 from tensortap._core import agent
+from tensortap._core.answers import Answer
 from tensortap._core.models import labels
+from tensortap._core.outputs import outputs
 from tensortap._core.step import ModelKey
 from tensortap.profiler.api import begin
 from tensortap.profiler.event import Event, backdate
@@ -60,6 +62,7 @@ def nonfinite_rows(logits: Any) -> Any:
 @dataclass(slots=True)
 class _Request:
     span: Event | Callable[[], Event]  # or what begins it
+    model: ModelKey | None
     sequences: int = 0  # that are open
     usage: Usage | None = None  # of those that have ended
 
@@ -89,20 +92,22 @@ class ServedRequests:
                 self._forget_oldest()
             known = request_id, traceparent, model, time.monotonic() - waited
             if self._spans < _MAX_SPANS:
-                request = _Request(self._begin_span(*known))
+                request = _Request(self._begin_span(*known), model)
             else:
                 later = functools.partial(contextvars.copy_context().run, self._begin_span, *known)
-                request = _Request(later)
+                request = _Request(later, model)
             self._open[request_id] = request
         request.sequences += 1
 
-    def end(self, request_id: str, usage: Usage = NO_USAGE) -> None:
+    def end(self, request_id: str, usage: Usage = NO_USAGE, answer: Answer | None = None) -> None:
         """A sequence has ended. Of a prompt's samples, one gives its input and cached tokens.
 
         The finish reason "error" makes the request a failed one, and raises no issue.
         """
         if (request := self._open.get(request_id)) is None:
             return
+        if answer is not None:
+            outputs.add_answer(request.model, request_id, answer, usage.finish_reason)
         request.sequences -= 1
         usage = request.usage = usage if request.usage is None else _together(request.usage, usage)
         if not request.sequences:

@@ -1,0 +1,42 @@
+"""Samples the entropy of requests' next tokens from an engine's logits, with no wait for a GPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensortap._base.host_copy import HostCopy
+from tensortap._core.outputs import outputs
+from tensortap._core.step import ModelKey
+
+_EVERY = 8  # steps
+_MAX_ROWS = 32  # of one step, which bounds the time and the memory. Larger batches take turns.
+
+
+class EntropySampler:
+    """For the one rank of a replica that speaks for it. Use it on the model's thread."""
+
+    def __init__(self, model: ModelKey) -> None:
+        self._model = model
+        self._steps = self._next_row = 0
+
+    def is_due(self) -> bool:
+        """Call it once for each step that has logits, and `sample` if it says so."""
+        self._steps += 1
+        return self._steps % _EVERY == 1 and outputs.has_room()
+
+    def sample(self, logits: Any, request_ids: Sequence[str | None]) -> None:
+        """`logits` is [rows, vocabulary], before temperature and masks, and is not changed.
+
+        Row i is that of `request_ids[i]`. None, as for a canary or an unfinished prefill, and rows
+        beyond the ids are left out.
+        """
+        rows = min(len(request_ids), len(logits))
+        start = self._next_row if self._next_row < rows else 0
+        stop = self._next_row = min(start + _MAX_ROWS, rows)
+        if any(chosen := tuple(request_ids[start:stop])):
+            outputs.add_entropies(self._model, chosen, HostCopy(entropy_of(logits[start:stop])))
+
+
+def entropy_of(logits: Any) -> Any:
+    """Of each row, in nats. NaN for a row from which no token can be drawn."""
+    shares = logits.detach().float().softmax(-1)
+    return -shares.xlogy_(shares).sum(-1)
