@@ -72,7 +72,7 @@ class Check(_message.Message):
     def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[_Union[Check.State, str]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind", "weights_age_millis", "outputs", "configuration")
+    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind", "weights_age_millis", "outputs", "configuration", "requests")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +82,7 @@ class Model(_message.Message):
     WEIGHTS_AGE_MILLIS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     CONFIGURATION_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     steps: int
@@ -91,7 +92,20 @@ class Model(_message.Message):
     weights_age_millis: int
     outputs: Outputs
     configuration: Configuration
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ..., weights_age_millis: _Optional[int] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ...) -> None: ...
+    requests: RequestCounts
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ..., weights_age_millis: _Optional[int] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ..., requests: _Optional[_Union[RequestCounts, _Mapping]] = ...) -> None: ...
+
+class RequestCounts(_message.Message):
+    __slots__ = ("ended", "failed", "recent", "recent_failed")
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FAILED_FIELD_NUMBER: _ClassVar[int]
+    ended: int
+    failed: int
+    recent: int
+    recent_failed: int
+    def __init__(self, ended: _Optional[int] = ..., failed: _Optional[int] = ..., recent: _Optional[int] = ..., recent_failed: _Optional[int] = ...) -> None: ...
 
 class Configuration(_message.Message):
     __slots__ = ("digest", "settings")
