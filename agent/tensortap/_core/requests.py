@@ -15,7 +15,8 @@ from tensortap._base import clock
 from tensortap._base.context import Parent
 from tensortap._base.guard import count, guard
 from tensortap._base.records import SpanRecord
-from tensortap._core.step import Step
+from tensortap._core.outcomes import Outcomes
+from tensortap._core.step import ModelKey, Step
 from tensortap_proto import attributes as names
 from tensortap_proto import request_records as wire
 from tensortap_proto.request_ids import MAX_LENGTH, shortened
@@ -38,6 +39,7 @@ _READ_FROM_EVENTS = USAGE_ATTRIBUTES | {
     names.UNFINISHED,
     names.ERROR_TYPE,
     names.MODEL_NAME,
+    names.MODEL_VERSION,
     names.REQUEST_RECORDED,
 }
 _NO_ATTRIBUTES: Mapping[str, object] = {}
@@ -56,7 +58,7 @@ class _Record:
     steps = batch_sum = largest_batch = flags = 0
     closed_ns = 0  # when an event or the engine last ended it
     shown_ns = 0  # when it was last sent as running
-    model = ""
+    model: ModelKey | None = None
     traces: tuple[bytes, ...] = ()
     first_step: Parent | None = None  # whose trace stands in if it has none of its own
     usage = NO_USAGE
@@ -78,7 +80,7 @@ class _Batch:
     A request's own counts are the totals when it leaves, less those when it joined.
     """
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: ModelKey | None) -> None:
         self.model = model
         self.request_ids: Sequence[str] = ()
         self.present: set[str] = set()
@@ -110,11 +112,12 @@ class RequestRecorder:
 
     def __init__(self, *, send: Callable[[SpanRecord], None], wake: Callable[[], None]) -> None:
         self.in_progress: list[Callable[[], Iterable[InProgress]]] = []
+        self.outcomes = Outcomes()
         self._send, self._wake = send, wake
         self._inbox: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._lock = threading.Lock()  # No thread of the worker waits for it, but in a flush.
         self._records: dict[str, _Record] = {}
-        self._batches: dict[str, _Batch] = {}
+        self._batches: dict[ModelKey | None, _Batch] = {}
         self._room = MAX_RECORDS
         self._dropped = self._dropped_since = 0
         self._has_engine = self._ticking = False
@@ -127,9 +130,8 @@ class RequestRecorder:
     def add_step(self, step: Step) -> None:
         """Note a finished step."""
         if request_ids := step.request_ids:
-            model = step.model[0] if step.model else ""
             self._put(
-                self._fold_step, (request_ids, step.start_ns, step.end_ns, model, step.parent)
+                self._fold_step, (request_ids, step.start_ns, step.end_ns, step.model, step.parent)
             )
             if step.failed:
                 self.add_failure(request_ids)
@@ -218,7 +220,7 @@ class RequestRecorder:
         request_ids: Sequence[str],
         start_ns: int,
         end_ns: int,
-        model: str,
+        model: ModelKey | None,
         parent: Parent | None,
     ) -> None:
         batch = self._batches.get(model)
@@ -261,7 +263,8 @@ class RequestRecorder:
         if names.REQUEST_RECORDED in attributes:
             record.flags |= wire.FOR_SPAN
         if names.MODEL_NAME in attributes:
-            record.model = str(attributes[names.MODEL_NAME])
+            version = attributes.get(names.MODEL_VERSION)
+            record.model = str(attributes[names.MODEL_NAME]), str(version) if version else None
         if not USAGE_ATTRIBUTES.isdisjoint(attributes):
             record.usage = record.usage.updated(wire.usage_in(attributes))
 
@@ -362,6 +365,8 @@ class RequestRecorder:
             if not is_running:
                 del self._records[request_id]
                 rows.add(request_id, record, 0)
+                if not record.flags & wire.UNTIMED:  # Such a one is late news, and no new request.
+                    self.outcomes.add(record.model, failed=bool(record.flags & wire.FAILED))
             elif flushing or now >= _next_shown(record):
                 record.shown_ns = now
                 if request_id in in_progress:  # Its last row must not end before this one.
@@ -392,7 +397,7 @@ class _Rows:
     def add(self, request_id: str, record: _Record, flags: int) -> None:
         labels, usage = self._labels, record.usage
         reason = labels.setdefault(usage.finish_reason, len(labels))
-        model = labels.setdefault(record.model, len(labels))
+        model = labels.setdefault(record.model[0] if record.model else "", len(labels))
         steps = (record.steps, record.batch_sum, record.largest_batch)
         flags |= record.flags
         traces = record.traces

@@ -13,6 +13,7 @@ from tensortap._base.guard import counters, guard
 from tensortap._base.redaction import redact
 from tensortap._core import checks
 from tensortap._core.models import registry
+from tensortap._core.outcomes import Outcomes
 from tensortap._core.step import ModelKey
 from tensortap._delivery.destination import Destination
 from tensortap._delivery.pipeline import Pipeline
@@ -30,9 +31,14 @@ _sequence = itertools.count(1)
 
 class State:
     def __init__(
-        self, pipeline: Pipeline, recovery: SpoolRecovery | None, gpus: Gpus, live: LiveSettings
+        self,
+        pipeline: Pipeline,
+        recovery: SpoolRecovery | None,
+        gpus: Gpus,
+        live: LiveSettings,
+        outcomes: Outcomes,
     ) -> None:
-        self._recovery = recovery
+        self._recovery, self._outcomes = recovery, outcomes
         self.acknowledged = False  # whether any heartbeat has been
         self._pipeline, self._gpus, self._live = pipeline, gpus, live
         self._started = clock.now_ns() // 1000
@@ -44,6 +50,7 @@ class State:
         steps = registry.steps() - self._earlier_steps
         if goodbye and not models and steps:
             models = [_named(key, count) for key, count in registry.last_served().items()]
+        self._outcomes.describe(models)
         return Heartbeat(
             resource=self._pipeline.resource,
             sequence=next(_sequence),

@@ -54,7 +54,9 @@ class FleetServices:
             if replica := agent.config.identity.shared.get(names.REPLICA):
                 self._aftermath = Aftermath(agent, str(replica), spool.root, spool.directory)
                 agent.recorder.errors.explains = self._aftermath.explains
-        self._state = State(pipeline, self._recovery, self._gpus, self._live)
+        self._state = State(
+            pipeline, self._recovery, self._gpus, self._live, agent.requests.outcomes
+        )
         if settings.heartbeats and settings.destinations:
             self._heartbeats = Heartbeats(
                 settings.heartbeat_destinations,

@@ -48,6 +48,25 @@ def test_heartbeats_name_the_worker_and_end_with_one_goodbye(start, fleet):
     assert fleet.heartbeat_requests[0].headers["x-token"] == "t"
 
 
+def test_heartbeats_count_the_requests_of_each_version(fleet, watch_stub):
+    def serve(ids, *, version=None, fails=False):
+        named = {names.MODEL_NAME: "m", names.MODEL_VERSION: version} if version else {}
+        for n in ids:
+            event = tap.begin("op", "serve", request_id=f"r{n}", attributes=named)
+            event.end(error=ValueError("bad") if fails else None)
+
+    tap.init(service="llm", endpoint=fleet.endpoint)
+    watch_stub("m")
+    later(fleet)
+    serve(range(3), version="1", fails=True)
+    serve(range(3, 110), version="1")
+    serve(range(110, 112), fails=True)  # before they reached the worker's only model
+    serve(range(112, 120), version="0", fails=True)
+    assert tap.flush(20)
+    counts = later(fleet).models[0].requests
+    assert (counts.ended, counts.failed, counts.recent, counts.recent_failed) == (112, 5, 100, 2)
+
+
 def test_a_receiver_without_the_service_is_asked_once_and_nothing_is_said(start, sink, caplog):
     start(sink)
     sink.wait_for(lambda: sink.heartbeat_requests)
