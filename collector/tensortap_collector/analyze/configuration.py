@@ -7,6 +7,10 @@ from dataclasses import dataclass
 Settings = Mapping[str, str]  # of one worker, by name; empty if they are unknown
 
 _NAMED = 3
+_MAX_COMBINED = 4096
+
+# By their parts' identities, with the parts, so that no other object takes such an identity.
+_combined: dict[tuple[tuple[str, int], ...], tuple[Settings, object]] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +20,29 @@ class Difference:
     name: str
     ours: Sequence[str]
     theirs: Sequence[str]
+
+
+def combined(parts: Sequence[tuple[str, Settings]]) -> Settings:
+    """The parts as one, without the settings on which they disagree. Equal parts give one object.
+
+    Each comes with the name of its model, or none. With several models, settings take their names.
+    """
+    key = tuple((model, id(part)) for model, part in parts)
+    if not (found := _combined.get(key)):
+        has_several = len({model for model, _ in parts if model}) > 1
+        values = _values(
+            [
+                {f"{model}: {name}": value for name, value in part.items()}
+                if model and has_several
+                else part
+                for model, part in parts
+            ]
+        )
+        if len(_combined) >= _MAX_COMBINED:
+            _combined.clear()
+        agreed = {name: min(each) for name, each in sorted(values.items()) if len(each) == 1}
+        found = _combined[key] = agreed, parts
+    return found[0]
 
 
 def differences(ours: Iterable[Settings], theirs: Iterable[Settings]) -> list[Difference]:

@@ -15,8 +15,9 @@ from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.receive.admission import Full, Malformed, TooLarge, Unavailable
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
 from tensortap_collector.store.fleet import LiveSetting
-from tensortap_collector.store.heartbeats import MAX_STATUS_BYTES
-from tensortap_proto.fleet_pb2 import Check, Heartbeat, HeartbeatReply
+from tensortap_collector.store.heartbeats import MAX_STATUS_BYTES, configurations_in
+from tensortap_proto.fleet_pb2 import Check, Configuration, Heartbeat, HeartbeatReply
+from tensortap_proto.redaction import MARK, is_secret
 from tensortap_proto.stored_pb2 import Worker
 from tensortap_proto.xids import APPLICATION_XIDS
 
@@ -27,6 +28,8 @@ _MAX_CHECKS = 96  # three for each of 32 watches
 _MAX_CHECK_BYTES = 16 * 1024  # of them all, so that they leave room for the rest of a heartbeat
 _MAX_CHECK_NAME = 64
 _MAX_REASON = 300
+_MAX_SETTINGS = 1000  # of one configuration
+_MAX_SETTING = 120  # of a name, and of a value
 
 
 class Heartbeats:
@@ -48,6 +51,8 @@ class Heartbeats:
             model.name, model.version = clip(model.name), clip(model.version)
             model.step_kind = clip(model.step_kind)
         _bound_checks(heartbeat)
+        for configuration in configurations_in(heartbeat):
+            _bound_settings(configuration)
         for gpu in heartbeat.gpus:  # Whatever is stored marks the GPU as faulty.
             faults = [xid for xid in gpu.xids if xid.code not in APPLICATION_XIDS]
             gpu.ClearField("xids")
@@ -76,6 +81,9 @@ class Heartbeats:
                 f"The layers of worker {worker.id!r} are not compared with its replicas':"
                 " there are too many, or retention_bytes is too small for this fleet"
             )
+        for one in configurations_in(heartbeat):
+            if await self._fleet.configurations.offer(one, trust_seconds=3 * self._interval):
+                reply.wanted_digests.append(one.digest)
         if heartbeat.goodbye:
             return reply
         for weights in (model.weights for model in heartbeat.models if model.weights.digest):
@@ -125,6 +133,16 @@ def _bound_checks(heartbeat: Heartbeat) -> None:
             kept[at] = check
     heartbeat.ClearField("checks")
     heartbeat.checks.extend(kept[at] for at in sorted(kept))
+
+
+def _bound_settings(configuration: Configuration) -> None:
+    if len(configuration.settings) > _MAX_SETTINGS:
+        raise TooLarge(f"a configuration holds at most {_MAX_SETTINGS} settings")
+    given = dict(configuration.settings)
+    configuration.ClearField("settings")
+    for name, value in given.items():
+        shown = MARK if is_secret(name, value) else clip(value, _MAX_SETTING)
+        configuration.settings[clip(name, _MAX_SETTING)] = shown
 
 
 def _sender(heartbeat: Heartbeat) -> Worker:

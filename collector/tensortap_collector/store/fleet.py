@@ -20,6 +20,7 @@ from tensortap_collector.store import scripts
 from tensortap_collector.store.heartbeats import (
     REPORT_SECONDS,
     UNUSED_SECONDS,
+    Configurations,
     Coordination,
     HeartbeatHeader,
     HeartbeatStore,
@@ -44,6 +45,7 @@ _CHUNK = 1000
 # Shares of a shard's bytes.
 _HEARTBEATS = 0.15
 _PARAMETERS = 0.04
+_CONFIGURATIONS = 0.02
 _REPORTS = 0.01
 
 _DEFAULT_RETENTION = Retention()
@@ -112,7 +114,10 @@ class Fleet:
         self._budget = retention.max_bytes // len(shards)
         self._counts: dict[str, tuple[float, Census]] = {}
         self._counting = asyncio.Lock()
-        self.heartbeats = HeartbeatStore(shards, int(self._budget * _HEARTBEATS))
+        self.configurations = Configurations(shards, int(self._budget * _CONFIGURATIONS))
+        self.heartbeats = HeartbeatStore(
+            shards, int(self._budget * _HEARTBEATS), self.configurations
+        )
         self.parameters = ParameterLists(shards, int(self._budget * _PARAMETERS))
         self.coordination = Coordination(shards, int(self._budget * _REPORTS))
         self.settings = LiveSettings(shards[0])
@@ -185,6 +190,7 @@ class Fleet:
         ]
         caches = {
             "parameters": limits(UNUSED_SECONDS, _PARAMETERS * 0.8),
+            "configurations": limits(self._max_age, _CONFIGURATIONS * 0.8),
             "reports": limits(REPORT_SECONDS, _REPORTS * 0.6),
         }
         for shard in self._shards:

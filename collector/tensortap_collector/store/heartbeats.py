@@ -1,23 +1,26 @@
-"""Each process's latest heartbeat, its checksums, and the state that fleet checks share."""
+"""Each process's latest heartbeat, its checksums and settings, and what fleet checks share."""
 
 import asyncio
+import dataclasses
 import enum
 import functools
 import json
 import struct
+import sys
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii as _quote
 
 import xxhash
 import zstandard
 
+from tensortap_collector.analyze.configuration import Settings, combined
 from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import scripts
 from tensortap_collector.store.shard import BatchTooLarge, Shard, StoreFull
-from tensortap_proto.fleet_pb2 import Heartbeat, Parameter, Weights
+from tensortap_proto.fleet_pb2 import Configuration, Heartbeat, Model, Parameter, Weights
 from tensortap_proto.stored_pb2 import Worker
 
 MAX_STATUS_BYTES = 64 * 1024
@@ -27,7 +30,9 @@ REPORT_SECONDS = 3600  # for which a report is remembered after it was last made
 
 _HEADER = struct.Struct(">QQQIB")  # sequence, seen, since, interval and state; the route follows
 _CHUNK = 500  # processes in one call, which holds Redis and then the event loop
+_ENTRIES = 32  # of a cache in one call
 _MAX_REMEMBERED = 100_000  # digests
+_MAX_DECODED = 4096  # configurations
 
 _compress = zstandard.ZstdCompressor(level=1).compress
 
@@ -69,15 +74,28 @@ class StoredHeartbeat:
 
     header: HeartbeatHeader
     worker: Worker
-    heartbeat: Heartbeat  # without its parameters
+    heartbeat: Heartbeat  # without its parameters and settings
+    configurations: Mapping[int, Settings] = dataclasses.field(default_factory=dict, repr=False)
+
+    def settings(self, model: Model | None = None) -> Settings:
+        """Of the process and one of its models, or all of them. Empty unless all are known."""
+        models = [model] if model else self.heartbeat.models
+        owners = [("", self.heartbeat), *((one.name, one) for one in models)]
+        digests = [(name, one.configuration.digest) for name, one in owners]
+        parts = [(name, self.configurations.get(digest)) for name, digest in digests if digest]
+        known = tuple((name, part) for name, part in parts if part is not None)
+        return combined(known if len(known) == len(parts) else ())
 
 
 class HeartbeatStore:
     """Keeps one heartbeat for each process, within `limit` bytes on each shard."""
 
-    def __init__(self, shards: Sequence[Shard], limit: int) -> None:
+    def __init__(
+        self, shards: Sequence[Shard], limit: int, configurations: "Configurations"
+    ) -> None:
         self._shards = shards
         self._limit = limit
+        self._configurations = configurations
 
     async def add(
         self, worker: Worker, heartbeat: Heartbeat, *, interval: int, collector: str
@@ -88,6 +106,8 @@ class HeartbeatStore:
         for model in kept.models:
             if model.HasField("weights"):
                 model.weights.ClearField("parameters")
+        for configuration in configurations_in(kept):
+            configuration.ClearField("settings")
         layered = not heartbeat.goodbye and any(model.layers for model in kept.models)
         whole = kept.SerializeToString() if layered else b""
         for model in kept.models:
@@ -137,7 +157,8 @@ class HeartbeatStore:
                 live[header] = StoredHeartbeat(
                     header, read_redacted(worker, Worker), Heartbeat.FromString(data)
                 )
-        return [live[header] for header in latest(headers).values() if header in live]
+        found = [live[header] for header in latest(headers).values() if header in live]
+        return await self._configured(found)
 
     async def details(self, headers: Iterable[HeartbeatHeader]) -> list[StoredHeartbeat]:
         """Without layers, in no order, and without those that have been trimmed since."""
@@ -158,7 +179,7 @@ class HeartbeatStore:
                     for header, (worker, status) in zip(chunk, rows, strict=True)
                     if worker
                 ]
-        return found
+        return await self._configured(found)
 
     async def mark(self, header: HeartbeatHeader, state: State) -> None:
         """Does nothing if the process has been heard since `header` was read."""
@@ -166,6 +187,11 @@ class HeartbeatStore:
         await shard.call(
             "set_process_state", process=header.member, seen_ms=header.seen, new_state=state
         )
+
+    async def _configured(self, found: list[StoredHeartbeat]) -> list[StoredHeartbeat]:
+        digests = {each.digest for one in found for each in configurations_in(one.heartbeat)}
+        known = await self._configurations.read(digests)
+        return [StoredHeartbeat(one.header, one.worker, one.heartbeat, known) for one in found]
 
     async def _rows(self, start: bytes, *fields: str) -> AsyncIterator[list[bytes]]:
         after = {shard.number: b"[" + start for shard in self._shards}
@@ -184,6 +210,11 @@ class HeartbeatStore:
                     if row[1]:  # unless Redis has evicted it
                         yield row
                 await asyncio.sleep(0)
+
+
+def configurations_in(heartbeat: Heartbeat) -> list[Configuration]:
+    owners: list[Heartbeat | Model] = [heartbeat, *heartbeat.models]
+    return [one.configuration for one in owners if one.HasField("configuration")]
 
 
 def latest(headers: Iterable[HeartbeatHeader]) -> dict[bytes, HeartbeatHeader]:
@@ -233,45 +264,91 @@ def _header(member: bytes, packed: bytes) -> HeartbeatHeader:
     )
 
 
-class ParameterLists:
-    """Lists of parameters' checksums, kept once for each digest however many workers have it."""
+class _DigestCache:
+    """Messages that are kept once for each digest, however many workers have them."""
 
-    def __init__(self, shards: Sequence[Shard], limit: int) -> None:
-        self._shards = shards
-        self._limit = limit
+    def __init__(self, shards: Sequence[Shard], name: str, limit: int) -> None:
+        self._shards, self._name, self._limit = shards, name, limit
         self._renewed: dict[int, float] = {}
 
-    async def offer(self, weights: Weights, *, trust_seconds: float) -> bool:
-        """Keeps or renews the list, and returns whether the worker should send it.
+    async def offer(self, digest: int, value: Callable[[], bytes], trust_seconds: float) -> bool:
+        """Keeps or renews the value, and returns whether the worker should send it.
 
         A digest that was there `trust_seconds` ago is taken to be there still.
         """
         now = time.monotonic()
-        renewed = self._renewed.get(weights.digest)
+        renewed = self._renewed.get(digest)
         if renewed is not None and now - renewed < trust_seconds:
             return False
-        field = _field(weights.digest)
-        value = None
-        if weights.parameters:
-            value = zstandard.compress(Weights(parameters=weights.parameters).SerializeToString())
-        shard = shard_of(self._shards, field)
-        outcome = await shard.call(
-            "keep_cache_entry", cache="parameters", field=field, value=value, max_bytes=self._limit
+        outcome = await shard_of(self._shards, _field(digest)).call(
+            "keep_cache_entry",
+            cache=self._name,
+            field=_field(digest),
+            value=zstandard.compress(data) if (data := value()) else None,
+            max_bytes=self._limit,
         )
         is_missing: bool = outcome == b"missing"
         if not is_missing:  # also with no room, or it would be sent with every heartbeat
             if len(self._renewed) >= _MAX_REMEMBERED:
                 self._renewed.clear()
-            self._renewed[weights.digest] = now
+            self._renewed[digest] = now
         return is_missing
 
-    async def read(self, digests: Iterable[int]) -> dict[int, Sequence[Parameter]]:
-        """Those of the lists that are stored."""
-        found: dict[int, Sequence[Parameter]] = {}
+    async def read(self, digests: Iterable[int]) -> AsyncIterator[tuple[int, bytes]]:
+        """Those that are stored."""
+        by_shard = defaultdict(list)
         for digest in digests:
-            shard = shard_of(self._shards, _field(digest))
-            if data := await shard.command("HGET", f"{shard.prefix}parameters", _field(digest)):
-                found[digest] = Weights.FromString(zstandard.decompress(data)).parameters
+            by_shard[shard_of(self._shards, _field(digest)).number].append(digest)
+        for number, wanted in by_shard.items():
+            shard = self._shards[number]
+            for start in range(0, len(wanted), _ENTRIES):
+                chunk = wanted[start : start + _ENTRIES]
+                values = await shard.command(
+                    "HMGET", shard.prefix + self._name, *map(_field, chunk)
+                )
+                for digest, data in zip(chunk, values, strict=True):
+                    if data:
+                        yield digest, zstandard.decompress(data)
+
+
+class ParameterLists:
+    """Lists of parameters' checksums, by digest."""
+
+    def __init__(self, shards: Sequence[Shard], limit: int) -> None:
+        self._cache = _DigestCache(shards, "parameters", limit)
+
+    async def offer(self, weights: Weights, *, trust_seconds: float) -> bool:
+        def packed() -> bytes:
+            return Weights(parameters=weights.parameters).SerializeToString()
+
+        return await self._cache.offer(weights.digest, packed, trust_seconds)
+
+    async def read(self, digests: Iterable[int]) -> dict[int, Sequence[Parameter]]:
+        found = self._cache.read(digests)
+        return {digest: Weights.FromString(data).parameters async for digest, data in found}
+
+
+class Configurations:
+    """Workers' settings, by digest. What a digest stands for never changes, so it is read once."""
+
+    def __init__(self, shards: Sequence[Shard], limit: int) -> None:
+        self._cache = _DigestCache(shards, "configurations", limit)
+        self._decoded: dict[int, Settings] = {}
+
+    async def offer(self, configuration: Configuration, *, trust_seconds: float) -> bool:
+        def packed() -> bytes:
+            return Configuration(settings=configuration.settings).SerializeToString()
+
+        return await self._cache.offer(configuration.digest, packed, trust_seconds)
+
+    async def read(self, digests: Set[int]) -> dict[int, Settings]:
+        found = {digest: self._decoded[digest] for digest in digests & self._decoded.keys()}
+        async for digest, data in self._cache.read(digests - found.keys()):
+            pairs = sorted(Configuration.FromString(data).settings.items())
+            found[digest] = {sys.intern(name): sys.intern(value) for name, value in pairs}
+        if len(self._decoded) > _MAX_DECODED:
+            self._decoded.clear()
+        self._decoded |= found
         return found
 
 
