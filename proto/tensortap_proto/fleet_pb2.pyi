@@ -72,7 +72,7 @@ class Check(_message.Message):
     def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[_Union[Check.State, str]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind", "weights_age_millis", "outputs", "configuration", "requests")
+    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind", "weights_age_millis", "outputs", "step_times", "configuration", "requests")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +81,7 @@ class Model(_message.Message):
     STEP_KIND_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_AGE_MILLIS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    STEP_TIMES_FIELD_NUMBER: _ClassVar[int]
     CONFIGURATION_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     name: str
@@ -91,9 +92,10 @@ class Model(_message.Message):
     step_kind: str
     weights_age_millis: int
     outputs: Outputs
+    step_times: StepTimes
     configuration: Configuration
     requests: RequestCounts
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ..., weights_age_millis: _Optional[int] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ..., requests: _Optional[_Union[RequestCounts, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ..., weights_age_millis: _Optional[int] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., step_times: _Optional[_Union[StepTimes, _Mapping]] = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ..., requests: _Optional[_Union[RequestCounts, _Mapping]] = ...) -> None: ...
 
 class RequestCounts(_message.Message):
     __slots__ = ("ended", "failed", "recent", "recent_failed")
@@ -201,6 +203,60 @@ class AnswerCounts(_message.Message):
     collapsed: int
     garbled: int
     def __init__(self, decoding: _Optional[_Union[AnswerCounts.Decoding, str]] = ..., judged: _Optional[int] = ..., looped: _Optional[int] = ..., collapsed: _Optional[int] = ..., garbled: _Optional[int] = ...) -> None: ...
+
+class StepTimes(_message.Message):
+    __slots__ = ("hardware", "recent", "past")
+    HARDWARE_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FIELD_NUMBER: _ClassVar[int]
+    PAST_FIELD_NUMBER: _ClassVar[int]
+    hardware: str
+    recent: _containers.RepeatedCompositeFieldContainer[StepWindow]
+    past: _containers.RepeatedCompositeFieldContainer[StepWindow]
+    def __init__(self, hardware: _Optional[str] = ..., recent: _Optional[_Iterable[_Union[StepWindow, _Mapping]]] = ..., past: _Optional[_Iterable[_Union[StepWindow, _Mapping]]] = ...) -> None: ...
+
+class StepWindow(_message.Message):
+    __slots__ = ("age_millis", "millis", "buckets", "other_steps")
+    AGE_MILLIS_FIELD_NUMBER: _ClassVar[int]
+    MILLIS_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    OTHER_STEPS_FIELD_NUMBER: _ClassVar[int]
+    age_millis: int
+    millis: int
+    buckets: _containers.RepeatedCompositeFieldContainer[StepBucket]
+    other_steps: int
+    def __init__(self, age_millis: _Optional[int] = ..., millis: _Optional[int] = ..., buckets: _Optional[_Iterable[_Union[StepBucket, _Mapping]]] = ..., other_steps: _Optional[int] = ...) -> None: ...
+
+class StepBucket(_message.Message):
+    __slots__ = ("phase", "on_device", "from_shape", "ranges", "tokens", "sequences", "context", "attended", "steps", "graph_steps", "eager_steps", "typical_seconds", "spread", "mean_seconds")
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    ON_DEVICE_FIELD_NUMBER: _ClassVar[int]
+    FROM_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    ATTENDED_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_STEPS_FIELD_NUMBER: _ClassVar[int]
+    EAGER_STEPS_FIELD_NUMBER: _ClassVar[int]
+    TYPICAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SPREAD_FIELD_NUMBER: _ClassVar[int]
+    MEAN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    phase: str
+    on_device: bool
+    from_shape: bool
+    ranges: bytes
+    tokens: float
+    sequences: float
+    context: float
+    attended: float
+    steps: int
+    graph_steps: int
+    eager_steps: int
+    typical_seconds: float
+    spread: float
+    mean_seconds: float
+    def __init__(self, phase: _Optional[str] = ..., on_device: bool = ..., from_shape: bool = ..., ranges: _Optional[bytes] = ..., tokens: _Optional[float] = ..., sequences: _Optional[float] = ..., context: _Optional[float] = ..., attended: _Optional[float] = ..., steps: _Optional[int] = ..., graph_steps: _Optional[int] = ..., eager_steps: _Optional[int] = ..., typical_seconds: _Optional[float] = ..., spread: _Optional[float] = ..., mean_seconds: _Optional[float] = ...) -> None: ...
 
 class Gpu(_message.Message):
     __slots__ = ("uuid", "model", "memory_used_bytes", "memory_total_bytes", "temperature_celsius", "ecc_corrected", "ecc_uncorrected", "xids")
