@@ -72,7 +72,7 @@ class Check(_message.Message):
     def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[_Union[Check.State, str]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind", "weights_age_millis", "outputs", "step_times", "configuration", "requests")
+    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind", "weights_age_millis", "canary", "outputs", "step_times", "configuration", "requests")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,7 @@ class Model(_message.Message):
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     STEP_KIND_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_AGE_MILLIS_FIELD_NUMBER: _ClassVar[int]
+    CANARY_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     STEP_TIMES_FIELD_NUMBER: _ClassVar[int]
     CONFIGURATION_FIELD_NUMBER: _ClassVar[int]
@@ -91,11 +92,12 @@ class Model(_message.Message):
     layers: _containers.RepeatedCompositeFieldContainer[Layer]
     step_kind: str
     weights_age_millis: int
+    canary: Canary
     outputs: Outputs
     step_times: StepTimes
     configuration: Configuration
     requests: RequestCounts
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ..., weights_age_millis: _Optional[int] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., step_times: _Optional[_Union[StepTimes, _Mapping]] = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ..., requests: _Optional[_Union[RequestCounts, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ..., weights_age_millis: _Optional[int] = ..., canary: _Optional[_Union[Canary, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., step_times: _Optional[_Union[StepTimes, _Mapping]] = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ..., requests: _Optional[_Union[RequestCounts, _Mapping]] = ...) -> None: ...
 
 class RequestCounts(_message.Message):
     __slots__ = ("ended", "failed", "recent", "recent_failed")
@@ -257,6 +259,38 @@ class StepBucket(_message.Message):
     spread: float
     mean_seconds: float
     def __init__(self, phase: _Optional[str] = ..., on_device: bool = ..., from_shape: bool = ..., ranges: _Optional[bytes] = ..., tokens: _Optional[float] = ..., sequences: _Optional[float] = ..., context: _Optional[float] = ..., attended: _Optional[float] = ..., steps: _Optional[int] = ..., graph_steps: _Optional[int] = ..., eager_steps: _Optional[int] = ..., typical_seconds: _Optional[float] = ..., spread: _Optional[float] = ..., mean_seconds: _Optional[float] = ...) -> None: ...
+
+class Canary(_message.Message):
+    __slots__ = ("input", "dtype", "vocabulary", "runs")
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    input: int
+    dtype: str
+    vocabulary: int
+    runs: _containers.RepeatedCompositeFieldContainer[CanaryRun]
+    def __init__(self, input: _Optional[int] = ..., dtype: _Optional[str] = ..., vocabulary: _Optional[int] = ..., runs: _Optional[_Iterable[_Union[CanaryRun, _Mapping]]] = ...) -> None: ...
+
+class CanaryRun(_message.Message):
+    __slots__ = ("number", "age_millis", "same", "layers", "sketches", "rows", "log_probabilities", "loss")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    AGE_MILLIS_FIELD_NUMBER: _ClassVar[int]
+    SAME_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    SKETCHES_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    LOG_PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    age_millis: int
+    same: bool
+    layers: _containers.RepeatedScalarFieldContainer[str]
+    sketches: bytes
+    rows: int
+    log_probabilities: _containers.RepeatedScalarFieldContainer[float]
+    loss: float
+    def __init__(self, number: _Optional[int] = ..., age_millis: _Optional[int] = ..., same: bool = ..., layers: _Optional[_Iterable[str]] = ..., sketches: _Optional[bytes] = ..., rows: _Optional[int] = ..., log_probabilities: _Optional[_Iterable[float]] = ..., loss: _Optional[float] = ...) -> None: ...
 
 class Gpu(_message.Message):
     __slots__ = ("uuid", "model", "memory_used_bytes", "memory_total_bytes", "temperature_celsius", "ecc_corrected", "ecc_uncorrected", "xids")
