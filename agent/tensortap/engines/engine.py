@@ -24,6 +24,7 @@ from tensortap._core import agent, checks, failure
 from tensortap._core.models import labels
 from tensortap._core.step import ModelKey, Step
 from tensortap.engines import membership
+from tensortap.engines.canary import EngineCanary
 from tensortap.profiler.api import begin, event
 from tensortap.profiler.event import Event
 from tensortap.tensors.runner import StepRunner
@@ -123,6 +124,7 @@ class Engine:
 
     def __init__(self, name: str, model: ModelKey | None) -> None:
         self.step: Step | None = None  # the open one
+        self.canary = EngineCanary(self._runner)
         self._name, self._model = name, model
         self._watch: Watch | None = None
         self._span: Event | None = None
@@ -173,6 +175,7 @@ class Engine:
             runner_of(self._watch).begin(step)
 
     def end_warmup(self) -> None:
+        self.canary.step_ended()
         step = self._warmups.pop()
         if isinstance(step.runner, StepRunner):
             step.runner.end(step)
@@ -225,6 +228,7 @@ class Engine:
         step, span = self.step, self._span
         if step is None or span is None:
             return
+        self.canary.step_ended()
         self.end_call(error)
         self.step = self._span = None
         try:
@@ -244,6 +248,7 @@ class Engine:
         """Read no weight until `weights_settled`: they may change, or even be unmapped."""
         if self._watch and not self._updating:
             self._updating, self._revision = True, revision
+            self.canary.abandon()
             runner_of(self._watch).checksums.begin_update()
 
     def weights_settled(self) -> None:

@@ -16,6 +16,7 @@ from tensortap.errors.capture import capture_exception
 from tensortap.tensors.analyzer import ANALYZED_TOGETHER, Drilldown, StepAnalyzer
 from tensortap.tensors.anomaly import Anomaly
 from tensortap.tensors.baseline import Thresholds
+from tensortap.tensors.canary.history import History
 from tensortap.tensors.checksums.schedule import IDLE_SHARE, SHARE, ChecksumSchedule
 from tensortap.tensors.probes import record
 from tensortap.tensors.probes.devices import Devices, Readback, ReadbackQueue, ticks
@@ -64,6 +65,7 @@ class StepRunner:
         self.slots = Slots(capacity)
         self.devices = Devices(self.slots)
         self.checksums = checksums
+        self.canary = History()
         self.drilldown = Drilldown()
         self.closed = self.dormant = False
         self._advises = advises
@@ -245,11 +247,13 @@ class StepRunner:
             self._analyzer.send_window()
             self._analyzer.window.history.clear()
             self._analyzer.detector.start_again()
+        self.canary.restart()
         self.checksums.end_update(revision)
 
     def tick(self) -> None:
         idle, self._steps_at_tick = self._steps == self._steps_at_tick, self._steps
         self._ticks += 1
+        self.canary.poll()
         # Quiet steps are the cheaper to analyse the more they are, and more are coming.
         if idle or self._unread or self._analyzer.window.due or self._ticks % self._patience == 0:
             with self._readbacks.lock:
@@ -267,6 +271,8 @@ class StepRunner:
         model.steps = self._steps
         self._analyzer.window.history.describe(model)
         self.checksums.describe(model, sent)
+        if not model.weights.updating:
+            self.canary.describe(model)
 
     @property
     def steps(self) -> int:
@@ -282,7 +288,7 @@ class StepRunner:
             layers = check("layers", Check.OFF, "only outputs are probed")
         elif self._layers_are_silent or probes.state == Check.UNAVAILABLE:
             layers = check("layers", Check.UNAVAILABLE, "no layer's probe fired in the last step")
-        return [probes, layers, self.checksums.check()]
+        return [probes, layers, self.checksums.check(), *self.canary.checks()]
 
     def open_steps(self) -> list[Step]:
         return [*tuple(self._open.values()), *tuple(self._unread)]
@@ -315,6 +321,7 @@ class StepRunner:
         self.dormant, self._steps, self._awaiting_step_since = True, 0, None
         self._readbacks.after_fork()
         self.checksums.after_fork()
+        self.canary.after_fork()
         self._analyzer.forget()
         self._open.clear()
         self._unread.clear()

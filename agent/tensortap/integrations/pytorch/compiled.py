@@ -11,6 +11,7 @@ import torch
 from tensortap._base.guard import guard
 from tensortap._core import agent
 from tensortap.integrations.pytorch import sites
+from tensortap.tensors.canary.history import sketching
 from tensortap.tensors.observe import devices, observe_now
 
 
@@ -49,6 +50,13 @@ def _visit(
     tensors: list[torch.Tensor], suffixes: str, tag: torch.Tensor | None, key: str, action: str
 ) -> None:
     site = sites.by_key.get(sites.index_of(key if tag is None else tag))
+    if site and (sink := sketching.get()):
+        if isinstance(site, sites.Inputs):
+            sink.given(site.runner, tensors)
+        else:
+            sink.layer(site.runner, site.module, tensors)
+        if sink.alone:
+            return
     if site and agent.running:
         activations = list(zip(suffixes.split("\n"), tensors, strict=False))
         if action == "probe":

@@ -18,6 +18,7 @@ from tensortap.integrations.pytorch.parameters import Parameters, default_shard
 from tensortap.integrations.pytorch.plan import Plan, is_leaf
 from tensortap.integrations.pytorch.sites import Hook
 from tensortap.integrations.pytorch.survey import Survey
+from tensortap.tensors.canary.history import Sink, sketching
 from tensortap.tensors.runner import StepRunner, innermost
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.watch import Options, Watch
@@ -94,6 +95,8 @@ class _Layer(_SiteHook):
             if self.outputs:
                 output = self.outputs(arguments, output)
             compiled.visit(self.key, "probe", self.device, activations(output))
+        elif (sink := sketching.get()) and self._sketch(sink, arguments, output):
+            pass
         elif agent.running and not _is_tracing():
             site, step = self.site, innermost.get()
             ours = step and step.runner is site.runner and not step.ended
@@ -111,6 +114,14 @@ class _Layer(_SiteHook):
             except Exception:
                 with guard:
                     raise
+
+    def _sketch(self, sink: Sink, arguments: Any, output: Any) -> bool:
+        """Return whether that is all there is to do."""
+        with guard:
+            found = activations(self.outputs(arguments, output) if self.outputs else output)
+            sink.given(self.site.runner, arguments)
+            sink.layer(self.site.runner, self.site.module, [tensor for _, tensor in found])
+        return sink.alone
 
 
 class _Bound(functools.partial[None]):

@@ -1,0 +1,99 @@
+"""The runs of one watch's canary, from their way to the host until a heartbeat takes them."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+from tensortap._core import agent
+from tensortap._core.checks import check
+from tensortap.tensors.canary.pace import RUNS
+from tensortap_proto import fleet_pb2
+from tensortap_proto.canaries import Run, write_runs
+from tensortap_proto.fleet_pb2 import Check
+
+
+class Sink(Protocol):
+    """Takes what a watch's hooks see while a canary runs. `runner` says whose hooks they are."""
+
+    alone: bool  # No request is in the batch, so nothing else is to be recorded.
+
+    def given(self, runner: object, arguments: object) -> None: ...
+
+    def layer(self, runner: object, name: str, tensors: list[Any]) -> None: ...
+
+
+sketching: ContextVar[Sink | None] = ContextVar("tensortap.canary", default=None)
+
+
+class Result(NamedTuple):
+    input: int
+    dtype: str
+    vocabulary: int
+    run: Run
+
+
+class History:
+    """Keeps the first run and the latest round. Nothing here calls CUDA, so any thread may ask."""
+
+    def __init__(self) -> None:
+        self.state: Check | None = None  # None without a canary, or if a plugin speaks for it
+        self.restarts = 0
+        self._lock = threading.RLock()
+        self._waiting: deque[tuple[float, Callable[[], Result | None]]] = deque(maxlen=2 * RUNS)
+        self._kept: list[tuple[float, Result]] = []
+        self._varies = False
+
+    def add(self, arrived: Callable[[], Result | None]) -> None:
+        """`arrived` returns None while a device is still at work."""
+        with self._lock:
+            self._waiting.append((time.monotonic(), arrived))
+
+    def poll(self) -> None:
+        with self._lock:
+            while self._waiting and (result := self._waiting[0][1]()):
+                self._enter(self._waiting.popleft()[0], result)
+                agent.beat_soon()
+
+    def restart(self) -> None:
+        with self._lock:
+            self._waiting.clear()
+            self._kept, self._varies = [], False
+            self.restarts += 1
+
+    def note(self, state: Check.State = Check.ON, reason: str = "") -> None:
+        before, self.state = self.state, check("canary", state, reason)
+        if before and before != self.state:
+            agent.beat_soon()
+
+    def checks(self) -> list[Check]:
+        if self._varies:
+            return [check("canary", Check.UNAVAILABLE, "its input differs from run to run")]
+        return [check("canary", self.state.state, self.state.reason)] if self.state else []
+
+    def describe(self, model: fleet_pb2.Model) -> None:
+        with self._lock:
+            kept = [] if self._varies else list(self._kept)
+        if kept:
+            canary, now = model.canary, time.monotonic()
+            canary.input, canary.dtype, canary.vocabulary, _ = kept[-1][1]
+            aged = (replace(one.run, age_millis=round((now - at) * 1000)) for at, one in kept)
+            write_runs(canary, aged)
+
+    def after_fork(self) -> None:
+        """The child has the same weights, so the runs are its own past too."""
+        self._lock = threading.RLock()
+        self._waiting.clear()
+
+    def _enter(self, at: float, result: Result) -> None:
+        kept = self._kept
+        if kept and kept[0][1].dtype != result.dtype:  # The model has been converted.
+            kept = []
+        # Such an input may be a user's, so nothing more is said about it.
+        self._varies |= bool(kept) and kept[0][1].input != result.input
+        number = kept[-1][1].run.number + 1 if kept else 1
+        entry = at, result._replace(run=replace(result.run, number=number))
+        self._kept = [*kept[:1], *[*kept[1:], entry][-RUNS:]]
