@@ -58,6 +58,16 @@ def test_every_credential_is_found_in_the_bytes_of_a_batch():
     assert [record.body.string_value for record in kept] == wanted + HARMLESS
 
 
+def test_binary_values_stay_whole_and_the_text_in_them_is_redacted():
+    noise = logs(random.Random(1).randbytes(1 << 20), b"\xfa\x08pw=\xb9y\xa6")
+    assert redacted(noise, ExportLogsServiceRequest) is noise
+    pickled = b"\x80\x04password=%s\x94."
+    sent = logs(pickled % b"hunter2", b"pwd=hunter2")
+    kept = read_redacted(sent, ExportLogsServiceRequest).resource_logs[0].scope_logs[0].log_records
+    mark = MARK.encode()
+    assert [record.body.bytes_value for record in kept] == [pickled % mark, b"pwd=" + mark]
+
+
 def test_a_batch_without_credentials_keeps_its_bytes():
     spans = traffic.spans(512, random.Random(1), failed=0.1)
     assert redacted(spans, ExportTraceServiceRequest) is spans

@@ -10,6 +10,8 @@ from google.rpc import error_details_pb2, status_pb2
 
 from tensortap_collector.otlp.batch import SERVICES, Signal
 
+_NO_CREDENTIAL = bytes.maketrans(b"=:", b"\0\1")  # which megabytes of noise would spell at times
+
 
 def spans_request(*names, padding=0):
     """One new trace with a span for each name. `padding` adds so many random bytes to each."""
@@ -20,7 +22,8 @@ def spans_request(*names, padding=0):
         span = spans.add(name=name, trace_id=trace_id, span_id=os.urandom(8))
         span.start_time_unix_nano, span.end_time_unix_nano = now, now + 1000
         if padding:
-            span.attributes.add(key="padding").value.bytes_value = os.urandom(padding)
+            noise = os.urandom(padding).translate(_NO_CREDENTIAL)
+            span.attributes.add(key="padding").value.bytes_value = noise
     return request
 
 

@@ -5,6 +5,7 @@ batch without any costs one pass, and keeps its bytes.
 """
 
 import functools
+import re
 from typing import Any, TypeVar
 
 import re2
@@ -25,6 +26,9 @@ _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 _GROUP_STEPS = {3: 1, 4: -1}
 # Workers must stay apart, whatever is taken out of their names.
 _IDENTITIES = (names.SERVICE_INSTANCE_ID, names.POD_NAME)
+# The text in a value of bytes. Binary data spells something like `pw=` by chance, but no long run.
+_READABLE = r"[^\x00-\x08\x0e-\x1f\udc80-\udcff]"
+_TEXT = re.compile(rf"{_READABLE}{{10,}}|\A{_READABLE}+\Z")
 
 
 def redacted(data: bytes, message_type: type[Message]) -> bytes:
@@ -85,7 +89,7 @@ class _Rewriter:
 
 def _rewritten(descriptor: Any, data: bytes) -> bytes | None:
     if descriptor is None:
-        new = _redacted_bytes(data)
+        new = redact(data.decode()).encode()
         return None if new == data else new
     if descriptor is KeyValue.DESCRIPTOR:
         pair = KeyValue.FromString(data)
@@ -152,7 +156,8 @@ def _plain(value: AnyValue) -> object:
 
 
 def _redacted_bytes(data: bytes) -> bytes:
-    return redact(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+    text = _TEXT.sub(lambda run: redact(run[0]), data.decode(errors="surrogateescape"))
+    return text.encode(errors="surrogateescape")
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
