@@ -139,6 +139,7 @@ class BacklogQueue:
         self._abandoned_seconds = abandoned_seconds
         self._held: dict[bytes, QueuedBatch] = {}  # taken from Redis, and not yet settled or moved
         self._next_reclaim = self._next_retry = 0.0
+        self._sending: dict[bytes, int] = {}  # the sizes of those taken, and not yet settled
         self._count = 8
         self._checked = ""  # the file that Redis was last told of
         self._is_retrying = False  # whether the last batches taken had been refused before
@@ -146,6 +147,25 @@ class BacklogQueue:
 
     async def take(self, *, wait: float) -> list[QueuedBatch]:
         """The oldest batches, which the caller must settle. Raises StoreError."""
+        self._sending.clear()
+        return self._send(await self._oldest(wait))
+
+    async def take_more(self) -> list[QueuedBatch]:
+        """Batches beyond those that are being sent."""
+        if len(self._sending) > 1 and sum(self._sending.values()) >= self._share:
+            return []
+        return self._send(await self._next())
+
+    @property
+    def _share(self) -> int:
+        """What is being sent cannot be dropped, so it must stay a small part of the file."""
+        return self._backlog.space.max_bytes // (4 * len(self._backlog.queues))
+
+    def _send(self, batches: list[QueuedBatch]) -> list[QueuedBatch]:
+        self._sending |= {batch.id: batch.size for batch in batches}
+        return batches
+
+    async def _oldest(self, wait: float) -> list[QueuedBatch]:
         self.is_caught_up = self._is_retrying = False
         async with self.lock:
             if self._checked != self._disk.name:  # Redis may have given the file up
@@ -165,8 +185,7 @@ class BacklogQueue:
         self.is_caught_up = len(batches) < self._count
         return self._hold(batches)
 
-    async def take_more(self) -> list[QueuedBatch]:
-        """Batches beyond those that are being sent."""
+    async def _next(self) -> list[QueuedBatch]:
         async with self.lock:
             if batches := await self._from_disk(refused=False):
                 return batches
@@ -277,13 +296,11 @@ class BacklogQueue:
     async def _from_disk(self, *, refused: bool) -> list[QueuedBatch]:
         if not self._disk.items[self._key]:
             return []
-        # What is being sent cannot be dropped, so it must stay a small part of the file.
-        share = self._backlog.space.max_bytes // (4 * len(self._backlog.queues))
         take = functools.partial(
             self._disk.take,
             self._key,
             count=_REFUSED_READ_COUNT if refused else _MAX_READ_COUNT,
-            max_bytes=min(_READ_BYTES, share),
+            max_bytes=min(_READ_BYTES, self._share),
             refused=refused,
         )
         return await self._backlog.on_disk(take, [])
@@ -301,6 +318,7 @@ class BacklogQueue:
         ids = [batch.id for batch in batches]
         for each in ids:
             self._held.pop(each, None)
+            self._sending.pop(each, None)
 
         def remove() -> bool:
             self._disk.remove(self._key, ids)
@@ -318,7 +336,8 @@ class BacklogQueue:
         # Reads are limited by count, so their bytes are estimated from the last one.
         if batches:
             mean_size = sum(batch.size for batch in batches) // len(batches)
-            self._count = max(1, min(_READ_BYTES // (mean_size + 1), _MAX_READ_COUNT))
+            fitting = min(_READ_BYTES, self._share) // (mean_size + 1)
+            self._count = max(1, min(fitting, _MAX_READ_COUNT))
         return batches
 
 
