@@ -91,8 +91,10 @@ def test_the_death_of_one_rank_is_one_issue_with_that_rank_and_its_requests(dyin
         dying.kill(int(rank["pid"]))
         dying.ended()
     (issue,) = asking.settled_issues(collector, "dying")
-    assert (issue["kind"], issue["count"], issue["workers"]) == ("crash", 1, 1)
-    sample = collector.api(f"issues/{issue['id']}")["samples"][0]
+    assert (issue["kind"], issue["count"]) == ("crash", 1)
+    sample, *others = collector.api(f"issues/{issue['id']}")["samples"]
+    assert {one["message"] for one in others} <= {sample["message"]}
+    assert issue["workers"] == 1
     assert sample["worker"] == rank["id"]
     assert f"Process {rank['pid']} was rank 1 of the replica" in sample["message"]
     assert asking.issue_of(collector, "dying", "in-flight")["id"] == issue["id"]

@@ -266,7 +266,12 @@ def _stop_children_cleanly() -> None:
         Patch(module.WorkerProc, "shutdown", around).apply()
 
     def before_core_stops(module: Any) -> None:
-        """A failed core has just put back SIGTERM's default action, and is about to get one."""
+        """It puts back SIGTERM's default action, and may get one at that moment.
+
+        So a failed core says goodbye before it tells its front end, which answers with the signal.
+        """
+        goodbye = observing(before=lambda _: shutdown(), guard=_clean_stop)
+        Patch(module.EngineCoreProc, "_send_engine_dead", goodbye).apply()
         around = observing(before=lambda _: reinstall_integrations(), guard=_clean_stop)
         Patch(module.EngineCore, "shutdown", around).apply()
 

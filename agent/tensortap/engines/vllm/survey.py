@@ -43,6 +43,7 @@ _NEEDED = {
     "errors": ["vllm.entrypoints.serve:create_error_response", *_paths(*plugin.ENGINE_DEATH_HOOKS)],
     "clean_stop": [
         "vllm.v1.utils:kill_process_tree",
+        "vllm.v1.engine.core:EngineCoreProc._send_engine_dead",
         "vllm.v1.executor.multiproc_executor:MultiprocExecutor._ensure_worker_termination",
         "vllm.v1.executor.multiproc_executor:WorkerProc.shutdown",
     ],
