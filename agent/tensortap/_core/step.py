@@ -62,7 +62,7 @@ class Step:
     queued: int | None = None  # the sequences that an engine has left waiting
     kv_cache_usage: float | None = None  # from 0 to 1
     typical: bool = True  # false when its input is known to give unusual statistics
-    warmup: bool = False  # it runs on dummy data, so it is never started, counted or checked
+    warmup: bool = False  # it runs on dummy data, so it is never counted or checked
     is_sequel: bool = False  # it checks the late results of a step that its requests have counted
     rows_known: bool = True  # false if the layers may have the requests in another order
     zero_argument: bool = False  # such as an empty mask, so a sound model may give only zeros

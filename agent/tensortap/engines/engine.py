@@ -168,9 +168,12 @@ class Engine:
         if watch:
             watch.close()
 
-    def begin_warmup(self) -> None:
-        """Until `end_warmup`, the engine runs dummy data. Graphs that it captures get probes."""
-        self._warmups.append(step := Step(warmup=True))
+    def begin_warmup(self, *, can_hang: bool = False) -> None:
+        """Until `end_warmup`, the engine runs dummy data. Graphs that it captures get probes.
+
+        With `can_hang` it is as short as any step, and is reported if it is stuck.
+        """
+        self._warmups.append(step := Step(warmup=True, thread=get_ident() if can_hang else None))
         if self._watch:
             runner_of(self._watch).begin(step)
 

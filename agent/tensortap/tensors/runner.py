@@ -107,6 +107,9 @@ class StepRunner:
                     self._first_call = step
         if step.warmup:
             step.checked = False
+            if step.thread is not None:  # A canary is the first to meet a GPU that hung while idle.
+                step.start()
+                self._open[step] = step
         else:
             running = agent.running
             step.checked &= running is not None

@@ -41,6 +41,17 @@ def test_a_step_that_waits_between_two_calls_is_not_stuck(engine, monkeypatch):
     assert stuck_an_hour_later() == [["a"]]
 
 
+@pytest.mark.parametrize("can_hang", [False, True])
+def test_only_a_warmup_that_is_as_short_as_a_step_can_be_stuck(engine, monkeypatch, can_hang):
+    engine.begin_warmup(can_hang=can_hang)
+    later = clock.now_ns() + 3600 * 10**9
+    monkeypatch.setattr(clock, "now_ns", lambda: later)
+    StuckSteps(60, lambda record: None).tick()
+    assert engine.fault() == ("a step is stuck" if can_hang else "")
+    engine.end_warmup()
+    assert engine.fault() == ""
+
+
 def test_a_profile_covers_all_calls_of_a_step_in_its_trace(engine, agent):
     StepProfiler("setting", 1, registry.watches())
     engine.begin_step(Step())
