@@ -261,16 +261,18 @@ class StepBucket(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., on_device: bool = ..., from_shape: bool = ..., ranges: _Optional[bytes] = ..., tokens: _Optional[float] = ..., sequences: _Optional[float] = ..., context: _Optional[float] = ..., attended: _Optional[float] = ..., steps: _Optional[int] = ..., graph_steps: _Optional[int] = ..., eager_steps: _Optional[int] = ..., typical_seconds: _Optional[float] = ..., spread: _Optional[float] = ..., mean_seconds: _Optional[float] = ...) -> None: ...
 
 class Canary(_message.Message):
-    __slots__ = ("input", "dtype", "vocabulary", "runs")
+    __slots__ = ("input", "dtype", "vocabulary", "runs", "routed")
     INPUT_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_FIELD_NUMBER: _ClassVar[int]
     input: int
     dtype: str
     vocabulary: int
     runs: _containers.RepeatedCompositeFieldContainer[CanaryRun]
-    def __init__(self, input: _Optional[int] = ..., dtype: _Optional[str] = ..., vocabulary: _Optional[int] = ..., runs: _Optional[_Iterable[_Union[CanaryRun, _Mapping]]] = ...) -> None: ...
+    routed: bool
+    def __init__(self, input: _Optional[int] = ..., dtype: _Optional[str] = ..., vocabulary: _Optional[int] = ..., runs: _Optional[_Iterable[_Union[CanaryRun, _Mapping]]] = ..., routed: bool = ...) -> None: ...
 
 class CanaryRun(_message.Message):
     __slots__ = ("number", "age_millis", "same", "layers", "sketches", "rows", "log_probabilities", "loss")
