@@ -21,7 +21,7 @@ import httpx
 
 from benchmarks.report import Result, print_table
 from tensortap_proto import attributes as names
-from tensortap_proto.request_records import FAILED, ROW
+from tensortap_proto.request_records import FAILED, ROW, Quality, Shape
 from tests.support.batches import batch, span
 from tests.support.collector import running_collector
 from tests.support.redis_server import RedisServer
@@ -57,7 +57,8 @@ def _batch(number: int, end_ns: int) -> tuple[str, bytes]:
         sizes = (steps, steps * 40 + bits(12), 64 + bits(5))
         usage = (bits(17), bits(19), bits(12), steps, 16 * bits(6), 0)
         flags = FAILED * (chance.random() < 0.01)
-        rows.append(ROW.pack(*times, chance.randbytes(16), *sizes, *usage, 1, 2, flags))
+        quality = Quality(Shape.VARIED, False, 0, 0, steps // 8 * (500 + bits(11)), steps // 8)
+        rows.append(ROW.pack(*times, chance.randbytes(16), *sizes, *usage, 1, 2, flags, *quality))
     attributes = {
         names.REQUESTS_IDS: ids,
         names.REQUESTS_ROWS: b"".join(rows),

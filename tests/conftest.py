@@ -12,6 +12,7 @@ import pytest
 import tensortap as tap
 from tensortap._base import gpus, guard
 from tensortap._core import checks
+from tensortap._core.outputs import outputs
 from tensortap.logs import config as categories
 from tests.support.otlp_sink import Sink
 
@@ -51,6 +52,7 @@ def _strict_agent(spool_dir):
     guard.reset()
     categories.reset()
     checks.forget()
+    outputs.reset()
     gpus.probed.clear()
     yield
     os.environ.pop("TENSORTAP_PARENT_REPLICA", None)  # An engine's plugin sets it for children.

@@ -1,7 +1,9 @@
 """How figures, sizes and times are written, in the CLI and in the console."""
 
 import math
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
+from typing import Any
 
 UNKNOWN = "\N{EN DASH}"
 
@@ -26,6 +28,21 @@ def percent(share: float) -> str:
     if 0 < share < 0.01:
         return "<1%"
     return f"{min(round(share * 100), 100 if share >= 1 else 99)}%"
+
+
+def answer_facts(answer: Mapping[str, Any] | None) -> Iterator[tuple[str, str, str]]:
+    """Of a request's `answer` in the API: a label, a value and a detail for each known thing."""
+    if answer is None:
+        return
+    if answer["shape"]:
+        why = "not counted, because of what the client asked for" if answer["excused"] else ""
+        yield "Answer", answer["shape"], why
+    if period := answer["loop_period"]:
+        yield "Loop", counted(answer["loop_tokens"], "token"), f"repeating every {period:,}"
+    if samples := answer["entropy_samples"]:
+        yield "Entropy", f"{answer['entropy']:.2f} nats", f"from {counted(samples, 'sample')}"
+    if drafted := answer["drafted_tokens"]:
+        yield "Acceptance", percent(answer["acceptance"]), f"of {counted(drafted, 'draft token')}"
 
 
 def size(count: float | None) -> str:

@@ -3,6 +3,7 @@
 A row is what one worker has seen of one request since its last row about it, so rows add up.
 """
 
+import enum
 import struct
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -21,9 +22,40 @@ UNFINISHED = 32  # Its event was still open when the agent stopped.
 FOR_SPAN = 64  # It stands for a span with REQUEST_RECORDED, so its trace must find it too.
 
 # Start and end in Unix nanoseconds; a trace id or zeros; steps, the sum of their batch sizes and
-# the largest; the six numbers of `Usage`; the labels of the finish reason and the model; flags.
-# A label counts from 1 in REQUESTS_LABELS, and 0 is none.
-ROW = struct.Struct("<QQ16sIQIqqqqqqHHB")
+# the largest; the six numbers of `Usage`; the labels of the finish reason and the model; flags;
+# `Quality`. A label counts from 1 in REQUESTS_LABELS, and 0 is none.
+ROW = struct.Struct("<QQ16sIQIqqqqqqHHBB?HHQIQQ")
+
+
+class Shape(enum.IntEnum):
+    """What an answer's tokens look like. The worse comes later."""
+
+    UNKNOWN = 0
+    SHORT = 1  # too short to tell
+    VARIED = 2
+    LOOPED = 3  # It ends in a loop, as a sound model's answer may.
+    COLLAPSED = 4  # It is little else than a few tokens, over and over.
+    GARBLED = 5  # Its tokens recur as seldom as random ones.
+
+
+class Quality(NamedTuple):
+    """The numbers about a request's answer. The first four are those of its worst sequence."""
+
+    shape: int = Shape.UNKNOWN
+    is_excused: bool = False  # by what the client asked for
+    loop_tokens: int = 0
+    loop_period: int = 0
+    entropy_millis: int = 0  # the sum of the samples, in thousandths of a nat
+    entropy_samples: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    def plus(self, other: "Quality") -> "Quality":
+        sums = map(int.__add__, self[4:], other[4:])
+        return Quality._make([*max(self[:4], other[:4]), *sums])
+
+
+NO_QUALITY = Quality()
 
 
 class Usage(NamedTuple):

@@ -16,7 +16,7 @@ from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_collector.query import routes
 from tensortap_collector.store import Retention, Store
 from tensortap_proto import attributes as names
-from tensortap_proto.request_records import NO_USAGE, ROW
+from tensortap_proto.request_records import NO_QUALITY, NO_USAGE, ROW
 
 SECOND = 10**9
 START = 1_750_000_000 * SECOND  # 2025-06-15T15:06:40Z
@@ -115,7 +115,10 @@ def request_row(request_id, start, end, *, sizes=(), trace=0, flags=0, usage=NO_
 def request_summary(*rows):
     """The span in which an agent sends its records of requests."""
     labels = list(dict.fromkeys(["", *(label for _, _, own, _ in rows for label in own)]))
-    packed = (ROW.pack(*numbers, *map(labels.index, own), flags) for _, numbers, own, flags in rows)
+    packed = (
+        ROW.pack(*numbers, *map(labels.index, own), flags, *NO_QUALITY)
+        for _, numbers, own, flags in rows
+    )
     attributes = {
         names.REQUESTS_IDS: [row[0] for row in rows],
         names.REQUESTS_ROWS: b"".join(packed),

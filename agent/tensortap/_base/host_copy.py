@@ -18,7 +18,7 @@ class HostCopy:
             return
         host = tensor.new_full(tensor.shape, _NOT_YET, device="cpu", pin_memory=True)
         self._view = host.numpy()
-        host.copy_(tensor, non_blocking=True)
+        host.copy_(tensor.detach(), non_blocking=True)
         for entry in [entry for entry in _pinned if entry[0]._values is not None]:
             _pinned.remove(entry)
         _pinned.append((self, host))

@@ -1,38 +1,258 @@
-"""Takes finished answers and sampled entropies, and measures them on the agent's thread."""
+"""Takes finished answers and sampled entropies, and measures them on the agent's thread.
 
+The worker's threads only copy the two ends of an answer. The numbers go into the request's record,
+and into its model's tally, which heartbeats carry.
+"""
+
+import math
+import operator
+import threading
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from tensortap._base.forks import reset_in_child
+from tensortap._base.guard import Guard, count, guard, warn_once
 from tensortap._base.host_copy import HostCopy
-from tensortap._core.answers import Answer
+from tensortap._core import agent, checks
+from tensortap._core.answers import HEAD, TAIL, Answer, measure
+from tensortap._core.output_tally import OutputTally
 from tensortap._core.step import ModelKey
+from tensortap_proto.fleet_pb2 import Outputs
+from tensortap_proto.request_records import NO_USAGE, Quality, Usage
 
-_MAX_WAITING = 4096
+_MAX_WAITING = 2048
+_MAX_MODELS = 64
+_TICK_SECONDS = 0.02  # of CPU, which bounds this work's share of the GIL
+_ARRIVAL_SECONDS = 60  # for a copy from a GPU, which may have hung
+_TEXT = 2048  # characters, at each end
+_MAX_ENTROPY = 100
+
+
+def _refuse(error: Exception) -> None:
+    count("outputs.bad_arguments")
+    warn_once(("output", type(error)), f"tensortap ignores what it was told of an answer: {error}")
+
+
+bad_input = Guard(expected=(TypeError, ValueError, OverflowError), on_failure=_refuse)
 
 
 class OutputRecorder:
+    """A source for the agent. No method raises or waits for a device."""
+
     def __init__(self) -> None:
-        self._inbox: deque[tuple[Any, ...]] = deque(maxlen=_MAX_WAITING)
+        self.reset()
+
+    def reset(self) -> None:
+        # Work that returns False while it waits for a device, and when to give up on that.
+        self._inbox: deque[tuple[Callable[[], bool], float]] = deque()
+        self._tallies: dict[ModelKey, OutputTally] = {}
+        self._ticked_by: agent.Agent | None = None
+        self._lock = threading.RLock()  # No thread of the worker waits for it, but in a flush.
 
     def has_room(self) -> bool:
-        return len(self._inbox) < _MAX_WAITING
+        return agent.running is not None and len(self._inbox) < _MAX_WAITING
+
+    def expect(self, model: ModelKey | None) -> None:
+        """Have heartbeats list the model, with or without answers."""
+        if model and model not in self._tallies and len(self._tallies) < _MAX_MODELS:
+            self._tallies[model] = OutputTally()
+            checks.note("outputs")
+
+    def forget(self, model: ModelKey) -> None:
+        self._tallies.pop(model, None)
 
     def add_answer(
-        self, model: ModelKey | None, request_id: str, answer: Answer, finish_reason: str = ""
+        self,
+        model: ModelKey | None,
+        request_id: str,
+        answer: Answer,
+        finish_reason: str = "",
+        *,
+        ends_request: bool = False,
     ) -> None:
-        self._inbox.append((model, request_id, len(answer.token_ids), finish_reason))
+        """With `ends_request`, the request's record takes its tokens and reason from here too."""
+        if not self._admits(model):
+            return
+        with guard, bad_input:
+            tokens, length = _ends(answer.token_ids, "token_ids")
+            prompt, prompt_length = answer.prompt, None
+            prompt_ids = None
+            if isinstance(prompt, str):
+                prompt = prompt if len(prompt) <= 2 * _TEXT else prompt[:_TEXT] + prompt[-_TEXT:]
+            elif prompt is not None:
+                prompt, (prompt_ids, prompt_length) = None, _ends(prompt, "prompt")
+            text = answer.text[-_TEXT:] if answer.text else None
+            heat = (
+                None if answer.temperature is None else _number(answer.temperature, "temperature")
+            )
+            rest = Answer((), prompt, text, heat, bool(answer.forced))
+            usage = Usage.of(None, None, prompt_length, length, finish_reason)
+            known = model, request_id, tokens, prompt_ids, rest, usage, ends_request
+            self._put(partial(self._fold_answer, *known))
 
     def add_entropies(
-        self, model: ModelKey, request_ids: Sequence[str | None], entropies: HostCopy
+        self, model: ModelKey, request_ids: Sequence[str | None], entropies: HostCopy | list[float]
     ) -> None:
-        self._inbox.append((model, request_ids, entropies))
+        """A sample, in nats, for each request that is not None."""
+        if self._admits(model):
+            self._put(partial(self._fold_entropies, model, request_ids, entropies))
+
+    def add_entropy(self, model: ModelKey, request_id: str, entropy: Any) -> None:
+        with guard, bad_input:
+            if hasattr(entropy, "is_cuda") and entropy.numel() == 1:
+                self.add_entropies(model, [request_id], HostCopy(entropy.float().reshape(1)))
+            else:
+                self.add_entropies(model, [request_id], [_number(entropy, "entropy")])
 
     def add_drafts(
         self, model: ModelKey | None, request_id: str, *, drafted: int, accepted: int
     ) -> None:
         """Tokens of speculative decoding. Calls add up, and one process of a replica makes them."""
-        self._inbox.append((model, request_id, drafted, accepted))
+        with guard, bad_input:
+            drafted, accepted = int(_number(drafted, "drafted")), int(_number(accepted, "accepted"))
+            if accepted > drafted:
+                raise ValueError("accepted cannot be more than drafted")
+            if drafted and self._admits(model):
+                numbers = Quality(drafted_tokens=drafted, accepted_tokens=accepted)
+                self._put(partial(self._fold_numbers, model, request_id, numbers))
+
+    def describe(self) -> dict[ModelKey, Outputs]:
+        described = {}
+        with self._lock:
+            for model, tally in tuple(self._tallies.items()):
+                tally.describe(described.setdefault(model, Outputs()))
+        return described
+
+    def tick(self) -> None:
+        until = time.thread_time() + _TICK_SECONDS
+        self._fold(lambda: time.thread_time() < until)
+        if not self._inbox:  # An idle agent's thread sleeps.
+            agent.remove_source(self)
+            self._ticked_by = None
+            if self._inbox:  # Another thread has just added to it.
+                self._ask_for_ticks()
+
+    def drain(self, deadline: float) -> bool:
+        self._fold(lambda: time.monotonic() < deadline)
+        return not self._inbox
+
+    def _admits(self, model: ModelKey | None) -> bool:
+        if self.has_room():
+            self.expect(model)
+            return True
+        if agent.running:
+            count("outputs.skipped")
+        return False
+
+    def _put(self, work: Callable[[], bool]) -> None:
+        self._inbox.append((work, time.monotonic() + _ARRIVAL_SECONDS))
+        if self._ticked_by is not agent.running:
+            self._ask_for_ticks()
+
+    def _ask_for_ticks(self) -> None:
+        self._ticked_by = agent.running
+        agent.add_source(self)
+
+    def _fold(self, has_time: Callable[[], bool]) -> None:
+        with self._lock:
+            for _ in range(len(self._inbox)):
+                if not (self._inbox and has_time()):
+                    break
+                work, patience = waiting = self._inbox.popleft()
+                with guard, bad_input:
+                    if not work() and time.monotonic() < patience:
+                        self._inbox.append(waiting)
+
+    def _fold_answer(
+        self,
+        model: ModelKey | None,
+        request_id: str,
+        tokens: HostCopy | list[Any],
+        prompt_ids: HostCopy | list[Any] | None,
+        answer: Answer,
+        usage: Usage,
+        ends_request: bool,
+    ) -> bool:
+        if (ids := _arrived(tokens)) is None:
+            return False
+        if prompt_ids is not None:
+            if (prompt := _arrived(prompt_ids)) is None:
+                return False
+            answer = answer._replace(prompt=_whole_numbers(prompt, "prompt"))
+        answer = answer._replace(token_ids=_whole_numbers(ids, "token_ids"))
+        quality = measure(answer)
+        if model and (tally := self._tallies.get(model)):
+            tally.add_answer(request_id, answer, quality, usage.finish_reason, time.monotonic())
+        if running := agent.running:
+            running.requests.add_quality(request_id, quality, usage if ends_request else NO_USAGE)
+        return True
+
+    def _fold_entropies(
+        self, model: ModelKey, request_ids: Sequence[str | None], copy: HostCopy | list[float]
+    ) -> bool:
+        if (entropies := _arrived(copy)) is None:
+            return False
+        for request_id, entropy in zip(request_ids, entropies, strict=True):
+            if request_id and 0 <= entropy < _MAX_ENTROPY:  # A NaN is for the probes to report.
+                numbers = Quality(entropy_millis=round(entropy * 1000), entropy_samples=1)
+                self._fold_numbers(model, request_id, numbers)
+        return True
+
+    def _fold_numbers(self, model: ModelKey | None, request_id: str, numbers: Quality) -> bool:
+        if model and (tally := self._tallies.get(model)):
+            tally.add_numbers(numbers)
+        if running := agent.running:
+            running.requests.add_quality(request_id, numbers)
+        return True
+
+
+def _ends(ids: Any, name: str) -> tuple[HostCopy | list[Any], int]:
+    """A copy of a sequence's first and last tokens, and its length."""
+    if isinstance(ids, str | bytes | dict) or not hasattr(ids, "__getitem__"):
+        raise TypeError(f"{name} must be a list, array or tensor of ints, not {type(ids).__name__}")
+    shape = tuple(getattr(ids, "shape", (0,)))
+    if len(shape) == 2 and shape[0] == 1:  # as `generate` returns it
+        ids = ids[0]
+    elif len(shape) != 1:
+        raise ValueError(f"{name} must be one sequence, and has the shape {shape}")
+    head, tail = ids[:HEAD], ids[max(HEAD, len(ids) - TAIL) :]
+    if not hasattr(ids, "is_cuda"):
+        return [*head, *tail], len(ids)
+    if ids.is_floating_point():
+        raise TypeError(f"{name} must be ints, not {ids.dtype}")
+    import torch
+
+    return HostCopy(torch.cat((head, tail)).long()), len(ids)
+
+
+def _arrived(values: HostCopy | list[Any]) -> list[Any] | None:
+    return values.values() if isinstance(values, HostCopy) else values
+
+
+def _whole_numbers(values: list[Any], name: str) -> list[int]:
+    kinds = set(map(type, values))
+    if kinds <= {int}:
+        return values
+    # To read a tensor here could call CUDA.
+    if odd := [one for one in kinds if hasattr(one, "is_cuda") or not hasattr(one, "__index__")]:
+        raise TypeError(f"{name} must hold ints, not {odd[0].__name__}")
+    return list(map(operator.index, values))
+
+
+def _number(value: Any, name: str) -> float:
+    if (
+        isinstance(value, str)
+        or getattr(value, "is_cuda", False)
+        or not hasattr(value, "__float__")
+    ):
+        raise TypeError(f"{name} must be a number on the host, not {type(value).__name__}")
+    if not (math.isfinite(number := float(value)) and 0 <= number < 2**31):
+        raise ValueError(f"{name} must be from 0 to 2**31, not {number}")
+    return number
 
 
 outputs = OutputRecorder()
+reset_in_child(outputs.reset)

@@ -20,7 +20,7 @@ from tensortap._core.step import ModelKey, Step
 from tensortap_proto import attributes as names
 from tensortap_proto import request_records as wire
 from tensortap_proto.request_ids import MAX_LENGTH, shortened
-from tensortap_proto.request_records import NO_USAGE, USAGE_ATTRIBUTES, Usage
+from tensortap_proto.request_records import NO_QUALITY, NO_USAGE, USAGE_ATTRIBUTES, Quality, Usage
 
 PERIOD = 2.0  # seconds between sends
 IDLE_NS = 2 * 10**9  # A request that takes part in no step for so long has ended.
@@ -52,7 +52,7 @@ _Mark: TypeAlias = tuple[int, int, int, Parent | None]
 
 
 class _Record:
-    """A request on this worker. The step counts are those since it was last sent."""
+    """A request on this worker. Its step counts and quality are those since it was last sent."""
 
     # Defaults on the class, since most records set few of them.
     steps = batch_sum = largest_batch = flags = 0
@@ -62,6 +62,7 @@ class _Record:
     traces: tuple[bytes, ...] = ()
     first_step: Parent | None = None  # whose trace stands in if it has none of its own
     usage = NO_USAGE
+    quality = NO_QUALITY
 
     def __init__(self, start_ns: int, end_ns: int) -> None:
         self.start_ns, self.end_ns = start_ns, end_ns
@@ -159,6 +160,10 @@ class RequestRecorder:
     def finish(self, request_id: str, usage: Usage = NO_USAGE) -> None:
         """Note that an engine has ended a request, and what it says of it."""
         self._put(self._fold_finish, (request_id, usage, clock.now_ns()))
+
+    def add_quality(self, request_id: str, quality: Quality, usage: Usage = NO_USAGE) -> None:
+        """Note numbers about an answer. With a `usage`, the request has ended."""
+        self._put(self._fold_quality, (request_id, quality, usage, clock.now_ns()))
 
     def expect(self) -> None:
         """Have `tick` look at `in_progress`. Call it as a request's event or step begins."""
@@ -278,6 +283,12 @@ class RequestRecorder:
         if usage is not NO_USAGE:
             record.usage = record.usage.updated(usage)
 
+    def _fold_quality(self, request_id: str, quality: Quality, usage: Usage, time_ns: int) -> None:
+        record = self._known_record(request_id, time_ns)
+        record.quality = record.quality.plus(quality)
+        if usage is not NO_USAGE:
+            record.closed_ns, record.usage = time_ns, usage.updated(record.usage)
+
     def _record(self, request_id: str, start_ns: int, end_ns: int) -> _Record:
         """The request's record, stretched to cover these times."""
         if len(request_id) > MAX_LENGTH:
@@ -373,6 +384,7 @@ class RequestRecorder:
                     record.end_ns = max(record.end_ns, now)
                 rows.add(request_id, record, wire.RUNNING)
                 record.steps = record.batch_sum = record.largest_batch = 0
+                record.quality = NO_QUALITY
         dropped, since = self._dropped, self._dropped_since
         self._dropped = self._dropped_since = 0
         rows.send(dropped, since)
@@ -399,7 +411,7 @@ class _Rows:
         reason = labels.setdefault(usage.finish_reason, len(labels))
         model = labels.setdefault(record.model[0] if record.model else "", len(labels))
         steps = (record.steps, record.batch_sum, record.largest_batch)
-        flags |= record.flags
+        flags, quality = flags | record.flags, record.quality
         traces = record.traces
         if not traces and record.first_step:
             traces, flags = (record.first_step.trace_id.to_bytes(16),), flags | wire.STEP_TRACE
@@ -415,9 +427,10 @@ class _Rows:
                     reason,
                     model,
                     flags,
+                    *quality,
                 )
             )
-            steps = (0, 0, 0)
+            steps, quality = (0, 0, 0), NO_QUALITY
         if len(self._ids) >= _ROWS_IN_SPAN:
             self.send()
 

@@ -88,6 +88,7 @@ class ServedRequests:
     ) -> None:
         """A sequence arrived `waited` seconds ago. `traceparent` is a header, valid or not."""
         if (request := self._open.get(request_id)) is None:
+            outputs.expect(model)
             if len(self._open) >= _MAX_OPEN:
                 self._forget_oldest()
             known = request_id, traceparent, model, time.monotonic() - waited

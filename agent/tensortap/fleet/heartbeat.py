@@ -14,6 +14,7 @@ from tensortap._base.redaction import redact
 from tensortap._core import checks
 from tensortap._core.models import registry
 from tensortap._core.outcomes import Outcomes
+from tensortap._core.outputs import outputs
 from tensortap._core.step import ModelKey
 from tensortap._delivery.destination import Destination
 from tensortap._delivery.pipeline import Pipeline
@@ -50,6 +51,7 @@ class State:
         steps = registry.steps() - self._earlier_steps
         if goodbye and not models and steps:
             models = [_named(key, count) for key, count in registry.last_served().items()]
+        _add_outputs(models)
         self._outcomes.describe(models)
         return Heartbeat(
             resource=self._pipeline.resource,
@@ -86,6 +88,16 @@ class State:
         described = {watch.model for watch in watches}
         loaded = ((model.name, model.version) for model in registry.models())
         return models + [_named(key) for key in loaded if key not in described]
+
+
+def _add_outputs(models: list[Model]) -> None:
+    """An engine's front end has answers and no watch."""
+    for key, numbers in outputs.describe().items():
+        new = _named(key)
+        same = (one for one in models if (one.name, one.version) == (new.name, new.version))
+        if (model := next(same, new)) is new:
+            models.append(new)
+        model.outputs.CopyFrom(numbers)
 
 
 def _checks_of_watches() -> Iterator[Check]:

@@ -13,7 +13,9 @@ from types import TracebackType
 from typing import Any, Self
 
 from tensortap._base.guard import count, guard, warn_once
+from tensortap._core.answers import Answer
 from tensortap._core.models import Model, registry
+from tensortap._core.outputs import outputs
 from tensortap._core.step import PHASES, ModelKey, Step
 from tensortap.tensors.anomaly import Anomaly
 from tensortap.tensors.baseline import Thresholds
@@ -164,6 +166,36 @@ class Watch:
                 _assign_load(step, load)
         return _Scope(self._runner, step)
 
+    def output(
+        self,
+        request_id: object,
+        token_ids: Any,
+        *,
+        prompt: Any = None,
+        finish_reason: str | None = None,
+        temperature: float | None = None,
+        forced: bool = False,
+        entropy: Any = None,
+        drafted: int = 0,
+        accepted: int = 0,
+    ) -> None:
+        """Note a request's finished answer, without its prompt. Only numbers about it are sent.
+
+        `token_ids` is a list, array or tensor of ints, and so is `prompt`, unless it is text.
+        `temperature` is 0 for greedy decoding. `forced` says that the client bent the answer, as
+        with ignore_eos. `entropy` is the mean of its tokens', in nats. `drafted` and `accepted`
+        count the tokens of speculative decoding. It never waits for a GPU; bad input is a warning.
+        """
+        if self._runner.closed:
+            return
+        with guard:
+            model, name = self._runner.model, str(request_id)
+            if entropy is not None:
+                outputs.add_entropy(model, name, entropy)
+            outputs.add_drafts(model, name, drafted=drafted, accepted=accepted)
+            answer = Answer(token_ids, prompt, None, temperature, forced)
+            outputs.add_answer(model, name, answer, finish_reason or "", ends_request=True)
+
     def warmup(self) -> _Scope:
         """Ignore the dummy data that runs in a `with` block. Graphs captured there get probes."""
         return _Scope(self._runner, Step(warmup=True))
@@ -203,6 +235,8 @@ class Watch:
         if not self._runner.closed:
             with guard:
                 registry.remove([self._entry])
+                if all(one.model != self._runner.model for one in registry.watches()):
+                    outputs.forget(self._runner.model)
                 self._detach()
                 if not self._runner.close(time.monotonic() + _CLOSE_SECONDS):
                     _abandoned.append(self._runner)

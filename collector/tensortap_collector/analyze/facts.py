@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensortap_proto.request_records import NO_USAGE, Usage
+from tensortap_proto.request_records import NO_QUALITY, NO_USAGE, Quality, Usage
 from tensortap_proto.stored_pb2 import IssueHead, Occurrence, Worker
 
 # A listing never spans two slices, so a search can resume at any time by going back one slice.
@@ -137,6 +137,7 @@ class RequestPart(NamedTuple):
     largest_batch: int = 0
     model: str = ""
     usage: Usage = NO_USAGE
+    quality: Quality = NO_QUALITY
 
     @property
     def issue_id(self) -> str:

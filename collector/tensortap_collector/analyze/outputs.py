@@ -14,9 +14,26 @@ from tensortap_proto.fleet_pb2 import AnswerCounts, Outputs
 _CHANCE = 1e-5  # of one comparison, before it is divided among a group's replicas
 _DEVIATIONS = 2.5  # by which a share is taken to be lower than it was seen
 _TIMES = 3  # the others' share
-# The least shares that count. Sound models loop far more often than they break down.
-_LEAST_BROKEN, _LEAST_DEGENERATE = 0.1, 0.2
 _NEARLY_ALL, _FEWEST_ALONE = 0.9, 16
+_DECODINGS: Mapping[int, str] = {AnswerCounts.GREEDY: "greedy ", AnswerCounts.SAMPLED: "sampled "}
+
+
+class _Rule(NamedTuple):
+    kind: str  # of `Counts`
+    least: float  # share of such answers that counts
+    against: str  # the kind that is counted among the others' answers
+    most_usual: float = 1.0  # With a greater share there, the rule does not hold.
+    for_greedy: bool = True
+
+
+_RULES = (
+    _Rule("garbled", 0.05, against="garbled"),
+    _Rule("broken", 0.6, against="broken"),
+    # A model that often loops also collapses now and then, on the prompts that it finds hard.
+    _Rule("broken", 0.1, against="degenerate", most_usual=0.1),
+    # Under greedy decoding, the prompts alone take a sound model from few loops to nearly all.
+    _Rule("degenerate", 0.2, against="degenerate", most_usual=0.1, for_greedy=False),
+)
 
 
 class Counts(NamedTuple):
@@ -120,30 +137,26 @@ def is_suspect(health: OutputHealth) -> bool:
 
 def plainly_worse(one: OutputHealth, other: OutputHealth, *, among: int = 1) -> str | None:
     """The evidence, if `one` is. `among` is how many such comparisons are made at once."""
-    for decoding, kind, least_share in _suspicions(one):
+    for decoding, rule, least_share in _suspicions(one):
         own, usual = one.by_decoding[decoding], other.by_decoding.get(decoding)
         if usual is None:
             continue
-        bad, usually_bad = getattr(own, kind), getattr(usual, kind)
+        bad, usually_bad = getattr(own, rule.kind), getattr(usual, rule.against)
         if (
-            least_share >= _TIMES * usually_bad / usual.judged
+            usually_bad / usual.judged <= min(least_share / _TIMES, rule.most_usual)
             and _fisher(bad, own.judged, usually_bad, usual.judged) < _CHANCE / among
         ):
-            how = {AnswerCounts.GREEDY: "greedy ", AnswerCounts.SAMPLED: "sampled "}
-            named = next((word for value, word in how.items() if value == decoding), "")
-            return f"Degenerate {named}answers: {own}, against {usual}."
+            return f"Degenerate {_DECODINGS.get(decoding, '')}answers: {own}, against {usual}."
     return None
 
 
-def _suspicions(health: OutputHealth) -> Iterator[tuple[int, str, float]]:
-    """A decoding, the kind of answer of which it has many, and the least that their share is."""
+def _suspicions(health: OutputHealth) -> Iterator[tuple[int, _Rule, float]]:
+    """A decoding, a rule that its answers may break, and the least that their share is."""
     for decoding, counts in health.by_decoding.items():
-        if (share := _least_share(counts.broken, counts.judged)) >= _LEAST_BROKEN:
-            yield decoding, "broken", share
-        # Under greedy decoding, the prompts alone take a sound model from few loops to nearly all.
-        share = _least_share(counts.degenerate, counts.judged)
-        if decoding != AnswerCounts.GREEDY and share >= _LEAST_DEGENERATE:
-            yield decoding, "degenerate", share
+        for rule in _RULES if counts.degenerate else ():
+            share = _least_share(getattr(counts, rule.kind), counts.judged)
+            if share >= rule.least and (rule.for_greedy or decoding != AnswerCounts.GREEDY):
+                yield decoding, rule, share
 
 
 def _least_share(count: int, total: int) -> float:

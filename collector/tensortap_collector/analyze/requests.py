@@ -24,7 +24,7 @@ from tensortap_collector.otlp.columns import AttributeNames, ScopeColumns
 from tensortap_proto import attributes as names
 from tensortap_proto import request_ids
 from tensortap_proto import request_records as wire
-from tensortap_proto.request_records import FAILED, NO_USAGE, STEP_TRACE, UNTIMED, Usage
+from tensortap_proto.request_records import FAILED, NO_USAGE, STEP_TRACE, UNTIMED, Quality, Usage
 from tensortap_proto.stored_pb2 import Worker
 
 # Of healthy parts, and again of failed ones. It bounds the time for which one batch holds Redis.
@@ -114,7 +114,8 @@ class RequestParts:
             self._note_gap(RequestGap(sender, start, end, dropped, of_failures=False))
         found = []
         for value, row in zip(ids, wire.ROW.iter_unpack(rows), strict=True):
-            start, end, trace_id, steps, batch_sum, largest, *usage, reason, model, flags = row
+            rest, quality = row[: -len(Quality._fields)], row[-len(Quality._fields) :]
+            start, end, trace_id, steps, batch_sum, largest, *usage, reason, model, flags = rest
             if (request_id := values.text(value)) and max(reason, model) < len(labels):
                 found.append(
                     RequestPart(
@@ -127,6 +128,7 @@ class RequestParts:
                         largest_batch=largest,
                         model=labels[model],
                         usage=Usage._make([*usage, labels[reason]]),
+                        quality=Quality._make(quality),
                     )
                 )
         self._add(sender, found)

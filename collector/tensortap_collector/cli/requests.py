@@ -52,6 +52,10 @@ def request(
             ("output tokens", found["output_tokens"]),
             ("preemptions", found["preemptions"]),
             ("finish reason", found["finish_reason"]),
+            *(
+                (label.lower(), f"{value} ({detail})" if detail else value)
+                for label, value, detail in formats.answer_facts(found["answer"])
+            ),
             ("steps", found["steps"]),
             ("batch size", _batch_size(found)),
             *(("trace", one) for one in found["trace_ids"]),

@@ -3,6 +3,7 @@
 from starlette.requests import Request
 from starlette.routing import Route
 
+from tensortap_collector import formats
 from tensortap_collector.console.pages import Site, View, page
 from tensortap_collector.query import requests
 from tensortap_collector.query.params import Parameters
@@ -30,4 +31,5 @@ async def _list(site: Site, request: Request) -> View:
 async def _show(site: Site, request: Request) -> View:
     Parameters(request)
     found = await requests.describe(site.store, request.path_params["id"])
-    return View("request.html", {"request": found})
+    facts = formats.answer_facts(found["answer"])
+    return View("request.html", {"request": found, "answer_facts": facts})

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Set
 from dataclasses import dataclass
 
 from tensortap_collector.analyze.variants import disputed_digests
-from tensortap_collector.fleet import layers, silence, weights
+from tensortap_collector.fleet import layers, outputs, silence, weights
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
 from tensortap_collector.fleet.incidents import Incidents
 from tensortap_collector.otlp.batch import Signal
@@ -42,6 +42,7 @@ DETECTORS = (
     Detector("silence", silence.detect, compares_peers=False),
     Detector("weights", weights.detect, compares_peers=True),
     Detector("layers", layers.detect, compares_peers=True, yields_to=_WRONG_CANARY),
+    Detector("outputs", outputs.detect, compares_peers=True, yields_to=_WRONG_CANARY),
 )
 
 _ROUNDS_PER_HEARTBEAT = 5

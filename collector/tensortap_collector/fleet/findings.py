@@ -58,6 +58,7 @@ class FleetFinding:
     # All the workers that show the fault, as of a whole version. It yields to another issue that
     # names more than half of their replicas.
     workers: Sequence[Worker] = ()
+    request_ids: Sequence[str] = ()  # examples, whose pages then lead to the issue
     # The states that processes take once the finding is recorded.
     new_states: Mapping[HeartbeatHeader, State] = field(default_factory=dict)
 
@@ -67,6 +68,7 @@ class FleetFinding:
             names.ISSUE_KIND: self.kind,
             names.FINGERPRINT: self.fingerprint,
             names.ISSUE_TENSOR: self.tensor,
+            names.REQUEST_ID: self.request_ids,
             names.MODEL_NAME: self.model.name if self.model else "",
             names.MODEL_VERSION: self.model.version if self.model else "",
         }

@@ -46,7 +46,7 @@ from tensortap_collector.store.requests import (
     Seen,
 )
 from tensortap_proto import request_records as wire
-from tensortap_proto.request_records import NO_USAGE, UNKNOWN, Usage
+from tensortap_proto.request_records import NO_QUALITY, NO_USAGE, UNKNOWN, Quality, Shape, Usage
 
 FILTERS = ("service", "worker", "since", "until", "outcome", "sort")
 ORDERS = ("recent", "slowest")
@@ -133,6 +133,9 @@ class Summary:
 
     def usage(self) -> Usage:
         return functools.reduce(Usage.updated, (part.usage for _, part in self.parts), NO_USAGE)
+
+    def quality(self) -> Quality:
+        return functools.reduce(Quality.plus, (part.quality for _, part in self.parts), NO_QUALITY)
 
     def replicas(self) -> list[Activity]:
         """One activity for each replica: ranks that serve a request together run the same steps."""
@@ -476,8 +479,25 @@ def _shape(request: Summary, outcome: Outcome) -> Json:
         "queue_seconds": queued and queued / 1e6,
         "first_token_seconds": first_token and first_token / 1e6,
         **usage,
+        "answer": _answer(request.quality()),
         **_steps(request.replicas()),
         "trace_ids": [one.hex() for one in request.trace_ids()],
+    }
+
+
+def _answer(quality: Quality) -> Json | None:
+    if quality == NO_QUALITY:
+        return None
+    samples, drafted = quality.entropy_samples, quality.drafted_tokens
+    return {
+        "shape": next((one.name.lower() for one in Shape if one and one == quality.shape), None),
+        "excused": quality.is_excused,
+        "loop_tokens": quality.loop_tokens,
+        "loop_period": quality.loop_period or None,
+        "entropy": round(quality.entropy_millis / samples / 1000, 3) if samples else None,
+        "entropy_samples": samples,
+        "drafted_tokens": drafted,
+        "acceptance": round(quality.accepted_tokens / drafted, 3) if drafted else None,
     }
 
 

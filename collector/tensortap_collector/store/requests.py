@@ -43,7 +43,7 @@ from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import scripts
 from tensortap_collector.store.shard import Retention, Shard
 from tensortap_proto import request_ids
-from tensortap_proto.request_records import FAILED, FOR_SPAN, STEP_TRACE, UNTIMED, Usage
+from tensortap_proto.request_records import FAILED, FOR_SPAN, STEP_TRACE, UNTIMED, Quality, Usage
 from tensortap_proto.stored_pb2 import FailedRequest
 
 SHARE = 0.3  # of a shard's bytes
@@ -398,11 +398,12 @@ async def _in_lookups(shards: Sequence[Shard], request_id: str) -> list[Seen]:
 
 def _chunk(sender: Sender, parts: Sequence[RequestPart]) -> dict[str, Any]:
     """By columns, in which like values are neighbours and compress well."""
-    ids, starts, ends, flags, traces, *rest, usages = zip(*parts, strict=True)
+    ids, starts, ends, flags, traces, *rest, usages, qualities = zip(*parts, strict=True)
     first, newest = min(starts), max(ends)
     offsets = [start - first for start in starts]
     durations = [end - start for start, end in zip(starts, ends, strict=True)]
-    others = [offsets, durations, flags, *rest, *zip(*usages, strict=True)]
+    others = [offsets, durations, flags, *rest]
+    others += (*zip(*usages, strict=True), *zip(*qualities, strict=True))
     # Apart, since hex digits among random bytes would hardly compress.
     groups = [_compress(msgpack.packb(group)) for group in (ids, traces, others)]
     data = msgpack.packb([sender, first, *groups])
@@ -434,9 +435,10 @@ class _Chunk:
 
     def part(self, row: int) -> RequestPart:
         offset, duration, flags, *rest = (column[row] for column in self._others)
-        start, at = self._first + offset, -len(Usage._fields)
+        start, last = self._first + offset, -len(Quality._fields)
+        at = last - len(Usage._fields)
         first = (self.ids[row], start, start + duration, flags, self.traces[row])
-        return RequestPart._make([*first, *rest[:at], Usage(*rest[at:])])
+        return RequestPart._make([*first, *rest[:at], Usage(*rest[at:last]), Quality(*rest[last:])])
 
     def matching(self, wanted: RequestFilter) -> Iterator[tuple[int, int, int]]:
         """The end, duration and row of each part that matches."""
