@@ -32,6 +32,12 @@ _MODEL_COLUMNS = [
     *(Column(title, "right") for title in ("COVERS", "STEPS")),
     Column("COMPARED"),
 ]
+_CANARY_STYLES = {"sound": "green", "wrong": "red", "unknown": "yellow"}
+_CANARY_COLUMNS = [
+    *map(Column, ("MODEL", "STATE")),
+    *(Column(title, "right") for title in ("RUNS", "LAYERS", "LOSS")),
+    Column("REASON", prose=True),
+]
 _CHECK_COLUMNS = [*map(Column, ("CHECK", "MODEL", "STATE")), Column("REASON", prose=True)]
 
 
@@ -164,6 +170,9 @@ def _show(terminal: Terminal, worker: Document) -> None:
     if heartbeat["models"]:
         terminal.heading("Models")
         terminal.table(_MODEL_COLUMNS, map(_model_row, heartbeat["models"]))
+    if tested := [model for model in heartbeat["models"] if model.get("canary")]:
+        terminal.heading("Canaries")
+        terminal.table(_CANARY_COLUMNS, map(_canary_row, tested))
     if checks := worker.get("checks"):
         terminal.heading("Checks")
         terminal.table(_CHECK_COLUMNS, map(_check_row, checks))
@@ -179,6 +188,13 @@ def _model_row(model: Document) -> list[Cell]:
     named = [model[field] for field in ("name", "version", "shard", "revision", "digest")]
     covers = formats.size(model["bytes"]) if model.get("bytes") else None
     return [*named, covers, model["steps"], model.get("step_kind")]
+
+
+def _canary_row(model: Document) -> list[Cell]:
+    canary = model["canary"]
+    state, loss = canary["state"] or "unknown", canary["loss"]
+    figures = [canary["runs"], canary["layers"], None if loss is None else f"{loss:.2f}"]
+    return [model["name"], text(state, _CANARY_STYLES.get(state, "")), *figures, canary["reason"]]
 
 
 def _check_row(check: Document) -> list[Cell]:

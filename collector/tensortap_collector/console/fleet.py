@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from tensortap_collector.console.pages import Site, View, page, page_of
 from tensortap_collector.otlp.batch import Signal
-from tensortap_collector.query import fleet, records, replicas, shapes
+from tensortap_collector.query import canaries, fleet, records, replicas, shapes
 from tensortap_collector.query.fleet import WorkerList, worker_shape
 from tensortap_collector.query.params import Json, NotFound, Parameters
 from tensortap_collector.store import Store
@@ -73,10 +73,12 @@ async def _worker(site: Site, service: str | None, worker: str) -> View:
     selector = Selector(service=found.items[0].worker.service, worker=worker)
     matches = functools.partial(records.matching_logs, selector, None)
     logs = await site.store.batches.search(Signal.LOGS, selector, matches, limit=_LOGS, after=None)
+    shape = worker_shape(found.items[0])
+    await canaries.add_verdicts(site.store, shape)
     return View(
         "worker.html",
         {
-            "worker": worker_shape(found.items[0]),
+            "worker": shape,
             "logs": [shapes.log(one) for one in logs.items],
             "issues": await _issues(site.store, selector.service, worker),
         },

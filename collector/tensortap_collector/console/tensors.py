@@ -335,13 +335,13 @@ async def _most_troubled(
 
 
 async def _outliers(store: Store, service: str | None, since: int) -> list[_Blame]:
-    """The layers that the comparison of replicas has found to diverge, the latest first."""
-    wanted = IssueFilter(service=service, kinds={IssueKind.DIVERGENCE}, since=since)
+    """The layers that a canary or the comparison of replicas has named, the latest first."""
+    kinds = {IssueKind.CANARY, IssueKind.DIVERGENCE}
+    wanted = IssueFilter(service=service, kinds=kinds, since=since)
     found = []
     for issue in (await store.issues.page(wanted, limit=_OUTLIER_ISSUES, after=None)).items:
         details = await store.issues.details(issue.id)
-        if details and "worker" in details.breakdowns:
-            layer = details.samples[0].tensor
+        if details and "worker" in details.breakdowns and (layer := details.samples[0].tensor):
             found += [
                 _Blame(layer, issue.id, issue.state.head.title, worker)
                 for worker, _ in details.breakdowns["worker"].values

@@ -9,11 +9,13 @@ import time
 from collections.abc import Awaitable, Callable, Set
 from dataclasses import dataclass
 
+from tensortap_collector.analyze.canary_verdicts import digests_to_read
 from tensortap_collector.analyze.variants import disputed_digests
-from tensortap_collector.fleet import layers, outputs, silence, weights
+from tensortap_collector.fleet import canaries, layers, outputs, silence, weights
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
 from tensortap_collector.fleet.incidents import Incidents
 from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.query.canaries import subjects_of
 from tensortap_collector.receive.admission import Keeper, Refusal
 from tensortap_collector.store import Store, StoreError
 from tensortap_collector.store.heartbeats import CheckIn, HeartbeatHeader, StoredHeartbeat
@@ -41,6 +43,8 @@ _WRONG_CANARY = _DAMAGE | {IssueKind.CANARY}
 DETECTORS = (
     Detector("silence", silence.detect, compares_peers=False),
     Detector("weights", weights.detect, compares_peers=True),
+    # Where the layers' rms has been quicker, it has named the same replica and layer.
+    Detector("canaries", canaries.detect, True, yields_to=_DAMAGE | {IssueKind.DIVERGENCE}),
     Detector("layers", layers.detect, compares_peers=True, yields_to=_WRONG_CANARY),
     Detector("outputs", outputs.detect, compares_peers=True, yields_to=_WRONG_CANARY),
 )
@@ -147,6 +151,9 @@ class FleetChecks:
         live = {(one.worker.service, one.worker.id): one for one in stored}
         summary = dataclasses.replace(summary, live=live)
         digests = await asyncio.to_thread(disputed_digests, summary.replicas)
+        digests |= await asyncio.to_thread(
+            lambda: digests_to_read(subjects_of(stored, summary.now))
+        )
         if not digests:
             return summary
         return dataclasses.replace(summary, parameters=await self._fleet.parameters.read(digests))
@@ -168,7 +175,7 @@ class FleetChecks:
         self, detector: Detector, findings: list[FleetFinding], now: int, incidents: Incidents
     ) -> None:
         earlier, recorded = self._recorded.get(detector.name, {}), {}
-        for finding in findings:
+        for finding in (one for one in findings if not one.is_early):
             recorded[finding.key] = earlier.get(finding.key, -math.inf)
             if time.monotonic() - recorded[finding.key] > _RENEW_SECONDS:
                 is_new = finding.key not in earlier

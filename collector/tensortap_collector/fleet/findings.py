@@ -58,6 +58,7 @@ class FleetFinding:
     # All the workers that show the fault, as of a whole version. It yields to another issue that
     # names more than half of their replicas.
     workers: Sequence[Worker] = ()
+    is_early: bool = False  # It is not recorded yet, but less exact findings yield to it already.
     request_ids: Sequence[str] = ()  # examples, whose pages then lead to the issue
     # The states that processes take once the finding is recorded.
     new_states: Mapping[HeartbeatHeader, State] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from tensortap_collector.analyze.peers import Replica
 from tensortap_collector.analyze.replicas import readable_name, replica_of
 from tensortap_collector.analyze.values import MAX_NAME
 from tensortap_collector.analyze.variants import Lists, disputed_digests, without_equals
+from tensortap_collector.query import canaries
 from tensortap_collector.query.params import (
     PAGING,
     BadParameter,
@@ -242,7 +243,10 @@ async def _workers(store: Store, request: Request) -> Json:
         limit=given.limit(),
         after=given.cursor(),
     )
-    return listed("workers", page, worker_shape)
+    answer = listed("workers", page, worker_shape)
+    for worker in answer["workers"] if given.text("worker") else ():
+        await canaries.add_verdicts(store, worker)
+    return answer
 
 
 async def _models(store: Store, request: Request) -> Json:
@@ -308,6 +312,7 @@ def _watched(model: Model) -> Json:
         **texts(weights, "shard", "revision"),
         "updating": weights.updating,
         **texts(model, "step_kind"),
+        "canary": canaries.shape(model),
     }
 
 

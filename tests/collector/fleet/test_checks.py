@@ -177,6 +177,7 @@ async def test_one_incident_makes_one_issue(server, monkeypatch):
                     evidence="",
                     resource=resource_of("llm", group.split()[0]),
                     workers=[fleet.live["llm", name].worker for name in group.split()],
+                    is_early=(kind, group) == ("canary", "early"),
                 )
                 for group in groups
             ]
@@ -187,8 +188,8 @@ async def test_one_incident_makes_one_issue(server, monkeypatch):
         await api.add(Batch.decode(signal, payload))
 
     damage = {IssueKind.WEIGHTS, IssueKind.TENSOR}
-    canary = naming(IssueKind.CANARY, "rank-0", "nan", "restarted", "odd")
-    output = naming(IssueKind.OUTPUT, "odd", "loops", "odd nan other", "odd other")
+    canary = naming(IssueKind.CANARY, "rank-0", "nan", "restarted", "odd", "early")
+    output = naming(IssueKind.OUTPUT, "odd", "early", "loops", "odd nan other", "odd other")
     table = [
         checks.Detector("canary", canary, True, damage),
         checks.Detector("output", output, True, damage | {IssueKind.CANARY}),
@@ -197,7 +198,7 @@ async def test_one_incident_makes_one_issue(server, monkeypatch):
     now = time.time_ns()
     changed = {names.ISSUE_KIND: "weights", names.FINGERPRINT: "w"}
     async with opened(server.url) as api:
-        for name in ("rank-0", "rank-1", "nan", "restarted", "odd", "loops", "other"):
+        for name in ("rank-0", "rank-1", "nan", "restarted", "odd", "loops", "other", "early"):
             worker = Worker(id=name, service="llm", replica="split" if "rank" in name else "")
             started = now // 1000 + (10**8 if name == "restarted" else -(10**8))
             sent = heartbeat(name, started_unix_micro=started)
