@@ -11,7 +11,7 @@ import pytest
 
 import tensortap as tap
 from tensortap._base import gpus, guard
-from tensortap._core import checks
+from tensortap._core import checks, configuration
 from tensortap._core.outputs import outputs
 from tensortap.logs import config as categories
 from tests.support.otlp_sink import Sink
@@ -52,6 +52,7 @@ def _strict_agent(spool_dir):
     guard.reset()
     categories.reset()
     checks.forget()
+    configuration.forget()
     outputs.reset()
     gpus.probed.clear()
     yield

@@ -20,6 +20,7 @@ from tensortap._base.guard import guard
 from tensortap._base.records import AttributeValue, SpanEvent, SpanRecord
 from tensortap._core import agent
 from tensortap._core.agent import beat_soon
+from tensortap._core.model_settings import ModuleSettings, of_session
 from tensortap._core.step import ModelKey, Step, StepObserver
 from tensortap_proto import attributes as names
 
@@ -90,6 +91,7 @@ class Model:
         self.providers: tuple[str, ...] = ()
         self._reference = (lambda: instance) if watch is None else weakref.ref(instance)
         self._watch, self._release = watch, release
+        self._settings: Callable[[], dict[str, str]] = dict
         self._since_ns = now_ns()
         self._describe()
 
@@ -117,9 +119,11 @@ class Model:
             if is_session(instance):
                 self.outputs = tuple(output.name for output in instance.get_outputs())
                 self.providers = tuple(instance.get_providers())
+                self._settings = of_session(instance).copy
             elif is_module(instance):
                 devices = {weight.device for weight in instance.parameters()}
                 self.providers = tuple(sorted(map(str, devices)))
+                self._settings = ModuleSettings(uncompiled(instance)).read
 
 
 def title(key: ModelKey) -> str:
@@ -246,6 +250,16 @@ class Registry:
     def watches(self) -> list[Watched]:
         """The open watches whose models are alive."""
         return [model._watch for model in self._alive() if model._watch]
+
+    def settings(self) -> dict[ModelKey, dict[str, str]]:
+        """Of each name and version, those on which all its copies agree."""
+        found: dict[ModelKey, dict[str, str]] = {}
+        for model in self._alive():
+            with guard:
+                own = model._settings()
+                earlier = found.get(model._key, own)
+                found[model._key] = {name: own[name] for name, _ in own.items() & earlier.items()}
+        return found
 
     def steps(self) -> int:
         """How many steps all watches have ever begun."""

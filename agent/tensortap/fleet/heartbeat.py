@@ -20,6 +20,7 @@ from tensortap._delivery.destination import Destination
 from tensortap._delivery.pipeline import Pipeline
 from tensortap._delivery.spool.recovery import SpoolRecovery
 from tensortap._delivery.transport import NetworkTransport
+from tensortap.fleet.configuration import Configurations
 from tensortap.fleet.gpu_health import Gpus
 from tensortap.fleet.live_settings import LiveSettings
 from tensortap_proto.fleet_pb2 import Check, Heartbeat, HeartbeatReply, Model, Setting
@@ -44,7 +45,8 @@ class State:
         self._pipeline, self._gpus, self._live = pipeline, gpus, live
         self._started = clock.now_ns() // 1000
         self._earlier_steps = registry.closed_steps  # under another agent, or in a fork's parent
-        self._sent: set[int] = set()  # the digests whose parameters the collector has
+        self._sent: set[int] = set()  # the digests whose parameters or settings the collector has
+        self._configurations = Configurations()
 
     def heartbeat(self, *, goodbye: bool) -> Heartbeat:
         models, spool = self._models(), self._pipeline.spool
@@ -53,7 +55,7 @@ class State:
             models = [_named(key, count) for key, count in registry.last_served().items()]
         _add_outputs(models)
         self._outcomes.describe(models)
-        return Heartbeat(
+        heartbeat = Heartbeat(
             resource=self._pipeline.resource,
             sequence=next(_sequence),
             started_unix_micro=self._started,
@@ -68,13 +70,19 @@ class State:
             stuck=any(step.stuck for watch in registry.watches() for step in watch.open_steps()),
             checks=checks.with_noted(_checks_of_watches()),
         )
+        with guard:
+            self._configurations.describe(heartbeat, sent=self._sent)
+        return heartbeat
 
     def acknowledge(self, heartbeat: Heartbeat, *, wanted: Collection[int]) -> bool:
-        """Return whether the collector wants parameters that this heartbeat left out."""
+        """Return whether the collector wants parameters or settings that were left out."""
         self.acknowledged = True
         weights = [model.weights for model in heartbeat.models if model.HasField("weights")]
+        configurations = [heartbeat.configuration, *(one.configuration for one in heartbeat.models)]
         listed = {each.digest for each in weights if each.parameters}
-        left_out = {each.digest for each in weights} & self._sent - listed
+        listed |= {each.digest for each in configurations if each.settings}
+        named = {each.digest for each in weights} | {each.digest for each in configurations}
+        left_out = named & self._sent - listed
         self._sent = (listed | left_out).difference(wanted)
         return not left_out.isdisjoint(wanted)
 

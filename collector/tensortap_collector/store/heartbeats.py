@@ -214,7 +214,7 @@ class HeartbeatStore:
 
 def configurations_in(heartbeat: Heartbeat) -> list[Configuration]:
     owners: list[Heartbeat | Model] = [heartbeat, *heartbeat.models]
-    return [one.configuration for one in owners if one.HasField("configuration")]
+    return [one.configuration for one in owners if one.configuration.ByteSize()]
 
 
 def latest(headers: Iterable[HeartbeatHeader]) -> dict[bytes, HeartbeatHeader]:

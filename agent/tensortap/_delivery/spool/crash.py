@@ -94,7 +94,12 @@ class CrashFiles:
         kept.CopyFrom(heartbeat)
         del kept.models[:]
         kept.models.extend(
-            Model(name=model.name, version=model.version, steps=model.steps)
+            Model(
+                name=model.name,
+                version=model.version,
+                steps=model.steps,
+                configuration=model.configuration,
+            )
             for model in heartbeat.models
         )
         self._keep(kept)
