@@ -7,13 +7,15 @@ prompt alone to fill the prefix cache, and then makes the samples, all under new
 import sys
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensortap._base.patch import Patch
+from tensortap._core.answers import Answer
+from tensortap._core.outputs import outputs
 from tensortap._core.step import ModelKey
 from tensortap.engines.engine import Feature, Hook
 from tensortap.engines.health import ReplicaHealth
@@ -24,9 +26,28 @@ from tensortap_proto.request_records import Usage
 
 HEALTH_ROUTES = ("/health", "/health_generate", "/ping", "/ready")
 
-_OPEN = "tensortap_open"  # on a sequence's state: its request's id, and whether its prompt counts
+_OPEN = "tensortap_open"  # on a sequence's state
+_PROMPT_TAIL = 1024  # tokens. SGLang frees a prompt's ids once it has sent them, so we keep few.
+# The sampling parameters by which a client bends an answer.
+_FORCING = (
+    "ebnf",
+    "ignore_eos",
+    "json_schema",
+    "logit_bias",
+    "min_new_tokens",
+    "regex",
+    "structural_tag",
+)
 
-_requests = Feature("SGLang", "requests")
+_requests, _outputs = Feature("SGLang", "requests"), Feature("SGLang", "outputs")
+
+
+class _Sequence(NamedTuple):
+    """One that is open."""
+
+    request_id: str
+    counts: bool  # whether its prompt does, in its request's usage
+    prompt: Sequence[int] | str | None
 
 
 @dataclass(slots=True)
@@ -94,7 +115,7 @@ class FrontEndAdapter:
 
     def finished(self, manager: Any, out: Mapping[str, Any], state: Any, *_: Any) -> None:
         if opened := vars(state).pop(_OPEN, None):
-            request_id, counts = opened
+            request_id, counts, prompt = opened
             said = out["meta_info"].get
             finish = said("finish_reason") or {}
             if finish.get("status_code") == HTTPStatus.BAD_REQUEST:
@@ -106,7 +127,14 @@ class FrontEndAdapter:
                 preemptions=said("num_retractions"),
                 finish_reason=_reason(finish),
             )
-            self._served.end(request_id, usage)
+            answer = None
+            with _outputs:
+                if drafted := said("spec_num_proposed_drafts"):
+                    accepted = said("spec_num_correct_drafts")
+                    outputs.add_drafts(self._model, request_id, drafted=drafted, accepted=accepted)
+                if said("completion_tokens"):
+                    answer = _answer(manager, state, prompt)
+            self._served.end(request_id, usage, answer)
 
     def unwinding(self, manager: Any, states: Mapping[str, Any]) -> None:
         """SGLang raises a ValueError both to refuse a request and when its client has left."""
@@ -116,7 +144,7 @@ class FrontEndAdapter:
         for state in states.values():
             if opened := vars(state).pop(_OPEN, None):
                 usage = Usage.of(finish_reason="error" if is_fault else "abort")
-                self._served.end(opened[0], usage)
+                self._served.end(opened.request_id, usage)
 
     def _begin(self, states: Mapping[str, Any], given: Any, own_id: Any, http: Any) -> None:
         _current.set(None)
@@ -156,7 +184,9 @@ class FrontEndAdapter:
         labels.put(
             state.time_stats, labels.Label(request_id, request.arrival if is_first else None)
         )
-        setattr(state, _OPEN, (request_id, counts or is_first))
+        ids = state.obj.input_ids
+        prompt = state.obj.text if ids is None else ids[-_PROMPT_TAIL:]
+        setattr(state, _OPEN, _Sequence(request_id, counts or is_first, prompt))
         waited = time.time() - request.arrival
         self._served.begin(
             request_id, traceparent=request.traceparent, model=self._model, waited=waited
@@ -213,6 +243,19 @@ def fail_health_checks(health: ReplicaHealth, feature: Feature, module: Any) -> 
     for route in routes:
         Patch(route, "app", answer).apply()
     feature.works()
+
+
+def _answer(manager: Any, state: Any, prompt: Sequence[int] | str | None) -> Answer | None:
+    if not state.output_ids:  # A beam search has several.
+        return None
+    asked = {**(manager.preferred_sampling_params or {}), **state.obj.sampling_params}
+    return Answer(
+        state.output_ids,
+        prompt,
+        text=state.get_text() or None,
+        temperature=0 if asked.get("top_k") == 1 else asked.get("temperature", 1.0),
+        forced=any(map(asked.get, _FORCING)) or bool(state.obj.custom_logit_processor),
+    )
 
 
 def _traceparent(given: Any, http: Any) -> str | None:

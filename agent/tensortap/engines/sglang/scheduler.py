@@ -22,18 +22,21 @@ from tensortap.engines.engine import (
     start_agent,
     worker_resource,
 )
+from tensortap.engines.entropy import EntropySampler
 from tensortap.engines.health import ReplicaHealth
 from tensortap.engines.serving import Enforcement
-from tensortap.engines.sglang import labels
+from tensortap.engines.sglang import canary, labels
 from tensortap.engines.sglang.verdicts import Verdicts
 from tensortap_proto import replicas
 from tensortap_proto.request_records import NO_USAGE, Usage
+
+_CHECKSUMS = "TENSORTAP_SGLANG_CHECKSUMS"  # is 0 where weights are written unannounced
 
 _steps, _step_load = Feature("SGLang", "steps"), Feature("SGLang", "step_load")
 _request_ids, _requests = Feature("SGLang", "request_ids"), Feature("SGLang", "requests")
 _probes, _logits = Feature("SGLang", "probes"), Feature("SGLang", "logits")
 _layers, _checksums = Feature("SGLang", "layers"), Feature("SGLang", "checksums")
-_identity = Feature("SGLang", "identity")
+_identity, _entropy = Feature("SGLang", "identity"), Feature("SGLang", "entropy")
 
 
 class SchedulerAdapter:
@@ -45,6 +48,8 @@ class SchedulerAdapter:
         self._scheduler, self._health = scheduler, health
         self._verdicts = Verdicts(enforcement, health) if enforcement.needs_verdicts else None
         self._engine = Engine("sglang", None)
+        self._canary: canary.SchedulerCanary | None = None
+        self._entropies: EntropySampler | None = None
         self._with_layers = self._follows_weights = self._is_starting = False
         self._in_worker = self._is_dummy = False  # the call that is under way
         # The sequences that have been in a step, and whether each one's prompt repeats itself.
@@ -70,7 +75,9 @@ class SchedulerAdapter:
         with _identity:
             import torch
 
-            self._engine = Engine("sglang", served_model(runner.model_config))
+            self._engine = Engine("sglang", model := served_model(runner.model_config))
+            if _leads_its_ranks():
+                self._entropies = EntropySampler(model)
             device = torch.device(runner.device, runner.gpu_id)
             start_agent("sglang", worker_resource(world_rank(), device), role=replicas.RANK)
         if not _steps.attach(STEP_HOOKS, owners, self):
@@ -94,6 +101,8 @@ class SchedulerAdapter:
             self._is_starting = False
             self._engine.end_warmup()
             self._settle_weights()
+            with canary.feature:
+                self._start_canary()
 
     def stopped(self, result: Any, error: BaseException | None) -> None:
         self._engine.close()
@@ -156,6 +165,8 @@ class SchedulerAdapter:
         if error is None:
             with _logits:
                 self._observe(result.logits_output)  # before masks and penalties change them
+            with _entropy:
+                self._sample_entropy(result.logits_output)
         if error is None and self._in_worker:
             engine.end_call()
         else:
@@ -179,8 +190,20 @@ class SchedulerAdapter:
                 if agent.running and not label.request_id.startswith(labels.HEALTH_CHECK):
                     agent.running.requests.finish(label.request_id, _times(sequence, label))
 
+    def _start_canary(self) -> None:
+        if not all(map(canary.feature.is_wanted, ("TENSORTAP_CANARY", _CHECKSUMS))):
+            return
+        if self._follows_weights:
+            self._canary = canary.SchedulerCanary(
+                self._scheduler, self._engine, layers=self._with_layers
+            )
+            self._canary.attach()
+        else:
+            canary.feature.is_unavailable("changes of the weights cannot be followed")
+
     def _lack_steps(self) -> None:
-        for feature in (_probes, *([self._verdicts.feature] if self._verdicts else [])):
+        verdicts = [self._verdicts.feature] if self._verdicts else []
+        for feature in (_probes, canary.feature, *verdicts):
             feature.is_unavailable("steps cannot be followed")
 
     def _watch(self, model: Any, owners: dict[str, Any]) -> None:
@@ -194,6 +217,7 @@ class SchedulerAdapter:
             shard, kind = _shard(), weight_updater.SchedulerWeightUpdaterManager
             hooks = WEIGHT_HOOKS + tuple(h for h in NEWER_WEIGHT_HOOKS if hasattr(kind, h.method))
             checksums = _wants_checksums() and _checksums.attach(hooks, {"updater": kind}, self)
+        self._follows_weights = checksums
         with _probes:
             self._engine.model_loaded(
                 model, layers=layers, checksums=checksums, shard=shard, outputs=_layer_outputs
@@ -228,12 +252,30 @@ class SchedulerAdapter:
         elif not hasattr(output, "tensors"):  # for the next stage of a pipeline
             self._engine.observe("logits", output.next_token_logits)
 
+    def _sample_entropy(self, output: Any) -> None:
+        """Only while decoding, since a prefill may stop short of its prompt's end."""
+        step, logits = self._engine.step, getattr(output, "next_token_logits", None)
+        if not (self._entropies and step and step.phase == "decode") or logits is None:
+            return
+        is_whole = getattr(output, "next_token_logits_layout", None) is None  # not a rank's share
+        if is_whole and step.request_ids and self._entropies.is_due():
+            # Of a sequence's rows, only the first follows no draft.
+            width, rest = divmod(len(logits), len(step.request_ids))
+            if step.row_ends and not rest:
+                logits = logits[::width]
+            elif len(logits) != len(step.request_ids):
+                return
+            ids = [None if one.startswith(labels.HEALTH_CHECK) else one for one in step.request_ids]
+            self._entropies.sample(logits, ids)
+
     def _settle_weights(self) -> None:
         if self._engine.updating:
             with _checksums:
                 updater = self._scheduler.weight_updater
                 if updater._session is None and "weights" not in updater.offload_tags:
                     self._engine.weights_settled()
+                    if self._canary:
+                        self._canary.weights_changed()
 
 
 _on = SchedulerAdapter
@@ -284,6 +326,13 @@ def world_rank() -> int:
 
     parallel = get_parallel()
     return int(parallel.pp_rank * parallel.tp_size + parallel.tp_rank)
+
+
+def _leads_its_ranks() -> bool:
+    """Whether this is the first of the ranks that have the same batches."""
+    from sglang.srt.runtime_context import get_parallel
+
+    return not (get_parallel().attn_tp_rank or get_parallel().attn_cp_rank)
 
 
 def _times(sequence: Any, label: labels.Label) -> Usage:
@@ -352,7 +401,7 @@ def _shard() -> str:
 def _wants_checksums() -> bool:
     from sglang.srt.runtime_context import get_exec, get_parallel
 
-    if not _checksums.is_wanted("TENSORTAP_SGLANG_CHECKSUMS"):
+    if not _checksums.is_wanted(_CHECKSUMS):
         return False
     moe, offload = get_exec().moe, get_exec().offload
     moves_experts = moe.enable_eplb or moe.elastic_ep_backend or get_parallel().dwdp_size > 1

@@ -7,7 +7,7 @@ import importlib
 import json
 
 from tensortap.engines.engine import Hook, missing_names
-from tensortap.engines.sglang import frontend, scheduler, verdicts
+from tensortap.engines.sglang import canary, frontend, scheduler, verdicts
 
 _MANAGERS = "sglang.srt.managers"
 _CLASSES = {
@@ -29,6 +29,7 @@ _NEEDED = {
     "steps": _paths(*scheduler.START_HOOKS, *scheduler.STEP_HOOKS, *scheduler.SAMPLING_HOOKS),
     "layers": _paths(*scheduler.LAYER_HOOKS),
     "checksums": _paths(*scheduler.WEIGHT_HOOKS),
+    "canary": list(canary.NEEDED),
     "request_ids": [
         "sglang.srt.observability.req_time_stats:APIServerReqTimeStats",
         *_paths(*scheduler.BATCH_HOOKS),
