@@ -14,7 +14,7 @@ from tensortap.engines import membership, stopping
 from tensortap.engines.engine import FatalLogs, Feature, start_agent
 from tensortap.engines.health import ReplicaHealth
 from tensortap.engines.serving import Enforcement
-from tensortap.engines.sglang import frontend, labels
+from tensortap.engines.sglang import configuration, frontend, labels
 from tensortap.engines.sglang.scheduler import SchedulerAdapter, world_rank
 from tensortap.integrations.process import sigterm
 from tensortap.integrations.process.logging import downgrade_errors
@@ -84,6 +84,7 @@ def enable(*, layers: bool) -> None:
             _patch_function(kill_process_tree, observing(before=_before_kill, guard=_clean_stop))
 
     def starting(scheduler: Any, *_: Any, **__: Any) -> None:
+        configuration.report()
         SchedulerAdapter(scheduler, enforcement, health).attach(layers=layers)
 
     def schedulers(module: Any) -> None:

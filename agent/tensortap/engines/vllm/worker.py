@@ -12,6 +12,7 @@ from typing import Any
 
 from tensortap._core.step import ModelKey, Step
 from tensortap.engines.engine import Engine, Feature, Hook, repeats_itself
+from tensortap.engines.vllm import configuration
 from tensortap.engines.vllm.scheduler import load_of
 from tensortap_proto.request_ids import is_of_server, without_prompt_number
 
@@ -57,6 +58,7 @@ class WorkerAdapter:
         if error is not None:
             return
         worker = self._worker
+        configuration.report(worker)
         model, layers, shard, checksums = worker.get_model(), [], None, False
         if self._with_layers:
             with _layers:
