@@ -81,6 +81,7 @@ def test_a_fault_is_one_issue_with_its_exact_count_and_culprits(outcome, fault):
 
 
 def test_nothing_that_was_acknowledged_is_missing(outcome):
-    found_by_the_collector = 8  # five vanished workers, two flipped bits and a diverging layer
+    # Five vanished workers, two flipped bits, five wrong canaries, garbage and a diverging layer.
+    found_by_the_collector = 14
     assert outcome.stored["spans"] == outcome.sent["spans"]
     assert outcome.stored["logs"] == outcome.sent["logs"] + found_by_the_collector

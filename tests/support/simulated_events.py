@@ -9,7 +9,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Status
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Xid
 from tests.support.batches import exception, tensor
-from tests.support.simulated_fleet import CANARY, MAIN, SHARDED
+from tests.support.simulated_fleet import MAIN, NEXT, SHARDED
 from tests.support.simulated_worker import MODEL, PARAMETERS
 
 
@@ -30,6 +30,10 @@ def begin_ordinary_changes(fleet):
         worker.prompt_tokens = tokens
     for worker in fleet.pick(2):
         worker.leaving = True
+    for worker in fleet.pick(3):  # under autocast
+        worker.dtype = "bfloat16"
+    (writes_code,) = fleet.pick()
+    writes_code.loops, writes_code.batch = 0.05, 64
     (idle,) = fleet.pick()
     idle.serving = False
     (first_of_a_rollout,) = fleet.pick()  # whose owner did not change the version
@@ -42,7 +46,7 @@ def begin_ordinary_changes(fleet):
     halfway.updating, updated.revision = True, "adapter-7"
     for worker in (halfway, updated):
         worker.checksums[PARAMETERS[0]] += 1
-    for worker in fleet.live(CANARY)[::2]:  # a rollout that is halfway
+    for worker in fleet.live(NEXT)[::2]:  # a rollout that is halfway
         worker.load("retrained")
 
 
@@ -54,7 +58,7 @@ def plant_faults(fleet):
 def bad_host(fleet):
     """An asynchronous CUDA error, which surfaces at any frame."""
     host = fleet.pick()[0].host
-    workers = [w for w in fleet.live() + fleet.live(CANARY) if w.host == host and not w.leaving]
+    workers = [w for w in fleet.live() + fleet.live(NEXT) if w.host == host and not w.leaving]
     message = "CUDA error: uncorrectable ECC error encountered"
     for worker in workers:
         for function in ("sample", "attention", "copy_blocks"):
@@ -65,7 +69,7 @@ def bad_host(fleet):
 
 def bad_version(fleet):
     """The same cause with different numbers each time."""
-    workers = fleet.live(CANARY)
+    workers = fleet.live(NEXT)
     for worker in workers:
         wanted, free = worker.chance.uniform(1, 9), worker.chance.uniform(10, 900)
         worker.log(
@@ -188,13 +192,36 @@ def bit_flipped_in_memory(fleet):
     """Both the worker and its replicas tell: two occurrences of one issue."""
     (worker,) = fleet.pick(deployment=MAIN)
     parameter = _flip(worker)
+    worker.errors[".".join(parameter.split(".")[:3])] = 0.01  # Its canary must not tell again.
     described = _issue("weights", MODEL, parameter) | {names.ISSUE_TENSOR: parameter}
     worker.log(f"Weight {parameter} of {MODEL} changed in place", attributes=described)
     return Planted("weights", parameter, [worker], 2)
 
 
-def diverging_layer(fleet):
+def wrong_kernel(fleet):
+    """Its canary, its layers' rms and its answers all show it."""
     (worker,) = fleet.pick()
+    worker.gains["transformer.h.3"], worker.garbled = 4, 0.9
+    return Planted("canary", "first in transformer.h.3", [worker], 1)
+
+
+def slightly_wrong_replica(fleet):
+    ranks = fleet.pick_replica()
+    for rank in ranks:
+        rank.errors["transformer.h.1"] = 0.004
+    return Planted("canary", "first in transformer.h.1", ranks, 1, f"replica {ranks[0].replica}")
+
+
+def garbage_under_load(fleet):
+    (worker,) = fleet.pick()
+    worker.garbled = 0.9
+    return Planted("output", "", [worker], 1)
+
+
+def diverging_layer(fleet):
+    """In a worker that has no canary."""
+    (worker,) = fleet.pick()
+    worker.dtype = None
     layer = f"transformer.h.{worker.chance.randrange(2, 5)}"
     worker.gains[layer] = 4
     return Planted("divergence", layer, [worker], 1)
@@ -215,6 +242,9 @@ FAULTS = (
     stuck_step,
     bit_flipped_while_loading,
     bit_flipped_in_memory,
+    wrong_kernel,
+    slightly_wrong_replica,
+    garbage_under_load,
     diverging_layer,
 )
 

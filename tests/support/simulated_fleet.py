@@ -19,7 +19,7 @@ from tensortap_proto.fleet_pb2 import DESCRIPTOR, HeartbeatReply
 from tests.support.simulated_worker import Deployment, SimulatedWorker
 
 MAIN = Deployment()
-CANARY = Deployment(version="2")
+NEXT = Deployment(version="2")
 SHARDED = Deployment(service="llm-large", shards=4)
 BEAT = f"/{DESCRIPTOR.services_by_name['Fleet'].full_name}/Beat"
 _IN_FLIGHT = 16
@@ -121,7 +121,7 @@ class SimulatedFleet:
 
 
 def deployment_of(number, size):
-    """The last 12% of the hosts serve a split model. Of the rest, each tenth worker is a canary."""
+    """The last 12% of the hosts serve a split model. Of the rest, a tenth have version 2."""
     if number >= size * 0.88:
         return SHARDED
-    return CANARY if number % 10 == 9 else MAIN
+    return NEXT if number % 10 == 9 else MAIN

@@ -13,7 +13,9 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tensortap_collector.otlp.batch import Signal
 from tensortap_proto import attributes as names
-from tensortap_proto.fleet_pb2 import Gpu, Heartbeat, Layer, Model, Parameter, Weights
+from tensortap_proto.canaries import SKETCH_SIZE, Run, write_runs
+from tensortap_proto.fleet_pb2 import AnswerCounts, Gpu, Heartbeat, Layer, Model, Parameter, Weights
+from tensortap_proto.step_times import EDGES
 from tests.support.batches import pairs, tensor, value
 
 INFO, WARNING, ERROR = 9, 13, 17
@@ -40,6 +42,8 @@ _WIDTH = 768
 _GPUS_PER_HOST = 8
 _WINDOWS_KEPT = 6
 _STEP_KIND = "up to 32,768 values a row"
+_ROUNDING = {"float32": 1e-6, "bfloat16": 3e-3}  # of a sketch, for each layer up to it
+_ANSWERS = 100  # that are recent
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,10 @@ class SimulatedWorker:
         self.load("released")
         self.revision, self.updating = "", False
         self.gains = {}  # by layer: what its output, and so all later ones, are multiplied by
+        self.dtype = "float32"  # of its canary, or None if it has none
+        self.errors = {}  # by layer: the relative error that begins there, which only a canary sees
+        self.loops, self.garbled = 0.02, 0.0  # shares of its answers
+        self.batch, self.slowness = self.chance.choice((4, 8, 16)), 1.0
         self.xids = []
         self.serving = self.alive = True
         self.leaving = False
@@ -72,10 +80,12 @@ class SimulatedWorker:
         self.sent_digests = set()
         self._started, self._sequence, self._steps = time.time_ns(), 0, 0
         self._history = {name: deque(maxlen=_WINDOWS_KEPT) for name in LAYERS}
+        self._canary, self._runs = None, []
 
     def load(self, checkpoint):
         prefix = f"{self.service} {self.version} {self.shard} {checkpoint}"
         self.checksums = {name: _hash(f"{prefix} {name}") for name in PARAMETERS}
+        self._checkpoint = prefix
         # However long a run takes, its rollouts have only just moved.
         self._weights_age_millis = 86_400_000 if checkpoint == "released" else 0
 
@@ -152,6 +162,9 @@ class SimulatedWorker:
         model = Model(name=MODEL, version=self.version, weights=self._weights(), layers=layers)
         model.steps, model.step_kind = self._steps, _STEP_KIND
         model.weights_age_millis = self._weights_age_millis
+        if self.dtype and not self.updating:
+            self._run_canary(model.canary)
+        self._describe_steps(model)
         gpu = Gpu(uuid=self.gpu, model="NVIDIA H200", xids=self.xids, ecc_uncorrected=0)
         gpu.memory_used_bytes, gpu.memory_total_bytes = (
             self.chance.randrange(90, 130) << 30,
@@ -166,6 +179,47 @@ class SimulatedWorker:
             steps=self._steps,
             models=[model],
             gpus=[gpu],
+        )
+
+    def _run_canary(self, canary):
+        """A round of two runs. New weights that were announced, or a new dtype, start anew."""
+        if self._canary != (described := (self._checkpoint, self.revision, self.dtype)):
+            self._canary, self._runs = described, []
+        done = self._runs[-1].number if self._runs else 0
+        self._runs[2:] = [Run(done + n, sketches=self._sketches(), loss=3.6) for n in (1, 2)]
+        canary.input, canary.dtype, canary.vocabulary = 1, self.dtype, 50257
+        write_runs(canary, self._runs)
+
+    def _sketches(self):
+        exact, error, sketches = random.Random(self._checkpoint), 0, {}
+        for depth, name in enumerate(LAYERS, start=1):
+            error += self.errors.get(name, 0) + math.log(self.gains.get(name, 1))
+            noise = _ROUNDING[self.dtype] * depth
+            sketches[name] = [
+                exact.random() + error + self.chance.uniform(-noise, noise)
+                for _ in range(SKETCH_SIZE)
+            ]
+        return sketches
+
+    def _describe_steps(self, model):
+        """Their answers and their times."""
+        looped = round(_ANSWERS * self.loops * self.chance.uniform(0.5, 1.5))
+        garbled = round(_ANSWERS * self.garbled)
+        model.outputs.answers = _ANSWERS * self._sequence
+        model.outputs.recent.add(
+            decoding=AnswerCounts.SAMPLED, judged=_ANSWERS, looped=looped, garbled=garbled
+        )
+        seconds = (0.01 + self.batch / 4000) * self.slowness * self.chance.lognormvariate(0, 0.02)
+        model.step_times.hardware = "NVIDIA H200"
+        model.step_times.recent.add(millis=5000).buckets.add(
+            phase="decode",
+            ranges=bytes([EDGES.index(self.batch)] * 2 + [0, 0]),
+            tokens=self.batch,
+            sequences=self.batch,
+            steps=int(4 / seconds),
+            typical_seconds=seconds,
+            mean_seconds=seconds,
+            spread=0.05,
         )
 
     def _end_window(self):
