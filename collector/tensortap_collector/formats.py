@@ -1,6 +1,7 @@
 """How figures, sizes and times are written, in the CLI and in the console."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -43,6 +44,11 @@ def answer_facts(answer: Mapping[str, Any] | None) -> Iterator[tuple[str, str, s
         yield "Entropy", f"{answer['entropy']:.2f} nats", f"from {counted(samples, 'sample')}"
     if drafted := answer["drafted_tokens"]:
         yield "Acceptance", percent(answer["acceptance"]), f"of {counted(drafted, 'draft token')}"
+
+
+def short_version(name: str) -> str:
+    """With each long hash, such as a commit's, cut to 12 digits."""
+    return re.sub("([0-9a-f]{12})[0-9a-f]{20,}", r"\1", name)
 
 
 def size(count: float | None) -> str:

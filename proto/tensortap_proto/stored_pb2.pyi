@@ -168,3 +168,36 @@ class TensorSummary(_message.Message):
     zeros: int
     padding_nonfinite: int
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., min: _Optional[float] = ..., max: _Optional[float] = ..., mean: _Optional[float] = ..., l2norm: _Optional[float] = ..., absmax: _Optional[float] = ..., count: _Optional[int] = ..., nan: _Optional[int] = ..., posinf: _Optional[int] = ..., neginf: _Optional[int] = ..., zeros: _Optional[int] = ..., padding_nonfinite: _Optional[int] = ...) -> None: ...
+
+class KeptRelease(_message.Message):
+    __slots__ = ("began_unix_milli", "members", "settings")
+    class Member(_message.Message):
+        __slots__ = ("worker", "seen_unix_milli", "heartbeat", "settings")
+        WORKER_FIELD_NUMBER: _ClassVar[int]
+        SEEN_UNIX_MILLI_FIELD_NUMBER: _ClassVar[int]
+        HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+        SETTINGS_FIELD_NUMBER: _ClassVar[int]
+        worker: Worker
+        seen_unix_milli: int
+        heartbeat: bytes
+        settings: int
+        def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., seen_unix_milli: _Optional[int] = ..., heartbeat: _Optional[bytes] = ..., settings: _Optional[int] = ...) -> None: ...
+    class Settings(_message.Message):
+        __slots__ = ("values",)
+        class ValuesEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        VALUES_FIELD_NUMBER: _ClassVar[int]
+        values: _containers.ScalarMap[str, str]
+        def __init__(self, values: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    BEGAN_UNIX_MILLI_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    began_unix_milli: int
+    members: _containers.RepeatedCompositeFieldContainer[KeptRelease.Member]
+    settings: _containers.RepeatedCompositeFieldContainer[KeptRelease.Settings]
+    def __init__(self, began_unix_milli: _Optional[int] = ..., members: _Optional[_Iterable[_Union[KeptRelease.Member, _Mapping]]] = ..., settings: _Optional[_Iterable[_Union[KeptRelease.Settings, _Mapping]]] = ...) -> None: ...

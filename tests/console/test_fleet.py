@@ -35,7 +35,7 @@ def test_the_fleet_adds_up_and_lists_trouble_first(page, collector, send):
     assert [one[0] for one in workers] == ["d-fault", "c-drops", "b-well", "e-other-sdk", "a-left"]
     assert "Xid 79" in workers[0][1]
     assert "None" not in page.inner_text("#workers")
-    assert cells(page, "models") == [["gpt2:1", "sums", "3", "15"]]
+    assert cells(page, "models") == [["gpt2:1", "sums", "3", "15", "compare"]]
     assert cells(page, "gpus") == [["H100", "2", "75%", "88 °C", "1"]]
     assert cells(page, "drops") == [["spool.full", "40", "1"]]
 

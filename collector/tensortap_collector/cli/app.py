@@ -7,7 +7,17 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tensortap_collector.cli import fleet, issues, replicas, requests, run, serve, status, telemetry
+from tensortap_collector.cli import (
+    compare,
+    fleet,
+    issues,
+    replicas,
+    requests,
+    run,
+    serve,
+    status,
+    telemetry,
+)
 from tensortap_collector.cli.client import with_credentials
 from tensortap_collector.cli.demo import command as demo
 from tensortap_collector.cli.doctor import command as doctor
@@ -65,6 +75,7 @@ for command, examples in (
     (replicas.replicas, replicas.EXAMPLES),
     (fleet.workers, fleet.WORKERS_EXAMPLES),
     (fleet.models, fleet.MODELS_EXAMPLES),
+    (compare.compare, compare.EXAMPLES),
     (fleet.settings, fleet.SETTINGS_EXAMPLES),
     (fleet.set_, fleet.SET_EXAMPLES),
     (fleet.unset, fleet.UNSET_EXAMPLES),

@@ -165,7 +165,7 @@ class Api:
             for name, value in filters.items()
             if value is not None
         }
-        expected = {path[0], "id", "stored", "resourceSpans"}
+        expected = {path[0], "id", "stored", "resourceSpans", "sentence"}
         return self._ask("GET", _route(path), expected, params=params)
 
     def request(self, request_id: str) -> Document:

@@ -2,7 +2,16 @@
 
 from starlette.routing import Route
 
-from tensortap_collector.console import fleet, issues, pages, requests, sign_in, tensors, traces
+from tensortap_collector.console import (
+    compare,
+    fleet,
+    issues,
+    pages,
+    requests,
+    sign_in,
+    tensors,
+    traces,
+)
 from tensortap_collector.console.pages import Site
 from tensortap_collector.query.fleet import WorkerList
 
@@ -16,6 +25,7 @@ def routes(site: Site) -> list[Route]:
         *requests.routes(site),
         *tensors.routes(site, workers),
         *fleet.routes(site, workers),
+        *compare.routes(site),
         *traces.routes(site),
         *sign_in.routes(site),
         pages.assets_route(),

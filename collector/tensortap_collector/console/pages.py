@@ -188,7 +188,7 @@ def _templates() -> jinja2.Environment:
     )
     shared = ("number", "counted", "percent", "size", "stamp", "clock", "seconds", "period")
     templates.filters.update({name: getattr(formats, name) for name in shared})
-    templates.filters.update(ago=_ago, shell_quoted=shlex.quote)
+    templates.filters.update(ago=_ago, version=formats.short_version, shell_quoted=shlex.quote)
     return templates
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tensortap_collector.analyze.canary_verdicts import digests_to_read
 from tensortap_collector.analyze.variants import disputed_digests
-from tensortap_collector.fleet import canaries, layers, outputs, silence, weights
+from tensortap_collector.fleet import canaries, layers, outputs, rollouts, silence, weights
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
 from tensortap_collector.fleet.incidents import Incidents
 from tensortap_collector.otlp.batch import Signal
@@ -38,6 +38,7 @@ class Detector:
 # Wrong results: each of these is more exact than the one after it.
 _DAMAGE = frozenset({IssueKind.WEIGHTS, IssueKind.TENSOR})
 _WRONG_CANARY = _DAMAGE | {IssueKind.CANARY}
+_WRONG_ANSWERS = _WRONG_CANARY | {IssueKind.OUTPUT}
 
 # A detector comes after those that it yields to.
 DETECTORS = (
@@ -47,6 +48,7 @@ DETECTORS = (
     Detector("canaries", canaries.detect, True, yields_to=_DAMAGE | {IssueKind.DIVERGENCE}),
     Detector("layers", layers.detect, compares_peers=True, yields_to=_WRONG_CANARY),
     Detector("outputs", outputs.detect, compares_peers=True, yields_to=_WRONG_CANARY),
+    Detector("rollouts", rollouts.detect, compares_peers=True, yields_to=_WRONG_ANSWERS),
 )
 
 _ROUNDS_PER_HEARTBEAT = 5
@@ -149,7 +151,8 @@ class FleetChecks:
     async def _with_peers(self, summary: FleetSummary) -> FleetSummary:
         stored = await self._fleet.heartbeats.live(layers=True)
         live = {(one.worker.service, one.worker.id): one for one in stored}
-        summary = dataclasses.replace(summary, live=live)
+        releases = await self._fleet.releases.keep_up(stored, summary.headers, summary.now)
+        summary = dataclasses.replace(summary, live=live, releases=releases)
         digests = await asyncio.to_thread(disputed_digests, summary.replicas)
         digests |= await asyncio.to_thread(
             lambda: digests_to_read(subjects_of(stored, summary.now))

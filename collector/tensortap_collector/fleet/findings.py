@@ -11,6 +11,7 @@ from opentelemetry.proto.logs.v1.logs_pb2 import SEVERITY_NUMBER_ERROR
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 from tensortap_collector.analyze.peers import Replica
+from tensortap_collector.analyze.releases import Release
 from tensortap_collector.store.heartbeats import HeartbeatHeader, State, StoredHeartbeat
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Model, Parameter
@@ -36,6 +37,7 @@ class FleetSummary:
     # These are dear to read, so only detectors that compare peers get them.
     live: Mapping[tuple[str, str], StoredHeartbeat] = field(default_factory=dict)  # by worker
     parameters: Mapping[int, Sequence[Parameter]] = field(default_factory=dict)  # by digest
+    releases: Sequence[Release] = ()  # of the live models, with those that have ended
 
     @functools.cached_property
     def replicas(self) -> list[Replica]:
@@ -60,6 +62,7 @@ class FleetFinding:
     workers: Sequence[Worker] = ()
     is_early: bool = False  # It is not recorded yet, but less exact findings yield to it already.
     request_ids: Sequence[str] = ()  # examples, whose pages then lead to the issue
+    failed_requests: int = 0  # If errors on its workers account for half, it yields to them.
     # The states that processes take once the finding is recorded.
     new_states: Mapping[HeartbeatHeader, State] = field(default_factory=dict)
 

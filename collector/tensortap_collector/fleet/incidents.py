@@ -7,7 +7,12 @@ from tensortap_collector.analyze.replicas import replica_of
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
 from tensortap_collector.query.replicas import open_issues
 from tensortap_collector.store import Store
+from tensortap_collector.store.issues import IssueFilter
+from tensortap_proto.issue_kinds import IssueKind
 from tensortap_proto.stored_pb2 import Worker
+
+_FAILING = frozenset({IssueKind.ERROR, IssueKind.TENSOR, IssueKind.STUCK, IssueKind.CRASH})
+_MAX_ISSUES = 100
 
 
 class Incidents:
@@ -21,6 +26,7 @@ class Incidents:
         self._store = store
         self._fleet = fleet
         self._kinds: dict[tuple[str, str], set[str]] = defaultdict(set)
+        self._stored: dict[tuple[str, str], set[str]] = defaultdict(set)
         self._services_read: set[str] = set()
 
     def add(self, findings: Iterable[FleetFinding]) -> None:
@@ -32,17 +38,34 @@ class Incidents:
         """Whether more than half of the finding's replicas have an issue of one of `kinds`."""
         if not kinds:
             return False
+        if finding.failed_requests and await self._have_errors(finding):
+            return True
         replicas = set(map(_replica, finding.workers))
         for service in {service for service, _ in replicas} - self._services_read:
             await self._read(service)
-        return 2 * sum(not kinds.isdisjoint(self._kinds[one]) for one in replicas) > len(replicas)
+        # A stored issue of its own kind may be the very one that a later culprit is to join.
+        known = (self._kinds[one] | self._stored[one] - {finding.kind} for one in replicas)
+        return 2 * sum(not kinds.isdisjoint(own) for own in known) > len(replicas)
+
+    async def _have_errors(self, finding: FleetFinding) -> bool:
+        """Whether other issues on its workers could account for half of its failed requests."""
+        service, workers = finding.workers[0].service, {one.id for one in finding.workers}
+        since = min(self._fleet.live[service, one].header.started for one in workers)
+        wanted, failures = IssueFilter(service=service, kinds=_FAILING, since=since), 0
+        for issue in (await self._store.issues.page(wanted, limit=_MAX_ISSUES, after=None)).items:
+            is_other = issue.state.head.title != finding.title
+            if is_other and workers & await self._store.issues.workers(issue.id):
+                failures += max(issue.count, issue.requests)
+                if 2 * failures >= finding.failed_requests:
+                    return True
+        return False
 
     async def _read(self, service: str) -> None:
         for worker, issues in (await open_issues(self._store, service, muted=True)).items():
             if live := self._fleet.live.get(worker):
                 # A worker's id can outlast a restart, and an issue says nothing of a later process.
                 own = (issue.kind for issue in issues if issue.last_seen >= live.header.started)
-                self._kinds[_replica(live.worker)].update(own)
+                self._stored[_replica(live.worker)].update(own)
         self._services_read.add(service)
 
 

@@ -8,6 +8,7 @@ from starlette.routing import Route
 
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import (
+    compare,
     export,
     fleet,
     issues,
@@ -48,6 +49,7 @@ def routes(store: Store) -> list[Route]:
         *export.batch_routes(store),
         *fleet.routes(store),
         *replicas.routes(store),
+        *compare.routes(store),
         *export.parked_routes(store),
     ]
     return [*known, fallback(known)]

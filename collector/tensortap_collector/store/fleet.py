@@ -31,6 +31,7 @@ from tensortap_collector.store.heartbeats import (
     members_of,
     name_of,
 )
+from tensortap_collector.store.releases import KEPT_SECONDS, Releases
 from tensortap_collector.store.shard import Page, Retention, Shard
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Setting
@@ -47,6 +48,7 @@ _HEARTBEATS = 0.15
 _PARAMETERS = 0.04
 _CONFIGURATIONS = 0.02
 _REPORTS = 0.01
+_RELEASES = 0.02
 
 _DEFAULT_RETENTION = Retention()
 
@@ -120,6 +122,9 @@ class Fleet:
         )
         self.parameters = ParameterLists(shards, int(self._budget * _PARAMETERS))
         self.coordination = Coordination(shards, int(self._budget * _REPORTS))
+        self.releases = Releases(
+            shards, int(self._budget * _RELEASES), self.heartbeats, self.parameters
+        )
         self.settings = LiveSettings(shards[0])
 
     async def workers(
@@ -191,6 +196,7 @@ class Fleet:
         caches = {
             "parameters": limits(UNUSED_SECONDS, _PARAMETERS * 0.8),
             "configurations": limits(self._max_age, _CONFIGURATIONS * 0.8),
+            "releases": limits(KEPT_SECONDS, _RELEASES * 0.8),
             "reports": limits(REPORT_SECONDS, _REPORTS * 0.6),
         }
         for shard in self._shards:

@@ -136,7 +136,7 @@ local function remove_process(process)
   return size
 end
 
--- Parameter lists and findings --------------------------------------------------------------------
+-- Parameter lists, releases and findings ----------------------------------------------------------
 
 -- Each is a cache: a hash, with a sorted set of when its entries were last used.
 local function cache_entry_size(field, length) return 2 * #field + length + ENTRY_OVERHEAD end
@@ -155,6 +155,18 @@ local function keep_cache_entry(cache, field, value, max_bytes)
   end
   call('ZADD', entries .. ':used', now_ms(), field)
   return call('HSTRLEN', entries, field)
+end
+
+-- Sets an entry's value, if that fits.
+-- script: allow-oom
+local function replace_cache_entry(cache, field, value, max_bytes)
+  local entries, share = prefix .. cache, cache .. '_bytes'
+  local grown = cache_entry_size(field, #value)
+  if call('HEXISTS', entries, field) == 1 then grown = #value - call('HSTRLEN', entries, field) end
+  if grown > 0 and (counter(share) + grown > max_bytes or not has_room(grown)) then return end
+  call('HSET', entries, field, value)
+  charge(grown, share)
+  call('ZADD', entries .. ':used', now_ms(), field)
 end
 
 -- The entry stays, without its value.
