@@ -2,9 +2,15 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from tensortap_collector.analyze.configuration import MAX_NAMED, Difference, in_words
 from tensortap_collector.analyze.replicas import COUNTED_ONCE
+from tensortap_collector.analyze.shared_settings import (
+    ConfiguredWorker,
+    SharedSettings,
+    shared_settings,
+)
 from tensortap_proto.issue_kinds import VERDICTS
 
 # In order of preference where they explain an issue equally well: a host outlasts its workers.
@@ -23,6 +29,7 @@ _NOUNS = {
 _PASSING = ("replica", "worker")  # They get new ids when they restart.
 
 _ALL = 1 - 1e-9  # as a sum of shares
+_MOST = 0.9
 _MAX_CULPRITS = 3
 _MIN_SHARE = 0.5  # of the occurrences, for the culprits together
 _MIN_EXCESS = 0.3  # over their share of the fleet
@@ -60,11 +67,67 @@ class Culprit:
 class Blame:
     sentence: str
     culprit: Culprit | None = None
+    settings: Sequence[Difference] = ()  # that set the replicas which have the issue apart
 
 
-def blame(occurrences: Spread, fleet: Spread, *, kind: str, workers: int) -> Blame:
-    """`workers` is how many had the issue."""
+def blame(
+    occurrences: Spread,
+    fleet: Spread,
+    *,
+    kind: str,
+    workers: int,
+    configured: Sequence[ConfiguredWorker] = (),
+) -> Blame:
+    """`workers` is how many had the issue, and `configured` are those that could have had it."""
     verdict = kind in VERDICTS  # a culprit that has all of those needs no more evidence
+    place = _place(occurrences, fleet, verdict, workers)
+    counts = occurrences.counts.get("worker", {})
+    is_sample = sum(counts.values()) < _MOST * (occurrences.reports or occurrences.total)
+    shared = shared_settings(configured, counts, sample_of=workers if is_sample else 0)
+    if shared is None:
+        return place
+    names = [f"{one.name}={one.ours[0]}" for one in shared.differences]
+    suspect = Culprit("setting", names, shared.share, shared.holders / shared.replicas)
+    if not (verdict or _stands_out(suspect, shared, occurrences)):
+        return place
+    if shared.holders > shared.odd and place.culprit and _explains_more(place.culprit, suspect):
+        return place
+    sentence = _what_they_share(shared, fleet.unit, is_all=shared.share > _ALL and not is_sample)
+    if shared.odd == 1 or (place.culprit and place.culprit.share >= _MOST):
+        return Blame(f"{place.sentence}. {sentence}", place.culprit, shared.differences)
+    return Blame(sentence, suspect if len(names) <= MAX_NAMED else None, shared.differences)
+
+
+def _stands_out(suspect: Culprit, shared: SharedSettings, occurrences: Spread) -> bool:
+    """The test of any other dimension, whose values are the sets that settings mark out."""
+    peers = Spread(
+        total=shared.replicas,
+        counts={"setting": dict.fromkeys(map(str, range(shared.rivals)), 0)},
+        traffic={"setting": {"0": shared.traffic}},
+    )
+    return suspect.share - suspect.fleet_share >= _MIN_EXCESS and _beyond_chance(
+        replace(suspect, values=["0"]), occurrences, peers
+    )
+
+
+def _explains_more(place: Culprit, setting: Culprit) -> bool:
+    """The workers of a bad host or version share its settings with many that are sound."""
+    is_narrower = place.share >= _MOST and place.fleet_share < setting.fleet_share
+    return is_narrower and place.dimension not in _PASSING
+
+
+def _what_they_share(shared: SharedSettings, unit: str, *, is_all: bool) -> str:
+    most, others = "" if is_all else " most", shared.replicas - shared.odd
+    who = f"The {unit} that has it{most} runs with"
+    if shared.odd > 1:
+        who = f"The {shared.odd:,} {unit}s that have it{most} share"
+    rest = f"unlike the other {others:,}" if others > 1 else "unlike the other one"
+    if alike := shared.holders - shared.odd:
+        rest = f"like only {alike:,} of the other {others:,}"
+    return f"{who} {in_words(shared.differences)}, {rest}"
+
+
+def _place(occurrences: Spread, fleet: Spread, verdict: bool, workers: int) -> Blame:
     dimensions = sorted(_NOUNS, key=lambda name: not (verdict and name == "worker"))
     candidates = [
         candidate

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tensortap_collector.analyze.blame import Spread
 from tensortap_collector.analyze.occurrences import worker_dimensions
 from tensortap_collector.analyze.replicas import group, part_of, runs_model
+from tensortap_collector.analyze.shared_settings import ConfiguredWorker
 from tensortap_proto.stored_pb2 import Worker
 
 _Value = tuple[str, str]  # a dimension, and a value of it
@@ -25,6 +26,7 @@ class LiveWorker(NamedTuple):
 class Census(NamedTuple):
     workers: Spread
     replicas: Spread  # Each counts as one, however many workers it has.
+    configured: Sequence[ConfiguredWorker] = ()  # also the latest of those that have ended
 
 
 def take_census(workers: Iterable[LiveWorker]) -> Census:

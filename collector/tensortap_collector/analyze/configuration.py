@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 Settings = Mapping[str, str]  # of one worker, by name; empty if they are unknown
 
-_NAMED = 3
+MAX_NAMED = 5  # in one sentence
+
+_VARIABLE, _UNSET = "env.", "unset"
 _MAX_COMBINED = 4096
 
 # By their parts' identities, with the parts, so that no other object takes such an identity.
@@ -30,7 +32,7 @@ def combined(parts: Sequence[tuple[str, Settings]]) -> Settings:
     key = tuple((model, id(part)) for model, part in parts)
     if not (found := _combined.get(key)):
         has_several = len({model for model, _ in parts if model}) > 1
-        values = _values(
+        values = _reported(
             [
                 {f"{model}: {name}": value for name, value in part.items()}
                 if model and has_several
@@ -47,12 +49,14 @@ def combined(parts: Sequence[tuple[str, Settings]]) -> Settings:
 
 def differences(ours: Iterable[Settings], theirs: Iterable[Settings]) -> list[Difference]:
     """By name. A worker that does not report a setting has no say in it."""
-    left, right = _values(ours), _values(theirs)
-    return [
-        Difference(name, sorted(left[name]), sorted(right[name]))
-        for name in sorted(left.keys() & right.keys())
-        if left[name].isdisjoint(right[name])
-    ]
+    left, right = _distinct(ours), _distinct(theirs)
+    found = []
+    for name, values in sorted(table([*left, *right]).items()):
+        here = sorted(value for value, places in values.items() if places[0] < len(left))
+        there = sorted(value for value, places in values.items() if places[-1] >= len(left))
+        if here and there and set(here).isdisjoint(there):
+            found.append(Difference(name, here, there))
+    return found
 
 
 def shared_by(odd: Sequence[Settings], others: Sequence[Settings]) -> list[Difference]:
@@ -62,24 +66,45 @@ def shared_by(odd: Sequence[Settings], others: Sequence[Settings]) -> list[Diffe
     return [
         found
         for found in differences(odd, others)
-        if all(one.get(found.name) == found.ours[0] for one in odd)
+        if all(_value(one, found.name) == found.ours[0] for one in _distinct(odd))
     ]
 
 
 def in_words(found: Sequence[Difference]) -> str:
-    """Such as "torch=2.9.0 (others: 2.8.0) and model.dtype=float16 (others: bfloat16)"."""
+    """Such as "dtype=float16 (others: bfloat16)". Of many, any few would be picked by chance."""
+    if len(found) > MAX_NAMED:
+        return f"{len(found)} distinct settings"
     named = [
-        f"{one.name}={' or '.join(one.ours)} (others: {' or '.join(one.theirs)})"
-        for one in found[:_NAMED]
+        f"{one.name}={' or '.join(one.ours)} (others: {' or '.join(one.theirs[:MAX_NAMED])})"
+        for one in found
     ]
-    if len(found) > _NAMED:
-        named.append(f"{len(found) - _NAMED} more")
     return " and ".join(filter(None, (", ".join(named[:-1]), *named[-1:])))
 
 
-def _values(workers: Iterable[Settings]) -> dict[str, set[str]]:
+def table(configurations: Sequence[Settings]) -> dict[str, dict[str, list[int]]]:
+    """For each setting and each of its values, the places of the configurations that have it."""
+    found: dict[str, dict[str, list[int]]] = {}
+    for name in set[str]().union(*configurations):
+        values = found[name] = {}
+        for at, settings in enumerate(configurations):
+            if (value := _value(settings, name)) is not None:
+                values.setdefault(value, []).append(at)
+    return found
+
+
+def _value(settings: Settings, name: str) -> str | None:
+    """Workers report only the environment variables that are set."""
+    return settings.get(name, _UNSET if name.startswith(_VARIABLE) else None)
+
+
+def _distinct(workers: Iterable[Settings]) -> list[Settings]:
+    """Without the unknown ones. Equal ones are mostly one object."""
+    return list({id(one): one for one in workers if one}.values())
+
+
+def _reported(parts: Iterable[Settings]) -> dict[str, set[str]]:
     values = defaultdict(set)
-    for settings in {id(one): one for one in workers}.values():  # Equal ones are mostly one object.
+    for settings in parts:
         for name, value in settings.items():
             values[name].add(value)
     return values

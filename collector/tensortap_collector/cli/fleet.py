@@ -182,6 +182,9 @@ def _show(terminal: Terminal, worker: Document) -> None:
     if heartbeat["counters"]:
         terminal.heading("Dropped or skipped")
         terminal.fields(heartbeat["counters"].items(), indent=2)
+    if configuration := worker.get("configuration"):
+        terminal.heading("Configuration")
+        terminal.fields(configuration.items(), indent=2)
 
 
 def _model_row(model: Document) -> list[Cell]:

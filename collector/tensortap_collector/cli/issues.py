@@ -89,6 +89,10 @@ def show_issue(terminal: Terminal, issue: Document) -> None:
         for name, breakdown in issue["breakdowns"].items()
     )
     terminal.write(text(issue["blame"], "bold" if issue["culprit"] else ""))
+    if shared := issue.get("shared_settings"):  # An older collector names none.
+        rows = [(one["name"], one["value"], ", ".join(one["others"])) for one in shared]
+        terminal.heading("Settings that set them apart")
+        terminal.table([Column(name) for name in ("SETTING", "WITH THE ISSUE", "OTHERS")], rows)
     if issue["samples"]:
         _show_occurrence(terminal, issue["samples"][0], issue["title"])
         _show_logs(terminal, issue["samples"])

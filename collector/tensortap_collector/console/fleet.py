@@ -10,7 +10,7 @@ from starlette.routing import Route
 from tensortap_collector.console.pages import Site, View, page, page_of
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import canaries, fleet, records, replicas, shapes
-from tensortap_collector.query.fleet import WorkerList, worker_shape
+from tensortap_collector.query.fleet import WorkerList, full_worker_shape
 from tensortap_collector.query.params import Json, NotFound, Parameters
 from tensortap_collector.store import Store
 from tensortap_collector.store.batches import Selector
@@ -73,7 +73,7 @@ async def _worker(site: Site, service: str | None, worker: str) -> View:
     selector = Selector(service=found.items[0].worker.service, worker=worker)
     matches = functools.partial(records.matching_logs, selector, None)
     logs = await site.store.batches.search(Signal.LOGS, selector, matches, limit=_LOGS, after=None)
-    shape = worker_shape(found.items[0])
+    shape = full_worker_shape(found.items[0])
     await canaries.add_verdicts(site.store, shape)
     return View(
         "worker.html",

@@ -243,7 +243,7 @@ async def _workers(store: Store, request: Request) -> Json:
         limit=given.limit(),
         after=given.cursor(),
     )
-    answer = listed("workers", page, worker_shape)
+    answer = listed("workers", page, full_worker_shape if given.text("worker") else worker_shape)
     for worker in answer["workers"] if given.text("worker") else ():
         await canaries.add_verdicts(store, worker)
     return answer
@@ -273,6 +273,12 @@ def worker_shape(found: SeenWorker) -> Json:
         "checks": [_check(one) for one in found.latest.heartbeat.checks] if found.latest else [],
         "heartbeat": found.latest and _heartbeat(found.latest),
     }
+
+
+def full_worker_shape(found: SeenWorker) -> Json:
+    """With its configuration, which would dwarf the rest of a list."""
+    settings = found.latest.settings() if found.latest else None
+    return {**worker_shape(found), "configuration": settings or None}
 
 
 def _check(check: Check) -> Json:

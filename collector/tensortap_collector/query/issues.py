@@ -70,6 +70,10 @@ async def _read(store: Store, request: Request) -> Json:
         "grouped_by": details.issue.state.head.grouped_by or None,
         "blame": details.blame.sentence,
         "culprit": dataclasses.asdict(culprit) if culprit else None,
+        "shared_settings": [
+            {"name": one.name, "value": one.ours[0], "others": one.theirs}
+            for one in details.blame.settings
+        ],
         "live_workers": details.fleet.workers.total,
         "live_replicas": details.fleet.replicas.total,
         "samples": [

@@ -9,12 +9,14 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from google.protobuf import json_format
 
 from tensortap_collector.analyze.census import Census, LiveWorker, take_census
 from tensortap_collector.analyze.facts import Facts, HeldModel, Inventory
+from tensortap_collector.analyze.shared_settings import ConfiguredWorker
 from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import scripts
 from tensortap_collector.store.heartbeats import (
@@ -42,6 +44,7 @@ _SILENCE = 5 * names.INVENTORY_SECONDS * 10**6
 _INVENTORY_TIMES = struct.Struct(">QQ")  # an inventory's own, and its arrival's
 _COUNTS_SECONDS = 2
 _CHUNK = 1000
+_ENDED_IN_CENSUS = 500
 
 # Shares of a shard's bytes.
 _HEARTBEATS = 0.15
@@ -239,7 +242,8 @@ class Fleet:
 
     async def _count(self, service: str) -> Census:
         batches = await self._latest("workers", service)
-        headers = latest(await self.heartbeats.headers(service))
+        processes = await self.heartbeats.headers(service)
+        headers = latest(processes)
         recent = time.time_ns() // 1000 - _SILENCE
         members = {member for member, header in headers.items() if header.state is State.LIVE}
         members |= {one for one, (seen, _) in batches.items() if seen > recent} - headers.keys()
@@ -247,10 +251,17 @@ class Fleet:
         for member, held, _ in await self._holdings(service, headers):
             versions[member].add(held.version)
         found = await self._describe(members, batches, headers)
-        return take_census(
+        census = take_census(
             LiveWorker(seen.worker, versions[one], _pace(seen.latest) if seen.latest else math.nan)
             for one, seen in found.items()
         )
+        # An issue may have ended its workers, and those that ended without it speak against it.
+        ended = sorted(
+            (one for one in processes if one.state is not State.LIVE), key=attrgetter("seen")
+        )
+        heard = [seen.latest for seen in found.values() if seen.latest]
+        heard += await self.heartbeats.details(ended[-_ENDED_IN_CENSUS:])
+        return census._replace(configured=list(map(_configured, heard)))
 
     async def _holdings(
         self, service: str | None, headers: Mapping[bytes, HeartbeatHeader]
@@ -341,6 +352,18 @@ class Fleet:
 def _held(fields: Mapping[str, Any]) -> HeldModel:
     """A newer collector may have stored more fields."""
     return HeldModel(**{name: fields[name] for name in HeldModel._fields if name in fields})
+
+
+def _configured(stored: StoredHeartbeat) -> ConfiguredWorker:
+    header = stored.header
+    return ConfiguredWorker(
+        worker=stored.worker,
+        models=[model.name for model in stored.heartbeat.models],
+        settings=stored.settings(),
+        pace=_pace(stored),
+        started=header.started,
+        ended=math.inf if header.state is State.LIVE else header.seen * 1000,
+    )
 
 
 def _pace(stored: StoredHeartbeat) -> float:

@@ -30,6 +30,7 @@ from tensortap_collector.store.shard import Page, Shard
 from tensortap_proto.redaction import redact
 from tensortap_proto.stored_pb2 import IssueHead, Occurrence
 
+_SLACK = 120 * 10**6  # for clocks, and for the time that it takes to notice a death
 _MAX_VALUES = 100  # of one breakdown
 _ROUND = 500  # the most states that a search reads at once, after its first round
 _SAMPLE = 250  # like issues come in runs, so fewer say little about the rate of matches
@@ -129,13 +130,18 @@ class Issues:
             reports=reports,
             counts={name: dict(breakdown.values) for name, breakdown in breakdowns.items()},
         )
-        return IssueDetails(
-            issue,
-            [_unpack(best), *recent[:RECENT_SAMPLES]],
-            breakdowns,
-            fleet,
-            blame(occurrences, fleet.replicas, kind=issue.state.head.kind, workers=issue.workers),
+        first, last = issue.first_seen - _SLACK, issue.state.last_seen + _SLACK
+        blamed = blame(
+            occurrences,
+            fleet.replicas,
+            kind=issue.state.head.kind,
+            workers=issue.workers,
+            configured=[
+                one for one in fleet.configured if one.started < last and one.ended > first
+            ],
         )
+        samples = [_unpack(best), *recent[:RECENT_SAMPLES]]
+        return IssueDetails(issue, samples, breakdowns, fleet, blamed)
 
     async def workers(self, issue_id: str, *, since: int = 0) -> set[str]:
         """Those that have had the issue. With `since`, those that its latest samples show then."""
