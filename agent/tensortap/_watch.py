@@ -1,5 +1,6 @@
 """`watch` and `observe`, which choose the adapter for a model's or a tensor's runtime."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -28,6 +29,7 @@ def watch(
     window: float = 10.0,
     checksums: Any = True,
     shard: str | int | None = None,
+    canary: bool | Callable[[], object] | None = False,
 ) -> Watch:
     """Check a torch module's blocks and outputs, or an ONNX Runtime session's, in every step.
 
@@ -48,12 +50,16 @@ def watch(
         or another module, whose parameters to check instead.
     shard: which part of a split model this is, or "" for a whole one. Only equal shards are
         compared. By default, the rank in torch.distributed.
+    canary: a function that calls the torch module on a fixed input, or True to have one built for
+        a Transformers text model. It runs now and between steps. Give it on all ranks or none.
     """
     loaded = model if isinstance(model, Model) else None
     model = uncompiled(loaded.instance if loaded else model)
     if is_session(model):
         if leaves or modules is not None:
             raise TypeError("leaves and modules are for torch; a session takes intermediates")
+        if canary is True or callable(canary):
+            raise TypeError("canary is for torch modules")
     elif not is_module(model):
         raise TypeError(
             "watch() takes a torch.nn.Module or an onnxruntime.InferenceSession, "
@@ -63,6 +69,14 @@ def watch(
         raise TypeError("intermediates is for ONNX Runtime; a torch module takes modules")
     if not (isinstance(checksums, bool) or is_module(checksums)):
         raise TypeError(f"checksums must be True, False or a torch module, not {checksums!r}")
+    is_function = callable(canary) and not (
+        is_module(canary) or inspect.iscoroutinefunction(canary)
+    )
+    if not (is_function or isinstance(canary, bool | None)):
+        raise TypeError(
+            "canary must be True or a plain function, as in canary=lambda: model(fixed_input), "
+            f"not {type(canary).__name__}"
+        )
     options = Options(
         name=name,
         version=version,
@@ -83,7 +97,12 @@ def watch(
         from tensortap.integrations.pytorch.hooks import watch_module
 
         return watch_module(
-            model, options, leaves=leaves, patterns=_listed(modules), checksums=checksums
+            model,
+            options,
+            leaves=leaves,
+            patterns=_listed(modules),
+            checksums=checksums,
+            canary=canary or False,
         )
 
 

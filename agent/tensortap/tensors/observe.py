@@ -15,6 +15,7 @@ from tensortap._core import agent
 from tensortap._core.step import Step
 from tensortap.tensors.anomaly import Detection
 from tensortap.tensors.baseline import Baseline, Thresholds
+from tensortap.tensors.canary.history import is_alone
 from tensortap.tensors.probes.devices import Devices, ReadbackQueue, gather, ticks
 from tensortap.tensors.probes.layout import UnsupportedError, View, view_of
 from tensortap.tensors.probes.record import Records
@@ -61,7 +62,7 @@ def stats(tensor: Any) -> Stats:
 
 def observe_now(name: str, tensor: Any, statistics: Iterable[str] | None = None) -> None:
     """`tensortap.observe`, for a tensor that has values: not one that is being compiled."""
-    if agent.running:
+    if agent.running and not is_alone():
         with guard:
             name, tensor, latest = str(name), _as_array(tensor), innermost.get()
             runner = latest and latest.runner

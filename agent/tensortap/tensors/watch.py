@@ -19,6 +19,7 @@ from tensortap._core.outputs import outputs
 from tensortap._core.step import PHASES, ModelKey, Step
 from tensortap.tensors.anomaly import Anomaly
 from tensortap.tensors.baseline import Thresholds
+from tensortap.tensors.canary.history import is_alone
 from tensortap.tensors.checksums.scan import Parameter
 from tensortap.tensors.checksums.schedule import ChecksumSchedule
 from tensortap.tensors.report import StatsReporter
@@ -96,7 +97,7 @@ class _Scope:
     __slots__ = ("_runner", "_step")
 
     def __init__(self, runner: StepRunner, step: Step) -> None:
-        self._runner, self._step = runner, None if runner.closed else step
+        self._runner, self._step = runner, None if runner.closed or is_alone() else step
 
     def __enter__(self) -> None:
         if self._step:
@@ -116,6 +117,8 @@ class _Scope:
                 self._runner.report_error(self._step, error)
             with guard:
                 self._runner.end(self._step, failed=kind is not None)
+            if kind is None and not self._step.warmup:
+                self._runner.between_steps()
 
 
 class Watch:
@@ -216,10 +219,14 @@ class Watch:
             self._runner.end_update(completed)
 
     def poll(self) -> None:
-        """Call `on_anomaly` for the steps that the GPU has finished. Does not wait for it."""
+        """Call `on_anomaly` for the steps that the GPU has finished. Does not wait for it.
+
+        It also runs the canary if that is due, which a worker without steps would never do.
+        """
         with guard:
             self._runner.end_loose_step()
             self._runner.poll()
+        self._runner.between_steps(after_step=False)
 
     def profile(self, *, runs: int = 1) -> None:
         """Give each of an ONNX Runtime session's next `runs` runs a span for each node.

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import Any, Self, TypeAlias
 
@@ -14,15 +15,18 @@ from tensortap._base.guard import guard
 from tensortap._core import agent
 from tensortap.integrations.pytorch import sites
 from tensortap.integrations.pytorch.arguments import ZeroArguments
+from tensortap.integrations.pytorch.canary.builtin import TextCanary
+from tensortap.integrations.pytorch.canary.rounds import Rounds
 from tensortap.integrations.pytorch.parameters import Parameters, default_shard
 from tensortap.integrations.pytorch.plan import Plan, is_leaf
 from tensortap.integrations.pytorch.sites import Hook
 from tensortap.integrations.pytorch.survey import Survey
-from tensortap.tensors.canary.history import Sink, sketching
+from tensortap.tensors.canary.history import Sink, is_alone, sketching
 from tensortap.tensors.runner import StepRunner, innermost
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.watch import Options, Watch
 from tensortap_proto.attributes import INPUT_OF
+from tensortap_proto.fleet_pb2 import Check
 
 # From a layer's positional arguments and its result, what to look for tensors in.
 LayerOutputs: TypeAlias = Callable[[tuple[Any, ...], Any], Any]
@@ -134,6 +138,14 @@ class _Bound(functools.partial[None]):
         return self.args[0].__reduce__()
 
 
+def _gives_canary(site: sites.Site, arguments: Any, keywords: Any) -> bool:
+    """Return whether this call is a canary's and nobody else's, having shown it the input."""
+    if sink := sketching.get():
+        with guard:
+            sink.given(site.runner, (arguments, keywords))
+    return sink is not None and sink.alone
+
+
 class _Enter(_SiteHook):
     given: _SiteHook  # where its inputs go
     zeros: ZeroArguments
@@ -146,6 +158,8 @@ class _Enter(_SiteHook):
             compiled.visit(self.key, "enter", self.device, [])
             if found := inputs(arguments, keywords):
                 compiled.visit(self.given.key, "probe", self.device, found)
+        elif _gives_canary(self.site, arguments, keywords):
+            pass
         elif agent.running and not _is_tracing():
             try:
                 step = self.site.enter()
@@ -169,7 +183,9 @@ class _EnterPart(Hook):
         self.site, self.given = site, sites.Inputs(site.runner, site.module, site.module)
 
     def __call__(self, module: Any, arguments: Any, keywords: Any) -> None:
-        if not is_dynamo_compiling() and agent.running and not _is_tracing():
+        if is_dynamo_compiling() or _gives_canary(self.site, arguments, keywords):
+            return
+        if agent.running and not _is_tracing():
             try:
                 if step := self.site.enter_part():
                     self.given.probe(inputs(arguments, keywords), step)
@@ -187,6 +203,8 @@ class _LeavePart(Hook):
             step = self.site.runner.current_step()
             if step and step.call == self.site.module:
                 _leave(self.site, arguments, *rest)
+                if rest[-1] is not None:
+                    self.site.runner.between_steps()
 
 
 def _leave(site: sites.Site, arguments: Any, *rest: Any) -> None:
@@ -202,13 +220,20 @@ def _leave(site: sites.Site, arguments: Any, *rest: Any) -> None:
 
 
 class _Leave(_SiteHook):
+    canary: object = None  # held only here, so that it goes with the model
+
     def __call__(self, module: Any, arguments: Any, *rest: Any) -> None:
         if is_dynamo_compiling():
             from tensortap.integrations.pytorch import compiled
 
             compiled.visit(self.key, "leave", self.device, activations(rest[-1]))
+        elif (sink := sketching.get()) and sink.alone:
+            with guard:
+                sink.layer(self.site.runner, MODEL, [tensor for _, tensor in activations(rest[-1])])
         elif not _is_tracing():
             _leave(self.site, arguments, *rest)
+            if rest[-1] is not None:
+                self.site.runner.between_steps()
 
 
 class _Inner(Hook):
@@ -218,7 +243,9 @@ class _Inner(Hook):
         self.runner, self.point = runner, point
 
     def __call__(self, module: Any, arguments: Any, *output: Any) -> None:
-        if not (is_dynamo_compiling() or _is_tracing()) and (step := self.runner.current_step()):
+        if is_dynamo_compiling() or _is_tracing() or is_alone():
+            return
+        if step := self.runner.current_step():
             with guard:
                 for _, tensor in activations(output or arguments[:1])[:1]:
                     self.runner.probe(step, self.point, tensor)
@@ -246,6 +273,7 @@ def watch_module(
     leaves: bool = False,
     patterns: Iterable[str] | None = None,
     checksums: bool | torch.nn.Module = True,
+    canary: bool | Callable[[], object] = False,
     engine_layers: Container[str] | None = None,
     layer_outputs: LayerOutputs | None = None,
 ) -> Watch:
@@ -254,6 +282,7 @@ def watch_module(
     Only the layers in the children that it names are then probed.
     """
     plan = Plan(model, leaves=leaves, patterns=patterns, children=engine_layers)
+    call = TextCanary(model) if canary is True else canary
     weights = model if checksums is True else checksums
     runner = options.new_runner(
         model,
@@ -264,7 +293,15 @@ def watch_module(
         default_shard=default_shard,
     )
     hooks = Hooks(plan, runner, on_model=engine_layers is None, layer_outputs=layer_outputs)
-    return Watch(model, runner, hooks.remove)
+    watch = Watch(model, runner, hooks.remove)
+    if call:
+        rounds = Rounds(model, runner, call)
+        runner.canary.rounds = weakref.ref(rounds)
+        runner.canary.note(Check.UNAVAILABLE, "it has not run yet")
+        hooks.keep(rounds)
+        with guard:
+            rounds.start()
+    return watch
 
 
 class Hooks:
@@ -309,11 +346,15 @@ class Hooks:
             enter = hook(_Enter, whole)
             enter.given = hook(_SiteHook, sites.Inputs(runner, MODEL, MODEL))
             enter.zeros = ZeroArguments()
-            self._surround(plan.model, enter, hook(_Leave, whole))
+            self._surround(plan.model, enter, leave := hook(_Leave, whole))
+            self._leave = weakref.proxy(leave)
             for name in plan.parts:
                 part = sites.Site(runner, name, name)
                 self._surround(plan.modules[name], _EnterPart(part), _LeavePart(part))
         runner.drilldown.look_inside = self._look_inside
+
+    def keep(self, canary: object) -> None:
+        self._leave.canary = canary
 
     def remove(self) -> None:
         for key in self._keys:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
+from tensortap._base.guard import guard
 from tensortap._core import agent
 from tensortap._core.checks import check
 from tensortap.tensors.canary.pace import RUNS
@@ -29,6 +30,21 @@ class Sink(Protocol):
 sketching: ContextVar[Sink | None] = ContextVar("tensortap.canary", default=None)
 
 
+def is_alone() -> bool:
+    """Whether this code runs for a watch's canary, and so is no step of any watch."""
+    return (sink := sketching.get()) is not None and sink.alone
+
+
+class Rounds(Protocol):
+    """Runs a watch's canary when that is due. The first two are for the model's threads."""
+
+    def after_step(self) -> None: ...
+
+    def when_idle(self) -> None: ...
+
+    def after_fork(self) -> None: ...
+
+
 class Result(NamedTuple):
     input: int
     dtype: str
@@ -37,10 +53,11 @@ class Result(NamedTuple):
 
 
 class History:
-    """Keeps the first run and the latest round. Nothing here calls CUDA, so any thread may ask."""
+    """Keeps the first run and the latest round. Only `run_if_due` may reach a GPU."""
 
     def __init__(self) -> None:
         self.state: Check | None = None  # None without a canary, or if a plugin speaks for it
+        self.rounds: Callable[[], Rounds | None] = lambda: None  # a weak reference
         self.restarts = 0
         self._lock = threading.RLock()
         self._waiting: deque[tuple[float, Callable[[], Result | None]]] = deque(maxlen=2 * RUNS)
@@ -51,6 +68,12 @@ class History:
         """`arrived` returns None while a device is still at work."""
         with self._lock:
             self._waiting.append((time.monotonic(), arrived))
+
+    def run_if_due(self, *, after_step: bool) -> None:
+        """Only for a model's thread, outside any step of this watch."""
+        if (rounds := self.rounds()) and not is_alone():
+            with guard:
+                (rounds.after_step if after_step else rounds.when_idle)()
 
     def poll(self) -> None:
         with self._lock:
@@ -87,6 +110,8 @@ class History:
         """The child has the same weights, so the runs are its own past too."""
         self._lock = threading.RLock()
         self._waiting.clear()
+        if rounds := self.rounds():
+            rounds.after_fork()
 
     def _enter(self, at: float, result: Result) -> None:
         kept = self._kept

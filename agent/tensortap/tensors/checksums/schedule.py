@@ -150,6 +150,10 @@ class ChecksumSchedule:
         return self._scan is not None and self._scan.on_host
 
     @property
+    def updating(self) -> bool:
+        return self._updates > 0
+
+    @property
     def changed_weight(self) -> str | None:
         """One that has changed in place, outside any update. Any thread may ask."""
         return None if self._updates else min(tuple(self._expected.changed), default=None)

@@ -1,0 +1,75 @@
+"""What `canary=True` runs: a Transformers text model on the built-in text."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tensortap._base.guard import reraise_interruption
+from tensortap.tensors.canary.text import LENGTH, plain_tokens
+
+_CAUSAL = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_ONLY_NAMED_SO = ("xlm", "xlnet")  # Their logits do not predict the next token.
+
+
+class TextCanary:
+    """Raises TypeError for a model that does not take token ids."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, embedding = model, None
+        if getattr(model, "main_input_name", None) == "input_ids":
+            with contextlib.suppress(AttributeError, NotImplementedError):
+                embedding = model.get_input_embeddings()
+        if not hasattr(embedding, "num_embeddings"):
+            raise TypeError(
+                f"canary=True needs a Transformers text model, and {type(model).__name__} is not "
+                "one; give a function, as in canary=lambda: model(fixed_input)"
+            )
+        config, self._embedding = model.config, embedding
+        self._has_decoder = bool(getattr(config, "is_encoder_decoder", False))
+        self.is_causal = (
+            any(kind.__name__.endswith(_CAUSAL) for kind in type(model).__mro__)
+            and config.model_type not in _ONLY_NAMED_SO
+            and not self._has_decoder
+        )
+        encode = _encoder_of(config.name_or_path)
+        tokens, self.is_text = plain_tokens(encode, self._embedding.num_embeddings)
+        positions = getattr(config, "max_position_embeddings", None) or 0
+        # Some models count positions from 2.
+        self.tokens = tokens[: positions - 2 if positions > 2 else LENGTH]
+        self._ids = torch.tensor([self.tokens], device="cpu")
+
+    def __call__(self) -> Any:
+        if not (weight := self._embedding.weight).is_meta:  # An offloaded one moves its inputs.
+            self._ids = self._ids.to(weight.device, non_blocking=True)
+        inputs = {"input_ids": self._ids}
+        if self._has_decoder:
+            inputs["decoder_input_ids"] = self._ids
+        with _eagerly():
+            return self._model(**inputs)
+
+
+def _eagerly() -> contextlib.AbstractContextManager[object]:
+    """A new shape would be compiled, and would make the model's own graphs dynamic."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+    return contextlib.nullcontext()
+
+
+def _encoder_of(source: str) -> Callable[[str], list[int]] | None:
+    """The tokenizer that lies with the model's own files. Nothing is downloaded."""
+    if not source:
+        return None
+    try:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(
+            source, local_files_only=True, trust_remote_code=False
+        )
+        tokenizer.encode("a")
+    except Exception as error:  # noqa: BLE001 - each kind of tokenizer fails in its own way
+        reraise_interruption(error)
+        return None
+    return tokenizer.encode  # type: ignore[no-any-return]

@@ -1,0 +1,265 @@
+"""Runs a watched module's canary: at the start, and then between steps, on the model's thread."""
+
+import contextlib
+import ctypes
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tensortap._base.guard import count, guard, reraise_interruption, warn_once
+from tensortap._core import agent
+from tensortap._core.step import Step
+from tensortap.integrations.pytorch.canary.builtin import TextCanary
+from tensortap.integrations.pytorch.canary.ranks import Agreement, in_job
+from tensortap.integrations.pytorch.canary.state import Keeper
+from tensortap.tensors.canary.history import sketching
+from tensortap.tensors.canary.pace import RUNS, Pace
+from tensortap.tensors.canary.recording import Recording, local
+from tensortap.tensors.canary.sketch import sketch
+from tensortap.tensors.runner import StepRunner
+from tensortap.tensors.slots import MODEL
+from tensortap_proto.attributes import OUTPUT_BLOCK
+from tensortap_proto.fleet_pb2 import Check
+
+_MOST_INPUTS, _DEEPEST = 32, 4
+_NO_LOSS = "no tokenizer for English lies with the model's files, so its loss is not judged"
+_OMP_PAUSE_SOFT = 1
+
+
+class _Cost(NamedTuple):
+    """Of a round whose time on the GPUs is not known yet."""
+
+    ended: float
+    host_seconds: float
+    times: int  # that the time between the events counts
+    events: list[tuple[Any, Any]]
+
+
+class _Run:
+    """Takes the first call of the model and of each layer. Later ones may hang on a sampler."""
+
+    alone = True
+
+    def __init__(self, runner: StepRunner, recording: Recording) -> None:
+        self._runner, self.recording = runner, recording
+        self._has_input = False
+        self._mask: Tensor | None = None
+
+    def given(self, runner: object, arguments: object) -> None:
+        if runner is self._runner and not self._has_input:
+            self._has_input = True
+            for name, value in list(_leaves(arguments, "", 0))[:_MOST_INPUTS]:
+                self.recording.add_input(name, value)
+                if name.endswith(".attention_mask") and getattr(value, "ndim", 0) == 2:
+                    self._mask = value
+
+    def layer(self, runner: object, name: str, tensors: list[Tensor]) -> None:
+        if name == MODEL:  # Its first tensor may be a loss.
+            name, tensors = OUTPUT_BLOCK, sorted(tensors, key=lambda one: -one.numel())
+        if runner is not self._runner or name in self.recording.sketches or not tensors:
+            return
+        if (tensor := local(tensors[0])) is not None:
+            mask = self._mask
+            # Back ends leave different things in the rows of padding.
+            if mask is not None and tensor.shape[:-1] == mask.shape:
+                padding = (mask == 0).to(tensor.device, non_blocking=tensor.is_cuda)
+                tensor = tensor.masked_fill(padding[..., None], 0)
+            self.recording.add_arithmetic(tensor)
+            self.recording.sketches[name] = sketch(tensor)
+
+
+def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """Only what is the same in every process, which an object's address is not."""
+    if isinstance(value, Tensor):
+        if (tensor := local(value)) is not None:
+            yield path, tensor
+    elif isinstance(value, int | float | str):
+        yield path, value
+    elif isinstance(value, Mapping) and depth < _DEEPEST:
+        for key in sorted(value, key=str):
+            yield from _leaves(value[key], f"{path}.{key}", depth + 1)
+    elif isinstance(value, tuple | list) and depth < _DEEPEST:
+        for index, item in enumerate(value):
+            yield from _leaves(item, f"{path}[{index}]", depth + 1)
+    elif hasattr(value, "tobytes"):  # an array, or an image
+        yield path, value.tobytes()
+
+
+class Rounds:
+    """The model's hooks own it, since its function would keep the model alive."""
+
+    def __init__(self, model: nn.Module, runner: StepRunner, call: Callable[[], Any]) -> None:
+        self._model, self._runner, self._call = model, runner, call
+        self._pace, self._keeper = Pace(), Keeper()
+        self._agreement = Agreement(ascii(runner.model))
+        self._lock = threading.Lock()
+        self._left_job = False
+        self._recordings: list[Recording] = []
+        self._unpaid: _Cost | None = None
+
+    def start(self) -> None:
+        with self._lock:
+            self._round(cold=True)
+        # OpenMP's threads would make a server that now forks its workers hang in them.
+        if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+            pause(_OMP_PAUSE_SOFT)
+
+    def after_step(self) -> None:
+        if not in_job():
+            self.when_idle()
+        elif not (self._left_job or _is_transformed()):
+            with self._lock:
+                if self._agreement.count_step() and self._ranks_agree():
+                    self._round()
+
+    def when_idle(self) -> None:
+        """Ranks are idle at different times, so this is nothing to them."""
+        if not self._pace.due(time.monotonic()) or not agent.running or in_job():
+            return
+        if not _is_transformed() and self._lock.acquire(blocking=False):
+            try:
+                if self._is_ready() and not self._seconds_left():
+                    self._round()
+            finally:
+                self._lock.release()
+
+    def after_fork(self) -> None:
+        """A rank's child is no rank, and must not speak on its parent's connections."""
+        self._lock, self._unpaid, self._left_job = threading.Lock(), None, in_job()
+
+    def _ranks_agree(self) -> bool:
+        left = self._seconds_left() if self._is_ready() else 1.0
+        try:
+            return self._agreement.decide(left, time.monotonic())
+        except RuntimeError as error:
+            reraise_interruption(error)
+            self._runner.canary.note(Check.UNAVAILABLE, "the job's store cannot be reached")
+            return False
+
+    def _is_ready(self) -> bool:
+        keeper = self._keeper
+        disturbs = keeper.touches_model and self._others_run()
+        return not (disturbs or keeper.lost or self._runner.checksums.updating)
+
+    def _others_run(self) -> bool:
+        return any(not step.ended for step in self._runner.open_steps())
+
+    def _seconds_left(self) -> float:
+        if self._unpaid:
+            ended, seconds, times, events = self._unpaid
+            if not all(end.query() for _, end in events):
+                return 1.0
+            on_gpus = [times * start.elapsed_time(end) / 1000 for start, end in events]
+            self._unpaid = None
+            self._pace.charge(max([seconds, *on_gpus]), ended)
+        return self._pace.seconds_left(time.monotonic())
+
+    def _round(self, *, cold: bool = False) -> None:
+        """Every run takes place whatever came of the one before, since other ranks count on it."""
+        began, keeper, history = time.monotonic(), self._keeper, self._runner.canary
+        gpus, dtypes = _survey(self._model)
+        starts, restarts = _events(gpus), history.restarts
+        runs, troubles, first_seconds = [], [], 0.0
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(keeper.random_state(gpus))
+            if keeper.touches_model or not self._others_run():
+                stack.enter_context(keeper.model_state(self._model))
+            stack.enter_context(torch.no_grad())
+            for kind in ("cpu", *["cuda"] * bool(gpus)):  # The step before may have left it on.
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            for index in range(RUNS):
+                if cold and index == RUNS - 1:
+                    first_seconds, starts = time.monotonic() - began, _events(gpus)
+                runs.append(run := self._new_run(dtypes))
+                troubles.append(self._attempt(run))
+        if keeper.lost:
+            troubles.append(f"it writes to the buffer {keeper.lost}, too large to be put back")
+        if trouble := next(filter(None, troubles), ""):
+            keeper.learn_again()
+            count("tensors.canary_failures")
+            history.note(Check.UNAVAILABLE, trouble)
+            warn_once(("canary", self._runner), f"{self._runner.name!r} has no canary: {trouble}")
+        elif restarts == history.restarts:
+            call = self._call
+            lacks_loss = isinstance(call, TextCanary) and call.is_causal and not call.is_text
+            history.note(*((Check.PARTIAL, _NO_LOSS) if lacks_loss else (Check.ON, "")))
+            history.poll()  # so that none of the recordings that go now is still waited for
+            self._recordings = [run.recording for run in runs]
+            for recording in self._recordings:
+                history.add(recording.finish())
+            history.poll()
+        ended = time.monotonic()
+        # The very first run loads kernels, as the first step would have done.
+        times = RUNS if cold else 1
+        seconds = (ended - began - first_seconds) * times
+        self._pace.charge(seconds, ended)
+        events = list(zip(starts, _events(gpus), strict=True))
+        self._unpaid = _Cost(ended, seconds, times, events) if events else None
+
+    def _new_run(self, dtypes: set[str]) -> _Run:
+        call, recording = self._call, Recording()
+        if isinstance(call, TextCanary):
+            recording = Recording(call.tokens, len(call.tokens) * call.is_text)
+        for dtype in dtypes:
+            recording.add_dtype(dtype)
+        return _Run(self._runner, recording)
+
+    def _attempt(self, run: _Run) -> str:
+        """Return what went wrong."""
+        self._runner.begin(step := Step(warmup=True))
+        token = sketching.set(run)
+        try:
+            output = self._call()
+        except Exception as error:  # noqa: BLE001 - the user's function may raise anything
+            reraise_interruption(error)
+            return f"it raised {type(error).__name__}: {error}"
+        finally:
+            sketching.reset(token)
+            step.reached_layers = bool(run.recording.sketches)
+            self._runner.end(step)
+        if isinstance(self._call, TextCanary) and self._call.is_causal:
+            with guard:
+                logits = output[0]
+                whole = logits.shape[:-1] == (1, len(self._call.tokens))
+                if whole and not hasattr(logits, "to_local"):
+                    run.recording.add_logits(0, logits[0])
+        return "" if run.recording.sketches else "its function ran none of the model's layers"
+
+
+def _survey(model: nn.Module) -> tuple[list[torch.device], set[str]]:
+    """The model's GPUs, and the arithmetic that its layers' outputs do not show."""
+    gpus, dtypes = set(), set()
+    for module in model.modules():
+        if ".quantized" in type(module).__module__:
+            dtypes.add("int8")
+        for weight in module._parameters.values():
+            if weight is None:
+                continue
+            if weight.is_cuda:
+                gpus.add(weight.device)
+            if weight.dim() >= 2 and not weight.is_complex():
+                dtypes.add(str(weight.dtype))
+            if weight.is_cuda and weight.dim() >= 3:  # Convolutions use it unless told not to.
+                dtypes.add("tfloat32")
+    if getattr(getattr(model, "config", None), "quantization_config", None):
+        dtypes.add("int8")
+    return list(gpus), dtypes
+
+
+def _events(gpus: list[torch.device]) -> list[Any]:
+    event: Any = torch.cuda.Event
+    return [torch.cuda.current_stream(gpu).record_event(event(enable_timing=True)) for gpu in gpus]
+
+
+def _is_transformed() -> bool:
+    """Whether what runs now is traced, batched or captured, as a canary would then be."""
+    return bool(
+        torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._functorch.peek_interpreter_stack()
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
