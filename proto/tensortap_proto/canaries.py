@@ -49,7 +49,7 @@ def write_runs(canary: Canary, runs: Iterable[Run]) -> None:
 
 
 def read_runs(canary: Canary) -> list[Run]:
-    """The first run, then the latest two. Sketches that do not fit their names are left out."""
+    """The first two, then the latest two. Sketches that do not fit their names are left out."""
     form, runs, before = _form(canary), [], Run()
     for entry in canary.runs:
         if not entry.same:

@@ -9,9 +9,11 @@ import transformers
 from sklearn.datasets import load_sample_images
 
 import tensortap as tap
+from tensortap.tensors.canary.text import TEXT
 from tensortap_proto import attributes as names
+from tensortap_proto.canaries import read_runs
 from tests.tensors import resnet
-from tests.tensors.models import anomalies, corrupted, summaries, titles
+from tests.tensors.models import anomalies, corrupted, described, summaries, titles
 
 TEXTS = [
     "Hi",
@@ -143,3 +145,17 @@ def test_gpt2_compiles_to_one_graph_with_its_probes(agent, gpt2):
             compiled(tokens, use_cache=False)
     assert len(graphs) == 1
     assert titles(agent) == ["NaN in transformer.h.3"] * 2
+
+
+def test_the_built_in_canary_has_the_models_own_loss_and_compiles_nothing(agent, gpt2, monkeypatch):
+    model, graphs = gpt2[0], []
+    block = model.transformer.h[0]
+    compiled = torch.compile(block.forward, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr(block, "forward", compiled)
+    with tap.watch(model, canary=True, checksums=False) as watch:
+        canary = described(watch).canary
+    monkeypatch.undo()
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(GPT2).encode(TEXT)[:32]])
+    run = read_runs(canary)[0]
+    assert run.loss == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
+    assert (canary.vocabulary, len(run.sketches), graphs) == (50257, 7, [])

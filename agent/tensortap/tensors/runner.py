@@ -278,9 +278,10 @@ class StepRunner:
     def describe(self, model: fleet_pb2.Model, *, sent: Container[int]) -> None:
         model.steps = self._steps
         self._analyzer.window.history.describe(model)
+        self.canary.describe(model)  # first, so that the checksums are at least as new
         self.checksums.describe(model, sent)
-        if not model.weights.updating:
-            self.canary.describe(model)
+        if model.weights.updating:
+            model.ClearField("canary")
 
     @property
     def steps(self) -> int:

@@ -21,7 +21,7 @@ from tensortap.integrations.pytorch.parameters import Parameters, default_shard
 from tensortap.integrations.pytorch.plan import Plan, is_leaf
 from tensortap.integrations.pytorch.sites import Hook
 from tensortap.integrations.pytorch.survey import Survey
-from tensortap.tensors.canary.history import Sink, is_alone, sketching
+from tensortap.tensors.canary.history import Sink, has_experts, is_alone, sketching
 from tensortap.tensors.runner import StepRunner, innermost
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.watch import Options, Watch
@@ -294,6 +294,7 @@ def watch_module(
     )
     hooks = Hooks(plan, runner, on_model=engine_layers is None, layer_outputs=layer_outputs)
     watch = Watch(model, runner, hooks.remove)
+    runner.canary.routed = has_experts(model)
     if call:
         rounds = Rounds(model, runner, call)
         runner.canary.rounds = weakref.ref(rounds)

@@ -1,5 +1,6 @@
 """The runs of one watch's canary, from their way to the host until a heartbeat takes them."""
 
+import re
 import threading
 import time
 from collections import deque
@@ -13,8 +14,11 @@ from tensortap._core import agent
 from tensortap._core.checks import check
 from tensortap.tensors.canary.pace import RUNS
 from tensortap_proto import fleet_pb2
-from tensortap_proto.canaries import Run, write_runs
+from tensortap_proto.canaries import Run, distance, write_runs
 from tensortap_proto.fleet_pb2 import Check
+
+_ROUNDING = 1e-4
+_EXPERTS = re.compile(r"Expert|Mo[Ee]|MOE")
 
 
 class Sink(Protocol):
@@ -35,6 +39,12 @@ def is_alone() -> bool:
     return (sink := sketching.get()) is not None and sink.alone
 
 
+def has_experts(model: Any) -> bool:
+    """There a last bit can send a token to another expert, so sound runs are further apart."""
+    modules = model.named_modules()
+    return any(_EXPERTS.search(type(one).__name__) or "experts" in name for name, one in modules)
+
+
 class Rounds(Protocol):
     """Runs a watch's canary when that is due. The first two are for the model's threads."""
 
@@ -53,20 +63,21 @@ class Result(NamedTuple):
 
 
 class History:
-    """Keeps the first run and the latest round. Only `run_if_due` may reach a GPU."""
+    """Keeps the first round and the latest. Only `run_if_due` may reach a GPU."""
 
     def __init__(self) -> None:
         self.state: Check | None = None  # None without a canary, or if a plugin speaks for it
         self.rounds: Callable[[], Rounds | None] = lambda: None  # a weak reference
         self.restarts = 0
-        self._lock = threading.RLock()
+        self.routed = False  # The model has experts.
+        self.lock = threading.RLock()
         self._waiting: deque[tuple[float, Callable[[], Result | None]]] = deque(maxlen=2 * RUNS)
         self._kept: list[tuple[float, Result]] = []
         self._varies = False
 
     def add(self, arrived: Callable[[], Result | None]) -> None:
         """`arrived` returns None while a device is still at work."""
-        with self._lock:
+        with self.lock:
             self._waiting.append((time.monotonic(), arrived))
 
     def run_if_due(self, *, after_step: bool) -> None:
@@ -76,13 +87,20 @@ class History:
                 (rounds.after_step if after_step else rounds.when_idle)()
 
     def poll(self) -> None:
-        with self._lock:
+        with self.lock:
             while self._waiting and (result := self._waiting[0][1]()):
                 self._enter(self._waiting.popleft()[0], result)
                 agent.beat_soon()
 
+    def has_moved(self) -> bool:
+        """Whether the latest run differs from the first by more than float32 rounds."""
+        with self.lock:
+            runs = [result.run.sketches for _, result in self._kept] or [{}]
+        pairs = ((first, runs[-1].get(name, first)) for name, first in runs[0].items())
+        return not all(distance(*pair) <= _ROUNDING for pair in pairs)
+
     def restart(self) -> None:
-        with self._lock:
+        with self.lock:
             self._waiting.clear()
             self._kept, self._varies = [], False
             self.restarts += 1
@@ -98,17 +116,18 @@ class History:
         return [check("canary", self.state.state, self.state.reason)] if self.state else []
 
     def describe(self, model: fleet_pb2.Model) -> None:
-        with self._lock:
+        with self.lock:
             kept = [] if self._varies else list(self._kept)
         if kept:
             canary, now = model.canary, time.monotonic()
             canary.input, canary.dtype, canary.vocabulary, _ = kept[-1][1]
+            canary.routed = self.routed
             aged = (replace(one.run, age_millis=round((now - at) * 1000)) for at, one in kept)
             write_runs(canary, aged)
 
     def after_fork(self) -> None:
         """The child has the same weights, so the runs are its own past too."""
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._waiting.clear()
         if rounds := self.rounds():
             rounds.after_fork()
@@ -121,4 +140,5 @@ class History:
         self._varies |= bool(kept) and kept[0][1].input != result.input
         number = kept[-1][1].run.number + 1 if kept else 1
         entry = at, result._replace(run=replace(result.run, number=number))
-        self._kept = [*kept[:1], *[*kept[1:], entry][-RUNS:]]
+        self._kept = [*kept, entry]
+        del self._kept[RUNS:-RUNS]

@@ -150,6 +150,10 @@ class ChecksumSchedule:
         return self._scan is not None and self._scan.on_host
 
     @property
+    def is_on(self) -> bool:
+        return self._scan is not None
+
+    @property
     def updating(self) -> bool:
         return self._updates > 0
 
@@ -192,6 +196,12 @@ class ChecksumSchedule:
                     agent.beat_soon()
         finally:
             self._lock.release()
+
+    def sweep(self) -> None:
+        """Read all weights now, if they are in host memory."""
+        with self._lock:
+            if self.on_host and not self._updates and self._writes is None:
+                self._enter(self._read_again(), announced=False)
 
     def begin_call(self, *, new_mode: bool = False) -> bool:
         """Return whether this step is one of the first, and so must call `end_call`.

@@ -15,6 +15,7 @@ from tensortap._core import agent
 from tensortap._core.step import Step
 from tensortap.integrations.pytorch.canary.builtin import TextCanary
 from tensortap.integrations.pytorch.canary.ranks import Agreement, in_job
+from tensortap.integrations.pytorch.canary.setup import Setup, setup_of
 from tensortap.integrations.pytorch.canary.state import Keeper
 from tensortap.tensors.canary.history import sketching
 from tensortap.tensors.canary.pace import RUNS, Pace
@@ -98,6 +99,7 @@ class Rounds:
         self._agreement = Agreement(ascii(runner.model))
         self._lock = threading.Lock()
         self._left_job = False
+        self._setup = setup_of(model)
         self._recordings: list[Recording] = []
         self._unpaid: _Cost | None = None
 
@@ -160,52 +162,80 @@ class Rounds:
 
     def _round(self, *, cold: bool = False) -> None:
         """Every run takes place whatever came of the one before, since other ranks count on it."""
-        began, keeper, history = time.monotonic(), self._keeper, self._runner.canary
-        gpus, dtypes = _survey(self._model)
-        starts, restarts = _events(gpus), history.restarts
-        runs, troubles, first_seconds = [], [], 0.0
+        began, history = time.monotonic(), self._runner.canary
+        setup = self._look_at_model()
+        starts, restarts = _events(setup.gpus), history.restarts
+        runs, troubles = [self._new_run(setup) for _ in range(RUNS)], []
+        with self._leaving_no_trace(setup.gpus):
+            for run in runs:
+                if cold:  # The very first run loads kernels, as the first step would have done.
+                    began, starts = time.monotonic(), _events(setup.gpus)
+                troubles.append(self._attempt(run))
+        if lost := self._keeper.lost:
+            troubles.append(f"writes to the buffer {lost}, which is too large to be put back")
+        with guard:
+            if trouble := next(filter(None, troubles), ""):
+                self._give_up(trouble)
+            elif restarts == history.restarts:  # or another thread has updated the weights
+                self._report([run.recording for run in runs])
+        ended, times = time.monotonic(), RUNS if cold else 1
+        seconds = (ended - began) * times
+        self._pace.charge(seconds, ended)
+        events = list(zip(starts, _events(setup.gpus), strict=True))
+        self._unpaid = _Cost(ended, seconds, times, events) if events else None
+
+    def _look_at_model(self) -> Setup:
+        before, now = self._setup, setup_of(self._model)
+        # To the checksums too, a weight in a new tensor is a new weight and not a fault.
+        replaced = before.places != now.places and self._runner.checksums.is_on
+        if replaced or before.adapters != now.adapters:
+            self._runner.canary.restart()
+        self._setup = now
+        return now
+
+    @contextlib.contextmanager
+    def _leaving_no_trace(self, gpus: list[torch.device]) -> Iterator[None]:
+        keeper = self._keeper
         with contextlib.ExitStack() as stack:
             stack.enter_context(keeper.random_state(gpus))
             if keeper.touches_model or not self._others_run():
                 stack.enter_context(keeper.model_state(self._model))
             stack.enter_context(torch.no_grad())
-            for kind in ("cpu", *["cuda"] * bool(gpus)):  # The step before may have left it on.
+            for kind in ("cpu", "cuda") if gpus else ("cpu",):  # The step may have had it on.
                 stack.enter_context(torch.autocast(kind, enabled=False))
-            for index in range(RUNS):
-                if cold and index == RUNS - 1:
-                    first_seconds, starts = time.monotonic() - began, _events(gpus)
-                runs.append(run := self._new_run(dtypes))
-                troubles.append(self._attempt(run))
-        if keeper.lost:
-            troubles.append(f"it writes to the buffer {keeper.lost}, too large to be put back")
-        if trouble := next(filter(None, troubles), ""):
-            keeper.learn_again()
-            count("tensors.canary_failures")
-            history.note(Check.UNAVAILABLE, trouble)
-            warn_once(("canary", self._runner), f"{self._runner.name!r} has no canary: {trouble}")
-        elif restarts == history.restarts:
-            call = self._call
-            lacks_loss = isinstance(call, TextCanary) and call.is_causal and not call.is_text
-            history.note(*((Check.PARTIAL, _NO_LOSS) if lacks_loss else (Check.ON, "")))
-            history.poll()  # so that none of the recordings that go now is still waited for
-            self._recordings = [run.recording for run in runs]
-            for recording in self._recordings:
+            yield
+
+    def _give_up(self, trouble: str) -> None:
+        """Until the next round."""
+        self._keeper.learn_again()
+        count("tensors.canary_failures")
+        self._runner.canary.note(Check.UNAVAILABLE, f"it {trouble}")
+        warn_once(("canary", self._runner), f"the canary of {self._runner.name!r} {trouble}")
+
+    def _report(self, recordings: list[Recording]) -> None:
+        call, history = self._call, self._runner.canary
+        if isinstance(call, TextCanary) and call.is_causal and not call.is_text:
+            history.note(Check.PARTIAL, _NO_LOSS)
+        else:
+            history.note()
+        with history.lock:
+            history.poll()
+            had_moved, self._recordings = history.has_moved(), recordings
+            for recording in recordings:
                 history.add(recording.finish())
             history.poll()
-        ended = time.monotonic()
-        # The very first run loads kernels, as the first step would have done.
-        times = RUNS if cold else 1
-        seconds = (ended - began - first_seconds) * times
-        self._pace.charge(seconds, ended)
-        events = list(zip(starts, _events(gpus), strict=True))
-        self._unpaid = _Cost(ended, seconds, times, events) if events else None
+            # A changed weight is the more exact finding, so the collector should learn it first.
+            if history.has_moved() and not had_moved:
+                self._runner.checksums.sweep()
 
-    def _new_run(self, dtypes: set[str]) -> _Run:
+    def _new_run(self, setup: Setup) -> _Run:
         call, recording = self._call, Recording()
         if isinstance(call, TextCanary):
-            recording = Recording(call.tokens, len(call.tokens) * call.is_text)
-        for dtype in dtypes:
+            recording = Recording(call.tokens, len(call.tokens) if call.is_text else 0)
+        for dtype in setup.dtypes:
             recording.add_dtype(dtype)
+        for adapter in setup.adapters:
+            recording.add_input("adapter", adapter)
         return _Run(self._runner, recording)
 
     def _attempt(self, run: _Run) -> str:
@@ -216,7 +246,7 @@ class Rounds:
             output = self._call()
         except Exception as error:  # noqa: BLE001 - the user's function may raise anything
             reraise_interruption(error)
-            return f"it raised {type(error).__name__}: {error}"
+            return f"raised {type(error).__name__}: {error}"
         finally:
             sketching.reset(token)
             step.reached_layers = bool(run.recording.sketches)
@@ -227,27 +257,7 @@ class Rounds:
                 whole = logits.shape[:-1] == (1, len(self._call.tokens))
                 if whole and not hasattr(logits, "to_local"):
                     run.recording.add_logits(0, logits[0])
-        return "" if run.recording.sketches else "its function ran none of the model's layers"
-
-
-def _survey(model: nn.Module) -> tuple[list[torch.device], set[str]]:
-    """The model's GPUs, and the arithmetic that its layers' outputs do not show."""
-    gpus, dtypes = set(), set()
-    for module in model.modules():
-        if ".quantized" in type(module).__module__:
-            dtypes.add("int8")
-        for weight in module._parameters.values():
-            if weight is None:
-                continue
-            if weight.is_cuda:
-                gpus.add(weight.device)
-            if weight.dim() >= 2 and not weight.is_complex():
-                dtypes.add(str(weight.dtype))
-            if weight.is_cuda and weight.dim() >= 3:  # Convolutions use it unless told not to.
-                dtypes.add("tfloat32")
-    if getattr(getattr(model, "config", None), "quantization_config", None):
-        dtypes.add("int8")
-    return list(gpus), dtypes
+        return "" if run.recording.sketches else "ran none of the model's layers"
 
 
 def _events(gpus: list[torch.device]) -> list[Any]:

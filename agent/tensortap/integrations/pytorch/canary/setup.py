@@ -1,0 +1,36 @@
+"""What a canary needs to know about a module, and its outputs do not show."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+
+class Setup(NamedTuple):
+    gpus: list[torch.device]
+    dtypes: set[str]  # that it computes in
+    places: list[int]  # of its weights in memory
+    adapters: list[str]  # those of PEFT's that are active
+
+
+def setup_of(model: nn.Module) -> Setup:
+    gpus, dtypes, places, adapters = set(), set(), [], set()
+    if getattr(getattr(model, "config", None), "quantization_config", None):
+        dtypes.add("int8")
+    for module in model.modules():
+        own = vars(module)
+        if ".quantized" in type(module).__module__:
+            dtypes.add("int8")
+        if "_active_adapter" in own and not own.get("_disable_adapters"):
+            adapters.add(str(own["_active_adapter"]))
+        for weight in module._parameters.values():
+            if weight is None or nn.parameter.is_lazy(weight):
+                continue
+            places.append(weight.data_ptr() if type(weight) is nn.Parameter else id(weight))
+            if weight.dim() >= 2 and not weight.is_complex():
+                dtypes.add(str(weight.dtype))
+            if weight.is_cuda:
+                gpus.add(weight.device)
+                if weight.dim() >= 3:  # A convolution uses it unless told not to.
+                    dtypes.add("tfloat32")
+    return Setup(list(gpus), dtypes, places, sorted(adapters))
