@@ -35,8 +35,8 @@ _LEFT_OUT = re.compile(
 _CHOICE = re.compile(
     r"\b(?:act|activation|algo|algorithm|architectures|backends?|class|connector|convert|dtype|fmt"
     r"|format|impl|implementation|layout|level|method|mode|parser|policy|precision|proto|providers"
-    r"|quantization|role|runner|scheme|search|strategy|type)$|\bbackend (?:de|pre)\w+$"
-    r"|^activation function$"
+    r"|quantization|reduction|role|runner|scheme|search|strategy|transport|type)$"
+    r"|\bbackend (?:decode|prefill)$|^activation function$"
 )
 _WORD = re.compile(
     r"(?=(?:\D*\d){0,6}\D*$)[A-Za-z][\w+-]{0,47}", re.ASCII
@@ -67,10 +67,12 @@ def flatten(
     """
 
     def entries(path: str, owner: object, level: int) -> Iterator[tuple[str, str]]:
-        for key, value in _members(owner):
+        members = _members(owner)
+        for key, value in members.items():
             if not isinstance(key, str) or key in omit or _is_left_out(key):
                 continue
-            name = f"{path}.{key.removesuffix('_config')}"
+            short = key.removesuffix("_config")
+            name = f"{path}.{key if short in members else short}"
             if _is_record(value) or (isinstance(value, Mapping) and value and level < mappings):
                 yield name, WITHHELD  # against the None of a worker that has no such part
                 if level < _MAX_NESTING:
@@ -85,14 +87,14 @@ def _is_record(value: object) -> bool:
     return dataclasses.is_dataclass(type(value))
 
 
-def _members(owner: object) -> list[tuple[object, object]]:
+def _members(owner: object) -> dict[object, object]:
     if isinstance(owner, Mapping):
-        return list(owner.items())
+        return dict(owner)
     if not dataclasses.is_dataclass(owner):
-        return []
+        return {}
     # A field that the constructor does not take is no flag: it is worked out, or measured.
     names = (field.name for field in dataclasses.fields(owner) if field.init)
-    return [(name, getattr(owner, name, None)) for name in names]
+    return {name: getattr(owner, name, None) for name in names}
 
 
 @functools.lru_cache(maxsize=2048)

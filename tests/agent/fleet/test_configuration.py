@@ -67,7 +67,10 @@ def test_dataclasses_are_opened_without_what_they_work_out():
         extra: dict = dataclasses.field(default_factory=lambda: {"inner": 1})
         capacity: int = dataclasses.field(default=4711, init=False)
 
-    assert flatten("e", {"cache_config": Cache(), "lora_config": None}) == {
+    given = {"cache_config": Cache(), "lora_config": None, "mode": "fp8", "mode_config": None}
+    assert flatten("e", given) == {
+        "e.mode": "fp8",
+        "e.mode_config": "None",
         "e.cache": "(set)",
         "e.cache.block_size": "16",
         "e.cache.extra": "(set)",
