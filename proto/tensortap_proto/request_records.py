@@ -34,7 +34,7 @@ class Shape(enum.IntEnum):
     SHORT = 1  # too short to tell
     VARIED = 2
     LOOPED = 3  # It ends in a loop, as a sound model's answer may.
-    COLLAPSED = 4  # It is little else than a few tokens, over and over.
+    COLLAPSED = 4  # It ends in a few tokens, over and over.
     GARBLED = 5  # Its tokens recur as seldom as random ones.
 
 

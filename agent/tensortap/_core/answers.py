@@ -15,7 +15,7 @@ _ANCHOR = 8  # the last tokens, whose earlier places are the candidates for a pe
 _MAX_CANDIDATES = 8
 _SHORTEST_ODD_PROMPT = 32
 _HOTTEST = 1.3  # Above this temperature, a sound model writes garbage.
-_FEW_AT_THE_END, _FEW_IN_ALL = 4, 16  # distinct tokens
+_FEW_AT_THE_END, _FEW_IN_ALL = 4, 6  # distinct tokens
 _LEAST_VOCABULARY = 200  # Sound sequences over a small alphabet, as of DNA, look random.
 _BLANKS = frozenset({198, 220})  # line break and space, in GPT-2's and later byte-level BPEs
 
@@ -31,7 +31,7 @@ class Answer(NamedTuple):
     forced: bool = False
 
 
-def measure(answer: Answer) -> Quality:
+def measure(answer: Answer, finish_reason: str = "") -> Quality:
     """Its token ids must be plain ints, and are cut to their ends already."""
     tokens, temperature = answer.token_ids, answer.temperature or 0
     loop_tokens, period = _loop(tokens[-TAIL:])
@@ -44,6 +44,8 @@ def measure(answer: Answer) -> Quality:
     elif not period and _looks_random(tokens[-TAIL:]):
         shape = Shape.GARBLED
     is_excused = answer.forced or temperature > _HOTTEST or _is_odd(answer.prompt)
+    # A loop that the model leaves by itself was asked for, as in a row of zeros.
+    is_excused |= finish_reason == "stop" and shape in (Shape.LOOPED, Shape.COLLAPSED)
     return Quality(shape, is_excused, loop_tokens, period)
 
 
@@ -67,7 +69,7 @@ def _loop(tokens: Sequence[int]) -> tuple[int, int]:
 
 
 def _has_collapsed(tokens: Sequence[int]) -> bool:
-    return len(set(tokens[-_LEAST_LOOP:])) <= _FEW_AT_THE_END and len(set(tokens)) <= _FEW_IN_ALL
+    return len(set(tokens[-_LEAST_LOOP:])) <= _FEW_AT_THE_END or len(set(tokens)) <= _FEW_IN_ALL
 
 
 def _ends_blank(answer: Answer) -> bool:

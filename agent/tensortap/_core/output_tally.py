@@ -16,7 +16,7 @@ from tensortap_proto.wire import utf8
 _RECENT_SECONDS, _FEWEST_RECENT, _MOST_RECENT = 60, 64, 4096
 _MOST_EARLIER = 16384  # Beyond it, they count half.
 _EXAMPLES = 5
-_NEARLY_GREEDY = 0.3
+_NEARLY_GREEDY = 0.5
 _DEGENERATE = (Shape.LOOPED, Shape.COLLAPSED, Shape.GARBLED)
 _CUT_SHORT = ("length", "abort", "error")
 

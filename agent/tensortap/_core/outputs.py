@@ -11,17 +11,20 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import Guard, count, guard, warn_once
 from tensortap._base.host_copy import HostCopy
-from tensortap._core import agent, checks
+from tensortap._core import agent
 from tensortap._core.answers import HEAD, TAIL, Answer, measure
+from tensortap._core.checks import check
+from tensortap._core.models import registry
 from tensortap._core.output_tally import OutputTally
 from tensortap._core.step import ModelKey
-from tensortap_proto.fleet_pb2 import Outputs
-from tensortap_proto.request_records import NO_USAGE, Quality, Usage
+from tensortap_proto.fleet_pb2 import Check, Outputs
+from tensortap_proto.request_records import NO_USAGE, UNKNOWN, Quality, Usage
 
 _MAX_WAITING = 2048
 _MAX_MODELS = 64
@@ -59,7 +62,12 @@ class OutputRecorder:
         """Have heartbeats list the model, with or without answers."""
         if model and model not in self._tallies and len(self._tallies) < _MAX_MODELS:
             self._tallies[model] = OutputTally()
-            checks.note("outputs")
+
+    def checks(self) -> dict[ModelKey, Check]:
+        why, watched = "watch.output() has been given no answer", registry.watches()
+        unseen = _generators().keys() & {watch.model for watch in watched}
+        found = {model: check("outputs", Check.OFF, why) for model in unseen if model}
+        return found | {model: check("outputs") for model in tuple(self._tallies)}
 
     def forget(self, model: ModelKey) -> None:
         self._tallies.pop(model, None)
@@ -182,8 +190,15 @@ class OutputRecorder:
             if (prompt := _arrived(prompt_ids)) is None:
                 return False
             answer = answer._replace(prompt=_whole_numbers(prompt, "prompt"))
-        answer = answer._replace(token_ids=_whole_numbers(ids, "token_ids"))
-        quality = measure(answer)
+        ids = _whole_numbers(ids, "token_ids")
+        fillers = _generators().get(model, ()) if ends_request else ()
+        padding = sum(1 for _ in takewhile(fillers.__contains__, reversed(ids)))
+        if padding > 1:  # One is the answer's own end.
+            is_known = padding < TAIL or len(ids) == usage.output_tokens
+            length = usage.output_tokens - padding + 1 if is_known else UNKNOWN
+            ids, usage = ids[:-padding], usage._replace(output_tokens=length)
+        answer = answer._replace(token_ids=ids)
+        quality = measure(answer, usage.finish_reason)
         if model and (tally := self._tallies.get(model)):
             tally.add_answer(request_id, answer, quality, usage.finish_reason, time.monotonic())
         if running := agent.running:
@@ -207,6 +222,16 @@ class OutputRecorder:
         if running := agent.running:
             running.requests.add_quality(request_id, numbers)
         return True
+
+
+def _generators() -> dict[ModelKey | None, list[object]]:
+    """The Transformers models that generate, with the ids that fill a batch's shorter rows."""
+    found: dict[ModelKey | None, list[object]] = {}
+    for model in registry.models():
+        if config := getattr(model.instance, "generation_config", None):
+            pad, ends = (getattr(config, name, None) for name in ("pad_token_id", "eos_token_id"))
+            found[model.name, model.version] = [pad, *(ends if isinstance(ends, list) else [ends])]
+    return found
 
 
 def _ends(ids: Any, name: str) -> tuple[HostCopy | list[Any], int]:

@@ -114,6 +114,9 @@ def _checks_of_watches() -> Iterator[Check]:
             for check in watch.checks():
                 check.model = _named(watch.model).name
                 yield check
+    for key, check in outputs.checks().items():
+        check.model = _named(key).name
+        yield check
 
 
 def _named(key: ModelKey, steps: int = 0) -> Model:

@@ -12,8 +12,9 @@ from typing import NamedTuple, Self
 from tensortap_proto.fleet_pb2 import AnswerCounts, Outputs
 
 _CHANCE = 1e-5  # of one comparison, before it is divided among a group's replicas
-_DEVIATIONS = 2.5  # by which a share is taken to be lower than it was seen
-_TIMES = 3  # the others' share
+# By so many deviations, a suspect's share is taken to be lower than seen, and the others' higher.
+_LOWER, _HIGHER = -2.5, 1.0
+_TIMES = 4  # the others' share
 _NEARLY_ALL, _FEWEST_ALONE = 0.9, 16
 _DECODINGS: Mapping[int, str] = {AnswerCounts.GREEDY: "greedy ", AnswerCounts.SAMPLED: "sampled "}
 
@@ -23,16 +24,16 @@ class _Rule(NamedTuple):
     least: float  # share of such answers that counts
     against: str  # the kind that is counted among the others' answers
     most_usual: float = 1.0  # With a greater share there, the rule does not hold.
-    for_greedy: bool = True
+    needs_sampling: bool = False
 
 
 _RULES = (
     _Rule("garbled", 0.05, against="garbled"),
     _Rule("broken", 0.6, against="broken"),
     # A model that often loops also collapses now and then, on the prompts that it finds hard.
-    _Rule("broken", 0.1, against="degenerate", most_usual=0.1),
+    _Rule("broken", 0.2, against="degenerate", most_usual=0.1),
     # Under greedy decoding, the prompts alone take a sound model from few loops to nearly all.
-    _Rule("degenerate", 0.2, against="degenerate", most_usual=0.1, for_greedy=False),
+    _Rule("degenerate", 0.2, against="degenerate", most_usual=0.1, needs_sampling=True),
 )
 
 
@@ -143,7 +144,7 @@ def plainly_worse(one: OutputHealth, other: OutputHealth, *, among: int = 1) -> 
             continue
         bad, usually_bad = getattr(own, rule.kind), getattr(usual, rule.against)
         if (
-            usually_bad / usual.judged <= min(least_share / _TIMES, rule.most_usual)
+            _share(usually_bad, usual.judged, _HIGHER) <= min(least_share / _TIMES, rule.most_usual)
             and _fisher(bad, own.judged, usually_bad, usual.judged) < _CHANCE / among
         ):
             return f"Degenerate {_DECODINGS.get(decoding, '')}answers: {own}, against {usual}."
@@ -154,16 +155,18 @@ def _suspicions(health: OutputHealth) -> Iterator[tuple[int, _Rule, float]]:
     """A decoding, a rule that its answers may break, and the least that their share is."""
     for decoding, counts in health.by_decoding.items():
         for rule in _RULES if counts.degenerate else ():
-            share = _least_share(getattr(counts, rule.kind), counts.judged)
-            if share >= rule.least and (rule.for_greedy or decoding != AnswerCounts.GREEDY):
+            share = _share(getattr(counts, rule.kind), counts.judged, _LOWER)
+            if share >= rule.least and (
+                decoding == AnswerCounts.SAMPLED or not rule.needs_sampling
+            ):
                 yield decoding, rule, share
 
 
-def _least_share(count: int, total: int) -> float:
-    """The lower end of Wilson's interval."""
-    square = _DEVIATIONS**2
-    margin = _DEVIATIONS * math.sqrt(count * (total - count) / total + square / 4)
-    return (count + square / 2 - margin) / (total + square)
+def _share(count: int, total: int, deviations: float) -> float:
+    """An end of Wilson's interval."""
+    square = deviations**2
+    margin = deviations * math.sqrt(count * (total - count) / total + square / 4)
+    return (count + square / 2 + margin) / (total + square)
 
 
 def _fisher(bad: int, total: int, other_bad: int, other_total: int) -> float:

@@ -1,6 +1,7 @@
 """Finds the replicas whose answers are degenerate far more often than they should be.
 
 It works by replica, since an engine's front ends have the answers and its ranks have the model.
+Versions are compared in `rollouts`.
 """
 
 import json
@@ -32,7 +33,7 @@ class _Answers:
     """One replica's, for one version of a model."""
 
     def __init__(self, members: Sequence[Replica]) -> None:
-        self.members, self.version = members, members[0].model.version
+        self.members = members
         self.outputs = [member.model.outputs for member in members]
         self.recent = OutputHealth.of(self.outputs, earlier=False)
         self.all = OutputHealth.of(self.outputs)
@@ -44,46 +45,34 @@ def detect(fleet: FleetSummary) -> list[FleetFinding]:
 
 
 def culprits(workers: Iterable[Replica]) -> Iterator[Culprit]:
-    models: dict[tuple[str, str], dict[tuple[str, str], list[Replica]]] = defaultdict(dict)
+    versions: dict[tuple[str, str, str], dict[str, list[Replica]]] = defaultdict(dict)
     for one in workers:
         if one.model.outputs.recent:
-            replicas = models[one.worker.service, one.model.name]
-            replicas.setdefault((one.model.version, replica_of(one.worker)), []).append(one)
-    for replicas in models.values():
-        answers = [_Answers(members) for _, members in sorted(replicas.items())]
-        for version in sorted({one.version for one in answers if one.is_suspect}):
-            yield from _of_version(version, answers)
+            replicas = versions[one.worker.service, one.model.name, one.model.version]
+            replicas.setdefault(replica_of(one.worker), []).append(one)
+    for replicas in versions.values():
+        yield from _among([_Answers(members) for _, members in sorted(replicas.items())])
 
 
-def _of_version(version: str, answers: Sequence[_Answers]) -> Iterator[Culprit]:
-    peers = [one for one in answers if one.version == version]
+def _among(peers: Sequence[_Answers]) -> Iterator[Culprit]:
     suspects = [one for one in peers if one.is_suspect]
-    usual = _health(one for one in peers if not one.is_suspect)
-    if 2 * len(suspects) > len(peers):  # The few sound ones may have the easy traffic.
-        usual = _health(())
-    # One of a version's replicas may have the odd traffic of the whole fleet.
-    others = _health(one for one in answers if one.version != version)
-    if not plainly_worse(_health(peers), others):
-        others = _health(())
+    # If the sound ones are the fewer, it may be they that have the unusual traffic.
+    sound = [one for one in peers if not one.is_suspect] if 2 * len(suspects) <= len(peers) else []
+    usual = OutputHealth.of(outputs for one in sound if suspects for outputs in one.outputs)
     for one in suspects:
         past = OutputHealth.of(one.outputs, recent=False)
         comparisons = (
             (one.recent, usual, "Its recent answers stand out from its peers'."),
             (one.recent, past, "Its recent answers stand out from its earlier ones."),
             (one.all, usual, "Its answers stand out from its peers'."),
-            (one.all, others, "Its version's answers stand out from the other versions'."),
         )
         found = (
             f"{sentence} {figures}"
             for own, other, sentence in comparisons
-            if (figures := plainly_worse(own, other, among=len(answers)))
+            if (figures := plainly_worse(own, other, among=len(peers)))
         )
         if evidence := nearly_all_broken(one.recent) or next(found, None):
             yield Culprit(one.members, evidence)
-
-
-def _health(replicas: Iterable[_Answers]) -> OutputHealth:
-    return OutputHealth.of(outputs for one in replicas for outputs in one.outputs)
 
 
 def _finding(fleet: FleetSummary, culprit: Culprit) -> FleetFinding:
