@@ -1,7 +1,8 @@
 """Compares two runs of a canary, within what rounding explains, and judges a loss by itself."""
 
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -71,12 +72,14 @@ def compare(
     runs: Sequence[Run], reference: Run, tolerance: Tolerance, noise: Sequence[Run]
 ) -> Comparison:
     """They differ only if each of `runs` does. `noise` is two runs that count as the same."""
-    found = [_compare(run, reference, tolerance, noise[0], noise[-1]) for run in runs]
-    if agreeing := [one for one in found if one.verdict != "differs"]:
-        return agreeing[-1]
+    found = []
+    for run in reversed(runs):
+        found.append(_compare(run, reference, tolerance, noise[0], noise[-1]))
+        if found[-1].verdict != "differs":
+            return found[-1]
     # A fault that comes and goes within a run shows first where it is, or later.
     order = {name: at for at, name in enumerate(reference.sketches)}
-    return min(reversed(found), key=lambda one: order.get(one.seen_in, len(order)))
+    return min(found, key=lambda one: order.get(one.seen_in, len(order)))
 
 
 def noise_of(pair: Sequence[Run]) -> float:
@@ -105,20 +108,29 @@ def _compare(run: Run, reference: Run, tolerance: Tolerance, *noise: Run) -> Com
     errors, shift = _errors(run, reference), _shift(run, reference)
     if not errors and shift is None:
         return Comparison("not comparable", "they have no layer or token in common")
-    seen = _errors(*noise) if errors else {}
-    widest = 0.0
-    for depth, (name, error) in enumerate(errors.items()):
-        widest = max(widest, seen.get(name, 0))
-        # The output has passed through all layers, however few of them are probed.
-        share = 1 if _is_output(name) else min(depth / _LAYERS_TO_ADD_UP, 1)
-        limit = tolerance.first + share * (tolerance.deepest - tolerance.first)
-        if error > (limit := max(limit, _NOISE_MARGIN * widest)):
-            return _parting(list(errors.items())[: depth + 1], limit, tolerance)
+    if max(errors.values(), default=0) > tolerance.first and (
+        found := _compare_layers(errors, tolerance, _errors(*noise))
+    ):
+        return found
     limit = max(tolerance.log_probability, _NOISE_MARGIN * (_shift(*noise) or 0))
     if shift is not None and shift > limit:
         reason = f"its log-probabilities {_off(shift, limit)}"
         return Comparison("differs", reason, distance=shift)
     return Comparison("same", distance=max(errors.values(), default=shift or 0))
+
+
+def _compare_layers(
+    errors: Mapping[str, float], tolerance: Tolerance, noise: Mapping[str, float]
+) -> Comparison | None:
+    widest = 0.0
+    for depth, (name, error) in enumerate(errors.items()):
+        widest = max(widest, noise.get(name, 0))
+        # The output has passed through all layers, however few of them are probed.
+        share = 1 if _is_output(name) else min(depth / _LAYERS_TO_ADD_UP, 1)
+        limit = tolerance.first + share * (tolerance.deepest - tolerance.first)
+        if error > (limit := max(limit, _NOISE_MARGIN * widest)):
+            return _parting(list(errors.items())[: depth + 1], limit, tolerance)
+    return None
 
 
 def _parting(errors: Sequence[tuple[str, float]], limit: float, tolerance: Tolerance) -> Comparison:
@@ -159,8 +171,8 @@ def _shift(one: Run, other: Run) -> float | None:
     ours, theirs = one.log_probabilities, other.log_probabilities
     if not ours or len(ours) != len(theirs):
         return None
-    gaps = (abs(a - b) for a, b in zip(ours, theirs, strict=True))
-    return _apart(ours, theirs) or sum(filter(math.isfinite, gaps)) / len(ours)
+    gaps = list(filter(math.isfinite, map(abs, map(operator.sub, ours, theirs))))
+    return max(sum(gaps) / len(ours), _apart(ours, theirs) if len(gaps) < len(ours) else 0)
 
 
 def _apart(ours: Iterable[float], theirs: Iterable[float]) -> float:
