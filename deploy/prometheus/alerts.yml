@@ -17,11 +17,11 @@ groups:
       - alert: TensortapReplicaDiffers
         expr: >-
           max by (service, kind, issue, title, url)
-          (tensortap_issue_last_seen_timestamp_seconds{kind=~"weights|divergence"})
+          (tensortap_issue_last_seen_timestamp_seconds{kind=~"weights|canary|output|divergence"})
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.service }}: {{ $labels.title }}"
-          description: "A replica differs from its peers. See `tensortap issues`, id {{ $labels.issue }}."
+          description: "A replica gives wrong results. See `tensortap issues`, id {{ $labels.issue }}."
           url: "{{ $labels.url }}"
       - alert: TensortapWorkerFailed
         expr: >-

@@ -52,9 +52,9 @@ ERROR_REQUESTS_DROPPED = "tensortap.error.requests_dropped"  # more that failed,
 
 # An error record can choose its issue: a string or an array, which replaces the computed grouping.
 FINGERPRINT = "tensortap.fingerprint"
-# With a fingerprint: stuck, vanished, crash, weights or divergence. The body is then the title.
+# With a fingerprint: one of issue_kinds.VERDICTS. The body is then the title.
 ISSUE_KIND = "tensortap.issue.kind"
-# The parameter or layer that a record of kind weights or divergence blames.
+# The parameter or layer that a record of kind weights, canary or divergence blames.
 ISSUE_TENSOR = "tensortap.issue.tensor"
 
 # A Status, on the log record or exception event that reports it. Only the code is always there.

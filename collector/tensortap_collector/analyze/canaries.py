@@ -20,7 +20,9 @@ class Tolerance(NamedTuple):
     log_probability: float  # the mean over the tokens, in nats
 
 
-TF32 = Tolerance(0.005, 0.05, 0.1)
+# At least five times what rounding made in SmolLM2-135M. Log-probabilities get more, since other
+# models have larger logits, which 16 bits hold less exactly.
+TF32 = Tolerance(0.005, 0.03, 0.1)
 # For 8 bits or fewer, and for experts, where a last bit picks another code or another expert.
 _COARSE = Tolerance(0.3, 0.6, 1.0)
 _BY_DTYPE = {
@@ -28,13 +30,13 @@ _BY_DTYPE = {
     "float32": Tolerance(3e-4, 5e-4, 1e-3),
     "tfloat32": TF32,
     "float16": TF32,
-    "bfloat16": Tolerance(0.03, 0.25, 0.5),
+    "bfloat16": Tolerance(0.03, 0.15, 0.5),
 }
 _LAYERS_TO_ADD_UP = 12
 _NOISE_MARGIN = 5  # times the distance between two runs that are known to be sound
 _LEAP = 5  # times the error of every earlier layer, for a layer to be named
 
-_WORKING_LOSS = 3.0  # on plain English: 1.6 for SmolLM2-135M, and more for older or smaller models
+_WORKING_LOSS = 3.0  # on plain English: SmolLM2-135M has 2.3, and older or smaller models more
 _TINY_BYTES = 64 * 2**20  # of weights. A smaller model may be a test's, or know little.
 _LEAST_VOCABULARY = 5000  # With fewer, guessing is too close to a weak model.
 

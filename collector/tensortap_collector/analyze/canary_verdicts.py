@@ -230,10 +230,10 @@ class _Vote:
     def _choose(self, votes: int) -> _Side | None:
         """The side whose loss is clearly the lowest, or else the majority."""
         sides = sorted(self._sides.values(), key=lambda side: -len(side.members))
-        losses = [math.inf if (one := side.run.loss) is None else one for side in sides]
-        best = min((one for one in losses if not math.isnan(one)), default=math.inf)
-        if math.inf not in losses and canaries.is_working(sides[0].members[0].model, best):
-            close = [s for s, loss in zip(sides, losses, strict=True) if loss < best + _CLEAR_LOSS]
+        losses = [side.run.loss for side in sides if side.run.loss is not None]
+        best = min(filter(math.isfinite, losses), default=math.inf)
+        if len(losses) == len(sides) and canaries.is_working(sides[0].members[0].model, best):
+            close = [s for s, loss in zip(sides, losses, strict=True) if loss <= best + _CLEAR_LOSS]
             votes -= sum(len(side.members) for side in sides if side not in close)
             sides = close
         largest, *others = sides

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import random
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +13,7 @@ from tensortap_collector.fleet.canaries import detect
 from tensortap_collector.fleet.findings import FleetSummary
 from tensortap_collector.query.canaries import subjects_of
 from tensortap_collector.store.heartbeats import HeartbeatHeader, State, StoredHeartbeat
-from tensortap_proto.canaries import Run, write_runs
+from tensortap_proto.canaries import Run, read_runs, write_runs
 from tensortap_proto.fleet_pb2 import Check, Heartbeat, Model, Parameter, Weights
 from tensortap_proto.stored_pb2 import Worker
 
@@ -84,6 +85,47 @@ def blamed(*fleet):
 def states(*fleet):
     verdicts = judge(subjects_of(fleet, 0), LISTS)
     return {one.worker.id: verdict.state for one, verdict in verdicts.items()}
+
+
+def recorded(case, *, with_layers):
+    """From `python -m benchmarks.canary smollm2 --save tests/data/canaries`."""
+    path = Path(__file__).parents[2] / "data" / "canaries" / f"smollm2 {case}.pb"
+    canary = Model.FromString(path.read_bytes()).canary
+    runs = read_runs(canary)
+    pair = tuple(one if with_layers else dataclasses.replace(one, sketches={}) for one in runs)
+    return pair, canary.dtype
+
+
+@pytest.mark.parametrize("with_layers", [True, False])
+@pytest.mark.parametrize(
+    ("case", "block"),
+    [
+        ("eager attention", None),
+        ("bfloat16", None),
+        ("float16", None),
+        ("wrong RoPE base", 0),
+        ("RoPE frequencies zero", 0),
+        ("values of the next request", 0),
+        ("attention scale +5%", 11),
+        ("one channel lost", 11),
+        ("shuffled weights", 11),
+        ("noise", 11),
+    ],
+)
+def test_a_real_model_s_faults_are_named_and_its_sound_variants_are_not(case, block, with_layers):
+    sound, _ = recorded("sound", with_layers=with_layers)
+    pair, dtype = recorded(case, with_layers=with_layers)
+    expected = [] if block is None else [("odd", f"model.layers.{block}" if with_layers else "")]
+    assert blamed(serving("odd", pair, dtype=dtype), *peers(2, sound)) == expected
+    assert blamed(serving("odd", sound, pair, dtype=dtype)) == expected
+
+
+def test_a_wrong_rope_base_stands_out_from_the_rounding_of_bfloat16():
+    (sound, dtype), (pair, _) = (
+        recorded(case, with_layers=True) for case in ("bfloat16", "wrong RoPE base")
+    )
+    found = blamed(serving("odd", pair, dtype=dtype), *peers(2, sound, dtype=dtype))
+    assert found in ([("odd", "model.layers.0")], [("odd", "")])
 
 
 def test_a_lone_replica_is_held_against_its_first_run():
@@ -223,6 +265,27 @@ def test_a_rank_is_named_only_if_the_sketches_can_tell():
 def test_a_pipeline_s_later_stage_is_not_blamed_for_what_it_was_given(fault, named):
     stages = ((run(layers=part), run(fault, layers=part)) for part in (LAYERS[:8], LAYERS[8:]))
     assert blamed(*ranks(*stages)) == [(named, f"h.{fault}")]
+
+
+def test_absurd_canaries_do_not_hide_a_fault_in_another_model():
+    chance = random.Random(2)
+    numbers = (0, 1, -1, 3e38, math.nan, math.inf, -math.inf)
+
+    def absurd():
+        layers = chance.sample(["", "output", "h.0"], chance.randrange(4))
+        return Run(
+            sketches={name: [chance.choice(numbers)] * 8 for name in layers},
+            rows=chance.randrange(2),
+            log_probabilities=chance.choices(numbers, k=chance.randrange(3)),
+            loss=chance.choice((None, *numbers)),
+        )
+
+    for _ in range(100):
+        fleet = [
+            serving(f"w{n}", (absurd(), absurd()), chance.choice((None, absurd())), input=2)
+            for n in range(chance.randrange(1, 5))
+        ]
+        assert b"odd" in [one.resource for one in findings(*fleet, serving("odd", SOUND, run(3)))]
 
 
 def test_the_comparisons_grow_with_the_fleet_and_not_with_its_square(monkeypatch):

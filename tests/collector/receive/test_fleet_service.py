@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from tensortap_collector.cli.app import app
 from tensortap_proto import attributes as names
+from tensortap_proto.canaries import Run, write_runs
 from tensortap_proto.fleet_pb2 import Check, Gpu, Heartbeat, Xid
 from tests.support.batches import batch, error, log
 from tests.support.collector import running_collector, wait_for
@@ -85,6 +86,32 @@ def test_checks_and_what_a_digest_covers_are_shown(collector):
     shown = cli(collector, "workers", "a", "--service", "checked")
     assert re.search(r"5\.0 MiB +0 +decode", shown)
     assert re.search("checksums +gpt2 +partial +9 are packed", shown)
+
+
+def test_a_wrong_canary_is_an_issue_and_shows_on_its_worker_and_its_replica(collector):
+    def send_all():
+        for worker, value in (("a", 1), ("b", 1), ("odd", 2)):
+            held = model(1, canary={"input": 1, "dtype": "float32"})
+            run = Run(sketches={"h.0": [1] * 8, "<h.1>": [value] * 8}, loss=2.5)
+            write_runs(held.canary, [run, run])
+            resource = {names.GPU_ID: f"GPU-{worker}"}
+            beat(collector, heartbeat(worker, service="tested", models=[held], resource=resource))
+        return collector.api("issues", service="tested", kind="canary")["issues"]
+
+    (issue,) = wait_for(send_all)
+    assert issue["title"] == "Canary of gpt2 differs from its peers, first in <h.1>"
+    (sample,) = collector.api(f"issues/{issue['id']}")["samples"]
+    assert sample["worker"] == "odd"
+    assert "on GPU GPU-odd" in sample["message"]
+    (replica,) = collector.api("replicas", service="tested", health="unhealthy")["replicas"]
+    assert (replica["id"], replica["reasons"][0]["issue"]) == ("odd", issue["id"])
+    (worker,) = collector.api("workers", service="tested", worker="odd")["workers"]
+    canary = worker["heartbeat"]["models"][0]["canary"]
+    assert (canary["state"], canary["layer"], canary["loss"]) == ("wrong", "<h.1>", 2.5)
+    shown = cli(collector, "workers", "a", "--service", "tested")
+    assert re.search(r"gpt2 +sound +1 +2 +2\.50 +It agrees with 1 peer", shown)
+    page = collector.client.get("/workers/odd", params={"service": "tested"}).text
+    assert "Against 2 peers with equal weights, &lt;h.1&gt; came out different" in page
 
 
 @pytest.mark.parametrize("text", ["", "\N{SNOWMAN}" * 1000], ids=["short", "long"])
