@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from tensortap_proto.fleet_pb2 import StepBucket
 
+PHASES = ("prefill", "decode", "mixed")
 # The upper ends of the ranges: 0 for unknown, then 1, 2, 3, 4, 6, 8, 12 and so on. Engines pad a
 # batch up to such sizes, so a range ends with one.
 EDGES = tuple(sorted({0, *(size << power for size in (1, 3) for power in range(60))}))
@@ -94,10 +95,13 @@ def decode(bucket: StepBucket) -> tuple[Key, Sums] | None:
     steps, ranges = bucket.steps, tuple(bucket.ranges)
     if not (
         steps >= max(bucket.graph_steps + bucket.eager_steps, 1)
+        and bucket.phase in ("", *PHASES)
         and len(ranges) == len(load)
         and max(ranges) < len(EDGES)
-        and all(0 <= number < math.inf for number in (*load, bucket.spread))
-        and all(0 < seconds < math.inf for seconds in (bucket.typical_seconds, bucket.mean_seconds))
+        and steps < 2**48
+        and all(0 <= part <= EDGES[-1] for part in load)
+        and 0 <= bucket.spread < 100
+        and all(0 < seconds < 1e9 for seconds in (bucket.typical_seconds, bucket.mean_seconds))
     ):
         return None
     log_seconds = math.log(bucket.typical_seconds)

@@ -41,11 +41,17 @@ def test_checks_say_what_is_on_and_what_the_user_turned_off(agent):
     model = net()
     with tap.watch(model) as watch:
         model(batch())
-        assert states(watch) == {"probes": "ON", "layers": "ON", "checksums": "ON"}
+        assert states(watch) == {
+            "probes": "ON",
+            "layers": "ON",
+            "checksums": "ON",
+            "step_times": "ON",
+        }
         assert described(watch).weights.bytes == sum(one.nbytes for one in model.parameters())
     with tap.watch(model, modules=[], checksums=False) as watch:
         model(batch())
-        assert states(watch) == {"probes": "ON", "layers": "OFF", "checksums": "OFF"}
+        off = {"layers": "OFF", "checksums": "OFF"}
+        assert states(watch) == {"probes": "ON", "step_times": "ON", **off}
 
 
 def test_weights_that_a_back_end_has_packed_away_make_checksums_partial(agent):

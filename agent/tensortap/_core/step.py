@@ -10,10 +10,11 @@ from typing import Any, Protocol, TypeAlias
 
 from tensortap._base.clock import now_ns
 from tensortap._base.context import Parent, current_parent, current_request_id
+from tensortap._core.timings import Timer
+from tensortap_proto.step_times import Load
 
 ModelKey: TypeAlias = tuple[str, str | None]  # a model's name and version
 
-PHASES = ("prefill", "decode", "mixed")
 ALL_ROWS = 2**62  # as a count of live rows: none is padding
 
 _ids = itertools.count(1)
@@ -59,6 +60,10 @@ class Step:
     live_rows: int = ALL_ROWS  # the rows from here on are padding
     phase: str | None = None  # one of PHASES, if it is known
     load: int | None = None  # the amount of work, such as tokens; by default the live rows
+    sequences: int = 0  # in the batch. For this and the next two, 0 is unknown.
+    context: int = 0  # their summed lengths, with this step's tokens
+    attended: int = 0  # the sum over sequences of this step's tokens times the length
+    graph: bool | None = None  # whether it replays a CUDA graph, if an engine says
     queued: int | None = None  # the sequences that an engine has left waiting
     kv_cache_usage: float | None = None  # from 0 to 1
     typical: bool = True  # false when its input is known to give unusual statistics
@@ -88,6 +93,9 @@ class Step:
     outer: "Step | None" = None  # the step of any watch that was open around it
     outer_model: ModelKey | None = None
     observer: StepObserver | None = None
+    timed: bool = False  # set as it begins, and cleared by whatever makes its time unusual
+    timer: Timer | None = None
+    input_size: Load | None = None  # of its calls, if it is timed
     checked: bool = True  # whether its probes run
     eager: bool = True  # false once a probe came from compiled code
     captured: bool = False  # its probes went into a CUDA graph instead of running

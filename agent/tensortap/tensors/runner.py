@@ -26,6 +26,7 @@ from tensortap.tensors.probes.record import Records
 from tensortap.tensors.report import StatsReporter
 from tensortap.tensors.rows import RowOrder
 from tensortap.tensors.slots import MODEL, Point, Role, Slot, Slots
+from tensortap.tensors.step_times import StepTimer
 from tensortap_proto import fleet_pb2
 from tensortap_proto.attributes import REQUEST_ID
 from tensortap_proto.fleet_pb2 import Check
@@ -66,6 +67,7 @@ class StepRunner:
         self.devices = Devices(self.slots)
         self.checksums = checksums
         self.canary = History()
+        self.times = StepTimer()
         self.drilldown = Drilldown()
         self.closed = self.dormant = False
         self._advises = advises
@@ -124,6 +126,8 @@ class StepRunner:
                 step.observer = observer
                 observer.before_step(step)
                 step.start_ns = now_ns()  # A profiler may take seconds to start.
+            elif running and not (step.part_of or step.is_sequel):
+                self.times.begin(step)
             if running and step.request_ids:
                 running.requests.expect()
             # A step that a layer opened stays open if the call never reaches the last one.
@@ -204,6 +208,8 @@ class StepRunner:
                 model_in_use.set(step.outer_model)
         else:
             _unlink(step)
+        if step.timed and not (failed or step.captured or self._probes_more()):
+            self.times.end(step, graph=self._ran_as_graph(step))
         readbacks = self.devices.end(step, self.slots.used) if step.tables else []
         if step.captured:
             self._awaiting_step_since = time.monotonic()
@@ -261,6 +267,7 @@ class StepRunner:
     def tick(self) -> None:
         idle, self._steps_at_tick = self._steps == self._steps_at_tick, self._steps
         self._ticks += 1
+        self.times.tick()
         self.canary.poll()
         # Quiet steps are the cheaper to analyse the more they are, and more are coming.
         if idle or self._unread or self._analyzer.window.due or self._ticks % self._patience == 0:
@@ -282,6 +289,7 @@ class StepRunner:
         self.checksums.describe(model, sent)
         if model.weights.updating:
             model.ClearField("canary")
+        self.times.describe(model.step_times)
 
     @property
     def steps(self) -> int:
@@ -297,7 +305,7 @@ class StepRunner:
             layers = check("layers", Check.OFF, "only outputs are probed")
         elif self._layers_are_silent or probes.state == Check.UNAVAILABLE:
             layers = check("layers", Check.UNAVAILABLE, "no layer's probe fired in the last step")
-        return [probes, layers, self.checksums.check(), *self.canary.checks()]
+        return [probes, layers, self.times.check(), self.checksums.check(), *self.canary.checks()]
 
     def open_steps(self) -> list[Step]:
         return [*tuple(self._open.values()), *tuple(self._unread)]
@@ -331,9 +339,21 @@ class StepRunner:
         self._readbacks.after_fork()
         self.checksums.after_fork()
         self.canary.after_fork()
+        self.times.forget()
         self._analyzer.forget()
         self._open.clear()
         self._unread.clear()
+
+    def _probes_more(self) -> bool:
+        return bool(self.drilldown.probed_suspect or self.drilldown.probed_leaves)
+
+    def _ran_as_graph(self, step: Step) -> bool | None:
+        """A replay runs no hook, and yet its layers' probes fire."""
+        if step.graph is not None or not (step.checked and self._has_layers):
+            return step.graph
+        if step.reached_layers:
+            return False
+        return True if step.timer and not self._layers_are_silent else None
 
     def _submit(self, step: Step, readbacks: list[Readback]) -> bool:
         """Queue an ended step's records, and return whether to analyse them without delay."""

@@ -16,7 +16,7 @@ from tensortap._base.guard import count, guard, warn_once
 from tensortap._core.answers import Answer
 from tensortap._core.models import Model, registry
 from tensortap._core.outputs import outputs
-from tensortap._core.step import PHASES, ModelKey, Step
+from tensortap._core.step import ModelKey, Step
 from tensortap.tensors.anomaly import Anomaly
 from tensortap.tensors.baseline import Thresholds
 from tensortap.tensors.canary.history import is_alone
@@ -25,6 +25,7 @@ from tensortap.tensors.checksums.schedule import ChecksumSchedule
 from tensortap.tensors.report import StatsReporter
 from tensortap.tensors.rows import openers
 from tensortap.tensors.runner import StepRunner
+from tensortap_proto.step_times import PHASES
 
 _CLOSE_SECONDS = 2.0
 # Runners whose memory a GPU may still write to.
@@ -145,6 +146,7 @@ class Watch:
         rows_per_request: Iterable[int] | None = None,
         phase: str | None = None,
         load: int | None = None,
+        context: int | None = None,
     ) -> _Scope:
         """Make all that runs in a `with` block one step. Open it outside compiled code.
 
@@ -153,6 +155,7 @@ class Watch:
         default, those beyond `rows_per_request`) are padding. An exception that leaves the block is
         reported with those requests, and propagates. `phase` is "prefill", "decode" or "mixed".
         `load` is the amount of work, such as a count of tokens; by default, the live rows.
+        `context` is the summed length of the sequences, for comparing step times at equal load.
         """
         step = Step()
         with guard:
@@ -166,7 +169,9 @@ class Watch:
                 count("tensors.bad_step_arguments")
                 warn_once("phase", f"watch.step() ignores a phase that is not one of {PHASES}")
             if load is not None:
-                _assign_load(step, load)
+                _assign_count(step, "load", load)
+            if context is not None:
+                _assign_count(step, "context", context)
         return _Scope(self._runner, step)
 
     def output(
@@ -272,12 +277,12 @@ def _assign_rows(step: Step, live_rows: int | None, counts: Iterable[int] | None
         warn_once(("step", str(error)), f"watch.step() treats all rows as live: {error}")
 
 
-def _assign_load(step: Step, load: int) -> None:
+def _assign_count(step: Step, name: str, number: int) -> None:
     try:
-        step.load = _whole(load)
+        setattr(step, name, _whole(number))
     except (TypeError, ValueError) as error:
         count("tensors.bad_step_arguments")
-        warn_once(("load", str(error)), f"watch.step() ignores its load: {error}")
+        warn_once((name, str(error)), f"watch.step() ignores its {name}: {error}")
 
 
 def _whole(number: Any) -> int:

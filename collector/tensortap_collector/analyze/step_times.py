@@ -5,6 +5,7 @@ load. That is corrected for with the slope of time against load in the buckets n
 not known of the slope widens the answer's interval.
 """
 
+import heapq
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ Summary: TypeAlias = Mapping[tuple[str, Key], Sums]  # by hardware and bucket
 _Floats: TypeAlias = NDArray[np.float64]
 
 LEAST_STEPS = 10  # that are compared, on each side
+_MAX_BUCKETS = 256  # that are compared, which bounds the work
 _SIGMAS = 3.0  # from a ratio to each end of its interval
 # All that follow are in natural logarithms, so 0.05 is about 5%.
 _USUAL_SLOPES = np.array([0.4, 0.1, 0.1, 0.1])  # for the parts of a `Load`, until steps tell better
@@ -85,7 +87,8 @@ def graph_share(summary: Summary) -> float | None:
 
 def ratio(summary: Summary, baseline: Summary) -> Ratio | NotComparable:
     """Graph and eager steps are compared with each other, since a fall to eager is a slowdown."""
-    shared = [place for place in summary if place in baseline and any(place[1].ranges)]
+    shared = [place for place in summary if place in baseline and place[0] and any(place[1].ranges)]
+    shared = heapq.nlargest(_MAX_BUCKETS, shared, lambda place: summary[place].steps)
     if not shared:
         return NotComparable(_why_nothing_is_shared(summary, baseline))
     ours, theirs = _Columns(summary, shared), _Columns(baseline, shared)
@@ -165,7 +168,9 @@ def _why_nothing_is_shared(summary: Summary, baseline: Summary) -> str:
     sides = summary, baseline
     if not all(sides):
         return "no steps were timed"
-    ours, theirs = ({hardware or "unknown" for hardware, _ in side} for side in sides)
+    ours, theirs = ({hardware for hardware, _ in side if hardware} for side in sides)
+    if not (ours and theirs):
+        return "the hardware is unknown"
     if ours.isdisjoint(theirs):
         return f"the hardware differs: {', '.join(sorted(ours))} and {', '.join(sorted(theirs))}"
     if not all(any(any(key.ranges) for _, key in side) for side in sides):

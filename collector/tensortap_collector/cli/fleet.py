@@ -27,6 +27,12 @@ _COLUMNS = [
     *(Column(title, "right") for title in ("STEPS", "DROPPED")),
     *map(Column, ("CHECKS", "GPU", "MODELS")),
 ]
+_TIME_COLUMNS = [
+    Column("PHASE"),
+    *(Column(one, "right") for one in ("TOKENS", "SEQS", "CONTEXT", "STEPS", "TYPICAL", "MEAN")),
+    *map(Column, ("LOAD", "CLOCK", "MODE")),
+]
+_SHOWN_BUCKETS = 12
 _MODEL_COLUMNS = [
     *map(Column, ("NAME", "VERSION", "SHARD", "REVISION", "DIGEST")),
     *(Column(title, "right") for title in ("COVERS", "STEPS")),
@@ -173,6 +179,10 @@ def _show(terminal: Terminal, worker: Document) -> None:
     if tested := [model for model in heartbeat["models"] if model.get("canary")]:
         terminal.heading("Canaries")
         terminal.table(_CANARY_COLUMNS, map(_canary_row, tested))
+    for model in heartbeat["models"]:
+        if times := model.get("step_times"):
+            terminal.heading(f"Step times of {model['name']} on {times['hardware'] or 'unknown'}")
+            terminal.table(_TIME_COLUMNS, map(_time_row, _busiest(times["all"])))
     if checks := worker.get("checks"):
         terminal.heading("Checks")
         terminal.table(_CHECK_COLUMNS, map(_check_row, checks))
@@ -198,6 +208,19 @@ def _canary_row(model: Document) -> list[Cell]:
     state, loss = canary["state"] or "unknown", canary["loss"]
     figures = [canary["runs"], canary["layers"], None if loss is None else f"{loss:.2f}"]
     return [model["name"], text(state, _CANARY_STYLES.get(state, "")), *figures, canary["reason"]]
+
+
+def _busiest(buckets: list[Document]) -> list[Document]:
+    """Those that took the most time, in their order."""
+    by_time = sorted(buckets, key=lambda one: -one["steps"] * one["mean_seconds"])
+    return [one for one in buckets if one in by_time[:_SHOWN_BUCKETS]]
+
+
+def _time_row(bucket: Document) -> list[Cell]:
+    load = [bucket[part] and round(bucket[part]) for part in ("tokens", "sequences", "context")]
+    times = [formats.seconds(bucket[field]) for field in ("typical_seconds", "mean_seconds")]
+    modes = ", ".join(mode for mode in ("graph", "eager") if bucket[f"{mode}_steps"])
+    return [bucket["phase"], *load, bucket["steps"], *times, bucket["load"], bucket["clock"], modes]
 
 
 def _check_row(check: Document) -> list[Cell]:

@@ -15,7 +15,7 @@ from tensortap_collector.analyze.peers import Replica
 from tensortap_collector.analyze.replicas import readable_name, replica_of
 from tensortap_collector.analyze.values import MAX_NAME
 from tensortap_collector.analyze.variants import Lists, disputed_digests, without_equals
-from tensortap_collector.query import canaries
+from tensortap_collector.query import canaries, step_times
 from tensortap_collector.query.params import (
     PAGING,
     BadParameter,
@@ -246,6 +246,7 @@ async def _workers(store: Store, request: Request) -> Json:
     answer = listed("workers", page, full_worker_shape if given.text("worker") else worker_shape)
     for worker in answer["workers"] if given.text("worker") else ():
         await canaries.add_verdicts(store, worker)
+        await step_times.add_to(store, worker)
     return answer
 
 

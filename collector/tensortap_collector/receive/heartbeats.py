@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _WARN_SECONDS = 600
 _MAX_CHECKS = 96  # three for each of 32 watches
 _MAX_CHECK_BYTES = 16 * 1024  # of them all, so that they leave room for the rest of a heartbeat
+_MAX_STEP_TIMES_BYTES = 16 * 1024  # of one model, which is more than an agent sends
 _MAX_CHECK_NAME = 64
 _MAX_REASON = 300
 _MAX_SETTINGS = 1000  # of one configuration
@@ -50,6 +51,12 @@ class Heartbeats:
         for model in heartbeat.models:  # as `analyze` reads them from batches
             model.name, model.version = clip(model.name), clip(model.version)
             model.step_kind = clip(model.step_kind)
+            if model.step_times.ByteSize() > _MAX_STEP_TIMES_BYTES:
+                model.ClearField("step_times")
+            elif model.HasField("step_times"):
+                gpus = ", ".join(sorted({gpu.model for gpu in heartbeat.gpus}))
+                hardware = model.step_times.hardware or worker.gpu_model or gpus
+                model.step_times.hardware = clip(hardware)
         _bound_checks(heartbeat)
         for configuration in configurations_in(heartbeat):
             _bound_settings(configuration)

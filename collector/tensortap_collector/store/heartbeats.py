@@ -20,11 +20,12 @@ from tensortap_collector.analyze.configuration import Settings, combined
 from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import scripts
 from tensortap_collector.store.shard import BatchTooLarge, Shard, StoreFull
-from tensortap_proto.fleet_pb2 import Configuration, Heartbeat, Model, Parameter, Weights
+from tensortap_proto.fleet_pb2 import Configuration, Heartbeat, Model, Parameter, StepTimes, Weights
 from tensortap_proto.stored_pb2 import Worker
 
 MAX_STATUS_BYTES = 64 * 1024
 MAX_LAYER_BYTES = 512 * 1024
+_ABRIDGED_BUCKETS = 16
 UNUSED_SECONDS = 3600  # after which a list of checksums is trimmed
 REPORT_SECONDS = 3600  # for which a report is remembered after it was last made
 
@@ -109,9 +110,15 @@ class HeartbeatStore:
         for configuration in configurations_in(kept):
             configuration.ClearField("settings")
         layered = not heartbeat.goodbye and any(model.layers for model in kept.models)
-        whole = kept.SerializeToString() if layered else b""
+        timed = [model for model in kept.models if model.HasField("step_times")]
+        whole = kept.SerializeToString() if layered or (timed and not heartbeat.goodbye) else b""
         for model in kept.models:
             model.ClearField("layers")
+        # The status is what every list reads, and all that is left of a worker that has ended.
+        for model in () if heartbeat.goodbye else timed:
+            _abridge(model.step_times)
+        for model in timed if kept.ByteSize() > MAX_STATUS_BYTES else ():
+            model.ClearField("step_times")
         status = kept.SerializeToString()
         if len(status) > MAX_STATUS_BYTES:
             raise BatchTooLarge(
@@ -144,12 +151,16 @@ class HeartbeatStore:
         return [header for header in headers if header.worker == worker] if worker else headers
 
     async def live(
-        self, service: str | None = None, *, layers: bool = False
+        self, service: str | None = None, *, layers: bool = False, only: str | None = None
     ) -> list[StoredHeartbeat]:
-        """The latest process of each worker, if it is live."""
+        """The latest process of each worker, if it is live. `only` is one worker of `service`.
+
+        Whole step times come with the layers.
+        """
+        start = name_of(service, only)[:-1] if service and only else members_of(service)
         fields = ("worker", "status", "whole") if layers else ("worker", "status")
         headers, live = [], {}
-        async for member, packed, *values in self._rows(members_of(service), *fields):
+        async for member, packed, *values in self._rows(start, *fields):
             headers.append(header := _header(member, packed))
             if values:
                 worker, status, *whole = values
@@ -210,6 +221,18 @@ class HeartbeatStore:
                     if row[1]:  # unless Redis has evicted it
                         yield row
                 await asyncio.sleep(0)
+
+
+def _abridge(times: StepTimes) -> None:
+    """Keep the first buckets, which are the busiest, of the window with the most steps."""
+    windows = [*times.past, *times.recent]
+    fullest = max(windows, key=lambda one: sum(b.steps for b in one.buckets[:4]), default=None)
+    for tier in (times.past, times.recent):
+        for at in reversed(range(len(tier))):
+            if tier[at] is fullest:
+                del tier[at].buckets[_ABRIDGED_BUCKETS:]
+            else:
+                del tier[at]
 
 
 def configurations_in(heartbeat: Heartbeat) -> list[Configuration]:

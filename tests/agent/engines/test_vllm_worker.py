@@ -3,6 +3,7 @@
 The adapter's hooks are attached to a bare worker, whose methods the tests call in vLLM's order.
 """
 
+import enum
 import gc
 import weakref
 from types import SimpleNamespace
@@ -35,6 +36,7 @@ from tests.tensors.models import (
     summaries,
 )
 
+GraphMode = enum.Enum("GraphMode", "NONE PIECEWISE FULL")
 PADDING = 2  # rows, of NaN
 TOKENS = {"decode": 1, "prefill": 3}
 
@@ -44,7 +46,7 @@ class Runner:
 
     def __init__(self):
         self.model_state = SimpleNamespace(compute_sample_logits=lambda logits: logits)
-        self.prepare_inputs = self._dummy_run = self.capture_model = lambda given: given
+        self.prepare_inputs = self._dummy_run = self.capture_model = lambda given, *_: given
         self.sample = self.pool = lambda *_: None
 
 
@@ -83,8 +85,10 @@ class Worker:
             num_draft_tokens=drafts,
             query_start_loc_np=np.cumsum([0, *counts.values(), 0]),
             has_prefill=False,
+            num_scheduled_tokens=np.array([*counts.values()], np.int32),
+            num_computed_tokens_np=np.full(len(counts), 100, np.int32),
         )
-        self.model_runner.prepare_inputs(inputs)
+        self.model_runner.prepare_inputs(inputs, None, SimpleNamespace(cg_mode=GraphMode.FULL))
         rows = batch(total + PADDING, nan_rows=[*nan_rows, *range(total, total + PADDING)])
         state = SimpleNamespace(hidden_states=self.model(rows), input_batch=inputs)
         self.model_runner.execute_model_state = state
@@ -279,3 +283,12 @@ def test_weights_that_may_change_unannounced_get_no_checksums(start, monkeypatch
     serve(start(**cause))
     assert (weights().digest, weights().updating) == (0, False)
     assert unavailable() == ({"checksums"} if cause else set())
+
+
+def test_a_steps_time_is_kept_with_its_context_and_its_graph(start):
+    worker = start()
+    worker.step(), worker.step()
+    registry.watches()[0].describe(model := fleet_pb2.Model(), sent=())
+    ((one,),) = (window.buckets for window in model.step_times.recent)
+    assert (one.tokens, one.sequences, one.context) == (4, 2, 101 + 103)
+    assert (one.attended, one.steps, one.graph_steps) == (101 + 3 * 103, 1, 1)

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from tensortap_collector.cli.app import app
 from tensortap_proto import attributes as names
 from tensortap_proto.canaries import Run, write_runs
-from tensortap_proto.fleet_pb2 import Check, Gpu, Heartbeat, Xid
+from tensortap_proto.fleet_pb2 import Check, Gpu, Heartbeat, StepBucket, Xid
 from tests.support.batches import batch, error, log
 from tests.support.collector import running_collector, wait_for
 from tests.support.heartbeats import beat, heartbeat, model
@@ -57,6 +57,38 @@ def test_a_heartbeat_is_answered_and_listed(collector, over):
     assert (worker["heartbeat"]["steps"], worker["heartbeat"]["dropped"]) == (7, 2)
     assert worker["heartbeat"]["counters"] == {"spans_dropped": 2}
     assert collector.metric("tensortap_receive_heartbeats_total", transport=over) >= 1
+
+
+def timed_model(buckets=30):
+    held = model(1)
+    for window, steps in ((held.step_times.past.add(), 90), (held.step_times.recent.add(), 10)):
+        for size in range(1, buckets + 1):
+            load = {"ranges": bytes([size, 1, 0, 0]), "tokens": size, "sequences": 1}
+            times = {"typical_seconds": 0.02, "mean_seconds": 0.025}
+            window.buckets.append(StepBucket(phase="decode", steps=steps, **load, **times))
+    return held
+
+
+@pytest.mark.parametrize("goodbye", [False, True])
+def test_a_workers_step_times_are_shown(collector, goodbye):
+    worker, gpu = f"timed-{goodbye}", {names.GPU_MODEL: "H100"}
+    beat(collector, heartbeat(worker, models=[timed_model()], resource=gpu, goodbye=goodbye))
+    (found,) = collector.api("workers", worker=worker)["workers"]
+    times = found["heartbeat"]["models"][0]["step_times"]
+    assert (times["hardware"], len(times["all"]), times["recent"][0]["steps"]) == ("H100", 30, 10)
+    assert times["all"][1] == {
+        **{"phase": "decode", "tokens": 2, "sequences": 1, "context": None, "attended": None},
+        **{"load": "given", "clock": "host", "steps": 100, "graph_steps": 0, "eager_steps": 0},
+        **{"typical_seconds": 0.02, "mean_seconds": 0.025},
+    }
+    shown = cli(collector, "workers", worker)
+    assert re.search(r"Step times of gpt2 on H100\n.*\n *decode +1 +1 .* 100 +20 ms +25 ms", shown)
+
+
+def test_step_times_never_make_a_heartbeat_too_large(collector):
+    for goodbye in (False, True):
+        sent = heartbeat("many", models=[timed_model(100)] * 32, goodbye=goodbye)
+        assert beat(collector, sent).interval_millis
 
 
 def test_checks_and_what_a_digest_covers_are_shown(collector):

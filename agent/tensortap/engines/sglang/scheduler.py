@@ -148,6 +148,7 @@ class SchedulerAdapter:
         with _request_ids:
             self._describe(step, batch)
         with _step_load:
+            self._measure(step, batch)
             step.queued = len(self._scheduler.waiting_queue)
             pools = self._scheduler.pool_stats_observer.get_pool_stats()
             step.kv_cache_usage = pools.get_kv_token_stats()[1]
@@ -163,6 +164,9 @@ class SchedulerAdapter:
             engine.end_warmup()
             return
         if error is None:
+            with _step_load:
+                if engine.step:
+                    engine.step.graph = bool(result.can_run_graph)
             with _logits:
                 self._observe(result.logits_output)  # before masks and penalties change them
             with _entropy:
@@ -244,6 +248,16 @@ class SchedulerAdapter:
             lengths = [] if mode.is_decode() else batch.extend_seq_lens_cpu or []
         if len(lengths) == len(ids) and sum(lengths) == step.live_rows:
             step.row_ends = tuple(itertools.accumulate(lengths))
+
+    def _measure(self, step: Step, batch: Any) -> None:
+        step.sequences = batch.batch_size
+        # With drafts, only the GPU may know the lengths. The host's are a step behind.
+        step.context = int(batch.seq_lens_sum or sum(one.seqlen for one in self._batch))
+        if step.phase != "decode" and batch.extend_seq_lens_cpu and batch.extend_prefix_lens_cpu:
+            pairs = zip(batch.extend_seq_lens_cpu, batch.extend_prefix_lens_cpu, strict=False)
+            step.attended = int(sum(new * (cached + new) for new, cached in pairs))
+        else:
+            step.attended = step.context * step.live_rows // step.sequences
 
     def _observe(self, output: Any) -> None:
         if hasattr(output, "embeddings"):

@@ -36,7 +36,10 @@ _NEEDED = {
     "checksums": _paths(*worker.WEIGHT_HOOKS),
     "requests": _paths(*frontend.REQUEST_HOOKS),
     "traceparent": [f"{frontend.LLM}:AsyncLLM.add_request"],
-    "step_load": [f"{scheduler.MODULE}:Scheduler.{method}" for method in scheduler.METHODS],
+    "step_load": [
+        *(f"{scheduler.MODULE}:Scheduler.{method}" for method in scheduler.METHODS),
+        *_paths(*worker.LOAD_HOOKS),
+    ],
     "fail_requests": _paths(*verdicts.SAMPLE_HOOKS, *frontend.VERDICT_HOOKS),
     "cache_clearing": [f"{scheduler.EXECUTOR}:Executor.initialize_from_config"],
     "fail_health": [f"{frontend.LLM}:AsyncLLM.check_health"],

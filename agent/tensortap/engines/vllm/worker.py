@@ -23,6 +23,7 @@ OLD_RUNNER_ADVICE = (
 
 _steps, _request_ids = Feature("vLLM", "steps"), Feature("vLLM", "request_ids")
 _probes, _logits = Feature("vLLM", "probes"), Feature("vLLM", "logits")
+_step_load = Feature("vLLM", "step_load")
 _layers, _checksums = Feature("vLLM", "layers"), Feature("vLLM", "checksums")
 
 
@@ -49,6 +50,7 @@ class WorkerAdapter:
                 for feature in (_probes, _logits, *[_layers] * layers):
                     feature.is_unavailable(OLD_RUNNER_ADVICE)
                 return
+            _step_load.attach(LOAD_HOOKS, owners, self)
             self._probing = _probes.attach(OUTPUT_HOOKS, owners, self)
             self._with_layers = layers and _layers.attach(LAYER_HOOKS, owners, self)
 
@@ -129,6 +131,18 @@ class WorkerAdapter:
     def sampled_tokens(self, result: Any, error: BaseException | None) -> None:
         self._engine.end_step(error)
 
+    def preparing(self, scheduler_output: Any, state: Any, batch_desc: Any, *_: Any) -> None:
+        if step := self._engine.step:
+            step.graph = batch_desc.cg_mode.name != "NONE"
+
+    def prepared(self, batch: Any, error: BaseException | None) -> None:
+        """Every stage of a pipeline comes here, though only the last one samples."""
+        if error is None and (step := self._engine.step) and step.timed:
+            tokens = batch.num_scheduled_tokens.astype("int64")
+            lengths = batch.num_computed_tokens_np + tokens
+            step.sequences, step.context = len(tokens), int(lengths.sum())
+            step.attended = int(tokens @ lengths)
+
     def inputs_prepared(self, batch: Any, error: BaseException | None) -> None:
         if self._with_layers and error is None:
             self._start_checking(batch)
@@ -189,6 +203,7 @@ MODEL_HOOKS = (
     Hook("worker", "shutdown", _on.shutting_down),
 )
 OUTPUT_HOOKS = (Hook("runner", "sample", _on.sampling), Hook("runner", "pool", _on.pooling))
+LOAD_HOOKS = (Hook("runner", "prepare_inputs", _on.preparing, _on.prepared),)
 LOGITS_HOOKS = (Hook("model_state", "compute_sample_logits", after=_on.logits_computed),)
 # Without all of these, a layer's probe would take padding or dummy data for real.
 LAYER_HOOKS = (

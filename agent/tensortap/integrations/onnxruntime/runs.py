@@ -28,9 +28,11 @@ from tensortap.integrations.onnxruntime.session import (
     warn_of_fallback,
 )
 from tensortap.profiler.api import begin, event
+from tensortap.tensors.input_size import note_input
 from tensortap.tensors.probes.layout import DTYPES, DType, UnsupportedError
 from tensortap.tensors.runner import StepRunner
 from tensortap.tensors.slots import MODEL, Point, Role
+from tensortap.tensors.step_times import cpu_name
 from tensortap.tensors.watch import Options, Watch
 from tensortap_proto.attributes import INPUT_BLOCK, OUTPUT_BLOCK
 
@@ -60,6 +62,7 @@ class Plan:
             one.name: Point(f"{INPUT_BLOCK}.{one.name}", MODEL, INPUT_BLOCK, Role.GIVEN)
             for one in given
         }
+        self.input_names: list[str] = [one.name for one in session.get_inputs()]
         self.capacity = len(self.points) + len(self.inputs) + _SPARE_SLOTS
 
 
@@ -111,6 +114,13 @@ class RunSteps:
         for runner in reversed(self._own):
             with guard:
                 runner.end(self._steps[runner], failed=kind is not None)
+
+    def note_run(self, feed: Mapping[str, Any], *, profiled: bool) -> None:
+        for runner, step in self._steps.items():
+            step.timed &= not profiled
+            if step.timed:  # in the model's order, whichever the caller's is
+                given = self._plans[runner].input_names
+                note_input(step, (), {name: feed[name] for name in given if name in feed})
 
     def probe_inputs(self, feed: Mapping[str, Any]) -> None:
         for runner, step in self._steps.items():
@@ -167,11 +177,18 @@ def watch_session(
     runner = options.new_runner(
         session, default_name=plan.model_name, capacity=plan.capacity, has_layers=False
     )
+    runner.times.hardware = _hardware(session.get_providers())
     with _lock:
         runs = _watched[session] = _watched.get(session) or Runs(session)
     with runs.lock:  # its own, since a shadow session may be slow to load
         runs.add(session, plan, runner)
     return Watch(session, runner, functools.partial(runs.detach, runner), runs.profile)
+
+
+def _hardware(providers: Sequence[str]) -> str:
+    """A run waits for its device, so the host can time it. Empty stands for the worker's GPU."""
+    on_cpu = set(providers) <= {"CPUExecutionProvider", "AzureExecutionProvider"}
+    return cpu_name() if on_cpu else ""
 
 
 class Runs:
@@ -297,6 +314,7 @@ class Runs:
         if results is None:
             extra, results = [], method.original(*arguments, **keywords)
         with guard:
+            steps.note_run(arguments[1] or {}, profiled=borrowed is not None)
             steps.probe_inputs(arguments[1] or {})
             steps.probe(dict(zip((*wanted, *extra), results, strict=False)))
         return results[: len(wanted)] if extra else results

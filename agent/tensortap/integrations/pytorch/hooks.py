@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from tensortap._base.guard import guard
 from tensortap._core import agent
-from tensortap.integrations.pytorch import sites
+from tensortap.integrations.pytorch import sites, timers
 from tensortap.integrations.pytorch.arguments import ZeroArguments
 from tensortap.integrations.pytorch.canary.builtin import TextCanary
 from tensortap.integrations.pytorch.canary.rounds import Rounds
@@ -22,8 +22,10 @@ from tensortap.integrations.pytorch.plan import Plan, is_leaf
 from tensortap.integrations.pytorch.sites import Hook
 from tensortap.integrations.pytorch.survey import Survey
 from tensortap.tensors.canary.history import Sink, has_experts, is_alone, sketching
+from tensortap.tensors.input_size import note_input
 from tensortap.tensors.runner import StepRunner, innermost
 from tensortap.tensors.slots import MODEL, Point, Role
+from tensortap.tensors.step_times import cpu_name, is_profiled
 from tensortap.tensors.watch import Options, Watch
 from tensortap_proto.attributes import INPUT_OF
 from tensortap_proto.fleet_pb2 import Check
@@ -167,6 +169,9 @@ class _Enter(_SiteHook):
                     before, self.training = self.training, module.training
                     if before is not None:
                         self.site.runner.note_new_mode(step)
+                if step.timed:
+                    step.timed = not is_profiled()  # A capture may begin and end inside a step.
+                    note_input(step, arguments, keywords)
                 if step.checked:
                     step.zero_argument |= self.zeros.found_in(arguments, keywords)
                 if found := inputs(arguments, keywords):
@@ -292,6 +297,8 @@ def watch_module(
         parameters=None if weights is False else Parameters(weights),
         default_shard=default_shard,
     )
+    runner.times.hardware, runner.times.find_gpu = cpu_name(), timers.gpu_named
+    runner.times.find_device = _device_finder(model, runner)
     hooks = Hooks(plan, runner, on_model=engine_layers is None, layer_outputs=layer_outputs)
     watch = Watch(model, runner, hooks.remove)
     runner.canary.routed = has_experts(model)
@@ -303,6 +310,23 @@ def watch_module(
         with guard:
             rounds.start()
     return watch
+
+
+def _device_finder(model: torch.nn.Module, runner: StepRunner) -> Callable[[], str | None]:
+    """The model may yet be moved. Of several GPUs, the last one finishes a step."""
+    # Not the weight itself, since torch refuses to swap a tensor that has a weak reference.
+    holders = (one for one in model.modules() if list(one.parameters(recurse=False)))
+    holder = weakref.ref(next(holders, model))
+
+    def find() -> str | None:
+        if gpus := [name for name in runner.devices.opened if name != "cpu"]:
+            return max(gpus)
+        for weight in getattr(holder(), "_parameters", {}).values():
+            if weight is not None and not weight.is_cpu:
+                return str(weight.device)
+        return None
+
+    return find
 
 
 class Hooks:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tensortap._base.guard import Guard, count
+from tensortap.tensors.step_times import Gpu
 
 _MOST_PAIRS = 4096  # for each GPU
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
@@ -79,11 +80,19 @@ class Timer:
             return bool(_cuda.is_current_stream_capturing())
 
 
-def start() -> Timer | None:
-    """Start timing the current stream."""
+def gpu_named(device: str) -> Gpu | None:
+    """What times a model's steps on a device. This never initialises CUDA."""
+    with _guard:
+        if device.startswith("cuda") and _cuda.is_initialized():
+            return Gpu(_cuda.get_device_name(device), functools.partial(start, device))
+    return None
+
+
+def start(device: str | None = None) -> Timer | None:
+    """Start timing the current stream of `device`, or of the current one."""
     with _guard:
         if _may_call():
-            stream = _cuda.current_stream()
+            stream = _cuda.current_stream(device)
             pool = _pools[stream.device_index]
             if pair := pool.take():
                 timer = Timer(stream, pool, pair)

@@ -1,0 +1,257 @@
+"""Times one watch's steps, and sums the times up by load for heartbeats.
+
+The model's thread appends a row for a step, and the agent's threads add rows to windows. A GPU's
+time comes from a pair of events, which the model's thread reads at a later step, with no wait.
+"""
+
+import bisect
+import functools
+import heapq
+import math
+import platform
+import re
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from tensortap._base.clock import now_ns
+from tensortap._core.checks import check
+from tensortap._core.step import Step
+from tensortap._core.timings import Timer
+from tensortap_proto.fleet_pb2 import Check, StepTimes, StepWindow
+from tensortap_proto.step_times import EDGES, Key, Load, Sums, encode
+
+_SECOND = 10**9
+# Steps that come faster than one in so many nanoseconds are sampled, which bounds the cost.
+_HOST_GAP, _GPU_GAP = 4_000_000, 25_000_000
+_BURST = 100  # steps that are timed however fast they come
+_MAX_ROWS, _MAX_TIMERS = 4096, 128  # that wait
+_MAX_BUCKETS = 512  # of one window, in memory
+_MAX_KNOWN = 4096  # buckets that have had their first step
+
+
+class Row(NamedTuple):
+    """One timed step."""
+
+    end_ns: int
+    seconds: float
+    phase: str
+    load: Load
+    graph: bool | None = None
+    on_device: bool = False
+    from_shape: bool = False
+
+
+class _Tier(NamedTuple):
+    length_ns: int  # of a window
+    windows: int
+    sent_buckets: int  # of each
+
+
+_RECENT, _PAST = _Tier(5 * _SECOND, 4, 24), _Tier(1200 * _SECOND, 3, 48)
+
+
+@dataclass(slots=True)
+class _Window:
+    start_ns: int
+    end_ns: int
+    buckets: dict[Key, Sums] = field(default_factory=dict)
+    other_steps: int = 0
+
+    def add(self, key: Key, sums: Sums) -> None:
+        if earlier := self.buckets.get(key):
+            self.buckets[key] = earlier + sums
+        elif len(self.buckets) < _MAX_BUCKETS:
+            self.buckets[key] = sums
+        else:
+            self.other_steps += sums.steps
+
+    def describe(self, window: StepWindow, now: int, most: int) -> None:
+        # Not by their time, which would favour the buckets that happened to meet a stall.
+        def work(key: Key) -> float:
+            return self.buckets[key].steps * math.sqrt(EDGES[key.ranges[0]])
+
+        window.buckets.extend(
+            encode(key, self.buckets[key]) for key in heapq.nlargest(most, self.buckets, work)
+        )
+        unsent = sum(sums.steps for sums in self.buckets.values())
+        unsent -= sum(bucket.steps for bucket in window.buckets)
+        window.other_steps = self.other_steps + unsent
+        window.age_millis = max(now - self.end_ns, 0) // 10**6
+        window.millis = max(min(now, self.end_ns) - self.start_ns, 0) // 10**6
+
+
+class StepHistory:
+    """A few short windows, and the long ones that those pass into. For one thread at a time."""
+
+    def __init__(self) -> None:
+        self._recent: deque[_Window] = deque()
+        self._past: deque[_Window] = deque(maxlen=_PAST.windows)
+        self._known: set[Key] = set()
+
+    def add(self, row: Row) -> None:
+        """A bucket's first step is left out, since a new shape may be compiled or tuned for."""
+        key = Key(row.phase, row.on_device, row.from_shape, _ranges(row.load))
+        if key not in self._known and len(self._known) < _MAX_KNOWN:
+            self._known.add(key)
+            return
+        if not self._recent or row.end_ns >= self._recent[-1].end_ns:
+            self._retire(row.end_ns)
+            start = row.end_ns - row.end_ns % _RECENT.length_ns
+            self._recent.append(_Window(start, start + _RECENT.length_ns))
+        log = math.log(row.seconds)
+        logs = tuple([math.log(part or 1) for part in row.load])
+        graph, eager = int(row.graph is True), int(row.graph is False)
+        sums = Sums(1, graph, eager, row.seconds, log, log * log, logs)
+        self._recent[-1].add(key, sums)
+
+    def describe(self, times: StepTimes, now: int) -> None:
+        self._retire(now)
+        for window in self._recent:
+            window.describe(times.recent.add(), now, _RECENT.sent_buckets)
+        for window in self._past:
+            window.describe(times.past.add(), now, _PAST.sent_buckets)
+
+    def _retire(self, now: int) -> None:
+        recent, past = self._recent, self._past
+        while recent and now - recent[0].start_ns >= _RECENT.windows * _RECENT.length_ns:
+            old = recent.popleft()
+            if not past or old.end_ns - past[-1].start_ns > _PAST.length_ns:
+                past.append(old)
+                continue
+            past[-1].end_ns = old.end_ns
+            past[-1].other_steps += old.other_steps
+            for key, sums in old.buckets.items():
+                past[-1].add(key, sums)
+
+
+def _ranges(load: Load) -> tuple[int, ...]:
+    """Lengths move time less than tokens do, so each of their ranges is a whole doubling."""
+    tokens, sequences, context, attended = [bisect.bisect_left(EDGES, part) for part in load]
+    return tokens, sequences, context + context % 2, attended + attended % 2
+
+
+class Gpu(NamedTuple):
+    """What times the steps of a model whose host may run ahead of it."""
+
+    name: str  # of its kind
+    start: Callable[[], Timer | None]
+
+
+class StepTimer:
+    """`begin` and `end` are for the model's threads. No other method reaches a GPU."""
+
+    def __init__(self) -> None:
+        # An adapter sets these. They give the model's device unless that is the CPU, and what
+        # times work there, if anything can.
+        self.find_device: Callable[[], str | None] = lambda: None
+        self.find_gpu: Callable[[str], Gpu | None] = lambda device: None
+        self.hardware = ""  # unknown, so that the heartbeat names the worker's GPU
+        self.forget()
+
+    def forget(self) -> None:
+        """Also for a forked child, which must not share a lock."""
+        self._lock = threading.Lock()
+        self._history = StepHistory()
+        self._rows: deque[Row] = deque(maxlen=_MAX_ROWS)
+        self._timers: deque[tuple[Timer, Row]] = deque(maxlen=_MAX_TIMERS)
+        self._device: str | None = None
+        self._gpu: Gpu | None = None
+        self._due_ns = 0
+        self._has_rows = self._has_loads = False
+
+    def begin(self, step: Step) -> None:
+        """Decide whether to time a step."""
+        if step.start_ns < self._due_ns or is_profiled():
+            return
+        device = self.find_device()
+        gap = _GPU_GAP if device else _HOST_GAP
+        self._due_ns = max(self._due_ns, step.start_ns - _BURST * gap) + gap
+        if device != self._device:
+            self._device, self._gpu = device, self.find_gpu(device) if device else None
+            with self._lock:  # Its times so far were those of other hardware.
+                self._rows.clear()
+                self._history = StepHistory()
+                self.hardware = self._gpu.name if self._gpu else cpu_name()
+        if self._gpu:
+            self._read_timers()
+            step.timer = self._gpu.start()
+        step.timed = device is None or step.timer is not None
+
+    def end(self, step: Step, *, graph: bool | None) -> None:
+        """For a step that is still `timed`, as soon as its own work has been launched."""
+        end_ns, timer, step.timer = now_ns(), step.timer, None
+        if is_profiled():
+            return
+        seconds, on_device = (end_ns - step.start_ns) / _SECOND, timer is not None
+        from_shape = step.load is None and step.input_size is not None
+        row = Row(end_ns, seconds, step.phase or "", load_of(step), graph, on_device, from_shape)
+        if timer is None:
+            self._rows.append(row)
+        elif timer.stop():
+            self._timers.append((timer, row))
+
+    def tick(self) -> None:
+        with self._lock:
+            for _ in range(len(self._rows)):
+                if (row := self._rows.popleft()).seconds > 0:
+                    self._history.add(row)
+                    self._has_rows = True
+                    self._has_loads |= any(row.load)
+
+    def describe(self, times: StepTimes) -> None:
+        self.tick()
+        with self._lock:
+            if self._has_rows:
+                times.hardware = self.hardware
+                self._history.describe(times, now_ns())
+
+    def check(self) -> Check:
+        if self._device and not self._gpu:
+            return check("step_times", Check.UNAVAILABLE, f"cannot time work on {self._device}")
+        if self._has_rows and not self._has_loads:
+            return check("step_times", Check.OFF, "no step has said its load, so none is compared")
+        return check("step_times")
+
+    def _read_timers(self) -> None:
+        while True:
+            try:
+                timer, row = waiting = self._timers.popleft()
+            except IndexError:  # There may be several model threads, so looking first would not do.
+                return
+            if (elapsed_ns := timer.read()) is None:
+                self._timers.appendleft(waiting)
+                return
+            self._rows.append(row._replace(seconds=elapsed_ns / _SECOND))
+
+
+def load_of(step: Step) -> Load:
+    """What the step says, and for the rest what its input's size does."""
+    size = step.input_size or Load()
+    tokens, context = size.tokens if step.load is None else step.load, step.context or size.context
+    # An engine's steps differ too much in context for their tokens alone to be their load.
+    if not tokens or (step.shared_cache and not context):
+        return Load()
+    sequences = step.sequences or max(len(step.request_ids), size.sequences)
+    load = Load(tokens, sequences, context, step.attended)
+    return load if max(load) <= EDGES[-2] else Load()
+
+
+def is_profiled() -> bool:
+    """Whether torch's profiler runs, be it ours or the program's."""
+    return getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False)
+
+
+@functools.cache
+def cpu_name() -> str:
+    try:
+        with Path("/proc/cpuinfo").open(errors="replace") as file:
+            first = file.read(4096)  # The whole takes long on a machine with many cores.
+    except OSError:
+        first = ""
+    found = re.search(r"^(?:model name|CPU part)\s*: (.+)", first, re.MULTILINE)
+    return f"{platform.machine()} {found[1] if found else 'CPU'}"
