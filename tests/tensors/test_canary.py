@@ -141,6 +141,29 @@ def test_a_model_in_training_behaves_as_it_would_unwatched(agent, always_due):
         assert runs(watch)[0] == runs(watch)[1]  # so dropout was off
 
 
+class Lazy(nn.Linear):
+    """Its first call does something once, and sets a flag."""
+
+    def __init__(self, once):
+        super().__init__(WIDTH, WIDTH)
+        self.once, self.done, self.table = once, False, torch.zeros(WIDTH)
+
+    def forward(self, x):
+        if not self.done:
+            self.done, _ = True, self.once(self)
+        return super().forward(x) + self.table
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("once", [lambda m: m.table.add_(1), lambda m: m.weight.mul_(2)])
+def test_what_a_first_call_does_is_done_exactly_once(agent, always_due, once, inference):
+    with torch.inference_mode(inference), torch.no_grad():
+        model = Lazy(once).eval()
+        expected = copy.deepcopy(model)(FIXED)
+        with watched(model, checksums=False):
+            assert all(torch.equal(model(FIXED), expected) for _ in range(3))
+
+
 def test_it_is_no_step_of_any_watch(agent, always_due):
     model, other = net(), net()
 

@@ -113,10 +113,13 @@ class Rounds:
     def after_step(self) -> None:
         if not in_job():
             self.when_idle()
-        elif not (self._left_job or _is_transformed()):
-            with self._lock:
+        # Ranks that keep in step have one thread for that, so none of them misses a count.
+        elif not (self._left_job or _is_transformed()) and self._lock.acquire(blocking=False):
+            try:
                 if self._agreement.count_step() and self._ranks_agree():
                     self._round()
+            finally:
+                self._lock.release()
 
     def when_idle(self) -> None:
         """Ranks are idle at different times, so this is nothing to them."""
@@ -163,6 +166,7 @@ class Rounds:
     def _round(self, *, cold: bool = False) -> None:
         """Every run takes place whatever came of the one before, since other ranks count on it."""
         began, history = time.monotonic(), self._runner.canary
+        self._pace.charge(0, began)  # so that an error of our own is not met in every step
         setup = self._look_at_model()
         starts, restarts = _events(setup.gpus), history.restarts
         runs, troubles = [self._new_run(setup) for _ in range(RUNS)], []
@@ -172,7 +176,7 @@ class Rounds:
                     began, starts = time.monotonic(), _events(setup.gpus)
                 troubles.append(self._attempt(run))
         if lost := self._keeper.lost:
-            troubles.append(f"writes to the buffer {lost}, which is too large to be put back")
+            troubles.append(f"writes to {lost}, which cannot be put back")
         with guard:
             if trouble := next(filter(None, troubles), ""):
                 self._give_up(trouble)

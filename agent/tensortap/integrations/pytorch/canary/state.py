@@ -4,13 +4,20 @@ import contextlib
 import pickle
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 _MOST_SAVED_BYTES = 2**28
+
+
+class _Saved(NamedTuple):
+    name: str
+    tensor: Tensor
+    version: int
+    values: Tensor | None
 
 
 class Keeper:
@@ -21,13 +28,15 @@ class Keeper:
 
     def __init__(self) -> None:
         self.touches_model = False  # in the latest round
-        self.lost = ""  # a buffer that was written to, and is too large to be saved
+        self.lost = ""  # a tensor that was written to, and had not been saved
         self._generators: set[str] | None = None
-        self._written: set[str] | None = None
+        self._written: set[str] = set()
+        self._constant: set[str] = set()  # tensors that a round has left alone
+        self._is_first = True
 
     def learn_again(self) -> None:
         """A round that failed half-way has not shown all that it touches."""
-        self._generators = self._written = None
+        self._generators, self._constant = None, set()
 
     @contextlib.contextmanager
     def random_state(self, gpus: list[torch.device]) -> Iterator[None]:
@@ -50,48 +59,62 @@ class Keeper:
 
     @contextlib.contextmanager
     def model_state(self, model: nn.Module) -> Iterator[None]:
-        """Also turns dropout and a batch norm's learning off meanwhile."""
-        saved = [_Attributes(module) for module in model.modules()]
-        buffers = self._save_buffers(model)
-        training = [one.module for one in saved if one.module.training]
+        """Also turns dropout and a batch norm's learning off meanwhile.
+
+        Attributes and tensors go back together or not at all, since a flag may say that a table
+        has been filled, or that a first call has repacked the weights.
+        """
+        modules = [_Attributes(module) for module in model.modules()]
+        tensors, is_first = self._save_tensors(model), self._is_first
+        weights = _weights(model) if is_first else None
+        training = [one.module for one in modules if one.module.training]
         for module in training:  # Not with eval(), in which some modules merge their weights.
             module.training = False
         try:
             yield
         finally:
-            changed = sum(one.restore() for one in saved)
             for module in training:
                 module.training = True
-            written = self._restore_buffers(buffers)
-            self.touches_model = bool(changed or training or written)
+            written = [one for one in tensors if self._is_written(one)]
+            changed = bool(written) or any(one.has_new_tensor() for one in modules)
+            self.touches_model, self._is_first = changed or bool(training), False
+            self._constant |= {one.name for one in tensors} - self._written
+            if changed and not (is_first and weights != _weights(model)):
+                for attributes in modules:
+                    attributes.restore()
+                self._restore_tensors(written)
 
-    def _save_buffers(self, model: nn.Module) -> list[tuple[str, Tensor, int, Tensor | None]]:
-        saved, room = [], _MOST_SAVED_BYTES
-        for name, buffer in model.named_buffers():
-            wanted = self._written is None or name in self._written
-            if wanted and not nn.parameter.is_lazy(buffer):
-                size = buffer.numel() * buffer.element_size()
-                copy = buffer.detach().clone() if size <= room else None
-                room -= 0 if copy is None else size
-                saved.append((name, buffer, _version(buffer), copy))
+    def _save_tensors(self, model: nn.Module) -> list[_Saved]:
+        saved, room, seen = [], _MOST_SAVED_BYTES, set()
+        for prefix, module in model.named_modules():
+            for key, tensor in (*module._buffers.items(), *vars(module).items()):
+                if type(tensor) is not Tensor or tensor.is_meta or id(tensor) in seen:
+                    continue
+                seen.add(id(tensor))
+                name, copy = f"{prefix}.{key}".lstrip("."), None
+                size = tensor.numel() * tensor.element_size()
+                if name not in self._constant and size <= room and _is_dense(tensor):
+                    copy, room = tensor.detach().clone(), room - size
+                saved.append(_Saved(name, tensor, _version(tensor), copy))
         return saved
 
-    def _restore_buffers(self, saved: list[tuple[str, Tensor, int, Tensor | None]]) -> set[str]:
-        written = set()
-        for name, buffer, version, copy in saved:
-            # Writes to an inference tensor are not counted.
-            unknown = buffer.is_inference() and copy is not None and buffer.is_contiguous()
-            if not unknown and _version(buffer) == version:
-                continue
-            written.add(name)
+    def _is_written(self, saved: _Saved) -> bool:
+        name, tensor, version, copy = saved
+        written = _version(tensor) != version
+        if tensor.is_inference() and copy is not None:  # Writes to it are not counted.
+            may_wait = self._is_first or tensor.is_cpu
+            written = name in self._written or not (may_wait and torch.equal(tensor, copy))
+        if written:
+            self._written.add(name)
+        return written
+
+    def _restore_tensors(self, written: list[_Saved]) -> None:
+        for name, tensor, _, copy in written:
             if copy is None:
                 self.lost = name
             else:
-                with torch.inference_mode(buffer.is_inference()), torch.no_grad():
-                    buffer.resize_as_(copy).copy_(copy)
-        if self._written is None:
-            self._written = written
-        return written
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.detach().copy_(copy)
 
 
 class _Attributes:
@@ -99,22 +122,25 @@ class _Attributes:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self._own, self._buffers = dict(vars(module)), dict(module._buffers)
-        self._parameters = dict(module._parameters)
+        self._pairs = [(own, dict(own)) for own in (vars(module), module._buffers)]
 
-    def restore(self) -> bool:
-        """Not where only a flag or a weight has changed, as when a first call repacks weights."""
-        module = self.module
-        pairs = ((vars(module), self._own), (module._buffers, self._buffers))
-        if not any(_has_new_tensor(*pair) for pair in pairs):
-            return False
-        if _has_new_tensor(module._parameters, self._parameters):
-            return False
-        for now, before in pairs:
+    def has_new_tensor(self) -> bool:
+        return any(_has_new_tensor(*pair) for pair in self._pairs)
+
+    def restore(self) -> None:
+        for now, before in self._pairs:
             now.update(before)
             for name in now.keys() - before.keys():
                 del now[name]
-        return True
+
+
+def _weights(model: nn.Module) -> list[tuple[int, int]]:
+    weights = model.parameters()
+    return [(id(one), -1 if nn.parameter.is_lazy(one) else _version(one)) for one in weights]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and 0 not in tensor.stride()
 
 
 def _has_new_tensor(now: dict[str, Any], before: dict[str, Any]) -> bool:
