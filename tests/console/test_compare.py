@@ -48,4 +48,4 @@ def test_the_command_ends_in_the_sentence(collector):
     assert lines[-1] == "Version b968826db968 is worse than 9c925d649c92 in step time."
     assert r"3\x1b[31m" in run("3", "b96").output
     unknown = run("9c9", "v7")
-    assert (unknown.exit_code, f"known: {OLD}" in unknown.output) == (4, True)
+    assert (unknown.exit_code, f"{OLD}, {NEW}" in unknown.output) == (4, True)

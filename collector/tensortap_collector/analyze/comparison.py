@@ -17,7 +17,6 @@ from tensortap_proto.fleet_pb2 import Model
 _SLOWER = 1.1  # A ratio of step times counts once all of its interval is beyond this.
 _VAGUE = 1.5  # from one end of that interval to the other
 _LEAST_COVERAGE = 0.5
-_FEWEST_ANSWERS = 16
 _SIGMAS = 3  # between two shares that are different
 _CANARY_PAIRS = 3  # of each shard, so that one bad replica does not speak for its version
 _OTHER_SHARDS = "The two split the model into different shards."
@@ -156,7 +155,7 @@ def _outputs(a: Side, b: Side) -> Row:
             return Verdict.UNKNOWN, f"No answer was reported in {lacking}{_why(a, b, 'outputs')}."
         if found := _tested(a, b, regressions.degenerates_more):
             return found
-        if few := _lacking(a, b, [one.judged >= _FEWEST_ANSWERS for one in healths]):
+        if few := _lacking(a, b, [one.judged >= regressions.FEWEST_ANSWERS for one in healths]):
             return Verdict.UNKNOWN, f"Too few answers could be judged in {few}."
         return _by_shares(*((one.degenerate, one.judged) for one in healths))
 
@@ -175,7 +174,7 @@ def _canary(a: Side, b: Side) -> Row:
     def judge() -> tuple[Verdict, str]:
         if lacking := _lacking(a, b, shards):
             return Verdict.UNKNOWN, f"No canary has run in {lacking}{_why(a, b, 'canary')}."
-        if found := _tested(a, b, regressions.has_higher_loss):
+        if found := _tested(a, b, regressions.has_worse_canary):
             return found
         found_all = [_canaries(old[key], new[key]) for key in sorted(old.keys() & new.keys())]
         order = (Verdict.DIFFERENT, Verdict.ALIKE, Verdict.UNKNOWN)
@@ -235,7 +234,7 @@ def _settings(a: Side, b: Side) -> Row:
     if lacking := _lacking(a, b, counts):
         verdict, reason = Verdict.UNKNOWN, f"No settings came from {lacking}."
     elif found:
-        verdict, reason = Verdict.DIFFERENT, f"Changed: {len(found):,}."
+        verdict, reason = Verdict.DIFFERENT, f"Changed: {len(found):,} of {max(counts):,}."
     else:
         verdict, reason = Verdict.ALIKE, "All that both report are equal."
     listed = [{"name": one.name, "a": one.ours, "b": one.theirs} for one in found]
@@ -251,7 +250,7 @@ def _tested(a: Side, b: Side, against: Callable[[Members], Test]) -> tuple[Verdi
             which = f"{len(culprits.found)} of the {culprits.replicas} replicas of {own}"
             return Verdict.DIFFERENT, f"Far worse on only {which}. {culprits.found[0][1]}"
         if evidence := test(own.members) or next((found for _, found in culprits.found), None):
-            return verdict, f"Far worse in {own}. {evidence}"
+            return verdict, evidence if own is b else f"It was far worse in {a}. {evidence}"
     return None
 
 

@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tensortap_collector.analyze.outputs import OutputHealth, plainly_worse
+from tensortap_collector.analyze.canaries import is_finite, is_guessing
+from tensortap_collector.analyze.outputs import OutputHealth, nearly_all_broken, plainly_worse
 from tensortap_collector.analyze.releases import Member, by_replica, distinct
 from tensortap_collector.analyze.replicas import part_of
 from tensortap_proto.canaries import read_runs
@@ -19,6 +20,8 @@ Members: TypeAlias = Sequence[Member]
 Test: TypeAlias = Callable[[Members], str | None]  # of some workers, against a baseline
 
 FEWEST_REQUESTS = 20
+FEWEST_ANSWERS = 16
+_SOUND_SHARE = 0.3  # of answers that are degenerate, at most
 _FEWEST_FAILED = 10
 _TIMES_FAILED = 5
 _UNSEEN_FAILURES = 3  # A baseline with none may still have had so many by chance.
@@ -89,7 +92,13 @@ def output_health(members: Members) -> OutputHealth:
 
 def degenerates_more(baseline: Members) -> Test:
     usual = output_health(baseline)
-    return lambda members: plainly_worse(output_health(members), usual)
+    is_sound = usual.judged >= FEWEST_ANSWERS and usual.degenerate < _SOUND_SHARE * usual.judged
+
+    def test(members: Members) -> str | None:
+        own = output_health(members)  # Only the second also holds if they are decoded otherwise.
+        return plainly_worse(own, usual) or (nearly_all_broken(own) if is_sound else None)
+
+    return test
 
 
 def losses(members: Members) -> dict[int, float]:
@@ -112,6 +121,22 @@ def has_higher_loss(baseline: Members) -> Test:
         return None
 
     return test
+
+
+def has_worse_canary(baseline: Members) -> Test:
+    """Also by what needs no equal input, and is the canary detector's to report."""
+
+    def breakdown(members: Members) -> str | None:
+        for one in members:
+            for run in read_runs(one.model.canary)[-1:]:
+                if not is_finite(run):
+                    return "The canary's result has a NaN or an Inf."
+                if is_guessing(one.model, run.loss, one.settings):
+                    return f"Loss on the canary's text: {run.loss:.2f}, which is near guessing."
+        return None
+
+    by_loss, is_sound = has_higher_loss(baseline), not culprits(baseline, breakdown).are_most
+    return lambda members: by_loss(members) or (breakdown(members) if is_sound else None)
 
 
 class Culprits(NamedTuple):

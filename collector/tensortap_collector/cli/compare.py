@@ -1,5 +1,7 @@
 """The `compare` command."""
 
+from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Annotated
 
 import typer
@@ -37,8 +39,10 @@ def compare(
     names = [formats.short_version(answer[side]["name"]) for side in "ab"]
     terminal.fields(zip(names, (_state(answer[side]) for side in "ab"), strict=True))
     terminal.line()
-    columns = [Column(""), *map(Column, names), Column("VERDICT"), Column("WHY", prose=True)]
-    terminal.table(columns, map(_row, answer["rows"]))
+    columns = [Column(""), *map(Column, names), Column("VERDICT")]
+    terminal.table(columns, (line for row in answer["rows"] for line in _lines(row)))
+    terminal.heading("Why")
+    terminal.fields((row["name"], row["reason"]) for row in answer["rows"])
     for row in answer["rows"]:
         if differences := row["differences"]:
             terminal.heading(f"Changed {row['name']}")
@@ -57,6 +61,8 @@ def _state(side: Document) -> str:
     return f"ended {output.age(side['last_seen'])}, {formats.counted(side['replicas'], 'replica')}"
 
 
-def _row(row: Document) -> list[Cell]:
+def _lines(row: Document) -> Iterator[list[Cell]]:
+    """A line for each of its figures, so that the table fits a narrow terminal."""
     verdict = text(row["verdict"], _STYLES.get(row["verdict"], ""))
-    return [row["name"], row["a"]["text"], row["b"]["text"], verdict, row["reason"]]
+    a, b = ((row[side]["text"] or output.UNKNOWN).split(", ") for side in "ab")
+    return map(list, zip_longest([row["name"]], a, b, [verdict], fillvalue=""))

@@ -62,7 +62,7 @@ class FleetFinding:
     workers: Sequence[Worker] = ()
     is_early: bool = False  # It is not recorded yet, but less exact findings yield to it already.
     request_ids: Sequence[str] = ()  # examples, whose pages then lead to the issue
-    failed_requests: int = 0  # If errors on its workers account for half, it yields to them.
+    failed_requests: int = 0  # It also yields to errors on its workers that account for these.
     # The states that processes take once the finding is recorded.
     new_states: Mapping[HeartbeatHeader, State] = field(default_factory=dict)
 

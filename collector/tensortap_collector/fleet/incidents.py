@@ -13,6 +13,7 @@ from tensortap_proto.stored_pb2 import Worker
 
 _FAILING = frozenset({IssueKind.ERROR, IssueKind.TENSOR, IssueKind.STUCK, IssueKind.CRASH})
 _MAX_ISSUES = 100
+_ACCOUNTED_FOR = 0.1  # of a finding's failed requests, by the last hour's occurrences
 
 
 class Incidents:
@@ -48,15 +49,18 @@ class Incidents:
         return 2 * sum(not kinds.isdisjoint(own) for own in known) > len(replicas)
 
     async def _have_errors(self, finding: FleetFinding) -> bool:
-        """Whether other issues on its workers could account for half of its failed requests."""
+        """Whether other issues on its workers could account for its failed requests.
+
+        A small part is enough, since the counts of a storm of errors come later than heartbeats.
+        """
         service, workers = finding.workers[0].service, {one.id for one in finding.workers}
         since = min(self._fleet.live[service, one].header.started for one in workers)
-        wanted, failures = IssueFilter(service=service, kinds=_FAILING, since=since), 0
+        wanted, failures = IssueFilter(service=service, kinds=_FAILING, since=since), 0.0
         for issue in (await self._store.issues.page(wanted, limit=_MAX_ISSUES, after=None)).items:
             is_other = issue.state.head.title != finding.title
             if is_other and workers & await self._store.issues.workers(issue.id):
-                failures += max(issue.count, issue.requests)
-                if 2 * failures >= finding.failed_requests:
+                failures += sum(issue.trend.counts) * max(issue.requests / max(issue.count, 1), 1)
+                if failures >= _ACCOUNTED_FOR * finding.failed_requests:
                     return True
         return False
 

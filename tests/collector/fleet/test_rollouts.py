@@ -1,5 +1,6 @@
 """Rollouts, from heartbeats through the store to the comparison and the issues."""
 
+import math
 import random
 import time
 from types import SimpleNamespace
@@ -125,6 +126,13 @@ async def test_what_is_unknown_says_why(fleet):
         "Version v2 is like v1 in weights and settings;"
         " error rate, step time, output health and canary could not be compared."
     )
+
+
+@pytest.mark.parametrize("state", [{"loss": math.nan}, {"loss": 10.8, "tokenizer": 2}])
+async def test_a_canary_that_has_broken_down_is_worse_with_any_tokenizer(fleet, state):
+    await fleet.start("v1", 1)
+    await fleet.start("v2", 1, **state)
+    assert (await fleet.compare()).sentence == "Version v2 is worse than v1 in canary."
 
 
 async def test_a_version_outlives_its_workers_and_their_heartbeats(fleet, monkeypatch, redis):
