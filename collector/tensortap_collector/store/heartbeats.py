@@ -81,8 +81,8 @@ class StoredHeartbeat:
     def settings(self, model: Model | None = None) -> Settings:
         """Of the process and one of its models, or all of them. Empty unless all are known."""
         models = [model] if model else self.heartbeat.models
-        owners = [("", self.heartbeat), *((one.name, one) for one in models)]
-        digests = [(name, one.configuration.digest) for name, one in owners]
+        digests = [("", self.heartbeat.configuration.digest)]
+        digests += ((one.name, one.configuration.digest) for one in models)
         parts = [(name, self.configurations.get(digest)) for name, digest in digests if digest]
         known = tuple((name, part) for name, part in parts if part is not None)
         return combined(known if len(known) == len(parts) else ())

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import tensortap as tap
-from tensortap._core import checks
+from tensortap._core import checks, configuration
 from tensortap._core.models import registry
 from tensortap.engines.engine import Engine
 from tensortap.engines.vllm.worker import (
@@ -36,7 +36,9 @@ from tests.tensors.models import (
     summaries,
 )
 
+FlashBackend = type("FlashBackend", (), {})
 GraphMode = enum.Enum("GraphMode", "NONE PIECEWISE FULL")
+ATTENTION = SimpleNamespace(get_attn_backend=lambda: FlashBackend)
 PADDING = 2  # rows, of NaN
 TOKENS = {"decode": 1, "prefill": 3}
 
@@ -64,6 +66,8 @@ class Worker:
         self.vllm_config = SimpleNamespace(
             parallel_config=SimpleNamespace(**usual | parallel),
             offload_config=SimpleNamespace(prefetch=SimpleNamespace(offload_group_size=0)),
+            cache_config=SimpleNamespace(block_size=16, user_specified_block_size=False),
+            compilation_config=SimpleNamespace(static_forward_context={"attn": ATTENTION}),
         )
         self.rank, self.model, self.model_runner = 3, model or net(), runner or Runner()
         idle = {hook.method for hook in WEIGHT_HOOKS + LAYER_HOOKS if hook.owner == "worker"}
@@ -124,6 +128,14 @@ def blame(sink):
 
 def unavailable():
     return {one.name for one in checks.with_noted([]) if one.state == one.UNAVAILABLE}
+
+
+def test_the_chosen_back_end_is_reported_and_a_block_size_that_may_yet_change_is_not(start):
+    start()
+    assert configuration.noted == {
+        "vllm.attention.chosen_backends": "FlashBackend",
+        "vllm.cache.block_size": "None",
+    }
 
 
 @pytest.mark.parametrize("layers", [False, True])
