@@ -142,7 +142,7 @@ def test_a_wrong_canary_is_an_issue_and_shows_on_its_worker_and_its_replica(coll
     assert (canary["state"], canary["layer"], canary["loss"]) == ("wrong", "<h.1>", 2.5)
     shown = cli(collector, "workers", "a", "--service", "tested")
     assert re.search(r"gpt2 +sound +1 +2 +2\.50 +It agrees with 1 peer", shown)
-    page = collector.client.get("/workers/odd", params={"service": "tested"}).text
+    page = collector.client.get("/fleet", params={"service": "tested", "worker": "odd"}).text
     assert "Against 2 peers with equal weights, &lt;h.1&gt; came out different" in page
 
 
