@@ -92,7 +92,7 @@ def _completed(member: Member, earlier: Member) -> Member:
     model = Model()
     model.CopyFrom(earlier.model)
     for field, _ in member.model.ListFields():
-        model.ClearField(field.name)  # type: ignore[arg-type]
+        model.ClearField(field.name)
     model.MergeFrom(member.model)
     return replace(earlier, seen=member.seen, is_live=False, model=model)
 
