@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class EngineCanary:
-    """Follows one run at a time, through any number of steps. No method waits for a GPU."""
+    """Follows one run at a time, through any number of steps. Recording waits for no GPU."""
 
     alone = False  # Its steps are the engine's, which says whether they count.
 
@@ -61,6 +61,10 @@ class EngineCanary:
         """Of the tokens from `position` on, where the engine gives no logits."""
         if self._recording:
             self._recording.add_scores(position, values, vocabulary)
+
+    def layers_are_finite(self) -> bool:
+        """So far, by the last of them. This alone waits for the GPU."""
+        return all(total.isfinite().all() for total in [*self._sums.values()][-1:])
 
     def end(self) -> None:
         if recording := self._recording:

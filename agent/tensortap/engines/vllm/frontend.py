@@ -12,6 +12,7 @@ from typing import Any
 
 from tensortap._base.patch import Patch
 from tensortap._core import failure
+from tensortap._core.answers import Answer
 from tensortap._core.step import ModelKey
 from tensortap.engines.engine import Feature, Hook
 from tensortap.engines.health import ReplicaHealth
@@ -22,10 +23,12 @@ from tensortap_proto.request_ids import is_of_server
 from tensortap_proto.request_records import NO_USAGE, Usage
 
 PROCESSOR, LLM = "vllm.v1.engine.output_processor", "vllm.v1.engine.async_llm"
+_OFFLINE = "vllm.v1.engine.llm_engine"
 
 _requests, _traces = Feature("vLLM", "requests"), Feature("vLLM", "traceparent")
+_outputs = Feature("vLLM", "outputs")
 
-# What `AsyncLLM.add_request` was given in this task. Unless vLLM traces, it drops the header.
+# What the engine's `add_request` was given in this task. Unless vLLM traces, it drops the header.
 _caller: ContextVar[tuple[object, ModelKey | None]] = ContextVar(
     "tensortap.vllm.caller", default=(None, None)
 )
@@ -36,23 +39,24 @@ class RequestFollower:
 
     def __init__(self) -> None:
         self._served = ServedRequests("vllm")
-        self._states: dict[str, Any] = {}  # by vLLM's own ids
-        self._adding: tuple[Any, str] | None = None
+        self._states: dict[str, tuple[Any, Any]] = {}  # with their parameters, by vLLM's own ids
+        self._adding: tuple[Any, Any] | None = None
 
     def adding(self, processor: Any, request: Any, *_: Any, **__: Any) -> None:
-        self._adding = processor, request.request_id
+        self._adding = processor, request
 
     def added(self, result: Any, error: BaseException | None) -> None:
         adding, self._adding = self._adding, None
         if adding is None or error is not None:
             return
-        processor, own_id = adding
+        processor, request = adding
+        own_id = request.request_id
         if (state := processor.request_states.get(own_id)) is None:
             self._end(own_id, "stop")  # It was the end of a streamed input.
         elif own_id not in self._states and not is_beam(own_id):
             traceparent, model = _caller.get()
             waited = time.time() - state.stats.arrival_time if state.stats else 0.0
-            self._states[own_id] = state
+            self._states[own_id] = state, request.sampling_params
             self._served.begin(
                 client_id(own_id), traceparent=traceparent, model=model, waited=waited
             )
@@ -73,11 +77,25 @@ class RequestFollower:
             self._end(own_id, "abort")
 
     def _end(self, own_id: str, reason: str) -> None:
-        if (state := self._states.pop(own_id, None)) is not None:
+        if (found := self._states.pop(own_id, None)) is not None:
+            (state, params), answer = found, None
             request_id, usage = client_id(own_id), NO_USAGE._replace(finish_reason=reason)
             with _requests:
                 usage = _usage(state, reason, shares_id=is_of_server(request_id))
-            self._served.end(request_id, usage)
+            with _outputs:
+                answer = _answer(state, params) if state.detokenizer and params else None
+            self._served.end(request_id, usage, answer)
+
+
+def _answer(state: Any, params: Any) -> Answer:
+    bends = ("ignore_eos", "min_tokens", "logit_bias", "allowed_token_ids", "structured_outputs")
+    return Answer(
+        state.detokenizer.output_token_ids,
+        prompt=state.prompt_token_ids,
+        text=getattr(state.detokenizer, "output_text", None),
+        temperature=0.0 if params.top_k == 1 else params.temperature,
+        forced=any(getattr(params, name) for name in (*bends, "trace_decode_token_ids")),
+    )
 
 
 def _usage(state: Any, reason: str, *, shares_id: bool) -> Usage:
@@ -166,6 +184,9 @@ def attach(enforcement: Enforcement, health: ReplicaHealth | None) -> None:
         # Not before, or the processes that it forks would list them too.
         _traces.attach([Hook("llm", "__init__", after=_list)], {"llm": module.AsyncLLM}, working)
 
+    def note_model(module: Any) -> None:
+        Patch(module.LLMEngine, "add_request", _add_request).apply()
+
     def read_verdicts(module: Any) -> None:
         reader = VerdictReader(fails=enforcement.fail_requests, health=health)
         if feature.attach(VERDICT_HOOKS, {"processor": module.OutputProcessor}, reader):
@@ -178,6 +199,7 @@ def attach(enforcement: Enforcement, health: ReplicaHealth | None) -> None:
 
     _requests.after_import(PROCESSOR, follow)
     _traces.after_import(LLM, note_callers)
+    _outputs.after_import(_OFFLINE, note_model)
     if enforcement.needs_verdicts:
         feature = verdicts.feature_of(enforcement)
         feature.after_import(PROCESSOR, read_verdicts)

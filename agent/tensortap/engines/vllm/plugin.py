@@ -24,7 +24,8 @@ from tensortap.engines.engine import (
 )
 from tensortap.engines.health import ReplicaHealth
 from tensortap.engines.serving import NON_FINITE, Enforcement
-from tensortap.engines.vllm import frontend, scheduler, verdicts
+from tensortap.engines.vllm import canary_core, drafts, frontend, scheduler, verdicts
+from tensortap.engines.vllm.canary_rank import CanaryReader
 from tensortap.engines.vllm.worker import WorkerAdapter, model_key
 from tensortap.integrations.process.logging import downgrade_errors
 from tensortap_proto import replicas
@@ -88,6 +89,8 @@ def enable(*, layers: bool) -> None:
     health = ReplicaHealth(verdicts.FAIL_HEALTH) if enforcement.fail_health else None
     frontend.attach(enforcement, health)
     scheduler.attach(clears_blocks=enforcement.needs_verdicts)
+    drafts.attach()
+    canary_core.attach()
     attach = functools.partial(_attach, layers=layers, enforcement=enforcement, health=health)
     with _steps:
         from vllm.v1.worker.worker_base import WorkerWrapperBase
@@ -125,6 +128,8 @@ def _attach(
             reason = "Ray kills its actors unannounced, so a stop reads as a crash"
             _clean_stop.is_unavailable(reason)
     engine = Engine("vllm", model)
+    # First, so that its hooks are the inner ones: the adapter ignores all inside a warm-up.
+    CanaryReader(worker, engine).attach(layers=layers)
     WorkerAdapter(worker, engine).attach(layers=layers)
     if enforcement.needs_verdicts:
         verdicts.Verdicts(worker, verdicts.feature_of(enforcement)).attach()

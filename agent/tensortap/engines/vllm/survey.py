@@ -8,7 +8,16 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from tensortap.engines.engine import Hook, missing_names
-from tensortap.engines.vllm import frontend, plugin, scheduler, verdicts, worker
+from tensortap.engines.vllm import (
+    canary_core,
+    canary_rank,
+    drafts,
+    frontend,
+    plugin,
+    scheduler,
+    verdicts,
+    worker,
+)
 
 _CLASSES = {
     "worker": "vllm.v1.worker.gpu_worker:Worker",
@@ -17,6 +26,8 @@ _CLASSES = {
     "client": "vllm.v1.engine.core_client:MPClient",
     "resources": "vllm.v1.engine.core_client:BackgroundResources",
     "processor": f"{frontend.PROCESSOR}:OutputProcessor",
+    "scheduler": f"{scheduler.MODULE}:Scheduler",
+    "core": f"{canary_core.MODULE}:EngineCore",
     "dead_error": "vllm.v1.engine.exceptions:EngineDeadError",
 }
 
@@ -40,6 +51,8 @@ _NEEDED = {
         *(f"{scheduler.MODULE}:Scheduler.{method}" for method in scheduler.METHODS),
         *_paths(*worker.LOAD_HOOKS),
     ],
+    "canary": _paths(*canary_core.CORE_HOOKS, *canary_rank.HOOKS),
+    "drafts": _paths(*drafts.HOOKS),
     "fail_requests": _paths(*verdicts.SAMPLE_HOOKS, *frontend.VERDICT_HOOKS),
     "cache_clearing": [f"{scheduler.EXECUTOR}:Executor.initialize_from_config"],
     "fail_health": [f"{frontend.LLM}:AsyncLLM.check_health"],

@@ -12,7 +12,9 @@ from typing import Any
 
 from tensortap._core.step import ModelKey, Step
 from tensortap.engines.engine import Engine, Feature, Hook, repeats_itself
+from tensortap.engines.entropy import EntropySampler
 from tensortap.engines.vllm import configuration
+from tensortap.engines.vllm.canary_core import turn_of
 from tensortap.engines.vllm.scheduler import load_of
 from tensortap_proto.request_ids import is_of_server, without_prompt_number
 
@@ -25,6 +27,7 @@ _steps, _request_ids = Feature("vLLM", "steps"), Feature("vLLM", "request_ids")
 _probes, _logits = Feature("vLLM", "probes"), Feature("vLLM", "logits")
 _step_load = Feature("vLLM", "step_load")
 _layers, _checksums = Feature("vLLM", "layers"), Feature("vLLM", "checksums")
+_entropy = Feature("vLLM", "entropy")
 
 
 class WorkerAdapter:
@@ -35,6 +38,8 @@ class WorkerAdapter:
         self._repetitive: set[str] = set()  # requests, by vLLM's own ids
         self._probing = self._with_layers = False
         self._follows_weights = False  # whether every way of disturbing the weights is hooked
+        self._entropy: EntropySampler | None = None  # in one of the ranks that have logits
+        self._batch: Any = None  # that is being sampled
 
     def attach(self, *, layers: bool) -> None:
         owners = {"worker": self._worker}
@@ -80,6 +85,10 @@ class WorkerAdapter:
                 _logits.attach(LOGITS_HOOKS, {"model_state": runner.model_state}, self)
                 if runner.batch_sharder is not None:
                     _logits.is_unavailable("sampling is sharded by batch")
+            with _entropy:
+                config = worker.vllm_config
+                if worker.rank % config.parallel_config.tensor_parallel_size == 0:
+                    self._entropy = EntropySampler(model_key(config.model_config))
 
     def shutting_down(self, *_: Any, **__: Any) -> None:
         self._engine.close()
@@ -104,15 +113,19 @@ class WorkerAdapter:
             return
         engine.end_step()
         new: list[str] = []
+        canary = turn_of(scheduler_output)
         with _request_ids:
             if finished := scheduler_output.finished_req_ids:
                 self._repetitive -= finished
-                engine.requests_finished(map(client_id, finished))
+                clients = finished - {canary.request_id} if canary else finished
+                engine.requests_finished(map(client_id, clients))
+            if canary:
+                return
             for request in scheduler_output.scheduled_new_reqs:
                 new.append(client_id(request.req_id))
                 if repeats_itself(request.prompt_token_ids):
                     self._repetitive.add(request.req_id)
-        if tokens := scheduler_output.num_scheduled_tokens:
+        if not canary and (tokens := scheduler_output.num_scheduled_tokens):
             self._settle_weights()  # A real step is the only sure sign that they are back.
             step = Step(request_ids=_client_ids(tuple(tokens)), load=sum(tokens.values()))
             step.queued, step.kv_cache_usage = load_of(scheduler_output)
@@ -148,6 +161,7 @@ class WorkerAdapter:
             self._start_checking(batch)
 
     def sampling(self, hidden_states: Any, input_batch: Any, *_: Any, **__: Any) -> None:
+        self._batch = input_batch
         self._start_checking(input_batch)
         self._engine.observe("hidden_states", hidden_states)
 
@@ -157,6 +171,10 @@ class WorkerAdapter:
 
     def logits_computed(self, logits: Any, error: BaseException | None) -> None:
         self._engine.observe("logits", logits)  # before masks and penalties change them in place
+        batch, self._batch = self._batch, None
+        if self._entropy and self._engine.step and batch and not error and self._entropy.is_due():
+            with _entropy:
+                self._entropy.sample(logits, _owners_of_logits(batch))
 
     def _start_checking(self, batch: Any) -> None:
         engine = self._engine
@@ -227,6 +245,19 @@ WEIGHT_HOOKS = (
 def model_key(config: Any) -> ModelKey:
     """A hub's revision equals what was asked for, such as "main", and knows its commit."""
     return config.served_model_name, getattr(config.revision, "resolved", config.revision)
+
+
+def _owners_of_logits(batch: Any) -> list[str | None]:
+    """By row, the request whose next token comes from it. Rows that follow a draft have none."""
+    if batch.num_admitted_draft_tokens is not None:  # Only the GPU knows the rows.
+        return []
+    computed = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
+    starts = batch.cu_num_logits_np.tolist()
+    owners: list[str | None] = [None] * starts[-1]
+    for index in (computed >= batch.prefill_len_np).nonzero()[0].tolist():
+        if starts[index] < starts[index + 1]:
+            owners[starts[index]] = client_id(batch.req_ids[index])
+    return owners
 
 
 def _language_model(model: Any, config: Any) -> list[str]:
