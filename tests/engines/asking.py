@@ -12,10 +12,18 @@ from tests.support.collector import clean_environment, wait_for
 from tests.support.otlp_sink import attributes
 
 _ANALYSIS_SECONDS = 4  # for a worker that has vanished to become an issue
+_LOSS_SECONDS = 15  # for which the collector lets a replica's peers speak before its loss
+
+GUESSING = "Canary of model is closer to guessing than to a working model"
+# These serve a model that was cut to a few layers, and so is garbage. The issue that says so is
+# true, comes at no fixed time, and has a test of its own.
+serving_cuts = set()
 
 
-def issues(collector, service, **filters):
-    return collector.api("issues", service=service, status="open,regressed", **filters)["issues"]
+def issues(collector, service, *, known=False, **filters):
+    found = collector.api("issues", service=service, status="open,regressed", **filters)["issues"]
+    is_hidden = service in serving_cuts and not known
+    return [one for one in found if not (is_hidden and one["title"] == GUESSING)]
 
 
 def resolve_pauses(collector, service):
@@ -42,9 +50,28 @@ def workers(collector, service):
 
 
 def ranks(collector, service):
-    """The workers that have a model, each with that under `model`."""
+    """The workers that run a model, each with that under `model`."""
     served = ((one, (one["heartbeat"] or {}).get("models")) for one in workers(collector, service))
-    return [worker | {"model": models[0]} for worker, models in served if models]
+    return [
+        worker | {"model": models[0]}
+        for worker, models in served
+        if models and worker["role"] == "rank"
+    ]
+
+
+def canary_runs(collector, service):
+    """How many there have been, by the id of each rank that has had its first two."""
+    canaries = {one["id"]: one["model"]["canary"] for one in ranks(collector, service)}
+    return {rank: one["runs"] for rank, one in canaries.items() if one and one["runs"] >= 2}
+
+
+def judged(collector, service):
+    """Wait until whatever the canaries so far would raise has been raised."""
+    for rank in ranks(collector, service):
+        if (canary := rank["model"]["canary"]) and canary["runs"] == 2:
+            time.sleep(max(_LOSS_SECONDS - canary["age_seconds"], 0))
+    caught_up(collector, service)
+    time.sleep(_ANALYSIS_SECONDS)
 
 
 def replicas(collector, service):

@@ -30,7 +30,7 @@ def collector():
 
 
 @pytest.fixture(scope="module")
-def serve(collector, tmp_path_factory):
+def serve(collector, small_model, tmp_path_factory):
     """Starts a server under a service's name. Those that still run are killed with the module."""
     from tests.engines import asking
 
@@ -43,6 +43,8 @@ def serve(collector, tmp_path_factory):
             "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{collector.grpc}",
             **dict(env),
         }
+        if model == small_model:
+            asking.serving_cuts.add(service)
         directory = tmp_path_factory.mktemp(service) / "server"
         server = kind(directory, model, *options, env=variables, **keywords)
         servers.callback(server.close)

@@ -36,3 +36,30 @@ def poisoned_copy(directory, layers):
     weights["model.embed_tokens.weight"][token, 7] = float("nan")
     save_file(weights, directory / "model.safetensors")
     return directory
+
+
+def reconfigured(directory, **settings):
+    """SmolLM2's own weights, with other settings."""
+    source = download(SMOL)
+    directory.mkdir()
+    for file in source.glob("*.*"):
+        if file.name != "config.json":
+            (directory / file.name).symlink_to(file)
+    config = json.loads((source / "config.json").read_text())
+    (directory / "config.json").write_text(json.dumps(config | settings))
+    return directory
+
+
+def shuffled_copy(directory):
+    """SmolLM2 with the right values in the wrong places, in two matrices of its first layer."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    file = reconfigured(directory) / "model.safetensors"
+    weights, generator = load_file(file), torch.Generator().manual_seed(0)
+    for part in ("mlp.down_proj", "self_attn.o_proj"):
+        weight = weights[name := f"model.layers.0.{part}.weight"]
+        weights[name] = weight[torch.randperm(len(weight), generator=generator)]
+    file.unlink()
+    save_file(weights, file)
+    return directory

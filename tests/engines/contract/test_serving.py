@@ -53,7 +53,7 @@ def test_a_worker_says_what_it_checks(servers, collector, small_model, service, 
         return found and found[0]["model"]["digest"] and found
 
     (worker,) = wait_for(digested)
-    on = dict.fromkeys(["steps", "probes", "logits", "checksums"], "on")
+    on = dict.fromkeys(["steps", "probes", "logits", "checksums", "canary"], "on")
     assert asking.checks(worker).items() >= (on | {"layers": layers}).items()
     for one in asking.workers(collector, service):
         assert "unavailable" not in asking.checks(one).values(), one["checks"]
@@ -164,6 +164,11 @@ def test_the_fail_settings_leave_sound_traffic_alone(servers, collector):
     assert server.is_healthy()
     asking.caught_up(collector, "strict")
     assert asking.titles(collector, "strict") == []
+
+
+@BOTH
+def test_the_cut_model_is_found_to_be_garbage_with_no_peer(servers, collector, service):
+    wait_for(lambda: asking.titles(collector, service, known=True) == [asking.GUESSING], timeout=60)
 
 
 def test_health_fails_while_every_output_is_nan_only_with_its_setting(servers):

@@ -34,6 +34,19 @@ def _scale_weight(model, parameter, factor):
     model.get_parameter(parameter).data.mul_(float(factor))
 
 
+def _hasten_canary(model):
+    """One round is due at once. Steps are so slow here that the next would be minutes away."""
+    from tensortap.tensors.canary.pace import Pace
+
+    due, charge = Pace.due, Pace.charge
+
+    def charge_once(*arguments):
+        Pace.due, Pace.charge = due, charge
+        charge(*arguments)
+
+    Pace.due, Pace.charge = (lambda *_: True), charge_once
+
+
 def _remove_hooks(model):
     while _planted:
         _planted.pop().remove()
@@ -44,5 +57,6 @@ _FAULTS = {
     "raise_in": _raise_in,
     "stall_in": _stall_in,
     "scale_weight": _scale_weight,
+    "hasten_canary": _hasten_canary,
     "remove_hooks": _remove_hooks,
 }
