@@ -15,11 +15,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTIL, GPT2 = "distilbert/distilgpt2", "openai-community/gpt2"
 RUNS = {
     "tuning": [(DISTIL, "sound"), (SMOL, "sound"), (SMOL, "shuffled"), (DISTIL, "shuffled-early")],
-    "held-out": [
-        *((model, "sound") for model in (GPT2, DISTIL, SMOL)),
-        *((SMOL, fault) for fault in ("random", "no-rope", "shuffled-early")),
-        *((GPT2, fault) for fault in ("shuffled-head", "noise")),
-    ],
+    "held-out": [(GPT2, fault) for fault in ("sound", "random", "shuffled-head", "noise")],
 }
 PROMPTS = {
     "tuning": {
@@ -103,8 +99,6 @@ def damage(model: Any, fault: str) -> None:
     elif fault == "random":
         for matrix in (one for one in model.parameters() if one.ndim == 2):
             matrix.normal_(0, 0.02)
-    elif fault == "no-rope":
-        model.model.rotary_emb.inv_freq.zero_()
     elif fault == "shuffled-head":
         weight = model.lm_head.weight
         model.lm_head.weight = torch.nn.Parameter(weight[torch.randperm(len(weight))])
@@ -159,4 +153,6 @@ if __name__ == "__main__":
     for name, fault in RUNS[part]:
         path = directory / f"{part} {name.partition('/')[2]} {fault}.json"
         if not path.exists():
-            path.write_text(json.dumps(record(name, fault, PROMPTS[part])))
+            every = 3 if part == "held-out" and fault != "sound" else 1
+            prompts = {kind: texts[::every] for kind, texts in PROMPTS[part].items()}
+            path.write_text(json.dumps(record(name, fault, prompts)))

@@ -105,6 +105,7 @@ def test_a_watch_takes_lists_arrays_and_tensors_as_they_were_at_the_call(watch):
         ([0.5], {}, "token_ids must hold ints, not float"),
         (torch.ones(3), {}, "token_ids must be ints"),
         (np.ones((2, 3), int), {}, "must be one sequence, and has the shape (2, 3)"),
+        (torch.ones(3, dtype=int, device="meta"), {}, "on meta cannot be read with no wait"),
         ([1], {"prompt": ["a"]}, "prompt must hold ints, not str"),
         ([1], {"entropy": math.nan}, "entropy must be from 0"),
         ([1], {"drafted": 1, "accepted": 2}, "accepted cannot be more than drafted"),

@@ -6,12 +6,13 @@ and into its model's tally, which heartbeats carry.
 
 import math
 import operator
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 from tensortap._base.forks import reset_in_child
@@ -30,6 +31,8 @@ _MAX_WAITING = 2048
 _MAX_MODELS = 64
 _TICK_SECONDS = 0.02  # of CPU, which bounds this work's share of the GIL
 _ARRIVAL_SECONDS = 60  # for a copy from a GPU, which may have hung
+_AT_ONCE = 8
+_POLL_SECONDS = 0.002
 _TEXT = 2048  # characters, at each end
 _MAX_ENTROPY = 100
 
@@ -144,8 +147,15 @@ class OutputRecorder:
                 self._ask_for_ticks()
 
     def drain(self, deadline: float) -> bool:
-        self._fold(lambda: time.monotonic() < deadline)
-        return not self._inbox
+        """What other threads add meanwhile is not waited for."""
+        last = time.monotonic() + _ARRIVAL_SECONDS
+        while True:
+            self._fold(lambda: time.monotonic() < deadline)
+            if all(patience > last for _, patience in self._inbox.copy()):
+                return True
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
 
     def _admits(self, model: ModelKey | None) -> bool:
         if self.has_room():
@@ -166,7 +176,9 @@ class OutputRecorder:
 
     def _fold(self, has_time: Callable[[], bool]) -> None:
         with self._lock:
-            for _ in range(len(self._inbox)):
+            for done in range(1, len(self._inbox) + 1):
+                if not done % _AT_ONCE:
+                    time.sleep(0)  # It lets the model's thread have the GIL.
                 if not (self._inbox and has_time()):
                     break
                 work, patience = waiting = self._inbox.popleft()
@@ -245,12 +257,11 @@ def _ends(ids: Any, name: str) -> tuple[HostCopy | list[Any], int]:
         raise ValueError(f"{name} must be one sequence, and has the shape {shape}")
     head, tail = ids[:HEAD], ids[max(HEAD, len(ids) - TAIL) :]
     if not hasattr(ids, "is_cuda"):
-        return [*head, *tail], len(ids)
+        parts = (one.tolist() if hasattr(one, "tolist") else one for one in (head, tail))
+        return list(chain(*parts)), len(ids)
     if ids.is_floating_point():
         raise TypeError(f"{name} must be ints, not {ids.dtype}")
-    import torch
-
-    return HostCopy(torch.cat((head, tail)).long()), len(ids)
+    return HostCopy(sys.modules["torch"].cat((head, tail)).long()), len(ids)
 
 
 def _arrived(values: HostCopy | list[Any]) -> list[Any] | None:

@@ -8,6 +8,7 @@ from tensortap._core.outputs import outputs
 from tensortap._core.step import ModelKey
 
 _EVERY = 8  # steps
+_NEGLIGIBLE = -60  # as a log-probability. A masked token's -Inf would make a NaN.
 _MAX_ROWS = 32  # of one step, which bounds the time and the memory. Larger batches take turns.
 
 
@@ -38,5 +39,5 @@ class EntropySampler:
 
 def entropy_of(logits: Any) -> Any:
     """Of each row, in nats. NaN for a row from which no token can be drawn."""
-    shares = logits.detach().float().softmax(-1)
-    return -shares.xlogy_(shares).sum(-1)
+    logs = logits.detach().float().log_softmax(-1).clamp_(min=_NEGLIGIBLE)
+    return -logs.exp().mul_(logs).sum(-1)
