@@ -4,6 +4,7 @@ import contextlib
 import gc
 import weakref
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -62,7 +63,9 @@ def test_only_ordinary_steps_are_timed(agent, clock):
         with contextlib.suppress(KeyError), watch.step(phase="decode", load=4, context=400):
             call(500)
             raise KeyError
-        with watch.step(phase="decode", load=4, context=400), torch.profiler.profile():
+        # All that a profiler shows of itself; a real one takes seconds to start.
+        profiling = mock.patch.object(torch.autograd.profiler, "_is_profiler_enabled", True)
+        with watch.step(phase="decode", load=4, context=400), profiling:
             call(500)
         (one,) = buckets(watch)
         assert described(watch).hardware == step_times.cpu_name()
@@ -124,11 +127,11 @@ def test_unknown_load_is_marked_and_said(agent):
 def test_fast_steps_are_sampled(agent, clock):
     with tap.watch(model := net(), modules=[]) as watch:
         model(batch())
-        clock.ns = SECOND
+        clock.ns = 10 * SECOND
         for _ in range(1000):
             with watch.step(load=1):
                 clock.ns += 100_000
-        assert sum(one.steps for one in buckets(watch)) == pytest.approx(100 + 25, abs=2)
+        assert sum(one.steps for one in buckets(watch)) == pytest.approx(100 + 5, abs=2)
 
 
 def test_a_gpus_time_is_read_later_with_no_wait(agent, cuda, monkeypatch):  # noqa: F811

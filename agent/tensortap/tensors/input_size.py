@@ -9,7 +9,6 @@ from tensortap._core.step import Step
 from tensortap_proto.step_times import Load
 
 _MAIN = ("input_ids", "decoder_input_ids", "inputs_embeds")
-_CACHES = ("past_key_values", "cache")
 _MOST, _DEEPEST = 16, 2
 
 
@@ -28,7 +27,8 @@ def note_input(step: Step, arguments: Sequence[Any], keywords: Mapping[str, Any]
     batch = arguments[0] if arguments and type(arguments[0]) is list else ()
     if listed := list(filter(None, map(_shape, batch))):  # such as images of unlike sizes
         sequences, tokens = len(listed), sum(map(math.prod, listed))
-    cached = sequences * max(_cached_length(keywords.get(name)) for name in _CACHES)
+    cache = keywords.get("past_key_values", keywords.get("cache"))
+    cached = 0 if cache is None else sequences * _cached_length(cache)
     context = max(tokens + cached, *map(math.prod, shapes))
     earlier = step.input_size or Load()
     sequences = max(sequences, earlier.sequences)
@@ -50,8 +50,7 @@ def _shape(value: Any) -> Sequence[int]:
         return ()
     shape = value.shape
     shape = shape() if callable(shape) else shape  # an OrtValue
-    is_plain = isinstance(shape, (tuple, list)) and all(type(size) is int for size in shape)
-    return shape if is_plain else ()
+    return shape if isinstance(shape, (tuple, list)) and set(map(type, shape)) == {int} else ()
 
 
 def _cached_length(cache: Any) -> int:

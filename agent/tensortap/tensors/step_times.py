@@ -27,7 +27,7 @@ from tensortap_proto.step_times import EDGES, Key, Load, Sums, encode
 
 _SECOND = 10**9
 # Steps that come faster than one in so many nanoseconds are sampled, which bounds the cost.
-_HOST_GAP, _GPU_GAP = 4_000_000, 25_000_000
+_HOST_GAP, _GPU_GAP = 20_000_000, 50_000_000
 _BURST = 100  # steps that are timed however fast they come
 _MAX_ROWS, _MAX_TIMERS = 4096, 128  # that wait
 _MAX_BUCKETS = 512  # of one window, in memory
