@@ -144,7 +144,7 @@ def _parting(errors: Sequence[tuple[str, float]], limit: float, tolerance: Toler
         is_leap = error > max(tolerance.first, _LEAP * before) and (at or not _is_output(name))
         if is_leap and (excess <= _LEAP * error or name == seen_in):
             reason = f"{name} {_off(error, limit if name == seen_in else tolerance.first)}"
-            reason += f", and no layer before it by more than {before:.2g}" if at else ""
+            reason += f", while the layers before it agree to {max(before, 1e-7):.2g}" if at else ""
             return Comparison("differs", reason, name, error, seen_in)
         before = max(before, error)
     reason = f"{seen_in} {_off(excess, limit)}, and where that begins is unknown"
