@@ -95,7 +95,7 @@ def damage(model: Any, fault: str) -> None:
             matrix.copy_(matrix.flatten()[torch.randperm(matrix.numel())].view_as(matrix))
     elif fault == "noise":
         for matrix in matrices:
-            matrix += 2 * matrix.std() * torch.randn_like(matrix)
+            matrix.add_(2 * matrix.std() * torch.randn_like(matrix))
     elif fault == "random":
         for matrix in (one for one in model.parameters() if one.ndim == 2):
             matrix.normal_(0, 0.02)

@@ -39,7 +39,8 @@ _MAX_ENTROPY = 100
 
 def _refuse(error: Exception) -> None:
     count("outputs.bad_arguments")
-    warn_once(("output", type(error)), f"tensortap ignores what it was told of an answer: {error}")
+    which = str(error).partition(",")[0]  # without the value
+    warn_once(("output", which), f"tensortap ignores what it was told of an answer: {error}")
 
 
 bad_input = Guard(expected=(TypeError, ValueError, OverflowError), on_failure=_refuse)
@@ -131,7 +132,7 @@ class OutputRecorder:
                 self._put(partial(self._fold_numbers, model, request_id, numbers))
 
     def describe(self) -> dict[ModelKey, Outputs]:
-        described = {}
+        described: dict[ModelKey, Outputs] = {}
         with self._lock:
             for model, tally in tuple(self._tallies.items()):
                 tally.describe(described.setdefault(model, Outputs()))
