@@ -114,7 +114,8 @@ def _in_larger_batch(model: Any) -> None:
     """Each matrix product gets three times the rows, as beside other requests."""
     for module in model.modules():
         if isinstance(module, torch.nn.Linear | transformers.Conv1D):
-            module.forward = lambda x, usual=module.forward: usual(torch.cat([x] * 3))[: len(x)]
+            usual = module.forward
+            vars(module)["forward"] = lambda x, usual=usual: usual(torch.cat([x] * 3))[: len(x)]
 
 
 def _take_neighbours_values(model: Any) -> None:

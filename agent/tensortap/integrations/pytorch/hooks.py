@@ -372,7 +372,7 @@ class Hooks:
             enter.given = hook(_SiteHook, sites.Inputs(runner, MODEL, MODEL))
             enter.zeros = ZeroArguments()
             self._surround(plan.model, enter, leave := hook(_Leave, whole))
-            self._leave = weakref.proxy(leave)
+            self._leave: Any = weakref.proxy(leave)
             for name in plan.parts:
                 part = sites.Site(runner, name, name)
                 self._surround(plan.modules[name], _EnterPart(part), _LeavePart(part))

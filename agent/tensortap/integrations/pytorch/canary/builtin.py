@@ -18,7 +18,8 @@ class TextCanary:
     """Raises TypeError for a model that does not take token ids."""
 
     def __init__(self, model: Any) -> None:
-        self._model, embedding = model, None
+        self._model = model
+        embedding: Any = None
         if getattr(model, "main_input_name", None) == "input_ids":
             with contextlib.suppress(AttributeError, NotImplementedError):
                 embedding = model.get_input_embeddings()

@@ -271,9 +271,10 @@ def _events(gpus: list[torch.device]) -> list[Any]:
 
 def _is_transformed() -> bool:
     """Whether what runs now is traced, batched or captured, as a canary would then be."""
+    cuda: Any = torch.cuda
     return bool(
         torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._functorch.peek_interpreter_stack()
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        or (cuda.is_initialized() and cuda.is_current_stream_capturing())
     )
