@@ -13,7 +13,6 @@ def vllm_settings(monkeypatch):
         VLLM_DISABLE_COMPILE_CACHE=True, VLLM_DISABLE_REQUEST_ID_RANDOMIZATION=False
     )
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(envs=envs))
-    monkeypatch.setattr(worker.configuration, "report", lambda worker: None)
     yield envs
     worker.client_id.cache_clear()
     worker._client_ids.cache_clear()
