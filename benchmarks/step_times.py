@@ -8,7 +8,7 @@ interval, scaled by that, lies above 1.
 import random
 from statistics import mean
 
-from tensortap_collector.analyze.step_times import merge, ratio
+from tensortap_collector.analyze.step_times import Ratio, merge, ratio
 from tests.support.step_times import MODELS, recorded, summarised, unlike_traffic
 
 
@@ -21,7 +21,9 @@ def main() -> None:
                 part, chance = ("tokens", "context")[seed % 2], random.Random(seed)
                 light, heavy = unlike_traffic(recorded(model, clock), part, chance)
                 plain.append(mean(r.seconds for r in heavy) / mean(r.seconds for r in light))
-                found.append(ratio(merge([summarised(heavy)]), merge([summarised(light)])))
+                one = ratio(merge([summarised(heavy)]), merge([summarised(light)]))
+                assert isinstance(one, Ratio), one
+                found.append(one)
             factors = [one.factor for one in found]
             print(
                 f"{model}, {clock}: {min(plain):.2f} to {max(plain):.2f};",

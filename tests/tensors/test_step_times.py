@@ -12,6 +12,7 @@ import torch
 
 import tensortap as tap
 from tensortap._core.step import Step
+from tensortap.engines.sglang.scheduler import SchedulerAdapter
 from tensortap.integrations.pytorch import hooks
 from tensortap.tensors import runner, step_times
 from tensortap.tensors.input_size import note_input
@@ -110,6 +111,19 @@ CACHE = SimpleNamespace(layers=[SimpleNamespace(keys=torch.empty(2, 4, 99, 8))])
 )
 def test_the_size_of_an_input(arguments, keywords, load):
     note_input(step := Step(), arguments, keywords)
+    assert load_of(step) == load
+
+
+@pytest.mark.parametrize(
+    ("phase", "total", "load"),
+    [("prefill", 108, (8, 2, 108, 3 * 103 + 5 * 5)), ("decode", None, (8, 2, 60, 240))],
+)
+def test_the_load_of_one_of_sglangs_batches(phase, total, load):
+    lengths = {"extend_seq_lens_cpu": [3, 5], "extend_prefix_lens_cpu": [100, 0]}
+    adapter = SimpleNamespace(_batch=[SimpleNamespace(seqlen=30)] * 2)
+    step = Step(phase=phase, load=8, live_rows=8, shared_cache=True)
+    given = SimpleNamespace(batch_size=2, seq_lens_sum=total, **lengths)
+    SchedulerAdapter._measure(adapter, step, given)
     assert load_of(step) == load
 
 
