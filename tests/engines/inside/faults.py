@@ -26,6 +26,16 @@ def _raise_in(model, module):
     _after(model, module, fail)
 
 
+def _fail_canary(model, module):
+    from tensortap.tensors.canary.history import sketching
+
+    def fail(output):
+        if sketching.get():
+            raise RuntimeError("a planted failure")
+
+    _after(model, module, fail)
+
+
 def _stall_in(model, module):
     _after(model, module, lambda output: time.sleep(300))
 
@@ -55,6 +65,7 @@ def _remove_hooks(model):
 _FAULTS = {
     "scale_output": _scale_output,
     "raise_in": _raise_in,
+    "fail_canary": _fail_canary,
     "stall_in": _stall_in,
     "scale_weight": _scale_weight,
     "hasten_canary": _hasten_canary,

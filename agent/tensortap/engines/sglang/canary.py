@@ -8,6 +8,7 @@ sampler or the output stream. Nothing can retract, abort or count it, or find th
 
 import contextlib
 import time
+import uuid
 from array import array
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -17,7 +18,7 @@ from tensortap._base.guard import reraise_interruption
 from tensortap._base.patch import Patch
 from tensortap.engines.engine import Engine, Feature, missing_names
 from tensortap.tensors.canary.pace import RUNS, Pace
-from tensortap.tensors.canary.text import plain_tokens
+from tensortap.tensors.canary.text import LENGTH, plain_tokens
 
 _MANAGERS = "sglang.srt.managers"
 NEEDED = (
@@ -39,37 +40,38 @@ _AGREEMENT = timedelta(seconds=10)
 feature = Feature("SGLang", "canary")
 
 
+def attach(scheduler: Any, engine: Engine, *, layers: bool) -> None:
+    if reason := _obstacle(scheduler):
+        feature.is_unavailable(reason)
+    else:
+        SchedulerCanary(scheduler, engine, layers=layers).attach()
+
+
 class SchedulerCanary:
     """One rank's part. Only the first rank of a replica decides when it runs."""
 
     def __init__(self, scheduler: Any, engine: Engine, *, layers: bool) -> None:
-        from sglang.srt.runtime_context import get_model, get_parallel
+        from sglang.srt.runtime_context import get_parallel
 
         self._scheduler, self._engine, self._with_layers = scheduler, engine, layers
         self._runner = scheduler.tp_worker.model_runner
         tokenizer, config = scheduler.tokenizer, scheduler.model_config
-        self._tokens, is_text = plain_tokens(tokenizer and tokenizer.encode, config.vocab_size)
+        encode = None if tokenizer is None else tokenizer.encode
+        self._tokens, is_text = plain_tokens(encode, config.vocab_size)
         # A model for speech or scanned pages may be sound, and yet poor at plain text.
         self._text = len(self._tokens) if is_text and not config.is_multimodal else 0
         self._pace, self._retry_at, self._waits = Pace(), 0.0, 0
-        self._is_dummy = get_model().load_format == "dummy"
-        self._is_stopped, self._is_cold = False, True
+        self._is_cold = True
         parallel = get_parallel()
         self._rank, self._ranks = parallel.tp_rank, parallel.tp_size
         self._store = parallel.tp_group.cpu_group.get_group_store() if self._ranks > 1 else None
         self._all_are_ready = self._store is None
 
     def attach(self) -> None:
-        if reason := _obstacle(self._scheduler, len(self._tokens)):
-            feature.is_unavailable(reason)
-            return
         Patch(type(self._scheduler.request_receiver), "recv_requests", self._receiving).apply()
         if self._store:
             self._store.set(self._keys("ready")[self._rank], "1")
         feature.works()
-
-    def weights_changed(self) -> None:
-        self._is_dummy = False
 
     def _receiving(
         self, receive: Callable[..., Any], receiver: Any, local_reqs: list[Any] | None = None
@@ -86,7 +88,7 @@ class SchedulerCanary:
 
     def _is_due(self) -> bool:
         scheduler, now = self._scheduler, time.monotonic()
-        if self._is_stopped or now < self._retry_at or not self._pace.due(now):
+        if feature.failed or now < self._retry_at or not self._pace.due(now):
             return False
         # A full batch has a free place once a request ends, which is before the next is admitted.
         return (
@@ -103,7 +105,7 @@ class SchedulerCanary:
             self._all_are_ready = self._store.check(self._keys("ready"))
             self._waits += 1
             if self._waits == _RANKS_PATIENCE and not self._all_are_ready:
-                self._stop("another rank has it off or unavailable")
+                _stop("another rank has it off or unavailable")
         return self._all_are_ready
 
     def _round(self) -> None:
@@ -127,7 +129,7 @@ class SchedulerCanary:
             if not self._all_have_failed():
                 raise
             self._engine.canary.abandon()
-            self._stop(f"it has failed: {type(error).__name__}: {error}")
+            _stop(f"it has failed: {type(error).__name__}: {error}")
         now = time.monotonic()
         self._pace.charge(now - began, now)
 
@@ -157,13 +159,13 @@ class SchedulerCanary:
         scheduler, tokens, canary = self._scheduler, self._tokens, self._engine.canary
         prompt, cache = len(tokens) - _DECODES - 1, scheduler.tree_cache
         sampling = SamplingParams(temperature=0, max_new_tokens=_DECODES + 1)
-        request = Req(_MARKER, "", array("q", tokens[:prompt]), sampling, return_logprob=True)
+        name = f"{_MARKER}.{uuid.uuid4().hex}"  # which no client's request can have
+        request = Req(name, "", array("q", tokens[:prompt]), sampling, return_logprob=True)
         request.logprob_start_len = 0  # So no token can come from the radix cache.
         request.init_next_round_input(cache)
         request.lock, request.extend_end = cache.lock(request.last_node), prompt
         with feature:
-            text = 0 if self._is_dummy else self._text
-            canary.begin(tokens, text=text, dtype=_coarser_dtype(self._runner))
+            canary.begin(tokens, text=self._text, dtype=_coarser_dtype(self._runner))
         try:
             batch = ScheduleBatch.init_new(
                 reqs=[request],
@@ -233,9 +235,10 @@ class SchedulerCanary:
         kind = hash((*self._tokens, _DECODES, RUNS, self._with_layers))
         return [f"{_MARKER}/{kind}/{state}/{rank}" for rank in range(self._ranks)]
 
-    def _stop(self, reason: str) -> None:
-        self._is_stopped = True
-        feature.is_unavailable(reason)
+
+def _stop(reason: str) -> None:
+    feature.failed = True
+    feature.is_unavailable(reason)
 
 
 def _coarser_dtype(runner: Any) -> str | None:
@@ -245,7 +248,7 @@ def _coarser_dtype(runner: Any) -> str | None:
     return runner.model_config.quantization or narrower
 
 
-def _obstacle(scheduler: Any, length: int) -> str:
+def _obstacle(scheduler: Any) -> str:
     """Why a batch of its own may not be safe in this server, or ""."""
     from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel
 
@@ -282,8 +285,8 @@ def _obstacle(scheduler: Any, length: int) -> str:
         "a megakernel": run.kernel.enable_nvidia_megakernel or run.kernel.enable_amd_monokernel,
         "a tool that watches every step": runner.canary_manager or runner.forward_observer,
         f"the device {runner.device}": runner.device not in ("cpu", "cuda"),
-        f"room for under {length} tokens in a step": (
-            min(*limits, scheduler.chunked_prefill_size or length) < length
+        f"room for under {LENGTH} tokens in a step": (
+            min(*limits, scheduler.chunked_prefill_size or LENGTH) < LENGTH
         ),
     }
     return next((f"it does not run with {what}" for what, holds in found.items() if holds), "")

@@ -14,7 +14,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from tensortap._base.patch import Patch
-from tensortap._core.answers import Answer
+from tensortap._core.answers import HEAD, TAIL, Answer
 from tensortap._core.outputs import outputs
 from tensortap._core.step import ModelKey
 from tensortap.engines.engine import Feature, Hook
@@ -27,7 +27,6 @@ from tensortap_proto.request_records import Usage
 HEALTH_ROUTES = ("/health", "/health_generate", "/ping", "/ready")
 
 _OPEN = "tensortap_open"  # on a sequence's state
-_PROMPT_TAIL = 1024  # tokens. SGLang frees a prompt's ids once it has sent them, so we keep few.
 # The sampling parameters by which a client bends an answer.
 _FORCING = (
     "ebnf",
@@ -184,8 +183,9 @@ class FrontEndAdapter:
         labels.put(
             state.time_stats, labels.Label(request_id, request.arrival if is_first else None)
         )
-        ids = state.obj.input_ids
-        prompt = state.obj.text if ids is None else ids[-_PROMPT_TAIL:]
+        prompt = state.obj.text
+        if (ids := state.obj.input_ids) is not None:  # SGLang frees these once it has sent them.
+            prompt = [*ids[:HEAD], *ids[max(HEAD, len(ids) - TAIL) :]]
         setattr(state, _OPEN, _Sequence(request_id, counts or is_first, prompt))
         waited = time.time() - request.arrival
         self._served.begin(

@@ -48,7 +48,6 @@ class SchedulerAdapter:
         self._scheduler, self._health = scheduler, health
         self._verdicts = Verdicts(enforcement, health) if enforcement.needs_verdicts else None
         self._engine = Engine("sglang", None)
-        self._canary: canary.SchedulerCanary | None = None
         self._entropies: EntropySampler | None = None
         self._with_layers = self._follows_weights = self._is_starting = False
         self._in_worker = self._is_dummy = False  # the call that is under way
@@ -198,10 +197,7 @@ class SchedulerAdapter:
         if not all(map(canary.feature.is_wanted, ("TENSORTAP_CANARY", _CHECKSUMS))):
             return
         if self._follows_weights:
-            self._canary = canary.SchedulerCanary(
-                self._scheduler, self._engine, layers=self._with_layers
-            )
-            self._canary.attach()
+            canary.attach(self._scheduler, self._engine, layers=self._with_layers)
         else:
             canary.feature.is_unavailable("changes of the weights cannot be followed")
 
@@ -288,8 +284,6 @@ class SchedulerAdapter:
                 updater = self._scheduler.weight_updater
                 if updater._session is None and "weights" not in updater.offload_tags:
                     self._engine.weights_settled()
-                    if self._canary:
-                        self._canary.weights_changed()
 
 
 _on = SchedulerAdapter
