@@ -146,7 +146,7 @@ def test_the_sampler_takes_turns_over_a_large_batch_and_skips_what_is_no_request
     ids, before = [None, *map(str, range(1, 66))], logits.clone()
     with testing.record():
         sampler = EntropySampler(MODEL)
-        for _ in range(24):
+        for _ in range(72):
             if sampler.is_due():
                 sampler.sample(logits, ids)
         assert health().entropy == pytest.approx(math.log(4), abs=1e-3)

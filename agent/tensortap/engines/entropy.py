@@ -9,7 +9,8 @@ from tensortap._core.step import ModelKey
 
 _EVERY = 8  # steps
 _NEGLIGIBLE = -60  # as a log-probability. A masked token's -Inf would make a NaN.
-_MAX_ROWS = 32  # of one step, which bounds the time and the memory. Larger batches take turns.
+# The most rows of one step, which bounds the time and the memory. Larger batches take turns.
+_MAX_ROWS, _MAX_CPU_ROWS = 32, 8
 
 
 class EntropySampler:
@@ -32,7 +33,7 @@ class EntropySampler:
         """
         rows = min(len(request_ids), len(logits))
         start = self._next_row if self._next_row < rows else 0
-        stop = self._next_row = min(start + _MAX_ROWS, rows)
+        stop = self._next_row = min(start + (_MAX_CPU_ROWS if logits.is_cpu else _MAX_ROWS), rows)
         if any(chosen := tuple(request_ids[start:stop])):
             outputs.add_entropies(self._model, chosen, HostCopy(entropy_of(logits[start:stop])))
 
