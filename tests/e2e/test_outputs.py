@@ -24,12 +24,16 @@ def test_a_lone_replica_that_loops_is_one_issue_to_which_its_requests_lead():
             (issue,) = wait_for(lambda: collector.api("issues")["issues"])
             (replica,) = collector.api("replicas")["replicas"]
         tap.shutdown()
+        assert not collector.api("requests", outcome="failed")["requests"]
 
         assert (issue["kind"], issue["title"]) == ("output", "Answers of llm are loops or garbage")
         assert replica["health"] == "unhealthy"
         assert {"name": "outputs", "state": "on", "reason": None} in replica["checks"]
         requests = [collector.api(f"requests/r{number}") for number in range(11, 20)]
-        assert sum(bool(one["issues"]) for one in requests) == 5
+        examples = [one for one in requests if one["issues"]]
+        assert [one["outcome"] for one in examples] == ["ok"] * 5
+        page = collector.client.get(f"/requests/{examples[0]['id']}").text
+        assert ("names its answer as degenerate" in page, "Its failures" in page) == (True, False)
         found = collector.api("requests/r0")
         assert (found["outcome"], found["steps"], found["output_tokens"]) == ("ok", 1, 300)
         assert found["answer"] == {

@@ -24,6 +24,7 @@ from tensortap_collector.otlp.columns import AttributeNames, ScopeColumns
 from tensortap_proto import attributes as names
 from tensortap_proto import request_ids
 from tensortap_proto import request_records as wire
+from tensortap_proto.issue_kinds import IssueKind
 from tensortap_proto.request_records import FAILED, NO_USAGE, STEP_TRACE, UNTIMED, Quality, Usage
 from tensortap_proto.stored_pb2 import Worker
 
@@ -207,7 +208,8 @@ class RequestParts:
             if dropped := finding.requests_dropped:
                 first = finding.first_time or time
                 self._note_gap(RequestGap(sender, first, time, dropped, of_failures=True))
-            flags, shared = FAILED | UNTIMED, 0
+            # The examples of degenerate answers lead to their issue, but they were answered.
+            flags, shared = UNTIMED if finding.kind == IssueKind.OUTPUT else FAILED | UNTIMED, 0
             if len(requests) > 1:
                 shared = STEP_TRACE
                 if occurrence.anomaly.HasField("attributed") and not occurrence.anomaly.attributed:

@@ -141,7 +141,7 @@ def _show_workers(terminal: Terminal, activities: list[Document]) -> None:
 
 def _show_issues(terminal: Terminal, found: Document) -> None:
     if found["issues"]:
-        terminal.heading("Its failures")
+        terminal.heading("Its failures" if found["outcome"] == "failed" else "Its issues")
         show_failures(terminal, found["issues"])
         if not all(issue["request"]["attributed"] for issue in found["issues"]):
             terminal.write("It shared a failed step, and its own rows may have been unaffected.")

@@ -79,7 +79,9 @@ def _finding(fleet: FleetSummary, culprit: Culprit) -> FleetFinding:
     # The oldest process, so that the finding's key stays as others come and go.
     beats = [fleet.live[one.worker.service, one.worker.id] for one in culprit.members]
     stored, model = min(beats, key=lambda one: one.header.started), culprit.members[0].model
-    examples = [clip(example) for one in culprit.members for example in one.model.outputs.examples]
+    # Only its own, since each example's page will name it as a worker.
+    own = (one.model.outputs for one in culprit.members if one.worker.id == stored.worker.id)
+    examples = [clip(example) for outputs in own for example in outputs.examples]
     fingerprint = IssueKind.OUTPUT, model.name, ""
     return FleetFinding(
         key=json.dumps([*fingerprint, model.version, stored.header.member.decode()]),

@@ -205,6 +205,8 @@ class _Verdicts:
                 return Outcome.UNKNOWN, f"{activity.sender.worker} has not said that it has ended"
         if self.doubts(request):
             return Outcome.UNKNOWN, "It has ended, but a failure cannot be ruled out"
+        if any(part.issue_id for _, part in request.parts):
+            return Outcome.OK, "It has ended, but an issue names its answer as degenerate"
         if not any(activity.has_record for activity in request.activities):
             return Outcome.OK, "The spans that have arrived for it show no failure"
         return Outcome.OK, "It has ended, and met no failure"
