@@ -84,6 +84,24 @@ def test_what_a_client_asked_for_excuses_a_loop(asked, reason, is_excused):
     assert measure(Answer(AND_AND, **asked), reason).is_excused is is_excused
 
 
+@pytest.mark.parametrize(
+    ("length", "reason", "is_excused"),
+    [(60, "stop", True), (60, "length", False), (400, "stop", False)],
+)
+def test_a_list_of_keywords_ends_and_garbage_does_not(length, reason, is_excused):
+    assert measure(Answer(range(1000, 1000 + length)), reason)[:2] == (Shape.GARBLED, is_excused)
+
+
+def test_a_models_end_token_excuses_a_row_of_zeros_but_pad_tokens_alone_are_a_collapse():
+    model = torch.nn.Linear(1, 1)
+    model.generation_config = SimpleNamespace(pad_token_id=0, eos_token_id=2)
+    with testing.record(), tap.watch(model, name="padded") as watch:
+        watch.output("zeros", [*AND_AND, 2])
+        watch.output("nothing to say", [2] + [0] * 99)
+        watch.output("pads", [0] * 100)
+        assert health().counts == Counts(judged=2, collapsed=1)
+
+
 def test_a_watch_takes_lists_arrays_and_tensors_as_they_were_at_the_call(watch):
     assert outputs.checks()[MODEL].reason == "watch.output() has been given no answer"
     kinds = [list(AND_AND), np.array(AND_AND), torch.tensor([AND_AND * 1000], dtype=torch.int32)]

@@ -46,6 +46,8 @@ def measure(answer: Answer, finish_reason: str = "") -> Quality:
     is_excused = answer.forced or temperature > _HOTTEST or _is_odd(answer.prompt)
     # A loop that the model leaves by itself was asked for, as in a row of zeros.
     is_excused |= finish_reason == "stop" and shape in (Shape.LOOPED, Shape.COLLAPSED)
+    # A list of keywords repeats no token either, but it ends, as random draws seldom do so soon.
+    is_excused |= finish_reason == "stop" and shape == Shape.GARBLED and len(tokens) < TAIL
     return Quality(shape, is_excused, loop_tokens, period)
 
 

@@ -206,6 +206,10 @@ class OutputRecorder:
         ids = _whole_numbers(ids, "token_ids")
         fillers = _generators().get(model, ()) if ends_request else ()
         padding = sum(1 for _ in takewhile(fillers.__contains__, reversed(ids)))
+        if padding == len(ids) and set(ids).isdisjoint(fillers[1:]):
+            padding = 0  # With no answer and no end before them, the model wrote the pad tokens.
+        if padding and not usage.finish_reason:
+            usage = usage._replace(finish_reason="stop")
         if padding > 1:  # One is the answer's own end.
             is_known = padding < TAIL or len(ids) == usage.output_tokens
             length = usage.output_tokens - padding + 1 if is_known else UNKNOWN
@@ -238,7 +242,7 @@ class OutputRecorder:
 
 
 def _generators() -> dict[ModelKey | None, list[object]]:
-    """The Transformers models that generate, with the ids that fill a batch's shorter rows."""
+    """The Transformers models that generate, each with its pad id and then its end ids."""
     found: dict[ModelKey | None, list[object]] = {}
     for model in registry.models():
         if config := getattr(model.instance, "generation_config", None):
