@@ -27,7 +27,8 @@ _LEFT_OUT = re.compile(
     r"|(?:o|basic)?auth|authorization|cookie|creds|pass(?! config)|pwd|pin$|otp|salt|token$"
     # who and where a worker is,
     r"|(?<!token )id|ids|uuid|[pgu]id|name|names|hostname|user|account|index$|idx|(?<!lora )ranks?"
-    r"|ports?|hosts?|ip|addr|address|urls?|uri|endpoints?|socket|fd|ifname|hca|nodes?|local|master"
+    r"|ports?|hosts?|ip|addr|address|urls?|uri|endpoints?|socket|fd|ifname|hca|nodes?|master"
+    r"|local(?! (?:attention|base|experts))"
     r"|numa|bind|affinity|cpus|gpus|devices|device$|paths?|dir|directory|folder|files?|root|home"
     # and what it draws or measures.
     r"|seeds?|nonce|time$|timestamp|free|available|measured|[cg]pu blocks$)\b"

@@ -17,7 +17,7 @@ from typing import Any
 from tensortap._base.guard import guard
 from tensortap._base.redaction import redact
 from tensortap._core import configuration
-from tensortap._core.configuration import WITHHELD, flatten
+from tensortap._core.configuration import flatten
 from tensortap._core.models import registry
 from tensortap_proto.fleet_pb2 import Configuration, Heartbeat, Model
 
@@ -135,10 +135,10 @@ def _beside_torch() -> dict[str, object]:
 
 
 def _environment() -> dict[str, str]:
-    """Only switches and choices, since a launcher gives each worker numbers of its own."""
+    """Only switches and choices show: a launcher gives each worker its own numbers."""
     given = {name: os.environ.get(name, "") for name in os.environ if name.startswith(_VARIABLES)}
     values = {name: _SWITCHES.get(text.lower(), text) for name, text in given.items() if text}
-    return {name: value for name, value in flatten("env", values).items() if value != WITHHELD}
+    return flatten("env", values)
 
 
 def _torch_flags() -> dict[str, str]:

@@ -29,6 +29,8 @@ def described(reporter=None, *models):
         ("max_lora_rank", 16, "16"),
         ("eos_token_id", 2, "2"),
         ("rope_theta", 10000.0, "10000"),
+        ("rope_local_base_freq", 10000.0, "10000"),
+        ("num_local_experts", 8, "8"),
         ("kv_cache_dtype", "fp8_e4m3", "fp8_e4m3"),
         ("backend", Backend.FLASH_ATTN, "FLASH_ATTN"),
         ("architectures", ["Qwen2ForCausalLM"], "Qwen2ForCausalLM"),
@@ -98,6 +100,7 @@ def test_a_process_reports_versions_and_switches_and_imports_nothing(monkeypatch
     assert {name: found[f"env.{name}"] for name in given if f"env.{name}" in found} == {
         "VLLM_BATCH_INVARIANT": "1",
         "NCCL_ALGO": "Ring",
+        "VLLM_NEW": "(set)",  # or else a comparison would call it unset
     }
 
 
