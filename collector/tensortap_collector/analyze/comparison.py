@@ -210,6 +210,11 @@ def _weights(a: Side, b: Side, lists: Lists) -> Row:
     if old.keys() != new.keys():
         return row(Verdict.UNKNOWN, _OTHER_SHARDS)
     if old == new:
+        shards = (_by_shard(side, _has_digest).items() for side in (a, b))
+        if any(
+            one.weights.digest != old[key] for own in shards for key, held in own for one in held
+        ):
+            return row(Verdict.ALIKE, "The commonest are equal, but some workers have others.")
         return row(Verdict.ALIKE, "All are equal.")
     if not all(lists.get(digest) for digest in (*old.values(), *new.values())):
         return row(Verdict.DIFFERENT, "The digests differ. The lists of checksums are not held.")
@@ -276,8 +281,12 @@ def _usual_digests(side: Side) -> dict[str, int]:
     """Each shard's commonest."""
     return {
         shard: Counter(model.weights.digest for model in models).most_common(1)[0][0]
-        for shard, models in _by_shard(side, lambda model: bool(model.weights.digest)).items()
+        for shard, models in _by_shard(side, _has_digest).items()
     }
+
+
+def _has_digest(model: Model) -> bool:
+    return bool(model.weights.digest)
 
 
 def _lacking(a: Side, b: Side, has: Sequence[object]) -> str:

@@ -17,7 +17,7 @@ _combined: dict[tuple[tuple[str, int], ...], tuple[Settings, object]] = {}
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    """A setting of which two sets of workers have no value in common."""
+    """A setting, and the values that each of two sets of workers has."""
 
     name: str
     ours: Sequence[str]
@@ -48,13 +48,21 @@ def combined(parts: Sequence[tuple[str, Settings]]) -> Settings:
 
 
 def differences(ours: Iterable[Settings], theirs: Iterable[Settings]) -> list[Difference]:
-    """By name. A worker that does not report a setting has no say in it."""
+    """By name. A worker that does not report a setting has no say in it.
+
+    If the sides share some values and there are many, it differs by nature and is left out.
+    """
     left, right = _distinct(ours), _distinct(theirs)
     found = []
     for name, values in sorted(table([*left, *right]).items()):
         here = sorted(value for value, places in values.items() if places[0] < len(left))
         there = sorted(value for value, places in values.items() if places[-1] >= len(left))
-        if here and there and set(here).isdisjoint(there):
+        if (
+            here
+            and there
+            and here != there
+            and (len(values) <= MAX_NAMED or set(here).isdisjoint(there))
+        ):
             found.append(Difference(name, here, there))
     return found
 
@@ -66,7 +74,8 @@ def shared_by(odd: Sequence[Settings], others: Sequence[Settings]) -> list[Diffe
     return [
         found
         for found in differences(odd, others)
-        if all(_value(one, found.name) == found.ours[0] for one in _distinct(odd))
+        if found.ours[0] not in found.theirs
+        and all(_value(one, found.name) == found.ours[0] for one in _distinct(odd))
     ]
 
 

@@ -40,6 +40,11 @@ class Failures(NamedTuple):
         usual = (other.failed + _UNSEEN_FAILURES) / (other.ended + _UNSEEN_FAILURES)
         return self.failed / self.ended >= _TIMES_FAILED * usual
 
+    def seldom_succeeds(self, other: "Failures") -> bool:
+        """For a baseline that fails too often for any rate to be several times its own."""
+        theirs, ours = (Failures(one.ended - one.failed, one.ended) for one in (other, self))
+        return theirs.far_exceeds(ours)
+
     def __str__(self) -> str:
         return f"{self.failed:,} of {self.ended:,}"
 
@@ -69,7 +74,8 @@ def has_failed_more(baseline: Members) -> Test:
 
     def test(members: Members) -> str | None:
         own = failures(members)
-        return f"Failed requests: {own}, against {usual}." if own.far_exceeds(usual) else None
+        is_worse = own.far_exceeds(usual) or own.seldom_succeeds(usual)
+        return f"Failed requests: {own}, against {usual}." if is_worse else None
 
     return test
 

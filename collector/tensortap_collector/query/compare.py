@@ -8,7 +8,13 @@ from starlette.routing import Route
 
 from tensortap_collector.analyze import comparison
 from tensortap_collector.analyze.comparison import Row, Side
-from tensortap_collector.analyze.releases import Release, by_replica, matching, names_of
+from tensortap_collector.analyze.releases import (
+    UNVERSIONED,
+    Release,
+    by_replica,
+    matching,
+    names_of,
+)
 from tensortap_collector.query.params import BadParameter, Json, NotFound, Parameters, route
 from tensortap_collector.query.shapes import timestamp
 from tensortap_collector.store import Store
@@ -86,8 +92,9 @@ def _side(name: str, releases: Sequence[Release]) -> tuple[Side, Json]:
     members = [member for one in own for member in one.members]
     versions = {one.key.version for one in own}
     service_versions = {one.key.service_version for one in own}
-    whole = next((one for one in (*versions, *service_versions) if one.startswith(name)), name)
-    side = Side(names_of(keys)[own[0].key] if len(own) == 1 else whole, members)
+    first = own[0].key  # Several have either its version or its service's.
+    shared = (first.version or UNVERSIONED) if len(versions) == 1 else first.service_version
+    side = Side(names_of(keys)[first] if len(own) == 1 else shared, members)
     return side, {
         "name": side.name,
         "versions": sorted(versions - {""}),

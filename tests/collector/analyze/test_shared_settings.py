@@ -116,9 +116,11 @@ def test_faults_that_fall_at_random_on_a_mixed_fleet_hardly_ever_name_a_setting(
     assert named <= 6
 
 
-def test_two_sets_differ_where_they_have_no_value_in_common():
+def test_two_sets_differ_in_any_value_but_share_only_what_the_others_lack():
     ours = [HALF | {"env.FAST": "1", "own": "1"}, HALF | {"env.FAST": "1", "torch": "2.9"}]
-    found = differences(ours, [USUAL, {}])
+    *found, partly = differences(ours, [USUAL, {}])
+    assert in_words([partly]) == "torch=2.8 or 2.9 (others: 2.8)"
+    assert not differences([{"slot": str(n)} for n in range(9)], [{"slot": "1"}])
     assert in_words(found) == f"{HALF_WORDS} and env.FAST=1 (others: unset)"
     assert shared_by(ours, [USUAL]) == found
     assert [one.name for one in shared_by([USUAL], ours)] == ["dtype", "env.FAST"]

@@ -112,6 +112,30 @@ async def test_two_versions_are_put_side_by_side(fleet):
     assert await fleet.check() == []
 
 
+async def test_a_change_on_only_some_replicas_is_not_called_equal(fleet):
+    await fleet.start("v1")
+    await fleet.start("v2")
+    await fleet.start("v2", 1, dtype="float16", checksums=TUNED)
+    rows = (await fleet.compare()).rows
+    assert rows["settings"]["differences"] == [
+        {"name": "model.dtype", "a": ["float32"], "b": ["float16", "float32"]}
+    ]
+    assert rows["weights"]["reason"] == "The commonest are equal, but some workers have others."
+
+
+@pytest.mark.parametrize(("failed", "verdict"), [(400, "worse"), (200, "different")])
+async def test_failing_always_is_worse_than_failing_often(fleet, failed, verdict):
+    await fleet.start("v1", 1, age=HOUR, requests=(100, 400))
+    await fleet.start("v2", 1, requests=(failed, 400))
+    assert (await fleet.compare()).rows["error rate"]["verdict"] == verdict
+
+
+async def test_a_build_keeps_its_name_beside_versions_that_begin_with_it(fleet):
+    for version, build in (("4a", "4"), ("4b", "4"), ("4a", "5")):
+        await fleet.beat(version + build, served(version), resource={names.SERVICE_VERSION: build})
+    assert (await fleet.compare("4", "5")).a["name"] == "4"
+
+
 async def test_what_is_unknown_says_why(fleet):
     await fleet.start("v1")
     off = Check(name="canary", state=Check.OFF, reason="TENSORTAP_CANARY is 0")
