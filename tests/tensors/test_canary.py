@@ -16,7 +16,8 @@ from torch import nn
 
 import tensortap as tap
 from tensortap.engines.engine import Engine
-from tensortap.integrations.pytorch.canary import rounds
+from tensortap.integrations.pytorch.canary import builtin, rounds
+from tensortap.integrations.pytorch.canary.state import Keeper
 from tensortap.tensors.canary import pace
 from tensortap.tensors.canary.sketch import sketch
 from tensortap.tensors.canary.text import TEXT, plain_tokens
@@ -213,6 +214,7 @@ def test_new_weights_start_anew_and_damaged_ones_are_found_first(agent, always_d
             model.stem.weight.mul_(2)
             model(batch())
             assert runs(watch) == []
+        assert state(watch) == ("UNAVAILABLE", "it has not run with these weights yet")
         model(batch())
         assert [run.number for run in runs(watch)] == [1, 2]
         model.head.weight = nn.Parameter(model.head.weight * 2)
@@ -230,6 +232,88 @@ def test_the_dtype_is_the_coarsest_that_the_canary_itself_uses(agent, always_due
         assert runs(watch)[-1] == runs(watch)[0]
     with tap.watch(model, canary=torch.autocast("cpu")(lambda: model(FIXED))) as watch:
         assert described(watch).canary.dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("switch", ["precision", "adapter"])
+def test_a_switch_between_steps_does_not_make_a_fault_the_first_run(agent, always_due, switch):
+    model, mode = net(), {"coarse": False}
+
+    def canary():
+        with torch.autocast("cpu", enabled=mode["coarse"] and switch == "precision"):
+            model(FIXED)
+
+    def step(coarse):
+        mode["coarse"] = coarse
+        model.stem._disable_adapters = coarse and switch == "adapter"
+        model(batch())
+
+    model.stem._active_adapter = "lora"
+    with tap.watch(model, canary=canary) as watch:
+        step(coarse=True)
+        assert [run.number for run in runs(watch)] == [1, 2]
+        model.blocks[2].act.negative_slope = 0.02
+        step(coarse=False)
+        assert differing(runs(watch)[-1], runs(watch)[0])[0] == "blocks.2"
+        assert state(watch)[0] == "ON"
+
+
+def test_a_cast_there_and_back_starts_anew_without_checksums(agent, always_due):
+    model = net()
+    with tap.watch(
+        model, canary=lambda: model(FIXED.to(model.stem.weight.dtype)), checksums=False
+    ) as watch:
+        for dtype in (torch.bfloat16, torch.float32):
+            model.to(dtype)(batch().to(dtype))
+            assert ([run.number for run in runs(watch)], state(watch)[0]) == ([1, 2], "ON")
+
+
+def test_a_cache_that_grows_is_an_input_that_varies():
+    class Cached(nn.Linear):
+        def forward(self, x, cache):
+            cache.seen.append(x)
+            return super().forward(sum(cache.seen))
+
+    model = Cached(WIDTH, 2)
+    cache = types.SimpleNamespace(seen=[], get_seq_length=lambda: len(cache.seen))
+    with tap.watch(model, canary=lambda: model(FIXED, cache)) as watch:
+        assert state(watch) == ("UNAVAILABLE", "its input differs from run to run")
+
+
+def test_a_failed_step_starts_no_round(agent, always_due):
+    with watched(net()) as watch:
+        with pytest.raises(MemoryError), watch.step():
+            raise MemoryError
+        assert len(runs(watch)) == 2
+
+
+def test_it_waits_for_other_threads_once_the_model_is_put_into_training(agent, always_due):
+    model = nn.Sequential(nn.Linear(WIDTH, 8), nn.Dropout()).eval()
+    with watched(model) as watch:
+        model.train()
+        with watch.step():
+            other = threading.Thread(target=model, args=(FIXED,))
+            other.start(), other.join()
+            assert len(runs(watch)) == 2
+        assert runs(watch)[2:] == runs(watch)[:2]
+
+
+@pytest.mark.parametrize("only_torch", [False, True])
+def test_another_thread_s_random_numbers_do_not_go_on_being_repeated(only_torch):
+    keeper, drawn = Keeper(only_torch=only_torch), []
+    for is_busy in (True, False, True, True):
+        with keeper.random_state([]):
+            drawn += [random.random()] if is_busy else []
+    assert drawn[1] != drawn[2]
+    assert (drawn[0] != drawn[1]) == only_torch
+
+
+def test_canaries_that_overlap_leave_compilation_on():
+    import torch._dynamo
+
+    one, other = builtin._eagerly(), builtin._eagerly()
+    one.__enter__(), other.__enter__()
+    one.__exit__(None, None, None), other.__exit__(None, None, None)
+    assert torch._dynamo.eval_frame._stance.stance == "default"
 
 
 def test_a_compiled_model_gives_what_it_gave_before(agent, always_due):

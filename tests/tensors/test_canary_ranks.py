@@ -7,7 +7,7 @@ import sys
 from tests.support.collector import clean_environment
 
 RANKS = """
-import json, multiprocessing, sys, types
+import contextlib, json, multiprocessing, sys, types
 import torch, torch.distributed as dist
 import tensortap as tap
 from tensortap.integrations.pytorch.canary import rounds
@@ -31,7 +31,10 @@ def serve(rank):
         with tap.watch(model, name=kind, canary=canary, checksums=False) as watch:
             for step in range(1, steps + 1):
                 now[0] += (1, 7)[rank]
-                model(torch.ones(2, 4))
+                with contextlib.suppress(ConnectionError), watch.step():
+                    model(torch.ones(2, 4))
+                    if rank and step == 5:
+                        raise ConnectionError("its client has gone")
                 watch.poll()
         dist.barrier()
     sys.stdout.write(json.dumps(found) + "\\n")

@@ -238,10 +238,10 @@ class StepRunner:
         if running and step.end_ns > self.checksums.due_ns and not (failed or step.captured):
             self.checksums.slice(SHARE)
 
-    def between_steps(self, *, after_step: bool = True) -> None:
+    def between_steps(self, *, after_step: bool = True, failed: bool = False) -> None:
         """The caller is outside compiled code, so the model could run here."""
         if self.canary.state and not self.closed and self.current_step() is None:
-            self.canary.run_if_due(after_step=after_step)
+            self.canary.run_if_due(after_step=after_step, failed=failed)
 
     def end_loose_step(self) -> None:
         """End a step that a layer opened here, if its call stopped before the usual last one."""

@@ -118,8 +118,8 @@ class _Scope:
                 self._runner.report_error(self._step, error)
             with guard:
                 self._runner.end(self._step, failed=kind is not None)
-            if kind is None and not self._step.warmup:
-                self._runner.between_steps()
+            if (error is None or isinstance(error, Exception)) and not self._step.warmup:
+                self._runner.between_steps(failed=error is not None)
 
 
 class Watch:

@@ -18,6 +18,7 @@ from tensortap_proto.canaries import Run, distance, write_runs
 from tensortap_proto.fleet_pb2 import Check
 
 _ROUNDING = 1e-4
+_MOST_MODES = 16
 _EXPERTS = re.compile(r"Expert|Mo[Ee]|MOE")
 
 
@@ -48,7 +49,7 @@ def has_experts(model: Any) -> bool:
 class Rounds(Protocol):
     """Runs a watch's canary when that is due. The first two are for the model's threads."""
 
-    def after_step(self) -> None: ...
+    def after_step(self, *, failed: bool) -> None: ...
 
     def when_idle(self) -> None: ...
 
@@ -60,10 +61,14 @@ class Result(NamedTuple):
     dtype: str
     vocabulary: int
     run: Run
+    adapters: tuple[str, ...] = ()
 
 
 class History:
-    """Keeps the first round and the latest. Only `run_if_due` may reach a GPU."""
+    """Keeps the first round and the latest. Only `run_if_due` may reach a GPU.
+
+    A worker may switch TF32 or adapters from step to step, so each such mode has its own past.
+    """
 
     def __init__(self) -> None:
         self.state: Check | None = None  # None without a canary, or if a plugin speaks for it
@@ -72,7 +77,8 @@ class History:
         self.routed = False  # The model has experts.
         self.lock = threading.RLock()
         self._waiting: deque[tuple[float, Callable[[], Result | None]]] = deque(maxlen=2 * RUNS)
-        self._kept: list[tuple[float, Result]] = []
+        self._kept: list[tuple[float, Result]] = []  # of the latest mode
+        self._by_mode: dict[object, list[tuple[float, Result]]] = {}
         self._varies = False
 
     def add(self, arrived: Callable[[], Result | None]) -> None:
@@ -80,11 +86,14 @@ class History:
         with self.lock:
             self._waiting.append((time.monotonic(), arrived))
 
-    def run_if_due(self, *, after_step: bool) -> None:
+    def run_if_due(self, *, after_step: bool, failed: bool) -> None:
         """Only for a model's thread, outside any step of this watch."""
         if (rounds := self.rounds()) and not is_alone():
             with guard:
-                (rounds.after_step if after_step else rounds.when_idle)()
+                if after_step:
+                    rounds.after_step(failed=failed)
+                else:
+                    rounds.when_idle()
 
     def poll(self) -> None:
         with self.lock:
@@ -102,7 +111,7 @@ class History:
     def restart(self) -> None:
         with self.lock:
             self._waiting.clear()
-            self._kept, self._varies = [], False
+            self._kept, self._by_mode, self._varies = [], {}, False
             self.restarts += 1
 
     def note(self, state: Check.State = Check.ON, reason: str = "") -> None:
@@ -113,14 +122,18 @@ class History:
     def checks(self) -> list[Check]:
         if self._varies:
             return [check("canary", Check.UNAVAILABLE, "its input differs from run to run")]
-        return [check("canary", self.state.state, self.state.reason)] if self.state else []
+        if not self.state:
+            return []
+        if self.state.state != Check.UNAVAILABLE and not (self._kept or self._waiting):
+            return [check("canary", Check.UNAVAILABLE, "it has not run with these weights yet")]
+        return [check("canary", self.state.state, self.state.reason)]
 
     def describe(self, model: fleet_pb2.Model) -> None:
         with self.lock:
             kept = [] if self._varies else list(self._kept)
         if kept:
             canary, now = model.canary, time.monotonic()
-            canary.input, canary.dtype, canary.vocabulary, _ = kept[-1][1]
+            canary.input, canary.dtype, canary.vocabulary = kept[-1][1][:3]
             canary.routed = self.routed
             aged = (replace(one.run, age_millis=round((now - at) * 1000)) for at, one in kept)
             write_runs(canary, aged)
@@ -133,12 +146,13 @@ class History:
             rounds.after_fork()
 
     def _enter(self, at: float, result: Result) -> None:
-        kept = self._kept
-        if kept and kept[0][1].dtype != result.dtype:  # The model has been converted.
-            kept = []
+        mode = result.dtype, result.adapters
+        kept = self._by_mode.pop(mode, [])
+        if len(self._by_mode) >= _MOST_MODES:
+            del self._by_mode[next(iter(self._by_mode))]
         # Such an input may be a user's, so nothing more is said about it.
         self._varies |= bool(kept) and kept[0][1].input != result.input
         number = kept[-1][1].run.number + 1 if kept else 1
         entry = at, result._replace(run=replace(result.run, number=number))
-        self._kept = [*kept, entry]
+        self._kept = self._by_mode[mode] = [*kept, entry]
         del self._kept[RUNS:-RUNS]

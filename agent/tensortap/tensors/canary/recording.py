@@ -29,6 +29,7 @@ class Recording:
         """The first `text` of a language model's `tokens` are plain text."""
         self.tokens, self._text = list(tokens), text
         self.sketches: dict[str, Tensor] = {}
+        self.adapters: tuple[str, ...] = ()
         self._input = hashlib.blake2b(_METHOD + repr(self.tokens).encode(), digest_size=8)
         self._inputs: list[Tensor] = []
         self._dtypes: set[str] = set()
@@ -83,6 +84,7 @@ class Recording:
         seals = [self._copy(torch.ones(1, dtype=torch.uint8, device=one)) for one in devices]
         dtype = max(sorted(self._dtypes), key=_epsilon, default="float32")
         digest, scores, text, vocabulary = self._input, self._scores, self._text, self._vocabulary
+        adapters = self.adapters
 
         def arrived() -> Result | None:
             if not all(seal[0] for seal in seals):
@@ -91,7 +93,7 @@ class Recording:
                 digest.update(array.tobytes())
             for first, array in device_scores.items():
                 scores.update(enumerate(array.tolist(), first))
-            digest.update(repr(sorted(scores)).encode())
+            digest.update(ascii([sorted(scores), adapters]).encode())
             plain = [score for position, score in scores.items() if position < text]
             loss = -statistics.fmean(plain) if len(plain) >= _FEWEST_FOR_LOSS else None
             run = Run(
@@ -101,7 +103,7 @@ class Recording:
                 loss=loss,
             )
             size = 0 if loss is None else vocabulary
-            return Result(int.from_bytes(digest.digest()), dtype, size, run)
+            return Result(int.from_bytes(digest.digest()), dtype, size, run, adapters)
 
         return arrived
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from tensortap.tensors.canary.text import LENGTH, plain_tokens
 
 _CAUSAL = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _ONLY_NAMED_SO = ("xlm", "xlnet")  # Their logits do not predict the next token.
+_stance = threading.Lock()
 
 
 class TextCanary:
@@ -52,11 +54,15 @@ class TextCanary:
             return self._model(**inputs)
 
 
-def _eagerly() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
     """A new shape would be compiled, and would make the model's own graphs dynamic."""
-    if "torch._dynamo" in sys.modules:
-        return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
-    return contextlib.nullcontext()
+    with contextlib.ExitStack() as stack:
+        # The stance is the process's. A second thread would put back the first one's, for good.
+        if "torch._dynamo" in sys.modules and _stance.acquire(blocking=False):
+            stack.callback(_stance.release)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 def _encoder_of(source: str) -> Callable[[str], list[int]] | None:

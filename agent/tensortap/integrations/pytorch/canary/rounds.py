@@ -86,6 +86,8 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, tuple | list) and depth < _DEEPEST:
         for index, item in enumerate(value):
             yield from _leaves(item, f"{path}[{index}]", depth + 1)
+    elif hasattr(value, "get_seq_length"):  # a Transformers cache, which may grow with each run
+        yield from _leaves(value.get_seq_length(), path, depth)
     elif hasattr(value, "tobytes"):  # an array, or an image
         yield path, value.tobytes()
 
@@ -95,7 +97,7 @@ class Rounds:
 
     def __init__(self, model: nn.Module, runner: StepRunner, call: Callable[[], Any]) -> None:
         self._model, self._runner, self._call = model, runner, call
-        self._pace, self._keeper = Pace(), Keeper()
+        self._pace, self._keeper = Pace(), Keeper(only_torch=isinstance(call, TextCanary))
         self._agreement = Agreement(ascii(runner.model))
         self._lock = threading.Lock()
         self._left_job = False
@@ -110,13 +112,15 @@ class Rounds:
         if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
             pause(_OMP_PAUSE_SOFT)
 
-    def after_step(self) -> None:
+    def after_step(self, *, failed: bool) -> None:
+        """A failed step starts no round. It counts, since other ranks' may not have failed."""
         if not in_job():
-            self.when_idle()
+            if not failed:
+                self.when_idle()
         # Ranks that keep in step have one thread for that, so none of them misses a count.
         elif not (self._left_job or _is_transformed()) and self._lock.acquire(blocking=False):
             try:
-                if self._agreement.count_step() and self._ranks_agree():
+                if self._agreement.count_step() and self._ranks_agree(failed=failed):
                     self._round()
             finally:
                 self._lock.release()
@@ -136,8 +140,8 @@ class Rounds:
         """A rank's child is no rank, and must not speak on its parent's connections."""
         self._lock, self._unpaid, self._left_job = threading.Lock(), None, in_job()
 
-    def _ranks_agree(self) -> bool:
-        left = self._seconds_left() if self._is_ready() else 1.0
+    def _ranks_agree(self, *, failed: bool) -> bool:
+        left = self._seconds_left() if self._is_ready() and not failed else 1.0
         try:
             return self._agreement.decide(left, time.monotonic())
         except RuntimeError as error:
@@ -146,9 +150,11 @@ class Rounds:
             return False
 
     def _is_ready(self) -> bool:
-        keeper = self._keeper
-        disturbs = keeper.touches_model and self._others_run()
-        return not (disturbs or keeper.lost or self._runner.checksums.updating)
+        disturbs = self._touches_model() and self._others_run()
+        return not (disturbs or self._keeper.lost or self._runner.checksums.updating)
+
+    def _touches_model(self) -> bool:
+        return self._keeper.touches_model or self._model.training
 
     def _others_run(self) -> bool:
         return any(not step.ended for step in self._runner.open_steps())
@@ -192,7 +198,7 @@ class Rounds:
         before, now = self._setup, setup_of(self._model)
         # To the checksums too, a weight in a new tensor is a new weight and not a fault.
         replaced = before.places != now.places and self._runner.checksums.is_on
-        if replaced or before.adapters != now.adapters:
+        if replaced or (before.dtypes, set(before.gpus)) != (now.dtypes, set(now.gpus)):
             self._runner.canary.restart()
         self._setup = now
         return now
@@ -202,7 +208,7 @@ class Rounds:
         keeper = self._keeper
         with contextlib.ExitStack() as stack:
             stack.enter_context(keeper.random_state(gpus))
-            if keeper.touches_model or not self._others_run():
+            if self._touches_model() or not self._others_run():
                 stack.enter_context(keeper.model_state(self._model))
             stack.enter_context(torch.no_grad())
             for kind in ("cpu", "cuda") if gpus else ("cpu",):  # The step may have had it on.
@@ -238,8 +244,7 @@ class Rounds:
             recording = Recording(call.tokens, len(call.tokens) if call.is_text else 0)
         for dtype in setup.dtypes:
             recording.add_dtype(dtype)
-        for adapter in setup.adapters:
-            recording.add_input("adapter", adapter)
+        recording.adapters = tuple(setup.adapters)
         return _Run(self._runner, recording)
 
     def _attempt(self, run: _Run) -> str:

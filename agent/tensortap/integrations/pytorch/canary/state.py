@@ -26,7 +26,9 @@ class Keeper:
     To put something back also undoes what another thread has done to it meanwhile.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, only_torch: bool) -> None:
+        """With `only_torch`, whoever draws from Python's or NumPy's generator is another thread."""
+        self._only_torch = only_torch
         self.touches_model = False  # in the latest round
         self.lost = ""  # a tensor that was written to, and had not been saved
         self._generators: set[str] | None = None
@@ -40,10 +42,10 @@ class Keeper:
 
     @contextlib.contextmanager
     def random_state(self, gpus: list[torch.device]) -> Iterator[None]:
-        generators: dict[str, tuple[Any, Any]] = {
-            "python": (random.getstate, random.setstate),
-            "numpy": (np.random.get_state, np.random.set_state),
-        }
+        generators: dict[str, tuple[Any, Any]] = {}
+        if not self._only_torch:
+            generators["python"] = random.getstate, random.setstate
+            generators["numpy"] = np.random.get_state, np.random.set_state
         own = [torch.default_generator, *(torch.cuda.default_generators[g.index] for g in gpus)]
         generators |= {str(one.device): (one.get_state, one.set_state) for one in own}
         known = generators if self._generators is None else self._generators & generators.keys()
@@ -54,8 +56,8 @@ class Keeper:
             drawn = {n for n, old in before.items() if _bytes(old) != _bytes(generators[n][0]())}
             for name in drawn:
                 generators[name][1](before[name])
-            if self._generators is None:
-                self._generators = drawn
+            # A canary draws in every round. Other threads' numbers must not go on being repeated.
+            self._generators = drawn
 
     @contextlib.contextmanager
     def model_state(self, model: nn.Module) -> Iterator[None]:
