@@ -34,16 +34,18 @@ class Worker(_message.Message):
     def __init__(self, id: _Optional[str] = ..., service: _Optional[str] = ..., service_version: _Optional[str] = ..., host: _Optional[str] = ..., pod: _Optional[str] = ..., pid: _Optional[str] = ..., rank: _Optional[str] = ..., gpu: _Optional[str] = ..., gpu_model: _Optional[str] = ..., gpu_driver: _Optional[str] = ..., replica: _Optional[str] = ..., role: _Optional[str] = ...) -> None: ...
 
 class IssueHead(_message.Message):
-    __slots__ = ("title", "kind", "service", "grouped_by")
+    __slots__ = ("title", "kind", "service", "grouped_by", "model")
     TITLE_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     SERVICE_FIELD_NUMBER: _ClassVar[int]
     GROUPED_BY_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     title: str
     kind: str
     service: str
     grouped_by: str
-    def __init__(self, title: _Optional[str] = ..., kind: _Optional[str] = ..., service: _Optional[str] = ..., grouped_by: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, title: _Optional[str] = ..., kind: _Optional[str] = ..., service: _Optional[str] = ..., grouped_by: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class FailedRequest(_message.Message):
     __slots__ = ("time_unix_micro", "worker", "trace_id")

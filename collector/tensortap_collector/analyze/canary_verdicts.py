@@ -61,6 +61,11 @@ class Subject:
         return self.runs[0].age_millis + self.silence_millis
 
     @property
+    def idle_millis(self) -> int:
+        """Since its latest run."""
+        return self.runs[-1].age_millis + self.silence_millis
+
+    @property
     def build(self) -> Hashable:
         return self.model.version, self.worker.service_version, frozenset(self.settings.items())
 

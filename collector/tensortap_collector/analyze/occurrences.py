@@ -250,6 +250,9 @@ def _first_line(message: str) -> str:
     return message.strip().partition("\n")[0].rstrip()
 
 
+_OF_ONE_MODEL = frozenset(
+    {IssueKind.TENSOR, IssueKind.WEIGHTS, IssueKind.DIVERGENCE, IssueKind.CANARY, IssueKind.OUTPUT}
+)
 MINUTE = 60_000_000
 RECENT_SAMPLES = 5
 MAX_ISSUES_PER_BATCH = 2_000  # bounds the time for which one batch holds Redis
@@ -303,6 +306,7 @@ def _summarise(group: list[Finding]) -> IssueFacts:
             kind=best.kind,
             service=best.worker.service,
             grouped_by=best.grouped_by,
+            model=best.model if best.kind in _OF_ONE_MODEL else "",
         ),
         best=_sample(best),
         recent=[_sample(finding) for finding in recent],

@@ -14,8 +14,10 @@ from tensortap_collector.query.canaries import subjects_of
 from tensortap_proto.issue_kinds import IssueKind
 from tensortap_proto.stored_pb2 import Worker
 
-# A loss names no layer, so it gives the peers that start with it time to be heard.
-_LOSS_WAIT_MILLIS = 15_000
+# For a replica's other ranks to be heard, or for peers, which can name the layer behind a loss.
+_WAIT_MILLIS = 15_000
+_ONE_ROUND_MILLIS = 5_000  # Rounds are at least twice as far apart.
+_RUNS_IN_ROUND = 2
 _PROBLEMS = {
     Basis.PAST: "differs from its first run",
     Basis.PEERS: "differs from its peers",
@@ -57,7 +59,8 @@ def _findings(
     cleared = {
         one.worker.id
         for one in subjects
-        if verdict.layer and one.runs[-1].sketches and _clears(one, verdicts[one], verdict.layer)
+        if verdict.layer and one.runs[-1].sketches
+        if _clears(one, verdicts[one], verdict.layer, is_stale=_is_stale(one, first))
     }
     culprits = [worker for worker in ranks if worker.id not in cleared] or [first.worker]
     layer = clip(verdict.layer)
@@ -86,20 +89,31 @@ def _seen_in(verdict: Verdict) -> str:
     return verdict.layer or verdict.seen_in
 
 
-def _clears(subject: Subject, verdict: Verdict, layer: str) -> bool:
+def _clears(subject: Subject, verdict: Verdict, layer: str, *, is_stale: bool) -> bool:
     """Whether a rank's sketches show that a fault which begins in `layer` is not its own."""
     if layer not in subject.runs[-1].sketches:
         return True
-    return verdict.state is not State.UNKNOWN and verdict.layer != layer
+    return not is_stale and verdict.state is not State.UNKNOWN and verdict.layer != layer
+
+
+def _is_stale(rank: Subject, other: Subject) -> bool:
+    """Whether its latest run is from an earlier round than the other's."""
+    return rank.idle_millis - other.idle_millis > _ONE_ROUND_MILLIS
 
 
 def _is_early(subject: Subject, verdict: Verdict, others: set[Subject]) -> bool:
     """Whether something that can say more has yet to be heard."""
-    if verdict.basis is Basis.LOSS and subject.age_millis < _LOSS_WAIT_MILLIS:
+    if verdict.basis is Basis.LOSS and subject.age_millis < _WAIT_MILLIS:
         return True
     if not is_finite(subject.runs[-1]) and not subject.model.steps:
         return True  # The probes report a NaN at the first step, with its requests.
-    return any(one.runs[-1].number < subject.runs[-1].number for one in others)
+    return subject.idle_millis < _WAIT_MILLIS and any(_lags(one, subject) for one in others)
+
+
+def _lags(rank: Subject, ahead: Subject) -> bool:
+    """By just the latest round. A rank that once missed one, or has stopped, never catches up."""
+    missing = ahead.runs[-1].number - rank.runs[-1].number
+    return 0 < missing <= _RUNS_IN_ROUND and _is_stale(rank, ahead)
 
 
 def _place(culprits: Sequence[Worker], ranks: int) -> str:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Set
 
 from tensortap_collector.analyze.replicas import replica_of
+from tensortap_collector.analyze.values import clip
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
 from tensortap_collector.query.replicas import open_issues
 from tensortap_collector.store import Store
@@ -17,7 +18,7 @@ _ACCOUNTED_FOR = 0.1  # of a finding's failed requests, by the last hour's occur
 
 
 class Incidents:
-    """The kinds of issue that each replica has, in one round of the detectors.
+    """The kinds of issue that each model of each replica has, in one round of the detectors.
 
     They come from that round's findings and from the stored issues, which hold what workers have
     reported themselves. Those are read only once a finding needs them.
@@ -26,14 +27,15 @@ class Incidents:
     def __init__(self, store: Store, fleet: FleetSummary) -> None:
         self._store = store
         self._fleet = fleet
-        self._kinds: dict[tuple[str, str], set[str]] = defaultdict(set)
-        self._stored: dict[tuple[str, str], set[str]] = defaultdict(set)
+        # By service, replica and model. An issue that names no model is about all of them.
+        self._kinds: dict[tuple[str, str, str], set[str]] = defaultdict(set)
+        self._stored: dict[tuple[str, str, str], set[str]] = defaultdict(set)
         self._services_read: set[str] = set()
 
     def add(self, findings: Iterable[FleetFinding]) -> None:
         for finding in findings:
             for worker in finding.workers:
-                self._kinds[_replica(worker)].add(finding.kind)
+                self._kinds[*_replica(worker), _model(finding)].add(finding.kind)
 
     async def explain(self, finding: FleetFinding, kinds: Set[str]) -> bool:
         """Whether more than half of the finding's replicas have an issue of one of `kinds`."""
@@ -45,8 +47,14 @@ class Incidents:
         for service in {service for service, _ in replicas} - self._services_read:
             await self._read(service)
         # A stored issue of its own kind may be the very one that a later culprit is to join.
-        known = (self._kinds[one] | self._stored[one] - {finding.kind} for one in replicas)
-        return 2 * sum(not kinds.isdisjoint(own) for own in known) > len(replicas)
+        others = kinds - {finding.kind}
+        explained = {
+            one
+            for one in replicas
+            for model in ("", _model(finding))
+            if kinds & self._kinds[*one, model] or others & self._stored[*one, model]
+        }
+        return 2 * len(explained) > len(replicas)
 
     async def _have_errors(self, finding: FleetFinding) -> bool:
         """Whether other issues on its workers could account for its failed requests.
@@ -57,7 +65,8 @@ class Incidents:
         since = min(self._fleet.live[service, one].header.started for one in workers)
         wanted, failures = IssueFilter(service=service, kinds=_FAILING, since=since), 0.0
         for issue in (await self._store.issues.page(wanted, limit=_MAX_ISSUES, after=None)).items:
-            is_other = issue.state.head.title != finding.title
+            head = issue.state.head
+            is_other = head.title != finding.title and head.model in ("", _model(finding))
             if is_other and workers & await self._store.issues.workers(issue.id):
                 failures += sum(issue.trend.counts) * max(issue.requests / max(issue.count, 1), 1)
                 if failures >= _ACCOUNTED_FOR * finding.failed_requests:
@@ -68,9 +77,14 @@ class Incidents:
         for worker, issues in (await open_issues(self._store, service, muted=True)).items():
             if live := self._fleet.live.get(worker):
                 # A worker's id can outlast a restart, and an issue says nothing of a later process.
-                own = (issue.kind for issue in issues if issue.last_seen >= live.header.started)
-                self._stored[_replica(live.worker)].update(own)
+                for issue in (one for one in issues if one.last_seen >= live.header.started):
+                    self._stored[*_replica(live.worker), issue.model].add(issue.kind)
         self._services_read.add(service)
+
+
+def _model(finding: FleetFinding) -> str:
+    """As a stored issue names it."""
+    return clip(finding.model.name) if finding.model else ""
 
 
 def _replica(worker: Worker) -> tuple[str, str]:

@@ -44,6 +44,7 @@ class OpenIssue(NamedTuple):
     kind: str
     title: str
     last_seen: int  # in microseconds
+    model: str  # empty if it may be about any
 
 
 _Issues: TypeAlias = Mapping[tuple[str, str], Sequence[OpenIssue]]  # by service and worker
@@ -107,7 +108,7 @@ async def open_issues(store: Store, service: str | None, *, muted: bool = False)
         wanted = IssueFilter(service=service, statuses=statuses, kinds=kinds, since=since)
         for issue in (await store.issues.page(wanted, limit=_MAX_ISSUES, after=None)).items:
             head = issue.state.head
-            one = OpenIssue(issue.id, head.kind, head.title, issue.state.last_seen)
+            one = OpenIssue(issue.id, head.kind, head.title, issue.state.last_seen, head.model)
             for worker in await store.issues.workers(issue.id, since=since):
                 found[head.service, worker].append(one)
     return found

@@ -258,7 +258,20 @@ def test_a_rank_is_named_only_if_the_sketches_can_tell():
     assert findings(*together)[0].evidence.startswith("All 2 ranks of replica r may be")
     assert blamed(*ranks((SOUND, run(12)), (SOUND, run(11)))) == [("rank-1", "h.11")]
     assert blamed(*ranks((run(loss=9),), (Run(),))) == [("rank-0", ""), ("rank-1", "")]
-    assert blamed(*ranks((SOUND,), (SOUND, run(11)))) == []  # The other has yet to be heard.
+
+
+@pytest.mark.parametrize(
+    ("age", "others_age", "number", "named"),
+    [(1, 11, 6, []), (1, 1, 6, [1]), (1, 21, 8, [0, 1]), (20, 30, 6, [0, 1])],
+    ids=["unheard", "once missed a round", "has stopped", "waited enough"],
+)
+def test_a_fault_waits_for_the_other_ranks_only_while_they_may_follow(
+    age, others_age, number, named
+):
+    fleet = ranks((SOUND, SOUND), (SOUND, run(11)))
+    other, odd = (one.heartbeat.models[0].canary.runs[-1] for one in fleet)
+    other.age_millis, odd.age_millis, odd.number = others_age * 1000, age * 1000, number
+    assert blamed(*fleet) == [(f"rank-{rank}", "h.11") for rank in named]
 
 
 @pytest.mark.parametrize(("fault", "named"), [(3, "rank-0"), (8, "rank-1")])

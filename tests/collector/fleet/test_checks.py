@@ -172,10 +172,11 @@ async def test_one_incident_makes_one_issue(server, monkeypatch):
                 FleetFinding(
                     key=f"{kind} {group}",
                     kind=kind,
-                    fingerprint=[group],
+                    fingerprint=[kind, group],
                     title=f"{kind} of {group}",
                     evidence="",
                     resource=resource_of("llm", group.split()[0]),
+                    model=model(1, name="draft" if (kind, group) == ("canary", "two") else "gpt2"),
                     workers=[fleet.live["llm", name].worker for name in group.split()],
                     is_early=(kind, group) == ("canary", "early"),
                 )
@@ -188,8 +189,8 @@ async def test_one_incident_makes_one_issue(server, monkeypatch):
         await api.add(Batch.decode(signal, payload))
 
     damage = {IssueKind.WEIGHTS, IssueKind.TENSOR}
-    canary = naming(IssueKind.CANARY, "rank-0", "nan", "restarted", "odd", "early")
-    output = naming(IssueKind.OUTPUT, "odd", "early", "loops", "odd nan other", "odd other")
+    canary = naming(IssueKind.CANARY, "rank-0", "nan", "restarted", "odd", "early", "two")
+    output = naming(IssueKind.OUTPUT, "odd", "early", "loops", "odd nan other", "odd other", "two")
     table = [
         checks.Detector("canary", canary, True, damage),
         checks.Detector("output", output, True, damage | {IssueKind.CANARY}),
@@ -198,7 +199,7 @@ async def test_one_incident_makes_one_issue(server, monkeypatch):
     now = time.time_ns()
     changed = {names.ISSUE_KIND: "weights", names.FINGERPRINT: "w"}
     async with opened(server.url) as api:
-        for name in ("rank-0", "rank-1", "nan", "restarted", "odd", "loops", "other", "early"):
+        for name in "rank-0 rank-1 nan restarted odd loops other early two".split():  # noqa: SIM905
             worker = Worker(id=name, service="llm", replica="split" if "rank" in name else "")
             started = now // 1000 + (10**8 if name == "restarted" else -(10**8))
             sent = heartbeat(name, started_unix_micro=started)
@@ -206,6 +207,10 @@ async def test_one_incident_makes_one_issue(server, monkeypatch):
         for name in ("rank-1", "restarted"):
             await api.send(error("changed", at=now, attributes=changed), worker=name)
         await api.send(anomaly("h.3", at=now), worker="nan")
+        # A worker's third model has these, which say nothing of its other two.
+        await api.send(anomaly("h.3", model="reranker", at=now), worker="two")
+        elsewhere = changed | {names.FINGERPRINT: "r", names.MODEL_NAME: "reranker"}
+        await api.send(error("changed", at=now, attributes=elsewhere), worker="two")
         own = {issue["id"] for issue in await api.all("issues")}
         for _ in range(2):  # Nor do they follow once the others are resolved.
             await checks.FleetChecks(
@@ -215,5 +220,6 @@ async def test_one_incident_makes_one_issue(server, monkeypatch):
                 await api.set_status(issue_id, "resolved")
         found = [issue["title"] for issue in await api.all("issues") if issue["id"] not in own]
     assert sorted(found) == [
-        *("canary of odd", "canary of restarted", "output of loops", "output of odd other")
+        *("canary of odd", "canary of restarted", "canary of two"),
+        *("output of loops", "output of odd other", "output of two"),
     ]
