@@ -55,6 +55,16 @@ class Release:
     def seen(self) -> int:
         return max(one.seen for one in self.members)
 
+    @property
+    def served(self) -> int:
+        """When it last took a step or, if it times none, when it was last heard."""
+        ends = (
+            one.seen - window.age_millis
+            for one in self.members
+            for window in (*one.model.step_times.recent, *one.model.step_times.past)
+        )
+        return max(ends, default=self.seen)
+
     @functools.cached_property
     def live(self) -> list[Member]:
         return [one for one in self.members if one.is_live]

@@ -21,7 +21,7 @@ from tensortap_collector.analyze.values import clip
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
 from tensortap_proto.issue_kinds import IssueKind
 
-_MAX_EXAMPLES = 5
+MAX_EXAMPLES = 5
 
 
 class Culprit(NamedTuple):
@@ -92,5 +92,5 @@ def _finding(fleet: FleetSummary, culprit: Culprit) -> FleetFinding:
         resource=stored.heartbeat.resource,
         model=model,
         workers=[one.worker for one in culprit.members],
-        request_ids=examples[-_MAX_EXAMPLES:],
+        request_ids=examples[-MAX_EXAMPLES:],
     )

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from tensortap_collector.analyze import regressions
 from tensortap_collector.analyze.regressions import Members, Test
 from tensortap_collector.analyze.releases import Member, Release, by_replica, names_of
+from tensortap_collector.analyze.values import clip
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
+from tensortap_collector.fleet.outputs import MAX_EXAMPLES
 from tensortap_collector.formats import short_version
 from tensortap_proto.issue_kinds import IssueKind
 
@@ -23,6 +25,7 @@ class _Symptom:
     test: Callable[[Members], Test]
     shown_by: Callable[[Member], float]  # the most for the worker of a replica that is named
     patience_ms: int  # for how long a release that has ended stays a baseline
+    needs_traffic: bool = True  # Then one that stands idle has ended, as after a blue-green switch.
 
 
 # The most exact first. Traffic and dependencies change, so only a canary's baseline lasts.
@@ -33,6 +36,7 @@ _SYMPTOMS = (
         regressions.has_higher_loss,
         lambda one: max(regressions.losses([one]).values(), default=0),
         _DAY_MS,
+        needs_traffic=False,
     ),
     _Symptom(
         IssueKind.OUTPUT,
@@ -75,7 +79,7 @@ def _findings(
 ) -> Iterator[FleetFinding]:
     """One for each replica that shows the release's most exact symptom."""
     for symptom in _SYMPTOMS:
-        if fleet.now - old.seen > symptom.patience_ms:
+        if fleet.now - (old.served if symptom.needs_traffic else old.seen) > symptom.patience_ms:
             continue
         culprits = regressions.culprits(new.live, symptom.test(old.live or old.members))
         if not culprits.are_most:
@@ -97,6 +101,7 @@ def _findings(
         fingerprint = (symptom.kind, new.key.model, new.key.full_name if is_error else "")
         for member, evidence in named:
             stored = fleet.live[member.worker.service, member.worker.id]
+            examples = member.model.outputs.examples if symptom.kind is IssueKind.OUTPUT else ()
             yield FleetFinding(
                 key=json.dumps([*fingerprint, new.key.version, stored.header.member.decode()]),
                 kind=symptom.kind,
@@ -106,6 +111,7 @@ def _findings(
                 resource=stored.heartbeat.resource,
                 model=member.model,
                 workers=workers,
+                request_ids=[clip(one) for one in examples[-MAX_EXAMPLES:]],
                 failed_requests=failed if is_error else 0,
             )
         return

@@ -329,6 +329,20 @@ def test_a_version_that_has_ended_is_a_baseline_for_a_time(kind, minutes):
     assert not findings(old, new, old_ended=(minutes + 1) * 60_000)
 
 
+@pytest.mark.parametrize("kind", FAULTS)
+def test_a_version_that_stands_idle_is_a_baseline_only_for_the_canary(kind):
+    old = served("v1", age=3 * HOUR)
+    old.step_times.recent[0].age_millis = 2 * HOUR
+    assert bool(findings([old], [served("v2", **FAULTS[kind])])) == (kind == "canary")
+
+
+def test_a_version_that_degenerates_has_examples():
+    new = served("v2", **FAULTS["output"])
+    new.outputs.examples.append("r7")
+    (found,) = findings([served("v1", age=HOUR)], [new])
+    assert found.request_ids == ["r7"]
+
+
 def test_sound_rollouts_with_unlike_traffic_raise_nothing():
     chance = random.Random(17)
 
