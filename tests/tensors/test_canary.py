@@ -136,10 +136,20 @@ def test_a_model_in_training_behaves_as_it_would_unwatched(agent, always_due):
 
     model = Stateful()
     twin = copy.deepcopy(model)
-    with watched(model) as watch:
+    with watched(model):
         assert serve(model) == serve(twin)
-        assert runs(watch)[-1].number == 8
-        assert runs(watch)[0] == runs(watch)[1]  # so dropout was off
+
+
+@pytest.mark.parametrize(
+    "norm", [lambda: nn.BatchNorm1d(8), lambda: nn.utils.spectral_norm(nn.Linear(8, 8))]
+)
+def test_a_norm_that_learns_from_traffic_is_no_fault(agent, always_due, norm):
+    model = nn.Sequential(nn.Linear(WIDTH, 8), norm()).eval()
+    with watched(model) as watch:
+        model.train()(batch())
+        assert (runs(watch), state(watch)[0]) == ([], "UNAVAILABLE")
+        model.eval()(batch())
+        assert ([run.number for run in runs(watch)], state(watch)[0]) == ([1, 2], "ON")
 
 
 class Lazy(nn.Linear):

@@ -183,6 +183,9 @@ class Rounds:
                 troubles.append(self._attempt(run))
         if lost := self._keeper.lost:
             troubles.append(f"writes to {lost}, which cannot be put back")
+        if setup.learns:
+            history.restart()
+            troubles.append("cannot be compared while a norm learns in training mode; call eval()")
         with guard:
             if trouble := next(filter(None, troubles), ""):
                 self._give_up(trouble)
