@@ -12,24 +12,31 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from tensortap._api import shutdown
 from tensortap._base.forks import start_in_child
 from tensortap._base.guard import guard
+from tensortap._core import agent
+from tensortap._delivery.spool.crash import note_child_exit
 from tensortap.engines.engine import Feature
 
 _PATIENCE = 2.5  # a little more than an agent's shutdown may take
 _CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 
 _listener: socket.socket | None = None
+_spool: Path | None = None  # kept, since a parent may stop its own agent before its children's
 
 
 def listen(feature: Feature) -> bool:
     """Wait for `dismiss` here and in forked children. Return whether this system allows that."""
+    global _spool
     if sys.platform != "linux":
         feature.is_unavailable("it needs Linux")
         return False
     with feature:
+        if agent.running and (root := agent.running.settings.spool_root):
+            _spool = root.path
         if _listener is None:
             _listen()
     return True
@@ -56,12 +63,21 @@ def dismissing(pids: Iterable[int]) -> Iterator[None]:
             connection = connections.enter_context(socket.socket(socket.AF_UNIX))
             connection.setblocking(False)
             if connection.connect_ex(_address(pid)) == 0:
-                asked.append(connection)
+                asked.append((pid, connection))
         yield
-        for connection in asked:
-            with contextlib.suppress(OSError):
-                connection.settimeout(max(deadline - time.monotonic(), 0))
-                connection.recv(1)
+        for pid, connection in asked:
+            if not _has_ended(connection, deadline) and _spool:
+                note_child_exit(_spool, pid, 0)  # Native code may hold its GIL until the kill.
+
+
+def _has_ended(connection: socket.socket, deadline: float) -> bool:
+    """Whether the agent has stopped, or its process has died of something else."""
+    try:
+        connection.settimeout(max(deadline - time.monotonic(), 0))
+        connection.recv(1)
+    except OSError as error:
+        return not isinstance(error, TimeoutError | BlockingIOError)
+    return True
 
 
 def _address(pid: int) -> str:
