@@ -64,11 +64,16 @@ class Core:
         self.scheduler, self.batch_queue, self.batches = Scheduler(), [], []
         self.model_executor = Mock(**{"collective_rpc.return_value": [False]})
         self.collective_rpc = self.resume_scheduler = self.shutdown = lambda *_: None
-        self._handle_inputs_while_waiting = None
+        self._handle_inputs_while_waiting, self.aborts = None, set()
         CanaryDriver(self, TOKENS, is_text=True).attach()
 
     def is_sleeping(self):
         return self.sleeping
+
+    def _process_aborts_queue(self):
+        running = self.scheduler.running
+        running[:] = [one for one in running if one.request_id not in self.aborts]
+        self.aborts.clear()
 
     def step_fn(self):
         if not self.scheduler.should_schedule():
@@ -77,6 +82,7 @@ class Core:
         if turn := turn_of(batch):
             assert not any([self.collect_stats, self.scheduler.collect_stats, self.batch_queue])
         self.batches.append((turn.position, turn.rows) if turn else list(batch.rows))
+        self._process_aborts_queue()
         return "outputs", True
 
     def ask(self, request_id, tokens=9):
@@ -129,6 +135,15 @@ def test_a_full_engine_runs_it_in_the_first_place_that_comes_free(monkeypatch):
     core.step_fn()
     core.step_fn()
     assert core.batches == [["a", "b"], *ROUND, ["b", "c"]]
+
+
+def test_an_abort_waits_for_the_round_to_end(monkeypatch):
+    core = Core().ask("a")
+    core.step_fn()
+    monkeypatch.setattr(Pace, "due", lambda *_: True)
+    core.aborts.add("a")
+    core.step_fn()
+    assert (core.batches, core.scheduler.running) == ([*ROUND, ["a"]] * 2, [])
 
 
 def test_a_canary_that_finds_the_cache_full_gives_up():

@@ -205,7 +205,12 @@ class CanaryDriver:
 
         core, scheduler = self._core, self._core.scheduler
         turn = Turn(request.request_id, self._tokens, self._is_text)
-        of_core = {"collect_stats": False, "_handle_inputs_while_waiting": lambda *_, **__: False}
+        of_core = {
+            "collect_stats": False,
+            "_handle_inputs_while_waiting": lambda *_, **__: False,
+            # An abort would free a client's blocks, and not find it in the lists below.
+            "_process_aborts_queue": lambda: None,
+        }
         of_scheduler = {
             "running": [],
             "waiting": create_request_queue(scheduler.policy),
