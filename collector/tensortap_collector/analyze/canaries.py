@@ -187,5 +187,6 @@ def _is_output(name: str) -> bool:
     return name.startswith(OUTPUT_BLOCK) and name[len(OUTPUT_BLOCK) :][:1] in ("", ".", "[")
 
 
-def _values(settings: Settings, ending: str) -> set[str]:
-    return {value.lower() for name, value in settings.items() if name.endswith(ending)}
+def _values(settings: Settings, field: str) -> set[str]:
+    """By its whole name, since engines also have switches like `allow_deprecated_quantization`."""
+    return {value.lower() for name, value in settings.items() if name.rpartition(".")[2] == field}

@@ -198,6 +198,12 @@ def test_other_weights_or_coarser_arithmetic_explain_a_small_difference(other):
     )
 
 
+def test_an_engines_switch_that_only_mentions_quantisation_explains_nothing():
+    flags = {"vllm.model.quantization": "None", "vllm.model.allow_deprecated_quantization": "False"}
+    odd = serving("odd", run(11, 0.004), settings=flags)
+    assert blamed(odd, *peers(2, settings=flags)) == [("odd", "h.11")]
+
+
 def test_without_checksums_only_a_stated_version_promises_equal_weights():
     assert blamed(serving("odd", run(11), digest=0), *peers(2, digest=0)) == [("odd", "h.11")]
     unstated = {"digest": 0, "version": ""}
