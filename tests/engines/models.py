@@ -1,5 +1,6 @@
 """The models that the engines serve."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -8,12 +9,19 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POISON = " walrus"  # the text of the token whose embedding is NaN
 BAD = f"I saw a{POISON} on the ice"
 GPT = "distilbert/distilgpt2"  # whose heads two ranks can share
+_FILES = (
+    *("config.json", "generation_config.json", "model.safetensors"),
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
+)
 
 
+@functools.cache
 def download(name):
-    from huggingface_hub import snapshot_download
+    """File by file, as the engines do it: a mirror of the hub may not list a commit's files."""
+    from huggingface_hub import hf_hub_download
 
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    (directory,) = {Path(hf_hub_download(name, file)).parent for file in _FILES}
+    return directory
 
 
 def poisoned_copy(directory, layers):
