@@ -42,15 +42,21 @@ class Server(abc.ABC):
     OUTPUT = "hidden_states"  # the first tensor that is probed without `layers`
     KEEPS_OWN_ID = True  # whether a response's id always holds the one that its client chose
     STOP_STATUS = 0
+    CAN_FORK = False
 
-    def __init__(self, directory, model, *options, env, ranks=1, moved=False):
-        """With `moved`, the engine is as a release would be that had renamed `MOVABLE`."""
+    def __init__(self, directory, model, *options, env, ranks=1, moved=False, fork=False):
+        """With `moved`, the engine is as a release would be that had renamed `MOVABLE`.
+
+        With `fork`, one that `CAN_FORK` does so, which saves each child the imports.
+        """
         directory.mkdir()
         self.directory, self.ranks, self.port = directory, ranks, free_port()
         self._log = directory / "server.log"
         own = {"PYTHONPATH": str(INSIDE), "TENSORTAP_SPOOL_DIR": str(directory / "spool")}
         if moved:
             own["RENAME"] = f"{self.NAME}:{self.MOVABLE[0]}"
+        if fork and self.CAN_FORK:
+            own["FORK"] = "1"
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*self.command(model), *options],

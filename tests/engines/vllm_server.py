@@ -40,6 +40,7 @@ class Server(server.Server):
         (CHAT, {"messages": USER, "structured_outputs": {"regex": "(("}}),
     )
     MOVABLE = ("compute_sample_logits", "logits")
+    CAN_FORK = True
     MODE = "--enforce-eager"
 
     def command(self, model):

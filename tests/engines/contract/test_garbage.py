@@ -31,13 +31,13 @@ def only_issue(collector, service):
 
 
 def test_a_lone_replica_is_found_before_any_request(serve, garbage, collector):
-    server = serve("lone", garbage).ready()
+    server = serve("lone", garbage, fork=True).ready()
     assert only_issue(collector, "lone")["title"] == asking.GUESSING
     assert server.stop() == server.STOP_STATUS
 
 
 def test_garbage_answers_are_found_without_a_canary(serve, garbage, collector):
-    server = serve("mute", garbage, env={"TENSORTAP_CANARY": "0"}).ready()
+    server = serve("mute", garbage, env={"TENSORTAP_CANARY": "0"}, fork=True).ready()
     write(server)
     assert only_issue(collector, "mute")["kind"] == "output"
     (rank,) = asking.ranks(collector, "mute")
@@ -46,8 +46,8 @@ def test_garbage_answers_are_found_without_a_canary(serve, garbage, collector):
 
 
 def test_a_garbage_version_beside_a_sound_one_is_one_issue(serve, garbage, collector):
-    old = serve("rollout", models.download(models.SMOL), "--revision=v1")
-    new = serve("rollout", garbage, "--revision=v2")
+    old = serve("rollout", models.download(models.SMOL), "--revision=v1", fork=True)
+    new = serve("rollout", garbage, "--revision=v2", fork=True)
     with ThreadPoolExecutor() as pool:
         list(pool.map(write, [old.ready(), new.ready()]))
     issue = only_issue(collector, "rollout")

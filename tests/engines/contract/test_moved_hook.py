@@ -13,7 +13,7 @@ from tests.support.collector import wait_for
 @pytest.fixture(scope="module")
 def server(serve, small_model):
     env = {"TENSORTAP_STUCK_STEP": "10000", "TENSORTAP_FAIL_HEALTH": "1"}
-    return serve("moved", small_model, env=env, moved=True).ready()
+    return serve("moved", small_model, env=env, moved=True, fork=True).ready()
 
 
 def test_that_part_is_off_and_says_why_once(server, collector):

@@ -19,7 +19,7 @@ PROMPT = "The old lighthouse keeper"
 @pytest.fixture(scope="module")
 def failing(serve):
     download(GPT)
-    return serve("failing", GPT, ranks=2, mode="layers").ready()
+    return serve("failing", GPT, ranks=2, mode="layers", fork=True).ready()
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,9 @@ seeds = itertools.count()
 @pytest.fixture(scope="module")
 def replicas(serve):
     model = models.download(models.SMOL)
-    started = [serve("fleet", model, f"--dtype={dtype}", mode="layers") for dtype, _ in KINDS]
+    started = [
+        serve("fleet", model, f"--dtype={dtype}", mode="layers", fork=True) for dtype, _ in KINDS
+    ]
     return [server.ready() for server in started]
 
 
@@ -98,8 +100,8 @@ def test_a_replica_with_a_wrong_rope_base_is_named(serve, replicas, collector, t
     replicas[1].plant("hasten_canary")
     replicas[1].complete("Hello", max_tokens=1)
     before = asking.titles(collector, "fleet")
-    odd = serve("fleet", models.reconfigured(tmp_path / "model", rope_theta=10_000), mode="layers")
-    odd.ready()
+    model = models.reconfigured(tmp_path / "model", rope_theta=10_000)
+    odd = serve("fleet", model, mode="layers", fork=True).ready()
     (issue,) = wait_for(
         lambda: [one for one in asking.issues(collector, "fleet") if one["title"] not in before],
         timeout=180,

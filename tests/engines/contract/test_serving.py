@@ -24,7 +24,7 @@ BOTH = pytest.mark.parametrize("service", ["strict", "layers"])
 def servers(serve, small_model):
     failing = {"TENSORTAP_FAIL_REQUESTS": "1", "TENSORTAP_FAIL_HEALTH": "1"}
     started = {
-        "off": serve("off", small_model, mode="0"),
+        "off": serve("off", small_model, mode="0", fork=True),
         "strict": serve("strict", small_model, env=failing),
         "layers": serve("layers", small_model, mode="layers"),
     }

@@ -1,5 +1,9 @@
-"""With RENAME=package:name, that package is imported as if a release had changed the name."""
+"""With RENAME=package:name, that package is imported as if a release had changed the name.
 
+With FORK=1, children are forked. On a CPU, vLLM overwrites its own variable for that with "spawn".
+"""
+
+import multiprocessing
 import os
 import re
 from importlib.machinery import SourceFileLoader
@@ -20,3 +24,6 @@ def _rename(package, name):
 
 if wanted := os.environ.get("RENAME"):
     _rename(*wanted.split(":"))
+if os.environ.get("FORK"):
+    _forking = multiprocessing.get_context("fork")
+    multiprocessing.get_context = lambda method=None: _forking

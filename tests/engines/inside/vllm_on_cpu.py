@@ -16,6 +16,7 @@ from vllm.v1.worker.utils import KVBlockZeroer
 
 # The only library that the tests install. On a CPU with AVX-512, vLLM looks for another.
 torch.ops.load_library(importlib.util.find_spec("vllm._C_AVX2").origin)
+torch.cpu._is_amx_tile_supported = lambda: False  # or bf16 would need kernels that it lacks
 
 
 def _sample(logits, slots, temperatures, *_, **__):
