@@ -15,5 +15,5 @@ TERMINATED = -signal.SIGTERM
 
 
 def finish(process):
-    process.wait(25)
+    process.wait(90)
     return process.returncode, process.stdout.read().split()

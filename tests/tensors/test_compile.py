@@ -32,7 +32,7 @@ def inside_a_function(model, **options):
 @pytest.mark.parametrize(
     ("compile_it", "backend"),
     [
-        (whole_model, "inductor"),
+        pytest.param(whole_model, "inductor", marks=pytest.mark.slow),  # a minute of C++
         (whole_model, "aot_eager"),
         (in_place, "aot_eager"),
         (inside_a_function, "aot_eager"),

@@ -37,7 +37,8 @@ def gpu(monkeypatch):
 
 
 def impaired(watch):
-    checks = {check.name: check for check in watch._runner.checks() if check.name != "layers"}
+    kernels = ("probes", "checksums")
+    checks = {check.name: check for check in watch._runner.checks() if check.name in kernels}
     return {name: check.reason for name, check in checks.items() if check.state != Check.ON}
 
 

@@ -60,7 +60,9 @@ def test_a_probe_that_is_turned_off_writes_nothing(interpreter):
     assert not interpreter.submit(triton_offline.interpret, case).result().any()
 
 
-@pytest.mark.parametrize("capability", [80, 90, 100])
+@pytest.mark.parametrize(
+    "capability", [90, *(pytest.param(one, marks=pytest.mark.slow) for one in (80, 100))]
+)
 def test_every_variant_compiles_and_dense_ones_load_16_bytes_at_a_time(capability):
     with triton_offline.processes(2, interpret=False) as pool:
         jobs = {
