@@ -1,6 +1,7 @@
 """Three replicas of the whole model in `layers` mode, each with its own kind of traffic."""
 
 import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -102,12 +103,29 @@ def test_a_replica_with_a_wrong_rope_base_is_named(serve, replicas, collector, t
     before = asking.titles(collector, "fleet")
     model = models.reconfigured(tmp_path / "model", rope_theta=10_000)
     odd = serve("fleet", model, mode="layers", fork=True).ready()
-    (issue,) = wait_for(
-        lambda: [one for one in asking.issues(collector, "fleet") if one["title"] not in before],
-        timeout=180,
+    (rank,) = wait_for(
+        lambda: [
+            one
+            for one in asking.ranks(collector, "fleet")
+            if os.getpgid(int(one["pid"])) == odd.process.pid
+        ]
     )
-    assert issue["title"] == "Canary of model differs from its peers, first in model.layers.0"
-    assert (issue["workers"], health_of(collector, odd)[0]) == (1, "unhealthy")
+
+    def canary():
+        (page,) = collector.api("workers", worker=rank["id"])["workers"]
+        return page["heartbeat"]["models"][0]["canary"] or {}
+
+    wait_for(lambda: canary().get("state") == "wrong", timeout=180)
+    assert canary()["layer"] == "model.layers.0"
+    asking.judged(collector, "fleet")
+    added = [one for one in asking.issues(collector, "fleet") if one["title"] not in before]
+    # On one host its table of frequencies differs too. If that is seen first, the canary yields.
+    assert {(one["kind"], one["workers"]) for one in added} in (
+        {("canary", 1)},
+        {("weights", 1)},
+        {("canary", 1), ("weights", 1)},
+    )
+    assert health_of(collector, odd)[0] == "unhealthy"
     assert odd.stop() == odd.STOP_STATUS
 
 
