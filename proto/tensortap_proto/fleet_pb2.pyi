@@ -295,7 +295,7 @@ class CanaryRun(_message.Message):
     def __init__(self, number: _Optional[int] = ..., age_millis: _Optional[int] = ..., same: bool = ..., layers: _Optional[_Iterable[str]] = ..., sketches: _Optional[bytes] = ..., rows: _Optional[int] = ..., log_probabilities: _Optional[_Iterable[float]] = ..., loss: _Optional[float] = ...) -> None: ...
 
 class Gpu(_message.Message):
-    __slots__ = ("uuid", "model", "memory_used_bytes", "memory_total_bytes", "temperature_celsius", "ecc_corrected", "ecc_uncorrected", "xids")
+    __slots__ = ("uuid", "model", "memory_used_bytes", "memory_total_bytes", "temperature_celsius", "ecc_corrected", "ecc_uncorrected", "xids", "index", "readings", "usual")
     UUID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -304,6 +304,9 @@ class Gpu(_message.Message):
     ECC_CORRECTED_FIELD_NUMBER: _ClassVar[int]
     ECC_UNCORRECTED_FIELD_NUMBER: _ClassVar[int]
     XIDS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    READINGS_FIELD_NUMBER: _ClassVar[int]
+    USUAL_FIELD_NUMBER: _ClassVar[int]
     uuid: str
     model: str
     memory_used_bytes: int
@@ -312,7 +315,36 @@ class Gpu(_message.Message):
     ecc_corrected: int
     ecc_uncorrected: int
     xids: _containers.RepeatedCompositeFieldContainer[Xid]
-    def __init__(self, uuid: _Optional[str] = ..., model: _Optional[str] = ..., memory_used_bytes: _Optional[int] = ..., memory_total_bytes: _Optional[int] = ..., temperature_celsius: _Optional[int] = ..., ecc_corrected: _Optional[int] = ..., ecc_uncorrected: _Optional[int] = ..., xids: _Optional[_Iterable[_Union[Xid, _Mapping]]] = ...) -> None: ...
+    index: int
+    readings: _containers.RepeatedCompositeFieldContainer[GpuReading]
+    usual: GpuReading
+    def __init__(self, uuid: _Optional[str] = ..., model: _Optional[str] = ..., memory_used_bytes: _Optional[int] = ..., memory_total_bytes: _Optional[int] = ..., temperature_celsius: _Optional[int] = ..., ecc_corrected: _Optional[int] = ..., ecc_uncorrected: _Optional[int] = ..., xids: _Optional[_Iterable[_Union[Xid, _Mapping]]] = ..., index: _Optional[int] = ..., readings: _Optional[_Iterable[_Union[GpuReading, _Mapping]]] = ..., usual: _Optional[_Union[GpuReading, _Mapping]] = ...) -> None: ...
+
+class GpuReading(_message.Message):
+    __slots__ = ("utilization_percent", "throttle_reasons", "sm_clock_mhz", "memory_clock_mhz", "power_watts", "power_limit_watts", "pcie_generation", "pcie_width", "pcie_replays", "nvlinks", "nvlink_errors")
+    UTILIZATION_PERCENT_FIELD_NUMBER: _ClassVar[int]
+    THROTTLE_REASONS_FIELD_NUMBER: _ClassVar[int]
+    SM_CLOCK_MHZ_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_CLOCK_MHZ_FIELD_NUMBER: _ClassVar[int]
+    POWER_WATTS_FIELD_NUMBER: _ClassVar[int]
+    POWER_LIMIT_WATTS_FIELD_NUMBER: _ClassVar[int]
+    PCIE_GENERATION_FIELD_NUMBER: _ClassVar[int]
+    PCIE_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    PCIE_REPLAYS_FIELD_NUMBER: _ClassVar[int]
+    NVLINKS_FIELD_NUMBER: _ClassVar[int]
+    NVLINK_ERRORS_FIELD_NUMBER: _ClassVar[int]
+    utilization_percent: int
+    throttle_reasons: int
+    sm_clock_mhz: int
+    memory_clock_mhz: int
+    power_watts: int
+    power_limit_watts: int
+    pcie_generation: int
+    pcie_width: int
+    pcie_replays: int
+    nvlinks: int
+    nvlink_errors: int
+    def __init__(self, utilization_percent: _Optional[int] = ..., throttle_reasons: _Optional[int] = ..., sm_clock_mhz: _Optional[int] = ..., memory_clock_mhz: _Optional[int] = ..., power_watts: _Optional[int] = ..., power_limit_watts: _Optional[int] = ..., pcie_generation: _Optional[int] = ..., pcie_width: _Optional[int] = ..., pcie_replays: _Optional[int] = ..., nvlinks: _Optional[int] = ..., nvlink_errors: _Optional[int] = ...) -> None: ...
 
 class Xid(_message.Message):
     __slots__ = ("code", "time_unix_micro")

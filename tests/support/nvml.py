@@ -13,6 +13,11 @@ VARIABLES = (
     *("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"),
 )
 _NO_INSTANCE = 0xFFFFFFFF
+_BUSY = {
+    **{"utilization": 97, "reasons": 0x4, "clocks": {1: 1755, 2: 2619}},
+    **{"milliwatts": 698_400, "limit": 700_000, "generation": 5, "width": 16, "replays": 2},
+    **{"links": (1,) * 18, "fields": {161: 1, 162: 0}},
+}
 
 
 class NVMLError(Exception):
@@ -28,9 +33,27 @@ def fake_nvml(*, uuids=GPUS, models=("H100",) * 3, errors=(), mig=()):
     """`mig` has the UUIDs of the first GPU's instances, and `errors` NVML's code by GPU index.
 
     Append (GPU index, code) to its `xids`, with a MIG instance's two ids if it is one's.
-    `registered` holds the UUIDs that are listened to.
+    `registered` holds the UUIDs that are listened to. `state` has each GPU's figures, by index.
     """
     xids, registered, errors, devices = deque(), set(), dict(errors), [*uuids, *mig]
+
+    state = [dict(_BUSY) for _ in uuids]
+
+    def figure(name):
+        return lambda device: state[card(device)][name]
+
+    def link_state(device, link):
+        links = state[card(device)]["links"]
+        return links[link] if link < len(links) else fail()
+
+    def field_values(device, fields):
+        """Each field has a status of its own. `fields` has what every link counts."""
+        known, found = state[card(device)]["fields"], []
+        for field, _ in fields:
+            value = SimpleNamespace(ullVal=known.get(field, 0))
+            status = 0 if field in known else NOT_SUPPORTED
+            found.append(SimpleNamespace(nvmlReturn=status, valueType=3, value=value))
+        return found
 
     def handle(index):
         """A new pointer each time, as in the real bindings."""
@@ -64,7 +87,11 @@ def fake_nvml(*, uuids=GPUS, models=("H100",) * 3, errors=(), mig=()):
         xids=xids,
         errors=errors,
         registered=registered,
+        state=state,
         NVMLError=NVMLError,
+        NVML_CLOCK_SM=1,
+        NVML_CLOCK_MEM=2,
+        NVML_NVLINK_MAX_LINKS=18,
         NVML_TEMPERATURE_GPU=0,
         NVML_VOLATILE_ECC=0,
         NVML_MEMORY_ERROR_TYPE_CORRECTED=0,
@@ -88,6 +115,20 @@ def fake_nvml(*, uuids=GPUS, models=("H100",) * 3, errors=(), mig=()):
         nvmlDeviceGetDeviceHandleFromMigDeviceHandle=lambda device: handle(0),
         nvmlDeviceGetGpuInstanceId=lambda device: index_of(device) - len(uuids),
         nvmlDeviceGetComputeInstanceId=lambda device: 0,
+        nvmlDeviceGetIndex=card,
+        nvmlDeviceGetUtilizationRates=lambda device: SimpleNamespace(
+            gpu=figure("utilization")(device)
+        ),
+        nvmlDeviceGetCurrentClocksEventReasons=figure("reasons"),
+        nvmlDeviceGetCurrentClocksThrottleReasons=figure("reasons"),
+        nvmlDeviceGetClockInfo=lambda device, kind: figure("clocks")(device)[kind],
+        nvmlDeviceGetPowerUsage=figure("milliwatts"),
+        nvmlDeviceGetEnforcedPowerLimit=figure("limit"),
+        nvmlDeviceGetCurrPcieLinkGeneration=figure("generation"),
+        nvmlDeviceGetCurrPcieLinkWidth=figure("width"),
+        nvmlDeviceGetPcieReplayCounter=figure("replays"),
+        nvmlDeviceGetNvLinkState=link_state,
+        nvmlDeviceGetFieldValues=field_values,
         nvmlEventSetCreate=object,
         nvmlEventSetFree=lambda events: None,
         nvmlDeviceRegisterEvents=lambda device, kinds, events: registered.add(uuids[card(device)]),

@@ -16,6 +16,7 @@ from tensortap._base.guard import guard
 from tensortap._base.records import LogRecord, Severity
 from tensortap._core import checks
 from tensortap._core.agent import beat_soon
+from tensortap.fleet.gpu_readings import ReadingHistory, take_reading
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Check, Gpu, Xid
 from tensortap_proto.xids import APPLICATION_XIDS
@@ -59,6 +60,7 @@ class _Health:
     xids: dict[int, int] = field(default_factory=dict)
     warned: dict[int, float] = field(default_factory=dict)
     is_lost: bool = False
+    history: ReadingHistory = field(default_factory=ReadingHistory)
 
     def is_hit_by(self, event: Any) -> bool:
         # Handles are pointers. A GPU that has fallen off the bus can no longer tell its UUID.
@@ -213,6 +215,12 @@ class Gpus:
                     nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
                 )
             )
+        with self._optional(), self._noticing_loss(health):
+            gpu.index = nvml.nvmlDeviceGetIndex(health.card)
+        if health.is_lost and health.reading.HasField("index"):  # Whoever drains it needs that.
+            gpu.index = health.reading.index
+        health.history.add(take_reading(nvml, health.card), time.monotonic())
+        health.history.describe(gpu)
         health.reading = gpu
 
     def _on_lost(self, health: _Health) -> None:
