@@ -74,7 +74,7 @@ def _throttle_reasons(nvml: Any, card: Any) -> int:
 
 
 def _link_states(nvml: Any, card: Any) -> dict[int, bool]:
-    """Whether each NVLink is up. A number that the GPU does not use may precede one that it does."""
+    """Whether each NVLink is up. The numbers that a GPU uses may have gaps."""
     states = {}
     for link in range(getattr(nvml, "NVML_NVLINK_MAX_LINKS", 0)):
         with _optional(nvml):
