@@ -207,26 +207,56 @@ class AnswerCounts(_message.Message):
     def __init__(self, decoding: _Optional[_Union[AnswerCounts.Decoding, str]] = ..., judged: _Optional[int] = ..., looped: _Optional[int] = ..., collapsed: _Optional[int] = ..., garbled: _Optional[int] = ...) -> None: ...
 
 class StepTimes(_message.Message):
-    __slots__ = ("hardware", "recent", "past")
+    __slots__ = ("hardware", "recent", "past", "stacks", "stack_samples")
     HARDWARE_FIELD_NUMBER: _ClassVar[int]
     RECENT_FIELD_NUMBER: _ClassVar[int]
     PAST_FIELD_NUMBER: _ClassVar[int]
+    STACKS_FIELD_NUMBER: _ClassVar[int]
+    STACK_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     hardware: str
     recent: _containers.RepeatedCompositeFieldContainer[StepWindow]
     past: _containers.RepeatedCompositeFieldContainer[StepWindow]
-    def __init__(self, hardware: _Optional[str] = ..., recent: _Optional[_Iterable[_Union[StepWindow, _Mapping]]] = ..., past: _Optional[_Iterable[_Union[StepWindow, _Mapping]]] = ...) -> None: ...
+    stacks: _containers.RepeatedCompositeFieldContainer[Stack]
+    stack_samples: int
+    def __init__(self, hardware: _Optional[str] = ..., recent: _Optional[_Iterable[_Union[StepWindow, _Mapping]]] = ..., past: _Optional[_Iterable[_Union[StepWindow, _Mapping]]] = ..., stacks: _Optional[_Iterable[_Union[Stack, _Mapping]]] = ..., stack_samples: _Optional[int] = ...) -> None: ...
 
 class StepWindow(_message.Message):
-    __slots__ = ("age_millis", "millis", "buckets", "other_steps")
+    __slots__ = ("age_millis", "millis", "buckets", "other_steps", "stalls", "examined_seconds", "preemptions")
     AGE_MILLIS_FIELD_NUMBER: _ClassVar[int]
     MILLIS_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
     OTHER_STEPS_FIELD_NUMBER: _ClassVar[int]
+    STALLS_FIELD_NUMBER: _ClassVar[int]
+    EXAMINED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     age_millis: int
     millis: int
     buckets: _containers.RepeatedCompositeFieldContainer[StepBucket]
     other_steps: int
-    def __init__(self, age_millis: _Optional[int] = ..., millis: _Optional[int] = ..., buckets: _Optional[_Iterable[_Union[StepBucket, _Mapping]]] = ..., other_steps: _Optional[int] = ...) -> None: ...
+    stalls: _containers.RepeatedCompositeFieldContainer[Stall]
+    examined_seconds: float
+    preemptions: int
+    def __init__(self, age_millis: _Optional[int] = ..., millis: _Optional[int] = ..., buckets: _Optional[_Iterable[_Union[StepBucket, _Mapping]]] = ..., other_steps: _Optional[int] = ..., stalls: _Optional[_Iterable[_Union[Stall, _Mapping]]] = ..., examined_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ...) -> None: ...
+
+class Stall(_message.Message):
+    __slots__ = ("cause", "seconds", "log_seconds")
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    cause: str
+    seconds: float
+    log_seconds: float
+    def __init__(self, cause: _Optional[str] = ..., seconds: _Optional[float] = ..., log_seconds: _Optional[float] = ...) -> None: ...
+
+class Stack(_message.Message):
+    __slots__ = ("frames", "samples", "gil_holder")
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    GIL_HOLDER_FIELD_NUMBER: _ClassVar[int]
+    frames: _containers.RepeatedScalarFieldContainer[str]
+    samples: int
+    gil_holder: str
+    def __init__(self, frames: _Optional[_Iterable[str]] = ..., samples: _Optional[int] = ..., gil_holder: _Optional[str] = ...) -> None: ...
 
 class StepBucket(_message.Message):
     __slots__ = ("phase", "on_device", "from_shape", "ranges", "tokens", "sequences", "context", "attended", "steps", "graph_steps", "eager_steps", "typical_seconds", "spread", "mean_seconds")
