@@ -23,6 +23,7 @@ def pytest_configure(config):
         if name.startswith(("OTEL_", "TENSORTAP_")):
             del os.environ[name]
     spool = os.environ["TENSORTAP_SPOOL_DIR"] = tempfile.mkdtemp(prefix="tensortap-tests-")
+    os.environ["TENSORTAP_STUCK_STEP_FLOOR"] = "60000"  # A loaded machine stalls sound steps.
     config.add_cleanup(lambda: shutil.rmtree(spool, ignore_errors=True))
 
 

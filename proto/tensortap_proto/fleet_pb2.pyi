@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Heartbeat(_message.Message):
-    __slots__ = ("resource", "sequence", "started_unix_micro", "goodbye", "steps", "models", "counters", "dropped", "spool_bytes", "gpus", "settings", "relay", "crashed", "checks", "stuck", "configuration")
+    __slots__ = ("resource", "sequence", "started_unix_micro", "goodbye", "steps", "models", "counters", "dropped", "spool_bytes", "gpus", "settings", "relay", "crashed", "checks", "stuck", "configuration", "hang", "standstill")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +31,8 @@ class Heartbeat(_message.Message):
     CHECKS_FIELD_NUMBER: _ClassVar[int]
     STUCK_FIELD_NUMBER: _ClassVar[int]
     CONFIGURATION_FIELD_NUMBER: _ClassVar[int]
+    HANG_FIELD_NUMBER: _ClassVar[int]
+    STANDSTILL_FIELD_NUMBER: _ClassVar[int]
     resource: bytes
     sequence: int
     started_unix_micro: int
@@ -47,7 +49,59 @@ class Heartbeat(_message.Message):
     checks: _containers.RepeatedCompositeFieldContainer[Check]
     stuck: bool
     configuration: Configuration
-    def __init__(self, resource: _Optional[bytes] = ..., sequence: _Optional[int] = ..., started_unix_micro: _Optional[int] = ..., goodbye: bool = ..., steps: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., dropped: _Optional[int] = ..., spool_bytes: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., settings: _Optional[_Iterable[str]] = ..., relay: _Optional[str] = ..., crashed: bool = ..., checks: _Optional[_Iterable[_Union[Check, _Mapping]]] = ..., stuck: bool = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ...) -> None: ...
+    hang: Hang
+    standstill: Position
+    def __init__(self, resource: _Optional[bytes] = ..., sequence: _Optional[int] = ..., started_unix_micro: _Optional[int] = ..., goodbye: bool = ..., steps: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., dropped: _Optional[int] = ..., spool_bytes: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., settings: _Optional[_Iterable[str]] = ..., relay: _Optional[str] = ..., crashed: bool = ..., checks: _Optional[_Iterable[_Union[Check, _Mapping]]] = ..., stuck: bool = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ..., hang: _Optional[_Union[Hang, _Mapping]] = ..., standstill: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
+
+class Position(_message.Message):
+    __slots__ = ("model", "version", "steps", "state", "millis", "stack", "request_ids", "holds_gil")
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        BETWEEN_STEPS: _ClassVar[Position.State]
+        IN_STEP: _ClassVar[Position.State]
+        ON_DEVICE: _ClassVar[Position.State]
+    BETWEEN_STEPS: Position.State
+    IN_STEP: Position.State
+    ON_DEVICE: Position.State
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    MILLIS_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_GIL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    version: str
+    steps: int
+    state: Position.State
+    millis: int
+    stack: str
+    request_ids: _containers.RepeatedScalarFieldContainer[str]
+    holds_gil: bool
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., state: _Optional[_Union[Position.State, str]] = ..., millis: _Optional[int] = ..., stack: _Optional[str] = ..., request_ids: _Optional[_Iterable[str]] = ..., holds_gil: bool = ...) -> None: ...
+
+class Hang(_message.Message):
+    __slots__ = ("position", "noticed_unix_micro", "age_millis", "ended_age_millis", "usual_seconds", "reported", "trace_id", "span_id", "last_steps")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    NOTICED_UNIX_MICRO_FIELD_NUMBER: _ClassVar[int]
+    AGE_MILLIS_FIELD_NUMBER: _ClassVar[int]
+    ENDED_AGE_MILLIS_FIELD_NUMBER: _ClassVar[int]
+    USUAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REPORTED_FIELD_NUMBER: _ClassVar[int]
+    TRACE_ID_FIELD_NUMBER: _ClassVar[int]
+    SPAN_ID_FIELD_NUMBER: _ClassVar[int]
+    LAST_STEPS_FIELD_NUMBER: _ClassVar[int]
+    position: Position
+    noticed_unix_micro: int
+    age_millis: int
+    ended_age_millis: int
+    usual_seconds: float
+    reported: bool
+    trace_id: bytes
+    span_id: bytes
+    last_steps: bytes
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., noticed_unix_micro: _Optional[int] = ..., age_millis: _Optional[int] = ..., ended_age_millis: _Optional[int] = ..., usual_seconds: _Optional[float] = ..., reported: bool = ..., trace_id: _Optional[bytes] = ..., span_id: _Optional[bytes] = ..., last_steps: _Optional[bytes] = ...) -> None: ...
 
 class Check(_message.Message):
     __slots__ = ("name", "model", "state", "reason")
@@ -385,14 +439,16 @@ class Xid(_message.Message):
     def __init__(self, code: _Optional[int] = ..., time_unix_micro: _Optional[int] = ...) -> None: ...
 
 class HeartbeatReply(_message.Message):
-    __slots__ = ("interval_millis", "settings", "wanted_digests")
+    __slots__ = ("interval_millis", "settings", "wanted_digests", "compares_ranks")
     INTERVAL_MILLIS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     WANTED_DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    COMPARES_RANKS_FIELD_NUMBER: _ClassVar[int]
     interval_millis: int
     settings: _containers.RepeatedCompositeFieldContainer[Setting]
     wanted_digests: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, interval_millis: _Optional[int] = ..., settings: _Optional[_Iterable[_Union[Setting, _Mapping]]] = ..., wanted_digests: _Optional[_Iterable[int]] = ...) -> None: ...
+    compares_ranks: bool
+    def __init__(self, interval_millis: _Optional[int] = ..., settings: _Optional[_Iterable[_Union[Setting, _Mapping]]] = ..., wanted_digests: _Optional[_Iterable[int]] = ..., compares_ranks: bool = ...) -> None: ...
 
 class Setting(_message.Message):
     __slots__ = ("id", "remaining_millis", "model", "log_level", "sample_ratio", "probe_depth", "profile_steps")

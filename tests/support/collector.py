@@ -33,7 +33,8 @@ def clean_environment(**variables):
         name: value
         for name, value in os.environ.items()
         # The tests' spool directory stays, or a worker would use the developer's.
-        if name == "TENSORTAP_SPOOL_DIR" or not name.startswith(("TENSORTAP_", "OTEL_"))
+        if name in ("TENSORTAP_SPOOL_DIR", "TENSORTAP_STUCK_STEP_FLOOR")
+        or not name.startswith(("TENSORTAP_", "OTEL_"))
     }
     return kept | variables
 

@@ -21,7 +21,7 @@ from tensortap._base.records import AttributeValue, SpanEvent, SpanRecord
 from tensortap._core import agent
 from tensortap._core.agent import beat_soon
 from tensortap._core.model_settings import ModuleSettings, of_session
-from tensortap._core.step import ModelKey, Step, StepObserver
+from tensortap._core.step import ModelKey, Step, StepObserver, UsualTime
 from tensortap_proto import attributes as names
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class Watched(Protocol):
     """A watch, as the agent's threads see it. No method reaches a device or a module's hooks."""
 
     dormant: bool  # in a forked child, until it runs a step there
+    thread: int | None  # that began the latest step
 
     @property
     def model(self) -> ModelKey: ...
@@ -59,6 +60,9 @@ class Watched(Protocol):
 
     def open_steps(self) -> Iterable[Step]:
         """The steps that run now, and those that have ended but whose GPU has yet to finish."""
+
+    def usual_time(self, step: Step) -> UsualTime | None:
+        """Of the steps like an open one. None if too few have been timed."""
 
     def set_probe_depth(self, depth: str | None) -> None:
         """From the next step on, probe "blocks" or "leaves". None goes back to the watch's own."""

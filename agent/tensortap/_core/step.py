@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from threading import get_ident
 from types import FrameType
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tensortap._base.clock import now_ns
 from tensortap._base.context import Parent, current_parent, current_request_id
@@ -18,6 +18,13 @@ ModelKey: TypeAlias = tuple[str, str | None]  # a model's name and version
 ALL_ROWS = 2**62  # as a count of live rows: none is padding
 
 _ids = itertools.count(1)
+
+
+class UsualTime(NamedTuple):
+    """How long the steps of one load take, in seconds."""
+
+    typical: float
+    longest: float  # that a sound one can be expected to
 
 
 class StepObserver(Protocol):
@@ -81,7 +88,8 @@ class Step:
     thread: int | None = None  # the one that runs it; None between two calls of an engine
     ended: bool = False  # tasks that began inside it still have it in their context
     failed: bool = False  # an exception ended it
-    stuck: bool = False  # it has been open for too long
+    stuck: bool = False  # it has been open for all of `stuck_step`, which fails a health check
+    calls: int = 0  # of the model or its parts. While they come, it is long and not stuck.
 
     # The rest is the working state of the watch that runs it.
     runner: object = None
@@ -96,6 +104,7 @@ class Step:
     timed: bool = False  # set as it begins, and cleared by whatever makes its time unusual
     timer: Timer | None = None
     input_size: Load | None = None  # of its calls, if it is timed
+    inputs: Any = None  # or else its call's arguments and keywords, to be sized if it hangs
     checked: bool = True  # whether its probes run
     eager: bool = True  # false once a probe came from compiled code
     captured: bool = False  # its probes went into a CUDA graph instead of running

@@ -49,6 +49,7 @@ class Settings:
     heartbeats: bool
     live_settings: bool
     stuck_step: float  # seconds; infinite for never
+    stuck_step_floor: float  # seconds, before which no step is stuck for being unlike the others
     spool_root: Root | None  # None for no spool
     spool_bytes: int
 
@@ -112,6 +113,7 @@ def read_settings(
         heartbeats=_flag("heartbeats", heartbeats, default=True) and not in_memory,
         live_settings=_flag("live_settings", live_settings, default=True),
         stuck_step=_number("stuck_step", stuck_step, stuck_ms / 1000, most=math.inf) or math.inf,
+        stuck_step_floor=max(env.integer("TENSORTAP_STUCK_STEP_FLOOR", default=5000) / 1000, 1),
         spool_root=spool_root if spool_bytes and not in_memory else None,
         spool_bytes=spool_bytes,
     )

@@ -11,7 +11,7 @@ from tensortap._base.context import model as model_in_use
 from tensortap._base.guard import count, guard, warn_once
 from tensortap._core import agent
 from tensortap._core.checks import check
-from tensortap._core.step import ModelKey, Step, StepObserver
+from tensortap._core.step import ModelKey, Step, StepObserver, UsualTime
 from tensortap.errors.capture import capture_exception
 from tensortap.tensors.analyzer import ANALYZED_TOGETHER, Drilldown, StepAnalyzer
 from tensortap.tensors.anomaly import Anomaly
@@ -70,6 +70,7 @@ class StepRunner:
         self.times = StepTimer()
         self.drilldown = Drilldown()
         self.closed = self.dormant = False
+        self.thread: int | None = None
         self._advises = advises
         self._skipped = ""  # why a tensor could not be probed
         self._layers_are_silent = False  # in the latest step that should have reached them
@@ -122,6 +123,7 @@ class StepRunner:
                 self.dormant = False
                 agent.beat_soon()
             step.start()
+            self.thread = step.thread
             if (observer := self._observer) and not step.continues:
                 step.observer = observer
                 observer.before_step(step)
@@ -200,7 +202,7 @@ class StepRunner:
             capture_exception(error, attributes={REQUEST_ID: step.distinct_requests()})
 
     def end(self, step: Step, *, failed: bool = False) -> None:
-        step.ended, step.failed, step.openers = True, failed, ()
+        step.ended, step.failed, step.openers, step.inputs = True, failed, (), None
         self._open.pop(step.thread if step.owner == MODEL else step, None)
         if innermost.get() is step:
             innermost.set(step.outer)
@@ -309,6 +311,9 @@ class StepRunner:
 
     def open_steps(self) -> list[Step]:
         return [*tuple(self._open.values()), *tuple(self._unread)]
+
+    def usual_time(self, step: Step) -> UsualTime | None:
+        return self.times.usual_time(step)
 
     def set_probe_depth(self, depth: str | None) -> None:
         with self._readbacks.lock:

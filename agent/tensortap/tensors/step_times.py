@@ -5,6 +5,7 @@ time comes from a pair of events, which the model's thread reads at a later step
 """
 
 import bisect
+import copy
 import functools
 import heapq
 import math
@@ -20,8 +21,9 @@ from typing import NamedTuple
 
 from tensortap._base.clock import now_ns
 from tensortap._core.checks import check
-from tensortap._core.step import Step
+from tensortap._core.step import Step, UsualTime
 from tensortap._core.timings import Timer
+from tensortap.tensors.input_size import note_input
 from tensortap_proto.fleet_pb2 import Check, StepTimes, StepWindow
 from tensortap_proto.step_times import EDGES, Key, Load, Sums, encode
 
@@ -32,6 +34,9 @@ _BURST = 100  # steps that are timed however fast they come
 _MAX_ROWS, _MAX_TIMERS = 4096, 128  # that wait
 _MAX_BUCKETS = 512  # of one window, in memory
 _MAX_KNOWN = 4096  # buckets that have had their first step
+_FEWEST_ALIKE = 3  # steps, to say what is usual
+# A sound step may take so many times the typical one, or more where their times scatter.
+_FAR_LONGER, _DEVIATIONS = 10, 5
 
 
 class Row(NamedTuple):
@@ -115,6 +120,22 @@ class StepHistory:
             window.describe(times.recent.add(), now, _RECENT.sent_buckets)
         for window in self._past:
             window.describe(times.past.add(), now, _PAST.sent_buckets)
+
+    def usual_time(self, phase: str, from_shape: bool, load: Load) -> UsualTime | None:
+        """Lengths grow with every token, so steps with half or twice the length count too."""
+        own = _ranges(load)
+        alike = [
+            sums
+            for window in (*self._past, *self._recent)
+            for key, sums in window.buckets.items()
+            if (key.phase, key.from_shape, key.ranges[:2]) == (phase, from_shape, own[:2])
+            and all(abs(a - b) <= 2 for a, b in zip(key.ranges[2:], own[2:], strict=True))
+        ]
+        if sum(sums.steps for sums in alike) < _FEWEST_ALIKE:
+            return None
+        total = sum(alike[1:], alike[0])
+        factor = max(_FAR_LONGER, math.exp(_DEVIATIONS * math.sqrt(total.log_variance)))
+        return UsualTime(total.typical_seconds, total.typical_seconds * factor)
 
     def _retire(self, now: int) -> None:
         recent, past = self._recent, self._past
@@ -209,6 +230,17 @@ class StepTimer:
             if self._has_rows:
                 times.hardware = self.hardware
                 self._history.describe(times, now_ns())
+
+    def usual_time(self, step: Step) -> UsualTime | None:
+        if step.warmup or step.observer or step.part_of or step.is_sequel or is_profiled():
+            return None
+        if step.input_size is None and (inputs := step.inputs):
+            note_input(step := copy.copy(step), *inputs)
+        if not any(load := load_of(step)):
+            return None
+        self.tick()
+        with self._lock:
+            return self._history.usual_time(step.phase or "", step.load is None, load)
 
     def check(self) -> Check:
         if self._device and not self._gpu:

@@ -11,7 +11,7 @@ class Stub:
         self.model = (name, "1")
         self.digest, self.open, self.depth, self.observer = 1, [], None, None
         self.steps, self.own_checks = 7, [("probes",)]
-        self.dormant = False
+        self.dormant, self.thread, self.usual = False, None, None
         self.entry = Model(self.model, self, release=self.close, watch=self)
 
     def tick(self):
@@ -36,6 +36,9 @@ class Stub:
 
     def open_steps(self):
         return tuple(self.open)
+
+    def usual_time(self, step):
+        return self.usual
 
     def set_probe_depth(self, depth):
         self.depth = depth

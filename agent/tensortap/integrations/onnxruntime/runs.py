@@ -121,6 +121,9 @@ class RunSteps:
             if step.timed:  # in the model's order, whichever the caller's is
                 given = self._plans[runner].input_names
                 note_input(step, (), {name: feed[name] for name in given if name in feed})
+            else:
+                step.inputs = (), feed
+            step.calls += 1
 
     def probe_inputs(self, feed: Mapping[str, Any]) -> None:
         for runner, step in self._steps.items():

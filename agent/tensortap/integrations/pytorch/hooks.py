@@ -172,6 +172,8 @@ class _Enter(_SiteHook):
                 if step.timed:
                     step.timed = not is_profiled()  # A capture may begin and end inside a step.
                     note_input(step, arguments, keywords)
+                else:
+                    step.inputs = arguments, keywords
                 if step.checked:
                     step.zero_argument |= self.zeros.found_in(arguments, keywords)
                 if found := inputs(arguments, keywords):

@@ -127,6 +127,7 @@ class Site:
         if step is None:
             self.runner.begin(step := Step(owner=self.module))
         step.call = self.module
+        step.calls += 1
         return step
 
     def enter_part(self) -> Step | None:
@@ -137,6 +138,7 @@ class Site:
         if step is None or step.part_of:
             step = self._join_pass(step)
         step.call = self.module
+        step.calls += 1
         return step
 
     def leave(self, outputs: Activations, state: Iterable[Any] = (), *, failed: bool) -> None:
@@ -155,7 +157,7 @@ class Site:
                     if self.module == MODEL:
                         _latest_pass.set(None)
             finally:
-                step.call = None
+                step.call = step.inputs = None
                 if step.owner is not None and not step.ended:
                     self.runner.end(step, failed=failed)
 
