@@ -8,6 +8,19 @@ from typing import Any
 
 UNKNOWN = "\N{EN DASH}"
 
+_GPU_READING = {
+    "utilization": {"utilization_percent": "{}%"},
+    "throttled by": {"throttle_reasons": "{}"},
+    "clocks": {
+        "sm_clock_mhz": "SM {} MHz",
+        "usual_mhz": "usually {} MHz",
+        "memory_clock_mhz": "memory {} MHz",
+    },
+    "power": {"power_watts": "{} W", "power_limit_watts": "limit {} W"},
+    "PCIe": {"pcie_generation": "gen {}", "pcie_width": "x{}", "pcie_replays": "{:,} replays"},
+    "NVLink": {"nvlinks": "{} up", "nvlink_errors": "{:,} errors"},
+}
+
 
 def number(value: float | str | None) -> str:
     """Whole numbers in full, others to four digits. The API's "NaN" stays as it is."""
@@ -110,3 +123,19 @@ def age(when: str | int, *, short: bool = False) -> str:
         if passed >= length:
             return f"{passed // length:.0f}{unit[0] if short else ' ' + unit} ago"
     return "now" if short else "just now"
+
+
+def gpu_reading(
+    reading: Mapping[str, Any] | None, usual: Mapping[str, Any] | None = None
+) -> dict[str, str]:
+    """The API's reading of a GPU, by topic. What is not known is empty."""
+    known = dict(reading or {})
+    known["usual_mhz"] = usual and usual["sm_clock_mhz"]
+    if (reasons := known.get("throttle_reasons")) is not None:
+        known["throttle_reasons"] = ", ".join(reasons).replace("_", " ") or "nothing"
+    return {
+        topic: ", ".join(
+            form.format(known[name]) for name, form in forms.items() if known.get(name) is not None
+        )
+        for topic, forms in _GPU_READING.items()
+    }

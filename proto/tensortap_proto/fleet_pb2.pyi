@@ -379,7 +379,7 @@ class CanaryRun(_message.Message):
     def __init__(self, number: _Optional[int] = ..., age_millis: _Optional[int] = ..., same: bool = ..., layers: _Optional[_Iterable[str]] = ..., sketches: _Optional[bytes] = ..., rows: _Optional[int] = ..., log_probabilities: _Optional[_Iterable[float]] = ..., loss: _Optional[float] = ...) -> None: ...
 
 class Gpu(_message.Message):
-    __slots__ = ("uuid", "model", "memory_used_bytes", "memory_total_bytes", "temperature_celsius", "ecc_corrected", "ecc_uncorrected", "xids", "index", "readings", "usual")
+    __slots__ = ("uuid", "model", "memory_used_bytes", "memory_total_bytes", "temperature_celsius", "ecc_corrected", "ecc_uncorrected", "xids", "index", "readings", "usual", "processes")
     UUID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -391,6 +391,7 @@ class Gpu(_message.Message):
     INDEX_FIELD_NUMBER: _ClassVar[int]
     READINGS_FIELD_NUMBER: _ClassVar[int]
     USUAL_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
     uuid: str
     model: str
     memory_used_bytes: int
@@ -402,7 +403,16 @@ class Gpu(_message.Message):
     index: int
     readings: _containers.RepeatedCompositeFieldContainer[GpuReading]
     usual: GpuReading
-    def __init__(self, uuid: _Optional[str] = ..., model: _Optional[str] = ..., memory_used_bytes: _Optional[int] = ..., memory_total_bytes: _Optional[int] = ..., temperature_celsius: _Optional[int] = ..., ecc_corrected: _Optional[int] = ..., ecc_uncorrected: _Optional[int] = ..., xids: _Optional[_Iterable[_Union[Xid, _Mapping]]] = ..., index: _Optional[int] = ..., readings: _Optional[_Iterable[_Union[GpuReading, _Mapping]]] = ..., usual: _Optional[_Union[GpuReading, _Mapping]] = ...) -> None: ...
+    processes: _containers.RepeatedCompositeFieldContainer[GpuProcess]
+    def __init__(self, uuid: _Optional[str] = ..., model: _Optional[str] = ..., memory_used_bytes: _Optional[int] = ..., memory_total_bytes: _Optional[int] = ..., temperature_celsius: _Optional[int] = ..., ecc_corrected: _Optional[int] = ..., ecc_uncorrected: _Optional[int] = ..., xids: _Optional[_Iterable[_Union[Xid, _Mapping]]] = ..., index: _Optional[int] = ..., readings: _Optional[_Iterable[_Union[GpuReading, _Mapping]]] = ..., usual: _Optional[_Union[GpuReading, _Mapping]] = ..., processes: _Optional[_Iterable[_Union[GpuProcess, _Mapping]]] = ...) -> None: ...
+
+class GpuProcess(_message.Message):
+    __slots__ = ("pid", "used_bytes")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    used_bytes: int
+    def __init__(self, pid: _Optional[int] = ..., used_bytes: _Optional[int] = ...) -> None: ...
 
 class GpuReading(_message.Message):
     __slots__ = ("utilization_percent", "throttle_reasons", "sm_clock_mhz", "memory_clock_mhz", "power_watts", "power_limit_watts", "pcie_generation", "pcie_width", "pcie_replays", "nvlinks", "nvlink_errors")

@@ -20,11 +20,12 @@ def gpu(uuid, **fields):
 
 def test_the_fleet_adds_up_and_lists_trouble_first(page, collector, send):
     xid = Xid(code=79, time_unix_micro=time.time_ns() // 1000)
+    hot = {"readings": [{"throttle_reasons": 0x20, "sm_clock_mhz": 900}], "index": 3}
     for worker, fields in {
         "a-left": {"goodbye": True, "gpus": [gpu("GPU-gone")]},
         "b-well": {"gpus": [gpu("GPU-shared", temperature_celsius=61)]},
         "c-drops": {"gpus": [gpu("GPU-shared")], "dropped": 40, "counters": {"spool.full": 40}},
-        "d-fault": {"gpus": [gpu("GPU-bad", temperature_celsius=88, xids=[xid])]},
+        "d-fault": {"gpus": [gpu("GPU-bad", temperature_celsius=88, xids=[xid], **hot)]},
     }.items():
         beat(collector, heartbeat(worker, service="sums", models=[model(steps=5)], **fields))
     send(log("fell off the bus", at=time.time_ns()), service="sums", worker="d-fault")
@@ -46,6 +47,13 @@ def test_the_fleet_adds_up_and_lists_trouble_first(page, collector, send):
     with page.expect_navigation():
         page.locator("#workers .row-link").click()
     assert cells(page, "gpus")[0][0] == "GPU-bad"
+    assert cells(page, "gpu-readings")[0][:5] == [
+        "GPU-bad",
+        "3",
+        "unknown",
+        "thermal",
+        "SM 900 MHz",
+    ]
     assert "fell off the bus" in page.inner_text("#logs")
 
 

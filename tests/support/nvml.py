@@ -16,7 +16,7 @@ _NO_INSTANCE = 0xFFFFFFFF
 _BUSY = {
     **{"utilization": 97, "reasons": 0x4, "clocks": {1: 1755, 2: 2619}},
     **{"milliwatts": 698_400, "limit": 700_000, "generation": 5, "width": 16, "replays": 2},
-    **{"links": (1,) * 18, "fields": {161: 1, 162: 0}},
+    **{"links": (1,) * 18, "fields": {161: 1, 162: 0}, "processes": {4242: 3 << 30}},
 }
 
 
@@ -116,6 +116,10 @@ def fake_nvml(*, uuids=GPUS, models=("H100",) * 3, errors=(), mig=()):
         nvmlDeviceGetGpuInstanceId=lambda device: index_of(device) - len(uuids),
         nvmlDeviceGetComputeInstanceId=lambda device: 0,
         nvmlDeviceGetIndex=card,
+        nvmlDeviceGetComputeRunningProcesses=lambda device: [
+            SimpleNamespace(pid=pid, usedGpuMemory=used)
+            for pid, used in figure("processes")(device).items()
+        ],
         nvmlDeviceGetUtilizationRates=lambda device: SimpleNamespace(
             gpu=figure("utilization")(device)
         ),

@@ -4,6 +4,7 @@ It has a thread of its own, because NVML can block for a long time on a GPU that
 """
 
 import contextlib
+import heapq
 import sys
 import threading
 import time
@@ -24,6 +25,7 @@ from tensortap_proto.xids import APPLICATION_XIDS
 _POLL = 1.0
 _POLLS_PER_READING = 5
 _XIDS_PER_POLL = 256
+_MAX_PROCESSES = 8
 _WARNING_GAP = 60.0  # between warnings of one application Xid on one GPU
 _GPU_IS_LOST = 15  # NVML's code
 _OFF_THE_BUS = 79  # the Xid that says the same
@@ -215,6 +217,10 @@ class Gpus:
                     nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
                 )
             )
+        with self._optional(), self._noticing_loss(health):
+            running = nvml.nvmlDeviceGetComputeRunningProcesses(health.handle)
+            for one in heapq.nlargest(_MAX_PROCESSES, running, lambda one: one.usedGpuMemory or 0):
+                gpu.processes.add(pid=one.pid, used_bytes=one.usedGpuMemory)
         with self._optional(), self._noticing_loss(health):
             gpu.index = nvml.nvmlDeviceGetIndex(health.card)
         if health.is_lost and health.reading.HasField("index"):  # Whoever drains it needs that.

@@ -236,11 +236,13 @@ def _gpu_fields(gpu: Document) -> list[tuple[str, Cell]]:
     temperature, uncorrected = gpu["temperature_celsius"], gpu["ecc_uncorrected"]
     xids = (f"{xid['code']} at {output.clock(xid['time'])}" for xid in gpu["xids"])
     return [
+        ("index", gpu.get("index")),
         ("memory", " of ".join(formats.size(size) for size in memory if size is not None)),
         ("temperature", None if temperature is None else f"{temperature} °C"),
         ("ECC corrected", gpu["ecc_corrected"]),
         ("ECC uncorrected", None if uncorrected is None else _alarming(uncorrected)),
         ("Xid", text(", ".join(xids), "red") if gpu["xids"] else None),
+        *formats.gpu_reading(gpu.get("reading"), gpu.get("usual")).items(),
     ]
 
 

@@ -36,7 +36,8 @@ from tensortap_collector.store.fleet import (
     SeenWorker,
 )
 from tensortap_collector.store.heartbeats import State, StoredHeartbeat
-from tensortap_proto.fleet_pb2 import Check, Gpu, Heartbeat, Model, Setting
+from tensortap_proto.fleet_pb2 import Check, Gpu, GpuReading, Heartbeat, Model, Setting
+from tensortap_proto.gpu_readings import throttle_reasons
 from tensortap_proto.stored_pb2 import Worker
 
 UNKNOWN_STATE = "unknown"  # of a worker that sends no heartbeats
@@ -327,11 +328,20 @@ def _gpu(gpu: Gpu) -> Json:
     return {
         **texts(gpu, "uuid", "model"),
         **optionals(gpu, "memory_used_bytes", "memory_total_bytes", "temperature_celsius"),
-        **optionals(gpu, "ecc_corrected", "ecc_uncorrected"),
+        **optionals(gpu, "ecc_corrected", "ecc_uncorrected", "index"),
+        "reading": _reading(gpu.readings[-1]) if gpu.readings else None,
+        "usual": _reading(gpu.usual) if gpu.HasField("usual") else None,
         "xids": [
             {"code": xid.code, "time": _workers_time(xid.time_unix_micro)} for xid in gpu.xids
         ],
     }
+
+
+def _reading(reading: GpuReading) -> Json:
+    shown = optionals(reading, *(field.name for field in GpuReading.DESCRIPTOR.fields))
+    if reading.HasField("throttle_reasons"):
+        shown["throttle_reasons"] = throttle_reasons(reading)
+    return shown
 
 
 def _workers_time(microseconds: int) -> str | None:

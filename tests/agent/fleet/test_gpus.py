@@ -34,6 +34,8 @@ def test_a_heartbeat_has_the_health_of_the_workers_own_gpu(nvml, fleet, monkeypa
     assert (gpu.uuid, gpu.model, gpu.temperature_celsius) == ("GPU-b", "H100", 61)
     assert (gpu.memory_used_bytes, gpu.memory_total_bytes) == (3 << 30, 80 << 30)
     assert (gpu.ecc_corrected, gpu.ecc_uncorrected) == (7, 1)
+    assert (gpu.index, gpu.readings[-1].sm_clock_mhz) == (1, 1755)
+    assert [(one.pid, one.used_bytes) for one in gpu.processes] == [(4242, 3 << 30)]
     assert nvml.registered == {"GPU-b"}
 
 
@@ -101,6 +103,7 @@ def test_a_lost_gpu_is_reported_once_and_the_others_are_still_read(with_event, n
     nvml.xids.extend([(1, 79)] * with_event)
     found = latest(fleet, lambda found: found[1].xids and not found[1].temperature_celsius)
     assert [gpu.temperature_celsius for gpu in found] == [61, 0, 61]
+    assert [gpu.index for gpu in found] == [0, 1, 2]
     assert reported(fleet) == [("ERROR", 79, "GPU-b")]
 
 

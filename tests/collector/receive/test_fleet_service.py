@@ -240,6 +240,7 @@ def test_workers_shows_gpu_health_and_workers_of_other_sdks(collector):
     gpu = Gpu(uuid="GPU-1", memory_used_bytes=20 << 30, memory_total_bytes=80 << 30)
     gpu.temperature_celsius, gpu.ecc_uncorrected = 71, 2
     gpu.xids.append(Xid(code=79, time_unix_micro=1_750_000_000 * 10**6))
+    gpu.readings.add(throttle_reasons=0x24, power_watts=348, power_limit_watts=350, nvlinks=0)
     gpu.xids.append(Xid(code=13))  # an application's, which is no fault
     beat(collector, heartbeat("ours", service="mixed", gpus=[gpu], models=[model()], steps=1234))
     sent = batch(log(), service="mixed", worker="theirs")
@@ -249,7 +250,9 @@ def test_workers_shows_gpu_health_and_workers_of_other_sdks(collector):
     for part in ("live", "1,234", "25% memory, 71 °C, Xid 79, 2 ECC errors", "gpt2:1"):
         assert part in ours
     assert theirs.split()[:3] == ["theirs", "mixed", "-"]
-    assert "20.0 GiB of 80.0 GiB" in cli(collector, "workers", "ours")
+    shown = cli(collector, "workers", "ours")
+    for part in ("20.0 GiB of 80.0 GiB", "power cap, thermal", "348 W, limit 350 W", "0 up"):
+        assert part in shown
     assert "no heartbeats" in cli(collector, "workers", "theirs")
     assert "no such worker" in cli(collector, "workers", "nobody", status=4)
     assert "state must be" in cli(collector, "workers", "--state", "dead", status=2)
