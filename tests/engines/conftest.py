@@ -40,6 +40,7 @@ def serve(collector, small_model, tmp_path_factory):
         variables = {
             f"TENSORTAP_{kind.NAME.upper()}": mode,
             "OTEL_SERVICE_NAME": service,
+            "OTEL_BSP_SCHEDULE_DELAY": "500",  # Most tests wait for a span.
             "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{collector.grpc}",
             **dict(env),
         }
