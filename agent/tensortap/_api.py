@@ -20,6 +20,7 @@ from tensortap._core.agent import LONGEST_WAIT, Agent, Config, flush
 from tensortap._core.models import Watched, registry
 from tensortap._core.timings import Timer
 from tensortap.integrations import Integration, read_enabled
+from tensortap.integrations.collectives import torch_collectives
 from tensortap.integrations.process import check_environment, excepthooks, exit, is_spawned, logging
 from tensortap.logs import config as log_config
 from tensortap.profiler.event import LEVEL_RULE, Event
@@ -305,6 +306,7 @@ def _integrations() -> Sequence[Integration]:
         Sigterm(stop),
         exit.OsExit(stop),
         exit.Exec(),
+        torch_collectives,
     )
 
 

@@ -126,7 +126,7 @@ class Check(_message.Message):
     def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[_Union[Check.State, str]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind", "weights_age_millis", "canary", "outputs", "step_times", "configuration", "requests")
+    __slots__ = ("name", "version", "steps", "weights", "layers", "step_kind", "weights_age_millis", "canary", "outputs", "step_times", "configuration", "requests", "rank_group")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +139,7 @@ class Model(_message.Message):
     STEP_TIMES_FIELD_NUMBER: _ClassVar[int]
     CONFIGURATION_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    RANK_GROUP_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     steps: int
@@ -151,7 +152,8 @@ class Model(_message.Message):
     step_times: StepTimes
     configuration: Configuration
     requests: RequestCounts
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ..., weights_age_millis: _Optional[int] = ..., canary: _Optional[_Union[Canary, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., step_times: _Optional[_Union[StepTimes, _Mapping]] = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ..., requests: _Optional[_Union[RequestCounts, _Mapping]] = ...) -> None: ...
+    rank_group: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., step_kind: _Optional[str] = ..., weights_age_millis: _Optional[int] = ..., canary: _Optional[_Union[Canary, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., step_times: _Optional[_Union[StepTimes, _Mapping]] = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ..., requests: _Optional[_Union[RequestCounts, _Mapping]] = ..., rank_group: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RequestCounts(_message.Message):
     __slots__ = ("ended", "failed", "recent", "recent_failed")
@@ -275,7 +277,7 @@ class StepTimes(_message.Message):
     def __init__(self, hardware: _Optional[str] = ..., recent: _Optional[_Iterable[_Union[StepWindow, _Mapping]]] = ..., past: _Optional[_Iterable[_Union[StepWindow, _Mapping]]] = ..., stacks: _Optional[_Iterable[_Union[Stack, _Mapping]]] = ..., stack_samples: _Optional[int] = ...) -> None: ...
 
 class StepWindow(_message.Message):
-    __slots__ = ("age_millis", "millis", "buckets", "other_steps", "stalls", "examined_seconds", "preemptions")
+    __slots__ = ("age_millis", "millis", "buckets", "other_steps", "stalls", "examined_seconds", "preemptions", "waits")
     AGE_MILLIS_FIELD_NUMBER: _ClassVar[int]
     MILLIS_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
@@ -283,6 +285,7 @@ class StepWindow(_message.Message):
     STALLS_FIELD_NUMBER: _ClassVar[int]
     EXAMINED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FIELD_NUMBER: _ClassVar[int]
     age_millis: int
     millis: int
     buckets: _containers.RepeatedCompositeFieldContainer[StepBucket]
@@ -290,7 +293,18 @@ class StepWindow(_message.Message):
     stalls: _containers.RepeatedCompositeFieldContainer[Stall]
     examined_seconds: float
     preemptions: int
-    def __init__(self, age_millis: _Optional[int] = ..., millis: _Optional[int] = ..., buckets: _Optional[_Iterable[_Union[StepBucket, _Mapping]]] = ..., other_steps: _Optional[int] = ..., stalls: _Optional[_Iterable[_Union[Stall, _Mapping]]] = ..., examined_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    waits: StepWaits
+    def __init__(self, age_millis: _Optional[int] = ..., millis: _Optional[int] = ..., buckets: _Optional[_Iterable[_Union[StepBucket, _Mapping]]] = ..., other_steps: _Optional[int] = ..., stalls: _Optional[_Iterable[_Union[Stall, _Mapping]]] = ..., examined_seconds: _Optional[float] = ..., preemptions: _Optional[int] = ..., waits: _Optional[_Union[StepWaits, _Mapping]] = ...) -> None: ...
+
+class StepWaits(_message.Message):
+    __slots__ = ("steps", "stretch", "squares")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    STRETCH_FIELD_NUMBER: _ClassVar[int]
+    SQUARES_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    stretch: float
+    squares: float
+    def __init__(self, steps: _Optional[int] = ..., stretch: _Optional[float] = ..., squares: _Optional[float] = ...) -> None: ...
 
 class Stall(_message.Message):
     __slots__ = ("cause", "seconds", "log_seconds")

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from threading import get_ident
 from types import FrameType
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from tensortap._base.clock import now_ns
 from tensortap._base.context import Parent, current_parent, current_request_id
 from tensortap._core.timings import Timer
+from tensortap._core.waits import Waits
 from tensortap_proto.step_times import Load
 
 ModelKey: TypeAlias = tuple[str, str | None]  # a model's name and version
@@ -103,6 +105,7 @@ class Step:
     observer: StepObserver | None = None
     timed: bool = False  # set as it begins, and cleared by whatever makes its time unusual
     timer: Timer | None = None
+    waits: Waits | None = None  # if its collectives are measured
     input_size: Load | None = None  # of its calls, if it is timed
     inputs: Any = None  # or else its call's arguments and keywords, to be sized if it hangs
     checked: bool = True  # whether its probes run
@@ -138,3 +141,7 @@ class Step:
         else:
             return None
         return [ids[owner] for owner in owners if owner < len(ids)] or None
+
+
+# The latest step of any watch to begin here, which `observe` joins. It leads to those around it.
+innermost: ContextVar[Step | None] = ContextVar("tensortap.step", default=None)

@@ -162,6 +162,10 @@ class Engine:
             model, options, checksums=checksums, engine_layers=layers, layer_outputs=outputs
         )
 
+    def waits_for(self, ranks: Sequence[int]) -> None:
+        """Name the loaded model's tensor-parallel group, which a replayed graph does not show."""
+        self._runner().times.rank_group = ranks
+
     def close(self) -> None:
         self.end_step()
         watch, self._watch, self._updating = self._watch, None, False

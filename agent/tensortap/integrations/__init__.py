@@ -16,6 +16,7 @@ NAMES = (
     "sigterm",
     "os_exit",
     "exec",
+    "collectives",
     "faulthandler",  # The spool's crash files install this one, since it writes to them.
 )
 

@@ -12,7 +12,7 @@ from tensortap._base.context import model
 from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import guard
 from tensortap._core import agent
-from tensortap._core.step import Step
+from tensortap._core.step import Step, innermost
 from tensortap.tensors.anomaly import Detection
 from tensortap.tensors.baseline import Baseline, Thresholds
 from tensortap.tensors.canary.history import is_alone
@@ -20,7 +20,7 @@ from tensortap.tensors.probes.devices import Devices, ReadbackQueue, gather, tic
 from tensortap.tensors.probes.layout import UnsupportedError, View, view_of
 from tensortap.tensors.probes.record import Records
 from tensortap.tensors.report import StatsReporter
-from tensortap.tensors.runner import StepRunner, innermost
+from tensortap.tensors.runner import StepRunner
 from tensortap.tensors.slots import Point, Role, Slot, Slots
 from tensortap.tensors.stats import Stats, decode, read
 

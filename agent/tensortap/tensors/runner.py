@@ -3,7 +3,6 @@
 import functools
 import time
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
-from contextvars import ContextVar
 from typing import Any, TypeAlias, cast
 
 from tensortap._base.clock import now_ns
@@ -11,7 +10,7 @@ from tensortap._base.context import model as model_in_use
 from tensortap._base.guard import count, guard, warn_once
 from tensortap._core import agent
 from tensortap._core.checks import check
-from tensortap._core.step import ModelKey, Step, StepObserver, UsualTime
+from tensortap._core.step import ModelKey, Step, StepObserver, UsualTime, innermost
 from tensortap.errors.capture import capture_exception
 from tensortap.tensors.analyzer import ANALYZED_TOGETHER, Drilldown, StepAnalyzer
 from tensortap.tensors.anomaly import Anomaly
@@ -36,9 +35,6 @@ _PATIENT_TICKS = 3  # less than an unsampled trace is held for an anomaly
 _SHORT_WINDOW = 3.0  # seconds; that wait would stretch a shorter one too far
 
 Probed: TypeAlias = tuple[HostDevice, View, Slot]
-
-# The latest step of any watch to begin here, which `observe` joins. It leads to those around it.
-innermost: ContextVar[Step | None] = ContextVar("tensortap.step", default=None)
 
 
 class StepRunner:
@@ -292,6 +288,7 @@ class StepRunner:
         if model.weights.updating:
             model.ClearField("canary")
         self.times.describe(model.step_times)
+        model.rank_group.extend(self.times.rank_group)
 
     @property
     def steps(self) -> int:

@@ -14,7 +14,7 @@ import re
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -23,8 +23,9 @@ from tensortap._base.clock import now_ns
 from tensortap._core.checks import check
 from tensortap._core.step import Step, UsualTime
 from tensortap._core.timings import Timer
+from tensortap._core.waits import Waits
 from tensortap.tensors.input_size import note_input
-from tensortap_proto.fleet_pb2 import Check, StepTimes, StepWindow
+from tensortap_proto.fleet_pb2 import Check, StepTimes, StepWaits, StepWindow
 from tensortap_proto.step_times import EDGES, Key, Load, Sums, encode
 
 _SECOND = 10**9
@@ -49,6 +50,7 @@ class Row(NamedTuple):
     graph: bool | None = None
     on_device: bool = False
     from_shape: bool = False
+    stretch: float | None = None  # by its collectives, as `StepWaits` defines it
 
 
 class _Tier(NamedTuple):
@@ -66,6 +68,7 @@ class _Window:
     end_ns: int
     buckets: dict[Key, Sums] = field(default_factory=dict)
     other_steps: int = 0
+    waits: StepWaits = field(default_factory=StepWaits)
 
     def add(self, key: Key, sums: Sums) -> None:
         if earlier := self.buckets.get(key):
@@ -74,6 +77,11 @@ class _Window:
             self.buckets[key] = sums
         else:
             self.other_steps += sums.steps
+
+    def add_waits(self, steps: int, stretch: float, squares: float) -> None:
+        self.waits.steps += steps
+        self.waits.stretch += stretch
+        self.waits.squares += squares
 
     def describe(self, window: StepWindow, now: int, most: int) -> None:
         # Not by their time, which would favour the buckets that happened to meet a stall.
@@ -86,6 +94,8 @@ class _Window:
         unsent = sum(sums.steps for sums in self.buckets.values())
         unsent -= sum(bucket.steps for bucket in window.buckets)
         window.other_steps = self.other_steps + unsent
+        if self.waits.steps:
+            window.waits.CopyFrom(self.waits)
         window.age_millis = max(now - self.end_ns, 0) // 10**6
         window.millis = max(min(now, self.end_ns) - self.start_ns, 0) // 10**6
 
@@ -113,6 +123,8 @@ class StepHistory:
         graph, eager = int(row.graph is True), int(row.graph is False)
         sums = Sums(1, graph, eager, row.seconds, log, log * log, logs)
         self._recent[-1].add(key, sums)
+        if row.stretch is not None:
+            self._recent[-1].add_waits(1, row.stretch, row.stretch**2)
 
     def describe(self, times: StepTimes, now: int) -> None:
         self._retire(now)
@@ -146,6 +158,7 @@ class StepHistory:
                 continue
             past[-1].end_ns = old.end_ns
             past[-1].other_steps += old.other_steps
+            past[-1].add_waits(old.waits.steps, old.waits.stretch, old.waits.squares)
             for key, sums in old.buckets.items():
                 past[-1].add(key, sums)
 
@@ -172,6 +185,7 @@ class StepTimer:
         self.find_device: Callable[[], str | None] = lambda: None
         self.find_gpu: Callable[[str], Gpu | None] = lambda device: None
         self.hardware = ""  # unknown, so that the heartbeat names the worker's GPU
+        self.rank_group: Sequence[int] = ()  # from an adapter, or from the latest measured step
         self.forget()
 
     def forget(self) -> None:
@@ -179,10 +193,10 @@ class StepTimer:
         self._lock = threading.Lock()
         self._history = StepHistory()
         self._rows: deque[Row] = deque(maxlen=_MAX_ROWS)
-        self._timers: deque[tuple[Timer, Row]] = deque(maxlen=_MAX_TIMERS)
+        self._timers: deque[tuple[Timer, Row, Waits | None]] = deque(maxlen=_MAX_TIMERS)
         self._device: str | None = None
         self._gpu: Gpu | None = None
-        self._due_ns = 0
+        self._due_ns = self._waits_due_ns = 0
         self._has_rows = self._has_loads = False
 
     def begin(self, step: Step) -> None:
@@ -202,6 +216,8 @@ class StepTimer:
             self._read_timers()
             step.timer = self._gpu.start()
         step.timed = device is None or step.timer is not None
+        if step.timed and step.start_ns >= self._waits_due_ns:
+            step.waits = Waits(self._gpu.start if self._gpu else None)
 
     def end(self, step: Step, *, graph: bool | None) -> None:
         """For a step that is still `timed`, as soon as its own work has been launched."""
@@ -211,10 +227,14 @@ class StepTimer:
         seconds, on_device = (end_ns - step.start_ns) / _SECOND, timer is not None
         from_shape = step.load is None and step.input_size is not None
         row = Row(end_ns, seconds, step.phase or "", load_of(step), graph, on_device, from_shape)
+        waits = step.waits if step.waits and step.waits.calls else None
+        step.waits = None
+        if waits:
+            self.rank_group, self._waits_due_ns = waits.group, end_ns + waits.gap_ns
         if timer is None:
-            self._rows.append(row)
+            self._rows.append(row._replace(stretch=waits.stretch(seconds)) if waits else row)
         elif timer.stop():
-            self._timers.append((timer, row))
+            self._timers.append((timer, row, waits))
 
     def tick(self) -> None:
         with self._lock:
@@ -252,13 +272,15 @@ class StepTimer:
     def _read_timers(self) -> None:
         while True:
             try:
-                timer, row = waiting = self._timers.popleft()
+                timer, row, waits = waiting = self._timers.popleft()
             except IndexError:  # There may be several model threads, so looking first would not do.
                 return
             if (elapsed_ns := timer.read()) is None:
                 self._timers.appendleft(waiting)
                 return
-            self._rows.append(row._replace(seconds=elapsed_ns / _SECOND))
+            seconds = elapsed_ns / _SECOND
+            stretch = waits.stretch(seconds) if waits else None
+            self._rows.append(row._replace(seconds=seconds, stretch=stretch))
 
 
 def load_of(step: Step) -> Load:

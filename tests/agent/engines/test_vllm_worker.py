@@ -304,3 +304,10 @@ def test_a_steps_time_is_kept_with_its_context_and_its_graph(start):
     ((one,),) = (window.buckets for window in model.step_times.recent)
     assert (one.tokens, one.sequences, one.context) == (4, 2, 101 + 103)
     assert (one.attended, one.steps, one.graph_steps) == (101 + 3 * 103, 1, 1)
+
+
+def test_a_rank_names_its_group_though_its_steps_replay_graphs(start):
+    start().step()
+    (watch,) = registry.watches()
+    watch.describe(model := fleet_pb2.Model(), sent=())
+    assert model.rank_group == [0, 1, 2, 3]

@@ -51,6 +51,7 @@ _NEEDED = {
         *(f"{scheduler.MODULE}:Scheduler.{method}" for method in scheduler.METHODS),
         *_paths(*worker.LOAD_HOOKS),
     ],
+    "waits": ["vllm.distributed.parallel_state:get_tp_group"],
     "canary": _paths(*canary_core.CORE_HOOKS, *canary_rank.HOOKS),
     "drafts": _paths(*drafts.HOOKS),
     "fail_requests": _paths(*verdicts.SAMPLE_HOOKS, *frontend.VERDICT_HOOKS),

@@ -10,12 +10,14 @@ import functools
 import re
 from typing import Any
 
+from tensortap._base.patch import Patch
 from tensortap._core.step import ModelKey, Step
 from tensortap.engines.engine import Engine, Feature, Hook, repeats_itself
 from tensortap.engines.entropy import EntropySampler
 from tensortap.engines.vllm import configuration
 from tensortap.engines.vllm.canary_core import turn_of
 from tensortap.engines.vllm.scheduler import load_of
+from tensortap.integrations import collectives
 from tensortap_proto.request_ids import is_of_server, without_prompt_number
 
 OLD_RUNNER = "vllm.v1.worker.gpu_model_runner"
@@ -27,7 +29,7 @@ _steps, _request_ids = Feature("vLLM", "steps"), Feature("vLLM", "request_ids")
 _probes, _logits = Feature("vLLM", "probes"), Feature("vLLM", "logits")
 _step_load = Feature("vLLM", "step_load")
 _layers, _checksums = Feature("vLLM", "layers"), Feature("vLLM", "checksums")
-_entropy = Feature("vLLM", "entropy")
+_entropy, _waits = Feature("vLLM", "entropy"), Feature("vLLM", "waits")
 
 
 class WorkerAdapter:
@@ -40,6 +42,7 @@ class WorkerAdapter:
         self._follows_weights = False  # whether every way of disturbing the weights is hooked
         self._entropy: EntropySampler | None = None  # in one of the ranks that have logits
         self._batch: Any = None  # that is being sampled
+        self._rank_group: tuple[int, ...] = ()
 
     def attach(self, *, layers: bool) -> None:
         owners = {"worker": self._worker}
@@ -48,6 +51,8 @@ class WorkerAdapter:
             _probes.is_unavailable("steps cannot be followed")
             return
         _steps.works()
+        with _waits:
+            self._rank_group = _time_collectives(self._worker.vllm_config)
         self._follows_weights = _checksums.attach(WEIGHT_HOOKS, owners, self)
         with _probes:
             runner = owners["runner"] = self._worker.model_runner
@@ -75,6 +80,7 @@ class WorkerAdapter:
             shard = _shard(worker)
             checksums = self._follows_weights and _wants_checksums(worker.vllm_config)
         self._engine.model_loaded(model, layers=layers, checksums=checksums, shard=shard)
+        self._engine.waits_for(self._rank_group)
         if self._follows_weights:
             # Warm-up may still repack weights, and does so alike in all replicas.
             self._engine.weights_changing(revision="")
@@ -281,6 +287,20 @@ def _language_model(model: Any, config: Any) -> list[str]:
             name for name, child in children if language is model or language in child.modules()
         ]
     return []
+
+
+def _time_collectives(config: Any) -> tuple[int, ...]:
+    """Hook the tensor-parallel group's all-reduce, and return its ranks if there are several."""
+    if config.parallel_config.tensor_parallel_size < 2:
+        return ()
+    from vllm.distributed.parallel_state import get_tp_group
+
+    group = get_tp_group()
+    ranks = tuple(group.ranks)
+    # Compiled code reaches the communicator through vLLM's operator, or else would trace our hook.
+    if group.use_custom_op_call or config.model_config.enforce_eager:
+        Patch(group.device_communicator, "all_reduce", collectives.timing(ranks)).apply()
+    return ranks
 
 
 def _shard(worker: Any) -> str:

@@ -13,9 +13,12 @@ from torch.utils.hooks import RemovableHandle
 
 from tensortap._base.guard import guard
 from tensortap._core import agent
+from tensortap._core.step import innermost
+from tensortap.integrations.collectives import torch_collectives
 from tensortap.integrations.pytorch import sites, timers
 from tensortap.integrations.pytorch.arguments import ZeroArguments
 from tensortap.integrations.pytorch.canary.builtin import TextCanary
+from tensortap.integrations.pytorch.canary.ranks import in_job
 from tensortap.integrations.pytorch.canary.rounds import Rounds
 from tensortap.integrations.pytorch.parameters import Parameters, default_shard
 from tensortap.integrations.pytorch.plan import Plan, is_leaf
@@ -23,7 +26,7 @@ from tensortap.integrations.pytorch.sites import Hook
 from tensortap.integrations.pytorch.survey import Survey
 from tensortap.tensors.canary.history import Sink, has_experts, is_alone, sketching
 from tensortap.tensors.input_size import note_input
-from tensortap.tensors.runner import StepRunner, innermost
+from tensortap.tensors.runner import StepRunner
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.step_times import cpu_name, is_profiled
 from tensortap.tensors.watch import Options, Watch
@@ -301,6 +304,8 @@ def watch_module(
     )
     runner.times.hardware, runner.times.find_gpu = cpu_name(), timers.gpu_named
     runner.times.find_device = _device_finder(model, runner)
+    if engine_layers is None and in_job():
+        torch_collectives.follow()
     hooks = Hooks(plan, runner, on_model=engine_layers is None, layer_outputs=layer_outputs)
     watch = Watch(model, runner, hooks.remove)
     runner.canary.routed = has_experts(model)

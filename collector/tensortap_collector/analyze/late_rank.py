@@ -1,0 +1,157 @@
+"""Names the rank that the others of a slow replica wait for.
+
+Only ranks of one tensor-parallel group are compared, so a pipeline's stages never are. Each is
+first set against the same rank in a baseline, so that work which it has by design does not count.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from tensortap_collector.analyze.peers import Replica
+from tensortap_collector.analyze.step_times import Ratio, Summary, merge, ratio
+from tensortap_proto.fleet_pb2 import StepTimes, StepWindow
+
+Windows: TypeAlias = Callable[[StepTimes], Iterable[StepWindow]]
+
+_LEAST_STEPS = 5  # whose waits were measured
+_SIGMAS = 3.0
+_USUAL_SPREAD = 0.3  # of a step's stretch, which counts as one more step's evidence
+# Of the lost time, that the waits for a rank must explain. Not all, since a starved process is
+# also held up inside its collectives, where that passes for waiting.
+_LEAST_SHARE = 1 / 3
+_MOST_STRETCH = 10.0  # more than any agent sends
+
+
+@dataclass(frozen=True, slots=True)
+class Lateness:
+    rank: Replica | None  # None if it is not known
+    evidence: str  # in sentences; empty for a replica of one rank
+
+
+class Steps(NamedTuple):
+    """Some windows of some ranks' steps."""
+
+    ranks: Sequence[Replica]
+    windows: Windows
+
+    def like(self, rank: Replica) -> list[StepTimes]:
+        place = rank.worker.rank
+        return [one.model.step_times for one in self.ranks if one.worker.rank == place]
+
+    def times(self, rank: Replica) -> Summary:
+        return merge(self.like(rank), self.windows)
+
+
+class _Stretch(NamedTuple):
+    """The mean over steps of what `StepWaits` defines."""
+
+    mean: float
+    variance: float  # of that mean
+
+    @property
+    def own_share(self) -> float:
+        """Of a typical step, outside collectives."""
+        return math.exp(-self.mean)
+
+
+def late_rank(slow: Steps, baseline: Steps, factor: float) -> Lateness:
+    """`slow` is one replica, which takes `factor` times as long as its peers or its own past."""
+    if len(slow.ranks) < 2:
+        return Lateness(None, "")
+    groups: dict[tuple[int, ...], list[Replica]] = defaultdict(list)
+    for rank in slow.ranks:
+        groups[tuple(rank.model.rank_group)].append(rank)
+    # The rank that is missing might be the late one.
+    whole = [ranks for group, ranks in groups.items() if len(ranks) == len(group) > 1]
+    found = [_in_group(ranks, slow, baseline, factor) for ranks in whole]
+    if len(named := [one for one in found if one.rank]) > 1:
+        return _unknown("several groups of ranks each have one")
+    return (named or found or [_unknown("no whole tensor-parallel group is known")])[0]
+
+
+def _in_group(ranks: Sequence[Replica], slow: Steps, baseline: Steps, factor: float) -> Lateness:
+    now, usual = (
+        [one for rank in ranks if (one := _stretch(steps, rank))] for steps in (slow, baseline)
+    )
+    if len(now) == len(usual) == len(ranks):
+        found = _by_waits(ranks, now, usual, factor)
+    elif len(now) == len(ranks):
+        found = _unknown("it is not known how long each usually waits")
+    else:
+        found = _unknown("too few waits were seen, as inside a replayed graph")
+    return found if found.rank else _by_start(ranks, slow, baseline, factor) or found
+
+
+def _by_waits(
+    ranks: Sequence[Replica], now: Sequence[_Stretch], usual: Sequence[_Stretch], factor: float
+) -> Lateness:
+    late = min(range(len(ranks)), key=lambda index: now[index].mean)
+    others = [index for index in range(len(ranks)) if index != late]
+    least = _LEAST_SHARE * (1 - 1 / factor)
+    for other in others:
+        # A lead by design varies with the load, so it must at least have doubled.
+        design = max(usual[other].mean - usual[late].mean, 0.0)
+        gap = now[other].mean - now[late].mean - design
+        variance = sum(side[index].variance for side in (now, usual) for index in (late, other))
+        lost = now[late].own_share * (1 - math.exp(-gap))
+        if gap < max(_SIGMAS * math.sqrt(variance), design) or lost < least:
+            return _unknown("no one rank keeps the others waiting for the time that is lost")
+    nearest = min(others, key=lambda index: now[index].mean)
+    ours, theirs, before = (1 - one.own_share for one in (now[late], now[nearest], usual[nearest]))
+    return Lateness(
+        ranks[late],
+        f"Rank {ranks[late].worker.rank} is late: it spends {ours:.0%} of a step in collectives, "
+        f"and each other rank at least {theirs:.0%}, where {before:.0%} is usual.",
+    )
+
+
+def _by_start(
+    ranks: Sequence[Replica], slow: Steps, baseline: Steps, factor: float
+) -> Lateness | None:
+    """Ranks end a step together, so one that starts late has shorter steps, even in a graph.
+
+    Of two, the other might as well be slow after its last collective.
+    """
+    if len(ranks) < 3:
+        return None
+    times = [slow.times(rank) for rank in ranks]
+    found = [ratio(own, baseline.times(rank)) for own, rank in zip(times, ranks, strict=True)]
+    ratios = [one for one in found if isinstance(one, Ratio)]
+    if len(ratios) < len(ranks):
+        return None
+    late, *others = sorted(range(len(ranks)), key=lambda index: ratios[index].factor)
+    most = 1 - _LEAST_SHARE * (1 - 1 / factor)
+    for other in others:
+        # By the second, a rank whose steps are longer by design is not blamed for changing less.
+        direct = ratio(times[late], times[other])
+        if ratios[late].high > most * ratios[other].low or not (
+            isinstance(direct, Ratio) and direct.high < most
+        ):
+            return None
+    return Lateness(
+        ranks[late],
+        f"Rank {ranks[late].worker.rank} starts its steps late: they take "
+        f"{ratios[late].factor:.1f} times the usual, and those of the ranks that wait for it at "
+        f"least {ratios[others[0]].factor:.1f} times.",
+    )
+
+
+def _stretch(steps: Steps, rank: Replica) -> _Stretch | None:
+    waits = [
+        one
+        for times in steps.like(rank)
+        for one in (window.waits for window in steps.windows(times))
+        if 0 <= one.stretch <= one.steps * _MOST_STRETCH and 0 <= one.squares < math.inf
+    ]
+    if (count := sum(one.steps for one in waits)) < _LEAST_STEPS:
+        return None
+    mean = sum(one.stretch for one in waits) / count
+    squares = max(sum(one.squares for one in waits) - count * mean**2, 0.0)
+    return _Stretch(mean, (squares + _USUAL_SPREAD**2) / (count * (count - 1)))
+
+
+def _unknown(reason: str) -> Lateness:
+    return Lateness(None, f"Which rank is late is unknown: {reason}.")
