@@ -14,6 +14,7 @@ from tensortap._base import gpus, guard
 from tensortap._core import checks, configuration
 from tensortap._core.outputs import outputs
 from tensortap.logs import config as categories
+from tests.support.launch import allow_forks
 from tests.support.otlp_sink import Sink
 
 
@@ -25,6 +26,7 @@ def pytest_configure(config):
     spool = os.environ["TENSORTAP_SPOOL_DIR"] = tempfile.mkdtemp(prefix="tensortap-tests-")
     os.environ["TENSORTAP_STUCK_STEP_FLOOR"] = "60000"  # A loaded machine stalls sound steps.
     config.add_cleanup(lambda: shutil.rmtree(spool, ignore_errors=True))
+    allow_forks()
 
 
 @pytest.hookimpl(wrapper=True)

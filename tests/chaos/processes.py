@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.chaos import workload
 from tests.support.collector import clean_environment
+from tests.support.launch import launch
 
 # Set to make every run give up at its next wait, and stop its processes.
 interrupted = threading.Event()
@@ -52,8 +53,7 @@ class Server:
 
     def __init__(self, arguments, *, grpc, http, log, env):
         self.grpc = grpc
-        self._command = [sys.executable, "-m", "tensortap_collector", *map(str, arguments)]
-        self._command += ["--grpc", grpc, "--http", http]
+        self._command = [*arguments, "--grpc", grpc, "--http", http]
         self._log, self._env = log, clean_environment(**env)
         # No TLS is spoken, and loading the public authorities would be most of a run's CPU here.
         self._client = httpx.Client(
@@ -62,8 +62,7 @@ class Server:
         self._process = None
 
     def start(self):
-        with self._log.open("ab") as log:
-            self._process = subprocess.Popen(self._command, stdout=log, stderr=log, env=self._env)
+        self._process = launch(self._command, log=self._log, env=self._env)
         wait_until(self.is_ready, f"{self._log.stem} to be ready")
 
     def is_ready(self):

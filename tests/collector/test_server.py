@@ -135,7 +135,7 @@ def test_a_restarted_collector_exports_what_a_killed_one_had_in_flight(sink, tmp
         assert send(collector, spans_request("unread")).status == OK
         collector.stop(signal.SIGKILL)
     sink.accept()
-    with running_collector(*export, data_dir=tmp_path) as collector:
+    with running_collector(*export, data_dir=tmp_path, fresh=True) as collector:
         assert collector.api("status")["stored"]["spans"] == 2
         assert send(collector, spans_request("last")).status == OK
         assert collector.stop() == 0  # which finishes the export first

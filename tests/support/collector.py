@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -12,6 +11,8 @@ from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.launch import launch
 
 COMMAND = [sys.executable, "-m", "tensortap_collector", "collector"]
 READY = re.compile(r"ready: gRPC on (\S+), HTTP on (?:https?://)?(\S+)\n")
@@ -86,26 +87,23 @@ class Collector:
 
 @contextlib.contextmanager
 def running_collector(
-    *arguments, data_dir=None, redis=None, config=None, env=None, token=None, tls=None
+    *arguments, data_dir=None, redis=None, config=None, env=None, token=None, tls=None, fresh=False
 ):
     """Run `tensortap collector ARGUMENTS` until the block ends, and yield a `Collector`.
 
     It runs a private Redis, in a temporary folder unless `data_dir` or a `redis` URL is given.
     `config` is the text of a TOML file; `env` adds environment variables. Its `client` sends
-    `token`, and speaks TLS if `tls` is an SSL context.
+    `token`, and speaks TLS if `tls` is an SSL context. `fresh` is as for `launch`.
     """
     with tempfile.TemporaryDirectory(prefix="collector-") as scratch:
-        command = [*COMMAND, "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0", *arguments]
+        command = ["collector", "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0", *arguments]
         command += ["--redis", redis] if redis else ["--data-dir", str(data_dir or scratch)]
         env = {"XDG_DATA_HOME": scratch, **(env or {})}  # where a backlog goes with `redis`
         if config is not None:
             Path(scratch, "collector.toml").write_text(config)
             command += ["--config", str(Path(scratch, "collector.toml"))]
         log_path = Path(scratch, "collector.log")
-        with log_path.open("wb") as log:
-            process = subprocess.Popen(
-                command, stdout=log, stderr=log, env=clean_environment(**env)
-            )
+        process = launch(command, log=log_path, env=clean_environment(**env), fresh=fresh)
         try:
             collector = Collector(process, log_path, token=token, tls=tls)
             with contextlib.closing(collector.client):

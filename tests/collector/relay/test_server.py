@@ -126,7 +126,7 @@ def test_a_full_relay_pushes_back_and_loses_nothing_to_a_kill(sink, tmp_path):
         assert send(relay, error, signal=Signal.LOGS).status == OK["grpc"]
         assert send(relay, spans_request("x", padding=70_000), over="http").status == 413
         relay.stop(signal.SIGKILL)
-    with running_relay(to, tmp_path, env=env) as relay:
+    with running_relay(to, tmp_path, env=env, fresh=True) as relay:
         assert relay.metric(WAITING) == kept + 1
         assert send_until_refused(relay)[0] == 0  # A restart makes no more room.
         sink.accept()
@@ -212,7 +212,9 @@ def test_both_hops_take_mutual_tls_and_tokens_of_their_own(tmp_path):
     }
     with (
         running_collector(env=serving | tokens, token="read-secret", tls=client) as collector,
-        running_relay(f"grpcs://{collector.grpc}", tmp_path / "a", env=env, tls=client) as relay,
+        running_relay(
+            f"grpcs://{collector.grpc}", tmp_path / "a", env=env, tls=client, fresh=True
+        ) as relay,
     ):
         assert relay.client.post("/v1/traces", json={}).status_code == 401
         sent = work(
