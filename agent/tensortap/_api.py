@@ -94,8 +94,8 @@ def init(
     What the regular expressions in `redact` match is never sent, and nor are common credentials.
 
     `disabled_integrations` names the hooks into the process to leave out: "logging", "excepthook",
-    "threading", "asyncio", "multiprocessing", "atexit", "sigterm", "os_exit", "exec" and
-    "faulthandler".
+    "threading", "asyncio", "multiprocessing", "atexit", "sigterm", "os_exit", "exec", "gc",
+    "compilation" and "faulthandler".
 
     Raises ValueError, naming the setting, if one is invalid.
     """
@@ -293,6 +293,7 @@ _at_exit = exit.AtExit(lambda: _shut_down(_SHUTDOWN_TIME, hurried=is_spawned()))
 
 @functools.cache
 def _integrations() -> Sequence[Integration]:
+    from tensortap.integrations.process import stalls
     from tensortap.integrations.process.sigterm import Sigterm  # It imports ctypes.
 
     stop = functools.partial(_shut_down, hurried=True)
@@ -306,6 +307,8 @@ def _integrations() -> Sequence[Integration]:
         Sigterm(stop),
         exit.OsExit(stop),
         exit.Exec(),
+        stalls.GarbageCollection(),
+        stalls.Compilation(),
         torch_collectives,
     )
 

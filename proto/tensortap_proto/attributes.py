@@ -176,6 +176,7 @@ REQUESTS_SPAN = "requests.summary"
 REQUESTS_IDS = "tensortap.requests.ids"  # array of strings
 REQUESTS_ROWS = "tensortap.requests.rows"  # bytes: a packed row for each id
 REQUESTS_LABELS = "tensortap.requests.labels"  # array of the strings to which rows refer
+REQUESTS_STALLS = "tensortap.requests.stalls"  # bytes: packed as stalls.py says
 REQUESTS_DROPPED = "tensortap.requests.dropped"  # what a bound left out, between the span's times
 
 # An `events.unsent` span: the events that sampling or an error storm left out, so that metrics

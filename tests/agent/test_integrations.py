@@ -1,6 +1,7 @@
 """The hooks into the process can be seen and turned off, and leave the program's signals alone."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -22,6 +23,7 @@ HOOKED = {
     "sigterm": lambda: (signal.getsignal(signal.SIGTERM), os.kill),
     "os_exit": lambda: os._exit,
     "exec": lambda: (os.execv, os.execve),
+    "gc": lambda: tuple(gc.callbacks),
 }
 
 

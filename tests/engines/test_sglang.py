@@ -38,6 +38,8 @@ def test_each_prompt_of_generate_has_the_id_and_numbers_that_it_was_told(server,
         found = asking.request(collector, one["id"], lambda found: found["steps"] >= 16)
         expected = one["prompt_tokens"], 16, one["num_retractions"]
         assert (found["input_tokens"], found["output_tokens"], found["preemptions"]) == expected
+        waited = [stall for stall in found["stalls"] if stall["cause"] == "preempted"]
+        assert one["num_retractions"] or not waited
 
 
 def test_streamed_samples_are_each_found_by_the_id_of_their_chunks(server, collector):

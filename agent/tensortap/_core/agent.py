@@ -18,6 +18,7 @@ from tensortap._base.guard import forward_warnings, guard
 from tensortap._base.records import SpanRecord
 from tensortap._core.recorder import Recorder
 from tensortap._core.requests import InProgress, RequestRecorder
+from tensortap._core.stalls import monitor
 from tensortap._core.timings import Timer, Timings
 
 if TYPE_CHECKING:
@@ -186,6 +187,8 @@ class Agent:
         """Do the background thread's periodic work, and return whether there will be more."""
         self._ticking = False
         more = bool(_sources)
+        with guard:
+            monitor.tick()
         for source in tuple(_sources):
             with guard:
                 source.tick()

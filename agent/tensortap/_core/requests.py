@@ -16,11 +16,13 @@ from tensortap._base.context import Parent
 from tensortap._base.guard import count, guard
 from tensortap._base.records import SpanRecord
 from tensortap._core.outcomes import Outcomes
+from tensortap._core.stalls import monitor
 from tensortap._core.step import ModelKey, Step
 from tensortap_proto import attributes as names
 from tensortap_proto import request_records as wire
 from tensortap_proto.request_ids import MAX_LENGTH, shortened
 from tensortap_proto.request_records import NO_QUALITY, NO_USAGE, USAGE_ATTRIBUTES, Quality, Usage
+from tensortap_proto.stalls import CAUSES, REQUEST_STALL, Cause
 
 PERIOD = 2.0  # seconds between sends
 IDLE_NS = 2 * 10**9  # A request that takes part in no step for so long has ended.
@@ -35,6 +37,7 @@ _MAX_MODELS = 64
 _FOLD_AT = 1024  # entries in the inbox, from which the thread that adds one folds them
 _MAX_INBOX = 16 * _FOLD_AT
 _ROWS_IN_SPAN = 256
+_LEAST_STALL_NS, _LEAST_STALL_SHARE = 10**7, 0.01  # that is sent, of the time that a row covers
 _READ_FROM_EVENTS = USAGE_ATTRIBUTES | {
     names.UNFINISHED,
     names.ERROR_TYPE,
@@ -52,12 +55,13 @@ _Mark: TypeAlias = tuple[int, int, int, Parent | None]
 
 
 class _Record:
-    """A request on this worker. Its step counts and quality are those since it was last sent."""
+    """A request on this worker. Its counts, quality and stalls are those since it was last sent."""
 
     # Defaults on the class, since most records set few of them.
     steps = batch_sum = largest_batch = flags = 0
     closed_ns = 0  # when an event or the engine last ended it
     shown_ns = 0  # when it was last sent as running
+    stalls_until_ns = preempted_ns = 0
     model: ModelKey | None = None
     traces: tuple[bytes, ...] = ()
     first_step: Parent | None = None  # whose trace stands in if it has none of its own
@@ -136,6 +140,10 @@ class RequestRecorder:
             )
             if step.failed:
                 self.add_failure(request_ids)
+
+    def add_resumed(self, step: Step) -> None:
+        """Note, as a step begins, that some of its requests had been preempted since their last."""
+        self._put(self._fold_resumed, (step.resumed, step.start_ns))
 
     def add_event(
         self,
@@ -277,6 +285,11 @@ class RequestRecorder:
         for request_id in request_ids[:MAX_IN_STEP]:
             self._known_record(request_id, time_ns).flags |= wire.FAILED
 
+    def _fold_resumed(self, request_ids: Sequence[str], time_ns: int) -> None:
+        for request_id in request_ids[:MAX_IN_STEP]:
+            waited_ns = time_ns - self._known_record(request_id, time_ns).end_ns
+            self._record(request_id, time_ns, time_ns).preempted_ns += max(waited_ns, 0)
+
     def _fold_finish(self, request_id: str, usage: Usage, time_ns: int) -> None:
         record = self._known_record(request_id, time_ns)
         record.closed_ns, self._has_engine = time_ns, True
@@ -404,6 +417,8 @@ class _Rows:
         self._send, self._now_ns = send, now_ns
         self._ids: list[str] = []
         self._rows: list[bytes] = []
+        self._stalls: list[bytes] = []
+        self._is_settled = monitor.settle()
         self._labels = {"": 0}
 
     def add(self, request_id: str, record: _Record, flags: int) -> None:
@@ -415,6 +430,8 @@ class _Rows:
         traces = record.traces
         if not traces and record.first_step:
             traces, flags = (record.first_step.trace_id.to_bytes(16),), flags | wire.STEP_TRACE
+        if not flags & wire.UNTIMED:
+            self._add_stalls(record)
         for trace_id in traces or (b"",):
             self._ids.append(request_id)
             self._rows.append(
@@ -434,6 +451,20 @@ class _Rows:
         if len(self._ids) >= _ROWS_IN_SPAN:
             self.send()
 
+    def _add_stalls(self, record: _Record) -> None:
+        """Those of the whole process, since the request's last row."""
+        since_ns, end_ns = max(record.start_ns, record.stalls_until_ns), record.end_ns
+        lost: dict[Cause, float] = {}
+        if self._is_settled and end_ns - since_ns >= _LEAST_STALL_NS:
+            lost = monitor.between(since_ns, end_ns)
+        lost[Cause.PREEMPTED] = record.preempted_ns
+        record.stalls_until_ns, record.preempted_ns = end_ns, 0
+        least_ns = max(_LEAST_STALL_NS, _LEAST_STALL_SHARE * (end_ns - since_ns))
+        for cause, ns in lost.items():
+            if ns >= least_ns:
+                stall = len(self._rows), CAUSES.index(cause), int(ns) // 1000
+                self._stalls.append(REQUEST_STALL.pack(*stall))
+
     def send(self, dropped: int = 0, dropped_since_ns: int = 0) -> None:
         if not (self._ids or dropped):
             return
@@ -443,6 +474,8 @@ class _Rows:
             names.REQUESTS_ROWS: b"".join(self._rows),
             names.REQUESTS_LABELS: tuple(self._labels)[1:],
         }
+        if self._stalls:
+            attributes[names.REQUESTS_STALLS], self._stalls = b"".join(self._stalls), []
         if dropped:
             attributes[names.REQUESTS_DROPPED] = dropped
         start_ns = min(dropped_since_ns or self._now_ns, self._now_ns)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tensortap._base.clock import now_ns
 from tensortap._base.context import Parent, current_parent, current_request_id
+from tensortap._base.scheduling import ThreadTimes
 from tensortap._core.timings import Timer
 from tensortap._core.waits import Waits
 from tensortap_proto.step_times import Load
@@ -74,6 +75,7 @@ class Step:
     attended: int = 0  # the sum over sequences of this step's tokens times the length
     graph: bool | None = None  # whether it replays a CUDA graph, if an engine says
     queued: int | None = None  # the sequences that an engine has left waiting
+    resumed: Sequence[str] = ()  # the requests that it takes up again after a preemption
     kv_cache_usage: float | None = None  # from 0 to 1
     typical: bool = True  # false when its input is known to give unusual statistics
     warmup: bool = False  # it runs on dummy data, so it is never counted or checked
@@ -105,6 +107,7 @@ class Step:
     observer: StepObserver | None = None
     timed: bool = False  # set as it begins, and cleared by whatever makes its time unusual
     timer: Timer | None = None
+    thread_times: ThreadTimes | None = None  # as it began, if it is timed
     waits: Waits | None = None  # if its collectives are measured
     input_size: Load | None = None  # of its calls, if it is timed
     inputs: Any = None  # or else its call's arguments and keywords, to be sized if it hangs

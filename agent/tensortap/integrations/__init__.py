@@ -16,6 +16,8 @@ NAMES = (
     "sigterm",
     "os_exit",
     "exec",
+    "gc",
+    "compilation",
     "collectives",
     "faulthandler",  # The spool's crash files install this one, since it writes to them.
 )

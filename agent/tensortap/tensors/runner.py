@@ -128,6 +128,9 @@ class StepRunner:
                 self.times.begin(step)
             if running and step.request_ids:
                 running.requests.expect()
+            if running and step.resumed:
+                running.requests.add_resumed(step)
+                self.times.add_resumed(step)
             # A step that a layer opened stays open if the call never reaches the last one.
             if step.owner in (None, MODEL):
                 self._open[step.thread if step.owner else step] = step
@@ -266,6 +269,7 @@ class StepRunner:
         idle, self._steps_at_tick = self._steps == self._steps_at_tick, self._steps
         self._ticks += 1
         self.times.tick()
+        self.times.stacks.sample(tuple(self._open.values()))
         self.canary.poll()
         # Quiet steps are the cheaper to analyse the more they are, and more are coming.
         if idle or self._unread or self._analyzer.window.due or self._ticks % self._patience == 0:

@@ -20,11 +20,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensortap._base.clock import now_ns
+from tensortap._base.guard import guard
 from tensortap._core.checks import check
+from tensortap._core.stalls import StepStalls, monitor
 from tensortap._core.step import Step, UsualTime
 from tensortap._core.timings import Timer
 from tensortap._core.waits import Waits
 from tensortap.tensors.input_size import note_input
+from tensortap.tensors.step_stacks import StepStacks
+from tensortap.tensors.step_stalls import StallSums
 from tensortap_proto.fleet_pb2 import Check, StepTimes, StepWaits, StepWindow
 from tensortap_proto.step_times import EDGES, Key, Load, Sums, encode
 
@@ -50,6 +54,7 @@ class Row(NamedTuple):
     graph: bool | None = None
     on_device: bool = False
     from_shape: bool = False
+    stalls: StepStalls | None = None
     stretch: float | None = None  # by its collectives, as `StepWaits` defines it
 
 
@@ -68,6 +73,7 @@ class _Window:
     end_ns: int
     buckets: dict[Key, Sums] = field(default_factory=dict)
     other_steps: int = 0
+    stalls: StallSums = field(default_factory=StallSums)
     waits: StepWaits = field(default_factory=StepWaits)
 
     def add(self, key: Key, sums: Sums) -> None:
@@ -96,6 +102,7 @@ class _Window:
         window.other_steps = self.other_steps + unsent
         if self.waits.steps:
             window.waits.CopyFrom(self.waits)
+        self.stalls.describe(window)
         window.age_millis = max(now - self.end_ns, 0) // 10**6
         window.millis = max(min(now, self.end_ns) - self.start_ns, 0) // 10**6
 
@@ -114,17 +121,19 @@ class StepHistory:
         if key not in self._known and len(self._known) < _MAX_KNOWN:
             self._known.add(key)
             return
-        if not self._recent or row.end_ns >= self._recent[-1].end_ns:
-            self._retire(row.end_ns)
-            start = row.end_ns - row.end_ns % _RECENT.length_ns
-            self._recent.append(_Window(start, start + _RECENT.length_ns))
+        window = self._window_at(row.end_ns)
+        if row.stalls:
+            window.stalls.add(row.stalls, row.seconds, on_device=row.on_device)
         log = math.log(row.seconds)
         logs = tuple([math.log(part or 1) for part in row.load])
         graph, eager = int(row.graph is True), int(row.graph is False)
         sums = Sums(1, graph, eager, row.seconds, log, log * log, logs)
-        self._recent[-1].add(key, sums)
+        window.add(key, sums)
         if row.stretch is not None:
             self._recent[-1].add_waits(1, row.stretch, row.stretch**2)
+
+    def add_preemptions(self, time_ns: int, requests: int) -> None:
+        self._window_at(time_ns).stalls.preemptions += requests
 
     def describe(self, times: StepTimes, now: int) -> None:
         self._retire(now)
@@ -149,6 +158,13 @@ class StepHistory:
         factor = max(_FAR_LONGER, math.exp(_DEVIATIONS * math.sqrt(total.log_variance)))
         return UsualTime(total.typical_seconds, total.typical_seconds * factor)
 
+    def _window_at(self, time_ns: int) -> _Window:
+        if not self._recent or time_ns >= self._recent[-1].end_ns:
+            self._retire(time_ns)
+            start = time_ns - time_ns % _RECENT.length_ns
+            self._recent.append(_Window(start, start + _RECENT.length_ns))
+        return self._recent[-1]
+
     def _retire(self, now: int) -> None:
         recent, past = self._recent, self._past
         while recent and now - recent[0].start_ns >= _RECENT.windows * _RECENT.length_ns:
@@ -158,6 +174,7 @@ class StepHistory:
                 continue
             past[-1].end_ns = old.end_ns
             past[-1].other_steps += old.other_steps
+            past[-1].stalls.merge(old.stalls)
             past[-1].add_waits(old.waits.steps, old.waits.stretch, old.waits.squares)
             for key, sums in old.buckets.items():
                 past[-1].add(key, sums)
@@ -194,6 +211,8 @@ class StepTimer:
         self._history = StepHistory()
         self._rows: deque[Row] = deque(maxlen=_MAX_ROWS)
         self._timers: deque[tuple[Timer, Row, Waits | None]] = deque(maxlen=_MAX_TIMERS)
+        self._resumed: deque[tuple[int, int]] = deque(maxlen=_MAX_ROWS)
+        self.stacks = StepStacks()
         self._device: str | None = None
         self._gpu: Gpu | None = None
         self._due_ns = self._waits_due_ns = 0
@@ -218,6 +237,13 @@ class StepTimer:
         step.timed = device is None or step.timer is not None
         if step.timed and step.start_ns >= self._waits_due_ns:
             step.waits = Waits(self._gpu.start if self._gpu else None)
+        if step.timed:
+            with guard:
+                step.thread_times = monitor.begin_step()
+
+    def add_resumed(self, step: Step) -> None:
+        """For any step, timed or not."""
+        self._resumed.append((step.start_ns, len(step.resumed)))
 
     def end(self, step: Step, *, graph: bool | None) -> None:
         """For a step that is still `timed`, as soon as its own work has been launched."""
@@ -227,6 +253,9 @@ class StepTimer:
         seconds, on_device = (end_ns - step.start_ns) / _SECOND, timer is not None
         from_shape = step.load is None and step.input_size is not None
         row = Row(end_ns, seconds, step.phase or "", load_of(step), graph, on_device, from_shape)
+        if step.thread_times:
+            with guard:
+                row = row._replace(stalls=monitor.end_step(step.thread_times))
         waits = step.waits if step.waits and step.waits.calls else None
         step.waits = None
         if waits:
@@ -238,11 +267,15 @@ class StepTimer:
 
     def tick(self) -> None:
         with self._lock:
-            for _ in range(len(self._rows)):
+            if rows := len(self._rows):
+                monitor.settle()
+            for _ in range(rows):
                 if (row := self._rows.popleft()).seconds > 0:
                     self._history.add(row)
                     self._has_rows = True
                     self._has_loads |= any(row.load)
+            for _ in range(len(self._resumed)):
+                self._history.add_preemptions(*self._resumed.popleft())
 
     def describe(self, times: StepTimes) -> None:
         self.tick()
@@ -250,6 +283,7 @@ class StepTimer:
             if self._has_rows:
                 times.hardware = self.hardware
                 self._history.describe(times, now_ns())
+                self.stacks.describe(times)
 
     def usual_time(self, step: Step) -> UsualTime | None:
         if step.warmup or step.observer or step.part_of or step.is_sequel or is_profiled():

@@ -138,6 +138,7 @@ class RequestPart(NamedTuple):
     model: str = ""
     usage: Usage = NO_USAGE
     quality: Quality = NO_QUALITY
+    stalls: tuple[tuple[int, int], ...] = ()  # each a place in CAUSES, and microseconds
 
     @property
     def issue_id(self) -> str:

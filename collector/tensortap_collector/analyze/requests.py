@@ -26,6 +26,7 @@ from tensortap_proto import request_ids
 from tensortap_proto import request_records as wire
 from tensortap_proto.issue_kinds import IssueKind
 from tensortap_proto.request_records import FAILED, NO_USAGE, STEP_TRACE, UNTIMED, Quality, Usage
+from tensortap_proto.stalls import CAUSES, REQUEST_STALL
 from tensortap_proto.stored_pb2 import Worker
 
 # Of healthy parts, and again of failed ones. It bounds the time for which one batch holds Redis.
@@ -113,8 +114,8 @@ class RequestParts:
         if dropped:
             start, end = self._times(span.start_time_unix_nano, span.end_time_unix_nano)
             self._note_gap(RequestGap(sender, start, end, dropped, of_failures=False))
-        found = []
-        for value, row in zip(ids, wire.ROW.iter_unpack(rows), strict=True):
+        found, stalls = [], _stalls((get(names.REQUESTS_STALLS) or AnyValue()).bytes_value)
+        for at, (value, row) in enumerate(zip(ids, wire.ROW.iter_unpack(rows), strict=True)):
             rest, quality = row[: -len(Quality._fields)], row[-len(Quality._fields) :]
             start, end, trace_id, steps, batch_sum, largest, *usage, reason, model, flags = rest
             if (request_id := values.text(value)) and max(reason, model) < len(labels):
@@ -130,6 +131,7 @@ class RequestParts:
                         model=labels[model],
                         usage=Usage._make([*usage, labels[reason]]),
                         quality=Quality._make(quality),
+                        stalls=tuple(stalls[at].items()) if at in stalls else (),
                     )
                 )
         self._add(sender, found)
@@ -251,6 +253,16 @@ def _ids(name: str, value: AnyValue) -> list[str]:
     text = value.string_value
     found = [values.clip(text)] if text else values.texts(value, names.ERROR_MAX_REQUESTS)
     return found if name == names.REQUEST_ID else [*map(request_ids.without_prompt_number, found)]
+
+
+def _stalls(packed: bytes) -> dict[int, dict[int, int]]:
+    """By row and cause. Of bytes that were cut on the way, the whole entries count."""
+    found: dict[int, dict[int, int]] = defaultdict(dict)
+    whole = min(len(packed) // REQUEST_STALL.size, MAX_PARTS) * REQUEST_STALL.size
+    for row, cause, micros in REQUEST_STALL.iter_unpack(packed[:whole]):
+        if cause < len(CAUSES):
+            found[row][cause] = micros
+    return found
 
 
 def _by_trace(indexes: list[int], trace_ids: Sequence[bytes]) -> Iterable[tuple[bytes, list[int]]]:

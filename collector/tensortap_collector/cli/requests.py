@@ -62,6 +62,7 @@ def request(
         ]
     )
     _show_workers(terminal, found["by_worker"])
+    _show_stalls(terminal, found["stalls"])
     _show_issues(terminal, found)
     if found["logs"]:
         terminal.heading("Logs")
@@ -137,6 +138,16 @@ def _show_workers(terminal: Terminal, activities: list[Document]) -> None:
     ]
     terminal.heading("Workers")
     terminal.table(columns, rows)
+
+
+def _show_stalls(terminal: Terminal, stalls: list[Document]) -> None:
+    if stalls:
+        terminal.heading("Stalls that it met")
+        rows = [
+            (text(one["worker"], "cyan"), _seconds(one["seconds"]), one["description"])
+            for one in stalls
+        ]
+        terminal.table([Column("WORKER"), Column("LOST", "right"), Column("TO", prose=True)], rows)
 
 
 def _show_issues(terminal: Terminal, found: Document) -> None:

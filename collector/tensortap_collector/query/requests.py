@@ -4,7 +4,7 @@ import asyncio
 import enum
 import functools
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -47,6 +47,7 @@ from tensortap_collector.store.requests import (
 )
 from tensortap_proto import request_records as wire
 from tensortap_proto.request_records import NO_QUALITY, NO_USAGE, UNKNOWN, Quality, Shape, Usage
+from tensortap_proto.stalls import CAUSES, DESCRIPTIONS
 
 FILTERS = ("service", "worker", "since", "until", "outcome", "sort")
 ORDERS = ("recent", "slowest")
@@ -363,10 +364,28 @@ async def describe(store: Store, request_id: str) -> Json:
         "by_worker": [
             _activity(activity, described.get(activity)) for activity in request.activities
         ],
+        "stalls": _stalls(request),
         "issues": issues,
         "worker_issues": others,
         "logs": [shapes.log(one) for one in logs],
     }
+
+
+def _stalls(request: Summary) -> list[Json]:
+    """By worker and cause, the longest first. Ranks may stall at once, so they do not add up."""
+    lost: Counter[tuple[str, int]] = Counter()
+    for sender, part in request.parts:
+        for cause, micros in part.stalls:
+            lost[sender.worker, cause] += micros
+    return [
+        {
+            "worker": worker,
+            "cause": CAUSES[cause],
+            "description": DESCRIPTIONS[CAUSES[cause]],
+            "seconds": micros / 1e6,
+        }
+        for (worker, cause), micros in lost.most_common()
+    ]
 
 
 def _missing(history: RequestHistory, losses: Losses) -> NotFound:

@@ -225,6 +225,7 @@ class HeartbeatStore:
 
 def _abridge(times: StepTimes) -> None:
     """Keep the first buckets, which are the busiest, of the window with the most steps."""
+    times.ClearField("stacks")
     windows = [*times.past, *times.recent]
     fullest = max(windows, key=lambda one: sum(b.steps for b in one.buckets[:4]), default=None)
     for tier in (times.past, times.recent):

@@ -398,7 +398,7 @@ async def _in_lookups(shards: Sequence[Shard], request_id: str) -> list[Seen]:
 
 def _chunk(sender: Sender, parts: Sequence[RequestPart]) -> dict[str, Any]:
     """By columns, in which like values are neighbours and compress well."""
-    ids, starts, ends, flags, traces, *rest, usages, qualities = zip(*parts, strict=True)
+    ids, starts, ends, flags, traces, *rest, usages, qualities, stalls = zip(*parts, strict=True)
     first, newest = min(starts), max(ends)
     offsets = [start - first for start in starts]
     durations = [end - start for start, end in zip(starts, ends, strict=True)]
@@ -406,6 +406,8 @@ def _chunk(sender: Sender, parts: Sequence[RequestPart]) -> dict[str, Any]:
     others += (*zip(*usages, strict=True), *zip(*qualities, strict=True))
     # Apart, since hex digits among random bytes would hardly compress.
     groups = [_compress(msgpack.packb(group)) for group in (ids, traces, others)]
+    if any(stalls):
+        groups.append(_compress(msgpack.packb(stalls)))
     data = msgpack.packb([sender, first, *groups])
     keys = {_id_key(_shortest(one)) for one in ids if one}
     keys.update(
@@ -431,14 +433,19 @@ class _Chunk:
     def __init__(self, data: bytes) -> None:
         sender, self._first, *groups = msgpack.unpackb(data)
         self.sender = Sender(*sender)
-        self.ids, self.traces, self._others = (msgpack.unpackb(_decompress(g)) for g in groups)
+        self.ids, self.traces, self._others, *stalls = map(
+            msgpack.unpackb, map(_decompress, groups)
+        )
+        self._stalls = stalls[0] if stalls else None
 
     def part(self, row: int) -> RequestPart:
         offset, duration, flags, *rest = (column[row] for column in self._others)
         start, last = self._first + offset, -len(Quality._fields)
         at = last - len(Usage._fields)
         first = (self.ids[row], start, start + duration, flags, self.traces[row])
-        return RequestPart._make([*first, *rest[:at], Usage(*rest[at:last]), Quality(*rest[last:])])
+        stalls = tuple(map(tuple, self._stalls[row])) if self._stalls else ()
+        usage, quality = Usage(*rest[at:last]), Quality(*rest[last:])
+        return RequestPart._make([*first, *rest[:at], usage, quality, stalls])
 
     def matching(self, wanted: RequestFilter) -> Iterator[tuple[int, int, int]]:
         """The end, duration and row of each part that matches."""

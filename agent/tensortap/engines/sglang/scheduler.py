@@ -55,6 +55,8 @@ class SchedulerAdapter:
         self._running: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
         self._batch: list[Any] = []  # the sequences that are about to run
         self._new: list[str] = []  # the requests that those bring
+        self._resumed: list[str] = []  # and those that SGLang had retracted
+        self._retractions: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._processed: list[Any] = []
         # Most steps have the batch of the one before: its ids, its requests, and if it is typical.
         self._latest: tuple[list[str], tuple[str, ...], bool] = [], (), True
@@ -116,13 +118,17 @@ class SchedulerAdapter:
         self._engine.weights_changing()
 
     def scheduled(self, batch: Any, *_: Any, **__: Any) -> None:
-        self._batch, self._new = list(batch.reqs), []
+        self._batch, self._new, self._resumed = list(batch.reqs), [], []
         if not batch.forward_mode.is_decode():
             self._latest = [], (), True  # An id may be used again.
             for sequence in self._batch:
                 if sequence not in self._running:
                     self._running[sequence] = repeats_itself(sequence.origin_input_ids)
                     self._new.append(labels.of(sequence).request_id)
+                retractions = getattr(sequence, "retraction_count", 0)
+                if retractions and retractions != self._retractions.get(sequence):
+                    self._retractions[sequence] = retractions
+                    self._resumed.append(labels.of(sequence).request_id)
 
     def ran(self, result: Any, error: BaseException | None) -> None:
         self._batch = []
@@ -144,6 +150,7 @@ class SchedulerAdapter:
         self._settle_weights()  # A real step is the only sure sign that they are back.
         step, tokens = Step(phase="mixed", typical=False), len(batch.input_ids)
         step.load = step.live_rows = tokens
+        step.resumed, self._resumed = self._resumed, []
         with _request_ids:
             self._describe(step, batch)
         with _step_load:

@@ -38,6 +38,7 @@ class WorkerAdapter:
     def __init__(self, worker: Any, engine: Engine) -> None:
         self._worker, self._engine = worker, engine
         self._repetitive: set[str] = set()  # requests, by vLLM's own ids
+        self._preempted: set[str] = set()
         self._probing = self._with_layers = False
         self._follows_weights = False  # whether every way of disturbing the weights is hooked
         self._entropy: EntropySampler | None = None  # in one of the ranks that have logits
@@ -123,8 +124,10 @@ class WorkerAdapter:
         with _request_ids:
             if finished := scheduler_output.finished_req_ids:
                 self._repetitive -= finished
+                self._preempted -= finished
                 clients = finished - {canary.request_id} if canary else finished
                 engine.requests_finished(map(client_id, clients))
+            self._preempted.update(getattr(scheduler_output, "preempted_req_ids", None) or ())
             if canary:
                 return
             for request in scheduler_output.scheduled_new_reqs:
@@ -135,6 +138,9 @@ class WorkerAdapter:
             self._settle_weights()  # A real step is the only sure sign that they are back.
             step = Step(request_ids=_client_ids(tuple(tokens)), load=sum(tokens.values()))
             step.queued, step.kv_cache_usage = load_of(scheduler_output)
+            if self._preempted and (resumed := self._preempted.intersection(tokens)):
+                self._preempted -= resumed
+                step.resumed = [*map(client_id, resumed)]
             engine.begin_step(step, new_requests=new)
             engine.begin_call("execute_model")
 

@@ -1,0 +1,144 @@
+"""A worker that stalls in each way in turn, and prints each watch's step times as it goes."""
+
+import contextlib
+import gc
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+import tensortap as tap
+from tensortap_proto.fleet_pb2 import Model
+
+SPINNER = "import time\nend = time.time() + 30\nwhile time.time() < end: pass"
+
+
+def work(seconds=0.004):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+def wait_for_device():
+    for _ in range(8):
+        time.sleep(0.0002)
+    work()
+
+
+@contextlib.contextmanager
+def beside(function):
+    stop = threading.Event()
+
+    def repeat():
+        while not stop.is_set():
+            function()
+
+    thread = threading.Thread(target=repeat, name="tokenizer")
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+@contextlib.contextmanager
+def sound():
+    yield work
+
+
+@contextlib.contextmanager
+def more_work():
+    yield lambda: work(0.016)
+
+
+@contextlib.contextmanager
+def sleeping():
+    yield lambda: (time.sleep(0.04), work())
+
+
+@contextlib.contextmanager
+def polling_beside_native_work():
+    """All that a wait for the GIL looks like from the step, but the other thread has let it go."""
+    matrix = torch.ones(400, 400)
+    with beside(lambda: matrix @ matrix):
+        yield lambda: ([time.sleep(0.005) for _ in range(8)], work())
+
+
+@contextlib.contextmanager
+def collecting():
+    yield lambda: (gc.collect(), work())
+
+
+@contextlib.contextmanager
+def compiling():
+    def step():
+        torch.compiler.reset()
+        torch.compile(lambda x: x.sin().cos().sum() + 1, backend="aot_eager")(torch.ones(2))
+        work()
+
+    yield step
+
+
+@contextlib.contextmanager
+def gil():
+    with beside(lambda: sum(range(1000))):
+        yield wait_for_device
+
+
+@contextlib.contextmanager
+def gil_in_long_holds():
+    with beside(lambda: (sum(range(8 * 10**6)), time.sleep(0.001))):
+        yield lambda: (time.sleep(0.0002), work())
+
+
+@contextlib.contextmanager
+def starved():
+    """It stays on one CPU, so this comes last."""
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    with subprocess.Popen([sys.executable, "-c", SPINNER]) as spinner:
+        os.nice(10)
+        try:
+            yield lambda: (os.sched_yield(), work())
+        finally:
+            spinner.kill()
+
+
+@contextlib.contextmanager
+def throttled():
+    """The test has put this process into a cgroup of its own."""
+    quota = Path(os.environ["OWN_CGROUP"], "cpu.cfs_quota_us")
+    quota.write_text("1000")
+    try:
+        yield work
+    finally:
+        quota.write_text("-1")
+
+
+def main(cases):
+    torch.set_num_threads(1)
+    tap.init()
+    found = {}
+    for case in cases:
+        model = torch.nn.Identity()
+        watch = tap.watch(model, name=case, checksums=False)
+        with globals()[case]() as step:
+            steps, end = 0, time.monotonic() + (5 if "gil" in case else 2.5)
+            while steps < 20 or time.monotonic() < end:
+                with watch.step([case], load=8):
+                    step()
+                steps += 1
+                time.sleep(0.01)
+            watch._runner.times.describe((described := Model()).step_times)
+        found[case] = described.step_times.SerializeToString().hex()
+        watch.close()
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
