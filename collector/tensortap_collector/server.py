@@ -208,6 +208,7 @@ class _Process:
             collector=name,
             interval_seconds=interval,
             misses=lambda: heartbeats.misses,
+            disabled=settings.disabled_detectors,
         )
         await checks.announce()
         # Each process checks in, since only it knows of the heartbeats that it turned away.

@@ -13,6 +13,7 @@ class IssueKind(enum.StrEnum):
     DIVERGENCE = "divergence"  # a layer whose statistics differ from the peers'
     CANARY = "canary"  # a fixed input whose result is wrong
     OUTPUT = "output"  # answers that degenerate far more often than they should
+    SLOW = "slow"  # steps that take longer than they should at their load
 
 
 # The kinds that a check concludes about one worker. An error record may name one as its kind.

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.launch import launch
 
 COMMAND = [sys.executable, "-m", "tensortap_collector", "collector"]
+WITH_SLOW = {"TENSORTAP_DISABLED_DETECTORS": ""}
 READY = re.compile(r"ready: gRPC on (\S+), HTTP on (?:https?://)?(\S+)\n")
 
 
@@ -37,7 +38,9 @@ def clean_environment(**variables):
         if name in ("TENSORTAP_SPOOL_DIR", "TENSORTAP_STUCK_STEP_FLOOR")
         or not name.startswith(("TENSORTAP_", "OTEL_"))
     }
-    return kept | variables
+    # Real workers share the machine with the other tests, so any of them may truly be slow. A test
+    # of slowness passes `env=WITH_SLOW`.
+    return kept | {"TENSORTAP_DISABLED_DETECTORS": "slow"} | variables
 
 
 class Collector:

@@ -252,6 +252,7 @@ def _first_line(message: str) -> str:
 
 _OF_ONE_MODEL = frozenset(
     {IssueKind.TENSOR, IssueKind.WEIGHTS, IssueKind.DIVERGENCE, IssueKind.CANARY, IssueKind.OUTPUT}
+    | {IssueKind.SLOW}
 )
 MINUTE = 60_000_000
 RECENT_SAMPLES = 5

@@ -24,12 +24,12 @@ LEAST_STEPS = 10  # that are compared, on each side
 _MAX_BUCKETS = 256  # that are compared, which bounds the work
 _SIGMAS = 3.0  # from a ratio to each end of its interval
 # All that follow are in natural logarithms, so 0.05 is about 5%.
-_USUAL_SLOPES = np.array([0.4, 0.1, 0.1, 0.1])  # for the parts of a `Load`, until steps tell better
+USUAL_SLOPES = np.array([0.4, 0.1, 0.1, 0.1])  # for the parts of a `Load`, until steps tell better
 _SLOPE_DOUBT = 0.3
 _LEAST_SLOPE_DOUBT = 0.1  # Padding and tiling make stairs, which the buckets nearby do not show.
 _NEARBY = 0.7
 _MISFIT = 0.05  # of a bucket from the line through those nearby
-_USUAL_SPREAD = 0.15  # of steps at one load, which counts as one more step's evidence
+USUAL_SPREAD = 0.15  # of steps at one load, which counts as one more step's evidence
 _LEAST_ERROR = 0.01  # Steps that follow each other are not independent.
 
 
@@ -130,7 +130,7 @@ class _Columns:
         self.log_seconds = np.array([row.log_seconds for row in rows]) / self.steps
         self.log_load = np.array([row.log_load for row in rows]) / self.steps[:, None]
         squares = np.array([row.log_variance for row in rows]) * self.steps
-        self.variance = (squares + _USUAL_SPREAD**2) / self.steps**2  # of `log_seconds`
+        self.variance = (squares + USUAL_SPREAD**2) / self.steps**2  # of `log_seconds`
 
 
 def _load_effect(
@@ -142,8 +142,8 @@ def _load_effect(
     can pass for the effect of load.
     """
     middles, shifts = (ours.log_load + theirs.log_load) / 2, ours.log_load - theirs.log_load
-    precision = np.tile(np.eye(len(_USUAL_SLOPES)) / _SLOPE_DOUBT**2, (len(middles), 1, 1))
-    evidence = precision @ _USUAL_SLOPES
+    precision = np.tile(np.eye(len(USUAL_SLOPES)) / _SLOPE_DOUBT**2, (len(middles), 1, 1))
+    evidence = precision @ USUAL_SLOPES
     for summary in summaries:
         side = _Columns(summary, list(summary))
         numbers = {curve: number for number, curve in enumerate(side.curves)}

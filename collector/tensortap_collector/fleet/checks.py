@@ -6,12 +6,13 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Set
+from collections.abc import Awaitable, Callable, Collection, Set
 from dataclasses import dataclass
 
 from tensortap_collector.analyze.canary_verdicts import digests_to_read
+from tensortap_collector.analyze.paces import PaceMemory
 from tensortap_collector.analyze.variants import disputed_digests
-from tensortap_collector.fleet import canaries, layers, outputs, rollouts, silence, weights
+from tensortap_collector.fleet import canaries, layers, outputs, rollouts, silence, slow, weights
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
 from tensortap_collector.fleet.incidents import Incidents
 from tensortap_collector.otlp.batch import Signal
@@ -49,6 +50,8 @@ DETECTORS = (
     Detector("layers", layers.detect, compares_peers=True, yields_to=_WRONG_CANARY),
     Detector("outputs", outputs.detect, compares_peers=True, yields_to=_WRONG_CANARY),
     Detector("rollouts", rollouts.detect, compares_peers=True, yields_to=_WRONG_ANSWERS),
+    # It passes over a replica that is stuck now. An old `stuck` issue must not hide a slowdown.
+    Detector("slow", slow.detect, compares_peers=True),
 )
 
 _ROUNDS_PER_HEARTBEAT = 5
@@ -69,6 +72,7 @@ class FleetChecks:
         collector: str,
         interval_seconds: float,
         misses: Callable[[], int],
+        disabled: Collection[str] = (),
     ) -> None:
         """`misses` counts the heartbeats that this collector has had to turn away."""
         self._store = store
@@ -84,6 +88,8 @@ class FleetChecks:
         self._overdue: dict[HeartbeatHeader, StoredHeartbeat] = {}
         self._recorded: dict[str, dict[str, float]] = {}  # when, by detector and finding
         self._broken: set[str] = set()
+        self._detectors = [one for one in DETECTORS if one.name not in disabled]
+        self._paces: PaceMemory | None = None  # while it holds the lease
 
     async def announce(self) -> None:
         """Call it before serving, or the first workers would seem to predate an outage."""
@@ -111,16 +117,28 @@ class FleetChecks:
     async def round(self, *, compare: bool = True) -> None:
         """Safe to repeat, and to run beside another collector's when a lease has run out."""
         check_in = await self._check_in()
-        if check_in is None or not check_in.leads:
+        if check_in is None:
+            return
+        if not check_in.leads:
+            self._paces = None
             return
         await self._fleet.trim()
         summary = await self._summarise(check_in)
         await self._run_detectors(summary, comparing=False)
         if compare:
             started = time.monotonic()
-            await self._run_detectors(await self._with_peers(summary), comparing=True)
+            await self._compare(await self._with_peers(summary))
             took = time.monotonic() - started
             self._comparison_due = started + min(_COMPARISON_REST * took, self._interval)
+
+    async def _compare(self, summary: FleetSummary) -> None:
+        if self._paces is None:
+            self._paces = PaceMemory(baselines=await self._fleet.paces.baselines())
+        memory, had_paces = self._paces, bool(self._paces.paces)
+        memory.paces = ()  # in case the detector fails
+        await self._run_detectors(dataclasses.replace(summary, paces=memory), comparing=True)
+        if had_paces or memory.paces or memory.baselines:
+            await self._fleet.paces.write(memory, expires=summary.now + 3 * self._lapse + 30_000)
 
     async def _check_in(self) -> CheckIn | None:
         # With any shard away, some heartbeats cannot be stored, and that must count as an outage.
@@ -163,7 +181,7 @@ class FleetChecks:
 
     async def _run_detectors(self, summary: FleetSummary, *, comparing: bool) -> None:
         incidents = Incidents(self._store, summary)
-        for detector in (each for each in DETECTORS if each.compares_peers == comparing):
+        for detector in (each for each in self._detectors if each.compares_peers == comparing):
             try:
                 findings = await asyncio.to_thread(detector.detect, summary)
             except Exception:  # one detector's fault must not blind the others

@@ -10,6 +10,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyVa
 from opentelemetry.proto.logs.v1.logs_pb2 import SEVERITY_NUMBER_ERROR
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
+from tensortap_collector.analyze.paces import PaceMemory
 from tensortap_collector.analyze.peers import Replica
 from tensortap_collector.analyze.releases import Release
 from tensortap_collector.store.heartbeats import HeartbeatHeader, State, StoredHeartbeat
@@ -38,6 +39,7 @@ class FleetSummary:
     live: Mapping[tuple[str, str], StoredHeartbeat] = field(default_factory=dict)  # by worker
     parameters: Mapping[int, Sequence[Parameter]] = field(default_factory=dict)  # by digest
     releases: Sequence[Release] = ()  # of the live models, with those that have ended
+    paces: PaceMemory = field(default_factory=PaceMemory)
 
     @functools.cached_property
     def replicas(self) -> list[Replica]:

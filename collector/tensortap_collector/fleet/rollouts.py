@@ -63,12 +63,12 @@ def detect(fleet: FleetSummary) -> list[FleetFinding]:
         finding
         for releases in models.values()
         for new in releases
-        if new.live and (old := _predecessor(new, releases))
+        if new.live and (old := predecessor(new, releases))
         for finding in _findings(new, old, releases, fleet)
     ]
 
 
-def _predecessor(new: Release, releases: Sequence[Release]) -> Release | None:
+def predecessor(new: Release, releases: Sequence[Release]) -> Release | None:
     """The earlier release with the most live replicas, or else the last to end."""
     earlier = (one for one in releases if one is not new and one.began < new.began + _TOGETHER_MS)
     return max(earlier, key=lambda one: (len(by_replica(one.live)), one.seen), default=None)

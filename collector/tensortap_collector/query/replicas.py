@@ -36,7 +36,7 @@ _RECENT = 5 * 60 * 10**6  # for an anomaly
 _STARTING = 10 * 10**6  # Workers of one role that start within this time start together.
 _MAX_AGE_SECONDS = 5
 # These hold until the process ends. A heartbeat tells whether the other verdicts still do.
-_LASTING = VERDICTS - {IssueKind.STUCK, IssueKind.CRASH, IssueKind.VANISHED}
+_LASTING = VERDICTS - {IssueKind.STUCK, IssueKind.CRASH, IssueKind.VANISHED, IssueKind.SLOW}
 
 
 class OpenIssue(NamedTuple):

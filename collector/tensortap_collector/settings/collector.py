@@ -121,6 +121,9 @@ class Role(enum.StrEnum):
     QUERY = "query"
 
 
+DetectorName = Literal["weights", "canaries", "layers", "outputs", "rollouts", "slow"]
+
+
 def _expand_home(path: Path) -> Path:
     try:
         return path.expanduser()
@@ -145,6 +148,7 @@ class Settings(ListenerSettings):
     retention_seconds: int = Field(default=24 * 3600, gt=0, le=10**9)
     retention_bytes: ByteSize = Field(default=ByteSize(512 * MIB), ge=MIB, lt=2**50)
     heartbeat_seconds: float = Field(default=10, ge=0.05, le=600)
+    disabled_detectors: Annotated[tuple[DetectorName, ...], NoDecode, BeforeValidator(split)] = ()
     grouping: Annotated[tuple[Rule, ...], NoDecode] = Field(default=(), max_length=200)
     webhook: Annotated[tuple[SecretStr, ...], NoDecode] = ()
     jaeger_url: LinkBase = None

@@ -33,6 +33,7 @@ from tensortap_collector.store.heartbeats import (
     members_of,
     name_of,
 )
+from tensortap_collector.store.paces import Paces
 from tensortap_collector.store.releases import KEPT_SECONDS, Releases
 from tensortap_collector.store.shard import Page, Retention, Shard
 from tensortap_proto import attributes as names
@@ -52,6 +53,7 @@ _PARAMETERS = 0.04
 _CONFIGURATIONS = 0.02
 _REPORTS = 0.01
 _RELEASES = 0.02
+_PACES = 0.01
 
 _DEFAULT_RETENTION = Retention()
 
@@ -128,6 +130,7 @@ class Fleet:
         self.releases = Releases(
             shards, int(self._budget * _RELEASES), self.heartbeats, self.parameters
         )
+        self.paces = Paces(shards[0], int(self._budget * _PACES))
         self.settings = LiveSettings(shards[0])
 
     async def workers(
@@ -200,6 +203,7 @@ class Fleet:
             "parameters": limits(UNUSED_SECONDS, _PARAMETERS * 0.8),
             "configurations": limits(self._max_age, _CONFIGURATIONS * 0.8),
             "releases": limits(KEPT_SECONDS, _RELEASES * 0.8),
+            "paces": limits(UNUSED_SECONDS, _PACES),
             "reports": limits(REPORT_SECONDS, _REPORTS * 0.6),
         }
         for shard in self._shards:

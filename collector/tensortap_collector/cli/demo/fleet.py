@@ -59,7 +59,10 @@ class Fleet:
         log = self._folder / "collector.log"
         arguments = ["collector", "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0"]
         arguments += ["--data-dir", str(self._folder)]
-        variables = {"TENSORTAP_HEARTBEAT_SECONDS": str(_HEARTBEAT_SECONDS)}
+        variables = {
+            "TENSORTAP_HEARTBEAT_SECONDS": str(_HEARTBEAT_SECONDS),
+            "TENSORTAP_DISABLED_DETECTORS": "slow",  # Its workers share this machine's cores.
+        }
         module = f"{__package__}.collector_process"
         process = self._start(module, arguments, log, variables, piped=False)
         while not (ready := _READY.search(log.read_text(errors="replace"))):

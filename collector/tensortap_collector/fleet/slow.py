@@ -1,0 +1,387 @@
+"""Finds the replicas that take longer than their peers, their own past or the version before.
+
+Each rank is compared with the same rank of other replicas, and a replica makes one finding.
+Unlike the other detectors this one has a memory, `fleet.paces`, which it brings up to date.
+"""
+
+import functools
+import json
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from tensortap_collector.analyze import gpu_causes, slowness
+from tensortap_collector.analyze.configuration import Settings
+from tensortap_collector.analyze.paces import Baseline, Pace, Slowdown
+from tensortap_collector.analyze.releases import (
+    KEPT_REPLICAS,
+    Member,
+    Release,
+    ReleaseKey,
+    names_of,
+)
+from tensortap_collector.analyze.replicas import part_of, replica_of
+from tensortap_collector.analyze.slowness import ALL_PHASES, BASES, PAST, PEERS, VERSION, Judgement
+from tensortap_collector.analyze.step_tables import PHASES, WINDOWS, Table
+from tensortap_collector.analyze.step_times import all_windows
+from tensortap_collector.analyze.values import clip
+from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
+from tensortap_collector.fleet.rollouts import predecessor
+from tensortap_collector.formats import counted, short_version
+from tensortap_collector.store.heartbeats import StoredHeartbeat
+from tensortap_proto.fleet_pb2 import StepTimes, StepWindow
+from tensortap_proto.issue_kinds import IssueKind
+
+_HOUR_MS = 3_600_000  # in which a slowdown leaves a worker's past
+_MAX_PEERS = 32  # that a finding's causes are judged against
+# The settings that are chosen for their speed. Any other that slows a replica down is a fault.
+_CHOSEN = re.compile(
+    r"dtype|quant|parallel_size|\b[a-z]*_?(tp|pp|dp|ep|cp)_size|speculative|provider|num_threads"
+)
+
+
+class _Build(NamedTuple):
+    """What has to be equal for two workers' times to be compared."""
+
+    hardware: str
+    part: str
+    ranks: int
+    layout: int
+    dtype: str
+    settings: str
+
+
+@dataclass(frozen=True)
+class _Rank:
+    """One model in one live worker."""
+
+    member: Member
+    stored: StoredHeartbeat
+    release: Release
+    build: _Build
+
+    @property
+    def times(self) -> StepTimes:
+        return self.member.model.step_times
+
+    @functools.cached_property
+    def replica(self) -> tuple[ReleaseKey, str]:
+        return self.release.key, replica_of(self.member.worker)
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Not by its build, parts of which become known only later."""
+        whole = self.release.key, self.member.worker.id, self.member.started, self.build.hardware
+        return xxhash.xxh3_64_hexdigest(ascii(whole).encode())
+
+
+@dataclass(frozen=True)
+class SlowReplica:
+    """A slow replica with all that it was compared with, from which its causes are told."""
+
+    ranks: Sequence[_Rank]
+    slowest: _Rank
+    basis: int
+    factor: float
+    peers: Sequence[_Rank]  # sound ones of the slowest rank, if it is slower than those
+    baseline: Sequence[StepWindow]  # what the slowest rank was compared with
+
+
+def detect(fleet: FleetSummary) -> list[FleetFinding]:
+    memory, round_ = fleet.paces, _Round(fleet)
+    found = list(round_.replicas())
+    memory.baselines = round_.baselines()
+    memory.rows = {rank.key: row for row, rank in enumerate(round_.ranks)}
+    memory.trails = round_.judgement.trails
+    memory.paces = [pace for pace, _ in found]
+    return [finding for _, finding in found if finding]
+
+
+def _causes(slow: SlowReplica) -> list[str]:
+    peers = [one.stored.heartbeat for one in slow.peers]
+    return [
+        cause.text
+        for rank in slow.ranks
+        for cause in gpu_causes.explain(rank.stored.heartbeat, peers)
+    ]
+
+
+class _Round:
+    """The fleet's ranks, each with its row in the judgement."""
+
+    def __init__(self, fleet: FleetSummary) -> None:
+        self._fleet = fleet
+        self._chosen: dict[int, str] = {}
+        self._releases: dict[tuple[str, str], list[Release]] = defaultdict(list)
+        for release in fleet.releases:
+            self._releases[release.key[:2]].append(release)
+        self.ranks = [
+            _Rank(member, stored, release, build)
+            for release in fleet.releases
+            for member, build in self._builds(release.live)
+            if (stored := fleet.live.get((member.worker.service, member.worker.id)))
+        ]
+        self._groups = self._peer_groups()
+        self._earlier = {one.key: self._earlier_version(one) for one in fleet.releases if one.live}
+        rows = np.array([fleet.paces.rows.get(one.key, -1) for one in self.ranks], np.int64)
+        trails = [trail.of(rows) for trail in fleet.paces.trails]
+        self.judgement: Judgement = slowness.judge(self._workers(), trails)
+
+    def _builds(self, members: Sequence[Member]) -> Iterator[tuple[Member, _Build]]:
+        # A rank that has not timed a step yet counts too, so that a replica's size is steady.
+        timed = [one for one in members if one.model.HasField("step_times")]
+        sizes = Counter(
+            (replica_of(one.worker), one.worker.role) for one in members if one.worker.rank
+        )
+        for one in timed:
+            model, worker = one.model, one.worker
+            if not one.is_live and worker.replica and not model.weights.shard:
+                size = len({each.worker.rank for each in timed})  # It may have been restarted.
+            else:
+                size = 0 if model.weights.shard else sizes[worker.replica, worker.role]
+            # The engines of a data-parallel server are each other's peers.
+            part = re.sub(r"\bdp \d+ of", "dp of", model.weights.shard) or part_of(worker)
+            yield (
+                one,
+                _Build(
+                    model.step_times.hardware,
+                    part,
+                    size,
+                    model.weights.layout,
+                    model.canary.dtype,
+                    self._chosen_settings(one.settings),
+                ),
+            )
+
+    def _chosen_settings(self, settings: Settings) -> str:
+        if id(settings) not in self._chosen:  # Equal ones are mostly one object.
+            chosen = sorted(pair for pair in settings.items() if _CHOSEN.search(pair[0]))
+            self._chosen[id(settings)] = json.dumps(chosen)
+        return self._chosen[id(settings)]
+
+    def _peer_groups(self) -> list[list[int]]:
+        """A rank on unknown hardware has no peers, and a replica is not its own."""
+        groups: dict[object, list[int]] = defaultdict(list)
+        places = Counter[object]()
+        for row, one in enumerate(self.ranks):
+            places[one.replica, one.build] += 1
+            alike = one.release.key, one.build, places[one.replica, one.build]
+            groups[alike if one.build.hardware else row].append(row)
+        return list(groups.values())
+
+    def _earlier_version(self, new: Release) -> tuple[Release, Mapping[_Build, list[StepTimes]]]:
+        old = predecessor(new, self._releases[new.key[:2]]) or new
+        builds: dict[_Build, list[StepTimes]] = defaultdict(list)
+        if old is not new and self._fleet.now - old.served <= _HOUR_MS:
+            for member, build in self._builds(old.live or old.members):
+                if build.hardware and len(builds[build]) < KEPT_REPLICAS:
+                    builds[build].append(member.model.step_times)
+        return old, builds
+
+    def _earlier_windows(self, rank: _Rank) -> list[StepWindow]:
+        earlier = self._earlier[rank.release.key][1].get(rank.build, ())
+        return [window for times in earlier for window in all_windows(times)]
+
+    def _past(self, rank: _Rank) -> Sequence[StepWindow]:
+        frozen = self._fleet.paces.baselines.get(rank.key)
+        return (StepTimes.FromString(frozen.times) if frozen else rank.times).past
+
+    def _workers(self) -> slowness.Workers:
+        count = len(self.ranks)
+        groups, earlier = np.zeros(count, np.int64), np.full(count, -1)
+        windows, owners = list[StepWindow](), list[int]()
+        for number, rows in enumerate(self._groups):
+            groups[rows] = number
+            if own := self._earlier_windows(self.ranks[rows[0]]):
+                earlier[rows] = number
+                windows += own
+                owners += [number] * len(own)
+        versions = Table.of([one] for one in windows)
+        # What a replica's steps take around a hang says nothing, and `stuck` speaks for it.
+        stuck = {
+            (one.worker.service, replica_of(one.worker))
+            for one in self._fleet.live.values()
+            if one.heartbeat.stuck
+        }
+        recent = [
+            () if (one.replica[0].service, one.replica[1]) in stuck else one.times.recent
+            for one in self.ranks
+        ]
+        return slowness.Workers(
+            recent=Table.of(recent),
+            past=Table.of(map(self._past, self.ranks)),
+            earlier_versions=versions._replace(owner=np.array(owners, np.int64)[versions.owner]),
+            earlier_version=earlier,
+            groups=groups,
+            seen=np.array([one.member.seen / 1000 for one in self.ranks]),
+            ages=np.array([_age(one.times) for one in self.ranks]),
+            spans=np.array([_spans(one) for one in recent]).reshape(count, WINDOWS),
+        )
+
+    def baselines(self) -> dict[str, Baseline]:
+        now, kept = self._fleet.now, {}
+        slow, suspect = self.judgement.is_slow(PAST), self.judgement.is_suspect(PAST)
+        for row, rank in enumerate(self.ranks):
+            frozen = self._fleet.paces.baselines.get(rank.key)
+            if suspect[row]:
+                times = (
+                    frozen.times if frozen else StepTimes(past=rank.times.past).SerializeToString()
+                )
+                expires = max(frozen.expires if frozen else 0, now + (_HOUR_MS if slow[row] else 0))
+                kept[rank.key] = Baseline(times, expires)
+            elif frozen and frozen.expires > now:
+                kept[rank.key] = frozen
+        return kept
+
+    def replicas(self) -> Iterator[tuple[Pace, FleetFinding | None]]:
+        versions: dict[ReleaseKey, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for row, rank in enumerate(self.ranks):
+            versions[rank.release.key][rank.replica[1]].append(row)
+        verdicts = self._verdicts()
+        peers = self.judgement.latest[PEERS]
+        gaps = np.where(slowness.is_enough(peers), peers.gap, -np.inf)[:, ALL_PHASES].tolist()
+        has_steps = [bool(one.times.recent) for one in self.ranks]
+        for key, replicas in versions.items():
+            slowest = {
+                name: min(found, key=lambda one: (one.basis, -one.gap))
+                for name, rows in replicas.items()
+                if (found := [verdicts[row] for row in rows if row in verdicts])
+            }
+            serving = sum(any(has_steps[row] for row in rows) for rows in replicas.values())
+            counts = Counter(one.basis for one in slowest.values())
+            is_most = 2 * len(slowest) > serving
+            for name, rows in replicas.items():
+                row = max(rows, key=gaps.__getitem__)
+                factor = _factor(gaps[row]) if gaps[row] > -math.inf else None
+                worker, others = self.ranks[row].member.worker, len(self._peer_rows[row]) - 1
+                pace = Pace(
+                    key.service, name, worker.id, key.model, key.version, factor, others, None
+                )
+                verdict = slowest.get(name)
+                # Of a few replicas, the version is not the cause, and their peers will tell.
+                if verdict and (verdict.basis != VERSION or 2 * counts[VERSION] > serving):
+                    shared = verdict.basis == VERSION or (is_most and len(slowest) > 1)
+                    yield self._describe(pace, rows, verdict, (len(slowest), serving), shared)
+                elif factor is not None:
+                    yield pace, None
+
+    @functools.cached_property
+    def _peer_rows(self) -> Mapping[int, Sequence[int]]:
+        return {row: rows for rows in self._groups for row in rows}
+
+    def _verdicts(self) -> dict[int, "_Verdict"]:
+        found = {}
+        # What has begun in a running worker did not come with its version.
+        has_slowed = self.judgement.latest[PAST].gap[:, ALL_PHASES] > slowness.RAISED
+        for basis in reversed(range(len(BASES))):
+            trail, latest = self.judgement.trails[basis], self.judgement.latest[basis]
+            slow = self.judgement.is_slow(basis) & ~(has_slowed & (basis == VERSION))
+            for row in np.flatnonzero(slow).tolist():
+                gaps = np.where(trail.confirmed[row] > 0, trail.gap[row], -np.inf)
+                raised = np.count_nonzero(latest.gap[row, :ALL_PHASES] > slowness.RAISED)
+                is_general = gaps[ALL_PHASES] > -np.inf and raised != 1
+                worst = int(gaps[:ALL_PHASES].argmax())
+                phase = ALL_PHASES if is_general or gaps[worst] == -np.inf else worst
+                if phase == ALL_PHASES and np.count_nonzero(latest.steps[row]) == 2:
+                    name = PHASES[int(latest.steps[row].argmax())]  # the only one that it has
+                else:
+                    name = (*PHASES, "")[phase]
+                figures = (one[row, phase] for one in (trail.gap, trail.typical_gap, trail.steps))
+                found[row] = _Verdict(row, basis, name, *map(float, figures))
+        return found
+
+    def _describe(
+        self,
+        pace: Pace,
+        rows: Sequence[int],
+        verdict: "_Verdict",
+        spread: tuple[int, int],
+        shared: bool,
+    ) -> tuple[Pace, FleetFinding]:
+        rank, ranks = self.ranks[verdict.row], [self.ranks[row] for row in rows]
+        key, factor = rank.release.key, _factor(verdict.gap)
+        title, version, peers = f"Steps of {clip(key.model)} are slow", "", list[_Rank]()
+        if verdict.basis == PEERS:
+            others = self._peer_rows[verdict.row]
+            peers = self._sound(others, verdict.row)
+            baseline: Sequence[StepWindow] = [w for one in peers for w in one.times.recent]
+            compared = "its only peer's" if len(others) == 2 else f"its {len(others) - 1} peers'"
+        elif verdict.basis == PAST:
+            baseline, compared = self._past(rank), "they did earlier"
+        else:
+            names = names_of([one.key for one in self._releases[key[:2]]])
+            new, old = (short_version(names[one]) for one in (key, self._earlier[key][0].key))
+            title, version = f"Steps of {clip(key.model)} are slower in {new}", key.full_name
+            baseline, compared = self._earlier_windows(rank), f"in version {old}"
+
+        what = f"{verdict.phase} steps".strip()
+        text = f"{what} take {factor:.2f} times as long as {compared}"
+        sentences = [f"Its {text}, at the same load, over {counted(int(verdict.steps), 'step')}."]
+        if verdict.gap > verdict.typical_gap:
+            typical = _factor(verdict.typical_gap)
+            sentences.append(f"It stalls often: a typical step takes {typical:.2f} times as long.")
+        if shared and spread == (1, 1):
+            sentences.append("It is its version's only replica, so the fault may be its own.")
+        elif shared:
+            sentences.append(f"{spread[0]} of its version's {max(spread)} replicas are slow.")
+        slow = SlowReplica(ranks, rank, verdict.basis, factor, peers, baseline)
+        sentences += _causes(slow) or ["The cause is not known."]
+
+        # The oldest process, so that the finding's key stays as the slowest rank changes.
+        oldest = min(
+            (one.stored.header for one in ranks), key=lambda one: (one.started, one.worker)
+        )
+        fingerprint = IssueKind.SLOW, key.model, version
+        finding = FleetFinding(
+            key=json.dumps([*fingerprint, key.version, oldest.member.decode()]),
+            kind=IssueKind.SLOW,
+            fingerprint=fingerprint,
+            title=title,
+            evidence=" ".join(sentences),
+            resource=rank.stored.heartbeat.resource,
+            model=rank.member.model,
+            workers=[one.member.worker for one in ranks],
+        )
+        culprit = rank.member.worker.id if len(ranks) == 1 else ""
+        slowdown = Slowdown(factor, BASES[verdict.basis], verdict.phase, shared, culprit, text)
+        return pace._replace(worker=rank.member.worker.id, slow=slowdown), finding
+
+    def _sound(self, rows: Iterable[int], but: int) -> list[_Rank]:
+        found = []
+        for row in rows:
+            if row != but and self.judgement.votes[row] == 1 and self.ranks[row].times.recent:
+                found.append(self.ranks[row])
+                if len(found) == _MAX_PEERS:
+                    break
+        return found
+
+
+class _Verdict(NamedTuple):
+    """Of one slow rank."""
+
+    row: int
+    basis: int
+    phase: str
+    gap: float
+    typical_gap: float
+    steps: float
+
+
+def _factor(gap: float) -> float:
+    return round(math.exp(gap), 3)
+
+
+def _age(times: StepTimes) -> float:
+    first = times.past[:1] or times.recent[:1]
+    return sum(one.age_millis + one.millis for one in first) / 1000
+
+
+def _spans(recent: Sequence[StepWindow]) -> list[float]:
+    starts = [(one.age_millis + one.millis - recent[-1].age_millis) / 1000 for one in recent[::-1]]
+    return [*starts, *[0.0] * WINDOWS][:WINDOWS]

@@ -1,0 +1,187 @@
+"""The detector of slow replicas, on recorded step times and a simulated clock."""
+
+import math
+import re
+
+import pytest
+
+from tensortap_collector.analyze.paces import PaceMemory
+from tensortap_collector.fleet import slow
+from tensortap_proto.fleet_pb2 import Weights
+from tests.support.timed_fleet import TimedFleet, TimedWorker, traffic
+
+GENERATING = traffic("distilgpt2")
+
+
+def fleet_of(count, drawn=GENERATING, **model):
+    workers = [TimedWorker(f"w{n}", drawn, **model) for n in range(count)]
+    return TimedFleet(workers, round_seconds=10)
+
+
+def said(fleet, worker="w0"):
+    """The factor and the sentences of the fleet's only finding."""
+    assert list(fleet.findings) == [worker]
+    evidence = fleet.findings[worker][1].evidence
+    return float(re.search(r"take ([\d.]+) times", evidence)[1]), evidence
+
+
+@pytest.mark.parametrize(
+    ("count", "factor", "compared"),
+    [(4, 1.3, "its 3 peers'"), (2, 1.5, "its only peer's"), (1, 1.3, "earlier"), (3, 5, "peers")],
+)
+def test_a_slowdown_is_found_within_30_seconds(count, factor, compared):
+    fleet = TimedFleet(fleet_of(count).workers).run(60)
+    fleet.workers[0].factor = factor
+    found, evidence = said(fleet.run(30))
+    assert found == pytest.approx(factor, rel=0.12)
+    assert compared in evidence
+    assert "The cause is not known." in evidence
+
+
+def test_a_replica_that_was_always_slow_is_found_and_all_have_a_pace():
+    fleet = fleet_of(4)
+    fleet.workers[0].factor = 1.4
+    assert said(fleet.run(60))[0] == pytest.approx(1.4, rel=0.1)
+    factors = [one.factor for one in fleet.memory.paces]
+    assert factors == pytest.approx([1.4, 1, 1, 1], rel=0.1)
+
+
+def test_half_a_fleet_is_slow_and_one_fast_replica_blames_nobody():
+    half, lucky = fleet_of(4), fleet_of(3)
+    half.workers[0].factor = half.workers[1].factor = 1.4
+    lucky.workers[0].factor = 0.6
+    assert sorted(half.run(60).findings) == ["w0", "w1"]
+    assert not lucky.run(80).findings
+
+
+def test_the_phase_that_is_slow_is_named():
+    fleet = fleet_of(3).run(40)
+    fleet.workers[0].seconds = lambda row, _: row.seconds * (2 if row.phase == "decode" else 1)
+    assert said(fleet.run(30))[1].startswith("Its decode steps take")
+
+
+def test_frequent_stalls_count_though_the_typical_step_is_as_fast():
+    fleet = fleet_of(2, traffic("minilm_onnx")).run(30)
+    fleet.workers[0].stalls = 1, 0.35
+    factor, evidence = said(fleet.run(30))
+    assert factor == pytest.approx(1 / 0.65, rel=0.1)
+    assert "stalls often" in evidence
+
+
+def test_few_steps_add_up_over_time():
+    fleet = fleet_of(3)
+    fleet.workers[0].factor, fleet.workers[0].busy = 1.5, 0.1
+    assert said(fleet.run(200))[0] == pytest.approx(1.5, rel=0.15)
+
+
+@pytest.mark.parametrize("part", ["tokens", "context"])
+def test_heavier_traffic_is_not_slowness(part):
+    fleet = fleet_of(3, traffic("distilgpt2", part, -1))
+    fleet.workers[0].traffic = traffic("distilgpt2", part, 1)
+    fleet.run(60).workers[1].traffic = traffic("distilgpt2", part, 2)
+    assert not fleet.run(80).findings
+
+
+def test_another_gpu_dtype_or_parallel_size_is_no_peer_but_eager_mode_is():
+    fleet = fleet_of(13)
+    for one in fleet.workers[:6]:
+        one.factor = 2
+    eager, gpu, dtype, autocast, parallel, unknown = fleet.workers[:6]
+    eager.settings = {"vllm.model.enforce_eager": "True"}
+    gpu.hardware, unknown.hardware = "A100", ""
+    dtype.settings = {"model.dtype": "float32"}
+    autocast.model.canary.dtype = "float32"
+    parallel.settings = {"sglang.tp_size": "1"}
+    assert said(fleet.run(50))[0] == pytest.approx(2, rel=0.1)
+
+
+def test_warm_up_a_short_burst_and_a_hang_that_ended_raise_nothing():
+    fleet = fleet_of(4)
+    warming, bursting, hanging, _ = fleet.workers
+    warming.seconds = lambda row, now: row.seconds * (1 + 2 * math.exp(-now / 20))
+    bursting.seconds = lambda row, now: row.seconds * (4 if 52 < now < 59 else 1)
+    fleet.run(50)
+    hanging.hang(25)
+    assert not fleet.run(100).findings
+
+
+def test_a_replica_that_is_stuck_is_not_also_slow():
+    fleet = fleet_of(3).run(30)
+    fleet.workers[0].factor, fleet.workers[0].stuck = 3, True
+    assert not fleet.run(40).findings
+
+
+def test_a_replica_stays_slow_through_a_change_of_collector_and_until_it_recovers():
+    fleet = fleet_of(1).run(60)
+    fleet.workers[0].factor = 1.5
+    fleet.run(40).memory = PaceMemory(baselines=fleet.memory.baselines)
+    assert fleet.run(400).slow_now["w0"].factor == pytest.approx(1.5, rel=0.1)
+    fleet.workers[0].factor = 1
+    assert not fleet.run(30).slow_now
+    assert [len(keys) for keys in fleet.issues.values()] == [1]
+
+
+def test_a_drained_replica_is_no_longer_slow():
+    fleet = fleet_of(3)
+    fleet.workers[0].factor = 2
+    assert list(fleet.run(50).slow_now) == ["w0"]
+    fleet.workers[0].busy = 0
+    assert not fleet.run(100).slow_now
+
+
+def test_a_replicas_ranks_count_once():
+    fleet = TimedFleet(
+        [
+            TimedWorker(
+                f"{name}{rank}", GENERATING, replica=name, rank=rank, weights=Weights(shard=rank)
+            )
+            for name in "abc"
+            for rank in "01"
+        ],
+        round_seconds=10,
+    )
+    for one in fleet.workers:  # The second stage of each is the longer.
+        one.factor = (1 + int(one.worker.rank)) * (1.5 if one.worker.replica == "a" else 1)
+    assert "its 2 peers'" in said(fleet.run(60), "a0")[1]
+    assert [len(keys) for keys in fleet.issues.values()] == [1]
+
+
+def test_all_replicas_at_once_are_one_issue():
+    fleet = fleet_of(4).run(60)
+    for one in fleet.workers:
+        one.factor = 1.5
+    assert [len(keys) for keys in fleet.run(40).issues.values()] == [4]
+    assert [(one.basis, one.shared) for one in fleet.slow_now.values()] == [("past", True)] * 4
+
+
+@pytest.mark.parametrize(
+    ("factor", "dtype", "issues"), [(1.4, "", 1), (1, "", 0), (0.6, "", 0), (2, "float32", 0)]
+)
+def test_a_slower_version_is_one_issue(factor, dtype, issues):
+    fleet = fleet_of(2).run(70)
+    for n in range(2):
+        fleet.workers.append(new := TimedWorker(f"new{n}", GENERATING, start=70, version="2"))
+        new.factor, new.model.canary.dtype = factor, dtype
+    assert len(fleet.run(60).issues) == issues
+    assert sorted(fleet.findings) == ["new0", "new1"] * issues
+    for _, finding in fleet.findings.values():
+        assert finding.title == "Steps of gpt2 are slower in 2"
+        assert "as long as in version 1" in finding.evidence
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -1, 0, 1e-30, 1e30])
+def test_figures_that_no_agent_would_send_blind_nothing(value):
+    fleet = fleet_of(4)
+    fleet.workers[0].factor = 2
+    summary = fleet.run(40).summary()
+    for window in summary.live["llm", "w1"].heartbeat.models[0].step_times.recent:
+        fields = ["typical_seconds", "mean_seconds", "spread", "tokens"]
+        for bucket, field in zip(window.buckets, fields, strict=False):
+            setattr(bucket, field, value)
+    assert [one.workers[0].id for one in slow.detect(summary)] == ["w0"]
+
+
+def test_a_fleet_without_steps_has_no_pace():
+    fleet = fleet_of(0)
+    assert slow.detect(fleet.summary()) == []
+    assert fleet.memory.paces == []
