@@ -22,6 +22,7 @@ from tensortap_collector.analyze.step_tables import (
     Mask,
     Sum,
     Table,
+    added,
 )
 from tensortap_collector.analyze.step_times import LEAST_STEPS
 
@@ -66,7 +67,8 @@ class Trail:
 
     evidence: Evidence  # of the looks since it became suspect
     looks: Floats
-    slow_looks: Floats
+    summed: Floats  # those looks' gaps
+    peak: Floats  # the largest of them
     looked: Floats  # when the last of those was
     confirmed: Floats  # when it was last seen to be slow, or 0 if it is not slow
     # Of that time:
@@ -77,7 +79,7 @@ class Trail:
     @classmethod
     def empty(cls, count: int) -> Self:
         shape = count, ALL_PHASES + 1
-        return cls(np.zeros((SUMS, *shape)), *np.zeros((7, *shape)))
+        return cls(np.zeros((SUMS, *shape)), *np.zeros((8, *shape)))
 
     def of(self, rows: Ints) -> "Trail":
         """For the workers that had these rows, and -1 for one that is new."""
@@ -167,9 +169,11 @@ def _follow(trail: Trail, windows: Evidence, look: Figures, workers: Workers, re
     at_once &= raised
 
     is_new = (seen - trail.looked >= _LOOK) & (look.steps > 0) & ready
-    whole = Figures(trail.evidence + look.sums * is_new)
-    looks, slow_looks = trail.looks + is_new, trail.slow_looks + (is_new & raised)
-    in_time = is_new & raised & (slow_looks >= _LEAST_LOOKS)
+    whole = Figures(added(trail.evidence, look.sums * is_new))
+    looks, worst = trail.looks + is_new, _worst(look) * is_new
+    summed, peak = trail.summed + worst, np.maximum(trail.peak, worst)
+    # Also without the worst look, which may have met a burst.
+    in_time = is_new & raised & (looks >= _LEAST_LOOKS) & (summed - peak > _SLOW * (looks - 1))
     in_time &= _is_typically_slow(whole) | _stalls(whole, _SLOW)
     goes_on = (_worst(whole) > _SUSPECT) & (looks < _MOST_LOOKS) & ~(at_once | in_time)
 
@@ -182,7 +186,8 @@ def _follow(trail: Trail, windows: Evidence, look: Figures, workers: Workers, re
     return Trail(
         evidence=whole.sums * goes_on,
         looks=looks * goes_on,
-        slow_looks=slow_looks * goes_on,
+        summed=summed * goes_on,
+        peak=peak * goes_on,
         looked=np.where(is_new, seen, trail.looked) * goes_on,
         confirmed=np.where(found, seen, held * ~(is_enough(look) & ~raised)),
         gap=np.where(found, gap, trail.gap),

@@ -94,6 +94,7 @@ class Sum(enum.IntEnum):
     GAP = enum.auto()  # this and the next are weighted
     CLIPPED = enum.auto()
     NOISE = enum.auto()  # the variance of GAP, by the steps' spread
+    BASELINE_NOISE = enum.auto()  # the part of that which another look would meet again
     WEIGHT_2 = enum.auto()  # these three give it by the rows' scatter
     WEIGHT_2_CLIPPED = enum.auto()
     WEIGHT_2_CLIPPED_2 = enum.auto()
@@ -106,6 +107,14 @@ class Sum(enum.IntEnum):
 
 
 SUMS = Sum.SHIFTS + len(USUAL_SLOPES)
+
+
+def added(earlier: Evidence, later: Evidence) -> Evidence:
+    """Of two looks. The error of a baseline is the same in both, so it does not average out."""
+    total = earlier + later
+    shared = 2 * np.sqrt(earlier[Sum.BASELINE_NOISE] * later[Sum.BASELINE_NOISE])
+    total[[Sum.NOISE, Sum.BASELINE_NOISE]] += shared
+    return total
 
 
 class Comparison:
@@ -132,7 +141,7 @@ class Comparison:
         own = np.vstack([own, own[_STEPS] * vote, np.ones_like(vote)])
         others = _totals(shared, own, len(keys))[:, shared] - own
         steps = np.where(others[-1] > 0, others[_STEPS] ** 2 / np.maximum(others[-2], 1e-12), 0)
-        return self._against(others[:-2], steps)
+        return self._against(others[:-2], steps, is_fixed=False)
 
     def with_baselines(self, baselines: Table, chosen: Ints) -> Evidence:
         """Each against the owner in `baselines` that is `chosen` for it, or none for -1."""
@@ -141,10 +150,10 @@ class Comparison:
         at = np.searchsorted(keys, wanted)
         at[np.append(keys, -1)[at] != wanted] = len(keys)
         found = np.pad(sums, ((0, 0), (0, 1)))[:, at]
-        return self._against(found, found[_STEPS])
+        return self._against(found, found[_STEPS], is_fixed=True)
 
-    def _against(self, reference: Floats, worth: Floats) -> Evidence:
-        """By window, worker and phase. Both arguments have a column for each cell."""
+    def _against(self, reference: Floats, worth: Floats, *, is_fixed: bool) -> Evidence:
+        """By window, worker and phase. Both arrays have a column for each cell."""
         known = worth > 0
         total = np.where(known, reference[_STEPS], np.inf)
         theirs, ours, cell = (reference / total)[:, self._cell], self._means, self._cell
@@ -160,7 +169,8 @@ class Comparison:
         seconds, moved = steps * ours[_SECONDS] * self._scale, weight * clipped
         columns = [
             *(seconds, seconds * known[cell], steps * known[cell], pairs),
-            *(weight, weight * gap, moved, noise, weight**2, weight * moved, moved**2),
+            *(weight, weight * gap, moved, noise, weight * shared[cell] * is_fixed),
+            *(weight**2, weight * moved, moved**2),
             *(expected, taken, expected**2, expected * taken, taken**2),
             *(weight * (ours[_LOAD] - theirs[_LOAD])),
         ]
