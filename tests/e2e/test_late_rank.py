@@ -5,11 +5,9 @@ import sys
 
 import pytest
 
-from tensortap_collector.analyze.late_rank import Steps, late_rank
-from tensortap_collector.analyze.peers import Replica
+from tensortap_collector.analyze.late_rank import RankSteps, late_rank
 from tensortap_collector.analyze.step_times import all_windows
 from tensortap_proto.fleet_pb2 import Model
-from tensortap_proto.stored_pb2 import Worker
 from tests.support.collector import clean_environment
 
 pytestmark = pytest.mark.slow
@@ -75,17 +73,17 @@ def steps(tmp_path_factory):
     subprocess.run([sys.executable, "-c", RANKS, folder], env=environment, check=True)
 
     def read(case, rank):
-        return Replica(
-            Worker(rank=rank), Model.FromString((folder / f"{case} {rank}").read_bytes())
-        )
+        files = (folder / f"{one} {rank}" for one in (case, "usual"))
+        now, usual = (Model.FromString(file.read_bytes()) for file in files)
+        windows = all_windows(now.step_times), all_windows(usual.step_times)
+        return RankSteps(rank, tuple(now.rank_group), *windows)
 
-    return lambda case: Steps([read(case, rank) for rank in "012"], all_windows)
+    return read
 
 
 @pytest.mark.parametrize(
     ("case", "late"), [("slow", "1"), ("starts late", "2"), ("all slow", None)]
 )
 def test_only_a_late_rank_is_named_though_the_clocks_are_hours_apart(steps, case, late):
-    found = late_rank(steps(case), steps("usual"), 5)
-    print(found.evidence)
-    assert (found.rank and found.rank.worker.rank) == late, found.evidence
+    found = late_rank([steps(case, rank) for rank in "012"], 5)
+    assert (found.rank and found.rank.name) == late, found.evidence

@@ -6,15 +6,12 @@ first set against the same rank in a baseline, so that work which it has by desi
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from tensortap_collector.analyze.peers import Replica
 from tensortap_collector.analyze.step_times import Ratio, Summary, merge, ratio
 from tensortap_proto.fleet_pb2 import StepTimes, StepWindow
-
-Windows: TypeAlias = Callable[[StepTimes], Iterable[StepWindow]]
 
 _LEAST_STEPS = 5  # whose waits were measured
 _SIGMAS = 3.0
@@ -26,23 +23,19 @@ _MOST_STRETCH = 10.0  # more than any agent sends
 
 
 @dataclass(frozen=True, slots=True)
+class RankSteps:
+    """One rank of a slow replica."""
+
+    name: str  # its number
+    group: tuple[int, ...]  # its model's `rank_group`
+    recent: Sequence[StepWindow]
+    usual: Sequence[StepWindow]  # of the same rank in its peers, or its own past
+
+
+@dataclass(frozen=True, slots=True)
 class Lateness:
-    rank: Replica | None  # None if it is not known
+    rank: RankSteps | None  # None if it is not known
     evidence: str  # in sentences; empty for a replica of one rank
-
-
-class Steps(NamedTuple):
-    """Some windows of some ranks' steps."""
-
-    ranks: Sequence[Replica]
-    windows: Windows
-
-    def like(self, rank: Replica) -> list[StepTimes]:
-        place = rank.worker.rank
-        return [one.model.step_times for one in self.ranks if one.worker.rank == place]
-
-    def times(self, rank: Replica) -> Summary:
-        return merge(self.like(rank), self.windows)
 
 
 class _Stretch(NamedTuple):
@@ -57,36 +50,35 @@ class _Stretch(NamedTuple):
         return math.exp(-self.mean)
 
 
-def late_rank(slow: Steps, baseline: Steps, factor: float) -> Lateness:
-    """`slow` is one replica, which takes `factor` times as long as its peers or its own past."""
-    if len(slow.ranks) < 2:
+def late_rank(ranks: Sequence[RankSteps], factor: float) -> Lateness:
+    """The ranks are those of one replica, which takes `factor` times as long as usual."""
+    if len(ranks) < 2:
         return Lateness(None, "")
-    groups: dict[tuple[int, ...], list[Replica]] = defaultdict(list)
-    for rank in slow.ranks:
-        groups[tuple(rank.model.rank_group)].append(rank)
+    groups: dict[tuple[int, ...], list[RankSteps]] = defaultdict(list)
+    for rank in ranks:
+        groups[rank.group].append(rank)
     # The rank that is missing might be the late one.
-    whole = [ranks for group, ranks in groups.items() if len(ranks) == len(group) > 1]
-    found = [_in_group(ranks, slow, baseline, factor) for ranks in whole]
+    whole = [members for group, members in groups.items() if len(members) == len(group) > 1]
+    found = [_in_group(members, factor) for members in whole]
     if len(named := [one for one in found if one.rank]) > 1:
         return _unknown("several groups of ranks each have one")
     return (named or found or [_unknown("no whole tensor-parallel group is known")])[0]
 
 
-def _in_group(ranks: Sequence[Replica], slow: Steps, baseline: Steps, factor: float) -> Lateness:
-    now, usual = (
-        [one for rank in ranks if (one := _stretch(steps, rank))] for steps in (slow, baseline)
-    )
+def _in_group(ranks: Sequence[RankSteps], factor: float) -> Lateness:
+    now = [one for rank in ranks if (one := _stretch(rank.recent))]
+    usual = [one for rank in ranks if (one := _stretch(rank.usual))]
     if len(now) == len(usual) == len(ranks):
         found = _by_waits(ranks, now, usual, factor)
     elif len(now) == len(ranks):
         found = _unknown("it is not known how long each usually waits")
     else:
         found = _unknown("too few waits were seen, as inside a replayed graph")
-    return found if found.rank else _by_start(ranks, slow, baseline, factor) or found
+    return found if found.rank else _by_start(ranks, factor) or found
 
 
 def _by_waits(
-    ranks: Sequence[Replica], now: Sequence[_Stretch], usual: Sequence[_Stretch], factor: float
+    ranks: Sequence[RankSteps], now: Sequence[_Stretch], usual: Sequence[_Stretch], factor: float
 ) -> Lateness:
     late = min(range(len(ranks)), key=lambda index: now[index].mean)
     others = [index for index in range(len(ranks)) if index != late]
@@ -103,22 +95,20 @@ def _by_waits(
     ours, theirs, before = (1 - one.own_share for one in (now[late], now[nearest], usual[nearest]))
     return Lateness(
         ranks[late],
-        f"Rank {ranks[late].worker.rank} is late: it spends {ours:.0%} of a step in collectives, "
+        f"Rank {ranks[late].name} is late: it spends {ours:.0%} of a step in collectives, "
         f"and each other rank at least {theirs:.0%}, where {before:.0%} is usual.",
     )
 
 
-def _by_start(
-    ranks: Sequence[Replica], slow: Steps, baseline: Steps, factor: float
-) -> Lateness | None:
+def _by_start(ranks: Sequence[RankSteps], factor: float) -> Lateness | None:
     """Ranks end a step together, so one that starts late has shorter steps, even in a graph.
 
     Of two, the other might as well be slow after its last collective.
     """
     if len(ranks) < 3:
         return None
-    times = [slow.times(rank) for rank in ranks]
-    found = [ratio(own, baseline.times(rank)) for own, rank in zip(times, ranks, strict=True)]
+    times = [_summary(rank.recent) for rank in ranks]
+    found = [ratio(own, _summary(rank.usual)) for own, rank in zip(times, ranks, strict=True)]
     ratios = [one for one in found if isinstance(one, Ratio)]
     if len(ratios) < len(ranks):
         return None
@@ -133,17 +123,22 @@ def _by_start(
             return None
     return Lateness(
         ranks[late],
-        f"Rank {ranks[late].worker.rank} starts its steps late: they take "
+        f"Rank {ranks[late].name} starts its steps late: they take "
         f"{ratios[late].factor:.1f} times the usual, and those of the ranks that wait for it at "
         f"least {ratios[others[0]].factor:.1f} times.",
     )
 
 
-def _stretch(steps: Steps, rank: Replica) -> _Stretch | None:
+def waiting_share(windows: Iterable[StepWindow]) -> float | None:
+    """Of a typical step, that a rank spent in collectives; None if too few were measured."""
+    found = _stretch(windows)
+    return 1 - found.own_share if found else None
+
+
+def _stretch(windows: Iterable[StepWindow]) -> _Stretch | None:
     waits = [
         one
-        for times in steps.like(rank)
-        for one in (window.waits for window in steps.windows(times))
+        for one in (window.waits for window in windows)
         if 0 <= one.stretch <= one.steps * _MOST_STRETCH and 0 <= one.squares < math.inf
     ]
     if (count := sum(one.steps for one in waits)) < _LEAST_STEPS:
@@ -151,6 +146,11 @@ def _stretch(steps: Steps, rank: Replica) -> _Stretch | None:
     mean = sum(one.stretch for one in waits) / count
     squares = max(sum(one.squares for one in waits) - count * mean**2, 0.0)
     return _Stretch(mean, (squares + _USUAL_SPREAD**2) / (count * (count - 1)))
+
+
+def _summary(windows: Sequence[StepWindow]) -> Summary:
+    """Ranks that are on different hardware still end their steps together."""
+    return merge([StepTimes(hardware="any")], lambda _: windows)
 
 
 def _unknown(reason: str) -> Lateness:

@@ -183,6 +183,8 @@ def _show(terminal: Terminal, worker: Document) -> None:
         if times := model.get("step_times"):
             terminal.heading(f"Step times of {model['name']} on {times['hardware'] or 'unknown'}")
             terminal.table(_TIME_COLUMNS, map(_time_row, _busiest(times["all"])))
+            if (share := times.get("waiting_share")) is not None:
+                terminal.fields([("In collectives", f"{share:.0%} of a recent step")], indent=2)
     if checks := worker.get("checks"):
         terminal.heading("Checks")
         terminal.table(_CHECK_COLUMNS, map(_check_row, checks))

@@ -1,5 +1,6 @@
 """A worker's step times, as the API shows them."""
 
+from tensortap_collector.analyze.late_rank import waiting_share
 from tensortap_collector.analyze.step_times import Summary, merge
 from tensortap_collector.query.params import Json
 from tensortap_collector.store import Store
@@ -25,8 +26,10 @@ async def add_to(store: Store, worker: Json) -> None:
 def _shape(times: StepTimes) -> Json | None:
     if not (times.recent or times.past):
         return None
+    waiting = waiting_share(times.recent)
     return {
         "hardware": times.hardware or None,
+        "waiting_share": None if waiting is None else round(waiting, 3),
         "recent": _buckets(merge([times], lambda one: one.recent)),
         "all": _buckets(merge([times])),
     }

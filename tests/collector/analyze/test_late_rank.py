@@ -6,12 +6,9 @@ import random
 import pytest
 
 from tensortap.tensors.step_times import Row, StepHistory
-from tensortap_collector.analyze.late_rank import Steps, late_rank
-from tensortap_collector.analyze.peers import Replica
-from tensortap_collector.analyze.step_times import all_windows
-from tensortap_proto.fleet_pb2 import Model
+from tensortap_collector.analyze.late_rank import RankSteps, late_rank
+from tensortap_proto.fleet_pb2 import StepTimes
 from tensortap_proto.step_times import Load
-from tensortap_proto.stored_pb2 import Worker
 
 
 def group(work, *, start=None, after=None, link=1.0, first=0, graph=False, seed=0, steps=30):
@@ -28,20 +25,20 @@ def group(work, *, start=None, after=None, link=1.0, first=0, graph=False, seed=
             history.add(Row(0, ms / 1000, "decode", Load(8, 8, 800, 800), stretch=stretch))
     ranks, found = range(first, first + len(work)), []
     for rank, history in zip(ranks, histories, strict=True):
-        model = Model(rank_group=ranks, step_times={"hardware": "H100"})
-        history.describe(model.step_times, 60 * 10**9)
-        found.append(Replica(Worker(rank=str(rank)), model))
+        history.describe(times := StepTimes(), 60 * 10**9)
+        found.append((str(rank), tuple(ranks), times.past))
     return found
 
 
 def judge(slow, usual, factor):
-    return late_rank(Steps(slow, all_windows), Steps(usual, all_windows), factor)
+    before = {name: windows for name, _, windows in usual}
+    return late_rank([RankSteps(*one, before.get(one[0], [])) for one in slow], factor)
 
 
 def blamed(*arguments):
     found = judge(*arguments)
     assert bool(found.rank) != ("unknown" in found.evidence)
-    return found.rank and int(found.rank.worker.rank)
+    return found.rank and int(found.rank.name)
 
 
 @pytest.mark.parametrize(("size", "late"), [(2, 0), (2, 1), (8, 5)])
@@ -101,5 +98,5 @@ def test_too_little_evidence_names_nobody():
 @pytest.mark.parametrize("value", [math.nan, math.inf, -1e30, 1e30])
 def test_figures_that_no_agent_sends_name_nobody(value):
     slow = group([10, 30])
-    slow[0].model.step_times.past[0].waits.stretch = value
+    slow[0][-1][0].waits.stretch = value
     assert blamed(slow, group([10, 10]), 3) is None

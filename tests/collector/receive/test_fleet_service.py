@@ -66,6 +66,7 @@ def timed_model(buckets=30):
             load = {"ranges": bytes([size, 1, 0, 0]), "tokens": size, "sequences": 1}
             times = {"typical_seconds": 0.02, "mean_seconds": 0.025}
             window.buckets.append(StepBucket(phase="decode", steps=steps, **load, **times))
+        window.waits.steps, window.waits.stretch = steps, steps * 0.6931
     return held
 
 
@@ -82,6 +83,8 @@ def test_a_workers_step_times_are_shown(collector, goodbye):
         **{"typical_seconds": 0.02, "mean_seconds": 0.025},
     }
     shown = cli(collector, "workers", worker)
+    assert times["waiting_share"] == 0.5
+    assert re.search(r"In collectives +50% of a recent step", shown)
     assert re.search(r"Step times of gpt2 on H100\n.*\n *decode +1 +1 .* 100 +20 ms +25 ms", shown)
 
 
