@@ -18,6 +18,7 @@ import xxhash
 
 from tensortap_collector.analyze import gpu_causes, slowness
 from tensortap_collector.analyze.configuration import Settings
+from tensortap_collector.analyze.late_rank import RankSteps, late_rank
 from tensortap_collector.analyze.paces import Baseline, Pace, Slowdown
 from tensortap_collector.analyze.releases import (
     KEPT_REPLICAS,
@@ -86,7 +87,7 @@ class SlowReplica:
     """A slow replica with all that it was compared with, from which its causes are told."""
 
     ranks: Sequence[_Rank]
-    slowest: _Rank
+    slowest: _Rank  # or the late one, if that is known
     basis: int
     factor: float
     peers: Sequence[_Rank]  # sound ones of the slowest rank, if it is slower than those
@@ -304,6 +305,9 @@ class _Round:
         spread: tuple[int, int],
         shared: bool,
     ) -> tuple[Pace, FleetFinding]:
+        late, lateness = (None, "") if shared else self._late_rank(rows, verdict)
+        if late is not None:  # The slowest rank may only be waiting for it.
+            verdict = verdict._replace(row=late)
         rank, ranks = self.ranks[verdict.row], [self.ranks[row] for row in rows]
         key, factor = rank.release.key, _factor(verdict.gap)
         title, version, peers = f"Steps of {clip(key.model)} are slow", "", list[_Rank]()
@@ -330,6 +334,8 @@ class _Round:
             sentences.append("It is its version's only replica, so the fault may be its own.")
         elif shared:
             sentences.append(f"{spread[0]} of its version's {max(spread)} replicas are slow.")
+        if lateness:
+            sentences.append(lateness)
         slow = SlowReplica(ranks, rank, verdict.basis, factor, peers, baseline)
         sentences += _causes(slow) or ["The cause is not known."]
 
@@ -348,9 +354,23 @@ class _Round:
             model=rank.member.model,
             workers=[one.member.worker for one in ranks],
         )
-        culprit = rank.member.worker.id if len(ranks) == 1 else ""
+        culprit = rank.member.worker.id if len(ranks) == 1 or late is not None else ""
         slowdown = Slowdown(factor, BASES[verdict.basis], verdict.phase, shared, culprit, text)
         return pace._replace(worker=rank.member.worker.id, slow=slowdown), finding
+
+    def _late_rank(self, rows: Sequence[int], verdict: "_Verdict") -> tuple[int | None, str]:
+        """The row of the rank that the others wait for, if that is known, and the evidence."""
+        steps = {}
+        for row in rows:
+            rank = self.ranks[row]
+            usual = self._past(rank)
+            if verdict.basis == PEERS:
+                peers = self._sound(self._peer_rows[row], row)
+                usual = [window for one in peers for window in one.times.recent]
+            name, group = rank.member.worker.rank, tuple(rank.member.model.rank_group)
+            steps[row] = RankSteps(name, group, rank.times.recent, usual)
+        found = late_rank(list(steps.values()), _factor(verdict.gap))
+        return next((row for row in rows if steps[row] is found.rank), None), found.evidence
 
     def _sound(self, rows: Iterable[int], but: int) -> list[_Rank]:
         found = []

@@ -185,3 +185,19 @@ def test_a_fleet_without_steps_has_no_pace():
     fleet = fleet_of(0)
     assert slow.detect(fleet.summary()) == []
     assert fleet.memory.paces == []
+
+
+@pytest.mark.parametrize("replicas", ["abc", "a"])
+def test_the_culprit_is_the_rank_that_starts_late_though_only_the_other_looks_slow(replicas):
+    def stretched(stretch):
+        return [row._replace(stretch=stretch) for row in GENERATING[0]], GENERATING[1]
+
+    workers = [
+        TimedWorker(f"{name}{rank}", stretched(0.1), replica=name, rank=rank, rank_group=[0, 1])
+        for name in replicas
+        for rank in "01"
+    ]
+    fleet = TimedFleet(workers, round_seconds=10).run(60)
+    workers[0].factor, workers[0].traffic = 1.5, stretched(0.1 + math.log(1.5))
+    assert "Rank 1 is late" in said(fleet.run(30), "a0")[1]
+    assert fleet.slow_now["a"].culprit == "a1"
