@@ -1,18 +1,13 @@
 """The checksum itself, by each of its implementations."""
 
-import importlib.util
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tensortap.tensors.checksums import cpu, reference
-from tests.tensors import triton_offline
 from tests.tensors.cases import seeded
 from tests.tensors.checksums import by_definition, checksum_of, random_array, views
-
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
 @pytest.fixture(scope="module", params=["numpy", "numba"])
@@ -60,23 +55,3 @@ def test_moved_values_and_pairs_of_flipped_signs_show(kernel):
     signs[:2, 0] *= -1
     variants = [values, values[::-1], values[:, ::-1], np.roll(values, 1), values.T, signs]
     assert len({checksum_of(one.copy(), kernel) for one in variants}) == len(variants)
-
-
-@needs_triton
-def test_the_interpreted_triton_kernels_agree():
-    with triton_offline.processes(1, interpret=True) as pool:
-        for itemsize in (1, 2, 8):
-            values = random_array(itemsize)
-            found = pool.submit(triton_offline.checksums, values).result()
-            assert found == [by_definition(view) for view in views(values)]
-
-
-@needs_triton
-def test_the_triton_kernels_compile_and_load_blocks_16_bytes_at_a_time():
-    with triton_offline.processes(1, interpret=False) as pool:
-        for capability in (80, 90, 100):
-            assert ".v4.b32" in pool.submit(triton_offline.ptx, "of_blocks", capability).result()
-            assert (
-                ".entry of_units"
-                in pool.submit(triton_offline.ptx, "of_units", capability).result()
-            )

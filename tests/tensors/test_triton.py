@@ -1,5 +1,6 @@
 import dataclasses
 import importlib.util
+import itertools
 
 import numpy as np
 import pytest
@@ -8,17 +9,25 @@ from hypothesis import given
 from tensortap.tensors.probes.layout import DTYPES, layout_of
 from tests.tensors import triton_offline
 from tests.tensors.cases import assert_matches_reference, case_of, cases, hard_cases, seeded
+from tests.tensors.checksums import by_definition, random_array, views
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 # The others do not fit fp32, so they take the float64 pass alone.
 QUICK = [name for name in DTYPES if name not in ("float64", "int64", "int32")]
+CAPABILITIES = [90, *(pytest.param(one, marks=pytest.mark.slow) for one in (80, 100))]
 
 
 @pytest.fixture(scope="module")
 def interpreter():
-    with triton_offline.processes(2, interpret=True) as pool:
+    with triton_offline.process(interpret=True) as pool:
         yield pool
+
+
+@pytest.fixture(scope="module")
+def ptx():
+    with triton_offline.process(interpret=False) as pool:
+        yield lambda *kernel: pool.submit(triton_offline.ptx, *kernel).result()
 
 
 def check(interpreter, *some):
@@ -60,22 +69,25 @@ def test_a_probe_that_is_turned_off_writes_nothing(interpreter):
     assert not interpreter.submit(triton_offline.interpret, case).result().any()
 
 
-@pytest.mark.parametrize(
-    "capability", [90, *(pytest.param(one, marks=pytest.mark.slow) for one in (80, 100))]
-)
-def test_every_variant_compiles_and_dense_ones_load_16_bytes_at_a_time(capability):
-    with triton_offline.processes(2, interpret=False) as pool:
-        jobs = {
-            (dtype, dense): pool.submit(triton_offline.ptx, "probe", capability, dtype, dense)
-            for dtype in DTYPES
-            for dense in (True, False)
-        }
-        for kernel in ("configure", "collect"):
-            assert (
-                f".entry {kernel}" in pool.submit(triton_offline.ptx, kernel, capability).result()
-            )
-        for (dtype, dense), job in jobs.items():
-            ptx = job.result()
-            assert f".target sm_{capability}" in ptx
-            if dense and dtype in QUICK:
-                assert ptx.count("ld.global.v4.b32") >= 4, dtype
+@pytest.mark.parametrize("itemsize", [1, 2, 8])
+def test_the_interpreted_checksums_agree_with_their_definition(interpreter, itemsize):
+    values = random_array(itemsize)
+    found = interpreter.submit(triton_offline.checksums, values).result()
+    assert found == [by_definition(view) for view in views(values)]
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_every_variant_compiles_and_dense_ones_load_16_bytes_at_a_time(ptx, capability):
+    for kernel in ("configure", "collect"):
+        assert f".entry {kernel}" in ptx(kernel, capability)
+    for dtype, dense in itertools.product(DTYPES, (True, False)):
+        found = ptx("probe", capability, dtype, dense)
+        assert f".target sm_{capability}" in found
+        if dense and dtype in QUICK:
+            assert found.count("ld.global.v4.b32") >= 4, dtype
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100])
+def test_the_checksums_compile_and_load_blocks_16_bytes_at_a_time(ptx, capability):
+    assert ".v4.b32" in ptx("of_blocks", capability)
+    assert ".entry of_units" in ptx("of_units", capability)

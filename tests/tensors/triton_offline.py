@@ -4,6 +4,7 @@ Triton chooses between the two at import, so these functions run in processes of
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -16,15 +17,36 @@ from tests.tensors.checksums import checksum_of, views
 
 
 @contextlib.contextmanager
-def processes(count, *, interpret):
+def process(*, interpret):
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(count, context, _set_mode, (interpret,)) as pool:
+    with ProcessPoolExecutor(1, context, _set_mode, (interpret,)) as pool:
         yield pool
 
 
 def _set_mode(interpret):
     os.environ["TRITON_INTERPRET"] = str(int(interpret))
     np.seterr(all="ignore")
+    gc.set_threshold(100_000)  # Importing torch makes many objects and little garbage.
+    if interpret:
+        _patch_once_a_launch()
+
+
+def _patch_once_a_launch():
+    """The interpreter patches its language again at every call in a kernel: half of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(*arguments, **options):
+        scopes.clear()  # The last launch undid its patches.
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 def interpret(case, multiprocessors=1):
