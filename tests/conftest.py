@@ -29,6 +29,13 @@ def pytest_configure(config):
     allow_forks()
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from tests.support.scheduler import Scheduler
+
+    return Scheduler(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Importing torch and Transformers makes millions of objects that no collection need walk."""
