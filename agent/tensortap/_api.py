@@ -228,6 +228,7 @@ def _start(config: Config, *, replaces: Agent | None = None, parent_pid: int | N
         FleetServices,
         profile=_profile_steps,
         faulthandler="faulthandler" in config.integrations,
+        watchdog="gil_watchdog" in config.integrations,
         parent_pid=parent_pid,
     )
     pipeline = Pipeline(config.settings, config.identity.attributes(), config.transports)

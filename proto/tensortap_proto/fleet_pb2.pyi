@@ -54,7 +54,7 @@ class Heartbeat(_message.Message):
     def __init__(self, resource: _Optional[bytes] = ..., sequence: _Optional[int] = ..., started_unix_micro: _Optional[int] = ..., goodbye: bool = ..., steps: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., counters: _Optional[_Mapping[str, int]] = ..., dropped: _Optional[int] = ..., spool_bytes: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., settings: _Optional[_Iterable[str]] = ..., relay: _Optional[str] = ..., crashed: bool = ..., checks: _Optional[_Iterable[_Union[Check, _Mapping]]] = ..., stuck: bool = ..., configuration: _Optional[_Union[Configuration, _Mapping]] = ..., hang: _Optional[_Union[Hang, _Mapping]] = ..., standstill: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
 
 class Position(_message.Message):
-    __slots__ = ("model", "version", "steps", "state", "millis", "stack", "request_ids", "holds_gil")
+    __slots__ = ("model", "version", "steps", "state", "millis", "stack", "request_ids", "holds_gil", "compiling")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         BETWEEN_STEPS: _ClassVar[Position.State]
@@ -71,6 +71,7 @@ class Position(_message.Message):
     STACK_FIELD_NUMBER: _ClassVar[int]
     REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
     HOLDS_GIL_FIELD_NUMBER: _ClassVar[int]
+    COMPILING_FIELD_NUMBER: _ClassVar[int]
     model: str
     version: str
     steps: int
@@ -79,7 +80,8 @@ class Position(_message.Message):
     stack: str
     request_ids: _containers.RepeatedScalarFieldContainer[str]
     holds_gil: bool
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., state: _Optional[_Union[Position.State, str]] = ..., millis: _Optional[int] = ..., stack: _Optional[str] = ..., request_ids: _Optional[_Iterable[str]] = ..., holds_gil: bool = ...) -> None: ...
+    compiling: bool
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[str] = ..., steps: _Optional[int] = ..., state: _Optional[_Union[Position.State, str]] = ..., millis: _Optional[int] = ..., stack: _Optional[str] = ..., request_ids: _Optional[_Iterable[str]] = ..., holds_gil: bool = ..., compiling: bool = ...) -> None: ...
 
 class Hang(_message.Message):
     __slots__ = ("position", "noticed_unix_micro", "age_millis", "ended_age_millis", "usual_seconds", "reported", "trace_id", "span_id", "last_steps")

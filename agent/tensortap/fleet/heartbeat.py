@@ -39,7 +39,9 @@ class State:
         gpus: Gpus,
         live: LiveSettings,
         outcomes: Outcomes,
+        describe_hang: Callable[[Heartbeat], None],
     ) -> None:
+        self._describe_hang = describe_hang
         self._recovery, self._outcomes = recovery, outcomes
         self.acknowledged = False  # whether any heartbeat has been
         self._pipeline, self._gpus, self._live = pipeline, gpus, live
@@ -67,11 +69,12 @@ class State:
             spool_bytes=spool.used if spool else 0,
             gpus=self._gpus.latest(),
             settings=self._live.ids(),
-            stuck=any(step.stuck for watch in registry.watches() for step in watch.open_steps()),
             checks=checks.with_noted(_checks_of_watches()),
         )
         with guard:
             self._configurations.describe(heartbeat, sent=self._sent)
+        with guard:
+            self._describe_hang(heartbeat)
         return heartbeat
 
     def acknowledge(self, heartbeat: Heartbeat, *, wanted: Collection[int]) -> bool:
@@ -149,6 +152,8 @@ class Heartbeats:
     ) -> None:
         self.wanted = threading.Event()
         self.began = threading.Event()
+        self.compares_ranks = False  # the collector has said so
+        self.taken_hang = 0  # the latest that such a collector has acknowledged
         self._tried = threading.Event()
         self._state, self._is_worker, self._on_settings = state, is_worker, on_settings
         self._transports = list(map(NetworkTransport, destinations))
@@ -227,10 +232,13 @@ class Heartbeats:
             self._before_sending(heartbeat)
         for transport in tuple(self._transports):
             outcome = transport.send(payload)
-            if isinstance(outcome, Accepted) and (reply := _read(outcome.body)) is not None:
+            if isinstance(outcome, Accepted) and (reply := read_reply(outcome.body)) is not None:
                 self._absent, self.is_failing, self._backoff = False, False, _FIRST_BACKOFF
                 self._has_left = goodbye
                 self._prefer(transport)
+                if not goodbye:
+                    self.compares_ranks = reply.compares_ranks
+                    self.taken_hang = heartbeat.hang.noticed_unix_micro * reply.compares_ranks
                 if self._state.acknowledge(heartbeat, wanted=reply.wanted_digests):
                     self.wanted.set()
                 if not goodbye:
@@ -258,7 +266,7 @@ class Heartbeats:
                 other.disconnect()
 
 
-def _read(body: bytes) -> HeartbeatReply | None:
+def read_reply(body: bytes) -> HeartbeatReply | None:
     try:
         return HeartbeatReply.FromString(body)
     except DecodeError:  # Some servers answer any path with a page.

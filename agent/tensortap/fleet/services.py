@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
 
+from tensortap._base import env
 from tensortap._core.agent import Agent
-from tensortap._core.models import Watched
+from tensortap._core.models import Watched, registry
 from tensortap._delivery.spool.crash import CrashFiles, expect_end
 from tensortap._delivery.spool.recovery import SpoolRecovery
 from tensortap.fleet.aftermath import Aftermath
+from tensortap.fleet.gil_watchdog import GilWatchdog, Orders
 from tensortap.fleet.gpu_health import Gpus
 from tensortap.fleet.heartbeat import Heartbeats, State
 from tensortap.fleet.live_settings import LiveSettings, StepProfile
 from tensortap.fleet.stuck_steps import StuckSteps
 from tensortap_proto import attributes as names
+from tensortap_proto import replicas
+from tensortap_proto.fleet_pb2 import Heartbeat
 
 _LINGERING, _STOPPING_TIME = 1.0, 0.2
 _LAST_XIDS_TIME = 0.05  # A worker often ends because of an Xid that has not been polled yet.
@@ -34,12 +39,21 @@ class FleetServices:
         *,
         profile: Callable[[str, int, Sequence[Watched]], StepProfile],
         faulthandler: bool,
+        watchdog: bool,
         parent_pid: int | None,
     ) -> None:
         settings, pipeline, record_log = agent.settings, agent.pipeline, agent.recorder.record_log
         self._agent, self._pipeline, self._parent_pid = agent, pipeline, parent_pid
         self._sends = any(each.host != "memory" for each in settings.destinations)
-        self._stuck = StuckSteps(settings.stuck_step, record_log)
+        # A collector cannot report to a receiver that gets this worker's logs and not its traces.
+        is_rank = agent.config.identity.attributes().get(names.ROLE) == replicas.RANK
+        is_rank &= len(settings.heartbeat_destinations) == 1
+        self._stuck = StuckSteps(
+            settings.stuck_step,
+            record_log,
+            floor=settings.stuck_step_floor,
+            is_rank=is_rank,
+        )
         self._live = LiveSettings(agent.set_sample_ratio, pipeline.wake, profile)
         self._gpus = Gpus(agent.config.identity.assignment, record_log, pipeline.update_resource)
         self._heartbeats = self._recovery = self._crash_files = self._aftermath = None
@@ -55,16 +69,34 @@ class FleetServices:
                 self._aftermath = Aftermath(agent, str(replica), spool.root, spool.directory)
                 agent.recorder.errors.explains = self._aftermath.explains
         self._state = State(
-            pipeline, self._recovery, self._gpus, self._live, agent.requests.outcomes
+            pipeline,
+            self._recovery,
+            self._gpus,
+            self._live,
+            agent.requests.outcomes,
+            self._stuck.describe,
         )
         if settings.heartbeats and settings.destinations:
             self._heartbeats = Heartbeats(
                 settings.heartbeat_destinations,
                 self._state,
-                before_sending=self._crash_files.note if self._crash_files else lambda beat: None,
+                before_sending=self._note,
                 is_worker=self._is_worker,
                 on_settings=self._live.replace if settings.live_settings else lambda ignored: None,
             )
+            self._stuck.collector = self._heartbeats
+        self._watchdog = None
+        if watchdog and self._sends and settings.stuck_step < math.inf and GilWatchdog.can_run():
+            orders = Orders(
+                stuck_step=settings.stuck_step,
+                floor=settings.stuck_step_floor,
+                logs=settings.logs.destination,
+                heartbeats=tuple(settings.heartbeat_destinations),
+                is_rank=is_rank,
+                spool=spool.directory.path if spool else None,
+                dumps_stacks=faulthandler and env.flag("TENSORTAP_FAULTHANDLER", default=True),
+            )
+            self._watchdog = GilWatchdog(orders, pipeline.resource, self._stuck.adopt)
 
     def start(self) -> None:
         if self._heartbeats:
@@ -74,12 +106,14 @@ class FleetServices:
             self._recovery.start(is_wanted=self._is_worker, chore=self._renew_files)
 
     def beat_soon(self) -> None:
+        self._guard_gil()
         if self._heartbeats:
             self._heartbeats.wanted.set()
 
     def tick(self) -> bool:
         """Return whether more ticks are needed. A watch asks for its own."""
         self._stuck.tick()
+        self._guard_gil()
         return self._live.tick()
 
     def may_reach_collector(self, deadline: float) -> bool:
@@ -103,6 +137,7 @@ class FleetServices:
 
     def expect_end(self) -> None:
         expect_end(True)
+        self._stuck.close()
         self._gpus.stop(time.monotonic() + _LAST_XIDS_TIME)
 
     def leave(self, deadline: float) -> None:
@@ -113,6 +148,8 @@ class FleetServices:
         """After the pipeline has stopped. Lets go of the spool."""
         joined_by = 0 if spool_only else deadline
         try:
+            if self._watchdog:
+                self._watchdog.stop(joined_by)
             if self._heartbeats:
                 self._heartbeats.stop(joined_by)
             if self._recovery:
@@ -127,6 +164,18 @@ class FleetServices:
 
     def abandon(self) -> None:
         self._live.abandon()
+        if self._watchdog:
+            self._watchdog.abandon()
+
+    def _guard_gil(self) -> None:
+        """From the first watch on. A forked child's count once they have run there."""
+        if self._watchdog and not all(watch.dormant for watch in registry.watches()):
+            self._watchdog.start()
+
+    def _note(self, heartbeat: Heartbeat) -> None:
+        for keeper in (self._crash_files, self._watchdog):
+            if keeper:
+                keeper.note(heartbeat)
 
     def _renew_files(self) -> None:
         if self._crash_files and (spool := self._pipeline.spool):

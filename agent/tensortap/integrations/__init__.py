@@ -20,6 +20,7 @@ NAMES = (
     "compilation",
     "collectives",
     "faulthandler",  # The spool's crash files install this one, since it writes to them.
+    "gil_watchdog",  # The fleet's services start this one.
 )
 
 Hook: TypeAlias = tuple[object, str, Callable[..., Any]]  # the arguments of a `Patch`

@@ -54,7 +54,8 @@ def show_failures(terminal: Terminal, found: list[Document]) -> None:
 
 
 def status_of(issue: Document) -> Text:
-    return text(issue["status"], _STATUS_STYLES.get(issue["status"], ""))
+    recovered = ", recovered" if issue.get("recovered_at") else ""
+    return text(issue["status"] + recovered, _STATUS_STYLES.get(issue["status"], ""))
 
 
 def _sparkline(terminal: Terminal, counts: list[int], width: int) -> str:
@@ -79,6 +80,7 @@ def show_issue(terminal: Terminal, issue: Document) -> None:
             ("affected", formats.counted(requests, "request") if requests else None),
             ("first seen", _when(issue["first_seen"])),
             ("last seen", _when(issue["last_seen"])),
+            ("recovered", _when(issue["recovered_at"]) if issue.get("recovered_at") else None),
             ("last hour", _sparkline(terminal, issue["trend"]["counts"], 30)),
             ("grouped by", issue["grouped_by"]),
         ]

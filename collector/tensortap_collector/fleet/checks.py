@@ -12,7 +12,16 @@ from dataclasses import dataclass
 from tensortap_collector.analyze.canary_verdicts import digests_to_read
 from tensortap_collector.analyze.paces import PaceMemory
 from tensortap_collector.analyze.variants import disputed_digests
-from tensortap_collector.fleet import canaries, layers, outputs, rollouts, silence, slow, weights
+from tensortap_collector.fleet import (
+    canaries,
+    hangs,
+    layers,
+    outputs,
+    rollouts,
+    silence,
+    slow,
+    weights,
+)
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
 from tensortap_collector.fleet.incidents import Incidents
 from tensortap_collector.otlp.batch import Signal
@@ -43,6 +52,7 @@ _WRONG_ANSWERS = _WRONG_CANARY | {IssueKind.OUTPUT}
 
 # A detector comes after those that it yields to.
 DETECTORS = (
+    Detector("hangs", hangs.detect, compares_peers=False),
     Detector("silence", silence.detect, compares_peers=False),
     Detector("weights", weights.detect, compares_peers=True),
     # Where the layers' rms has been quicker, it has named the same replica and layer.
@@ -86,6 +96,7 @@ class FleetChecks:
         self._misses = misses
         self._misses_told = -1  # a start is a disturbance too, however quick
         self._overdue: dict[HeartbeatHeader, StoredHeartbeat] = {}
+        self._hung = hangs.HungReplicas(store)
         self._recorded: dict[str, dict[str, float]] = {}  # when, by detector and finding
         self._broken: set[str] = set()
         self._detectors = [one for one in DETECTORS if one.name not in disabled]
@@ -125,6 +136,7 @@ class FleetChecks:
         await self._fleet.trim()
         summary = await self._summarise(check_in)
         await self._run_detectors(summary, comparing=False)
+        await self._hung.note_recoveries(summary)
         if compare:
             started = time.monotonic()
             await self._compare(await self._with_peers(summary))
@@ -164,6 +176,7 @@ class FleetChecks:
             up_since=check_in.up_since,
             headers=headers,
             overdue=self._overdue,
+            hung=await self._hung.read(headers, check_in.now),
         )
 
     async def _with_peers(self, summary: FleetSummary) -> FleetSummary:
@@ -202,6 +215,7 @@ class FleetChecks:
                 is_new = finding.key not in earlier
                 # An empty report counts as made, so the finding stays quiet while it holds.
                 is_known = is_new and await incidents.explain(finding, detector.yields_to)
+                is_known |= finding.is_explained
                 request = b"" if is_known else finding.as_log_request(now)
                 await self._fleet.coordination.report_once(finding.key, request, self._send)
                 recorded[finding.key] = time.monotonic()

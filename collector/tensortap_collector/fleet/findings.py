@@ -21,7 +21,7 @@ from tensortap_proto.stored_pb2 import Worker
 
 _SCOPE = "tensortap.fleet"
 
-_Attributes = Mapping[str, str | Sequence[str]]
+_Attributes = Mapping[str, str | bytes | Sequence[str]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,8 @@ class FleetSummary:
     headers: Sequence[HeartbeatHeader] = ()  # of every process
     # The last heartbeat of each process that is overdue.
     overdue: Mapping[HeartbeatHeader, StoredHeartbeat] = field(default_factory=dict)
+    # The processes that have or just had a stuck step, with the others of their replicas.
+    hung: Sequence[StoredHeartbeat] = ()
 
     # These are dear to read, so only detectors that compare peers get them.
     live: Mapping[tuple[str, str], StoredHeartbeat] = field(default_factory=dict)  # by worker
@@ -57,7 +59,12 @@ class FleetFinding:
     title: str  # names no worker, since the issue may come to have several
     evidence: str  # the figures behind it, in sentences
     resource: bytes  # the culprit's, serialised
+    fellows: Sequence[bytes] = ()  # the resources of other ranks that share this one failure
     model: Model | None = None
+    stack: str = ""
+    span: tuple[bytes, bytes] = (b"", b"")  # the ids of the trace and the span that it is in
+    last_steps: bytes = b""
+    is_explained: bool = False  # by another issue, so it only changes states
     tensor: str = ""
     # All the workers that show the fault, as of a whole version. It yields to another issue that
     # names more than half of their replicas.
@@ -74,6 +81,7 @@ class FleetFinding:
             names.ISSUE_KIND: self.kind,
             names.FINGERPRINT: self.fingerprint,
             names.ISSUE_TENSOR: self.tensor,
+            names.EXCEPTION_STACKTRACE: self.stack,
             names.REQUEST_ID: self.request_ids,
             names.MODEL_NAME: self.model.name if self.model else "",
             names.MODEL_VERSION: self.model.version if self.model else "",
@@ -89,7 +97,11 @@ class FleetFinding:
             severity_text="ERROR",
             body=_value(f"{self.title}\n{self.evidence}"),
             attributes=_pairs(attributes),
+            trace_id=self.span[0],
+            span_id=self.span[1],
         )
+        for fellow in self.fellows:
+            request.resource_logs.add(resource=Resource.FromString(fellow), scope_logs=[scope])
         return request.SerializeToString()
 
 
@@ -133,7 +145,9 @@ def _pairs(attributes: _Attributes) -> list[KeyValue]:
     return [KeyValue(key=key, value=_value(value)) for key, value in attributes.items() if value]
 
 
-def _value(value: str | Sequence[str]) -> AnyValue:
+def _value(value: str | bytes | Sequence[str]) -> AnyValue:
     if isinstance(value, str):
         return AnyValue(string_value=value)
+    if isinstance(value, bytes):
+        return AnyValue(bytes_value=value)
     return AnyValue(array_value=ArrayValue(values=map(_value, value)))

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tensortap_collector.analyze.replicas import part_of
+from tensortap_collector.fleet import hangs
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary, resource_of
 from tensortap_collector.store.heartbeats import HeartbeatHeader, State, StoredHeartbeat
 from tensortap_proto.issue_kinds import IssueKind
@@ -58,7 +59,9 @@ def detect(fleet: FleetSummary) -> list[FleetFinding]:
         replicas={one: server_of(last.worker.replica) for one, last in fleet.overdue.items()},
     )
     vanished = (fleet.overdue[one] for one in verdicts.vanished if one in fleet.overdue)
-    return [*map(_cut_off, verdicts.cuts), *(_vanished(one, fleet.now) for one in vanished)]
+    hung = hangs.explained(fleet)
+    found = (_vanished(one, fleet.now, is_hung=one.header in hung) for one in vanished)
+    return [*map(_cut_off, verdicts.cuts), *found]
 
 
 def is_overdue(header: HeartbeatHeader, now: int) -> bool:
@@ -146,7 +149,7 @@ class _Witnesses:
         )
 
 
-def _vanished(last: StoredHeartbeat, now: int) -> FleetFinding:
+def _vanished(last: StoredHeartbeat, now: int, *, is_hung: bool) -> FleetFinding:
     header, heartbeat = last.header, last.heartbeat
     where = f" on {last.worker.host}" if last.worker.host else ""
     evidence = [
@@ -168,6 +171,7 @@ def _vanished(last: StoredHeartbeat, now: int) -> FleetFinding:
         evidence=" ".join(evidence),
         resource=heartbeat.resource,
         model=heartbeat.models[0] if len(heartbeat.models) == 1 else None,
+        is_explained=is_hung,
         new_states={header: State.VANISHED},
     )
 

@@ -140,6 +140,7 @@ def issue_shape(found: Issue) -> Json:
         "service": state.head.service,
         "status": state.status,
         "status_set_at": timestamp(state.status_at) if state.status_at else None,
+        "recovered_at": timestamp(state.recovered_at) if state.recovered_at else None,
         "count": found.count,
         "requests": found.requests,
         "workers": found.workers,

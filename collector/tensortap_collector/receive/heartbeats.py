@@ -57,6 +57,9 @@ class Heartbeats:
                 gpus = ", ".join(sorted({gpu.model for gpu in heartbeat.gpus}))
                 hardware = model.step_times.hardware or worker.gpu_model or gpus
                 model.step_times.hardware = clip(hardware)
+        hang = heartbeat.hang
+        if hang.trace_id and (len(hang.trace_id), len(hang.span_id)) != (16, 8):
+            hang.trace_id = hang.span_id = b""
         _bound_checks(heartbeat)
         for configuration in configurations_in(heartbeat):
             _bound_settings(configuration)
@@ -80,7 +83,7 @@ class Heartbeats:
 
     async def _keep(self, worker: Worker, heartbeat: Heartbeat) -> HeartbeatReply:
         interval = round(self._interval * 1000)
-        reply = HeartbeatReply(interval_millis=interval)
+        reply = HeartbeatReply(interval_millis=interval, compares_ranks=True)
         if not await self._fleet.heartbeats.add(
             worker, heartbeat, interval=interval, collector=self._collector
         ):

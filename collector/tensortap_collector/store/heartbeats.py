@@ -63,6 +63,7 @@ class HeartbeatHeader:
     interval: int
     collector: str
     relay: str
+    has_hang: bool = False  # in its heartbeat, so that fleet checks need read no others
 
     @property
     def member(self) -> bytes:
@@ -133,7 +134,8 @@ class HeartbeatStore:
             goodbye=heartbeat.goodbye,
             interval_ms=interval,
             lapse_ms=2 * interval + 1000,
-            route=json.dumps([collector, heartbeat.relay]),
+            stands_in=heartbeat.standstill.holds_gil,
+            route=json.dumps([collector, heartbeat.relay, *[True] * heartbeat.HasField("hang")]),
             worker=worker.SerializeToString(),
             status=status,
             whole=_compress(whole) if whole and fits else b"",
@@ -171,8 +173,13 @@ class HeartbeatStore:
         found = [live[header] for header in latest(headers).values() if header in live]
         return await self._configured(found)
 
-    async def details(self, headers: Iterable[HeartbeatHeader]) -> list[StoredHeartbeat]:
-        """Without layers, in no order, and without those that have been trimmed since."""
+    async def details(
+        self, headers: Iterable[HeartbeatHeader], *, afresh: bool = False
+    ) -> list[StoredHeartbeat]:
+        """Without layers, in no order, and without those that have been trimmed since.
+
+        A process may have been heard since. With `afresh`, it then gets its new header.
+        """
         by_shard = defaultdict(list)
         for header in headers:
             by_shard[shard_of(self._shards, header.member).number].append(header)
@@ -185,9 +192,11 @@ class HeartbeatStore:
                 )
                 found += [
                     StoredHeartbeat(
-                        header, read_redacted(worker, Worker), read_redacted(status, Heartbeat)
+                        _header(header.member, packed) if afresh else header,
+                        read_redacted(worker, Worker),
+                        read_redacted(status, Heartbeat),
                     )
-                    for header, (worker, status) in zip(chunk, rows, strict=True)
+                    for header, (worker, status, packed) in zip(chunk, rows, strict=True)
                     if worker
                 ]
         return await self._configured(found)
@@ -266,15 +275,15 @@ def _member(service: str, worker: str, started: int) -> bytes:
 
 
 @functools.lru_cache(maxsize=4096)
-def _route(packed: bytes) -> tuple[str, str]:
-    collector, relay, *_ = json.loads(packed)
-    return collector, relay
+def _route(packed: bytes) -> tuple[str, str, bool]:
+    collector, relay, *rest = json.loads(packed)
+    return collector, relay, rest[:1] == [True]
 
 
 def _header(member: bytes, packed: bytes) -> HeartbeatHeader:
     service, worker, started = json.loads(member.decode())
     _, seen, since, interval, state = _HEADER.unpack_from(packed)
-    collector, relay = _route(packed[_HEADER.size :])
+    collector, relay, has_hang = _route(packed[_HEADER.size :])
     return HeartbeatHeader(
         service=service,
         worker=worker,
@@ -285,6 +294,7 @@ def _header(member: bytes, packed: bytes) -> HeartbeatHeader:
         interval=interval,
         collector=collector,
         relay=relay,
+        has_hang=has_hang,
     )
 
 

@@ -73,7 +73,17 @@ def _estimate(largest_kept: int) -> int:
     return max(_MAX_SKETCH, round((_MAX_SKETCH - 1) * (1 << _SKETCH_BITS) / largest_kept))
 
 
-_STATE = ("rank", "head", "count", "last", "status", "status_at", "regressed", "announced")
+_STATE = (
+    "rank",
+    "head",
+    "count",
+    "last",
+    "status",
+    "status_at",
+    "regressed",
+    "announced",
+    "recovered",
+)
 
 _Part = Mapping[str, bytes]
 
@@ -94,6 +104,7 @@ class IssueState:
     status: IssueStatus
     status_at: int  # when somebody last set the status, or 0
     announced: int  # the latest episode that webhooks were told of, or -1
+    recovered_at: int = 0  # when its hangs had all ended, or 0 if one has come since
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,9 +173,12 @@ def _state(parts: Sequence[_Part]) -> IssueState:
     status_at = int(latest.get("status_at", 0))
     if status is IssueStatus.RESOLVED and any(_is_back(part, status_at) for part in parts):
         status = IssueStatus.REGRESSED
+    last_seen = max(map(int, _each(parts, "last")))
+    recovered_at = max(map(int, _each(parts, "recovered")), default=0)
     return IssueState(
         head=read_redacted(head, IssueHead),  # An earlier version stored it as it came.
-        last_seen=max(map(int, _each(parts, "last"))),
+        last_seen=last_seen,
+        recovered_at=recovered_at if recovered_at >= last_seen else 0,
         status=status,
         status_at=status_at,
         announced=max(map(int, _each(parts, "announced")), default=-1),

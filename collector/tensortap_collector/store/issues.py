@@ -177,6 +177,11 @@ class Issues:
         )
         return await self.get(issue_id)
 
+    async def note_recovery(self, issue_id: str, time: int) -> None:
+        """Its hangs have ended. That holds until its next occurrence."""
+        calls = (s.call("note_issue_recovery", id=issue_id, time=str(time)) for s in self._shards)
+        await asyncio.gather(*calls)
+
     async def states(self) -> dict[str, IssueState]:
         """Of every issue, by id."""
         found: dict[bytes, IssueState] = {}

@@ -1,13 +1,19 @@
 import threading
 import time
+from types import SimpleNamespace
 
+import pytest
 import torch
 
 import tensortap as tap
 from tensortap._base import clock
-from tensortap._core.step import Step
+from tensortap._core.models import registry
+from tensortap._core.step import Step, UsualTime
 from tensortap.fleet.stuck_steps import StuckSteps
+from tensortap.tensors.step_times import Row, StepHistory
 from tensortap_proto import attributes as names
+from tensortap_proto.fleet_pb2 import Heartbeat, Position
+from tensortap_proto.step_times import Load
 from tests.support.otlp_sink import attributes
 
 
@@ -73,13 +79,13 @@ def test_steps_that_a_gpu_never_finishes_are_one_report(watch_stub):
 def test_a_step_that_compiles_gets_ten_times_as_long(watch_stub):
     records, model = [], watch_stub("gpt2")
     stuck = StuckSteps(60, records.append)
-    compiler = {"__name__": "torch._dynamo.convert_frame", "stuck": stuck}
+    compiler = compile("stuck.tick()", "/lib/torch/_dynamo/convert_frame.py", "exec")
     model.open = [begun(500, threading.get_ident())]
-    exec("stuck.tick()", compiler)
+    exec(compiler)
     stuck.tick()  # Nor is it stuck the moment that the compiler is done.
     assert not records
     model.open = [begun(700, threading.get_ident())]
-    exec("stuck.tick()", compiler)
+    exec(compiler)
     assert len(records) == 1
 
 
@@ -88,3 +94,145 @@ def test_a_step_left_open_by_a_thread_that_ended_is_not_stuck(watch_stub):
     watch_stub("gpt2").open = [begun(90, thread=-1)]
     StuckSteps(60, records.append).tick()
     assert not records
+
+
+class Worker:
+    """With the default limits, steps that take 5 ms, and a clock that only `run` moves."""
+
+    def __init__(self, watch, monkeypatch, **options):
+        self.watch, self.records, self.now = watch, [], clock.now_ns()
+        watch.usual = UsualTime(0.005, 0.05)
+        monkeypatch.setattr(clock, "now_ns", lambda: self.now)
+        self.stuck = StuckSteps(60, self.records.append, floor=5, **options)
+
+    def open(self):
+        step = begun(0, threading.get_ident())
+        step.start_ns, step.request_ids = self.now, ("r1",)
+        self.watch.open.append(step)
+        return step
+
+    def run(self, seconds):
+        for _ in range(round(2 * seconds)):
+            self.now += 500_000_000
+            self.stuck.tick()
+        self.stuck.describe(heartbeat := Heartbeat())
+        return heartbeat
+
+
+@pytest.fixture
+def worker(watch_stub, monkeypatch):
+    return Worker(watch_stub("gpt2"), monkeypatch)
+
+
+@pytest.fixture
+def rank(watch_stub, monkeypatch):
+    made = Worker(watch_stub("gpt2"), monkeypatch, is_rank=True)
+    made.stuck.collector = SimpleNamespace(
+        wanted=threading.Event(), compares_ranks=True, taken_hang=0
+    )
+    return made
+
+
+def test_a_step_far_longer_than_its_like_is_stuck_in_5_s_and_unfit_in_60(worker):
+    step = worker.open()
+    assert not worker.run(4.5).stuck
+    assert worker.run(0.5).stuck
+    said = "A step of gpt2 is stuck: it has not ended after 5 s\nSteps with its load take 5 ms."
+    worker.run(54.5)
+    assert not step.stuck  # which an engine's health check reads
+    worker.run(0.5)
+    assert step.stuck
+    assert [record.message for record in worker.records] == [said]
+
+
+@pytest.mark.parametrize(("usual", "seconds"), [(None, 60), (UsualTime(3, 30), 30)])
+def test_a_new_load_or_a_long_prefill_has_longer(worker, usual, seconds):
+    worker.watch.usual = usual
+    worker.open()
+    assert not worker.run(seconds - 0.5).stuck
+    assert worker.run(0.5).stuck
+
+
+def test_a_pause_of_the_whole_process_is_no_hang(worker):
+    worker.open()
+    worker.run(1)
+    worker.now += 40 * 10**9
+    assert not worker.run(2).stuck
+
+
+def test_a_step_that_keeps_calling_its_model_is_only_long(worker):
+    step = worker.open()
+    for _ in range(20):
+        step.calls += 1
+        assert not worker.run(2).stuck
+
+
+def test_zero_means_never(watch_stub):
+    records = []
+    watch_stub("gpt2").open = [begun(10**6, threading.get_ident())]
+    StuckSteps(float("inf"), records.append, floor=0).tick()
+    assert not records
+
+
+def test_the_end_of_a_hang_is_told_and_the_next_one_is_reported(worker):
+    for count in (1, 2):
+        worker.open()
+        assert not worker.run(6).hang.HasField("ended_age_millis")
+        worker.watch.open.clear()
+        heartbeat = worker.run(2.5)
+        assert (heartbeat.stuck, heartbeat.hang.ended_age_millis) == (False, 2000)
+        assert len(worker.records) == count
+        worker.run(1)
+    assert not worker.run(121).HasField("hang")
+
+
+@pytest.mark.parametrize("is_taken", [True, False])
+def test_a_rank_reports_its_hang_itself_only_if_no_collector_takes_it(rank, is_taken):
+    rank.open()
+    hang = rank.run(5).hang
+    assert (list(hang.position.request_ids), rank.records) == (["r1"], [])
+    rank.stuck.collector.taken_hang = hang.noticed_unix_micro * is_taken
+    assert rank.run(3).hang.reported is not is_taken
+    assert len(rank.records) == (not is_taken)
+
+
+def test_a_rank_says_once_where_it_stands_when_its_steps_stop(rank):
+    rank.watch.thread, wanted = threading.get_ident(), rank.stuck.collector.wanted
+    for _ in range(5):
+        rank.watch.steps += 1
+        assert not rank.run(1).HasField("standstill")
+    assert not wanted.is_set()
+    position = rank.run(2).standstill
+    assert (position.state, position.steps, wanted.is_set()) == (Position.BETWEEN_STEPS, 12, True)
+    assert "rank.run(2)" in position.stack
+    wanted.clear()
+    rank.run(30)
+    assert not wanted.is_set()
+
+
+def test_steps_are_alike_in_phase_and_size_and_roughly_in_length():
+    history = StepHistory()
+    for at in range(5):
+        history.add(Row(at, 0.01, "decode", Load(8, 8, 1000)))
+    assert history.usual_time("decode", False, Load(7, 7, 1500)) == pytest.approx((0.01, 0.1))
+    assert history.usual_time("prefill", False, Load(8, 8, 1000)) is None
+    assert history.usual_time("decode", False, Load(64, 8, 1000)) is None
+    assert history.usual_time("decode", False, Load(8, 8, 100_000)) is None
+    for at in range(5):
+        history.add(Row(at, 1.0, "decode", Load(8, 8, 1000)))
+    assert history.usual_time("decode", False, Load(8, 8, 1000)).longest > 60
+
+
+def test_a_step_that_was_not_sampled_for_timing_has_its_like_too(agent):
+    model, found = torch.nn.Sequential(torch.nn.Linear(2, 2)), []
+    with tap.watch(model):
+        (watch,) = registry.watches()
+        for _ in range(5):
+            model(torch.ones(1, 2))
+        watch.times.begin = lambda step: None
+        model[0].register_forward_pre_hook(
+            lambda *_: found.extend(map(watch.usual_time, watch.open_steps()))
+        )
+        model(torch.ones(1, 2))
+        model(torch.ones(500, 2))
+    assert [usual is not None for usual in found] == [True, False]

@@ -56,14 +56,18 @@ local function process_key(process) return prefix .. 'beat:' .. process end
 -- Keeps a process's latest heartbeat: its `status`, and with its layers the `whole` of it.
 -- Heartbeats have a bound of their own, and a full Redis must not make the fleet look dead.
 -- script: allow-oom
-local function add_heartbeat(process, sequence, goodbye, interval_ms, lapse_ms, route, worker,
-                             status, whole, max_bytes)
+local function add_heartbeat(process, sequence, goodbye, interval_ms, lapse_ms, stands_in, route,
+                             worker, status, whole, max_bytes)
   local key, now = process_key(process), now_ms()
   local header, old_size = unpack(call('HMGET', key, 'pulse', 'bytes'))
   local since = now
   if header then
     local old_sequence, seen, old_since, _, _, route_at = struct.unpack(HEADER, header)
-    if sequence < old_sequence or (sequence == old_sequence and not goodbye) then return 'late' end
+    -- A process that stands in for the worker repeats its last sequence.
+    local may_repeat = goodbye or stands_in
+    if sequence < old_sequence or (sequence == old_sequence and not may_repeat) then
+      return 'late'
+    end
     -- The collector does not count: a load balancer may pick another for each heartbeat.
     local same_relay = cjson.decode(header:sub(route_at))[2] == cjson.decode(route)[2]
     if same_relay and now - seen <= lapse_ms then since = old_since end
@@ -105,12 +109,12 @@ local function list_heartbeats(start, stop, count, fields)
   return rows
 end
 
--- The resource and the status of each process.
+-- The resource, the status and the header of each process.
 -- script: no-writes
 local function read_heartbeats(processes)
   local rows = {}
   for i, process in ipairs(processes) do
-    rows[i] = call('HMGET', process_key(process), 'worker', 'status')
+    rows[i] = call('HMGET', process_key(process), 'worker', 'status', 'pulse')
   end
   return rows
 end

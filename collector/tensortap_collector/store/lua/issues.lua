@@ -377,6 +377,16 @@ local function set_issue_status(id, status, time)
   end
 end
 
+-- Says that the issue's occurrences so far are over, on a shard that has a part of it.
+-- script: allow-oom
+local function note_issue_recovery(id, time)
+  local issue = issue_key(id)
+  local last = call('HGET', issue, 'last')
+  if last then
+    call('HSET', issue, 'recovered', tonumber(last) > tonumber(time) and last or time)
+  end
+end
+
 -- In a sketch, so that an issue counts once however many shards evict their parts of it.
 local function count_eviction(id)
   local occurrences = call('HGET', issue_key(id), 'count')

@@ -1,0 +1,217 @@
+"""Starts `gil_reporter` in a process of its own once no thread has had the GIL for some seconds.
+
+A thread keeps winding up a POSIX timer, whose action is libc's `system` and so needs no GIL. While
+the worker is sound there is no other process.
+
+faulthandler's own timer would not do. A process has one, which the program may use, and it also
+fires as a stopped process resumes, when to read the stacks of running threads can crash it.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import pickle
+import shlex
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import tensortap_proto
+from tensortap._base import clock
+from tensortap._base.guard import guard
+from tensortap._base.isolation import Descriptor, signals_blocked
+from tensortap._core.models import registry
+from tensortap._delivery.destination import Destination
+from tensortap_proto.fleet_pb2 import Hang, Heartbeat
+
+# Files in memory, which the reporter opens through /proc. So no token reaches a disk.
+PULSE, STACKS, HANG = FILES = ("tensortap-pulse", "tensortap-stacks", "tensortap-hang")
+_SIGEV_THREAD = 2
+_BELOW_SIGRTMAX = 5
+_MAX_HANG = 1 << 20
+_SOONEST = 1.5  # seconds
+# The program's own start-up hooks stay out, since one may start an agent.
+_FLAGS = ("-I", "-S", "-c")
+_PROGRAM = (
+    "import os, sys; os.closerange(3, 1 << 16); sys.path[:] = sys.argv[5:];"
+    " from tensortap.fleet.gil_reporter import main; main(*map(int, sys.argv[1:5]))"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Orders:
+    """What the reporter is to do."""
+
+    stuck_step: float
+    floor: float
+    logs: Destination | None
+    heartbeats: tuple[Destination, ...]
+    is_rank: bool
+    spool: Path | None  # the worker's own directory
+    dumps_stacks: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Pulse:
+    """What the worker last said. It is rewritten for as long as Python threads run."""
+
+    orders: Orders
+    delay: float  # seconds, after which the timer fires
+    monotonic_ns: int
+    clock_offset_ns: int
+    heartbeat: bytes
+    models: list[tuple[str, str | None, int]]  # with their versions and steps
+    threads: dict[int | None, str]
+    stepping: list[int | None]  # the threads that began the latest steps
+    watchdog: int  # its thread's id in the kernel
+    signal: int  # on which that thread prints all stacks; 0 for none
+
+
+class _Event(ctypes.Structure):
+    _fields_ = (
+        ("argument", ctypes.c_void_p),
+        ("signal", ctypes.c_int),
+        ("kind", ctypes.c_int),
+        ("function", ctypes.c_void_p),
+        ("rest", ctypes.c_byte * 64),
+    )
+
+
+class _Timer:
+    """Runs a shell command unless it is wound up again in time. Raises OSError."""
+
+    def __init__(self, command: str) -> None:
+        libc = ctypes.CDLL(None, use_errno=True)
+        self._library = libc if hasattr(libc, "timer_create") else ctypes.CDLL("librt.so.1")
+        libc.strdup.restype = ctypes.c_void_p
+        event = _Event(kind=_SIGEV_THREAD, function=ctypes.cast(libc.system, ctypes.c_void_p))
+        event.argument = libc.strdup(os.fsencode(command))  # Never freed: it may be in use.
+        self._id = ctypes.c_void_p()
+        if self._library.timer_create(
+            time.CLOCK_MONOTONIC, ctypes.byref(event), ctypes.byref(self._id)
+        ):
+            raise OSError(ctypes.get_errno(), "timer_create failed")
+
+    def wind_up(self, seconds: float) -> None:
+        once = (ctypes.c_long * 4)(0, 0, int(seconds), int(seconds % 1 * 1e9))
+        self._library.timer_settime(self._id, 0, once, None)
+
+    def delete(self) -> None:
+        self._library.timer_delete(self._id)
+
+
+class GilWatchdog:
+    """`on_hang` gets what the reporter has found, once the GIL is free again."""
+
+    def __init__(self, orders: Orders, resource: bytes, on_hang: Callable[[Hang], None]) -> None:
+        self._orders, self._on_hang = orders, on_hang
+        self._delay = max(0.6 * min(orders.floor, orders.stuck_step), _SOONEST)
+        self._heartbeat = Heartbeat(resource=resource).SerializeToString()
+        self._files: dict[str, Descriptor] = {}
+        self._signal = 0
+        self._writing, self._stopped = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="tensortap-watchdog", daemon=True)
+
+    @staticmethod
+    def can_run() -> bool:
+        # In a frozen or embedding program, `sys.executable` would start that program again.
+        is_python = Path(sys.executable or "").name.startswith("python")
+        return sys.platform == "linux" and is_python and hasattr(os, "memfd_create")
+
+    def start(self) -> None:
+        """It may have started already."""
+        if self._thread.ident is None and not self._stopped.is_set():
+            with contextlib.suppress(RuntimeError), signals_blocked():  # Another thread was first.
+                self._thread.start()
+
+    def note(self, heartbeat: Heartbeat) -> None:
+        """Keep a heartbeat that is about to be sent, for those that the reporter sends."""
+        kept = Heartbeat()
+        kept.CopyFrom(heartbeat)
+        for model in kept.models:  # They would look fresh for as long as they were repeated.
+            for name in ("weights", "layers", "canary", "step_times"):
+                model.ClearField(name)
+        self._heartbeat = kept.SerializeToString()
+        self._write_pulse()
+
+    def stop(self, deadline: float) -> None:
+        self._stopped.set()
+        if self._thread.is_alive():
+            self._thread.join(max(deadline - time.monotonic(), 0))
+
+    def abandon(self) -> None:
+        """In a forked child, which has neither the thread nor the timer."""
+        self._stopped = threading.Event()
+        self._stopped.set()
+        self._close()
+
+    def _run(self) -> None:
+        if threading.get_native_id() == os.getpid():  # A greenlet stands still in every step.
+            return
+        with guard, contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._close)
+            self._files = {name: Descriptor(os.memfd_create(name)) for name in FILES}
+            timer = _Timer(self._command())
+            cleanup.callback(timer.delete)
+            self._listen()
+            while all(file.is_ours for file in self._files.values()):  # A daemon closes them.
+                self._write_pulse()
+                timer.wind_up(self._delay)
+                self._take_hang()
+                if self._stopped.wait(min(self._delay / 3, 1)):
+                    return
+
+    def _command(self) -> str:
+        roots = (Path(__file__).parents[2], Path(tensortap_proto.__file__).parents[1])
+        paths = [os.path.abspath(one) for one in (*sys.path, *roots)]
+        numbers = (os.getpid(), *(self._files[name].number for name in FILES))
+        words = [sys.executable, *_FLAGS, _PROGRAM, *map(str, numbers), *paths]
+        # In the background, since `system` has the whole process ignore SIGINT while it waits.
+        return f"{shlex.join(words)} </dev/null >/dev/null 2>&1 &"
+
+    def _listen(self) -> None:
+        """The signal is sent to this thread, so it interrupts none of the program's calls."""
+        number = signal.SIGRTMAX - _BELOW_SIGRTMAX
+        if self._orders.dumps_stacks and signal.getsignal(number) == signal.SIG_DFL:
+            faulthandler.register(number, self._files[STACKS].number, all_threads=True)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+            self._signal = number
+
+    def _write_pulse(self) -> None:
+        with self._writing, contextlib.suppress(OSError):
+            if not ((file := self._files.get(PULSE)) and file.is_ours):
+                return
+            if self._signal and signal.getsignal(self._signal) != signal.SIG_DFL:
+                self._signal = 0  # The program has taken it since.
+            watches = registry.watches()
+            pulse = Pulse(
+                self._orders,
+                self._delay,
+                time.monotonic_ns(),
+                clock.offset_ns,
+                self._heartbeat,
+                [(*watch.model, watch.steps) for watch in watches],
+                {thread.ident: thread.name for thread in threading.enumerate()},
+                [watch.thread for watch in watches],
+                self._thread.native_id or 0,
+                self._signal,
+            )
+            os.pwrite(file.number, pickle.dumps(pulse), 0)
+
+    def _take_hang(self) -> None:
+        number = self._files[HANG].number
+        if os.fstat(number).st_size:
+            found = os.pread(number, _MAX_HANG, 0)
+            os.ftruncate(number, 0)
+            self._on_hang(Hang.FromString(found))
+
+    def _close(self) -> None:
+        """The handler stays: without one, a signal on its way would end the process."""
+        files, self._files = self._files, {}
+        for file in files.values():
+            file.close()
