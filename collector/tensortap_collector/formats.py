@@ -2,11 +2,24 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 UNKNOWN = "\N{EN DASH}"
+MEMORY_FIGURES = {
+    "requested_bytes": "Asked for",
+    "capacity_bytes": "GPU's capacity",
+    "free_bytes": "Free",
+    "allocated_bytes": "Allocated",
+    "unused_bytes": "Reserved and unused",
+    "resident_bytes": "Resident",
+    "address_space_bytes": "Address space",
+    "address_limit_bytes": "Address space's limit",
+    "cgroup_used_bytes": "Cgroup's use",
+    "cgroup_limit_bytes": "Cgroup's limit",
+    "cgroup_oom_kills": "Cgroup's OOM kills",
+}
 
 _GPU_READING = {
     "utilization": {"utilization_percent": "{}%"},
@@ -57,6 +70,27 @@ def answer_facts(answer: Mapping[str, Any] | None) -> Iterator[tuple[str, str, s
         yield "Entropy", f"{answer['entropy']:.2f} nats", f"from {counted(samples, 'sample')}"
     if drafted := answer["drafted_tokens"]:
         yield "Acceptance", percent(answer["acceptance"]), f"of {counted(drafted, 'draft token')}"
+
+
+def memory_facts(oom: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Of an occurrence's `out_of_memory` in the API: a label and a value for each known thing."""
+    for name, label in MEMORY_FIGURES.items():
+        if oom[name] is not None:
+            yield label, size(oom[name]) if name.endswith("bytes") else number(oom[name])
+    for one in oom["gpu_processes"]:
+        own = " (this worker)" if one["own"] else ""
+        yield f"Process {one['pid']} on the GPU", size(one["used_bytes"]) + own
+
+
+def step_columns(steps: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
+    """Of an occurrence's `last_steps` in the API: by heading, the columns that say something."""
+    columns: dict[str, list[str]] = {}
+    for heading, name, write in _STEP_COLUMNS:
+        values = [step[name] for step in steps]
+        cells = [UNKNOWN if value in (None, []) else write(value) for value in values]
+        if set(cells) != {UNKNOWN} and (name != "model" or len(set(cells)) > 1):
+            columns[heading] = cells
+    return columns
 
 
 def short_version(name: str) -> str:
@@ -139,3 +173,20 @@ def gpu_reading(
         )
         for topic, forms in _GPU_READING.items()
     }
+
+
+_STEP_COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
+    ("Began", "start", clock),
+    ("State", "state", str),
+    ("Took", "seconds", seconds),
+    ("Model", "model", str),
+    ("Phase", "phase", str),
+    ("Shape", "shape", lambda shape: "x".join(map(str, shape))),
+    ("Load", "load", number),
+    ("Context", "context", number),
+    ("Queued", "queued", number),
+    ("KV use", "kv_cache_usage", percent),
+    ("Host memory", "host_bytes", size),
+    ("GPU memory", "gpu_bytes", size),
+    ("Requests", "requests", number),
+]

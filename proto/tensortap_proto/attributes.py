@@ -49,6 +49,7 @@ ERROR_MAX_REQUESTS = 4096  # in one record
 # An array beside the request ids: each one's own trace id in hex, or "" for the record's trace.
 ERROR_TRACE_IDS = "tensortap.error.trace_ids"
 ERROR_REQUESTS_DROPPED = "tensortap.error.requests_dropped"  # more that failed, and are not named
+LAST_STEPS = "tensortap.last_steps"  # bytes: a LastSteps of stored.proto
 
 # An error record can choose its issue: a string or an array, which replaces the computed grouping.
 FINGERPRINT = "tensortap.fingerprint"

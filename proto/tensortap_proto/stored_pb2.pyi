@@ -1,4 +1,5 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -58,7 +59,7 @@ class FailedRequest(_message.Message):
     def __init__(self, time_unix_micro: _Optional[int] = ..., worker: _Optional[str] = ..., trace_id: _Optional[bytes] = ...) -> None: ...
 
 class Occurrence(_message.Message):
-    __slots__ = ("time_unix_micro", "worker", "host", "type", "message", "stack", "context", "trace_id", "span_id", "request_ids", "anomaly", "error_status", "count", "tensor")
+    __slots__ = ("time_unix_micro", "worker", "host", "type", "message", "stack", "context", "trace_id", "span_id", "request_ids", "anomaly", "error_status", "count", "tensor", "last_steps")
     TIME_UNIX_MICRO_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +74,7 @@ class Occurrence(_message.Message):
     ERROR_STATUS_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
+    LAST_STEPS_FIELD_NUMBER: _ClassVar[int]
     time_unix_micro: int
     worker: str
     host: str
@@ -87,7 +89,142 @@ class Occurrence(_message.Message):
     error_status: ErrorStatus
     count: int
     tensor: str
-    def __init__(self, time_unix_micro: _Optional[int] = ..., worker: _Optional[str] = ..., host: _Optional[str] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., stack: _Optional[str] = ..., context: _Optional[str] = ..., trace_id: _Optional[bytes] = ..., span_id: _Optional[bytes] = ..., request_ids: _Optional[_Iterable[str]] = ..., anomaly: _Optional[_Union[Anomaly, _Mapping]] = ..., error_status: _Optional[_Union[ErrorStatus, _Mapping]] = ..., count: _Optional[int] = ..., tensor: _Optional[str] = ...) -> None: ...
+    last_steps: LastSteps
+    def __init__(self, time_unix_micro: _Optional[int] = ..., worker: _Optional[str] = ..., host: _Optional[str] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., stack: _Optional[str] = ..., context: _Optional[str] = ..., trace_id: _Optional[bytes] = ..., span_id: _Optional[bytes] = ..., request_ids: _Optional[_Iterable[str]] = ..., anomaly: _Optional[_Union[Anomaly, _Mapping]] = ..., error_status: _Optional[_Union[ErrorStatus, _Mapping]] = ..., count: _Optional[int] = ..., tensor: _Optional[str] = ..., last_steps: _Optional[_Union[LastSteps, _Mapping]] = ...) -> None: ...
+
+class LastSteps(_message.Message):
+    __slots__ = ("steps", "marks", "out_of_memory")
+    class Mark(_message.Message):
+        __slots__ = ("time_unix_micro", "host_bytes", "gpu_bytes", "largest")
+        TIME_UNIX_MICRO_FIELD_NUMBER: _ClassVar[int]
+        HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+        GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+        LARGEST_FIELD_NUMBER: _ClassVar[int]
+        time_unix_micro: int
+        host_bytes: int
+        gpu_bytes: int
+        largest: int
+        def __init__(self, time_unix_micro: _Optional[int] = ..., host_bytes: _Optional[int] = ..., gpu_bytes: _Optional[int] = ..., largest: _Optional[int] = ...) -> None: ...
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    MARKS_FIELD_NUMBER: _ClassVar[int]
+    OUT_OF_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    steps: _containers.RepeatedCompositeFieldContainer[LastStep]
+    marks: _containers.RepeatedCompositeFieldContainer[LastSteps.Mark]
+    out_of_memory: OutOfMemory
+    def __init__(self, steps: _Optional[_Iterable[_Union[LastStep, _Mapping]]] = ..., marks: _Optional[_Iterable[_Union[LastSteps.Mark, _Mapping]]] = ..., out_of_memory: _Optional[_Union[OutOfMemory, _Mapping]] = ...) -> None: ...
+
+class LastStep(_message.Message):
+    __slots__ = ("request_ids", "model", "state", "start_unix_micro", "micros", "phase", "shape", "load", "sequences", "context", "queued", "kv_cache_usage", "requests", "host_bytes", "gpu_bytes", "earlier_steps", "largest_earlier")
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNKNOWN: _ClassVar[LastStep.State]
+        OPEN: _ClassVar[LastStep.State]
+        ENDED: _ClassVar[LastStep.State]
+        FAILED: _ClassVar[LastStep.State]
+    UNKNOWN: LastStep.State
+    OPEN: LastStep.State
+    ENDED: LastStep.State
+    FAILED: LastStep.State
+    REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    START_UNIX_MICRO_FIELD_NUMBER: _ClassVar[int]
+    MICROS_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_USAGE_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_STEPS_FIELD_NUMBER: _ClassVar[int]
+    LARGEST_EARLIER_FIELD_NUMBER: _ClassVar[int]
+    request_ids: _containers.RepeatedScalarFieldContainer[str]
+    model: str
+    state: LastStep.State
+    start_unix_micro: int
+    micros: int
+    phase: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    load: int
+    sequences: int
+    context: int
+    queued: int
+    kv_cache_usage: float
+    requests: int
+    host_bytes: int
+    gpu_bytes: int
+    earlier_steps: int
+    largest_earlier: int
+    def __init__(self, request_ids: _Optional[_Iterable[str]] = ..., model: _Optional[str] = ..., state: _Optional[_Union[LastStep.State, str]] = ..., start_unix_micro: _Optional[int] = ..., micros: _Optional[int] = ..., phase: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., load: _Optional[int] = ..., sequences: _Optional[int] = ..., context: _Optional[int] = ..., queued: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., requests: _Optional[int] = ..., host_bytes: _Optional[int] = ..., gpu_bytes: _Optional[int] = ..., earlier_steps: _Optional[int] = ..., largest_earlier: _Optional[int] = ...) -> None: ...
+
+class OutOfMemory(_message.Message):
+    __slots__ = ("source", "gpu", "gpu_processes", "requested_bytes", "capacity_bytes", "free_bytes", "allocated_bytes", "unused_bytes", "resident_bytes", "address_space_bytes", "address_limit_bytes", "cgroup_used_bytes", "cgroup_limit_bytes", "cgroup_oom_kills")
+    class Source(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNKNOWN: _ClassVar[OutOfMemory.Source]
+        GPU: _ClassVar[OutOfMemory.Source]
+        HOST: _ClassVar[OutOfMemory.Source]
+        ARENA: _ClassVar[OutOfMemory.Source]
+        KERNEL: _ClassVar[OutOfMemory.Source]
+        KILLED_NEAR_LIMIT: _ClassVar[OutOfMemory.Source]
+    UNKNOWN: OutOfMemory.Source
+    GPU: OutOfMemory.Source
+    HOST: OutOfMemory.Source
+    ARENA: OutOfMemory.Source
+    KERNEL: OutOfMemory.Source
+    KILLED_NEAR_LIMIT: OutOfMemory.Source
+    class Process(_message.Message):
+        __slots__ = ("pid", "used_bytes", "own")
+        PID_FIELD_NUMBER: _ClassVar[int]
+        USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        OWN_FIELD_NUMBER: _ClassVar[int]
+        pid: int
+        used_bytes: int
+        own: bool
+        def __init__(self, pid: _Optional[int] = ..., used_bytes: _Optional[int] = ..., own: bool = ...) -> None: ...
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    GPU_PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    REQUESTED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UNUSED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_SPACE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CGROUP_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CGROUP_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CGROUP_OOM_KILLS_FIELD_NUMBER: _ClassVar[int]
+    source: OutOfMemory.Source
+    gpu: str
+    gpu_processes: _containers.RepeatedCompositeFieldContainer[OutOfMemory.Process]
+    requested_bytes: int
+    capacity_bytes: int
+    free_bytes: int
+    allocated_bytes: int
+    unused_bytes: int
+    resident_bytes: int
+    address_space_bytes: int
+    address_limit_bytes: int
+    cgroup_used_bytes: int
+    cgroup_limit_bytes: int
+    cgroup_oom_kills: int
+    def __init__(self, source: _Optional[_Union[OutOfMemory.Source, str]] = ..., gpu: _Optional[str] = ..., gpu_processes: _Optional[_Iterable[_Union[OutOfMemory.Process, _Mapping]]] = ..., requested_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., allocated_bytes: _Optional[int] = ..., unused_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., address_space_bytes: _Optional[int] = ..., address_limit_bytes: _Optional[int] = ..., cgroup_used_bytes: _Optional[int] = ..., cgroup_limit_bytes: _Optional[int] = ..., cgroup_oom_kills: _Optional[int] = ...) -> None: ...
+
+class LastMemory(_message.Message):
+    __slots__ = ("figures", "cgroup_path", "cgroup_identity")
+    FIGURES_FIELD_NUMBER: _ClassVar[int]
+    CGROUP_PATH_FIELD_NUMBER: _ClassVar[int]
+    CGROUP_IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    figures: OutOfMemory
+    cgroup_path: str
+    cgroup_identity: str
+    def __init__(self, figures: _Optional[_Union[OutOfMemory, _Mapping]] = ..., cgroup_path: _Optional[str] = ..., cgroup_identity: _Optional[str] = ...) -> None: ...
 
 class ErrorStatus(_message.Message):
     __slots__ = ("code", "description", "file", "line", "function", "node_index", "node_name", "operator", "input_name", "function_stack")

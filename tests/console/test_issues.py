@@ -5,6 +5,7 @@ import time
 from playwright.sync_api import expect
 
 from tensortap_proto import attributes as names
+from tensortap_proto.stored_pb2 import LastSteps
 from tests.support.batches import anomaly, error, exception, log, span, tensor, trace_id
 
 MARKUP = """<img src=x id=injected>"'&amp;{{7*7}}"""
@@ -48,6 +49,27 @@ def test_a_long_list_has_pages_that_keep_its_filter(page, send):
     assert len(titles(page)) == 50
     page.get_by_role("link", name="Next page").click()
     expect(page.locator("a.row-link")).to_have_count(3)
+
+
+def test_an_issue_shows_the_last_steps_and_why_memory_ran_out(page, collector, send):
+    ended = {"state": "ENDED", "load": 8, "micros": 5000, "kv_cache_usage": 0.5}
+    # The collector redacts again, which must not damage the encoded steps.
+    ids = [MARKUP, "password=[REDACTED]"]
+    large = {"state": "OPEN", "load": 80, "earlier_steps": 9, "largest_earlier": 8}
+    steps = LastSteps(
+        steps=[ended, large | {"request_ids": ids}],
+        out_of_memory={"source": "KERNEL", "cgroup_oom_kills": 3},
+    )
+    carried = {names.LAST_STEPS: steps.SerializeToString()}
+    send(error("killed", at=time.time_ns(), attributes=carried), service="steps")
+    issue_id = issue_of(collector, "killed", "steps")["id"]
+    (sample,) = collector.api(f"issues/{issue_id}")["samples"]
+    assert [step["seconds"] for step in sample["last_steps"]] == [0.005, None]
+    assert sample["out_of_memory"]["causes"] == ["outsized_batch"]
+    page.goto(f"/issues/{issue_id}")
+    expect(page.locator("#memory")).to_contain_text("10.0 times the largest of the 9 steps")
+    expect(page.locator("#last-steps tbody tr").first).to_contain_text("50%")
+    expect(page.locator("#last-steps tr.bad a")).to_have_text(ids)
 
 
 def test_an_issue_is_resolved_regresses_and_is_muted(page, collector, send):

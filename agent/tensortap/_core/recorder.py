@@ -19,8 +19,10 @@ from tensortap._base.records import (
     TreeSpan,
 )
 from tensortap._core.error_reporter import ErrorReporter
+from tensortap._core.last_steps import LastStepsReporter
 from tensortap._core.rate_limiter import ErrorRecord
 from tensortap._core.sampling import DroppedSpanCounts, TailSampler
+from tensortap._core.step_log import StepLog
 from tensortap_proto import attributes as names
 
 if TYPE_CHECKING:
@@ -54,6 +56,8 @@ class Recorder:
             tally=self.dropped.add,
             wake=pipeline.wake,
         )
+        self.steps = StepLog()
+        self.last_steps = LastStepsReporter(self.steps)
         self.errors = ErrorReporter(
             send=self._record_aggregate,
             note_failed=note_failed,
@@ -154,6 +158,10 @@ class Recorder:
         if record.severity < Severity.ERROR:
             self._pipeline.logs.put(record)
             return
+        is_fatal = record.severity >= Severity.FATAL
+        attributes = self.last_steps.added_to(record.attributes, record.message, fatal=is_fatal)
+        if attributes is not record.attributes:
+            record = record._replace(attributes=attributes)
         self._pipeline.error_logs.put(record)
         if record.parent is not None and not self._is_sampled(record.parent):
             self.tail_sampler.keep(record.parent.trace_id.to_bytes(16))

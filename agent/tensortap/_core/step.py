@@ -73,6 +73,7 @@ class Step:
     sequences: int = 0  # in the batch. For this and the next two, 0 is unknown.
     context: int = 0  # their summed lengths, with this step's tokens
     attended: int = 0  # the sum over sequences of this step's tokens times the length
+    shape: Sequence[int] = ()  # of the first input of its latest call
     graph: bool | None = None  # whether it replays a CUDA graph, if an engine says
     queued: int | None = None  # the sequences that an engine has left waiting
     resumed: Sequence[str] = ()  # the requests that it takes up again after a preemption

@@ -43,6 +43,7 @@ _STANDARD = (*_PROTECTED, "service.", "host.", "process.", "hw.", "k8s.", "threa
 _NEVER_REDACTED = frozenset(
     {names.SERVICE_INSTANCE_ID, names.GPU_ID, names.ISSUE_KIND, names.ANOMALY_KIND}
 )
+_PACKED = (names.REQUESTS_ROWS, names.LAST_STEPS)  # numbers, and text that has been redacted
 _MAX_KEY = 1024
 _LONGEST_CACHED = 256
 _MAX_ARRAY_BYTES = 1 << 20
@@ -88,7 +89,7 @@ class AttributeEncoder:
                 parts.append(self._whole_number(key, value))
             elif kind is float and isfinite(value) and (prefix := self._before_float(key)):
                 parts += prefix, _pack_double(value)
-            elif kind is bytes and key == names.REQUESTS_ROWS:  # packed numbers, and no text
+            elif kind is bytes and key in _PACKED:
                 parts.append(self._join(key, delimited(_BYTES, value)))
             else:
                 parts.append(self._pair(key, clean_value(value)))

@@ -209,7 +209,11 @@ class Client:
     def send(self, payload: bytes) -> Outcome:
         outcome: Outcome = Refused("an error in the agent")
         with guard:
-            outcome = self._transport.send(payload)
+            try:
+                outcome = self._transport.send(payload)
+            except MemoryError:  # The batch may be the one that reports why.
+                outcome = TryAgain("the process is out of memory")
+                self._transport.disconnect()
         if isinstance(outcome, Refused) and outcome.objection is Objection.CREDENTIALS:
             return TryAgain(outcome.reason)  # Someone will mend the token, and want the data.
         return outcome

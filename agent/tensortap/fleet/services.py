@@ -56,6 +56,7 @@ class FleetServices:
         )
         self._live = LiveSettings(agent.set_sample_ratio, pipeline.wake, profile)
         self._gpus = Gpus(agent.config.identity.assignment, record_log, pipeline.update_resource)
+        agent.recorder.last_steps.gpus = self._gpus.latest
         self._heartbeats = self._recovery = self._crash_files = self._aftermath = None
         if spool := pipeline.spool:
             self._recovery = SpoolRecovery.of(settings)
@@ -65,6 +66,7 @@ class FleetServices:
                 forked=parent_pid is not None,
                 faulthandler=faulthandler,
             )
+            agent.recorder.steps.share = self._crash_files.map_steps
             if replica := agent.config.identity.shared.get(names.REPLICA):
                 self._aftermath = Aftermath(agent, str(replica), spool.root, spool.directory)
                 agent.recorder.errors.explains = self._aftermath.explains
@@ -181,6 +183,8 @@ class FleetServices:
         if self._crash_files and (spool := self._pipeline.spool):
             spool.directory.renew(spool.root)
             self._crash_files.renew()
+            if self._is_worker():
+                self._crash_files.note_host(self._agent.recorder.steps.snapshot)
 
     def _leave_spool(self) -> None:
         if self._crash_files and (spool := self._pipeline.spool):

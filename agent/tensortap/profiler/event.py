@@ -170,7 +170,9 @@ class OpenSpan(OwnSpan):
             self._error = record.error
             # The one event that counts is kept even when warnings have used up the limit.
             if len(self._events) < _MAX_ATTRIBUTES:
-                self._events += (record.events[0],)
+                first = record.events[0]
+                found = agent.recorder.last_steps.added_to(first.attributes, record.error or "")
+                self._events += (SpanEvent(first.name, first.time_ns, found),)
             else:
                 count("span_events.over_limit")
         elif self._error is None:

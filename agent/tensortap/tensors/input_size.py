@@ -5,11 +5,25 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tensortap._core import agent
 from tensortap._core.step import Step
 from tensortap_proto.step_times import Load
 
 _MAIN = ("input_ids", "decoder_input_ids", "inputs_embeds")
 _MOST, _DEEPEST = 16, 2
+
+
+def note_shape(step: Step, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    """For the last steps. Unlike `note_input`, it is cheap enough for every step."""
+    first = arguments[0] if arguments else keywords.get(_MAIN[0])
+    if not (shape := _shape(first)):
+        shapes: list[Sequence[int]] = []
+        main = [keywords[name] for name in _MAIN if name in keywords]
+        _search([*arguments, *main, *keywords.values()], 0, shapes)
+        shape = shapes[0] if shapes else ()
+    if shape and (running := agent.running):
+        step.shape = shape
+        running.recorder.steps.update(step)
 
 
 def note_input(step: Step, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:

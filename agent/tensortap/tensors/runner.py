@@ -126,6 +126,8 @@ class StepRunner:
                 step.start_ns = now_ns()  # A profiler may take seconds to start.
             elif running and not (step.part_of or step.is_sequel):
                 self.times.begin(step)
+            if running and not step.is_sequel:
+                running.recorder.steps.begin(step)
             if running and step.request_ids:
                 running.requests.expect()
             if running and step.resumed:
@@ -154,6 +156,8 @@ class StepRunner:
     def start_checking(self, step: Step) -> None:
         """Turn on the probes of a step that began unchecked, while its rows were unknown."""
         step.checked = agent.running is not None
+        if running := agent.running:
+            running.recorder.steps.update(step)
         for device in self.devices.opened.values():
             device.begin(step)
 
@@ -224,6 +228,8 @@ class StepRunner:
             with guard:
                 self.checksums.end_call(reached_layers=step.reached_layers or not self._has_layers)
         running = None if step.warmup else agent.running
+        if running:
+            running.recorder.steps.end(step, self.times.find_device)
         if running and step.request_ids and not (step.is_sequel or step.continues):
             running.requests.add_step(step)
         if self._on_anomaly is None:

@@ -12,7 +12,14 @@ import xxhash
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from tensortap_collector.analyze import duplicates, grouping, requests, tracebacks, values
+from tensortap_collector.analyze import (
+    duplicates,
+    grouping,
+    last_steps,
+    requests,
+    tracebacks,
+    values,
+)
 from tensortap_collector.analyze.duplicates import SpanFailure
 from tensortap_collector.analyze.facts import Finding, IssueFacts
 from tensortap_collector.analyze.grouping import Cause, IssueKey, Rule, cause_of
@@ -126,6 +133,7 @@ def _occurrence(attributes: Attributes, time: int, record: LogRecord | Span) -> 
         trace_id=record.trace_id[:16],
         span_id=record.span_id[:8],
         error_status=_status(attributes),
+        last_steps=last_steps.read(get(names.LAST_STEPS)),
     )
 
 

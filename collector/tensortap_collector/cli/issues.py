@@ -97,9 +97,30 @@ def show_issue(terminal: Terminal, issue: Document) -> None:
         terminal.table([Column(name) for name in ("SETTING", "WITH THE ISSUE", "OTHERS")], rows)
     if issue["samples"]:
         _show_occurrence(terminal, issue["samples"][0], issue["title"])
+        _show_last_steps(terminal, issue["samples"])
         _show_logs(terminal, issue["samples"])
     if recent := issue["samples"][1:]:
         _show_recent(terminal, recent)
+
+
+def _show_last_steps(terminal: Terminal, samples: list[Document]) -> None:
+    # An older collector gives neither.
+    told = (one for one in samples if one.get("last_steps") or one.get("out_of_memory"))
+    if (sample := next(told, None)) is None:
+        return
+    if oom := sample["out_of_memory"]:
+        terminal.heading("Out of memory")
+        terminal.write(text(oom["explanation"], "bold"))
+        terminal.fields(formats.memory_facts(oom))
+    if steps := sample["last_steps"]:
+        columns = formats.step_columns(steps)
+        columns["Began"] = [output.clock(step["start"], timespec="milliseconds") for step in steps]
+        ids = [", ".join(step["request_ids"]) for step in steps]
+        terminal.heading(f"Last steps of {sample['worker']}")
+        terminal.table(
+            [*(Column(name.upper()) for name in columns), Column("IDS", prose=True)],
+            list(zip(*columns.values(), ids, strict=True)),
+        )
 
 
 def _show_logs(terminal: Terminal, samples: list[Document]) -> None:

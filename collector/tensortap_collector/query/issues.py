@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector.otlp.batch import Signal
-from tensortap_collector.query import records, shapes
+from tensortap_collector.query import last_steps, records, shapes
 from tensortap_collector.query.params import (
     PAGING,
     BadParameter,
@@ -186,6 +186,8 @@ def occurrence_shape(found: Occurrence) -> Json:
         "request_ids": list(found.request_ids),
         "anomaly": _anomaly(found.anomaly) if found.HasField("anomaly") else None,
         "error_status": _error(found.error_status) if found.HasField("error_status") else None,
+        "last_steps": last_steps.last_steps(found),
+        "out_of_memory": last_steps.out_of_memory(found),
     }
 
 

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from tensortap_collector.cli.app import app
 from tensortap_proto import attributes as names
+from tensortap_proto.stored_pb2 import LastSteps
 from tests.support.batches import SECOND, batch, error, log, trace_id
 from tests.support.collector import running_collector, wait_for
 from tests.support.webhook import Webhook
@@ -50,4 +51,15 @@ def test_an_issue_is_found_explained_resolved_and_announced_when_it_regresses():
         assert " is open" in cli("reopen", issue_id)
         cli("resolve", "0" * 16, status=4)
         cli("issues", "--status", "closed", status=2)
+
+        steps = LastSteps(
+            steps=[{"state": "OPEN", "shape": [64, 9], "request_ids": ["r\x1b[2J"], "requests": 1}],
+            out_of_memory={"source": "GPU", "requested_bytes": 1 << 30, "unused_bytes": 9 << 30},
+        )
+        carried = {names.LAST_STEPS: steps.SerializeToString()}
+        send(error("disk full", at=time.time_ns(), attributes=carried))
+        shown = cli("issues", issue_id)  # Its steps do not change an error's issue.
+        assert "The evidence supports fragmentation" in shown
+        assert "64x9" in shown
+        assert "\x1b" not in shown
         assert "secret" not in collector.output()

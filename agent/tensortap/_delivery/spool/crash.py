@@ -10,7 +10,9 @@ import os
 import re
 import signal
 import socket
+import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,16 +25,20 @@ from tensortap._base.forks import reset_in_child
 from tensortap._base.isolation import Descriptor
 from tensortap._base.records import LogRecord, Severity
 from tensortap._delivery.encode import Envelope, Limits, LogEncoder
+from tensortap._delivery.spool import last_memory, step_ring
 from tensortap_proto import attributes as names
 from tensortap_proto import replicas
 from tensortap_proto.fleet_pb2 import Heartbeat, Model
 from tensortap_proto.issue_kinds import IssueKind
+from tensortap_proto.stored_pb2 import LastSteps, OutOfMemory
 
 WORKER = "crash.worker"  # a Heartbeat: the latest, or else only the resource
 STACK = "crash.stack"  # what faulthandler printed; empty until then
 STATUS = "crash.status"  # in decimal: the exit status, or minus the signal
 REPORT = "crash.report"  # the export request that was first made of the others
-FILES = (WORKER, STACK, STATUS, REPORT)
+STEPS = "crash.steps"  # see step_ring.py; absent before the first step
+MEMORY = "crash.memory"  # a LastMemory
+FILES = (WORKER, STACK, STATUS, REPORT, STEPS, MEMORY)
 
 _MAX_FILE = 4 << 20
 _MAX_STACK = 32_000
@@ -40,6 +46,7 @@ _GROUPING_FRAMES = 3
 _FAULT = re.compile(r"^Fatal Python error: (.{1,100})", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.{1,600})", line (\d{1,9}) in (.{1,600})$', re.MULTILINE)
 _KILLED = "Worker was killed"
+_BY_SIGKILL = ("crash", "killed")
 _WHO_KILLS = "It left no stack. SIGKILL does this, often from the kernel when memory runs out."
 
 
@@ -82,6 +89,8 @@ class CrashFiles:
     ) -> None:
         global _current
         self._directory: Path | None = directory
+        self._memory = OutOfMemory()
+        self._copied: bytes | None = None  # the steps as last written, where they are not mapped
         _current = self
         self._keep(Heartbeat(resource=resource, goodbye=forked))
         if env.flag("TENSORTAP_FAULTHANDLER", default=True) and faulthandler:
@@ -104,6 +113,22 @@ class CrashFiles:
         )
         self._keep(kept)
 
+    def map_steps(self) -> memoryview | None:
+        """Memory for the last steps that outlives the process, if the disk is fit for that."""
+        ring = step_ring.mapped(self._directory / STEPS) if self._directory else None
+        if ring is None and self._directory and not (self._directory / STEPS).exists():
+            self._copied = b""
+        return ring
+
+    def note_host(self, steps: Callable[[], bytes]) -> None:
+        """Every few seconds, keep the figures of memory, and the `steps` unless they are mapped."""
+        if last_memory.differs((now := last_memory.now()).figures, self._memory):
+            self._memory = now.figures
+            self._write(MEMORY, now.SerializeToString())
+        if self._copied is not None and (ring := steps()) != self._copied:
+            self._copied = ring
+            self._write(STEPS, step_ring.as_copy(ring))
+
     def renew(self) -> None:
         """Give faulthandler a new descriptor if the program has closed the last."""
         output, directory = _output and _output(), self._directory
@@ -124,11 +149,14 @@ class CrashFiles:
                     (directory / name).unlink()
 
     def _keep(self, heartbeat: Heartbeat) -> None:
+        self._write(WORKER, heartbeat.SerializeToString())
+
+    def _write(self, name: str, content: bytes) -> None:
         if (directory := self._directory) is not None:
-            write(directory / WORKER, heartbeat.SerializeToString())
+            write(directory / name, content)
             if self._directory is None:  # Another thread closed it meanwhile.
                 with contextlib.suppress(OSError):
-                    (directory / WORKER).unlink()
+                    (directory / name).unlink()
 
 
 def expect_end(expected: bool) -> None:
@@ -254,7 +282,17 @@ def _record(directory: Path, worker: Heartbeat, resource: dict[str, str]) -> byt
         attributes[names.MODEL_NAME] = worker.models[0].name
         if worker.models[0].version:
             attributes[names.MODEL_VERSION] = worker.models[0].version
-    record = LogRecord(_last_sign_of_life(directory), Severity.FATAL, message, attributes)
+    steps, open_requests = step_ring.read(_read(directory / STEPS))
+    time_ns = _last_sign_of_life(directory, steps)
+    if attributes[names.FINGERPRINT] == _BY_SIGKILL and (
+        oom := last_memory.of_kill(_read(directory / MEMORY), dead_for_ns=time.time_ns() - time_ns)
+    ):
+        steps.out_of_memory.CopyFrom(oom)
+    if steps.ByteSize():
+        attributes[names.LAST_STEPS] = steps.SerializeToString(deterministic=True)
+    if open_requests:
+        attributes[names.REQUEST_ID] = tuple(dict.fromkeys(open_requests))
+    record = LogRecord(time_ns, Severity.FATAL, message, attributes)
     encoded = LogEncoder(Limits(count=128, length=2 * _MAX_STACK)).encode([record])
     request = Envelope(worker.resource).wrap(encoded, len(encoded[0]))
     write(directory / REPORT, request)
@@ -280,7 +318,7 @@ def _describe_fault(fault: str, printed: str) -> tuple[str, dict[str, Any]]:
 
 def _describe_end(status: int | None) -> tuple[str, dict[str, Any]]:
     if status is None or status == -signal.SIGKILL:  # One issue, whoever saw the status.
-        return f"{_KILLED}\n{_WHO_KILLS}", {names.FINGERPRINT: ("crash", "killed")}
+        return f"{_KILLED}\n{_WHO_KILLS}", {names.FINGERPRINT: _BY_SIGKILL}
     if status > 0:
         message, cause = f"Worker exited abruptly with status {status}", str(status)
     else:
@@ -289,9 +327,10 @@ def _describe_end(status: int | None) -> tuple[str, dict[str, Any]]:
     return message, {names.FINGERPRINT: ("crash", cause)}
 
 
-def _last_sign_of_life(directory: Path) -> int:
+def _last_sign_of_life(directory: Path, steps: LastSteps) -> int:
     """Not the present time: a crash may be found days later."""
-    latest = 0
+    # A write to a mapped file need not change its time.
+    latest = max([0, *(1000 * (step.start_unix_micro + step.micros) for step in steps.steps)])
     with contextlib.suppress(OSError):
         for path in directory.iterdir():
             with contextlib.suppress(OSError):

@@ -102,14 +102,19 @@ def _state_spool() -> list[Path]:
 
 def _is_remote(path: Path) -> bool:
     """Errors are written on the worker's threads, and a cluster shares its home directories."""
+    kind = filesystem_of(path)
+    return kind != "fuse.fuse-overlayfs" and bool(_REMOTE.fullmatch(kind))
+
+
+def filesystem_of(path: Path) -> str:
+    """Such as ext4, or empty if it is unknown."""
     try:
         mounts = [line.split() for line in os.fsdecode(_MOUNTS.read_bytes()).splitlines()]
     except OSError:
-        return False
+        return ""
     kinds = {fields[1].replace("\\040", " "): fields[2] for fields in mounts if len(fields) > 2}
     real = Path(os.path.realpath(path))
-    kind = next((kinds[str(each)] for each in (real, *real.parents) if str(each) in kinds), "")
-    return kind != "fuse.fuse-overlayfs" and bool(_REMOTE.fullmatch(kind))
+    return next((kinds[str(each)] for each in (real, *real.parents) if str(each) in kinds), "")
 
 
 def _is_usable(path: Path) -> bool:

@@ -28,7 +28,7 @@ from tensortap.integrations.onnxruntime.session import (
     warn_of_fallback,
 )
 from tensortap.profiler.api import begin, event
-from tensortap.tensors.input_size import note_input
+from tensortap.tensors.input_size import note_input, note_shape
 from tensortap.tensors.probes.layout import DTYPES, DType, UnsupportedError
 from tensortap.tensors.runner import StepRunner
 from tensortap.tensors.slots import MODEL, Point, Role
@@ -114,6 +114,12 @@ class RunSteps:
         for runner in reversed(self._own):
             with guard:
                 runner.end(self._steps[runner], failed=kind is not None)
+
+    def note_shapes(self, feed: Mapping[str, Any]) -> None:
+        """Before the run, which may never return."""
+        for runner, step in self._steps.items():
+            given = self._plans[runner].input_names
+            note_shape(step, [feed[name] for name in given if name in feed], {})
 
     def note_run(self, feed: Mapping[str, Any], *, profiled: bool) -> None:
         for runner, step in self._steps.items():
@@ -305,6 +311,8 @@ class Runs:
             shadow, extra = borrowed, profiled
         elif not steps.checked:
             shadow = None
+        with guard:
+            steps.note_shapes(arguments[1] or {})
         results = None
         try:
             if shadow is not None:

@@ -25,7 +25,7 @@ from tensortap.integrations.pytorch.plan import Plan, is_leaf
 from tensortap.integrations.pytorch.sites import Hook
 from tensortap.integrations.pytorch.survey import Survey
 from tensortap.tensors.canary.history import Sink, has_experts, is_alone, sketching
-from tensortap.tensors.input_size import note_input
+from tensortap.tensors.input_size import note_input, note_shape
 from tensortap.tensors.runner import StepRunner
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap.tensors.step_times import cpu_name, is_profiled
@@ -172,6 +172,7 @@ class _Enter(_SiteHook):
                     before, self.training = self.training, module.training
                     if before is not None:
                         self.site.runner.note_new_mode(step)
+                note_shape(step, arguments, keywords)
                 if step.timed:
                     step.timed = not is_profiled()  # A capture may begin and end inside a step.
                     note_input(step, arguments, keywords)
