@@ -42,6 +42,36 @@ groups:
           description: "A resolved error is back. See `tensortap issues`, id {{ $labels.issue }}."
           url: "{{ $labels.url }}"
 
+  - name: tensortap-replicas
+    rules:
+      # The only one to drain by. The wait lets trouble that spreads show as shared first.
+      - alert: TensortapDrain
+        expr: >-
+          max by (service, replica, reason, host, pod, gpu, gpu_index)
+          (tensortap_replica_culprit) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Drain {{ or $labels.pod $labels.replica }} on {{ $labels.host }}: {{ $labels.reason }}"
+          description: "See `tensortap replicas {{ $labels.replica }}`."
+      - alert: TensortapReplicasSlow
+        expr: >-
+          count by (service)
+          (max by (service, replica) (tensortap_replica_reason{reason=~"slow|slow_version"}))
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Slow replicas of {{ $labels.service }}: {{ $value }}"
+          description: "`tensortap issues --kind slow` says why."
+      - alert: TensortapReplicasHung
+        expr: >-
+          count by (service) (max by (service, replica) (tensortap_replica_reason{reason="stuck"}))
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Hung replicas of {{ $labels.service }}: {{ $value }}"
+          description: "`tensortap issues --kind stuck` has the rank and its stack."
+
   - name: tensortap-fleet
     rules:
       - alert: TensortapHighErrorRatio
@@ -76,6 +106,16 @@ groups:
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.host }} is at {{ $value }} °C"
           description: "Check its cooling."
+      # Not the power cap, at which every busy GPU sits.
+      - alert: TensortapGpuThrottled
+        expr: >-
+          max by (host, gpu)
+          (tensortap_gpu_throttled_ratio{reason=~"thermal|hardware_.*|power_brake"}) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.host }} is throttled"
+          description: "Check its cooling and its power supply."
       - alert: TensortapWorkersDropping
         expr: >-
           sum by (service) (tensortap_worker_dropped_records)

@@ -12,6 +12,8 @@ from typing import NamedTuple
 from tensortap_proto.fleet_pb2 import Gpu, GpuReading, Heartbeat
 from tensortap_proto.gpu_readings import THROTTLE_REASONS, is_busy
 
+LINKS = ("gpu_pcie", "gpu_nvlink")  # the codes that are not about the GPU's own speed
+
 _LATEST = 3  # readings, so that a change shows after two
 _MAX_PEERS = 32  # GPUs, which bounds the work
 _LOWER = 0.85  # Sound GPUs' clocks differ by some percent.

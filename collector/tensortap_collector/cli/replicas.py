@@ -13,6 +13,7 @@ from tensortap_collector.cli.output import Cell, Column, Terminal, text
 EXAMPLES = """\
 tensortap replicas --service llm
 tensortap replicas --health unhealthy,degraded
+tensortap replicas --host gpu-17
 tensortap replicas REPLICA
 """
 
@@ -35,6 +36,12 @@ def replicas(
             "--health", metavar="LIST", help="Of healthy, degraded, unhealthy, unknown and stopped."
         ),
     ] = None,
+    host: Annotated[
+        str | None, typer.Option("--host", metavar="NAME", help="Those with a worker on this host.")
+    ] = None,
+    gpu: Annotated[
+        str | None, typer.Option("--gpu", metavar="UUID", help="Those with a rank on this GPU.")
+    ] = None,
     since: options.Since = None,
     limit: options.Limit = 1000,
     url: options.Url = options.DEFAULT_URL,
@@ -48,6 +55,8 @@ def replicas(
         service=service,
         replica=replica,
         health=health,
+        host=host,
+        gpu=gpu,
     )
     fleet.present("replica", replica, answer, as_json=as_json, show=_show, table=_table)
 
@@ -68,11 +77,14 @@ def _row(replica: Document) -> list[Cell]:
 
 def _show(terminal: Terminal, replica: Document) -> None:
     models = (":".join(filter(None, (m["name"], m["version"]))) for m in replica["models"])
+    culprits, ratio = replica.get("culprits", ()), replica.get("step_time_ratio")
     terminal.write(text(replica["id"], "bold"))
     terminal.fields(
         [
             ("health", _health(replica)),
             *(("why", _reason(reason)) for reason in replica["reasons"]),
+            *(("drain" if one["drain"] else "culprit", _culprit(one)) for one in culprits),
+            ("step time", ratio and f"{ratio:.2f} times its peers'"),
             ("seen", output.age(replica["last_seen"])),
             ("service", replica["service"]),
             ("pods", ", ".join(replica["pods"])),
@@ -96,6 +108,13 @@ def _member_row(member: Document) -> list[Cell]:
 def _reason(reason: Document) -> str:
     issue = f" (issue {reason['issue']})" if reason["issue"] else ""
     return f"{reason['text']}{issue}"
+
+
+def _culprit(culprit: Document) -> str:
+    place = {"host": culprit["host"], "pod": culprit["pod"]}
+    place["GPU"] = culprit["gpu"] and culprit["gpu"]["uuid"]
+    known = (f"{name} {value}" for name, value in place.items() if value)
+    return f"{', '.join([culprit['worker'], *known])} ({culprit['reason']})"
 
 
 def _health(replica: Document) -> Cell:

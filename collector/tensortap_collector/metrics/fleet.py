@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
 from tensortap_collector.analyze.facts import Rows
+from tensortap_collector.analyze.gpu_causes import throttled_share
 from tensortap_collector.analyze.metrics import (
     FAILED,
     MAX_LABEL,
@@ -25,6 +26,7 @@ from tensortap_collector.store.heartbeats import HeartbeatHeader, StoredHeartbea
 from tensortap_collector.store.issue_parts import IssueState, IssueStatus
 from tensortap_proto.attributes import DURATION_BOUNDS
 from tensortap_proto.fleet_pb2 import Gpu
+from tensortap_proto.gpu_readings import THROTTLE_REASONS
 
 _BOUNDS = [*(floatToGoString(bound / 1e9) for bound in DURATION_BOUNDS), "+Inf"]  # type: ignore[no-untyped-call]
 _STATES = ("backlog", "parked", "exported", "lost", "dropped")
@@ -38,6 +40,19 @@ _GPU_FIELDS = (
     ("ecc_corrected", "ecc_corrected_errors", "Corrected since the driver was loaded."),
     ("ecc_uncorrected", "ecc_uncorrected_errors", "Uncorrected since the driver was loaded."),
 )
+_READING_FIELDS = (  # with the factor to the metric's unit
+    ("utilization_percent", "utilization_ratio", 0.01, "The share of time in which a kernel ran."),
+    ("sm_clock_mhz", "sm_clock_hertz", 1e6, "The clock of the GPU's multiprocessors."),
+    ("memory_clock_mhz", "memory_clock_hertz", 1e6, "The clock of the GPU's memory."),
+    ("power_watts", "power_watts", 1, "What the GPU draws."),
+    ("power_limit_watts", "power_limit_watts", 1, "The power limit that is enforced."),
+    ("pcie_generation", "pcie_generation", 1, "Of the link at present. An idle GPU lowers it."),
+    ("pcie_width", "pcie_lanes", 1, "The width of the PCIe link."),
+    ("pcie_replays", "pcie_replays", 1, "The driver's running total."),
+    ("nvlinks", "nvlinks", 1, "NVLinks that are up."),
+    ("nvlink_errors", "nvlink_errors", 1, "The driver's running total over all links."),
+)
+_BRAKING = ("hardware_slowdown", "thermal", "hardware_thermal", "power_brake")
 
 Point = tuple[Sequence[str], float]
 
@@ -218,6 +233,22 @@ def _gpus(live: Sequence[StoredHeartbeat]) -> Iterator[Metric]:
     for field, name, meaning in _GPU_FIELDS:
         points = ((key, getattr(gpu, field)) for key, gpu in worst if gpu.HasField(field))
         yield gauge(f"tensortap_gpu_{name}", meaning, _GPU_LABELS, points)
+    read = [(key, gpu.readings) for key, gpu in worst if gpu.readings]
+    for field, name, factor, meaning in _READING_FIELDS:
+        last = ((key, readings[-1]) for key, readings in read if readings[-1].HasField(field))
+        scaled = ((key, getattr(reading, field) * factor) for key, reading in last)
+        yield gauge(f"tensortap_gpu_{name}", meaning, _GPU_LABELS, scaled)
+    yield gauge(
+        "tensortap_gpu_throttled_ratio",
+        "The share of the GPU's latest readings with this throttle reason, if there are any.",
+        [*_GPU_LABELS, "reason"],
+        (
+            ((*key, reason), share)
+            for key, readings in read
+            for reason in THROTTLE_REASONS
+            if (share := throttled_share(readings, reason))
+        ),
+    )
 
 
 def of_xids(heard: Iterable[StoredHeartbeat]) -> Iterator[Metric]:
@@ -237,6 +268,7 @@ def of_xids(heard: Iterable[StoredHeartbeat]) -> Iterator[Metric]:
     )
 
 
-def _concern(gpu: Gpu) -> tuple[int, int, int]:
+def _concern(gpu: Gpu) -> tuple[int, int, bool, int]:
     last_xid = max((xid.time_unix_micro for xid in gpu.xids), default=0)
-    return last_xid, gpu.ecc_uncorrected, gpu.temperature_celsius
+    is_braked = any(throttled_share(gpu.readings, reason) for reason in _BRAKING)
+    return last_xid, gpu.ecc_uncorrected, is_braked, gpu.temperature_celsius

@@ -25,6 +25,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tensortap_collector.metrics import fleet
+from tensortap_collector.metrics.replicas import of_replicas
+from tensortap_collector.query import replicas
+from tensortap_collector.query.fleet import WorkerList
 from tensortap_collector.store import Store, StoreError
 
 log = logging.getLogger(__name__)
@@ -54,9 +57,8 @@ class Reporter:
         self._store, self._public_url = store, public_url
         self._name = secrets.token_hex(8)
         self._scraped = -math.inf  # when it last reported
-        self._parts = list(
-            map(_CachedFamilies, (self._series, self._status, self._issues, self._workers))
-        )
+        parts = self._series, self._status, self._issues, self._workers, self._replicas
+        self._parts = list(map(_CachedFamilies, parts))
 
     async def text(self) -> bytes:
         """In Prometheus's format."""
@@ -110,6 +112,10 @@ class Reporter:
         ended = (header for header in headers if header.member not in still_live)
         last = await heartbeats.details(heapq.nlargest(_MAX_ENDED, ended, lambda one: one.seen))
         return itertools.chain(fleet.of_workers(headers, live), fleet.of_xids([*live, *last]))
+
+    async def _replicas(self) -> Iterable[Metric]:
+        everyone = await WorkerList(self._store).members(max_age=0)
+        return of_replicas(await replicas.read(self._store, everyone, None))
 
 
 class _CachedFamilies:

@@ -2,30 +2,45 @@
 
 import asyncio
 import functools
+import itertools
 import json
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from starlette.requests import Request
 from starlette.routing import Route
 
+from tensortap_collector.analyze import gpu_causes
+from tensortap_collector.analyze.paces import Pace
 from tensortap_collector.analyze.replicas import group, part_of, readable_name, runs_model
+from tensortap_collector.query.culprits import (
+    GPU_FAULT,
+    Culprit,
+    DrainLimit,
+    Reason,
+    culprits_of,
+    gpus_of,
+    is_broken,
+    version_of,
+)
 from tensortap_collector.query.fleet import (
     LOST_STATES,
     UNKNOWN_STATE,
     FleetWorker,
     WorkerList,
+    faults_of,
     state_of,
 )
 from tensortap_collector.query.params import PAGING, Json, Parameters, listed, route
-from tensortap_collector.query.shapes import texts, timestamp
+from tensortap_collector.query.shapes import optionals, texts, timestamp
 from tensortap_collector.store import Store
 from tensortap_collector.store.issues import IssueFilter
 from tensortap_collector.store.shard import Page
 from tensortap_proto import replicas as roles
+from tensortap_proto.fleet_pb2 import Gpu
 from tensortap_proto.issue_kinds import VERDICTS, IssueKind
 
 HEALTHS = ("unhealthy", "degraded", "unknown", "healthy", "stopped")  # the worst first
@@ -35,8 +50,12 @@ _MAX_ISSUES = 100  # of verdicts, and again of anomalies
 _RECENT = 5 * 60 * 10**6  # for an anomaly
 _STARTING = 10 * 10**6  # Workers of one role that start within this time start together.
 _MAX_AGE_SECONDS = 5
-# These hold until the process ends. A heartbeat tells whether the other verdicts still do.
+_PRESENT = 10 * 60 * 10**6  # for so long after a replica was last heard
+_MAX_PEERS = 32  # ranks whose GPUs a slow replica's are compared with
+# These hold until the process ends. Heartbeats tell whether the other verdicts still do.
 _LASTING = VERDICTS - {IssueKind.STUCK, IssueKind.CRASH, IssueKind.VANISHED, IssueKind.SLOW}
+_SLOW_VERSION = "slow_version"
+_SPREADING = {*_LASTING, IssueKind.STUCK, IssueKind.SLOW, _SLOW_VERSION}  # as a bad release does
 
 
 class OpenIssue(NamedTuple):
@@ -50,13 +69,6 @@ class OpenIssue(NamedTuple):
 _Issues: TypeAlias = Mapping[tuple[str, str], Sequence[OpenIssue]]  # by service and worker
 
 
-class Reason(NamedTuple):
-    health: str  # that it leads to
-    text: str
-    worker: str | None = None
-    issue: str | None = None
-
-
 @dataclass(frozen=True, slots=True)
 class FleetReplica:
     service: str
@@ -64,6 +76,20 @@ class FleetReplica:
     members: Sequence[FleetWorker]
     health: str
     reasons: Sequence[Reason]
+    paces: Sequence[Pace]
+    culprits: Sequence[Culprit] = ()
+
+    @property
+    def is_present(self) -> bool:
+        """Whether it runs, or ran so lately that its host and GPUs may be as it left them."""
+        since = time.time_ns() // 1000 - _PRESENT
+        return any(one.state == "live" or one.last_seen > since for one in self.members)
+
+    def runs_on(self, host: str | None, gpu: str | None) -> bool:
+        return any(
+            host in (None, one.worker.host) and gpu in (None, *(own.uuid for own in gpus_of(one)))
+            for one in self.members
+        )
 
 
 def routes(store: Store) -> list[Route]:
@@ -71,14 +97,16 @@ def routes(store: Store) -> list[Route]:
 
 
 async def _replicas(workers: WorkerList, store: Store, request: Request) -> Json:
-    given = Parameters(request, "service", "replica", "health", *PAGING)
+    given = Parameters(request, "service", "replica", "health", "host", "gpu", *PAGING)
     service, wanted = given.text("service"), given.text("replica")
+    host, gpu = given.text("host"), given.text("gpu")
     healths, limit, after = given.choices("health", HEALTHS), given.limit(), given.cursor() or b""
     everyone = await workers.members(max_age=_MAX_AGE_SECONDS)
     found = {
         json.dumps([one.service, one.id]).encode(): one
         for one in await read(store, everyone, service)
         if wanted in (None, one.id) and (not healths or one.health in healths)
+        if one.runs_on(host, gpu)
     }
     page = Page.first([(at, found[at]) for at in sorted(found) if at > after], limit)
     return listed("replicas", page, shape)
@@ -89,11 +117,25 @@ async def read(
 ) -> list[FleetReplica]:
     """The worst first, and then by service and id."""
     issues = await open_issues(store, service)
+    paces = defaultdict(list)
+    for pace in await store.fleet.paces.read(service):
+        paces[pace.service, pace.replica].append(pace)
 
     def judge_all() -> list[FleetReplica]:
         members = (one for one in everyone if service in (None, one.worker.service))
-        groups = group(members, lambda member: member.worker)
-        found = (_judge(*key, own, issues) for key, own in groups.items())
+        groups = {
+            key: sorted(_current(known), key=_order)
+            for key, known in group(members, lambda member: member.worker).items()
+        }
+        sound = defaultdict(list)
+        for key, own in groups.items():
+            if not any(pace.slow for pace in paces[key]):
+                sound[version_of(own)] += _live_ranks(own)
+        judged = [
+            _judge(*key, own, issues, paces[key], sound[version_of(own)])
+            for key, own in groups.items()
+        ]
+        found = _with_culprits(judged)
         return sorted(found, key=lambda one: (HEALTHS.index(one.health), one.service, one.id))
 
     return await asyncio.to_thread(judge_all)
@@ -114,22 +156,76 @@ async def open_issues(store: Store, service: str | None, *, muted: bool = False)
     return found
 
 
-def _judge(service: str, name: str, known: Sequence[FleetWorker], issues: _Issues) -> FleetReplica:
-    members = sorted(_current(known), key=_order)
+def _judge(
+    service: str,
+    name: str,
+    members: Sequence[FleetWorker],
+    issues: _Issues,
+    paces: Sequence[Pace],
+    peers: Sequence[FleetWorker],
+) -> FleetReplica:
+    """`peers` are the ranks of the like replicas that are not slow."""
     is_up = any(one.state == "live" for one in members)
+    own = {one.worker.id: issues.get((service, one.worker.id), ()) for one in members}
     reasons = [
-        reason
-        for one in members
-        for reason in _reasons(one, issues.get((service, one.worker.id), ()), is_up=is_up)
+        reason for one in members for reason in _reasons(one, own[one.worker.id], is_up=is_up)
     ]
+    # A check that names several ranks cannot tell which of them is at fault.
+    named = Counter(one.issue for one in reasons)
+    reasons = [
+        one._replace(blames=False) if one.issue and named[one.issue] > 1 else one for one in reasons
+    ]
+    if is_up:
+        known = list(itertools.chain(*own.values()))
+        reasons += (one for pace in paces for one in _slowness(pace, members, peers, known))
     if is_up and not any(runs_model(one.worker) for one in members):
-        reasons.append(Reason("unknown", "no rank has started"))
-    distinct: dict[str, Reason] = {}
+        reasons.append(Reason("unknown", "starting", "no rank has started"))
+    distinct: dict[tuple[str, str], Reason] = {}
     for reason in reasons:  # An issue that all ranks share is one reason.
-        distinct.setdefault(reason.text, reason)
+        distinct.setdefault((reason.text, reason.gpu), reason)
     reasons = sorted(distinct.values(), key=lambda one: HEALTHS.index(one.health))
     health = reasons[0].health if reasons else "healthy" if is_up else "stopped"
-    return FleetReplica(service, name, members, health, reasons)
+    return FleetReplica(service, name, members, health, reasons, paces)
+
+
+def _with_culprits(judged: Sequence[FleetReplica]) -> Iterator[FleetReplica]:
+    limit = DrainLimit()
+    for one in judged:
+        limit.add(one.members, is_troubled=any(each.code in _SPREADING for each in one.reasons))
+    for one in judged:
+        if one.reasons and one.is_present:
+            found = culprits_of(one.members, one.reasons, may_drain=limit.allows(one.members))
+            yield replace(one, culprits=found)
+        else:
+            yield one
+
+
+def _live_ranks(members: Sequence[FleetWorker]) -> list[FleetWorker]:
+    return [one for one in members if one.state == "live" and runs_model(one.worker)]
+
+
+def _slowness(
+    pace: Pace,
+    members: Sequence[FleetWorker],
+    peers: Sequence[FleetWorker],
+    issues: Sequence[OpenIssue],
+) -> Iterator[Reason]:
+    if (slow := pace.slow) is None:
+        return
+    issue = next((one.id for one in issues if one.kind == IssueKind.SLOW), None)
+    if slow.shared:
+        yield Reason("degraded", _SLOW_VERSION, slow.text, None, issue)
+        return
+    late = slow.culprit
+    yield Reason("degraded", IssueKind.SLOW, slow.text, late or None, issue, blames=bool(late))
+    others = [one.heartbeat for one in peers[:_MAX_PEERS]] if slow.basis == "peers" else []
+    for rank in (one for one in _live_ranks(members) if late in ("", one.worker.id)):
+        for cause in gpu_causes.explain(rank.heartbeat, others):
+            # A poor link need not matter to a model, so it does not single out a rank by itself.
+            blames = bool(late) or cause.code not in gpu_causes.LINKS
+            yield Reason(
+                "degraded", cause.code, cause.text, rank.worker.id, issue, blames, cause.gpu
+            )
 
 
 def _current(known: Sequence[FleetWorker]) -> list[FleetWorker]:
@@ -158,31 +254,36 @@ def _reasons(member: FleetWorker, issues: Sequence[OpenIssue], *, is_up: bool) -
     worker, heartbeat = member.worker, member.heartbeat
     who = part_of(worker) or "the worker"
 
-    def reason(health: str, text: str, kind: str = "") -> Reason:
-        issue = next((one.id for one in issues if one.kind == kind), None)
-        return Reason(health, text, worker.id, issue)
+    def reason(health: str, code: str, text: str) -> Reason:
+        issue = next((one.id for one in issues if one.kind == code), None)
+        return Reason(health, code, text, worker.id, issue)
 
     if heartbeat.crashed:
-        yield reason("unhealthy", f"{who} has crashed or was killed", IssueKind.CRASH)
+        yield reason("unhealthy", IssueKind.CRASH, f"{who} has crashed or was killed")
     elif member.state == "unreachable":
-        yield reason("unknown", f"{who} cannot be heard: its relay or collector is silent")
+        text = f"{who} cannot be heard: its relay or collector is silent"
+        yield reason("unknown", "unreachable", text)
     elif member.state in LOST_STATES:
-        yield reason("unhealthy", f"{who} has vanished", IssueKind.VANISHED)
+        yield reason("unhealthy", IssueKind.VANISHED, f"{who} has vanished")
     elif member.state == "left":
-        if is_up and worker.role in (roles.RANK, roles.CORE):
-            yield reason("unhealthy", f"{who} has left")
+        if not (is_up and worker.role in (roles.RANK, roles.CORE)):
+            return
+        yield reason("unhealthy", "left", f"{who} has left")
     else:
         if member.state == UNKNOWN_STATE:
-            yield reason("unknown", f"{who} sends no heartbeats")
+            yield reason("unknown", "no_heartbeats", f"{who} sends no heartbeats")
         if heartbeat.stuck:
-            yield reason("unhealthy", f"a step of {who} is stuck", IssueKind.STUCK)
-        if member.faults:
-            yield reason("degraded", f"the GPU of {who} has had {', '.join(member.faults)}")
+            yield reason("unhealthy", IssueKind.STUCK, f"a step of {who} is stuck")
         for issue in issues:
-            if issue.kind in _LASTING:
-                yield Reason("unhealthy", issue.title, worker.id, issue.id)
+            if issue.kind in _LASTING:  # Answers come from a whole replica, and not from a rank.
+                blames = runs_model(worker) and issue.kind != IssueKind.OUTPUT
+                yield Reason("unhealthy", issue.kind, issue.title, worker.id, issue.id, blames)
             elif issue.kind == IssueKind.TENSOR:  # One request's input can be the cause.
-                yield Reason("degraded", issue.title, worker.id, issue.id)
+                yield Reason("degraded", issue.kind, issue.title, worker.id, issue.id)
+    for gpu in heartbeat.gpus:  # also of a worker that the fault has ended
+        if faults := ", ".join(faults_of(gpu)):
+            found = reason("degraded", GPU_FAULT, f"the GPU of {who} has had {faults}")
+            yield found._replace(blames=runs_model(worker) and is_broken(gpu), gpu=gpu.uuid)
 
 
 def shape(found: FleetReplica) -> Json:
@@ -192,8 +293,11 @@ def shape(found: FleetReplica) -> Json:
         "service": found.service,
         "health": found.health,
         "reasons": [
-            {"text": one.text, "worker": one.worker, "issue": one.issue} for one in found.reasons
+            {"code": one.code, "text": one.text, "worker": one.worker, "issue": one.issue}
+            for one in found.reasons
         ],
+        "culprits": list(map(_culprit, found.culprits)),
+        "step_time_ratio": max((one.factor for one in found.paces if one.factor), default=None),
         "workers": [one.worker.id for one in members],
         "members": list(map(_member, members)),
         "hosts": sorted({one.worker.host for one in members} - {""}),
@@ -214,7 +318,22 @@ def _member(member: FleetWorker) -> Json:
         **texts(member.worker, "role", "rank", "host", "pod", "pid"),
         "state": None if member.state == UNKNOWN_STATE else member.state,
         "crashed": member.heartbeat.crashed,
+        "gpus": list(map(_gpu, gpus_of(member))),
     }
+
+
+def _culprit(culprit: Culprit) -> Json:
+    return {
+        "worker": culprit.member.worker.id,
+        **texts(culprit.member.worker, "rank", "host", "pod"),
+        "gpu": _gpu(culprit.gpu) if culprit.gpu else None,
+        "reason": culprit.reason,
+        "drain": culprit.drain,
+    }
+
+
+def _gpu(gpu: Gpu) -> Json:
+    return {**texts(gpu, "uuid"), **optionals(gpu, "index")}
 
 
 def _checks(members: Sequence[FleetWorker]) -> list[Json]:

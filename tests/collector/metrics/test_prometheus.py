@@ -1,5 +1,6 @@
 """The dashboards and rules of deploy/, in a real Prometheus that scrapes two collectors."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -12,10 +13,11 @@ import httpx
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
+from tensortap_collector.analyze.paces import Pace, PaceMemory
 from tensortap_collector.otlp.batch import Signal
 from tensortap_proto import attributes as names
-from tensortap_proto.fleet_pb2 import Gpu, Layer, Xid
-from tests.support.batches import anomaly, batch, span, tensor, window
+from tensortap_proto.fleet_pb2 import Gpu, GpuReading, Layer, Xid
+from tests.support.batches import anomaly, batch, opened, span, tensor, window
 from tests.support.collector import running_collector, wait_for
 from tests.support.heartbeats import beat, heartbeat, model
 from tests.support.otlp_client import send
@@ -76,10 +78,16 @@ def work(collector, worker):
     gpu = Gpu(uuid=f"GPU-{worker}", model="H100", temperature_celsius=60, ecc_corrected=0)
     gpu.memory_used_bytes, gpu.memory_total_bytes, gpu.ecc_uncorrected = 1, 2, 1
     gpu.xids.append(Xid(code=79, time_unix_micro=now // 1000))
-    beat(
-        collector,
-        heartbeat(worker, gpus=[gpu], models=[model(layers=[Layer(name="h.0", rms=[1])])]),
-    )
+    gpu.readings.add(**{field.name: 100 for field in GpuReading.DESCRIPTOR.fields})
+    watched = model(layers=[Layer(name="h.0", rms=[1])])
+    beat(collector, heartbeat(worker, gpus=[gpu], models=[watched]))
+
+
+async def store_a_pace(url):
+    """The detector would need half a minute of steps to find one."""
+    memory = PaceMemory(paces=[Pace("llm", "w0", "w0", "gpt2", "1", 1.02, 1, None)])
+    async with opened(url) as running:
+        await running.store.fleet.paces.write(memory, expires=2**50)
 
 
 def queries():
@@ -103,6 +111,7 @@ def test_every_query_has_data_alerts_link_to_the_issue_and_totals_are_not_multip
         client = stack.enter_context(prometheus(tmp_path, addresses))
         redis, sink = stack.enter_context(RedisServer()), stack.enter_context(Sink())
         options = {"redis": redis.url, "config": 'public_url = "https://tap.example"'}
+        asyncio.run(store_a_pace(redis.url))
         collectors = []
         for address, workers in zip(addresses, "21", strict=True):
             arguments = ("--http", address, "--workers", workers, "--export", sink.http_endpoint)

@@ -257,6 +257,8 @@ def test_workers_shows_gpu_health_and_workers_of_other_sdks(collector):
     for part in ("20.0 GiB of 80.0 GiB", "power cap, thermal", "348 W, limit 350 W", "0 up"):
         assert part in shown
     assert "no heartbeats" in cli(collector, "workers", "theirs")
+    shown = cli(collector, "replicas", "ours", "--gpu", "GPU-1")
+    assert ["drain", "ours,", "GPU", "GPU-1", "(gpu_fault)"] in map(str.split, shown.splitlines())
     assert "no such worker" in cli(collector, "workers", "nobody", status=4)
     assert "state must be" in cli(collector, "workers", "--state", "dead", status=2)
 
