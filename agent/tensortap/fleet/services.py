@@ -53,6 +53,7 @@ class FleetServices:
             record_log,
             floor=settings.stuck_step_floor,
             is_rank=is_rank,
+            last_steps=agent.recorder.last_steps.encoded,
         )
         self._live = LiveSettings(agent.set_sample_ratio, pipeline.wake, profile)
         self._gpus = Gpus(agent.config.identity.assignment, record_log, pipeline.update_resource)

@@ -13,6 +13,9 @@ _FRAME = re.compile(r'^  File "(.{1,600})", line (\d{1,9}), in (.{1,600})\n(?:  
 _COMMUNICATES = re.compile(r"/(?:torch|vllm|srt)/distributed/")
 _COLLECTIVE = re.compile(r"all_?(?:reduce|gather|to_all)|reduce_scatter|barrier|c10d")
 _MAY_WAIT = re.compile(r"wait|recv|poll|select|synchronize|acquire|\.get\(|\.result\(")
+_HOOKS = re.compile(
+    r"/tensortap/(?:_base|integrations)/"
+)  # the agent's, around the program's calls
 _COMPARED_FRAMES = 2
 # An engine has few steps under way at once. Counts that differ by more did not begin together.
 _MOST_BEHIND = 8
@@ -42,7 +45,8 @@ class Rank:
     def frames(self) -> list[Frame]:
         """Of its model's thread, innermost first."""
         first = self.position.stack.partition("\nThread ")[0]
-        return [Frame(*found) for found in reversed(_FRAME.findall(first))]
+        found = (Frame(*each) for each in reversed(_FRAME.findall(first)))
+        return [one for one in found if not _HOOKS.search(one.path)]
 
     @property
     def in_collective(self) -> bool:

@@ -82,6 +82,7 @@ class FleetFinding:
             names.FINGERPRINT: self.fingerprint,
             names.ISSUE_TENSOR: self.tensor,
             names.EXCEPTION_STACKTRACE: self.stack,
+            names.LAST_STEPS: self.last_steps,
             names.REQUEST_ID: self.request_ids,
             names.MODEL_NAME: self.model.name if self.model else "",
             names.MODEL_VERSION: self.model.version if self.model else "",

@@ -1,0 +1,223 @@
+"""Speaks for a worker in which one thread holds the GIL, from a process that `gil_watchdog` starts.
+
+It sends the worker's heartbeats, reports the hang when that is due, and ends as soon as the worker
+runs Python again or has died.
+"""
+
+import contextlib
+import ctypes
+import linecache
+import math
+import os
+import pickle
+import re
+import signal
+import statistics
+import time
+from pathlib import Path
+
+from tensortap._base.records import LogRecord, Severity
+from tensortap._base.redaction import redact
+from tensortap._delivery.encode import Envelope, Limits, LogEncoder
+from tensortap._delivery.spool import crash, step_ring
+from tensortap._delivery.transport import NetworkTransport
+from tensortap.fleet import stacks
+from tensortap.fleet.gil_watchdog import FILES, HANG, PULSE, STACKS, Pulse
+from tensortap.fleet.heartbeat import read_reply
+from tensortap.fleet.stuck_steps import COMPILING_PATIENCE, HANG_STACK, attributes_of, fitting
+from tensortap_proto import attributes as names
+from tensortap_proto import hangs
+from tensortap_proto.fleet_pb2 import Hang, Heartbeat, Position
+from tensortap_proto.otlp import Accepted
+from tensortap_proto.stored_pb2 import LastStep, LastSteps
+
+_PAUSE = 0.25
+_LOOKS = 3  # before it acts, in which a worker that has only been paused runs again
+_RETRY, _LONGEST_INTERVAL = 2.0, 10.0
+_THREAD = re.compile(r"^(?:Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_MAX_FRAMES = 64
+
+
+class _Worker:
+    """The process, as /proc shows it. Every method raises OSError once it has ended."""
+
+    def __init__(self, pid: int, descriptors: dict[str, int]) -> None:
+        self._pid, self._descriptors = pid, descriptors
+
+    def file(self, name: str) -> Path:
+        path = Path(f"/proc/{self._pid}/fd/{self._descriptors[name]}")
+        if name not in str(path.readlink()):
+            raise FileNotFoundError(name)
+        return path
+
+    def pulse(self) -> Pulse:
+        found: Pulse = pickle.loads(self.file(PULSE).read_bytes())
+        return found
+
+    def is_stopped(self, thread: int) -> bool:
+        status = Path(f"/proc/{self._pid}/task/{thread}/stat").read_bytes()
+        return status.rpartition(b")")[2].split()[0] in b"Tt"
+
+    def stacks(self, pulse: Pulse) -> dict[int, list[tuple[str, ...]]]:
+        """By thread, innermost first. None moves while one holds the GIL in native code."""
+        if not (pulse.signal and (tgkill := getattr(ctypes.CDLL(None), "tgkill", None))):
+            return {}
+        earlier = (path := self.file(STACKS)).stat().st_size
+        tgkill(self._pid, pulse.watchdog, pulse.signal)
+        printed = b""
+        for _ in range(20):
+            time.sleep(0.1)
+            if printed == (printed := path.read_bytes()[earlier:]) and printed:
+                break
+        threads = _THREAD.findall(printed.decode(errors="replace"))
+        return {int(ident, 16): _FRAME.findall(frames) for ident, frames in threads}
+
+
+class _Reporter:
+    def __init__(self, worker: _Worker, pulse: Pulse) -> None:
+        self._worker, self._pulse, self._orders = worker, pulse, pulse.orders
+        self._heartbeat = Heartbeat.FromString(pulse.heartbeat)
+        self._transports = list(map(NetworkTransport, self._orders.heartbeats))
+        self._last = self._read_steps()
+        self._step = next((s for s in self._last.steps.steps if s.state == LastStep.OPEN), None)
+        self._position = self._locate()
+        self._usual = usual_seconds(self._last.steps, self._step) if self._step else 0.0
+        self._hang: Hang | None = None
+        self._beat_due = 0.0
+        self._is_settled = False  # the hang has reached somebody
+
+    def work(self) -> None:
+        now_ns = time.monotonic_ns() + self._pulse.clock_offset_ns
+        began_ns = self._pulse.monotonic_ns + self._pulse.clock_offset_ns
+        began_ns = max(began_ns, self._step.start_unix_micro * 1000 if self._step else 0)
+        self._position.millis = max(now_ns - began_ns, 0) // 10**6
+        if self._hang is None and self._position.millis / 1000 >= self._limit():
+            self._hang = Hang(noticed_unix_micro=now_ns // 1000, usual_seconds=self._usual)
+            self._hang.position.CopyFrom(self._position)
+            self._hang.position.request_ids.extend(fitting(self._last.open_requests))
+            self._hang.last_steps = self._last.steps.SerializeToString()
+            self._worker.file(HANG).write_bytes(self._hang.SerializeToString())
+            self._beat_due = 0
+        if time.monotonic() < self._beat_due:
+            return
+        if self._hang and not (self._is_settled or self._orders.is_rank):
+            self._report(self._hang)
+        interval, compares_ranks = self._beat(now_ns)
+        if self._hang and not self._is_settled and self._orders.is_rank:
+            self._is_settled = compares_ranks
+            if not compares_ranks:
+                self._report(self._hang)
+        is_waiting = self._hang and not self._is_settled
+        self._beat_due = time.monotonic() + (min(interval, _RETRY) if is_waiting else interval)
+
+    def _limit(self) -> float:
+        orders = self._orders
+        if self._position.compiling:
+            return COMPILING_PATIENCE * orders.stuck_step
+        usual = max(orders.floor, hangs.FAR_LONGER * self._usual) if self._usual else math.inf
+        return min(usual, orders.stuck_step)
+
+    def _beat(self, now_ns: int) -> tuple[float, bool]:
+        """Return the seconds until the next, and whether the collector compares ranks."""
+        heartbeat = self._heartbeat
+        heartbeat.standstill.CopyFrom(self._position)
+        if self._hang:
+            heartbeat.stuck = True
+            heartbeat.hang.CopyFrom(self._hang)
+            heartbeat.hang.age_millis = (now_ns // 1000 - self._hang.noticed_unix_micro) // 1000
+        for transport in self._transports if heartbeat.sequence else ():
+            outcome = transport.send(heartbeat.SerializeToString())
+            if isinstance(outcome, Accepted) and (reply := read_reply(outcome.body)):
+                interval = 0.8 * reply.interval_millis / 1000 or _LONGEST_INTERVAL
+                return min(interval, _LONGEST_INTERVAL), reply.compares_ranks
+        return _RETRY, False
+
+    def _report(self, hang: Hang) -> None:
+        if (destination := self._orders.logs) is None:
+            self._is_settled = True
+            return
+        at = hang.position
+        model = at.model, at.version or None
+        attributes = attributes_of(model, at.stack, self._last.open_requests)
+        if hang.last_steps:
+            attributes[names.LAST_STEPS] = hang.last_steps
+        record = LogRecord(
+            1000 * hang.noticed_unix_micro, Severity.ERROR, hangs.message(hang), attributes
+        )
+        encoded = LogEncoder(Limits(count=128, length=4 * HANG_STACK)).encode([record])
+        request = Envelope(self._heartbeat.resource).wrap(encoded, len(encoded[0]))
+        with contextlib.closing(NetworkTransport(destination)) as transport:
+            if isinstance(transport.send(request), Accepted):
+                self._is_settled = hang.reported = True
+                self._worker.file(HANG).write_bytes(hang.SerializeToString())
+
+    def _read_steps(self) -> step_ring.Read:
+        ring = b""
+        if self._orders.spool:
+            with contextlib.suppress(OSError):
+                ring = (self._orders.spool / crash.STEPS).read_bytes()
+        return step_ring.read(ring)
+
+    def _locate(self) -> Position:
+        pulse, step = self._pulse, self._step
+        # The ring may have cut the name short.
+        own = [one for one in pulse.models if not step or redact(one[0]).startswith(step.model)]
+        name, version, steps = min(
+            own, key=lambda one: len(one[0]), default=(step.model if step else "", None, 0)
+        )
+        position = Position(model=redact(name), version=redact(version or ""), holds_gil=True)
+        position.steps = max(steps, step.earlier_steps + 1 if step else 0)
+        position.state = Position.IN_STEP if step else Position.BETWEEN_STEPS
+        threads = self._worker.stacks(pulse)
+
+        def order(ident: int) -> tuple[bool, bool]:
+            in_model = any(function == "_call_impl" for _, _, function in threads[ident])
+            return not in_model, ident not in pulse.stepping
+
+        named = [
+            (pulse.threads.get(one, str(one)), threads[one]) for one in sorted(threads, key=order)
+        ]
+        named = [(name, frames) for name, frames in named if not name.startswith("tensortap")]
+        text = stacks.joined((name, _as_traceback(frames)) for name, frames in named)
+        position.stack = redact(stacks.shortened(text, HANG_STACK))
+        position.compiling = any(stacks.is_compiler(one[0]) for _, each in named for one in each)
+        return position
+
+
+def usual_seconds(last: LastSteps, step: LastStep) -> float:
+    """The median of the last steps that were like an open one, or 0 if those are too few."""
+
+    def sizes(one: LastStep) -> tuple[int, int]:
+        return one.load or (math.prod(one.shape) if one.shape else 0), one.context
+
+    def is_alike(one: LastStep) -> bool:
+        pairs = zip(sizes(one), sizes(step), strict=True)
+        is_near = all(theirs / 2 <= own <= 2 * theirs for theirs, own in pairs)
+        return is_near and (one.model, one.phase, one.state) == (step.model, step.phase, one.ENDED)
+
+    times = [one.micros / 1e6 for one in last.steps if one.earlier_steps and is_alike(one)]
+    return statistics.median(times) if sizes(step)[0] and len(times) >= hangs.FEWEST_ALIKE else 0.0
+
+
+def _as_traceback(frames: list[tuple[str, ...]]) -> str:
+    lines = []
+    for path, line, function in reversed(frames[:_MAX_FRAMES]):
+        lines.append(f'  File "{path}", line {line}, in {function}\n')
+        if source := linecache.getline(path, int(line)).strip():
+            lines.append(f"    {source}\n")
+    return "".join(lines)
+
+
+def main(pid: int, *descriptors: int) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The timer's thread has all blocked.
+    worker = _Worker(pid, dict(zip(FILES, descriptors, strict=True)))
+    with contextlib.suppress(OSError):
+        pulse, reporter, looks = worker.pulse(), None, 0
+        while worker.pulse().monotonic_ns == pulse.monotonic_ns:
+            looks = 0 if worker.is_stopped(pulse.watchdog) else looks + 1
+            if looks > _LOOKS and time.monotonic_ns() - pulse.monotonic_ns > pulse.delay * 1e9:
+                reporter = reporter or _Reporter(worker, pulse)
+                reporter.work()
+            time.sleep(_PAUSE)
+    os._exit(0)
