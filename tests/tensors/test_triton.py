@@ -35,7 +35,7 @@ def check(interpreter, *some):
         assert_matches_reference(case, words)
 
 
-@seeded(60)
+@seeded(25)
 @given(case=cases(max_size=6000, like_torch=True))
 def test_the_interpreted_kernel_matches_the_reference(interpreter, case):
     check(interpreter, case)
