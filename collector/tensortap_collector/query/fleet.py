@@ -54,6 +54,7 @@ class FleetWorker:
     state: str
     last_seen: int
     heartbeat: Heartbeat  # empty if it sends none
+    stored: StoredHeartbeat | None
     models: Sequence[tuple[str, str]]  # each name and version
     faults: Sequence[str]  # of its GPUs
     impaired: Sequence[str]  # its checks that are partial or unavailable, as "probes partial"
@@ -216,6 +217,7 @@ def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> FleetWorker:
         state=seen.latest.header.state.name.lower() if seen.latest else UNKNOWN_STATE,
         last_seen=seen.last_seen,
         heartbeat=heartbeat,
+        stored=seen.latest,
         models=models,
         faults=faults,
         impaired=impaired,

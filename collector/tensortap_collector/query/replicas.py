@@ -16,6 +16,7 @@ from starlette.routing import Route
 from tensortap_collector.analyze import gpu_causes
 from tensortap_collector.analyze.paces import Pace
 from tensortap_collector.analyze.replicas import group, part_of, readable_name, runs_model
+from tensortap_collector.query import hangs
 from tensortap_collector.query.culprits import (
     GPU_FAULT,
     Culprit,
@@ -37,6 +38,7 @@ from tensortap_collector.query.fleet import (
 from tensortap_collector.query.params import PAGING, Json, Parameters, listed, route
 from tensortap_collector.query.shapes import optionals, texts, timestamp
 from tensortap_collector.store import Store
+from tensortap_collector.store.heartbeats import State
 from tensortap_collector.store.issues import IssueFilter
 from tensortap_collector.store.shard import Page
 from tensortap_proto import replicas as roles
@@ -131,8 +133,10 @@ async def read(
         for key, own in groups.items():
             if not any(pace.slow for pace in paces[key]):
                 sound[version_of(own)] += _live_ranks(own)
+        # By Redis's clock, and as old as the list, so that its age does not pass for silence.
+        now = max((one.stored.header.seen for one in everyone if one.stored), default=0)
         judged = [
-            _judge(*key, own, issues, paces[key], sound[version_of(own)])
+            _judge(*key, own, issues, paces[key], sound[version_of(own)], now=now)
             for key, own in groups.items()
         ]
         found = _with_culprits(judged)
@@ -163,8 +167,10 @@ def _judge(
     issues: _Issues,
     paces: Sequence[Pace],
     peers: Sequence[FleetWorker],
+    *,
+    now: int,
 ) -> FleetReplica:
-    """`peers` are the ranks of the like replicas that are not slow."""
+    """`peers` are the ranks of the like replicas that are not slow. `now` is in milliseconds."""
     is_up = any(one.state == "live" for one in members)
     own = {one.worker.id: issues.get((service, one.worker.id), ()) for one in members}
     reasons = [
@@ -177,12 +183,14 @@ def _judge(
     ]
     if is_up:
         known = list(itertools.chain(*own.values()))
+        if hang := hangs.current((one.stored for one in members if one.stored), now):
+            reasons = _with_hang(reasons, hang, known)
         reasons += (one for pace in paces for one in _slowness(pace, members, peers, known))
     if is_up and not any(runs_model(one.worker) for one in members):
         reasons.append(Reason("unknown", "starting", "no rank has started"))
-    distinct: dict[tuple[str, str], Reason] = {}
+    distinct: dict[object, Reason] = {}
     for reason in reasons:  # An issue that all ranks share is one reason.
-        distinct.setdefault((reason.text, reason.gpu), reason)
+        distinct.setdefault((reason.text, reason.gpu, reason.blames and reason.worker), reason)
     reasons = sorted(distinct.values(), key=lambda one: HEALTHS.index(one.health))
     health = reasons[0].health if reasons else "healthy" if is_up else "stopped"
     return FleetReplica(service, name, members, health, reasons, paces)
@@ -202,6 +210,23 @@ def _with_culprits(judged: Sequence[FleetReplica]) -> Iterator[FleetReplica]:
 
 def _live_ranks(members: Sequence[FleetWorker]) -> list[FleetWorker]:
     return [one for one in members if one.state == "live" and runs_model(one.worker)]
+
+
+def _with_hang(
+    reasons: Sequence[Reason], hang: hangs.Current, issues: Sequence[OpenIssue]
+) -> list[Reason]:
+    """The verdict replaces what waiting ranks say, and the silence of the one they wait for."""
+    issue = next((one.id for one in issues if one.kind == IssueKind.STUCK), None)
+    verdict = Reason("unhealthy", IssueKind.STUCK, f"a step is stuck. {hang.text}", None, issue)
+    # One that has crashed or left needs a restart, and says nothing of its host.
+    blamed = [one.worker.id for one in hang.culprits if one.header.state is not State.LEFT]
+    others = [
+        one
+        for one in reasons
+        if one.code != IssueKind.STUCK
+        if not (one.code == IssueKind.VANISHED and one.worker in blamed)
+    ]
+    return ([verdict._replace(worker=one, blames=True) for one in blamed] or [verdict]) + others
 
 
 def _slowness(

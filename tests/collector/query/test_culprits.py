@@ -10,7 +10,7 @@ from tensortap_collector.metrics import Reporter
 from tensortap_collector.metrics import replicas as replica_metrics
 from tensortap_collector.query import replicas as replica_query
 from tensortap_proto import attributes as names
-from tensortap_proto.fleet_pb2 import Gpu, GpuReading, Xid
+from tensortap_proto.fleet_pb2 import Gpu, GpuReading, Hang, Position, Xid
 from tests.collector.query.test_replicas import hear, replicas
 from tests.support.batches import error
 from tests.support.heartbeats import model
@@ -92,6 +92,26 @@ async def test_the_late_ranks_gpu_is_drained_and_not_that_of_the_rank_that_waits
     assert {one.labels["reason"] for one in metrics["gpu_throttled_ratio"]} == {"power_cap"}
     await slow(api, "")
     assert await culprits(api) == {}
+
+
+async def hang(api, replica, steps):
+    """Each rank is stuck on one line, having begun so many steps."""
+    for number, begun in enumerate(steps):
+        at = Position(steps=begun, state=Position.IN_STEP, millis=8000)
+        stuck = Hang(position=at, noticed_unix_micro=1, age_millis=5000)
+        await run(api, replica, number, stuck=True, hang=stuck, standstill=at)
+
+
+async def test_of_a_hung_replica_only_the_rank_that_is_behind_is_drained(api):
+    await start(api)
+    await hang(api, "b", [100, 99])
+    assert await culprits(api) == {("GPU-b1", "stuck"): True}
+    (reason,) = (await replicas(api, health="unhealthy"))["b"]["reasons"]
+    assert (reason["code"], reason["worker"]) == ("stuck", "b1")
+    await hang(api, "c", [100, 100])
+    assert await culprits(api) == {("GPU-b1", "stuck"): False}  # Half the version hangs.
+    await start(api, "bc")
+    assert list(await replicas(api, health="healthy")) == list("abcd")
 
 
 async def test_replicas_are_found_by_host_and_gpu(api):
