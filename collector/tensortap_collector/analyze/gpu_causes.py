@@ -110,7 +110,7 @@ class _Comparison:
     def _lower(self, field: str, form: str, *, below: float = _LOWER) -> str | None:
         """Both figures in words, if ours is the lower."""
         ours, theirs = (
-            [getattr(one, field) for one in readings if one.HasField(field)]  # type: ignore[arg-type]
+            [getattr(one, field) for one in readings if one.HasField(field)]
             for readings in (self._ours, self._theirs)
         )
         if not (ours and theirs):
@@ -128,5 +128,5 @@ class _Comparison:
 
 
 def _rise(gpu: Gpu, field: str) -> int:
-    totals = [getattr(one, field) for one in gpu.readings if one.HasField(field)]  # type: ignore[arg-type]
+    totals = [getattr(one, field) for one in gpu.readings if one.HasField(field)]
     return max(totals[-1] - totals[0], 0) if totals else 0

@@ -187,8 +187,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     shared = ("number", "counted", "percent", "size", "stamp", "clock", "seconds", "period")
-    shared += ("gpu_reading",)
-    templates.filters.update({name: getattr(formats, name) for name in shared})
+    templates.filters.update({name: getattr(formats, name) for name in (*shared, "gpu_reading")})
     templates.filters.update(memory_facts=formats.memory_facts, step_columns=formats.step_columns)
     templates.filters.update(ago=_ago, version=formats.short_version, shell_quoted=shlex.quote)
     return templates

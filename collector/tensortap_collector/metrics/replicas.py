@@ -42,7 +42,7 @@ def of_replicas(replicas: Sequence[FleetReplica]) -> Iterator[Metric]:
             ((one.service, one.id, one.health, *_place(member, gpu)), 1)
             for one in present
             for member in [each for each in one.members if runs_model(each.worker)] or one.members
-            for gpu in gpus_of(member) or [None]
+            for gpu in gpus_of(member) or [Gpu()]
         ],
     )
     yield family(

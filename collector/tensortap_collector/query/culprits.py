@@ -84,5 +84,5 @@ def version_of(members: Sequence[FleetWorker]) -> frozenset[tuple[str, ...]]:
         (one.worker.service, one.worker.service_version, *model)
         for one in members
         if runs_model(one.worker)
-        for model in one.models or [()]
+        for model in one.models or [("", "")]
     )

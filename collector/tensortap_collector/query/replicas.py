@@ -129,7 +129,7 @@ async def read(
             key: sorted(_current(known), key=_order)
             for key, known in group(members, lambda member: member.worker).items()
         }
-        sound = defaultdict(list)
+        sound: dict[object, list[FleetWorker]] = defaultdict(list)
         for key, own in groups.items():
             if not any(pace.slow for pace in paces[key]):
                 sound[version_of(own)] += _live_ranks(own)
