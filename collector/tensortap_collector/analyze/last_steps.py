@@ -35,7 +35,7 @@ def read(value: AnyValue | None) -> LastSteps | None:
         found = LastSteps.FromString(value.bytes_value)
     except DecodeError:
         return None
-    if max(map(len, (found.steps, found.marks, found.out_of_memory.gpu_processes))) > _MOST:
+    if max(len(found.steps), len(found.marks), len(found.out_of_memory.gpu_processes)) > _MOST:
         return None
     times = [step.start_unix_micro for step in found.steps]
     times += [mark.time_unix_micro for mark in found.marks]

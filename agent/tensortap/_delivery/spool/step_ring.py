@@ -104,7 +104,7 @@ def _map(descriptor: int) -> memoryview:
     if (address := libc.mmap(None, SIZE, access, mmap.MAP_SHARED, descriptor, 0)) == -1:
         raise OSError("mmap failed")
     pages = (ctypes.c_char * SIZE).from_address(address)
-    weakref.finalize(pages, libc.munmap, address, SIZE).atexit = False  # type: ignore[misc]
+    weakref.finalize(pages, libc.munmap, address, SIZE).atexit = False
     return memoryview(pages).cast("B")
 
 
