@@ -92,6 +92,23 @@ print(json.dumps(traces))
     assert "1,000 requests" in cli(collector, "issues", issue["id"])
 
 
+def test_a_request_shows_the_stalls_that_it_met(collector):
+    body = """
+import gc
+with tap.event("session", "generate", request_id="stalled"):
+    end = time.thread_time() + 0.2
+    while time.thread_time() < end:
+        gc.collect()
+"""
+    run_worker(collector, body)
+    found = collector.api("requests/stalled")
+    (stall,) = found["stalls"]
+    assert (stall["worker"], stall["cause"]) == (found["workers"][0], "gc")
+    assert 0.1 < stall["seconds"] <= found["duration_seconds"]
+    assert "garbage collection" in cli(collector, "request", "stalled")
+    assert "garbage collection" in collector.client.get("/requests/stalled").text
+
+
 def test_a_request_whose_worker_is_killed_is_never_called_ok(collector):
     body = """
 with tap.event("session", "generate", request_id="cut-short"):

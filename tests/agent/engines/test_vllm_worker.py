@@ -130,6 +130,19 @@ def unavailable():
     return {one.name for one in checks.with_noted([]) if one.state == one.UNAVAILABLE}
 
 
+def test_a_preempted_request_is_counted_once_as_it_resumes(start):
+    worker = start()
+    worker.step()
+    worker.step()
+    for tokens, preempted in (({"decode": 1}, {"prefill"}), (TOKENS, None), (TOKENS, set())):
+        scheduled = SimpleNamespace(scheduled_new_reqs=[], finished_req_ids=set())
+        scheduled.num_scheduled_tokens, scheduled.preempted_req_ids = tokens, preempted
+        worker.execute_model(scheduled, 0, ())
+        worker.sample_tokens("sample", batch(len(tokens)))
+    registry.watches()[0].describe(model := fleet_pb2.Model(), sent=())
+    assert sum(one.preemptions for one in (*model.step_times.past, *model.step_times.recent)) == 1
+
+
 def test_the_chosen_back_end_is_reported_and_a_block_size_that_may_yet_change_is_not(start):
     start()
     assert configuration.noted == {
