@@ -1,15 +1,18 @@
 """The agent's evidence of stalls. tests/e2e/test_stalls.py has real processes that stall."""
 
 import gc
+import os
 import random
+import re
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType, SimpleNamespace
 
 import pytest
 
-import tensortap as tap
+from tensortap._base import redaction, scheduling
 from tensortap._base.clock import now_ns
 from tensortap._base.scheduling import ThreadTimes, Throttling
 from tensortap._core import stalls
@@ -157,8 +160,27 @@ def test_a_request_has_the_stalls_of_its_time_once(rig, monkeypatch):  # noqa: F
     ] == [("met", "gc", 300_000), ("met", "preempted", 2_000_000)]
 
 
-def test_stacks_are_bounded_and_redacted_and_keep_nothing_alive(sink):
-    tap.init(endpoint=sink.endpoint, redact=["secret_\\w+"])
+def test_a_threads_file_is_closed_with_it_but_never_one_that_took_its_number(tmp_path):
+    before = set(scheduling._kept)
+
+    def run(*, closes):
+        scheduling.own_times()
+        (file,) = scheduling._kept - before
+        if closes:
+            with (tmp_path / "own").open("w") as own:
+                os.dup2(own.fileno(), file)
+            assert scheduling._last.file.read()[0] > 0
+        return file
+
+    for closes in (False, True):
+        with ThreadPoolExecutor(1) as pool:
+            file = pool.submit(run, closes=closes).result()
+        assert os.path.exists(f"/proc/self/fd/{file}") == closes
+    os.close(file)
+
+
+def test_stacks_are_bounded_and_redacted_and_keep_nothing_alive(monkeypatch):
+    monkeypatch.setattr(redaction, "patterns", [re.compile(r"secret_\w+")])
     stacks, step, times = StepStacks(), Step(thread=threading.get_ident()), StepTimes()
 
     def secret_layer(depth, tensor):

@@ -6,6 +6,7 @@ import os
 import resource
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,10 @@ from tensortap._base.forks import reset_in_child
 
 _THROTTLED = {"throttled_usec": 1000, "throttled_time": 1}  # of cgroup v2 and v1, to nanoseconds
 
+_MAX_KEPT_FILES = 16
+
 _last = threading.local()
+_kept: set[int] = set()
 reset_in_child(lambda: vars(_last).clear())
 
 
@@ -34,31 +38,62 @@ def own_times() -> ThreadTimes:
     switches = usage.ru_nvcsw + usage.ru_nivcsw
     known = getattr(_last, "known", None)
     if known is None or known[0] != switches:  # A thread that kept its CPU has not queued.
-        thread = threading.get_native_id()
-        known = _last.known = switches, thread, scheduled_ns(thread)[1]
+        if (file := getattr(_last, "file", None)) is None:
+            file = _last.file = _Schedstat(threading.get_native_id(), keep=True)
+        known = _last.known = switches, file.thread, file.read()[1]
     return ThreadTimes(known[1], now_ns(), time.thread_time_ns(), known[2], usage.ru_nvcsw)
 
 
 def scheduled_ns(thread: int) -> tuple[int, int]:
     """For how long one of our threads has run, and has queued. Zeros if that is not known."""
-    # Python's own functions would give up the GIL three times, and might wait for it each time.
-    libc, buffer = _libc()
-    if (file := libc.open(b"/proc/self/task/%d/schedstat" % thread, os.O_CLOEXEC)) < 0:
-        return 0, 0
-    try:
-        text = buffer()
-        libc.read(file, text, len(text) - 1)
-    finally:
-        libc.close(file)
-    fields = text.value.split()
-    return (int(fields[0]), int(fields[1])) if len(fields) > 1 else (0, 0)
+    return _Schedstat(thread, keep=False).read()
+
+
+class _Schedstat:
+    """A thread's file. Opening costs more than reading, so a few threads keep theirs open.
+
+    It calls libc itself: Python's functions give up the GIL, and might have to wait for it.
+    """
+
+    def __init__(self, thread: int, *, keep: bool) -> None:
+        self.thread, self._file, self._text = thread, -1, _libc()[1]()
+        if keep and len(_kept) < _MAX_KEPT_FILES and (file := self._open()) >= 0:
+            self._file = file
+            _kept.add(file)
+            weakref.finalize(self, _close, file, os.fstat(file)).atexit = False
+
+    def read(self) -> tuple[int, int]:
+        libc, _, start = _libc()
+        file = self._file if self._file >= 0 else self._open()
+        size = libc.pread(file, self._text, len(self._text), start)
+        if file != self._file:
+            libc.close(file)
+        try:
+            ran_ns, queued_ns, _ = map(int, self._text.raw[: max(size, 0)].split())
+        except ValueError:
+            if self._file < 0:
+                return 0, 0
+            self._file = -1  # The program has closed it.
+            return self.read()
+        return ran_ns, queued_ns
+
+    def _open(self) -> int:
+        return int(_libc()[0].open(b"/proc/self/task/%d/schedstat" % self.thread, os.O_CLOEXEC))
+
+
+def _close(file: int, opened: os.stat_result) -> None:
+    _kept.discard(file)
+    with contextlib.suppress(OSError):
+        if os.path.samestat(os.fstat(file), opened):  # Its number may be another file's by now.
+            os.close(file)
 
 
 @functools.cache
-def _libc() -> tuple[Any, Any]:
+def _libc() -> tuple[Any, Any, Any]:
+    """The library, a type of buffer, and the offset 0."""
     import ctypes
 
-    return ctypes.PyDLL(None), ctypes.c_char * 96
+    return ctypes.PyDLL(None), ctypes.c_char * 96, ctypes.c_long(0)
 
 
 def cpu_ns(thread: int) -> int:

@@ -21,6 +21,7 @@ _LEAST_FACTOR = 1.1  # that is worth explaining
 _TYPICAL_FACTOR = 1.2  # From here the typical step is slow, which no rare stall can explain.
 _LEAST_FALL = 0.25  # in the share of a bucket's steps that replay a graph
 _LEAST_PREEMPTIONS, _MORE_PREEMPTIONS = 5, 3  # in all, and times the baseline's rate
+_MAX_BASELINE = 24  # windows, which bounds the work
 _MAX_STACKS, _MAX_FRAMES, _MAX_TEXT = 4, 16, 200
 
 
@@ -36,9 +37,13 @@ def explain(windows: Sequence[StepWindow], baseline: Sequence[StepWindow]) -> li
 
     The baseline is its peers' windows, on the same hardware, or its own earlier ones.
     """
+    baseline = baseline[:_MAX_BASELINE]
     ours, theirs = (merge([StepTimes(hardware="alike", recent=one)]) for one in (windows, baseline))
     slowdown = ratio(ours, theirs)
-    if not isinstance(slowdown, Ratio):
+    if (
+        not isinstance(slowdown, Ratio)
+        or max(slowdown.factor, slowdown.mean_factor) < _LEAST_FACTOR
+    ):
         return []
     found = _stalls(_Losses(windows), _Losses(baseline), slowdown)
     found += _fall_to_eager(ours, theirs, unexplained=1 - sum(one.part for one in found))

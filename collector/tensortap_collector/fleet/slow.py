@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from tensortap_collector.analyze import gpu_causes, slowness
+from tensortap_collector.analyze import causes, gpu_causes, slowness
 from tensortap_collector.analyze.configuration import Settings
 from tensortap_collector.analyze.late_rank import RankSteps, late_rank
 from tensortap_collector.analyze.paces import Baseline, Pace, Slowdown
@@ -91,7 +91,8 @@ class SlowReplica:
     basis: int
     factor: float
     peers: Sequence[_Rank]  # sound ones of the slowest rank, if it is slower than those
-    baseline: Sequence[StepWindow]  # what the slowest rank was compared with
+    # The late rank, or else every rank, each with the windows that it is compared with.
+    suspects: Sequence[tuple[_Rank, Sequence[StepWindow]]]
 
 
 def detect(fleet: FleetSummary) -> list[FleetFinding]:
@@ -106,11 +107,23 @@ def detect(fleet: FleetSummary) -> list[FleetFinding]:
 
 def _causes(slow: SlowReplica) -> list[str]:
     peers = [one.stored.heartbeat for one in slow.peers]
-    return [
+    found = [
         cause.text
         for rank in slow.ranks
         for cause in gpu_causes.explain(rank.stored.heartbeat, peers)
     ]
+    hosts = [
+        (cause, rank)
+        for rank, baseline in slow.suspects
+        for cause in causes.explain(rank.times.recent, baseline)
+    ]
+    for name in dict.fromkeys(cause.cause for cause, _ in hosts):
+        alike = [pair for pair in hosts if pair[0].cause == name]
+        cause, rank = max(alike, key=lambda pair: pair[0].part)
+        where = f"Rank {rank.member.worker.rank}: " if len(slow.ranks) > 1 else ""
+        more = f" That also holds for {counted(len(alike) - 1, 'other rank')}." if alike[1:] else ""
+        found.append(where + cause.sentence + more)
+    return found
 
 
 class _Round:
@@ -314,15 +327,14 @@ class _Round:
         if verdict.basis == PEERS:
             others = self._peer_rows[verdict.row]
             peers = self._sound(others, verdict.row)
-            baseline: Sequence[StepWindow] = [w for one in peers for w in one.times.recent]
             compared = "its only peer's" if len(others) == 2 else f"its {len(others) - 1} peers'"
         elif verdict.basis == PAST:
-            baseline, compared = self._past(rank), "they did earlier"
+            compared = "they did earlier"
         else:
             names = names_of([one.key for one in self._releases[key[:2]]])
             new, old = (short_version(names[one]) for one in (key, self._earlier[key][0].key))
             title, version = f"Steps of {clip(key.model)} are slower in {new}", key.full_name
-            baseline, compared = self._earlier_windows(rank), f"in version {old}"
+            compared = f"in version {old}"
 
         what = f"{verdict.phase} steps".strip()
         text = f"{what} take {factor:.2f} times as long as {compared}"
@@ -336,8 +348,12 @@ class _Round:
             sentences.append(f"{spread[0]} of its version's {max(spread)} replicas are slow.")
         if lateness:
             sentences.append(lateness)
-        slow = SlowReplica(ranks, rank, verdict.basis, factor, peers, baseline)
+        usual = {row: self._usual(row, verdict.basis) for row in (rows if late is None else [late])}
+        suspects = [(self.ranks[row], windows) for row, windows in usual.items()]
+        slow = SlowReplica(ranks, rank, verdict.basis, factor, peers, suspects)
         sentences += _causes(slow) or ["The cause is not known."]
+        if preempted := causes.preemptions(rank.times.recent, usual[verdict.row]):
+            sentences.append(preempted)
 
         # The oldest process, so that the finding's key stays as the slowest rank changes.
         oldest = min(
@@ -353,20 +369,26 @@ class _Round:
             resource=rank.stored.heartbeat.resource,
             model=rank.member.model,
             workers=[one.member.worker for one in ranks],
+            stack=causes.stacks(rank.times),
         )
         culprit = rank.member.worker.id if len(ranks) == 1 or late is not None else ""
         slowdown = Slowdown(factor, BASES[verdict.basis], verdict.phase, shared, culprit, text)
         return pace._replace(worker=rank.member.worker.id, slow=slowdown), finding
+
+    def _usual(self, row: int, basis: int) -> Sequence[StepWindow]:
+        """The windows that a rank is compared with."""
+        if basis == PEERS:
+            peers = self._sound(self._peer_rows[row], row)
+            return [window for one in peers for window in one.times.recent]
+        rank = self.ranks[row]
+        return self._past(rank) if basis == PAST else self._earlier_windows(rank)
 
     def _late_rank(self, rows: Sequence[int], verdict: "_Verdict") -> tuple[int | None, str]:
         """The row of the rank that the others wait for, if that is known, and the evidence."""
         steps = {}
         for row in rows:
             rank = self.ranks[row]
-            usual = self._past(rank)
-            if verdict.basis == PEERS:
-                peers = self._sound(self._peer_rows[row], row)
-                usual = [window for one in peers for window in one.times.recent]
+            usual = self._usual(row, PEERS if verdict.basis == PEERS else PAST)
             name, group = rank.member.worker.rank, tuple(rank.member.model.rank_group)
             steps[row] = RankSteps(name, group, rank.times.recent, usual)
         found = late_rank(list(steps.values()), _factor(verdict.gap))

@@ -38,6 +38,34 @@ def test_a_slowdown_is_found_within_30_seconds(count, factor, compared):
     assert "The cause is not known." in evidence
 
 
+def test_the_finding_has_the_cause_the_preemptions_and_the_stacks():
+    fleet = fleet_of(3)
+
+    def with_evidence(worker, share):
+        plain = worker.times
+
+        def times(now, into):
+            for window in plain(now, into).recent:
+                window.examined_seconds, window.preemptions = 1, int(10 * share)
+                log = -(1 - share) * math.log(1 - share)
+                window.stalls.add(cause="gc", seconds=share, log_seconds=log)
+            into.stack_samples = 40
+            into.stacks.add(frames=["a.py:3 in inner", "a.py:9 in outer"], samples=31)
+
+        worker.times, worker.factor = times, 1 / (1 - share)
+
+    for worker, share in zip(fleet.workers, (0.5, 0.01, 0.01), strict=True):
+        with_evidence(worker, share)
+    _, evidence = said(fleet.run(70))
+    assert "lost 50% of their time to garbage collection, against 1%" in evidence
+    assert "also preempted" in evidence
+    assert "not known" not in evidence
+    assert fleet.findings["w0"][1].stack == (
+        "31 of 40 samples of its steps (most recent call last):\n"
+        "  a.py:9 in outer\n  a.py:3 in inner"
+    )
+
+
 def test_a_replica_that_was_always_slow_is_found_and_all_have_a_pace():
     fleet = fleet_of(4)
     fleet.workers[0].factor = 1.4
