@@ -12,7 +12,7 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 
-from tensortap._base import redaction, scheduling
+from tensortap._base import clock, redaction, scheduling
 from tensortap._base.clock import now_ns
 from tensortap._base.scheduling import ThreadTimes, Throttling
 from tensortap._core import stalls
@@ -112,7 +112,7 @@ def lost_ms(monkeypatch, *, queued=0, sleeps=0, throttled=0, held=False, busy=0,
     own.throttling = SimpleNamespace(total_ns=lambda: throttled * MS)
     own.gil = SimpleNamespace(is_contended=lambda *_: held, busy_ns=lambda: {2: busy * MS})
     if collected:
-        own.collections.append((collected, 50 * MS, 40 * MS))
+        own.collections.append((collected, 50 * MS - clock.offset_ns, 40 * MS))
     with monkeypatch.context() as patch:
         end = ThreadTimes(1, 100 * MS, 10 * MS, queued * MS, sleeps)
         patch.setattr(stalls.scheduling, "own_times", lambda: end)
@@ -146,7 +146,7 @@ def test_a_request_has_the_stalls_of_its_time_once(rig, monkeypatch):  # noqa: F
     rig.step("early")
     rig.step("met")
     rig.now += SECOND
-    own.collections.append((1, rig.now, 300 * MS))
+    own.collections.append((1, rig.now - clock.offset_ns, 300 * MS))
     rig.step("met")
     rig.recorder.release()
     rig.recorder.add_resumed(Step(resumed=["met"], start_ns=rig.now + 2 * SECOND))

@@ -72,7 +72,10 @@ def polling_beside_native_work():
 
 @contextlib.contextmanager
 def collecting():
-    yield lambda: (gc.collect(), work())
+    """Frozen objects are not looked at, so these collections are short."""
+    gc.freeze()
+    kept = [[] for _ in range(200_000)]
+    yield lambda: (gc.collect(), gc.collect(), work(), kept)
 
 
 @contextlib.contextmanager
@@ -83,6 +86,18 @@ def compiling():
         work()
 
     yield step
+
+
+@contextlib.contextmanager
+def compiling_kernels():
+    """Without a GPU, Triton gets no further than the hook that another program has set."""
+    import triton
+
+    kernel = triton.JITFunction(work)
+    kernel.device_caches = {0: ({}, {}, None, None, None)}
+    kernel._call_hook = lambda hook, *_: hook()
+    triton.knobs.runtime.jit_cache_hook = lambda: work(0.04) or True
+    yield lambda: (kernel._do_compile("key", {}, 0, {}, None, None, False), work())
 
 
 @contextlib.contextmanager
@@ -120,9 +135,17 @@ def throttled():
         quota.write_text("-1")
 
 
+def serve(case):
+    """As one of several replicas, until it is ended."""
+    model, end = torch.nn.Identity(), time.monotonic() + 240
+    with tap.watch(model, name="served", checksums=False) as watch, globals()[case]() as step:
+        while time.monotonic() < end:
+            with watch.step(load=8):
+                step()
+            time.sleep(0.05)
+
+
 def main(cases):
-    torch.set_num_threads(1)
-    tap.init()
     found = {}
     for case in cases:
         model = torch.nn.Identity()
@@ -141,4 +164,9 @@ def main(cases):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    torch.set_num_threads(1)
+    tap.init()
+    if sys.argv[1] == "serve":
+        serve(sys.argv[2])
+    else:
+        main(sys.argv[1:])

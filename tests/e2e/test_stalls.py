@@ -1,9 +1,11 @@
 """Real processes show each cause of slowness that a CPU can show, and no other is named."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,7 @@ CASES = {
     "polling_beside_native_work": None,
     "collecting": "gc",
     "compiling": "compilation",
+    "compiling_kernels": "compilation",
     "gil": "gil",
     "gil_in_long_holds": "gil",
     "starved": "cpu_starved",
@@ -76,6 +79,25 @@ def test_the_stacks_show_the_slow_code_and_who_holds_the_gil(times):
     assert "in sleeping.<locals>.<lambda>" in times["sleeping"].stacks[0].frames[0]
     assert "Thread tokenizer, the busiest" in causes.stacks(times["gil"])
     assert "tokenizer" not in causes.stacks(times["polling_beside_native_work"])
+
+
+def test_a_replica_that_was_always_slow_has_an_issue_with_the_cause_and_the_stack():
+    with running_collector(disabled_detectors=[]) as collector, contextlib.ExitStack() as stack:
+        for case in ("sound", "collecting"):
+            own = {"OTEL_RESOURCE_ATTRIBUTES": f"service.instance.id={case}"}
+            env = clean_environment(OTEL_EXPORTER_OTLP_ENDPOINT=collector.grpc, **own)
+            worker = subprocess.Popen([sys.executable, WORKER, "serve", case], env=env)
+            stack.enter_context(worker)
+            stack.callback(worker.terminate)
+        deadline = time.monotonic() + 200
+        while not (issues := collector.api("issues", kind="slow")["issues"]):
+            assert time.monotonic() < deadline
+            time.sleep(1)
+        sample = collector.api(f"issues/{issues[0]['id']}")["samples"][0]
+    print(issues[0]["title"], sample["message"], sample["stack"], sep="\n")
+    assert sample["worker"] == "collecting"
+    assert "of their time to garbage collection" in sample["message"]
+    assert "e2e/stalling.py" in sample["stack"]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tensortap._base import scheduling
+from tensortap._base import clock, scheduling
 from tensortap._base.clock import now_ns
 from tensortap._base.forks import reset_in_child
 from tensortap._base.scheduling import ThreadTimes
@@ -104,7 +104,7 @@ class Monitor:
     """The process's one record of stalls. It outlives agents. Threads go by their native ids."""
 
     def __init__(self) -> None:
-        # Each has a thread, its end and its length. A hook holds on to the first.
+        # Each has a thread, its end and its length. A collection's end is by the monotonic clock.
         self.collections: deque[tuple[int, int, int]] = deque(maxlen=_MAX_WAITING)
         self._compilations: deque[tuple[int, int, int]] = deque(maxlen=_MAX_WAITING)
         self.find_compilers: Callable[[], None] = lambda: None  # hooks those imported by now
@@ -194,6 +194,7 @@ class Monitor:
                 timeline.add(end_ns - ns, end_ns, ns)
         for _ in range(collections):
             thread, end_ns, ns = self.collections.popleft()
+            end_ns += clock.offset_ns
             own = self._thread(thread)
             # A compiler's collections are part of its time.
             if end_ns <= under_way.get(thread, end_ns) and not own.compiling.between(

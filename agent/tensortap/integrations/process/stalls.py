@@ -11,7 +11,6 @@ from collections.abc import Callable
 from itertools import repeat
 from typing import Any
 
-from tensortap._base import clock
 from tensortap._base.guard import guard
 from tensortap._base.patch import Patches
 from tensortap._core.stalls import monitor
@@ -43,8 +42,7 @@ def _timing_callback(record: Callable[[tuple[int, int, int]], None]) -> Callable
     """
     began = [sys.maxsize]  # so that a collection that is under way has no length
     cpu_times = iter(time.thread_time_ns, None)
-    offsets = map(getattr, repeat(clock), repeat("offset_ns"))
-    ends = map(operator.add, iter(time.monotonic_ns, None), offsets)
+    ends = iter(time.monotonic_ns, None)
     lengths = map(operator.sub, cpu_times, map(began.__getitem__, repeat(0)))
     collections = zip(iter(threading.get_native_id, None), ends, lengths, strict=False)
 
