@@ -13,7 +13,7 @@ import pytest
 from tensortap_collector.analyze import causes
 from tensortap_collector.analyze.step_times import all_windows
 from tensortap_proto.fleet_pb2 import StepTimes
-from tests.support.collector import clean_environment, running_collector
+from tests.support.collector import WITH_SLOW, clean_environment, running_collector
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +82,7 @@ def test_the_stacks_show_the_slow_code_and_who_holds_the_gil(times):
 
 
 def test_a_replica_that_was_always_slow_has_an_issue_with_the_cause_and_the_stack():
-    with running_collector(disabled_detectors=[]) as collector, contextlib.ExitStack() as stack:
+    with running_collector(env=WITH_SLOW) as collector, contextlib.ExitStack() as stack:
         for case in ("sound", "collecting"):
             own = {"OTEL_RESOURCE_ATTRIBUTES": f"service.instance.id={case}"}
             env = clean_environment(OTEL_EXPORTER_OTLP_ENDPOINT=collector.grpc, **own)

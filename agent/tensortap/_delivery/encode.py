@@ -43,7 +43,11 @@ _STANDARD = (*_PROTECTED, "service.", "host.", "process.", "hw.", "k8s.", "threa
 _NEVER_REDACTED = frozenset(
     {names.SERVICE_INSTANCE_ID, names.GPU_ID, names.ISSUE_KIND, names.ANOMALY_KIND}
 )
-_PACKED = (names.REQUESTS_ROWS, names.REQUESTS_STALLS, names.LAST_STEPS)  # numbers, and text that has been redacted
+_PACKED = (
+    names.REQUESTS_ROWS,
+    names.REQUESTS_STALLS,
+    names.LAST_STEPS,
+)  # numbers, and text that has been redacted
 _MAX_KEY = 1024
 _LONGEST_CACHED = 256
 _MAX_ARRAY_BYTES = 1 << 20
