@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from tensortap._core.stalls import Monitor, monitor
+from tensortap._core.stalls import Monitor, StepStalls, monitor
 from tensortap._core.step import Step
 from tensortap.integrations.process.stalls import GarbageCollection
 from tensortap.tensors.step_stacks import StepStacks
@@ -31,7 +31,7 @@ def micros(work: Callable[[], object], before: Callable[[], object] = lambda: No
 
 def main() -> None:
     own, sums, stacks = Monitor(), StallSums(), StepStacks()
-    start, steps = own.begin_step(), []
+    start, steps = own.begin_step(), list[StepStalls | None]()
 
     def nap() -> None:
         time.sleep(0.002)

@@ -1,7 +1,9 @@
 """The causes to which a step or a request can lose time."""
 
 import enum
+import math
 import struct
+from collections.abc import Mapping
 
 
 class Cause(enum.StrEnum):
@@ -28,3 +30,18 @@ DESCRIPTIONS = {
 
 # In a `requests.summary` span: the number of a row, a place in CAUSES, and microseconds.
 REQUEST_STALL = struct.Struct("<HBQ")
+
+
+def log_factors(seconds: float, lost: Mapping[Cause, float]) -> dict[Cause, float]:
+    """Share out the logarithm of the factor by which stalls stretched a time to `seconds`.
+
+    A wait for the CPU stretches all other work alike. So it has a factor of its own, which does not
+    grow when another cause adds work.
+    """
+    waits = {one: lost[one] for one in (Cause.CPU_THROTTLED, Cause.CPU_STARVED) if one in lost}
+    found = {}
+    for group in (waits, {one: lost[one] for one in lost if one not in waits}):
+        if total := sum(group.values()):
+            log, seconds = math.log(seconds / (seconds - total)), seconds - total
+            found |= {cause: log * part / total for cause, part in group.items()}
+    return found

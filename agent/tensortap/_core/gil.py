@@ -16,6 +16,7 @@ from tensortap._base import scheduling
 _TICK_NS = 500_000_000  # how often the pipeline's thread is due
 _LATE_NS = 20_000_000
 _NAP = 0.0005  # long enough for a waiting thread to take the GIL
+_NAPS = 3  # On a busy host, that thread may get no CPU so soon.
 _BELIEVED_NS = 10 * 10**9  # for which contention counts once it has been seen
 _MAX_THREADS = 64
 
@@ -50,7 +51,7 @@ class GilContention:
         self._woke, suspect, self._suspect = now, self._suspect, None
         if before and (late_ns := _slept_ns(before, now) - _TICK_NS) > _LATE_NS:
             self._late.append((now.time_ns - late_ns, now.time_ns))
-        if suspect is not None and _is_held_by_other_than(suspect):
+        if suspect is not None and any(_is_held_by_other_than(suspect) for _ in range(_NAPS)):
             self._seen_ns[suspect] = now.time_ns
         recent = now.time_ns - _BELIEVED_NS
         self._seen_ns = {thread: at for thread, at in self._seen_ns.items() if at > recent}

@@ -22,7 +22,7 @@ _MAX_INTERVALS = 4096  # of one timeline
 _MAX_THREADS = 64
 _GRAIN_NS = 20_000_000  # The process's timelines join the stalls within so long a time.
 _MAX_GAP_NS = 200_000_000  # between two timed steps of a thread that is taken as busy throughout
-_SUSPECT_SHARE = 0.1  # of steps' time, from which the GIL is looked at
+_SUSPECT_SHARE = 0.1  # of steps' CPU time, from which the GIL is looked at
 _LOCK_PATIENCE = 0.25  # A signal handler may flush while its own thread holds the lock.
 
 
@@ -76,6 +76,10 @@ class StepStalls:
     @property
     def wall_ns(self) -> int:
         return max(self.end.time_ns - self.start.time_ns, 1)
+
+    @property
+    def cpu_ns(self) -> int:
+        return max(self.end.cpu_ns - self.start.cpu_ns, 0)
 
 
 @dataclass(slots=True)
@@ -217,7 +221,7 @@ class Monitor:
             throttled = own.throttled.share(max(self._throttled_ns - earlier_ns, 0), queued_ns)
             waits = [self._split(step, own, throttled) for step in steps]
             waited_ns = sum(wait.ns for wait in waits)
-            is_suspect = waited_ns > _SUSPECT_SHARE * sum(step.wall_ns for step in steps)
+            is_suspect = waited_ns > _SUSPECT_SHARE * sum(step.cpu_ns for step in steps)
             if is_suspect and self.gil.is_contended(thread, waits):
                 busy_ns = busy_ns or self.gil.busy_ns()
                 sleeps = sum(step.end.sleeps - step.start.sleeps for step in steps)
@@ -232,7 +236,7 @@ class Monitor:
         compiling_ns, collecting_ns = own.compiling.between(*times), own.collecting.between(*times)
         outside = max(1 - compiling_ns / step.wall_ns, 0)  # A compiler queues and sleeps too.
         queued_ns = max(end.queued_ns - start.queued_ns, 0)
-        slept_ns = max(step.wall_ns - (end.cpu_ns - start.cpu_ns) - queued_ns, 0)
+        slept_ns = max(step.wall_ns - step.cpu_ns - queued_ns, 0)
         waited_ns = gil.most_waited_ns(slept_ns, end.sleeps - start.sleeps) * outside
         # Another thread's collection only holds a step up while that wants the GIL.
         others_ns = max(self._timelines[Cause.GC].between(*times) - collecting_ns, 0)

@@ -1,11 +1,11 @@
 """Sums up the stalls of one window's steps, by cause."""
 
-import math
 from collections import defaultdict
 from typing import Self
 
 from tensortap._core.stalls import StepStalls
 from tensortap_proto.fleet_pb2 import StepWindow
+from tensortap_proto.stalls import Cause, log_factors
 
 _MOST_LOST = 0.999  # of a step, which has some work of its own
 _LEAST_SENT = 0.001  # of a window's time
@@ -27,10 +27,10 @@ class StallSums:
         if on_device:  # As far as the host was ahead, its stalls may have cost the device nothing.
             lost -= max(seconds - stalls.wall_ns / 1e9, 0)
         if (lost := min(lost, seconds * _MOST_LOST)) > 0:
-            log = (seconds - lost) * math.log(seconds / (seconds - lost))
-            for cause, ns in stalls.lost_ns.items():
-                self._lost[cause] += lost * ns / all_ns
-                self._logs[cause] += log * ns / all_ns
+            parts = {cause: lost * ns / all_ns for cause, ns in stalls.lost_ns.items() if ns}
+            for cause, log in log_factors(seconds, parts).items():
+                self._lost[cause] += parts[cause]
+                self._logs[cause] += log * (seconds - lost)
 
     def merge(self, other: Self) -> None:
         self.preemptions += other.preemptions

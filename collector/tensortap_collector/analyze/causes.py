@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tensortap_collector.analyze.step_times import Ratio, Summary, merge, ratio
 from tensortap_proto.fleet_pb2 import StepTimes, StepWindow
-from tensortap_proto.stalls import CAUSES, DESCRIPTIONS, Cause
+from tensortap_proto.stalls import CAUSES, DESCRIPTIONS, Cause, log_factors
 from tensortap_proto.step_times import Sums
 
 EAGER = "eager"
@@ -93,11 +93,9 @@ class _Losses:
 
     def log_factor(self, cause: Cause, *, typical: bool) -> float:
         """How much the cause lengthens a typical step, or else the summed time."""
-        lost = sum(self._lost.values())
-        unstalled = self.seconds - lost
         if typical:
-            return self._logs[cause] / unstalled
-        return math.log(self.seconds / unstalled) * self._lost[cause] / lost if lost else 0.0
+            return self._logs[cause] / (self.seconds - sum(self._lost.values()))
+        return log_factors(self.seconds, {one: self._lost[one] for one in CAUSES}).get(cause, 0.0)
 
 
 def _is_believable(window: StepWindow) -> bool:

@@ -53,6 +53,11 @@ def test_two_real_causes_are_both_named():
     assert named(windows(lost=lambda step: {GC: 0.4, STARVED: 0.6})) == [STARVED, GC]
 
 
+def test_on_a_busy_host_the_cause_of_more_work_is_named_and_not_its_queueing():
+    baseline = windows(lost=always(STARVED, 5))
+    assert named(windows(lost=lambda step: {GC: 13, STARVED: 75}), baseline) == [GC]
+
+
 def test_what_does_not_account_for_the_slowdown_is_not_named():
     assert named(windows()) == []
     assert named(windows(1.5, always(GC, 0.1))) == []
