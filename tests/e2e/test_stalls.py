@@ -71,12 +71,12 @@ def met(collector, request_id):
 @pytest.mark.parametrize(("case", "cause"), CASES.items())
 def test_the_cause_is_named_and_is_on_the_requests_page(times, collector, case, cause):
     # On a busy machine any case may truly be starved too.
-    assert named(times, case) - ({"cpu_starved"} - {cause}) == {cause} - {None}
+    assert named(times, case) - ({"cpu_starved"} - {cause}) == {cause} - {None}, times[case]
     assert not cause or cause in met(collector, case)
 
 
 def test_the_stacks_show_the_slow_code_and_who_holds_the_gil(times):
-    assert "in sleeping.<locals>.<lambda>" in times["sleeping"].stacks[0].frames[0]
+    assert "in sleeping.<locals>.<lambda>" in causes.stacks(times["sleeping"])
     assert "Thread tokenizer, the busiest" in causes.stacks(times["gil"])
     assert "tokenizer" not in causes.stacks(times["polling_beside_native_work"])
 

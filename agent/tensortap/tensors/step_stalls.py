@@ -5,7 +5,7 @@ from typing import Self
 
 from tensortap._core.stalls import StepStalls
 from tensortap_proto.fleet_pb2 import StepWindow
-from tensortap_proto.stalls import Cause, log_factors
+from tensortap_proto.stalls import log_factors
 
 _MOST_LOST = 0.999  # of a step, which has some work of its own
 _LEAST_SENT = 0.001  # of a window's time
