@@ -385,10 +385,13 @@ class _Round:
 
     def _late_rank(self, rows: Sequence[int], verdict: "_Verdict") -> tuple[int | None, str]:
         """The row of the rank that the others wait for, if that is known, and the evidence."""
-        steps = {}
+        steps, has_slowed = {}, self.judgement.is_slow(PAST)
         for row in rows:
             rank = self.ranks[row]
-            usual = self._usual(row, PEERS if verdict.basis == PEERS else PAST)
+            # Not a sound rank's frozen past, which a passing suspicion may have cut short.
+            usual: Sequence[StepWindow] = rank.times.past
+            if verdict.basis == PEERS or has_slowed[row]:
+                usual = self._usual(row, PEERS if verdict.basis == PEERS else PAST)
             name, group = rank.member.worker.rank, tuple(rank.member.model.rank_group)
             steps[row] = RankSteps(name, group, rank.times.recent, usual)
         found = late_rank(list(steps.values()), _factor(verdict.gap))
