@@ -41,6 +41,9 @@ from tensortap_proto.issue_kinds import IssueKind
 
 _HOUR_MS = 3_600_000  # in which a slowdown leaves a worker's past
 _MAX_PEERS = 32  # that a finding's causes are judged against
+# The ranks whose hosts' causes a round looks for, which takes milliseconds for each: so many that
+# have just become slow, and as many others, whose findings have mostly been recorded.
+_MAX_EXPLAINED = 16
 # The settings that are chosen for their speed. Any other that slows a replica down is a fault.
 _CHOSEN = re.compile(
     r"dtype|quant|parallel_size|\b[a-z]*_?(tp|pp|dp|ep|cp)_size|speculative|provider|num_threads"
@@ -131,6 +134,8 @@ class _Round:
 
     def __init__(self, fleet: FleetSummary) -> None:
         self._fleet = fleet
+        self._were_slow = {one.replica for one in fleet.paces.paces if one.slow}
+        self._explained = Counter[bool]()
         self._chosen: dict[int, str] = {}
         self._releases: dict[tuple[str, str], list[Release]] = defaultdict(list)
         for release in fleet.releases:
@@ -350,8 +355,12 @@ class _Round:
             sentences.append(lateness)
         usual = {row: self._usual(row, verdict.basis) for row in (rows if late is None else [late])}
         suspects = [(self.ranks[row], windows) for row, windows in usual.items()]
+        unknown, was_slow = "The cause is not known.", pace.replica in self._were_slow
+        if self._explained[was_slow] >= _MAX_EXPLAINED:
+            unknown, suspects = "Too many replicas are slow to look for each one's cause.", []
+        self._explained[was_slow] += len(suspects)
         slow = SlowReplica(ranks, rank, verdict.basis, factor, peers, suspects)
-        sentences += _causes(slow) or ["The cause is not known."]
+        sentences += _causes(slow) or [unknown]
         if preempted := causes.preemptions(rank.times.recent, usual[verdict.row]):
             sentences.append(preempted)
 

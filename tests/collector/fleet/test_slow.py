@@ -66,6 +66,16 @@ def test_the_finding_has_the_cause_the_preemptions_and_the_stacks():
     )
 
 
+def test_a_round_looks_for_few_causes_but_has_room_for_a_new_replica(monkeypatch):
+    monkeypatch.setattr(slow, "_MAX_EXPLAINED", 1)
+    fleet = fleet_of(7)
+    fleet.workers[0].factor = fleet.workers[1].factor = 2
+    skipped = ["Too many" in one.evidence for one in slow.detect(fleet.run(60).summary())]
+    assert sorted(skipped) == [False, True]
+    fleet.workers[6].factor = 2
+    assert "The cause is not known." in fleet.run(30).findings["w6"][1].evidence
+
+
 def test_a_replica_that_was_always_slow_is_found_and_all_have_a_pace():
     fleet = fleet_of(4)
     fleet.workers[0].factor = 1.4
