@@ -35,7 +35,9 @@ _SLOW = math.log(1.2)
 _SUSPECT = math.log(1.15)
 RAISED = math.log(1.1)  # below which a slow worker has recovered
 _STALLING = math.log(1.25)  # for one look at the mean
-_SIGMAS, _SCATTER_SIGMAS, _MEAN_SIGMAS = 4.5, 4.0, 3.0
+_SOUND = 0.06  # by which two sound replicas may differ, however many steps show it
+_SIGMAS, _SCATTER_SIGMAS, _MEAN_SIGMAS = 5.0, 4.0, 3.0
+_FEW_STEPS = 20  # Times have a long tail, which so few say little of.
 _LEAST_COVERAGE = 0.3
 _OUTLIER_VOTE = 0.01
 # All that follow are in seconds.
@@ -101,8 +103,14 @@ class Judgement:
         return np.asarray((self.trails[basis].confirmed > 0).any(axis=1))
 
     def is_suspect(self, basis: int) -> Mask:
-        """In all its steps together, since a rare phase often is by chance."""
-        return self.is_slow(basis) | np.asarray(self.trails[basis].looks[:, ALL_PHASES] > 0)
+        """In all its steps together, since a rare phase often is by chance.
+
+        Nor by a baseline that is still too thin to settle the matter, and so has to grow.
+        """
+        look = self.latest[basis]
+        is_solid = (look.coverage > 0.5) & (2 * look.sums[Sum.PAIRS] > look.steps)
+        doubted = is_solid & (self.trails[basis].looks > 0)
+        return self.is_slow(basis) | np.asarray(doubted[:, ALL_PHASES])
 
 
 def judge(workers: Workers, trails: list[Trail]) -> Judgement:
@@ -165,8 +173,11 @@ def _follow(trail: Trail, windows: Evidence, look: Figures, workers: Workers, re
     seen = workers.seen[:, None]
     raised = (_worst(look) > RAISED) & ready
 
-    run, at_once = _slow_run(windows, workers.spans)
-    at_once &= raised
+    run, at_once = np.zeros_like(look.sums), np.zeros_like(raised)
+    rows, phases = np.nonzero(raised & (look.steps >= LEAST_STEPS))
+    run[:, rows, phases], at_once[rows, phases] = _slow_run(
+        windows[..., rows, phases], workers.spans[rows].T
+    )
 
     is_new = (seen - trail.looked >= _LOOK) & (look.steps > 0) & ready
     whole = Figures(added(trail.evidence, look.sums * is_new))
@@ -201,7 +212,7 @@ def _slow_run(windows: Evidence, spans: Floats) -> tuple[Evidence, Mask]:
 
     A burst, one long stall or a hang that has ended is in too few of them, or fills too little.
     """
-    each, spans = Figures(windows), spans.T[:, :, None]
+    each = Figures(windows)
     lengths = np.maximum(np.diff(spans, axis=0, prepend=0), 0)
     is_full = (each.steps > 0) & (spans >= _FULL_WINDOW)
     in_run = np.logical_and.accumulate((_worst(each) > RAISED) | ~is_full, axis=0)
@@ -223,10 +234,11 @@ def _slow_run(windows: Evidence, spans: Floats) -> tuple[Evidence, Mask]:
 
 
 def _is_typically_slow(one: Figures) -> Mask:
+    error = one.error * np.sqrt(1 + _FEW_STEPS / np.maximum(one.steps, 1))
     return (
         is_enough(one)
         & (one.clipped > _SLOW)
-        & (one.gap - one.margin > _SIGMAS * one.error)
+        & (one.gap - one.margin - _SOUND > _SIGMAS * error)
         & (one.clipped > _SCATTER_SIGMAS * one.clipped_error)
     )
 

@@ -139,24 +139,26 @@ class Comparison:
         own[_SQUARES] *= vote
         # The last two tell what the weighted steps are worth.
         own = np.vstack([own, own[_STEPS] * vote, np.ones_like(vote)])
-        others = _totals(shared, own, len(keys))[:, shared] - own
+        others = _totals(shared, own, len(keys)).take(shared, axis=1) - own
         steps = np.where(others[-1] > 0, others[_STEPS] ** 2 / np.maximum(others[-2], 1e-12), 0)
         return self._against(others[:-2], steps, is_fixed=False)
 
     def with_baselines(self, baselines: Table, chosen: Ints) -> Evidence:
         """Each against the owner in `baselines` that is `chosen` for it, or none for -1."""
+        if not len(baselines.owner):
+            return np.zeros((SUMS, WINDOWS, self._count, len(PHASES)))
         keys, _, sums = _cells(baselines)
         wanted = chosen[self._owner] << _BUCKET_BITS | self._bucket
         at = np.searchsorted(keys, wanted)
         at[np.append(keys, -1)[at] != wanted] = len(keys)
-        found = np.pad(sums, ((0, 0), (0, 1)))[:, at]
+        found = np.pad(sums, ((0, 0), (0, 1))).take(at, axis=1)
         return self._against(found, found[_STEPS], is_fixed=True)
 
     def _against(self, reference: Floats, worth: Floats, *, is_fixed: bool) -> Evidence:
         """By window, worker and phase. Both arrays have a column for each cell."""
         known = worth > 0
         total = np.where(known, reference[_STEPS], np.inf)
-        theirs, ours, cell = (reference / total)[:, self._cell], self._means, self._cell
+        theirs, ours, cell = (reference / total).take(self._cell, axis=1), self._means, self._cell
         steps, share = self._table.sums[_STEPS], (worth / (worth + self._sums[_STEPS]))[cell]
         gap = (ours[_LOG] - theirs[_LOG]) * known[cell]
         clipped, pairs = np.clip(gap, -_CLIP, _CLIP), steps * share
