@@ -31,7 +31,7 @@ import redis
 import uvloop
 
 from benchmarks.report import Result, print_table
-from tests.support.collector import Collector, running_collector
+from tests.support.collector import WITH_SLOW, Collector, running_collector
 from tests.support.simulated_load import SteadyLoad
 
 WORKERS, SECONDS = 2000, 600
@@ -123,7 +123,7 @@ def measure(seconds: int, workers: int) -> list[Course]:
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:  # their logs
         drives = []
         for course in courses:
-            collector = stack.enter_context(running_collector(env=retention))
+            collector = stack.enter_context(running_collector(env=retention | WITH_SLOW))
             drives.append(drive(course, collector, SteadyLoad(collector.grpc, size=course.size)))
 
         async def side_by_side() -> None:

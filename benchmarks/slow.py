@@ -33,7 +33,7 @@ POOL = 120  # windows of each kind of traffic
 
 
 def faults(model: str, clock: str, seed: int, repeats: int) -> None:
-    """One replica of each fleet is slow. All goes through the agent's summaries and the detector."""
+    """One replica of each fleet is slow. It all runs through the summaries and the detector."""
     delays, missed, false = [], Counter[object](), 0
     for repeat, size, (how, factor) in itertools.product(range(repeats), SIZES, FAULTS):
         if (size, how) == (1, "always"):
@@ -92,7 +92,7 @@ class _Pool:
 
 
 def _pools(model: str, clock: str, seed: int) -> tuple[_Pool, _Pool, int]:
-    """Windows and pasts: each mix busy, busy with rare stalls, and mostly idle, and two extremes."""
+    """Windows and pasts: each mix busy, with rare stalls, and mostly idle, and two extremes."""
     kinds = [(mix, *rest) for mix in MIXES for rest in ((1, None), (1, (30, 0.3)), (0.2, None))]
     kinds += [(("tokens", lean), 1, None) for lean in (-2, 2)]
     windows, pasts = [], []

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.support.collector import running_collector
+from tests.support.collector import WITH_SLOW, running_collector
 from tests.support.simulated_events import FAULTS, begin_ordinary_changes, plant_faults
 from tests.support.simulated_fleet import SimulatedFleet
 
@@ -28,7 +28,7 @@ class Outcome:
 def outcome():
     """One fleet lives through ordinary changes, and then through every fault."""
     with (
-        running_collector(config="heartbeat_seconds = 1") as collector,
+        running_collector(config="heartbeat_seconds = 1", env=WITH_SLOW) as collector,
         SimulatedFleet(collector.grpc, size=SIZE, seed=5) as fleet,
     ):
         fleet.round()
@@ -81,7 +81,8 @@ def test_a_fault_is_one_issue_with_its_exact_count_and_culprits(outcome, fault):
 
 
 def test_nothing_that_was_acknowledged_is_missing(outcome):
-    # Five vanished workers, two flipped bits, five wrong canaries, garbage and a diverging layer.
-    found_by_the_collector = 14
+    # Five vanished workers, two flipped bits, five wrong canaries, garbage, a diverging layer
+    # and a slow replica.
+    found_by_the_collector = 15
     assert outcome.stored["spans"] == outcome.sent["spans"]
     assert outcome.stored["logs"] == outcome.sent["logs"] + found_by_the_collector

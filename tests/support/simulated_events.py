@@ -227,6 +227,12 @@ def diverging_layer(fleet):
     return Planted("divergence", layer, [worker], 1)
 
 
+def slow_replica(fleet):
+    (worker,) = fleet.pick()
+    worker.slowness = 1.3
+    return Planted("slow", "are slow", [worker], 1)
+
+
 FAULTS = (
     vanished_worker,
     vanished_replica,
@@ -246,6 +252,7 @@ FAULTS = (
     slightly_wrong_replica,
     garbage_under_load,
     diverging_layer,
+    slow_replica,
 )
 
 

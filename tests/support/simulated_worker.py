@@ -209,14 +209,20 @@ class SimulatedWorker:
         model.outputs.recent.add(
             decoding=AnswerCounts.SAMPLED, judged=_ANSWERS, looped=looped, garbled=garbled
         )
-        seconds = (0.01 + self.batch / 4000) * self.slowness * self.chance.lognormvariate(0, 0.02)
-        model.step_times.hardware = "NVIDIA H200"
-        model.step_times.recent.add(millis=5000).buckets.add(
+        times = model.step_times
+        times.hardware = "NVIDIA H200"
+        self._fill(times.past.add(age_millis=20_000, millis=600_000), 1)
+        for age in (15_000, 10_000, 5000, 0):
+            self._fill(times.recent.add(age_millis=age, millis=5000), self.slowness)
+
+    def _fill(self, window, slowness):
+        seconds = (0.01 + self.batch / 4000) * slowness * self.chance.lognormvariate(0, 0.02)
+        window.buckets.add(
             phase="decode",
             ranges=bytes([EDGES.index(self.batch)] * 2 + [0, 0]),
             tokens=self.batch,
             sequences=self.batch,
-            steps=int(4 / seconds),
+            steps=int(0.0008 * window.millis / seconds),
             typical_seconds=seconds,
             mean_seconds=seconds,
             spread=0.05,

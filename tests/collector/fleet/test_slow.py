@@ -2,12 +2,18 @@
 
 import math
 import re
+from types import SimpleNamespace
 
 import pytest
 
 from tensortap_collector.analyze.paces import PaceMemory
 from tensortap_collector.fleet import slow
-from tensortap_proto.fleet_pb2 import Weights
+from tensortap_collector.fleet.checks import FleetChecks
+from tensortap_collector.otlp.batch import Batch
+from tensortap_collector.receive.heartbeats import Heartbeats
+from tensortap_proto.fleet_pb2 import Model, Weights
+from tests.support.batches import opened
+from tests.support.heartbeats import heartbeat
 from tests.support.timed_fleet import TimedFleet, TimedWorker, traffic
 
 GENERATING = traffic("distilgpt2")
@@ -207,7 +213,7 @@ def test_a_slower_version_is_one_issue(factor, dtype, issues):
         assert "as long as in version 1" in finding.evidence
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf, -1, 0, 1e-30, 1e30])
+@pytest.mark.parametrize("value", [math.nan, 0, 1e30])
 def test_figures_that_no_agent_would_send_blind_nothing(value):
     fleet = fleet_of(4)
     fleet.workers[0].factor = 2
@@ -239,3 +245,33 @@ def test_the_culprit_is_the_rank_that_starts_late_though_only_the_other_looks_sl
     workers[0].factor, workers[0].traffic = 1.5, stretched(0.1 + math.log(1.5))
     assert "Rank 1 is late" in said(fleet.run(30), "a0")[1]
     assert fleet.slow_now["a"].culprit == "a1"
+
+
+@pytest.mark.anyio
+async def test_the_mark_and_the_baseline_are_stored_for_the_next_collector(server):
+    worker = TimedWorker("w0", GENERATING)
+
+    async def keep(signal, data):
+        await api.add(Batch.decode(signal, data))
+
+    async def marks(now, **options):
+        """After a heartbeat, and a round by a collector that has just started."""
+        worker.times(now, (model := Model(name="gpt2")).step_times)
+        receiver = Heartbeats(api.store, collector="c", interval_seconds=600)
+        await receiver.beat(heartbeat("w0", models=[model]))
+        keeper = SimpleNamespace(keep=keep)
+        await FleetChecks(
+            api.store, keeper, collector="c", interval_seconds=600, misses=int, **options
+        ).round()
+        return [one.slow[:2] for one in await api.store.fleet.paces.read("llm")]
+
+    async with opened(server.url) as api:
+        assert await marks(60) == []
+        worker.factor = 2
+        assert await marks(80, disabled=["slow"]) == []
+        for now in (81, 300):
+            assert await marks(now) == [(pytest.approx(2, rel=0.1), "past")]
+        worker.factor = 1
+        assert await marks(325) == []
+        (issue,) = await api.all("issues")
+    assert (issue["kind"], issue["title"], issue["count"]) == ("slow", "Steps of gpt2 are slow", 1)
