@@ -1,12 +1,13 @@
 """Writes each step into the ring of last steps, as it begins and as it ends.
 
-It takes no lock: threads share only a queue of free slots, and the place of the next ids.
+Only the first step takes a lock. Threads share a queue of free slots, and the next ids' place.
 """
 
 import math
 import re
 import struct
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -56,6 +57,7 @@ class StepLog:
     def __init__(self) -> None:
         self.share: Callable[[], memoryview | None] = lambda: None  # memory that outlives us
         self._ring = memoryview(b"")  # until the first step, which many processes never have
+        self._starting = threading.RLock()
         self._free = deque(range(layout.SLOTS_AT, layout.MARKS_AT, layout.SLOT))
         self._open: dict[Hashable, int] = {}  # each one's slot
         self._models: dict[ModelKey | None, _Model] = {}
@@ -126,11 +128,11 @@ class StepLog:
         return self._ring.tobytes()
 
     def _start(self) -> memoryview:
-        shared = self.share()
-        ring = shared or memoryview(bytearray(layout.SIZE))
-        ring[: len(layout.MAGIC)] = layout.MAGIC
-        if shared or not self._ring:  # Of two threads, only one gets the file.
-            self._ring = ring
+        with self._starting:
+            if not self._ring:
+                ring = self.share() or memoryview(bytearray(layout.SIZE))
+                ring[: len(layout.MAGIC)] = layout.MAGIC
+                self._ring = ring
         return self._ring
 
     def _give_up(self, key: Hashable) -> None:

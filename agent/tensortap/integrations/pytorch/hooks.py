@@ -116,9 +116,9 @@ class _Layer(_SiteHook):
                     site.probe_first(step, site.point, output)
                 else:
                     site.probe(activations(output))
-                if self.survey:
+                if survey := self.survey:  # Another thread may finish it meanwhile.
                     first = next((tensor for _, tensor in activations(output)), None)
-                    if not self.survey.visit(site.module, arguments, first):
+                    if not survey.visit(site.module, arguments, first):
                         self.survey = None
             except Exception:
                 with guard:
