@@ -83,7 +83,9 @@ def ran(log, **described):
     ("death", "status", "fingerprint"),
     [
         ("os.kill(os.getpid(), 9)", -signal.SIGKILL, "killed"),
-        ("ctypes.string_at(0)", -signal.SIGSEGV, "Segmentation fault"),
+        pytest.param(
+            "ctypes.string_at(0)", -signal.SIGSEGV, "Segmentation fault", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_crash_has_the_last_steps_and_the_open_ones_requests(
@@ -141,7 +143,10 @@ for load in [1, 2, 3] * 5 + [1000]:
 """
 
 
-@pytest.mark.parametrize(("code", "cause"), [(LEAK, "leak"), (OUTSIZED, "outsized_batch")])
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [(LEAK, "leak"), pytest.param(OUTSIZED, "outsized_batch", marks=pytest.mark.slow)],
+)
 def test_a_real_failure_to_allocate_shows_its_cause(code, cause, launch, sink):
     patient = "from tensortap.integrations.process import exit\nexit.EXIT_TIME = 15\n"
     # Each thread's first allocation would otherwise take 64 MiB of the address space.
