@@ -69,6 +69,7 @@ def test_the_agents_variables_are_listed(monkeypatch):
 
 
 def test_setting_an_agents_variable_to_its_listed_default_changes_nothing(monkeypatch):
+    monkeypatch.delenv("TENSORTAP_STUCK_STEP_FLOOR")
     usual = agent_settings()
     for row in AGENT:
         for variable in row["variable"].code if row["default"].code else ():

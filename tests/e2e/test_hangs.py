@@ -42,6 +42,8 @@ def serve(service, rank, ranks):
         is_culprit = step == 30 and rank == ranks - 1
         if is_culprit and service == "behind":
             lose_the_way()
+        if (step, service, rank) == (30, "gil", 0):
+            time.sleep(8)  # A loaded machine is slow to start the process that speaks for rank 1.
         with watch.step([f"a-{step}", f"b-{step}"]):
             output = model(torch.ones(2, 4))
             if is_culprit and service == "stopped":
@@ -139,7 +141,9 @@ def test_a_lone_worker_that_holds_the_gil_is_reported_with_its_stack(collector):
 
 
 def test_that_report_needs_no_collector(collector, plain):
-    (record,) = wait_for(lambda: plain.logs)
+    (record,) = wait_for(
+        lambda: [one for one in plain.logs if names.FINGERPRINT in attributes(one)]
+    )
     assert attributes(record)[names.FINGERPRINT] == ["stuck", "m"]
     assert attributes(record)[names.LAST_STEPS]
 

@@ -93,9 +93,12 @@ class StuckSteps:
         steps.sort(key=lambda pair: pair[1].id)
         self._open = {step.id: self._follow(step, now, ran_ns) for _, step in steps}
         self._take_adopted(steps, now)
-        for watch, step in steps:
-            if now - step.start_ns >= min(_LOOK_AFTER, self._limit_ns):
-                self._look(watch, step, now)
+        soonest = min(_LOOK_AFTER, self._limit_ns)
+        if old := [(watch, step) for watch, step in steps if now - step.start_ns >= soonest]:
+            frames = sys._current_frames()
+            for watch, step in old:
+                self._look(watch, step, now, frames)
+            frames.clear()  # It holds this frame, and the cycle would keep the steps' tensors.
         hung = {id(watch) for watch, step in steps if self._open[step.id].is_stuck}
         self._quiet_until = {
             key: end if key in hung else min(end, now + self._floor_ns)
@@ -137,8 +140,8 @@ class StuckSteps:
         seen.calls = step.calls
         return seen
 
-    def _look(self, watch: Watched, step: Step, now: int) -> None:
-        seen, frames, thread = self._open[step.id], sys._current_frames(), step.thread
+    def _look(self, watch: Watched, step: Step, now: int, frames: dict[int, FrameType]) -> None:
+        seen, thread = self._open[step.id], step.thread
         if not step.ended:
             # An engine has yet to make its next call, or its thread ended without closing it.
             if thread is None or thread not in frames:

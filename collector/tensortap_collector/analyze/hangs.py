@@ -17,7 +17,7 @@ _HOOKS = re.compile(
     r"/tensortap/(?:_base|integrations)/"
 )  # the agent's, around the program's calls
 _COMPARED_FRAMES = 2
-# An engine has few steps under way at once. Counts that differ by more did not begin together.
+# An engine has few steps under way at once. Counts that differ by more did not begin ranks.
 _MOST_BEHIND = 8
 _NAMED = 8
 
@@ -101,14 +101,17 @@ def judge(ranks: Sequence[Rank]) -> Verdict:
     if culprits := [one for one in ranks if one.absent or one.position.holds_gil]:
         why = [f"{one.name} {one.absent or f'holds the GIL, {one.where}'}" for one in culprits]
         return _blame(culprits, why, ranks)
-    if len(ranks) == 1:
-        return Verdict(ranks, f"{ranks[0].name.capitalize()} is {ranks[0].where}.")
     furthest = max(one.position.steps for one in ranks if one.is_stuck)
-    together = [
+    ranks = [
         one for one in ranks if one.is_stuck or abs(one.position.steps - furthest) <= _MOST_BEHIND
     ]
+    if len(ranks) == 1:
+        text = f"{ranks[0].name.capitalize()} is {ranks[0].where}."
+        if ranks[0].in_collective:
+            return Verdict((), f"{text} It is not known what it waits for, so none is blamed.")
+        return Verdict(ranks, text)
     # One that is in a collective waits for the others, even if it is a step behind them.
-    suspects = [one for one in together if not one.in_collective] or together
+    suspects = [one for one in ranks if not one.in_collective] or ranks
     last = min(one.progress for one in suspects)
     culprits = [one for one in suspects if one.progress == last]
     if len(culprits) == len(ranks):
@@ -121,7 +124,7 @@ def judge(ranks: Sequence[Rank]) -> Verdict:
         if 2 * alike <= len(ranks):
             each = "; ".join(f"{one.name} is {one.where}" for one in ranks[:_NAMED])
             return Verdict((), f"The ranks are in different places, and none stands out: {each}.")
-    ahead = max(one.progress for one in together)
+    ahead = max(one.progress for one in ranks)
     why = [
         f"{one.name} is {'behind' if one.progress < ahead else 'elsewhere in the code'},"
         f" {one.where}, having begun {one.position.steps:,} steps"

@@ -91,6 +91,7 @@ WAITS, ON_GPU = stuck(COLLECTIVE), stuck([], state=Position.ON_DEVICE)
         ([WAITS, WAITS, stuck(POLLING)], "012", "All 3 ranks are in the same place"),
         ([ON_GPU, ON_GPU], "01", "in the same place, waiting for the GPU, so none is blamed"),
         ([stuck(SAMPLING), stuck(LOADING)], "01", "different places, and none stands out"),
+        ([WAITS, busy(4000)], "0", "It is not known what it waits for"),
         # These two serve apart.
         ([stuck(LOADING), busy(4000)], "0", "Rank 0 is in load"),
         ([stuck(LOADING), between(40)], "0", "Rank 0 is"),
