@@ -158,7 +158,7 @@ def cost(model: str, clock: str, seed: int) -> None:
     """Of one round, with all windows full."""
     times = TimedWorker("", traffic(model, clock=clock), seed).times(3600, StepTimes())
     for size in (200, 2000):
-        fleet = TimedFleet(TimedWorker(f"w{n}", None) for n in range(size))
+        fleet = TimedFleet((TimedWorker(f"w{n}", None) for n in range(size)), round_seconds=10)
         for one in fleet.workers:
             one.busy = 0
             one.model.step_times.CopyFrom(times)

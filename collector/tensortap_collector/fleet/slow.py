@@ -27,7 +27,7 @@ from tensortap_collector.analyze.releases import (
     ReleaseKey,
     names_of,
 )
-from tensortap_collector.analyze.replicas import part_of, replica_of
+from tensortap_collector.analyze.replicas import part_of, replica_of, runs_model
 from tensortap_collector.analyze.slowness import ALL_PHASES, BASES, PAST, PEERS, VERSION, Judgement
 from tensortap_collector.analyze.step_tables import PHASES, WINDOWS, Table
 from tensortap_collector.analyze.step_times import all_windows
@@ -154,16 +154,11 @@ class _Round:
 
     def _builds(self, members: Sequence[Member]) -> Iterator[tuple[Member, _Build]]:
         # A rank that has not timed a step yet counts too, so that a replica's size is steady.
-        timed = [one for one in members if one.model.HasField("step_times")]
-        sizes = Counter(
-            (replica_of(one.worker), one.worker.role) for one in members if one.worker.rank
-        )
-        for one in timed:
+        ranks = {(one.worker.replica, one.worker.rank) for one in members if runs_model(one.worker)}
+        sizes = Counter(replica for replica, _ in ranks if replica)
+        for one in (one for one in members if one.model.HasField("step_times")):
             model, worker = one.model, one.worker
-            if not one.is_live and worker.replica and not model.weights.shard:
-                size = len({each.worker.rank for each in timed})  # It may have been restarted.
-            else:
-                size = 0 if model.weights.shard else sizes[worker.replica, worker.role]
+            size = 0 if model.weights.shard else sizes[worker.replica]  # A shard names its size.
             # The engines of a data-parallel server are each other's peers.
             part = re.sub(r"\bdp \d+ of", "dp of", model.weights.shard) or part_of(worker)
             yield (

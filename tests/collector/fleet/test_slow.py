@@ -190,6 +190,18 @@ def test_a_replicas_ranks_count_once():
     assert [len(keys) for keys in fleet.issues.values()] == [1]
 
 
+def test_replicas_with_fewer_ranks_are_no_peers():
+    sizes = {"a": "0", "b": "01", "c": "01"}
+    workers = [
+        TimedWorker(name + rank, GENERATING, replica=name, rank=rank)
+        for name, ranks in sizes.items()
+        for rank in ranks
+    ]
+    workers[0].factor = 2
+    fleet = TimedFleet(workers, round_seconds=10).run(50)
+    assert [(one.replica, one.slow) for one in fleet.memory.paces] == [("b", None), ("c", None)]
+
+
 def test_all_replicas_at_once_are_one_issue():
     fleet = fleet_of(4).run(60)
     for one in fleet.workers:
