@@ -9,14 +9,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from tensortap._base import scheduling
 
 _TICK_NS = 500_000_000  # how often the pipeline's thread is due
-_LATE_NS = 20_000_000
+_LATE_NS = 50_000_000
 _NAP = 0.0005  # long enough for a waiting thread to take the GIL
-_NAPS = 3  # On a busy host, that thread may get no CPU so soon.
+# On a busy host that thread may get no CPU so soon, and any thread may lose its CPU with the GIL.
+_NAPS, _SLOW_NAPS = 4, 2
 _BELIEVED_NS = 10 * 10**9  # for which contention counts once it has been seen
 _MAX_THREADS = 64
 
@@ -49,9 +51,10 @@ class GilContention:
         """On the agent's thread, as soon as it wakes."""
         before, now = self._woke, scheduling.own_times()
         self._woke, suspect, self._suspect = now, self._suspect, None
-        if before and (late_ns := _slept_ns(before, now) - _TICK_NS) > _LATE_NS:
+        worked_ns = now.cpu_ns - before.cpu_ns if before else 0
+        if before and (late_ns := _slept_ns(before, now) - max(_TICK_NS, worked_ns)) > _LATE_NS:
             self._late.append((now.time_ns - late_ns, now.time_ns))
-        if suspect is not None and any(_is_held_by_other_than(suspect) for _ in range(_NAPS)):
+        if suspect is not None and _is_often_held(suspect):
             self._seen_ns[suspect] = now.time_ns
         recent = now.time_ns - _BELIEVED_NS
         self._seen_ns = {thread: at for thread, at in self._seen_ns.items() if at > recent}
@@ -82,6 +85,11 @@ class GilContention:
 
 def _slept_ns(before: scheduling.ThreadTimes, after: scheduling.ThreadTimes) -> int:
     return after.time_ns - before.time_ns - (after.queued_ns - before.queued_ns)
+
+
+def _is_often_held(thread: int) -> bool:
+    slow = (nap for nap in range(_NAPS) if _is_held_by_other_than(thread))
+    return len(list(islice(slow, _SLOW_NAPS))) == _SLOW_NAPS
 
 
 def _is_held_by_other_than(thread: int) -> bool:

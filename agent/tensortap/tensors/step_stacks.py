@@ -7,6 +7,7 @@ needs no notion of slow, which a replica that was always slow would lack.
 import gc
 import operator
 import sys
+import threading
 import traceback
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -51,7 +52,8 @@ class StepStacks:
             for step in running[:_MAX_STEPS]:
                 if not step.ended and step.thread in stacks:
                     self._of_steps.append(_Sample(now, _places(stacks[step.thread])))
-            if (holder := monitor.gil.holder) and holder.ident in stacks:
+            holder = monitor.gil.holder
+            if holder and holder.ident in stacks and holder.ident != threading.get_ident():
                 self._of_holders.append(_Sample(now, _places(stacks[holder.ident]), holder.name))
         finally:
             stacks.clear()  # It has this very frame, and the cycle would keep steps' tensors alive.

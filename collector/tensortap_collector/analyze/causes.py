@@ -21,6 +21,7 @@ _LEAST_FACTOR = 1.1  # that is worth explaining
 _TYPICAL_FACTOR = 1.2  # From here the typical step is slow, which no rare stall can explain.
 _LEAST_FALL = 0.25  # in the share of a bucket's steps that replay a graph
 _LEAST_PREEMPTIONS, _MORE_PREEMPTIONS = 5, 3  # in all, and times the baseline's rate
+_LEAST_GIL_SHARE = 0.1  # of steps' time, from which the holder's stack is shown
 _MAX_BASELINE = 24  # windows, which bounds the work
 _MAX_STACKS, _MAX_FRAMES, _MAX_TEXT = 4, 16, 200
 
@@ -65,10 +66,13 @@ def preemptions(windows: Sequence[StepWindow], baseline: Sequence[StepWindow]) -
 
 def stacks(times: StepTimes) -> str:
     """Where the worker's recent steps were found, or "" if none was sampled."""
-    shown = []
+    shown, losses = [], _Losses(times.recent)
+    is_contended = losses.seconds and losses.share(Cause.GIL) >= _LEAST_GIL_SHARE
     for stack in times.stacks[:_MAX_STACKS]:
         title = f"{stack.samples} of {times.stack_samples} samples of its steps"
         if stack.gil_holder:
+            if not is_contended:
+                continue
             title = f"Thread {stack.gil_holder[:_MAX_TEXT]}, the busiest while the GIL was held"
         frames = (f"  {frame[:_MAX_TEXT]}" for frame in reversed(stack.frames[:_MAX_FRAMES]))
         shown.append("\n".join([f"{title} (most recent call last):", *frames]))
