@@ -18,6 +18,7 @@ class Cause(enum.StrEnum):
 
 
 CAUSES = tuple(Cause)
+_CPU_WAITS = frozenset({Cause.CPU_THROTTLED, Cause.CPU_STARVED})
 
 DESCRIPTIONS = {
     Cause.COMPILATION: "compilation",
@@ -38,8 +39,8 @@ def log_factors(seconds: float, lost: Mapping[Cause, float]) -> dict[Cause, floa
     A wait for the CPU stretches all other work alike. So it has a factor of its own, which does not
     grow when another cause adds work.
     """
-    waits = {one: lost[one] for one in (Cause.CPU_THROTTLED, Cause.CPU_STARVED) if one in lost}
-    found = {}
+    waits = {one: lost[one] for one in lost if one in _CPU_WAITS}
+    found: dict[Cause, float] = {}
     for group in (waits, {one: lost[one] for one in lost if one not in waits}):
         if total := sum(group.values()):
             log, seconds = math.log(seconds / (seconds - total)), seconds - total
