@@ -43,11 +43,18 @@ def current(members: Iterable[StoredHeartbeat], now: int) -> Current | None:
 
 
 def ranks_among(members: Iterable[StoredHeartbeat]) -> list[StoredHeartbeat]:
-    """A replica's name can outlast a restart, so only the latest process of each rank."""
+    """Only the latest of each, since a replica's name can outlast a restart.
+
+    An engine's process also says goodbye and starts a new agent when it learns its role.
+    """
+    ordered = sorted(members, key=lambda one: one.header.started)
+    latest = {one.worker.id: one for one in ordered}
     found = {
         part_of(one.worker) if one.worker.rank else one.worker.id: one
-        for one in sorted(members, key=lambda one: one.header.started)
-        if runs_model(one.worker) or one.heartbeat.HasField("hang")
+        for one in ordered
+        if one is latest[one.worker.id]
+        if (runs_model(one.worker) and (one.worker.role or one.header.state is not State.LEFT))
+        or one.heartbeat.HasField("hang")
     }
     return sorted(found.values(), key=lambda one: (len(one.worker.rank), one.worker.rank))
 

@@ -1,5 +1,7 @@
 """The detector of hangs, on heartbeats whose times are given."""
 
+from dataclasses import replace
+
 import pytest
 
 from tensortap_collector.analyze.grouping import by_fingerprint
@@ -102,6 +104,15 @@ def test_a_replica_has_one_finding_on_the_ranks_that_it_waits_for(ranks, named, 
     assert b"".join([finding.resource, *finding.fellows]).decode() == named
     assert said in finding.evidence
     assert (finding.fingerprint, finding.request_ids) == (("stuck", "m"), ["r1"])
+
+
+def test_a_process_that_left_before_it_had_a_role_is_no_rank():
+    summary = fleet(WAITS, between(99), busy(-8000))
+    *ranks, early = summary.hung
+    worker = Worker(service="llm", id="w2", replica="a")
+    early = replace(early, worker=worker, header=replace(early.header, state=State.LEFT))
+    (finding,) = hangs.detect(replace(summary, hung=[*ranks, early]))
+    assert (finding.resource, finding.fellows) == (b"1", [])
 
 
 def test_the_other_ranks_have_a_second_to_be_heard():

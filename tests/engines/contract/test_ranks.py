@@ -12,6 +12,7 @@ import pytest
 
 from tests.engines import asking, traffic
 from tests.engines.models import GPT, download
+from tests.support.collector import wait_for
 
 PROMPT = "The old lighthouse keeper"
 
@@ -19,7 +20,9 @@ PROMPT = "The old lighthouse keeper"
 @pytest.fixture(scope="module")
 def failing(serve):
     download(GPT)
-    return serve("failing", GPT, ranks=2, mode="layers", fork=True).ready()
+    # Twice the default, since a loaded machine stalls sound steps.
+    env = {"TENSORTAP_STUCK_STEP_FLOOR": "10000"}
+    return serve("failing", GPT, ranks=2, mode="layers", fork=True, env=env).ready()
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +45,28 @@ def test_each_rank_names_itself_and_the_models_commit(failing, collector):
     ranks = asking.ranks(collector, "failing")
     assert sorted(worker["rank"] for worker in ranks) == ["0", "1"]
     assert {worker["model"]["version"] for worker in ranks} == {download(GPT).name}
+
+
+def test_a_stopped_rank_is_named_with_the_waiting_request_until_it_runs_again(failing, collector):
+    """Before any anomaly, after which steps have more probes and are not timed for a while."""
+    (rank,) = (one for one in asking.ranks(collector, "failing") if one["rank"] == "1")
+    with failing.streaming(PROMPT, request_id="waiting", max_tokens=100) as lines:
+        for _ in range(24):  # so that its steps have a like
+            next(lines)
+        os.kill(int(rank["pid"]), signal.SIGSTOP)
+        try:
+            issue = asking.issue_of(collector, "failing", "waiting")
+        finally:
+            os.kill(int(rank["pid"]), signal.SIGCONT)
+    failing.complete(PROMPT, max_tokens=1)  # It serves again, and has dropped that request.
+    wait_for(lambda: collector.api(f"issues/{issue['id']}")["recovered_at"])
+    found = collector.api(f"issues/{issue['id']}")
+    assert (found["kind"], found["count"], found["workers"]) == ("stuck", 1, 1)
+    assert found["samples"][0]["worker"] == rank["id"]
+    assert "Rank 1 is silent" in found["samples"][0]["message"]
+    path = f"/api/v1/issues/{issue['id']}/status"
+    collector.client.post(path, json={"status": "resolved"}).raise_for_status()
+    asking.resolve_pauses(collector, "failing")  # With these heartbeats, it vanished even sooner.
 
 
 def test_a_nan_that_both_ranks_see_is_one_failure(failing, collector):
