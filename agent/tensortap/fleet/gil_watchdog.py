@@ -168,7 +168,7 @@ class GilWatchdog:
 
     def _command(self) -> str:
         roots = (Path(__file__).parents[2], Path(tensortap_proto.__file__).parents[1])
-        paths = [os.path.abspath(one) for one in (*sys.path, *roots)]
+        paths = [os.path.abspath(str(one)) for one in (*sys.path, *roots)]
         numbers = (os.getpid(), *(self._files[name].number for name in FILES))
         words = [sys.executable, *_FLAGS, _PROGRAM, *map(str, numbers), *paths]
         # In the background, since `system` has the whole process ignore SIGINT while it waits.
