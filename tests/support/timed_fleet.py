@@ -10,7 +10,7 @@ from tensortap.tensors.step_times import StepHistory
 from tensortap_collector.analyze.paces import PaceMemory
 from tensortap_collector.analyze.releases import Member, updated
 from tensortap_collector.fleet import slow
-from tensortap_collector.fleet.findings import FleetSummary
+from tensortap_collector.fleet.findings import FleetSummary, resource_of
 from tensortap_collector.store.heartbeats import HeartbeatHeader, State, StoredHeartbeat
 from tensortap_proto.fleet_pb2 import Heartbeat, Model
 from tensortap_proto.stored_pb2 import Worker
@@ -43,7 +43,7 @@ class TimedWorker:
         self.seconds = lambda row, now: row.seconds * self.factor
         self.stalls = None  # their period and their length
         self._history, self._offset = StepHistory(), self.chance.uniform(0, 5)
-        self._start = self._now = self._stalled = start
+        self.loaded = self._now = self._stalled = start
         self.due = start + self.chance.uniform(0, HEARTBEAT_SECONDS)
         self._running = None
 
@@ -78,9 +78,10 @@ class TimedWorker:
 
     def beat(self):
         now, self.due = self.due, self.due + HEARTBEAT_SECONDS
-        heartbeat = Heartbeat(models=[self.model], stuck=self.stuck)
+        resource = resource_of("llm", self.worker.id)
+        heartbeat = Heartbeat(models=[self.model], stuck=self.stuck, resource=resource)
         model, seen = heartbeat.models[0], int((EPOCH + now) * 1000)
-        model.weights_age_millis = int((now - self._start) * 1000)
+        model.weights_age_millis = int((now - self.loaded) * 1000)
         self.times(now, model.step_times)
         header = HeartbeatHeader(
             **{"service": "llm", "worker": self.worker.id, "collector": "", "relay": ""},

@@ -1,6 +1,6 @@
 """How fast each replica is now, and what the detector of slow ones remembers between rounds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ class Slowdown(NamedTuple):
     factor: float
     basis: str  # one of `slowness.BASES`
     phase: str  # empty for all
-    shared: bool  # Most of its version is slow too, so draining it will not help.
+    shared: bool  # Most of its version is as slow, so draining it will not help.
     culprit: str  # a worker's id, unless it is not known which rank the others wait for
     text: str
 
@@ -32,8 +32,11 @@ class Pace(NamedTuple):
 class Baseline(NamedTuple):
     """A worker's past as it was before a slowdown, which would otherwise become part of it."""
 
-    times: bytes  # a StepTimes
-    expires: int  # in milliseconds
+    times: bytes  # a StepTimes, or empty while the worker's own past serves
+    expires: int  # this and the rest in milliseconds
+    found: int = 0  # when it was first found slow, or 0 if its issue has been resolved since
+    resolved: int = 0  # when that was
+    accepted: int = 0  # Its past begins here, since its speed then was taken to be right.
 
 
 @dataclass
@@ -44,3 +47,7 @@ class PaceMemory:
     rows: Mapping[str, int] = field(default_factory=dict)  # of the trails
     trails: list[Trail] = field(default_factory=lambda: [Trail.empty(0) for _ in BASES])
     paces: Sequence[Pace] = ()  # the last round's result
+    weights_ages: Mapping[object, int] = field(default_factory=dict)  # by process and model
+    # When the issue about its slow replicas was last resolved, by service and model.
+    resolved: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    awaited: Set[tuple[str, str]] = frozenset()  # those for which the next round needs that

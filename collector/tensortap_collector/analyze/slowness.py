@@ -108,7 +108,8 @@ class Judgement:
         Nor by a baseline that is still too thin to settle the matter, and so has to grow.
         """
         look = self.latest[basis]
-        is_solid = (look.coverage > 0.5) & (2 * look.sums[Sum.PAIRS] > look.steps)
+        pairs = 2 * look.sums[Sum.PAIRS]
+        is_solid = (look.coverage > 0.5) & (pairs > np.maximum(look.steps, LEAST_STEPS))
         doubted = is_solid & (self.trails[basis].looks > 0)
         return self.is_slow(basis) | np.asarray(doubted[:, ALL_PHASES])
 

@@ -92,7 +92,7 @@ class FleetChecks:
         self._pause = max(interval_seconds / _ROUNDS_PER_HEARTBEAT, _SHORTEST_PAUSE)
         self._lapse = round(interval_seconds * 1000) + 1000
         self._interval = interval_seconds
-        self._comparison_due = -math.inf
+        self._summaries: asyncio.Queue[FleetSummary] = asyncio.Queue(1)  # for the comparisons
         self._misses = misses
         self._misses_told = -1  # a start is a disturbance too, however quick
         self._overdue: dict[HeartbeatHeader, StoredHeartbeat] = {}
@@ -113,40 +113,65 @@ class FleetChecks:
             await self.announce()
 
     async def keep_checking(self) -> None:
+        """Comparing a large fleet takes seconds, for which silence and hangs must not wait."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._keep_watching())
+            group.create_task(self._keep_comparing())
+
+    async def _keep_watching(self) -> None:
+        async def watch() -> None:
+            if summary := await self._watch():
+                self._drop_summary()
+                self._summaries.put_nowait(summary)
+
         failing = False
         while True:
             started = time.monotonic()
-            compare = started >= self._comparison_due
-            problem = await self._try(functools.partial(self.round, compare=compare))
-            if problem and not failing:
-                trace = None if isinstance(problem, StoreError | Refusal) else problem
-                log.warning("Cannot check the fleet: %s", problem, exc_info=trace)
-            failing = problem is not None
+            failing = _has_failed(await self._try(watch), "check the fleet", before=failing)
             rest = 0 if failing else _REST * (time.monotonic() - started)
             await asyncio.sleep(max(self._pause, min(rest, self._lapse / 1000)))
 
-    async def round(self, *, compare: bool = True) -> None:
+    async def _keep_comparing(self) -> None:
+        failing = False
+        while True:
+            summary = await self._summaries.get()
+            started = time.monotonic()
+            problem = await self._try(functools.partial(self._compare, summary))
+            failing = _has_failed(problem, "compare the replicas", before=failing)
+            took = 0 if failing else time.monotonic() - started
+            due = min(_COMPARISON_REST * took, self._interval) - took
+            await asyncio.sleep(max(due, min(_REST * took, self._lapse / 1000)))
+            self._drop_summary()  # Its time and its lease are those of an earlier moment.
+
+    def _drop_summary(self) -> None:
+        if self._summaries.full():
+            self._summaries.get_nowait()
+
+    async def round(self) -> None:
         """Safe to repeat, and to run beside another collector's when a lease has run out."""
+        if summary := await self._watch():
+            await self._compare(summary)
+
+    async def _watch(self) -> FleetSummary | None:
+        """Looks for silence and hangs, if this collector holds the lease."""
         check_in = await self._check_in()
         if check_in is None:
-            return
+            return None
         if not check_in.leads:
             self._paces = None
-            return
+            return None
         await self._fleet.trim()
         summary = await self._summarise(check_in)
         await self._run_detectors(summary, comparing=False)
         await self._hung.note_recoveries(summary)
-        if compare:
-            started = time.monotonic()
-            await self._compare(await self._with_peers(summary))
-            took = time.monotonic() - started
-            self._comparison_due = started + min(_COMPARISON_REST * took, self._interval)
+        return summary
 
     async def _compare(self, summary: FleetSummary) -> None:
+        summary = await self._with_peers(summary)
         if self._paces is None:
             self._paces = PaceMemory(baselines=await self._fleet.paces.baselines())
         memory, had_paces = self._paces, bool(self._paces.paces)
+        memory.resolved = await slow.resolutions(self._store, memory)
         memory.paces = ()  # in case the detector fails
         await self._run_detectors(dataclasses.replace(summary, paces=memory), comparing=True)
         if had_paces or memory.paces or memory.baselines:
@@ -232,3 +257,11 @@ class FleetChecks:
             # Any at all: a heartbeat that broke the checks would stop each collector in turn.
             return error
         return None
+
+
+def _has_failed(problem: Exception | None, work: str, *, before: bool) -> bool:
+    """Logs only the first of a run of failures."""
+    if problem and not before:
+        trace = None if isinstance(problem, StoreError | Refusal) else problem
+        log.warning("Cannot %s: %s", work, problem, exc_info=trace)
+    return problem is not None

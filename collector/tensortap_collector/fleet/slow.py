@@ -5,21 +5,22 @@ Unlike the other detectors this one has a memory, `fleet.paces`, which it brings
 """
 
 import functools
+import itertools
 import json
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from tensortap_collector.analyze import causes, gpu_causes, slowness
+from tensortap_collector.analyze import causes, gpu_causes, grouping, slowness
 from tensortap_collector.analyze.configuration import Settings
 from tensortap_collector.analyze.late_rank import RankSteps, late_rank
-from tensortap_collector.analyze.paces import Baseline, Pace, Slowdown
+from tensortap_collector.analyze.paces import Baseline, Pace, PaceMemory, Slowdown
 from tensortap_collector.analyze.releases import (
     KEPT_REPLICAS,
     Member,
@@ -29,13 +30,16 @@ from tensortap_collector.analyze.releases import (
 )
 from tensortap_collector.analyze.replicas import part_of, replica_of, runs_model
 from tensortap_collector.analyze.slowness import ALL_PHASES, BASES, PAST, PEERS, VERSION, Judgement
-from tensortap_collector.analyze.step_tables import PHASES, WINDOWS, Table
+from tensortap_collector.analyze.step_tables import PHASES, WINDOWS, Figures, Ints, Table
 from tensortap_collector.analyze.step_times import all_windows
 from tensortap_collector.analyze.values import clip
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
 from tensortap_collector.fleet.rollouts import predecessor
 from tensortap_collector.formats import counted, short_version
+from tensortap_collector.query import hangs
+from tensortap_collector.store import Store
 from tensortap_collector.store.heartbeats import StoredHeartbeat
+from tensortap_collector.store.issue_parts import IssueStatus
 from tensortap_proto.fleet_pb2 import StepTimes, StepWindow
 from tensortap_proto.issue_kinds import IssueKind
 
@@ -44,6 +48,7 @@ _MAX_PEERS = 32  # that a finding's causes are judged against
 # The ranks whose hosts' causes a round looks for, which takes milliseconds for each: so many that
 # have just become slow, and as many others, whose findings have mostly been recorded.
 _MAX_EXPLAINED = 16
+_MAX_TOLD_APART = 128  # likewise, the ranks among which it looks for late ones
 # The settings that are chosen for their speed. Any other that slows a replica down is a fault.
 _CHOSEN = re.compile(
     r"dtype|quant|parallel_size|\b[a-z]*_?(tp|pp|dp|ep|cp)_size|speculative|provider|num_threads"
@@ -78,6 +83,12 @@ class _Rank:
     def replica(self) -> tuple[ReleaseKey, str]:
         return self.release.key, replica_of(self.member.worker)
 
+    @property
+    def process(self) -> tuple[str, str, int, str]:
+        """The same when an update gives its model another version."""
+        worker = self.member.worker
+        return worker.service, worker.id, self.member.started, self.member.model.name
+
     @functools.cached_property
     def key(self) -> str:
         """Not by its build, parts of which become known only later."""
@@ -101,11 +112,33 @@ class SlowReplica:
 def detect(fleet: FleetSummary) -> list[FleetFinding]:
     memory, round_ = fleet.paces, _Round(fleet)
     found = list(round_.replicas())
-    memory.baselines = round_.baselines()
+    memory.baselines = baselines = round_.baselines()
+    memory.awaited = {
+        one.release.key[:2]
+        for one in round_.ranks
+        if one.key in baselines and baselines[one.key].found
+    }
+    memory.weights_ages = round_.weights_ages
     memory.rows = {rank.key: row for row, rank in enumerate(round_.ranks)}
     memory.trails = round_.judgement.trails
     memory.paces = [pace for pace, _ in found]
     return [finding for _, finding in found if finding]
+
+
+async def resolutions(store: Store, memory: PaceMemory) -> dict[tuple[str, str], int]:
+    """The next round's `memory.resolved`. It reads nothing while no replica has slowed down."""
+    found = {}
+    for service, model in memory.awaited:
+        parts = [clip(part) for part in _fingerprint(model) if part]  # as a record's are read
+        key = grouping.by_fingerprint(service, parts)
+        issue = await store.issues.get(key.issue_id)
+        if issue and issue.state.status in (IssueStatus.RESOLVED, IssueStatus.REGRESSED):
+            found[service, model] = issue.state.status_at // 1000
+    return found
+
+
+def _fingerprint(model: str, version: str = "") -> tuple[str, str, str]:
+    return IssueKind.SLOW, model, version
 
 
 def _causes(slow: SlowReplica) -> list[str]:
@@ -135,7 +168,8 @@ class _Round:
     def __init__(self, fleet: FleetSummary) -> None:
         self._fleet = fleet
         self._were_slow = {one.replica for one in fleet.paces.paces if one.slow}
-        self._explained = Counter[bool]()
+        self._explained, self._told_apart = Counter[bool](), Counter[bool]()
+        self._sound_rows: dict[int, list[int]] = {}  # by the first row of a group
         self._chosen: dict[int, str] = {}
         self._releases: dict[tuple[str, str], list[Release]] = defaultdict(list)
         for release in fleet.releases:
@@ -149,8 +183,51 @@ class _Round:
         self._groups = self._peer_groups()
         self._earlier = {one.key: self._earlier_version(one) for one in fleet.releases if one.live}
         rows = np.array([fleet.paces.rows.get(one.key, -1) for one in self.ranks], np.int64)
+        self._baselines = dict(fleet.paces.baselines)
+        self.weights_ages: dict[object, int] = {}
+        accepted = self._accept_updated() + self._accept_resolved(rows)
         trails = [trail.of(rows) for trail in fleet.paces.trails]
+        rows[accepted] = -1
+        trails[PAST] = fleet.paces.trails[PAST].of(rows)
         self.judgement: Judgement = slowness.judge(self._workers(), trails)
+
+    def _accept_updated(self) -> list[int]:
+        """The rows whose past ends here, since it was that of other weights."""
+        found, now = [], self._fleet.now
+        for row, rank in enumerate(self.ranks):
+            model, earlier = rank.member.model, self._fleet.paces.weights_ages.get(rank.process, 0)
+            # It is missing during an update.
+            age = model.weights_age_millis if model.HasField("weights_age_millis") else earlier
+            self.weights_ages[rank.process] = age
+            if age < earlier:
+                self._baselines[rank.key] = Baseline(b"", now + _HOUR_MS, accepted=now)
+                found.append(row)
+        return found
+
+    def _accept_resolved(self, rows: Ints) -> list[int]:
+        """The rows whose past ends here, since the issue was resolved while they were slow."""
+        memory, now = self._fleet.paces, self._fleet.now
+        if not memory.resolved:
+            return []
+        was_slow = memory.trails[PAST].of(rows).confirmed.any(axis=1)
+        resolved: dict[object, int] = {}
+        for rank in self.ranks:
+            kept, at = self._baselines.get(rank.key), memory.resolved.get(rank.release.key[:2], 0)
+            if kept and 0 < kept.found < at:
+                resolved[rank.replica] = at
+        slow = {one.replica for one, was in zip(self.ranks, was_slow, strict=True) if was}
+        found = []
+        for row, rank in enumerate(self.ranks):
+            if at := resolved.get(rank.replica, 0):
+                kept = self._baselines.get(rank.key)
+                if rank.replica in slow:
+                    kept = Baseline(b"", 0, accepted=now)
+                    found.append(row)
+                kept = kept or Baseline(b"", 0)
+                self._baselines[rank.key] = kept._replace(
+                    expires=now + _HOUR_MS, found=0, resolved=at
+                )
+        return found
 
     def _builds(self, members: Sequence[Member]) -> Iterator[tuple[Member, _Build]]:
         # A rank that has not timed a step yet counts too, so that a replica's size is steady.
@@ -203,8 +280,12 @@ class _Round:
         return [window for times in earlier for window in all_windows(times)]
 
     def _past(self, rank: _Rank) -> Sequence[StepWindow]:
-        frozen = self._fleet.paces.baselines.get(rank.key)
-        return (StepTimes.FromString(frozen.times) if frozen else rank.times).past
+        if not (kept := self._baselines.get(rank.key)):
+            return rank.times.past
+        if kept.times:
+            return StepTimes.FromString(kept.times).past
+        most = rank.member.seen - kept.accepted
+        return [one for one in rank.times.past if one.age_millis + one.millis <= most]
 
     def _workers(self) -> slowness.Workers:
         count = len(self.ranks)
@@ -221,7 +302,7 @@ class _Round:
         stuck = {
             (one.worker.service, replica_of(one.worker))
             for one in self._fleet.live.values()
-            if one.heartbeat.stuck
+            if _may_hang(one, self._fleet.now)
         }
         recent = [
             () if (one.replica[0].service, one.replica[1]) in stuck else one.times.recent
@@ -242,15 +323,17 @@ class _Round:
         now, kept = self._fleet.now, {}
         slow, suspect = self.judgement.is_slow(PAST), self.judgement.is_suspect(PAST)
         for row, rank in enumerate(self.ranks):
-            frozen = self._fleet.paces.baselines.get(rank.key)
-            if suspect[row]:
-                times = (
-                    frozen.times if frozen else StepTimes(past=rank.times.past).SerializeToString()
-                )
-                expires = max(frozen.expires if frozen else 0, now + (_HOUR_MS if slow[row] else 0))
-                kept[rank.key] = Baseline(times, expires)
-            elif frozen and frozen.expires > now:
-                kept[rank.key] = frozen
+            one = self._baselines.get(rank.key) or Baseline(b"", 0)
+            if suspect[row] and not one.times:
+                one = one._replace(times=StepTimes(past=self._past(rank)).SerializeToString())
+            if slow[row]:
+                one = one._replace(expires=now + _HOUR_MS, found=one.found or now)
+            elif not (suspect[row] or one.found or one.resolved > one.accepted):
+                one = one._replace(times=b"")  # The suspicion has passed.
+            # An idle worker keeps its old windows for longer than an hour.
+            hides = one.accepted and rank.member.seen - 1000 * _age(rank.times) < one.accepted
+            if suspect[row] or one.expires > now or hides:
+                kept[rank.key] = one
         return kept
 
     def replicas(self) -> Iterator[tuple[Pace, FleetFinding | None]]:
@@ -281,9 +364,18 @@ class _Round:
                 # Of a few replicas, the version is not the cause, and their peers will tell.
                 if verdict and (verdict.basis != VERSION or 2 * counts[VERSION] > serving):
                     shared = verdict.basis == VERSION or (is_most and len(slowest) > 1)
+                    shared = shared or self._is_like_its_peers(verdict)
                     yield self._describe(pace, rows, verdict, (len(slowest), serving), shared)
                 elif factor is not None:
                     yield pace, None
+
+    def _is_like_its_peers(self, verdict: "_Verdict") -> bool:
+        """As when they began after the whole version had slowed down. Draining it cures nothing."""
+        if verdict.basis != PAST:
+            return False
+        peers = Figures(self.judgement.latest[PEERS].sums[:, verdict.row])
+        like = slowness.is_enough(peers) & (np.maximum(peers.gap, peers.mean_gap) < slowness.RAISED)
+        return bool(like[self.judgement.trails[PAST].confirmed[verdict.row] > 0].all())
 
     @functools.cached_property
     def _peer_rows(self) -> Mapping[int, Sequence[int]]:
@@ -318,7 +410,12 @@ class _Round:
         spread: tuple[int, int],
         shared: bool,
     ) -> tuple[Pace, FleetFinding]:
-        late, lateness = (None, "") if shared else self._late_rank(rows, verdict)
+        was_slow, late, lateness = pace.replica in self._were_slow, None, ""
+        if len(rows) > 1 and not shared:
+            lateness = "Too many replicas are slow to look for each one's late rank."
+            if self._told_apart[was_slow] < _MAX_TOLD_APART:
+                self._told_apart[was_slow] += len(rows)
+                late, lateness = self._late_rank(rows, verdict)
         if late is not None:  # The slowest rank may only be waiting for it.
             verdict = verdict._replace(row=late)
         rank, ranks = self.ranks[verdict.row], [self.ranks[row] for row in rows]
@@ -344,13 +441,15 @@ class _Round:
             sentences.append(f"It stalls often: a typical step takes {typical:.2f} times as long.")
         if shared and spread == (1, 1):
             sentences.append("It is its version's only replica, so the fault may be its own.")
+        elif shared and 2 * spread[0] <= spread[1] and self._is_like_its_peers(verdict):
+            sentences.append("Its peers take as long, so the cause is hardly its own.")
         elif shared:
             sentences.append(f"{spread[0]} of its version's {max(spread)} replicas are slow.")
         if lateness:
             sentences.append(lateness)
         usual = {row: self._usual(row, verdict.basis) for row in (rows if late is None else [late])}
         suspects = [(self.ranks[row], windows) for row, windows in usual.items()]
-        unknown, was_slow = "The cause is not known.", pace.replica in self._were_slow
+        unknown = "The cause is not known."
         if self._explained[was_slow] >= _MAX_EXPLAINED:
             unknown, suspects = "Too many replicas are slow to look for each one's cause.", []
         self._explained[was_slow] += len(suspects)
@@ -363,14 +462,21 @@ class _Round:
         oldest = min(
             (one.stored.header for one in ranks), key=lambda one: (one.started, one.worker)
         )
-        fingerprint = IssueKind.SLOW, key.model, version
+        # To slow down again after the issue was resolved is news.
+        kept = (self._baselines.get(one.key) for one in ranks if verdict.basis == PAST)
+        resolved = max((one.resolved for one in kept if one), default=0)
+        fingerprint = _fingerprint(key.model, version)
         finding = FleetFinding(
-            key=json.dumps([*fingerprint, key.version, oldest.member.decode()]),
+            key=json.dumps([*fingerprint, key.version, oldest.member.decode(), resolved]),
             kind=IssueKind.SLOW,
             fingerprint=fingerprint,
             title=title,
             evidence=" ".join(sentences),
             resource=rank.stored.heartbeat.resource,
+            # Any of them may be the late one, so the issue's breakdowns must single out none.
+            fellows=[
+                one.stored.heartbeat.resource for one in ranks if late is None and one is not rank
+            ],
             model=rank.member.model,
             workers=[one.member.worker for one in ranks],
             stack=causes.stacks(rank.times),
@@ -392,7 +498,7 @@ class _Round:
         steps, has_slowed = {}, self.judgement.is_slow(PAST)
         for row in rows:
             rank = self.ranks[row]
-            # Not a sound rank's frozen past, which a passing suspicion may have cut short.
+            # A rank that has not slowed down has more to show in its whole past.
             usual: Sequence[StepWindow] = rank.times.past
             if verdict.basis == PEERS or has_slowed[row]:
                 usual = self._usual(row, PEERS if verdict.basis == PEERS else PAST)
@@ -401,14 +507,12 @@ class _Round:
         found = late_rank(list(steps.values()), _factor(verdict.gap))
         return next((row for row in rows if steps[row] is found.rank), None), found.evidence
 
-    def _sound(self, rows: Iterable[int], but: int) -> list[_Rank]:
-        found = []
-        for row in rows:
-            if row != but and self.judgement.votes[row] == 1 and self.ranks[row].times.recent:
-                found.append(self.ranks[row])
-                if len(found) == _MAX_PEERS:
-                    break
-        return found
+    def _sound(self, rows: Sequence[int], but: int) -> list[_Rank]:
+        if rows[0] not in self._sound_rows:
+            votes = self.judgement.votes
+            sound = (row for row in rows if votes[row] == 1 and self.ranks[row].times.recent)
+            self._sound_rows[rows[0]] = list(itertools.islice(sound, _MAX_PEERS + 1))
+        return [self.ranks[row] for row in self._sound_rows[rows[0]] if row != but][:_MAX_PEERS]
 
 
 class _Verdict(NamedTuple):
@@ -420,6 +524,12 @@ class _Verdict(NamedTuple):
     gap: float
     typical_gap: float
     steps: float
+
+
+def _may_hang(one: StoredHeartbeat, now: int) -> bool:
+    """A rank that is stopped, or holds the GIL, cannot say so, and its last windows grow stale."""
+    is_silent = runs_model(one.worker) and now - one.header.seen > one.header.interval + hangs.SLACK
+    return is_silent or one.heartbeat.stuck or hangs.is_open(one)
 
 
 def _factor(gap: float) -> float:

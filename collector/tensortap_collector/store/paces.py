@@ -34,13 +34,15 @@ class Paces:
 
     async def baselines(self) -> Mapping[str, Baseline]:
         rows = await self._read("baselines") or []
-        return {key: Baseline(base64.b64decode(times), expires) for key, times, expires in rows}
+        return {key: Baseline(base64.b64decode(times), *rest) for key, times, *rest in rows}
 
     async def write(self, memory: PaceMemory, *, expires: int) -> None:
         await self._write("paces", [expires, memory.paces])
-        latest = sorted(memory.baselines.items(), key=lambda pair: -pair[1].expires)
+        latest = sorted(
+            memory.baselines.items(), key=lambda pair: (not pair[1].times, -pair[1].expires)
+        )
         rows = [
-            (key, base64.b64encode(one.times).decode(), one.expires)
+            (key, base64.b64encode(one.times).decode(), *one[1:])
             for key, one in itertools.islice(latest, _MAX_BASELINES)
         ]
         await self._write("baselines", rows)

@@ -1,5 +1,6 @@
 """The fleet checks of real collectors, with heartbeats made here."""
 
+import asyncio
 import contextlib
 import json
 import signal
@@ -162,6 +163,37 @@ async def test_a_new_detector_is_recorded_once_and_a_broken_one_stops_no_other(
         (issue,) = await api.all("issues")
     assert (issue["title"], issue["kind"], issue["count"]) == ("No worker at all", "stuck", 1)
     assert caplog.text.count("The fleet detector broken failed") == 2
+
+
+@pytest.mark.anyio
+async def test_silence_is_watched_while_a_comparison_lasts(server, monkeypatch):
+    comparing, watched, rounds = threading.Event(), threading.Event(), []
+
+    def watch(_):
+        if comparing.is_set():
+            rounds.append(None)
+        if len(rounds) == 2:
+            watched.set()
+        return []
+
+    def compare(_):
+        comparing.set()
+        watched.wait(60)
+        return []
+
+    table = [checks.Detector("watch", watch, False), checks.Detector("compare", compare, True)]
+    monkeypatch.setattr(checks, "DETECTORS", table)
+    async with opened(server.url) as api:
+        running = checks.FleetChecks(
+            api.store, SimpleNamespace(keep=print), collector="a", interval_seconds=0.5, misses=int
+        )
+        task = asyncio.create_task(running.keep_checking())
+        try:
+            assert await asyncio.to_thread(watched.wait, 30)
+        finally:
+            watched.set()
+            task.cancel()
+            await asyncio.wait([task])
 
 
 @pytest.mark.anyio

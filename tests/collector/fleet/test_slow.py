@@ -9,12 +9,13 @@ import pytest
 from tensortap_collector.analyze.paces import PaceMemory
 from tensortap_collector.fleet import slow
 from tensortap_collector.fleet.checks import FleetChecks
+from tensortap_collector.fleet.findings import resource_of
 from tensortap_collector.otlp.batch import Batch
 from tensortap_collector.receive.heartbeats import Heartbeats
 from tensortap_proto.fleet_pb2 import Model, Weights
 from tests.support.batches import opened
 from tests.support.heartbeats import heartbeat
-from tests.support.timed_fleet import TimedFleet, TimedWorker, traffic
+from tests.support.timed_fleet import EPOCH, TimedFleet, TimedWorker, traffic
 
 GENERATING = traffic("distilgpt2")
 
@@ -165,6 +166,75 @@ def test_a_replica_stays_slow_through_a_change_of_collector_and_until_it_recover
     assert [len(keys) for keys in fleet.issues.values()] == [1]
 
 
+def test_a_silent_rank_is_not_judged_by_its_stale_steps():
+    fleet = fleet_of(3)
+    for one in fleet.workers:
+        one.factor = 1.6
+    fleet.run(50).workers[0].due = math.inf
+    fleet.workers[1].factor = fleet.workers[2].factor = 1
+    assert not fleet.run(30).findings
+
+
+def test_a_past_of_a_few_steps_is_not_frozen():
+    worker = TimedWorker("w0", ([GENERATING[0][0]._replace(seconds=5)], [1]))
+    worker.seconds = lambda row, now: row.seconds * (1 if now < 30 else 1.18)
+    fleet = TimedFleet([worker], round_seconds=10)
+    assert not any(fleet.run(10).memory.baselines for _ in range(10))
+
+
+def resolve(fleet):
+    fleet.memory.resolved = {("llm", "gpt2"): (EPOCH + fleet.now + 1) * 1000}
+
+
+def update_weights(fleet):
+    fleet.workers[0].loaded = fleet.now
+
+
+@pytest.mark.parametrize("accept", [resolve, update_weights])
+def test_a_new_speed_is_accepted_and_later_is_the_baseline(accept):
+    worker = TimedWorker("w0", ([GENERATING[0][0]._replace(seconds=0.5)], [1]))
+    fleet = TimedFleet([worker], round_seconds=10).run(100)
+    worker.factor = 1.5
+    assert fleet.run(40).slow_now
+    accept(fleet)
+    assert not any(fleet.run(10).slow_now for _ in range(5))
+    # The rounds in between are skipped, until the worker has begun its next long window.
+    fleet.now, worker.due = 1400, 1401
+    assert not fleet.run(20).slow_now
+    worker.factor = 3
+    assert fleet.run(40).slow_now["w0"].factor == pytest.approx(2, rel=0.1)
+
+
+def test_an_accepted_speed_outlasts_an_idle_hour():
+    worker = TimedWorker("w0", ([GENERATING[0][0]._replace(seconds=0.5)], [1]))
+    fleet = TimedFleet([worker], round_seconds=10).run(400)
+    worker.factor = 1.5
+    resolve(fleet.run(40))
+    fleet.run(10).workers[0].busy = 0
+    fleet.now, worker.due = 5000, 5001
+    fleet.run(20).workers[0].busy = 1
+    assert not fleet.run(40).slow_now
+
+
+def test_slowing_down_again_after_a_repair_is_a_new_finding():
+    fleet = fleet_of(1).run(60)
+    fleet.workers[0].factor = 1.5
+    fleet.run(40).workers[0].factor = 1
+    resolve(fleet.run(30))
+    fleet.run(10).workers[0].factor = 1.5
+    assert fleet.run(50).slow_now
+    assert [len(keys) for keys in fleet.issues.values()] == [2]
+
+
+def test_a_replica_that_is_no_slower_than_its_peers_is_not_one_to_drain():
+    fleet = fleet_of(4)
+    for one in fleet.workers[1:]:
+        one.factor = 1.6
+    fleet.run(60).workers[0].factor = 1.6
+    assert "Its peers take as long" in said(fleet.run(40))[1]
+    assert fleet.slow_now["w0"].shared
+
+
 def test_a_drained_replica_is_no_longer_slow():
     fleet = fleet_of(3)
     fleet.workers[0].factor = 2
@@ -187,6 +257,8 @@ def test_a_replicas_ranks_count_once():
     for one in fleet.workers:  # The second stage of each is the longer.
         one.factor = (1 + int(one.worker.rank)) * (1.5 if one.worker.replica == "a" else 1)
     assert "its 2 peers'" in said(fleet.run(60), "a0")[1]
+    finding = fleet.findings["a0"][1]  # Neither is known to be late, so it names both.
+    assert {finding.resource, *finding.fellows} == {resource_of("llm", one) for one in ("a0", "a1")}
     assert [len(keys) for keys in fleet.issues.values()] == [1]
 
 
@@ -257,6 +329,37 @@ def test_the_culprit_is_the_rank_that_starts_late_though_only_the_other_looks_sl
     workers[0].factor, workers[0].traffic = 1.5, stretched(0.1 + math.log(1.5))
     assert "Rank 1 is late" in said(fleet.run(30), "a0")[1]
     assert fleet.slow_now["a"].culprit == "a1"
+    finding = fleet.findings["a0"][1]
+    assert [finding.resource, *finding.fellows] == [resource_of("llm", "a1")]
+
+
+@pytest.mark.anyio
+async def test_resolving_the_issue_ends_the_mark(server):
+    worker = TimedWorker("w0", GENERATING)
+
+    async def keep(signal, data):
+        await api.add(Batch.decode(signal, data))
+
+    async def is_marked(now):
+        worker.times(now, (model := Model(name="gpt2")).step_times)
+        receiver = Heartbeats(api.store, collector="c", interval_seconds=600)
+        await receiver.beat(heartbeat("w0", models=[model]))
+        await running.round()
+        return any(one.slow for one in await api.store.fleet.paces.read("llm"))
+
+    async with opened(server.url) as api:
+        keeper = SimpleNamespace(keep=keep)
+        running = FleetChecks(api.store, keeper, collector="c", interval_seconds=600, misses=int)
+        assert not await is_marked(60)
+        worker.factor = 2
+        assert await is_marked(81)
+        (issue,) = await api.all("issues")
+        await api.set_status(issue["id"], "muted")
+        assert await is_marked(82)
+        await api.set_status(issue["id"], "resolved")
+        assert not await is_marked(83)
+        assert not await is_marked(110)
+        assert [one["status"] for one in await api.all("issues", status="resolved")] == ["resolved"]
 
 
 @pytest.mark.anyio
