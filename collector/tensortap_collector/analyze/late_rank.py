@@ -19,6 +19,7 @@ _USUAL_SPREAD = 0.3  # of a step's stretch, which counts as one more step's evid
 # Of the lost time, that the waits for a rank must explain. Not all, since a starved process is
 # also held up inside its collectives, where that passes for waiting.
 _LEAST_SHARE = 1 / 3
+_MAX_WINDOWS = 16  # of a baseline, since merging one takes most of a millisecond
 _MOST_STRETCH = 10.0  # more than any agent sends
 
 
@@ -150,7 +151,7 @@ def _stretch(windows: Iterable[StepWindow]) -> _Stretch | None:
 
 def _summary(windows: Sequence[StepWindow]) -> Summary:
     """Ranks that are on different hardware still end their steps together."""
-    return merge([StepTimes(hardware="any")], lambda _: windows)
+    return merge([StepTimes(hardware="any")], lambda _: windows[:_MAX_WINDOWS])
 
 
 def _unknown(reason: str) -> Lateness:

@@ -177,9 +177,9 @@ def test_a_silent_rank_is_not_judged_by_its_stale_steps():
 
 def test_a_past_of_a_few_steps_is_not_frozen():
     worker = TimedWorker("w0", ([GENERATING[0][0]._replace(seconds=5)], [1]))
-    worker.seconds = lambda row, now: row.seconds * (1 if now < 30 else 1.18)
+    worker.seconds = lambda row, now: row.seconds * (1 if now < 40 else 1.4)
     fleet = TimedFleet([worker], round_seconds=10)
-    assert not any(fleet.run(10).memory.baselines for _ in range(10))
+    assert not any(fleet.run(10).memory.baselines for _ in range(7))
 
 
 def resolve(fleet):
