@@ -14,13 +14,14 @@ import random
 import statistics
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from tensortap_collector.analyze import slowness
-from tensortap_collector.analyze.step_tables import WINDOWS, Table
+from tensortap_collector.analyze.step_tables import WINDOWS, Floats, Ints, Table
 from tensortap_collector.fleet import slow
-from tensortap_proto.fleet_pb2 import StepTimes
+from tensortap_proto.fleet_pb2 import StepTimes, StepWindow
 from tests.support.step_times import MODELS
 from tests.support.timed_fleet import HEARTBEAT_SECONDS, TimedFleet, TimedWorker, traffic
 
@@ -76,12 +77,12 @@ def faults(model: str, clock: str, seed: int, repeats: int) -> None:
 class _Pool:
     """Summaries that the agent's code has made, which are then drawn by their numbers."""
 
-    def __init__(self, summaries: list) -> None:
+    def __init__(self, summaries: Sequence[Sequence[StepWindow]]) -> None:
         self._table = Table.of(summaries)
         self._sizes = np.bincount(self._table.owner, minlength=len(summaries))
         self._starts = np.cumsum(self._sizes) - self._sizes
 
-    def draw(self, numbers, owners, windows, factors) -> Table:
+    def draw(self, numbers: Ints, owners: Ints, windows: Ints, factors: Floats) -> Table:
         sizes = self._sizes[numbers]
         rows = np.repeat(self._starts[numbers] - np.cumsum(sizes) + sizes, sizes)
         rows += np.arange(len(rows))
@@ -106,7 +107,7 @@ def _pools(model: str, clock: str, seed: int) -> tuple[_Pool, _Pool, int]:
     return _Pool(windows), _Pool(pasts), len(kinds)
 
 
-def _onward(chance, last, count):
+def _onward(chance: np.random.Generator, last: Ints, count: int) -> Ints:
     """Places in a pool, the latest first, by strides too short to draw a recent window again."""
     strides = chance.integers(1, POOL // WINDOWS, (len(last), count))
     return (last[:, None] + strides.cumsum(axis=1))[:, ::-1] % POOL
@@ -131,13 +132,14 @@ def sound(model: str, clock: str, seed: int, hours: int) -> None:
         # A heartbeat has 15 to 20 s.
         has = np.arange(WINDOWS) < chance.integers(WINDOWS - 1, WINDOWS + 1, (count, 1))
         trails = [slowness.Trail.empty(count) for _ in slowness.BASES]
+        owners, places = np.nonzero(has)
         raised = np.zeros((len(trails), count), bool)
         for beat in range(beats):
             kind = np.where(chance.random(count) < 1 / 30, chance.integers(kinds, size=count), kind)
             new = kind[:, None] * POOL + _onward(chance, recent[:, 0], 2)
             recent = np.hstack([new, recent[:, :-2]])
             workers = slowness.Workers(
-                recent=windows.draw(recent[has], *np.nonzero(has), factors),
+                recent=windows.draw(recent[has], owners, places, factors),
                 past=past,
                 earlier_versions=Table.of([]),
                 earlier_version=np.full(count, -1),

@@ -209,13 +209,13 @@ class _Round:
         memory, now = self._fleet.paces, self._fleet.now
         if not memory.resolved:
             return []
-        was_slow = memory.trails[PAST].of(rows).confirmed.any(axis=1)
+        was_slow = np.flatnonzero(memory.trails[PAST].of(rows).confirmed.any(axis=1))
         resolved: dict[object, int] = {}
         for rank in self.ranks:
             kept, at = self._baselines.get(rank.key), memory.resolved.get(rank.release.key[:2], 0)
             if kept and 0 < kept.found < at:
                 resolved[rank.replica] = at
-        slow = {one.replica for one, was in zip(self.ranks, was_slow, strict=True) if was}
+        slow = {self.ranks[row].replica for row in was_slow.tolist()}
         found = []
         for row, rank in enumerate(self.ranks):
             if at := resolved.get(rank.replica, 0):
