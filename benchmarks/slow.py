@@ -110,7 +110,7 @@ def _pools(model: str, clock: str, seed: int) -> tuple[_Pool, _Pool, int]:
 def _onward(chance: np.random.Generator, last: Ints, count: int) -> Ints:
     """Places in a pool, the latest first, by strides too short to draw a recent window again."""
     strides = chance.integers(1, POOL // WINDOWS, (len(last), count))
-    return (last[:, None] + strides.cumsum(axis=1))[:, ::-1] % POOL
+    return np.asarray((last[:, None] + strides.cumsum(axis=1))[:, ::-1] % POOL)
 
 
 def sound(model: str, clock: str, seed: int, hours: int) -> None:

@@ -111,7 +111,7 @@ class Judgement:
         pairs = 2 * look.sums[Sum.PAIRS]
         is_solid = (look.coverage > 0.5) & (pairs > np.maximum(look.steps, LEAST_STEPS))
         doubted = is_solid & (self.trails[basis].looks > 0)
-        return self.is_slow(basis) | np.asarray(doubted[:, ALL_PHASES])
+        return np.asarray(self.is_slow(basis) | doubted[:, ALL_PHASES])
 
 
 def judge(workers: Workers, trails: list[Trail]) -> Judgement:

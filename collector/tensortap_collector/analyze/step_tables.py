@@ -196,7 +196,7 @@ class Figures:
     sums: Evidence
 
     def _per(self, total: Floats, divisor: Sum) -> Floats:
-        return total / np.maximum(self.sums[divisor], 1e-30)
+        return np.asarray(total / np.maximum(self.sums[divisor], 1e-30))
 
     @property
     def steps(self) -> Floats:
