@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from tensortap._base.records import LogRecord, Severity
-from tensortap._base.redaction import redact
+from tensortap._base.redaction import redact, use_patterns
 from tensortap._delivery.encode import Envelope, Limits, LogEncoder
 from tensortap._delivery.spool import crash, step_ring
 from tensortap._delivery.transport import NetworkTransport
@@ -55,15 +55,29 @@ class _Worker:
         found: Pulse = pickle.loads(self.file(PULSE).read_bytes())
         return found
 
-    def is_stopped(self, thread: int) -> bool:
-        status = Path(f"/proc/{self._pid}/task/{thread}/stat").read_bytes()
-        return status.rpartition(b")")[2].split()[0] in b"Tt"
+    def wakings(self, thread: int) -> int:
+        """A thread that waits for the GIL wakes every 5 ms to ask for it.
+
+        One that is stopped, starved or waiting for swap does not, and others may run meanwhile.
+        """
+        return int(self._status(thread, "voluntary_ctxt_switches") or 0)
+
+    def _catches(self, pulse: Pulse) -> bool:
+        """Native code or the interpreter's exit may have made the signal deadly again."""
+        caught = int(self._status(pulse.watchdog, "SigCgt") or "0", 16)
+        return pulse.signal > 0 and bool(caught >> (pulse.signal - 1) & 1)
+
+    def _status(self, thread: int, field: str) -> str:
+        status = Path(f"/proc/{self._pid}/task/{thread}/status").read_text(errors="replace")
+        found = re.search(rf"^{field}:\s*(\w+)", status, re.MULTILINE)
+        return found[1] if found else ""
 
     def stacks(self, pulse: Pulse) -> dict[int, list[tuple[str, ...]]]:
         """By thread, innermost first. None moves while one holds the GIL in native code."""
-        if not (pulse.signal and (tgkill := getattr(ctypes.CDLL(None), "tgkill", None))):
-            return {}
+        tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
         earlier = (path := self.file(STACKS)).stat().st_size
+        if not (tgkill and self._catches(pulse)) or self.pulse().monotonic_ns != pulse.monotonic_ns:
+            return {}
         tgkill(self._pid, pulse.watchdog, pulse.signal)
         printed = b""
         for _ in range(20):
@@ -77,6 +91,7 @@ class _Worker:
 class _Reporter:
     def __init__(self, worker: _Worker, pulse: Pulse) -> None:
         self._worker, self._pulse, self._orders = worker, pulse, pulse.orders
+        use_patterns(pulse.patterns)
         self._heartbeat = Heartbeat.FromString(pulse.heartbeat)
         self._transports = list(map(NetworkTransport, self._orders.heartbeats))
         self._last = self._read_steps()
@@ -84,6 +99,7 @@ class _Reporter:
         self._position = self._locate()
         self._usual = usual_seconds(self._last.steps, self._step) if self._step else 0.0
         self._hang: Hang | None = None
+        self._has_stacks = False
         self._beat_due = 0.0
         self._is_settled = False  # the hang has reached somebody
 
@@ -92,6 +108,9 @@ class _Reporter:
         began_ns = self._pulse.monotonic_ns + self._pulse.clock_offset_ns
         began_ns = max(began_ns, self._step.start_unix_micro * 1000 if self._step else 0)
         self._position.millis = max(now_ns - began_ns, 0) // 10**6
+        if not self._has_stacks and self._position.millis / 1000 >= self._stacks_due():
+            self._has_stacks, self._beat_due = True, 0
+            self._read_stacks()
         if self._hang is None and self._position.millis / 1000 >= self._limit():
             self._hang = Hang(noticed_unix_micro=now_ns // 1000, usual_seconds=self._usual)
             self._hang.position.CopyFrom(self._position)
@@ -111,9 +130,16 @@ class _Reporter:
         is_waiting = self._hang and not self._is_settled
         self._beat_due = time.monotonic() + (min(interval, _RETRY) if is_waiting else interval)
 
+    def _stacks_due(self) -> float:
+        """Only for a report: should the GIL be let go just then, to read them is not safe."""
+        may_be_awaited = self._orders.is_rank and not (self._usual or self._pulse.is_habit)
+        if may_be_awaited and self._position.steps:
+            return min(self._orders.floor, self._limit())
+        return self._limit()
+
     def _limit(self) -> float:
         orders = self._orders
-        if self._position.compiling:
+        if self._position.compiling or not self._position.steps:  # It may be loading its model.
             return COMPILING_PATIENCE * orders.stuck_step
         usual = max(orders.floor, hangs.FAR_LONGER * self._usual) if self._usual else math.inf
         return min(usual, orders.stuck_step)
@@ -164,11 +190,17 @@ class _Reporter:
         # The ring may have cut the name short.
         own = [one for one in pulse.models if not step or redact(one[0]).startswith(step.model)]
         name, version, steps = min(
-            own, key=lambda one: len(one[0]), default=(step.model if step else "", None, 0)
+            own,
+            key=lambda one: len(one[0]) if step else -one[2],
+            default=(step.model if step else "", None, 0),
         )
         position = Position(model=redact(name), version=redact(version or ""), holds_gil=True)
         position.steps = max(steps, step.earlier_steps + 1 if step else 0)
         position.state = Position.IN_STEP if step else Position.BETWEEN_STEPS
+        return position
+
+    def _read_stacks(self) -> None:
+        pulse, position = self._pulse, self._position
         threads = self._worker.stacks(pulse)
 
         def order(ident: int) -> tuple[bool, bool]:
@@ -182,7 +214,6 @@ class _Reporter:
         text = stacks.joined((name, _as_traceback(frames)) for name, frames in named)
         position.stack = redact(stacks.shortened(text, HANG_STACK))
         position.compiling = any(stacks.is_compiler(one[0]) for _, each in named for one in each)
-        return position
 
 
 def usual_seconds(last: LastSteps, step: LastStep) -> float:
@@ -193,7 +224,7 @@ def usual_seconds(last: LastSteps, step: LastStep) -> float:
 
     def is_alike(one: LastStep) -> bool:
         pairs = zip(sizes(one), sizes(step), strict=True)
-        is_near = all(theirs / 2 <= own <= 2 * theirs for theirs, own in pairs)
+        is_near = all(theirs / 2 <= own <= 2 * theirs for theirs, own in pairs if own)
         return is_near and (one.model, one.phase, one.state) == (step.model, step.phase, one.ENDED)
 
     times = [one.micros / 1e6 for one in last.steps if one.earlier_steps and is_alike(one)]
@@ -213,10 +244,14 @@ def main(pid: int, *descriptors: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The timer's thread has all blocked.
     worker = _Worker(pid, dict(zip(FILES, descriptors, strict=True)))
     with contextlib.suppress(OSError):
-        pulse, reporter, looks = worker.pulse(), None, 0
+        Path("/proc/self/oom_score_adj").write_text("1000")  # to be killed before the worker
+    with contextlib.suppress(OSError):
+        pulse, reporter, looks, wakings = worker.pulse(), None, 0, 0
         while worker.pulse().monotonic_ns == pulse.monotonic_ns:
-            looks = 0 if worker.is_stopped(pulse.watchdog) else looks + 1
-            if looks > _LOOKS and time.monotonic_ns() - pulse.monotonic_ns > pulse.delay * 1e9:
+            earlier, wakings = wakings, worker.wakings(pulse.watchdog)
+            looks += (is_waiting := wakings > earlier)
+            is_due = time.monotonic_ns() - pulse.monotonic_ns > pulse.delay * 1e9
+            if is_waiting and is_due and looks > _LOOKS:
                 reporter = reporter or _Reporter(worker, pulse)
                 reporter.work()
             time.sleep(_PAUSE)

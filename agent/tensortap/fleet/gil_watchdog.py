@@ -12,17 +12,19 @@ import ctypes
 import faulthandler
 import os
 import pickle
+import re
 import shlex
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import tensortap_proto
-from tensortap._base import clock
+from tensortap._base import clock, memory, redaction
 from tensortap._base.guard import guard
 from tensortap._base.isolation import Descriptor, signals_blocked
 from tensortap._core.models import registry
@@ -34,7 +36,9 @@ PULSE, STACKS, HANG = FILES = ("tensortap-pulse", "tensortap-stacks", "tensortap
 _SIGEV_THREAD = 2
 _BELOW_SIGRTMAX = 5
 _MAX_HANG = 1 << 20
-_SOONEST = 1.5  # seconds
+_SOONEST, _LATEST = 1.5, 15.0  # seconds. Any later, and the worker would seem to have vanished.
+_HABIT, _HABIT_SECONDS = 3, 600  # So many holds in so long are how the program works.
+_ROOM = 256 << 20  # bytes that the cgroup must have left, several times the reporter's
 # The program's own start-up hooks stay out, since one may start an agent.
 _FLAGS = ("-I", "-S", "-c")
 _PROGRAM = (
@@ -70,6 +74,8 @@ class Pulse:
     stepping: list[int | None]  # the threads that began the latest steps
     watchdog: int  # its thread's id in the kernel
     signal: int  # on which that thread prints all stacks; 0 for none
+    patterns: Sequence[re.Pattern[str]]  # the user's, for redaction
+    is_habit: bool  # the program often holds the GIL for seconds
 
 
 class _Event(ctypes.Structure):
@@ -98,6 +104,7 @@ class _Timer:
             raise OSError(ctypes.get_errno(), "timer_create failed")
 
     def wind_up(self, seconds: float) -> None:
+        """0 holds it."""
         once = (ctypes.c_long * 4)(0, 0, int(seconds), int(seconds % 1 * 1e9))
         self._library.timer_settime(self._id, 0, once, None)
 
@@ -105,23 +112,44 @@ class _Timer:
         self._library.timer_delete(self._id)
 
 
+class Holds:
+    """Makes the timer wait longer in a program that keeps holding the GIL, as in each step."""
+
+    def __init__(self, soonest: float) -> None:
+        self._soonest = soonest
+        self._latest: deque[tuple[float, float]] = deque(maxlen=_HABIT)  # ends and lengths
+        self.delay, self.is_habit = soonest, False
+
+    def note(self, now: float, gap: float) -> None:
+        """`gap` is the time since the timer was last wound up."""
+        if gap > self._soonest:
+            self._latest.append((now, gap))
+        recent = [length for end, length in self._latest if now - end < _HABIT_SECONDS]
+        self.is_habit = len(recent) == _HABIT
+        self.delay = max(self._soonest, min(2 * min(recent), _LATEST) if self.is_habit else 0)
+
+
 class GilWatchdog:
     """`on_hang` gets what the reporter has found, once the GIL is free again."""
 
     def __init__(self, orders: Orders, resource: bytes, on_hang: Callable[[Hang], None]) -> None:
         self._orders, self._on_hang = orders, on_hang
-        self._delay = max(0.6 * min(orders.floor, orders.stuck_step), _SOONEST)
+        soonest = max(0.6 * min(orders.floor, orders.stuck_step), _SOONEST)
+        self._holds, self._pause = Holds(soonest), min(soonest / 3, 1)
+        self._timer: _Timer | None = None
         self._heartbeat = Heartbeat(resource=resource).SerializeToString()
         self._files: dict[str, Descriptor] = {}
         self._signal = 0
-        self._writing, self._stopped = threading.Lock(), threading.Event()
+        self._writing, self._winding = threading.Lock(), threading.RLock()
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tensortap-watchdog", daemon=True)
 
     @staticmethod
     def can_run() -> bool:
         # In a frozen or embedding program, `sys.executable` would start that program again.
         is_python = Path(sys.executable or "").name.startswith("python")
-        return sys.platform == "linux" and is_python and hasattr(os, "memfd_create")
+        is_fit = sys.platform == "linux" and is_python and hasattr(os, "memfd_create")
+        return is_fit and not _system_forks()
 
     def start(self) -> None:
         """It may have started already."""
@@ -141,12 +169,13 @@ class GilWatchdog:
 
     def stop(self, deadline: float) -> None:
         self._stopped.set()
+        self._delete_timer()  # The interpreter may end before the thread has run again.
         if self._thread.is_alive():
             self._thread.join(max(deadline - time.monotonic(), 0))
 
     def abandon(self) -> None:
         """In a forked child, which has neither the thread nor the timer."""
-        self._stopped = threading.Event()
+        self._timer, self._winding, self._stopped = None, threading.RLock(), threading.Event()
         self._stopped.set()
         self._close()
 
@@ -156,15 +185,27 @@ class GilWatchdog:
         with guard, contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
             cleanup.callback(self._close)
             self._files = {name: Descriptor(os.memfd_create(name)) for name in FILES}
-            timer = _Timer(self._command())
-            cleanup.callback(timer.delete)
+            self._timer = _Timer(self._command())
+            cleanup.callback(self._delete_timer)
             self._listen()
+            wound = time.monotonic()
             while all(file.is_ours for file in self._files.values()):  # A daemon closes them.
+                earlier, wound = wound, time.monotonic()
+                self._holds.note(wound, wound - earlier)
                 self._write_pulse()
-                timer.wind_up(self._delay)
+                seconds = self._holds.delay if has_room() else 0
+                with self._winding:
+                    if self._timer and not self._stopped.is_set():
+                        self._timer.wind_up(seconds)
                 self._take_hang()
-                if self._stopped.wait(min(self._delay / 3, 1)):
+                if self._stopped.wait(self._pause):
                     return
+
+    def _delete_timer(self) -> None:
+        with self._winding:
+            timer, self._timer = self._timer, None
+            if timer:
+                timer.delete()
 
     def _command(self) -> str:
         roots = (Path(__file__).parents[2], Path(tensortap_proto.__file__).parents[1])
@@ -191,7 +232,7 @@ class GilWatchdog:
             watches = registry.watches()
             pulse = Pulse(
                 self._orders,
-                self._delay,
+                self._holds.delay,
                 time.monotonic_ns(),
                 clock.offset_ns,
                 self._heartbeat,
@@ -200,6 +241,8 @@ class GilWatchdog:
                 [watch.thread for watch in watches],
                 self._thread.native_id or 0,
                 self._signal,
+                redaction.patterns,
+                self._holds.is_habit,
             )
             os.pwrite(file.number, pickle.dumps(pulse), 0)
 
@@ -215,3 +258,18 @@ class GilWatchdog:
         files, self._files = self._files, {}
         for file in files.values():
             file.close()
+
+
+def has_room() -> bool:
+    """Near its cgroup's limit a worker stalls, and one more process could get it killed."""
+    cgroup = memory.own_cgroup()
+    return not (cgroup and cgroup.limit) or cgroup.limit - (cgroup.anonymous or 0) > _ROOM
+
+
+def _system_forks() -> bool:
+    """An old glibc's `system` forks, which stalls a large worker and copies its pinned memory."""
+    try:
+        found = re.match(r"glibc 2\.(\d+)", os.confstr("CS_GNU_LIBC_VERSION") or "")
+    except (OSError, ValueError):
+        return False
+    return found is not None and int(found[1]) < 29
