@@ -23,14 +23,15 @@ from tensortap_collector.query.hangs import (
 from tensortap_collector.store import Store
 from tensortap_collector.store.heartbeats import HeartbeatHeader, State, StoredHeartbeat
 from tensortap_proto import hangs
-from tensortap_proto.fleet_pb2 import Model
+from tensortap_proto.fleet_pb2 import Model, Position
 from tensortap_proto.issue_kinds import IssueKind
 
 _REMEMBERED = 600_000  # for which the hang of a process that is no longer heard is looked at
+_AWAITED = 90_000  # for which a step that stands still may yet be found stuck
 
 
 class HungReplicas:
-    """Reads the heartbeats that `detect` needs, which are none while no step is stuck."""
+    """Reads the heartbeats that `detect` needs, which are none while no step stands still."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -73,6 +74,21 @@ def explained(fleet: FleetSummary) -> set[HeartbeatHeader]:
         for one in members
         if any(one.header.seen <= each.header.seen + one.header.interval for each in hung)
         and one.header.seen >= min(map(began, hung)) - one.header.interval - SLACK
+    }
+
+
+def awaited(fleet: FleetSummary) -> set[HeartbeatHeader]:
+    """The ranks since whose silence another has stood in a step that is not stuck yet."""
+    return {
+        one.header
+        for members in _replicas(fleet)
+        if not any(map(is_open, members))
+        for waiting in members
+        if waiting.header.state is State.LIVE and waiting.heartbeat.HasField("standstill")
+        if (at := waiting.heartbeat.standstill).state != Position.BETWEEN_STEPS
+        if fleet.now - (start := waiting.header.seen - at.millis) < _AWAITED
+        for one in members
+        if start - SLACK <= one.header.seen + one.header.interval < waiting.header.seen
     }
 
 

@@ -58,7 +58,8 @@ def detect(fleet: FleetSummary) -> list[FleetFinding]:
         up_since=fleet.up_since,
         replicas={one: server_of(last.worker.replica) for one, last in fleet.overdue.items()},
     )
-    vanished = (fleet.overdue[one] for one in verdicts.vanished if one in fleet.overdue)
+    due = fleet.overdue.keys() - hangs.awaited(fleet)
+    vanished = (fleet.overdue[one] for one in verdicts.vanished if one in due)
     hung = hangs.explained(fleet)
     found = (_vanished(one, fleet.now, is_hung=one.header in hung) for one in vanished)
     return [*map(_cut_off, verdicts.cuts), *found]

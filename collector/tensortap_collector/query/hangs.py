@@ -15,6 +15,7 @@ SLACK = 2000  # of a heartbeat that is due
 JUST_ENDED = 30_000  # Workers keep an ended hang far longer, so all that had it still do.
 _GRACE = 1000  # for the heartbeats of the other ranks, which are sent before or with the hang's
 _COMPILING_PATIENCE = 600_000
+_GIL_STACK = 7000  # by when a rank that holds the GIL has sent its stack, if it can
 
 
 class Current(NamedTuple):
@@ -120,6 +121,11 @@ def _ranks(
 def _is_too_early(ranks: dict[Rank, StoredHeartbeat], start: int, now: int) -> bool:
     if now - start < _COMPILING_PATIENCE and any(
         one.position.compiling and not one.absent for one in ranks
+    ):
+        return True
+    if any(
+        at.holds_gil and not at.stack and at.millis + now - stored.header.seen < _GIL_STACK
+        for at, stored in ((one.position, stored) for one, stored in ranks.items())
     ):
         return True
     # A GPU's rank waits on any line that needs a result.

@@ -63,7 +63,7 @@ class HeartbeatHeader:
     interval: int
     collector: str
     relay: str
-    has_hang: bool = False  # in its heartbeat, so that fleet checks need read no others
+    has_hang: bool = False  # or a step that stands still, so that checks need read no others
 
     @property
     def member(self) -> bytes:
@@ -135,7 +135,7 @@ class HeartbeatStore:
             interval_ms=interval,
             lapse_ms=2 * interval + 1000,
             stands_in=heartbeat.standstill.holds_gil,
-            route=json.dumps([collector, heartbeat.relay, *[True] * heartbeat.HasField("hang")]),
+            route=json.dumps([collector, heartbeat.relay, *[True] * _may_hang(heartbeat)]),
             worker=worker.SerializeToString(),
             status=status,
             whole=_compress(whole) if whole and fits else b"",
@@ -278,6 +278,12 @@ def _member(service: str, worker: str, started: int) -> bytes:
 def _route(packed: bytes) -> tuple[str, str, bool]:
     collector, relay, *rest = json.loads(packed)
     return collector, relay, rest[:1] == [True]
+
+
+def _may_hang(heartbeat: Heartbeat) -> bool:
+    at = heartbeat.standstill
+    is_in_step = heartbeat.HasField("standstill") and at.state != at.BETWEEN_STEPS
+    return is_in_step or heartbeat.HasField("hang")
 
 
 def _header(member: bytes, packed: bytes) -> HeartbeatHeader:

@@ -154,6 +154,22 @@ def test_a_rank_that_falls_silent_in_a_hang_makes_no_issue_of_vanishing():
     assert (quiet.is_explained, loud.is_explained) == (True, False)
 
 
+def test_a_silent_rank_does_not_vanish_while_a_step_that_waits_for_it_may_become_stuck():
+    def found(now, state=Position.IN_STEP):
+        waiting = still(COLLECTIVE, state=state, heard=now, millis=now)
+        return silence.detect(fleet(waiting, busy(-3000), now=now))
+
+    assert not found(40_000)
+    for (finding,) in found(91_000), found(40_000, Position.BETWEEN_STEPS):
+        assert (finding.resource, finding.is_explained) == (b"1", False)
+
+
+def test_the_stack_of_a_rank_that_holds_the_gil_is_waited_for_a_moment():
+    held = 4000, {"standstill": Position(steps=100, holds_gil=True, millis=4000)}
+    assert not hangs.detect(fleet(WAITS, held))
+    assert "Rank 1 holds the GIL" in hangs.detect(fleet(WAITS, held, now=7000))[0].evidence
+
+
 def test_an_issue_has_recovered_once_all_its_hangs_have_ended():
     over = stuck(COLLECTIVE, heard=9000, ended_age_millis=1000)
     issue = by_fingerprint("llm", ["stuck", "m"]).issue_id
