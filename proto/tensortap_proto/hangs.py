@@ -26,7 +26,7 @@ def evidence(hang: Hang) -> list[str]:
     """In sentences."""
     usual = hang.usual_seconds
     took = f"{usual:.1f} s" if usual >= 1 else f"{usual * 1000:.3g} ms"
-    return [f"Steps with its load take {took}."] if usual > 0 else []
+    return [f"Comparable steps take {took}."] if usual > 0 else []
 
 
 def message(hang: Hang) -> str:

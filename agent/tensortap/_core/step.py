@@ -28,6 +28,7 @@ class UsualTime(NamedTuple):
 
     typical: float
     longest: float  # that a sound one can be expected to
+    is_bound: bool = False  # These are a larger load's, since its own are unknown.
 
 
 class StepObserver(Protocol):

@@ -23,9 +23,11 @@ from tensortap_proto import attributes as names
 from tensortap_proto import hangs
 from tensortap_proto.fleet_pb2 import Hang, Heartbeat, Position
 from tensortap_proto.issue_kinds import IssueKind
+from tensortap_proto.request_ids import shortened
 from tensortap_proto.wire import utf8
 
 COMPILING_PATIENCE = 10  # A step that compiles its model may rightly take minutes.
+_NEW_LOAD_PATIENCE = 4  # times the floor, since a library may tune or build a kernel for it
 _SECOND = 10**9
 # A longer gap between two ticks is a pause of the whole process, which no step is to blame for.
 _LONGEST_GAP = _SECOND
@@ -158,6 +160,8 @@ class StuckSteps:
             usual = watch.usual_time(step)
             if usual is None or seen.still_ns < usual.longest * _SECOND:
                 return
+            if usual.is_bound and seen.still_ns < _NEW_LOAD_PATIENCE * self._floor_ns:
+                return
             typical = usual.typical
         seen.is_stuck = True
         # The steps that queued up behind a stuck one are the same hang.
@@ -260,8 +264,8 @@ def attributes_of(
 
 
 def fitting(request_ids: Sequence[str]) -> list[str]:
-    """As many as a heartbeat has room for."""
-    ids = [utf8(one) for one in request_ids]
+    """As many as a heartbeat has room for. No encoder redacts a heartbeat."""
+    ids = [utf8(shortened(redact(one))) for one in request_ids]
     ends = itertools.accumulate(len(one) + 2 for one in ids)
     return [one.decode() for one, end in zip(ids, ends, strict=True) if end <= _REQUEST_IDS]
 

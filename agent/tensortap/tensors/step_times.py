@@ -13,7 +13,7 @@ import platform
 import re
 import sys
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -143,20 +143,25 @@ class StepHistory:
             window.describe(times.past.add(), now, _PAST.sent_buckets)
 
     def usual_time(self, phase: str, from_shape: bool, load: Load) -> UsualTime | None:
-        """Lengths grow with every token, so steps with half or twice the length count too."""
+        """Lengths grow with every token, so steps with half or twice the length count too.
+
+        With too few of those, the quickest of the larger loads bounds the time.
+        """
         own = _ranges(load)
-        alike = [
-            sums
-            for window in (*self._past, *self._recent)
-            for key, sums in window.buckets.items()
-            if (key.phase, key.from_shape, key.ranges[:2]) == (phase, from_shape, own[:2])
-            and all(abs(a - b) <= 2 for a, b in zip(key.ranges[2:], own[2:], strict=True))
-        ]
-        if sum(sums.steps for sums in alike) < _FEWEST_ALIKE:
-            return None
-        total = sum(alike[1:], alike[0])
-        factor = max(_FAR_LONGER, math.exp(_DEVIATIONS * math.sqrt(total.log_variance)))
-        return UsualTime(total.typical_seconds, total.typical_seconds * factor)
+        alike, larger = [], defaultdict(list)
+        for window in (*self._past, *self._recent):
+            for key, sums in window.buckets.items():
+                if (key.phase, key.from_shape) != (phase, from_shape):
+                    continue
+                more = [theirs - ours for theirs, ours in zip(key.ranges, own, strict=True)]
+                if not any(more[:2]) and max(map(abs, more[2:])) <= 2:
+                    alike.append(sums)
+                if min(more[:2]) >= 0 and min(more[2:]) >= -2:
+                    larger[key].append(sums)
+        if usual := _usual(alike):
+            return usual
+        bound = min(filter(None, map(_usual, larger.values())), default=None)
+        return bound._replace(is_bound=True) if bound else None
 
     def _window_at(self, time_ns: int) -> _Window:
         if not self._recent or time_ns >= self._recent[-1].end_ns:
@@ -178,6 +183,14 @@ class StepHistory:
             past[-1].add_waits(old.waits.steps, old.waits.stretch, old.waits.squares)
             for key, sums in old.buckets.items():
                 past[-1].add(key, sums)
+
+
+def _usual(alike: Sequence[Sums]) -> UsualTime | None:
+    if sum(sums.steps for sums in alike) < _FEWEST_ALIKE:
+        return None
+    total = sum(alike[1:], alike[0])
+    factor = max(_FAR_LONGER, math.exp(_DEVIATIONS * math.sqrt(total.log_variance)))
+    return UsualTime(total.typical_seconds, total.typical_seconds * factor)
 
 
 def _ranges(load: Load) -> tuple[int, ...]:

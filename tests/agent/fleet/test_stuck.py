@@ -1,16 +1,19 @@
+import re
 import threading
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 import tensortap as tap
-from tensortap._base import clock
+from tensortap._base import clock, redaction
 from tensortap._core.models import registry
 from tensortap._core.step import Step, UsualTime
+from tensortap.engines.vllm.worker import WorkerAdapter
 from tensortap.fleet.stuck_steps import StuckSteps
-from tensortap.tensors.step_times import Row, StepHistory
+from tensortap.tensors.step_times import Row, StepHistory, load_of
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Heartbeat, Position
 from tensortap_proto.step_times import Load
@@ -137,7 +140,7 @@ def test_a_step_far_longer_than_its_like_is_stuck_in_5_s_and_unfit_in_60(worker)
     step = worker.open()
     assert not worker.run(4.5).stuck
     assert worker.run(0.5).stuck
-    said = "A step of gpt2 is stuck: it has not ended after 5 s\nSteps with its load take 5 ms."
+    said = "A step of gpt2 is stuck: it has not ended after 5 s\nComparable steps take 5 ms."
     worker.run(54.5)
     assert not step.stuck  # which an engine's health check reads
     worker.run(0.5)
@@ -145,7 +148,10 @@ def test_a_step_far_longer_than_its_like_is_stuck_in_5_s_and_unfit_in_60(worker)
     assert [record.message for record in worker.records] == [said]
 
 
-@pytest.mark.parametrize(("usual", "seconds"), [(None, 60), (UsualTime(3, 30), 30)])
+@pytest.mark.parametrize(
+    ("usual", "seconds"),
+    [(None, 60), (UsualTime(3, 30), 30), (UsualTime(0.1, 1, is_bound=True), 20)],
+)
 def test_a_new_load_or_a_long_prefill_has_longer(worker, usual, seconds):
     worker.watch.usual = usual
     worker.open()
@@ -214,13 +220,29 @@ def test_steps_are_alike_in_phase_and_size_and_roughly_in_length():
     history = StepHistory()
     for at in range(5):
         history.add(Row(at, 0.01, "decode", Load(8, 8, 1000)))
-    assert history.usual_time("decode", False, Load(7, 7, 1500)) == pytest.approx((0.01, 0.1))
+    assert history.usual_time("decode", False, Load(7, 7, 1500))[:2] == pytest.approx((0.01, 0.1))
     assert history.usual_time("prefill", False, Load(8, 8, 1000)) is None
     assert history.usual_time("decode", False, Load(64, 8, 1000)) is None
     assert history.usual_time("decode", False, Load(8, 8, 100_000)) is None
     for at in range(5):
         history.add(Row(at, 1.0, "decode", Load(8, 8, 1000)))
     assert history.usual_time("decode", False, Load(8, 8, 1000)).longest > 60
+
+
+def test_the_quickest_of_the_larger_loads_bounds_a_new_one():
+    history = StepHistory()
+    for tokens in (1, 64, 512) * 5:
+        history.add(Row(0, tokens / 1000, "decode", Load(tokens, tokens, 1000)))
+    usual = history.usual_time("decode", False, Load(8, 8, 100))
+    assert (usual.typical, usual.is_bound) == (pytest.approx(0.064), True)
+    assert not history.usual_time("decode", False, Load(64, 64, 1000)).is_bound
+
+
+def test_a_hangs_request_ids_are_redacted_in_its_heartbeat(rank, monkeypatch):
+    monkeypatch.setattr(redaction, "patterns", [re.compile(r"user-\d+")])
+    rank.open().request_ids = ("a/user-17", "b")
+    first, second = rank.run(5).hang.position.request_ids
+    assert (first[:2], "user-17" in first, second) == ("a/", False, "b")
 
 
 def test_a_step_that_was_not_sampled_for_timing_has_its_like_too(agent):
@@ -236,3 +258,12 @@ def test_a_step_that_was_not_sampled_for_timing_has_its_like_too(agent):
         model(torch.ones(1, 2))
         model(torch.ones(500, 2))
     assert [usual is not None for usual in found] == [True, False]
+
+
+def test_a_step_of_vllm_that_is_not_timed_has_its_load():
+    step = Step(load=3, shared_cache=True)
+    batch = SimpleNamespace(
+        num_scheduled_tokens=np.array([1, 2]), num_computed_tokens_np=np.array([9, 0])
+    )
+    WorkerAdapter.prepared(SimpleNamespace(_engine=SimpleNamespace(step=step)), batch, None)
+    assert load_of(step) == Load(3, 2, 12, 14)

@@ -161,8 +161,11 @@ class WorkerAdapter:
             step.graph = batch_desc.cg_mode.name != "NONE"
 
     def prepared(self, batch: Any, error: BaseException | None) -> None:
-        """Every stage of a pipeline comes here, though only the last one samples."""
-        if error is None and (step := self._engine.step) and step.timed:
+        """Every stage of a pipeline comes here, though only the last one samples.
+
+        A step that is not timed needs its load too, to be found stuck within seconds.
+        """
+        if error is None and (step := self._engine.step):
             tokens = batch.num_scheduled_tokens.astype("int64")
             lengths = batch.num_computed_tokens_np + tokens
             step.sequences, step.context = len(tokens), int(lengths.sum())
