@@ -18,6 +18,12 @@ PARTS = ("frontend", "core", "rank0", "rank1")
 NOW = time.time_ns()
 
 
+@pytest.fixture(autouse=True)
+def _now(monkeypatch):
+    """Tests run minutes after they are collected, and what is that old is no longer recent."""
+    monkeypatch.setitem(globals(), "NOW", time.time_ns())
+
+
 def member(replica, part, **more):
     role, rank = part.rstrip("0123456789"), part.removeprefix("rank")
     resource = {names.REPLICA: replica, names.ROLE: role, names.HOST_NAME: "node"}

@@ -34,6 +34,12 @@ NOW = time.time_ns() // SECOND * SECOND
 FAILED = Status(code=Status.STATUS_CODE_ERROR)
 
 
+@pytest.fixture(autouse=True)
+def _now(monkeypatch):
+    """Tests run minutes after they are collected, and what is that old is no longer recent."""
+    monkeypatch.setitem(globals(), "NOW", time.time_ns() // SECOND * SECOND)
+
+
 def path(request_id):
     return f"requests/{urllib.parse.quote(request_id, safe='')}"
 
