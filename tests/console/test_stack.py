@@ -1,4 +1,4 @@
-from tensortap_collector.console.issues import runs
+from tensortap_collector.console.issue import runs
 
 
 def frame(path):

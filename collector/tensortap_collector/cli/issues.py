@@ -4,19 +4,14 @@ import re
 from typing import Annotated
 
 import typer
-from rich.text import Text
 
 from tensortap_collector import formats
 from tensortap_collector.cli import options, output
 from tensortap_collector.cli.client import Api, Document
 from tensortap_collector.cli.failure import Exit, fail
-from tensortap_collector.cli.output import Cell, Column, Terminal, text
+from tensortap_collector.cli.issue import show_issue, sparkline, status_of
+from tensortap_collector.cli.output import Column, Terminal, text
 from tensortap_proto.issue_kinds import IssueKind
-
-_SHOWN_VALUES = 8
-_SHOWN_LOGS = 10
-_BARS = "▁▂▃▄▅▆▇█"
-_STATUS_STYLES = {"regressed": "red", "resolved": "green", "muted": "dim"}
 
 
 def show_list(terminal: Terminal, found: list[Document]) -> None:
@@ -29,7 +24,7 @@ def show_list(terminal: Terminal, found: list[Document]) -> None:
             status_of(issue),
             issue["count"],
             issue["workers"],
-            _sparkline(terminal, issue["trend"]["counts"], 10),
+            sparkline(terminal, issue["trend"]["counts"], 10),
             output.age(issue["last_seen"]),
             text(issue["title"], "bold"),
         )
@@ -51,177 +46,6 @@ def show_failures(terminal: Terminal, found: list[Document]) -> None:
         for issue in found
     ]
     terminal.table([*columns, Column("TITLE", prose=True)], rows)
-
-
-def status_of(issue: Document) -> Text:
-    recovered = ", recovered" if issue.get("recovered_at") else ""
-    return text(issue["status"] + recovered, _STATUS_STYLES.get(issue["status"], ""))
-
-
-def _sparkline(terminal: Terminal, counts: list[int], width: int) -> str:
-    size = len(counts) // width
-    sums = [sum(counts[at : at + size]) for at in range(0, len(counts), size)]
-    bars, empty = (":-=+*#", ".") if terminal.options.ascii_only else (_BARS, "·")
-    return "".join(bars[(n * len(bars) - 1) // max(sums)] if n else empty for n in sums)
-
-
-def show_issue(terminal: Terminal, issue: Document) -> None:
-    terminal.write(text(issue["title"], "bold red"))
-    times, workers = (
-        formats.counted(issue["count"], "time"),
-        formats.counted(issue["workers"], "worker"),
-    )
-    requests = issue.get("requests")  # An older collector does not count them.
-    terminal.fields(
-        [
-            ("issue", f"{issue['id']} ({issue['status']})"),
-            ("service", issue["service"]),
-            ("seen", f"{times} on {workers}"),
-            ("affected", formats.counted(requests, "request") if requests else None),
-            ("first seen", _when(issue["first_seen"])),
-            ("last seen", _when(issue["last_seen"])),
-            ("recovered", _when(issue["recovered_at"]) if issue.get("recovered_at") else None),
-            ("last hour", _sparkline(terminal, issue["trend"]["counts"], 30)),
-            ("grouped by", issue["grouped_by"]),
-        ]
-    )
-    terminal.heading("Where")
-    terminal.fields(
-        (name.replace("_", " "), _breakdown(breakdown))
-        for name, breakdown in issue["breakdowns"].items()
-    )
-    terminal.write(text(issue["blame"], "bold" if issue["culprit"] else ""))
-    if shared := issue.get("shared_settings"):  # An older collector names none.
-        rows = [(one["name"], one["value"], ", ".join(one["others"])) for one in shared]
-        terminal.heading("Settings that set them apart")
-        terminal.table([Column(name) for name in ("SETTING", "WITH THE ISSUE", "OTHERS")], rows)
-    if issue["samples"]:
-        _show_occurrence(terminal, issue["samples"][0], issue["title"])
-        _show_last_steps(terminal, issue["samples"])
-        _show_logs(terminal, issue["samples"])
-    if recent := issue["samples"][1:]:
-        _show_recent(terminal, recent)
-
-
-def _show_last_steps(terminal: Terminal, samples: list[Document]) -> None:
-    # An older collector gives neither.
-    told = (one for one in samples if one.get("last_steps") or one.get("out_of_memory"))
-    if (sample := next(told, None)) is None:
-        return
-    if oom := sample["out_of_memory"]:
-        terminal.heading("Out of memory")
-        terminal.write(text(oom["explanation"], "bold"))
-        terminal.fields(formats.memory_facts(oom))
-    if steps := sample["last_steps"]:
-        columns = formats.step_columns(steps)
-        columns["Began"] = [output.clock(step["start"], timespec="milliseconds") for step in steps]
-        ids = [", ".join(step["request_ids"]) for step in steps]
-        terminal.heading(f"Last steps of {sample['worker']}")
-        terminal.table(
-            [*(Column(name.upper()) for name in columns), Column("IDS", prose=True)],
-            list(zip(*columns.values(), ids, strict=True)),
-        )
-
-
-def _show_logs(terminal: Terminal, samples: list[Document]) -> None:
-    # The first sample is the oldest, so its logs are the first to be trimmed.
-    if sample := next((sample for sample in samples if sample["logs"]), None):
-        terminal.heading(f"Logs of {sample['worker']} before {output.clock(sample['time'])}")
-        rows = [
-            (output.clock(log["time"], timespec="milliseconds"), log["severity"], log["message"])
-            for log in sample["logs"][-_SHOWN_LOGS:]
-        ]
-        terminal.table([Column("TIME"), Column("SEVERITY"), Column("MESSAGE", prose=True)], rows)
-
-
-def _show_recent(terminal: Terminal, samples: list[Document]) -> None:
-    layer = ["LAYER"] if samples[0]["anomaly"] else []
-    # Each step of a request is an occurrence, and would repeat the row.
-    rows = dict.fromkeys(
-        (
-            output.clock(sample["time"]),
-            sample["worker"],
-            *((sample["anomaly"] or {}).get("tensor") for _ in layer),
-            sample["trace_id"],
-            ", ".join(sample["request_ids"]) or None,
-        )
-        for sample in samples
-    )
-    terminal.heading("Recent occurrences")
-    terminal.table([Column(name) for name in ("TIME", "WORKER", *layer, "TRACE", "REQUESTS")], rows)
-
-
-def _show_occurrence(terminal: Terminal, sample: Document, title: str) -> None:
-    anomaly = sample["anomaly"] or {}
-    message = (sample["error_status"] or {}).get("description") or sample["message"]
-    requests = ", ".join(sample["request_ids"])
-    if len(sample["request_ids"]) > 1 and anomaly and not anomaly["attributed"]:
-        requests += " (all of the step's)"
-    terminal.heading("An occurrence")
-    terminal.fields(
-        [
-            ("time", output.clock(sample["time"], timespec="milliseconds")),
-            ("worker", sample["worker"]),
-            ("host", sample["host"]),
-            ("model", anomaly.get("model")),
-            ("version", anomaly.get("version")),
-            ("layer" if anomaly else "tensor", sample["tensor"]),
-            ("dtype", (anomaly.get("statistics") or {}).get("dtype")),
-            *_status_fields(sample["error_status"]),
-            ("limit", anomaly.get("limit") and output.number(anomaly["limit"])),
-            ("rows", ", ".join(map(str, anomaly.get("rows") or ()))),
-            ("requests", requests),
-            ("context", sample["context"]),
-            ("trace", sample["trace_id"]),
-        ]
-    )
-    if anomaly:
-        _show_layers(terminal, anomaly)
-    elif sample["stack"]:
-        terminal.heading("Stack")
-        terminal.write(text(sample["stack"].rstrip(), lines=True))
-    elif message and message not in title:
-        terminal.heading("Message")
-        terminal.write(text(message, lines=True))
-
-
-def _status_fields(status: Document | None) -> list[tuple[str, Cell]]:
-    if status is None:
-        return []
-    source = ":".join(str(part) for part in (status["file"], status["line"]) if part)
-    return [
-        ("code", status["code"]),
-        ("node", status["node_name"]),
-        ("node index", status["node_index"]),
-        ("operator", status["operator"]),
-        ("input", status["input_name"]),
-        ("functions", " > ".join(status["function_stack"])),
-        ("found at", " in ".join(filter(None, (source, status["function"])))),
-    ]
-
-
-def _show_layers(terminal: Terminal, anomaly: Document) -> None:
-    def row(tensor: Document, mark: str, style: str) -> list[Cell]:
-        name = text(f"{mark} {tensor['name']}", style)
-        return [name, *output.statistics(tensor), output.non_finite(tensor)]
-
-    rows = [row(tensor, " ", "") for tensor in anomaly["preceding"]]
-    if anomaly["statistics"]:
-        rows.append(row(anomaly["statistics"], ">", "bold red"))
-    terminal.heading("Layers, up to the first bad one")
-    terminal.table([Column("  LAYER"), *output.STATISTICS_COLUMNS, Column("")], rows)
-
-
-def _breakdown(breakdown: Document) -> Text:
-    shown, hidden = breakdown["values"][:_SHOWN_VALUES], breakdown["values"][_SHOWN_VALUES:]
-    counts = [(entry["value"], entry["count"]) for entry in shown]
-    if others := breakdown["other"] + sum(entry["count"] for entry in hidden):
-        counts.append(("others", others))
-    return Text(", ").join(text(value) + text(f" ({count:,})", "dim") for value, count in counts)
-
-
-def _when(time: str) -> str:
-    return f"{output.clock(time)} ({output.age(time)})"
 
 
 EXAMPLES = """\

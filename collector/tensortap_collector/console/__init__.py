@@ -5,6 +5,7 @@ from starlette.routing import Route
 from tensortap_collector.console import (
     compare,
     fleet,
+    issue,
     issues,
     pages,
     requests,
@@ -22,6 +23,7 @@ def routes(site: Site) -> list[Route]:
     workers = WorkerList(site.store)
     return [
         *issues.routes(site),
+        *issue.routes(site),
         *requests.routes(site),
         *tensors.routes(site, workers),
         *fleet.routes(site, workers),
