@@ -5,11 +5,42 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.batches import log
+from tests.support.heartbeats import beat, heartbeat
+
 
 def test_an_empty_console_says_how_to_send_data(empty_collector):
     page = empty_collector.client.get("/").text
     assert f'endpoint="http://{empty_collector.grpc}"' in page
+    assert f"OTLP/gRPC</dt><dd><code>http://{empty_collector.grpc}<" in page
+    assert f"OTLP/HTTP</dt><dd><code>{empty_collector.url}<" in page
     assert "TENSORTAP_TOKEN" in page
+
+
+@pytest.mark.parametrize("path", ["/", "/requests", "/tensors", "/fleet", "/compare"])
+def test_a_page_ignores_what_a_mail_program_adds_to_its_link(collector, path):
+    page = collector.client.get(f"{path}?utm_source=mail&utm_source=chat&fbclid=7")
+    assert page.status_code == 200
+    assert "was ignored" not in page.text
+
+
+def test_a_misspelt_filter_is_pointed_out_on_a_page_and_refused_by_the_api(collector):
+    assert "Did you mean <code>service</code>" in collector.client.get("/?servise=llm").text
+    assert collector.client.get("/api/v1/issues?utm_source=mail").status_code == 400
+
+
+def test_the_service_filter_offers_all_services_and_is_true_after_back(page, collector, send):
+    odd = 'Only "batches", '
+    send(log("up"), service=odd)
+    beat(collector, heartbeat("w", service="only-heartbeats"))
+    page.goto("/requests?service=llm")
+    chosen = page.get_by_label("Service")
+    offered = chosen.evaluate("list => [...list.options].map(one => one.value)")
+    assert {"llm", odd, "only-heartbeats"} <= set(offered)
+    with page.expect_navigation():
+        chosen.select_option("only-heartbeats")
+    page.go_back()
+    expect(chosen).to_have_value("llm")
 
 
 @pytest.mark.parametrize(
@@ -17,7 +48,6 @@ def test_an_empty_console_says_how_to_send_data(empty_collector):
     [
         ("/issues/0123456789abcdef", 404, "it may have expired"),
         ("/?since=soon", 400, "since must be an age"),
-        ("/?servise=llm", 400, "unknown parameter"),
     ],
 )
 def test_a_bad_address_gets_a_page_that_says_why(collector, path, status, reason):

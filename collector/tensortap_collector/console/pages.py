@@ -1,10 +1,11 @@
 """What all pages share: their templates, static files, links, paging and errors."""
 
+import difflib
 import functools
 import math
 import re
 import shlex
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import PurePath
@@ -27,6 +28,7 @@ from tensortap_collector.settings import Settings
 from tensortap_collector.store import Store, StoreError
 
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_MAX_UNKNOWN = 10  # parameters that are checked for a slip of the finger
 # Controls that would be invisible, and those that turn the text around them backwards.
 _HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -142,37 +144,52 @@ def _problem(heading: str, error: Exception, status: int) -> View:
 
 def _shared(site: Site, request: Request) -> dict[str, Any]:
     visit: Visit = request.state.visit
+    known = getattr(request.state, "known_parameters", request.query_params)
+    given = {name: value for name, value in request.query_params.items() if name in known}
 
     def url(*path: str, **query: object) -> str:
-        given = urlencode({name: value for name, value in query.items() if value not in (None, "")})
-        return (
-            visit.root + "/".join(quote(part, safe="") for part in path) + (given and f"?{given}")
-        )
+        tail = urlencode({name: value for name, value in query.items() if value not in (None, "")})
+        return visit.root + "/".join(quote(part, safe="") for part in path) + (tail and f"?{tail}")
 
     @functools.cache  # the rows of a list repeat a few links
     def here(**changes: object) -> str:
-        query = {**request.query_params, "cursor": None, "changed": None, **changes}
+        query = {**given, "cursor": None, "changed": None, **changes}
         return url(*request.scope["path"].split("/")[1:], **query)
 
     return {
         "visit": visit,
-        "query": request.query_params,
+        "query": given,
+        "misspelt": _misspelt([one for one in request.query_params if one not in known], known),
         "url": url,
         "here": here,
         "static": lambda name: visit.root + path(name),
-        "endpoint": _endpoint(site.settings, request),
+        "endpoint": _endpoint(site.settings, site.settings.grpc, request),
+        "http_endpoint": _http_endpoint(site.settings, request),
         "sending_needs_token": site.gate.guards(Permission.INGEST),
     }
 
 
-def _endpoint(settings: Settings, request: Request) -> str:
+def _misspelt(unknown: Sequence[str], known: Iterable[str]) -> tuple[str, str] | None:
+    """An ignored parameter and the one that it resembles, lest it pass for an applied filter."""
+    for name in unknown[:_MAX_UNKNOWN]:
+        if near := difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.75):
+            return name, near[0]
+    return None
+
+
+def _endpoint(settings: Settings, listening: str, request: Request) -> str:
     """Where a worker would send to, as far as this process can tell."""
-    if settings.grpc.startswith("unix:"):
-        return settings.grpc
-    host, _, port = settings.grpc.rpartition(":")
+    if listening.startswith("unix:"):
+        return listening
+    host, _, port = listening.rpartition(":")
     if host in ("0.0.0.0", "[::]"):
-        host = request.headers.get("host", "").rsplit(":", 1)[0] or "HOST"
+        host = re.sub(r":\d*$", "", request.headers.get("host", "")) or "HOST"
     return f"{'https' if settings.tls_cert_file else 'http'}://{host}:{port}"
+
+
+def _http_endpoint(settings: Settings, request: Request) -> str:
+    """The console's own address is that of OTLP/HTTP too."""
+    return settings.public_url or _endpoint(settings, settings.http, request)
 
 
 @functools.cache

@@ -22,6 +22,7 @@ async def _list(site: Site, request: Request) -> View:
         {
             **await requests.listing(site.store, given, _LISTED),
             "most": _LISTED,
+            "services": await site.store.services(),
             "outcomes": [outcome.value for outcome in requests.Outcome],
             "filtered": any(given.text(name) for name in requests.FILTERS if name != "sort"),
         },

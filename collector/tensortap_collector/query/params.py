@@ -33,13 +33,15 @@ class Parameters:
 
     def __init__(self, request: Request, *known: str) -> None:
         self._values = request.query_params
-        # A misspelt filter would otherwise pass for one that matches everything.
-        if unknown := sorted(set(self._values) - set(known)):
+        unknown = sorted(set(self._values) - set(known))
+        if hasattr(request.state, "visit"):  # Chat and mail programs add to a page's links.
+            request.state.known_parameters = known
+        elif unknown:  # A misspelt filter would pass for one that matches everything.
             raise BadParameter(
                 f"unknown parameter {unknown[0]!r}; this route takes {', '.join(known) or 'none'}"
             )
         # Only the last value would count.
-        if repeated := [name for name in self._values if len(self._values.getlist(name)) > 1]:
+        if repeated := [name for name in known if len(self._values.getlist(name)) > 1]:
             raise BadParameter(f"{repeated[0]} must be given only once")
 
     def text(self, name: str) -> str | None:

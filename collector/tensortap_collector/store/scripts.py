@@ -28,7 +28,17 @@ from importlib import resources
 
 import msgpack
 
-_FILES = ("common", "issues", "metrics", "fleet", "export", "requests", "batches", "trim")
+_FILES = (
+    "common",
+    "issues",
+    "metrics",
+    "fleet",
+    "export",
+    "requests",
+    "batches",
+    "trim",
+    "services",
+)
 
 # Any shebang makes a Redis at its maxmemory refuse the whole script, never a part of it.
 _SHEBANGS = {

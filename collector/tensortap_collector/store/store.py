@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import json
 import logging
 import time
 from collections import Counter, defaultdict
@@ -34,6 +35,7 @@ from tensortap_collector.store.shard import (
 )
 from tensortap_collector.store.shared_failures import count_once
 from tensortap_collector.store.webhooks import WebhookQueue
+from tensortap_proto.stored_pb2 import IssueHead
 
 # Shares of a shard's bytes.
 _TRIM_TO = 0.8
@@ -252,6 +254,16 @@ class Store:
             for shard in self._shards
             for signal in sorted(self._destinations[destination].signals)
         ]
+
+    async def services(self) -> list[str]:
+        """All that have a worker or an issue, in order."""
+        found: set[str] = set()
+        for members, heads in await asyncio.gather(
+            *(s.call("list_services") for s in self._shards)
+        ):
+            found.update(json.loads(member)[0] for member in members)
+            found.update(IssueHead.FromString(head).service for head in heads)
+        return sorted(found - {""})
 
     async def status(self) -> Status:
         return await _read_status(self._shards, self._retention, self.issues)

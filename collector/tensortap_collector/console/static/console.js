@@ -22,6 +22,13 @@ addEventListener("DOMContentLoaded", () => {
   });
 });
 
+// After Back, a browser restores what was last chosen in a form, which this page does not show.
+// It does that after this event's listeners, hence the timeout.
+addEventListener("pageshow", ({ persisted }) => {
+  if (!persisted && performance.getEntriesByType("navigation")[0]?.type !== "back_forward") return;
+  setTimeout(() => document.querySelectorAll("form.filters").forEach((form) => form.reset()));
+});
+
 // Arrow keys change a closed list at each step, so a keyboard applies filters with the button.
 let byKeyboard = false;
 addEventListener("pointerdown", () => (byKeyboard = false));
