@@ -17,6 +17,7 @@ from tensortap_collector.cli import (
     serve,
     status,
     telemetry,
+    tensors,
 )
 from tensortap_collector.cli.client import with_credentials
 from tensortap_collector.cli.demo import command as demo
@@ -71,7 +72,7 @@ for command, examples in (
     (requests.requests, requests.REQUESTS_EXAMPLES),
     (telemetry.logs, telemetry.LOGS_EXAMPLES),
     (telemetry.trace, telemetry.TRACE_EXAMPLES),
-    (telemetry.tensors, telemetry.TENSORS_EXAMPLES),
+    (tensors.tensors, tensors.EXAMPLES),
     (replicas.replicas, replicas.EXAMPLES),
     (fleet.workers, fleet.WORKERS_EXAMPLES),
     (fleet.models, fleet.MODELS_EXAMPLES),
