@@ -285,9 +285,3 @@ def _attributes(holder: Document) -> dict[str, str]:
         for entry in holder.get("attributes", ())
         for value in entry.get("value", {}).values()
     }
-
-
-TENSORS_EXAMPLES = """\
-tensortap tensors --model gpt2 --since 15m
-tensortap tensors --worker worker-1 --name 'transformer.h.3*' --history
-"""

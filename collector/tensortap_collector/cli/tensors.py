@@ -14,6 +14,11 @@ from tensortap_collector.cli.failure import note
 from tensortap_collector.cli.output import Cell, Column, Terminal, text
 from tensortap_proto.issue_kinds import IssueKind
 
+EXAMPLES = """\
+tensortap tensors --model gpt2 --since 15m
+tensortap tensors --worker worker-1 --name 'transformer.h.3*' --history
+"""
+
 _BARS = "▁▂▃▄▅▆▇█"
 _TREND_WINDOWS = 12
 _ISSUES_READ = 10  # Each takes a request.
