@@ -1,4 +1,4 @@
-"""One collector with a fleet's data, one with tokens and no data, and one Chromium."""
+"""Collectors with a small fleet, with a busy one, and with tokens and no data; one Chromium."""
 
 import contextlib
 import shutil
@@ -8,6 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support import simulated_events as events
 from tests.support.batches import batch
+from tests.support.busy_fleet import busy_collector
 from tests.support.collector import running_collector
 from tests.support.simulated_fleet import SimulatedFleet
 
@@ -52,6 +53,16 @@ def collector():
 
 
 @pytest.fixture(scope="package")
+def busy():
+    """A live fleet of 500 workers with 300 issues, as `busy_collector` describes.
+
+    Shared, so a test that adds data uses a service of its own, and puts back a status that it sets.
+    """
+    with busy_collector() as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
 def empty_collector():
     """It stays empty. Its tokens are "ingest", "read" and "admin", and its client has the last."""
     tokens = {f"TENSORTAP_{name.upper()}_TOKEN": name for name in ("ingest", "read", "admin")}
@@ -89,6 +100,16 @@ def browser():
 @pytest.fixture
 def page(browser, collector):
     """A tab in which `goto("/")` is `collector`. Script errors and CSP violations fail it."""
+    yield from _tab(browser, collector)
+
+
+@pytest.fixture
+def busy_page(browser, busy):
+    """Like `page`, for `busy`."""
+    yield from _tab(browser, busy)
+
+
+def _tab(browser, collector):
     complaints = []
 
     def note(message):

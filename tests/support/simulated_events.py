@@ -62,7 +62,7 @@ def bad_host(fleet):
     message = "CUDA error: uncorrectable ECC error encountered"
     for worker in workers:
         for function in ("sample", "attention", "copy_blocks"):
-            stack = _traceback(worker, function, f"RuntimeError: {message}")
+            stack = traceback_of(worker, function, f"RuntimeError: {message}")
             _fail(worker, "RuntimeError", message, stack)
     return Planted("error", "uncorrectable ECC", workers, 3 * len(workers), f"host {host}")
 
@@ -84,7 +84,7 @@ def failure_in_three_forms(fleet):
     workers = fleet.pick(5)
     for worker in workers:
         message = f"prompt of {worker.chance.randrange(5000, 9000)} tokens exceeds the context"
-        stack = _traceback(worker, "admit", f"ValueError: {message}")
+        stack = traceback_of(worker, "admit", f"ValueError: {message}")
         request = _fail(worker, "ValueError", message, stack)
         inner = worker.span("admit", parent=request, status=request.status, events=request.events)
         described = {
@@ -99,7 +99,7 @@ def failure_in_three_forms(fleet):
 def traceback_in_a_message(fleet):
     workers = fleet.pick(4)
     for worker in workers:
-        worker.log("Engine loop died\n" + _traceback(worker, "lookup", "KeyError: 'rope_theta'"))
+        worker.log("Engine loop died\n" + traceback_of(worker, "lookup", "KeyError: 'rope_theta'"))
     return Planted("error", "KeyError", workers, len(workers))
 
 
@@ -176,7 +176,7 @@ def error_in_every_rank(fleet):
 def stuck_step(fleet):
     (worker,) = fleet.pick(deployment=SHARDED)
     worker.serving = False
-    stack = {names.EXCEPTION_STACKTRACE: _traceback(worker, "all_reduce", "")}
+    stack = {names.EXCEPTION_STACKTRACE: traceback_of(worker, "all_reduce", "")}
     worker.log(f"A step of {MODEL} is stuck", attributes=_issue("stuck", MODEL) | stack)
     return Planted("stuck", "stuck", [worker], 1)
 
@@ -273,7 +273,7 @@ def _fail(worker, error_type, message, stack):
     )
 
 
-def _traceback(worker, function, last_line):
+def traceback_of(worker, function, last_line):
     """Install paths and line numbers differ between workers."""
     root, line = worker.chance.choice(("/app", "/srv/release-41")), worker.chance.randrange(20, 400)
     return (

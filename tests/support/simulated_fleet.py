@@ -29,11 +29,13 @@ _CALL_SECONDS = 60
 class SimulatedFleet:
     """`sent` counts the "spans", "logs" and "heartbeats" that the collector has acknowledged."""
 
-    def __init__(self, address, *, size=200, seed=0):
+    def __init__(self, address, *, size=200, seed=0, workers=None):
         self.chance = random.Random(seed)
-        self.workers = [SimulatedWorker(n, deployment_of(n, size), seed) for n in range(size)]
+        self.workers = workers or [
+            SimulatedWorker(n, deployment_of(n, size), seed) for n in range(size)
+        ]
         self.sent = Counter()
-        self._free = self.chance.sample(self.workers, size)
+        self._free = self.chance.sample(self.workers, len(self.workers))
         self._channel = grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)])
         self._beat = self._channel.unary_unary(BEAT, None, HeartbeatReply.FromString)
         self._export = {
@@ -82,8 +84,7 @@ class SimulatedFleet:
         for worker in self.workers:
             if worker.alive:
                 self._act(worker, traffic)
-        while self._calls:
-            self._finish_call()
+        self._finish_calls()
         self._next_round = start + self._interval
 
     def _act(self, worker, traffic):
@@ -92,6 +93,11 @@ class SimulatedFleet:
             worker.serve()
         if not traffic:
             del worker.logs[logs:], worker.spans[spans:]
+        self._export_records(worker)
+        self._call(self._beat, worker.heartbeat(), worker, {"heartbeats": 1})
+        worker.alive = not worker.leaving
+
+    def _export_records(self, worker):
         items = {
             Signal.LOGS: {"logs": len(worker.logs)},
             Signal.TRACES: {"spans": len(worker.spans)},
@@ -99,14 +105,16 @@ class SimulatedFleet:
         if worker.logs or worker.spans:
             for signal, request in worker.take_batches():
                 self._call(self._export[signal], request, worker, items[signal])
-        self._call(self._beat, worker.heartbeat(), worker, {"heartbeats": 1})
-        worker.alive = not worker.leaving
 
     def _call(self, method, message, worker, items):
         if len(self._calls) == _IN_FLIGHT:
             self._finish_call()
         future = method.future(message.SerializeToString(), timeout=_CALL_SECONDS)
         self._calls.append((future, worker, items))
+
+    def _finish_calls(self):
+        while self._calls:
+            self._finish_call()
 
     def _finish_call(self):
         future, worker, items = self._calls.popleft()
