@@ -1,6 +1,7 @@
 """`tensortap status` and `tensortap parked`: the state of the store and its destinations."""
 
 import enum
+import shlex
 from typing import Annotated
 
 import typer
@@ -25,7 +26,7 @@ _COUNTERS = {
 
 
 def status(url: options.Url = options.DEFAULT_URL, as_json: options.Json = False) -> None:
-    """Show what is stored, and each destination's backlog."""
+    """Show what is stored, and each destination's state and backlog."""
     answer, terminal = Api(url).get("status"), Terminal()
     if as_json:
         terminal.json(answer)
@@ -56,10 +57,15 @@ def status(url: options.Url = options.DEFAULT_URL, as_json: options.Json = False
     terminal.line()
     counts = ("exported", "backlog", "parked", "lost", "dropped")
     terminal.table(
-        [Column("DESTINATION"), *[Column(n.upper(), "right") for n in counts], Column("SIGNALS")],
+        [
+            *map(Column, ("DESTINATION", "STATE")),
+            *[Column(n.upper(), "right") for n in counts],
+            Column("SIGNALS"),
+        ],
         [
             (
                 destination["name"],
+                _state(destination),
                 destination["exported"],
                 destination["backlog"],
                 *[text(f"{destination[n]:,}", "red" if destination[n] else "") for n in counts[2:]],
@@ -68,6 +74,32 @@ def status(url: options.Url = options.DEFAULT_URL, as_json: options.Json = False
             for destination in answer["destinations"]
         ],
     )
+    for destination in answer["destinations"]:
+        _explain(terminal, destination)
+
+
+def _state(destination: Document) -> Cell:
+    if destination.get("down"):
+        return text("down", "red")
+    return text("up", "green") if destination["exported"] else text("nothing taken", "dim")
+
+
+def _explain(terminal: Terminal, destination: Document) -> None:
+    name, facts = destination["name"], list[tuple[str, Cell]]()
+    if down := destination.get("down"):
+        since = f"{formats.stamp(down['since'])} ({formats.age(down['since'])})"
+        facts += [("down since", f"{since}, for {', '.join(down['signals'])}")]
+        facts += [("reason", down["reason"])]
+    if destination["parked"]:
+        facts += [
+            ("parked", formats.counted(destination["parked"], "item")),
+            ("refused with", destination.get("parked_reason")),
+            ("to retry", f"tensortap parked retry --destination {shlex.quote(name)}"),
+        ]
+    if facts:
+        terminal.line()
+        terminal.write(text(name, "bold"))
+        terminal.fields(facts, indent=2)
 
 
 def _window(retention: Document) -> Cell:

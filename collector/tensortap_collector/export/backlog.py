@@ -25,6 +25,7 @@ from tensortap_collector.store import (
     QueuedBatch,
     StoreError,
 )
+from tensortap_proto.otlp import Objection
 
 log = logging.getLogger(__name__)
 
@@ -198,6 +199,10 @@ class BacklogQueue:
             left = await self._left_without(batches)
             await _insist(lambda: self._queue.acknowledge(batches, lost=lost, disk=left))
             await self._forget(batches)
+
+    async def note_failure(self, reason: str, objection: Objection | None = None) -> None:
+        with contextlib.suppress(StoreError):  # The next failure says it again.
+            await self._queue.note_failure(reason, objection)
 
     async def park(
         self,

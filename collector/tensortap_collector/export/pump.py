@@ -43,7 +43,8 @@ class Pump:
                 continue
             if last_round and not batches:
                 return
-            async for answered in self._sender.send(batches, self._queue.take_more):
+            answers = self._sender.send(batches, self._queue.take_more, self._queue.note_failure)
+            async for answered in answers:
                 if answered.refusal:
                     await self._park(answered, answered.refusal)
                 else:
@@ -57,9 +58,12 @@ class Pump:
         return not self._sender.retrying
 
     async def _park(self, answered: Answered, refusal: Refused) -> None:
+        reason = self._report.quote(refusal.reason)
+        if not answered.part:  # or else it has taken the rest
+            await self._queue.note_failure(reason, refusal.objection)
         outcomes = await self._queue.park(
             answered.batches,
-            self._report.quote(refusal.reason),
+            reason,
             part=answered.part,
             lost=answered.rejected,
             is_unsupported=refusal.objection is Objection.SIGNAL,

@@ -144,9 +144,15 @@ class Sender:
         self.retrying = False
 
     async def send(
-        self, batches: Sequence[QueuedBatch], more: Callable[[], Awaitable[Sequence[QueuedBatch]]]
+        self,
+        batches: Sequence[QueuedBatch],
+        more: Callable[[], Awaitable[Sequence[QueuedBatch]]],
+        failed: Callable[[str], Awaitable[None]],
     ) -> AsyncIterator[Answered]:
-        """A batch that keeps failing lets the others pass, and then those that `more` gives."""
+        """A batch that keeps failing lets the others pass, and then those that `more` gives.
+
+        `failed` is told the reason for each retry.
+        """
         waiting = deque(map(_Request, _merged(batches)))
         while waiting:
             request = waiting.popleft()
@@ -162,6 +168,7 @@ class Sender:
                     yield self._answered(merged, delivery)
                 continue
             self._report.retrying(again.reason)
+            await failed(self._report.quote(again.reason))
             if not (again.may_be_the_payload and delivery.is_stuck):
                 waiting.appendleft(request)
             elif middle:

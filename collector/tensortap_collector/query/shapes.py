@@ -10,6 +10,7 @@ from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query.params import Json
 from tensortap_collector.query.records import FoundLog, FoundTensor
 from tensortap_collector.store import Status
+from tensortap_collector.store.destinations import DestinationStatus
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import TensorSummary
 
@@ -38,8 +39,15 @@ def status(found: Status) -> Json:
             "max_seconds": found.window.max_seconds,
             "limited_by_bytes": found.window.is_cut_short,
         },
-        "destinations": [dataclasses.asdict(destination) for destination in found.destinations],
+        "destinations": list(map(destination, found.destinations)),
     }
+
+
+def destination(found: DestinationStatus) -> Json:
+    shape = dataclasses.asdict(found)
+    if found.down:
+        shape["down"]["since"] = timestamp(found.down.since)
+    return shape
 
 
 def log(found: FoundLog) -> Json:

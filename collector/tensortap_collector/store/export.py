@@ -13,6 +13,7 @@ import zstandard
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.store.connection import SOCKET_TIMEOUT
 from tensortap_collector.store.shard import UINT64, Page, Shard, StoreUnavailable
+from tensortap_proto.otlp import Objection
 
 # Every collector reads under one name. Batches are reclaimed by idle time alone, so separate
 # names would only pile up in Redis as collectors come and go.
@@ -168,6 +169,15 @@ class ExportQueue:
             batches=_listed(batches),
             lost=lost,
             disk=disk and disk._asdict(),
+        )
+
+    async def note_failure(self, reason: str, objection: Objection | None) -> None:
+        """A request was not taken. It will be sent again unless there is an `objection`."""
+        await self._shard.call(
+            "note_export_failure",
+            **self._queue,
+            reason=reason.encode(errors="replace"),
+            objection=objection.name if objection else "",
         )
 
     async def park(

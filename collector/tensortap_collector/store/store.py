@@ -6,7 +6,7 @@ import functools
 import json
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -16,6 +16,7 @@ from tensortap_collector.analyze.clocks import Clocks
 from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_collector.store import connection, ingest
 from tensortap_collector.store.batches import BatchReader, shard_for
+from tensortap_collector.store.destinations import DestinationStatus, merge_destinations
 from tensortap_collector.store.export import ExportQueue, Parked
 from tensortap_collector.store.fleet import Fleet
 from tensortap_collector.store.issues import Issues
@@ -56,19 +57,6 @@ _FULL = "the store is full of data that has not been exported yet"
 _DEFAULT_RETENTION = Retention()
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class DestinationStatus:
-    """A destination's progress, in items: spans, log records and data points."""
-
-    name: str
-    signals: Sequence[Signal]
-    backlog: int
-    exported: int
-    parked: int
-    lost: int
-    dropped: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -322,14 +310,11 @@ class Store:
 
 async def _read_status(shards: Sequence[Shard], retention: Retention, issues: Issues) -> Status:
     totals: Counter[str] = Counter()
-    signals = defaultdict(set)
-    counts = defaultdict(list)
+    queues = []
     for state, exports in await asyncio.gather(*(shard.call("read_status") for shard in shards)):
         for field, value in zip(state[::2], state[1::2], strict=True):
             totals[field.decode()] += int(value)
-        for name, signal, *figures in exports:
-            signals[name].add(Signal(signal.decode()))
-            counts[name].append([int(figure or 0) for figure in figures])
+        queues += exports
     return Status(
         stored={signal: totals[f"stored:{signal}"] for signal in Signal},
         held={s: totals[f"stored:{s}"] - totals[f"trimmed:{s}"] for s in Signal},
@@ -344,12 +329,7 @@ async def _read_status(shards: Sequence[Shard], retention: Retention, issues: Is
         bytes=totals["bytes"],
         max_bytes=retention.max_bytes,
         window=await _read_window(shards, retention.max_age),
-        destinations=[
-            DestinationStatus(
-                name.decode(), sorted(signals[name]), *map(sum, zip(*counts[name], strict=True))
-            )
-            for name in sorted(counts)
-        ],
+        destinations=merge_destinations(queues),
     )
 
 

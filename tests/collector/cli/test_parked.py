@@ -25,7 +25,9 @@ def test_a_refused_batch_is_listed_and_then_retried_or_discarded(sink):
             collector.client.post("/v1/traces", content=sent.data, headers=headers)
         wait_for(lambda: len(collector.api("parked")["parked"]) == 2)
         assert "INVALID_ARGUMENT" in cli("parked")
-        assert "PARKED" in cli("status")
+        said = " ".join(cli("status").split())
+        assert "parked 3 items refused with" in said
+        assert "tensortap parked retry --destination" in said
         ids = {one["items"]: one["id"] for one in json.loads(cli("parked", "--json"))["parked"]}
 
         cli("parked", "discard", status=2)

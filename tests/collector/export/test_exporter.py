@@ -407,3 +407,23 @@ def test_export_works_over_mutual_tls(pipeline, over, tmp_path):
         export.add(spans_request("a"))
         export.export_until(lambda: sink.spans)
     assert names(sink) == ["a"]
+
+
+@pytest.mark.parametrize("status", [401, 503])
+def test_a_destination_is_down_with_its_reason_until_it_takes_a_batch(pipeline, sink, status):
+    def state():
+        return made._run(made.store.status()).destinations[0]
+
+    sink.refuse(status=status)
+    made = pipeline(to(sink, "http"))
+    made.add(spans_request(["a"]))
+    assert state().down is None
+    made.export_until(lambda: made.count("refused") or len(sink.requests) > 3)
+    down = state().down
+    assert (str(status) in down.reason, down.signals) == (True, ["traces"])
+    assert state().parked_reason == (down.reason if status == 401 else None)
+
+    sink.accept()
+    made.retry_parked()
+    made.export_until(lambda: made.count("accepted"))
+    assert (state().down, state().parked_reason) == (None, None)

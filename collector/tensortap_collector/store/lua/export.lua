@@ -200,7 +200,19 @@ local function acknowledge_batches(signal, destination, batches, lost, disk)
     lost = math.max(0, math.min(lost, settled)) -- the figure comes from the destination
     call('HINCRBY', export_key(signal, destination), 'exported', settled - lost)
     call('HINCRBY', export_key(signal, destination), 'lost', lost)
+    call('HSET', export_key(signal, destination), 'taken_at', now_ms())
+    call('HDEL', export_key(signal, destination), 'failures', 'failing_since', 'failure')
   end
+end
+
+-- Counts a request that the destination did not take. Its next acknowledgement ends the run.
+-- script: allow-oom
+local function note_export_failure(signal, destination, reason, objection)
+  local export, now = export_key(signal, destination), now_ms()
+  if call('EXISTS', export) == 0 then return end
+  call('HINCRBY', export, 'failures', 1)
+  call('HSETNX', export, 'failing_since', now)
+  call('HSET', export, 'failed_at', now, 'failure', reason, 'objection', objection)
 end
 
 -- Restarts the idle time of pending batches. A destination that Redis has forgotten has none.
@@ -376,7 +388,11 @@ local function read_status()
   for i, queue in ipairs(export_queues()) do
     local signal, name = queue.signal, queue.name
     local counts = call('HMGET', export_key(signal, name), 'exported', 'parked', 'lost', 'dropped')
-    exports[i] = {name, signal, backlog(signal, name), unpack(counts)}
+    local health = call('HMGET', export_key(signal, name),
+      'taken_at', 'failures', 'failing_since', 'failed_at', 'failure', 'objection')
+    local parked = call('ZRANGE', parked_key(signal, name), -1, -1)[1]
+    local refusal = parked and call('HMGET', refused_key(parked_id(parked)), 'at', 'reason') or {}
+    exports[i] = {name, signal, {backlog(signal, name), unpack(counts)}, health, refusal}
   end
   return {call('HGETALL', state), exports}
 end
