@@ -416,7 +416,7 @@ def test_a_destination_is_down_with_its_reason_until_it_takes_a_batch(pipeline, 
 
     sink.refuse(status=status)
     made = pipeline(to(sink, "http"))
-    made.add(spans_request(["a"]))
+    made.add(spans_request("a"))
     assert state().down is None
     made.export_until(lambda: made.count("refused") or len(sink.requests) > 3)
     down = state().down
