@@ -21,6 +21,7 @@ from tensortap_collector.analyze.facts import Facts, Finding, IssueFacts
 from tensortap_collector.analyze.occurrences import fold
 from tensortap_collector.otlp.batch import Batch
 from tensortap_collector.store import batches, fleet, issue_parts, metrics, scripts
+from tensortap_collector.store.issue_workers import pack_shares
 from tensortap_collector.store.requests import EncodedRequests
 from tensortap_collector.store.shard import HASH_SIZE, Shard
 from tensortap_proto.stored_pb2 import Occurrence
@@ -110,6 +111,7 @@ def _issue_update(issue: IssueFacts) -> dict[str, object]:
         "head": issue.head.SerializeToString(),
         "best": _pack(issue.best),
         "workers": issue_parts.pack_sketch(issue.workers),
+        "worker_shares": pack_shares(issue.findings),
         "requests": issue_parts.pack_sketch(issue.requests),
         "minutes": issue_parts.pack_trend(issue.minutes),
         "recent": [  # one without data is the best

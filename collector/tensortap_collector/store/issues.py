@@ -25,6 +25,7 @@ from tensortap_collector.store.issue_parts import (
     load_parts,
     load_states,
 )
+from tensortap_collector.store.issue_workers import IssueWorkers
 from tensortap_collector.store.requests import failures_of
 from tensortap_collector.store.shard import Page, Shard
 from tensortap_proto.redaction import redact
@@ -86,6 +87,7 @@ class Issues:
         self._shards = shards
         self._fleet = fleet
         self._index = issue_index.SearchIndex(shards)
+        self.by_worker = IssueWorkers(shards, self._index)
 
     async def page(
         self, wanted: IssueFilter, *, limit: int, after: bytes | None, period: str = "1h"
@@ -144,14 +146,8 @@ class Issues:
         return IssueDetails(issue, samples, breakdowns, fleet, blamed)
 
     async def workers(self, issue_id: str, *, since: int = 0) -> set[str]:
-        """Those that have had the issue. With `since`, those that its latest samples show then."""
-        calls = (shard.call("read_issue_details", id=issue_id) for shard in self._shards)
-        parts = [reply for reply in await asyncio.gather(*calls) if reply]
-        if since:
-            samples = (_unpack(sample) for _, _, recent, _ in parts for sample in recent)
-            return {sample.worker for sample in samples if sample.time_unix_micro >= since}
-        merged = _merge_breakdowns(one for *_, breakdowns in parts for one in breakdowns)
-        return {worker for worker, _ in merged["worker"].values} if "worker" in merged else set()
+        """Those that have had the issue, from that time on."""
+        return set(await self.by_worker.of_issue(issue_id, since=since))
 
     async def samples(self, ids: Collection[str]) -> dict[str, tuple[str, Occurrence]]:
         """For those that are stored, the service and the occurrence that gave the title."""

@@ -30,8 +30,12 @@ async def test_format_1_gives_the_same_answers_and_goes_on_counting_and_exportin
         assert [one["id"] for one in failed["issues"]] == stored["answers"]["request"]
         assert failed["workers"] == [failed["issues"][0]["request"]["worker"]]
 
-        await api.send(error("crowded"))
+        (crowded,) = await api.all("issues", q="crowded")
+        workers = await api.store.issues.workers(crowded["id"])
+        await api.send(error("crowded"), worker="new")
         assert [one["count"] for one in await api.all("issues", q="crowded")] == [102]
+        assert len(workers) == 100
+        assert await api.store.issues.workers(crowded["id"]) == {*workers, "new"}
 
         await api.store.parked.release("retry")
         items = 0
@@ -54,5 +58,6 @@ def test_the_current_formats_fixture_has_every_documented_kind_of_key():
     lacking = [k for k, p in patterns.items() if not any(re.fullmatch(p, key) for key in keys)]
     # A store need not have these, as the fixture proves.
     optional = ("issues:changes", "sessions", "requests:", "configurations", "releases", "paces")
+    optional += ("issue:ID:workers",)
     assert [kind for kind in lacking if not kind.startswith(optional)] == []
     assert [k for k in keys if not any(re.fullmatch(p, k) for p in patterns.values())] == []

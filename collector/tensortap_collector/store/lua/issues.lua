@@ -128,6 +128,60 @@ local function add_breakdowns(issue, breakdowns)
   return grown
 end
 
+-- Forgets the workers that have not had the issue for a day, and the stalest of too many.
+local function forget_workers(key, now)
+  local pairs_list, stale, grown = call('HGETALL', key), {}, 0
+  for i = 1, #pairs_list, 2 do
+    stale[#stale + 1] = {pairs_list[i], (struct.unpack(WORKER_SHARE, pairs_list[i + 1]))}
+  end
+  table.sort(stale, function(a, b) return a[2] < b[2] end)
+  for i, entry in ipairs(stale) do
+    if entry[2] > (now - 86400000) * 1000 and #stale - i < MAX_ISSUE_WORKERS then break end
+    call('HDEL', key, entry[1])
+    grown = grown - #entry[1] - WORKER_SHARE_SIZE - VALUE_OVERHEAD
+  end
+  return grown
+end
+
+-- What an earlier version stored of an issue's workers: their counts in its breakdown.
+local function undated_shares(issue)
+  local shares = call('ZRANGE', issue .. ':by:worker', 0, -1, 'WITHSCORES')
+  for i = 1, #shares, 2 do
+    local inherited = call('HGET', issue .. ':inherited', 'worker:' .. shares[i]) or 0
+    shares[i + 1] = struct.pack(WORKER_SHARE, 0, shares[i + 1] - inherited, 0)
+  end
+  return shares
+end
+
+-- Each worker's latest time, count and fading weight, as issue_workers.py describes them.
+local function add_workers(issue, shares, now)
+  local key, grown = issue .. ':workers', 0
+  local function insert(worker, share)
+    local held = call('HLEN', key)
+    if held == 0 then grown = grown + DIMENSION_OVERHEAD end
+    if held % 1024 == 1023 then grown = grown + forget_workers(key, now) end
+    call('HSET', key, worker, share)
+    grown = grown + #worker + WORKER_SHARE_SIZE + VALUE_OVERHEAD
+  end
+  if call('EXISTS', key) == 0 then
+    for worker, share in pairs(as_table(undated_shares(issue))) do insert(worker, share) end
+  end
+  for worker, share in pairs(shares) do
+    local old = call('HGET', key, worker)
+    if old then
+      local old_time, old_total, old_weight = struct.unpack(WORKER_SHARE, old)
+      local time, total, weight = struct.unpack(WORKER_SHARE, share)
+      local last = math.max(time, old_time)
+      weight = weight * math.exp((time - last) / FADING)
+        + old_weight * math.exp((old_time - last) / FADING)
+      call('HSET', key, worker, struct.pack(WORKER_SHARE, last, total + old_total, weight))
+    else
+      insert(worker, share)
+    end
+  end
+  return grown
+end
+
 -- A trend is packed buckets in order of time. Nearly always, the last one is the one to add to.
 local function add_to_trend(trend, bucket, count)
   local cut = #trend
@@ -202,6 +256,7 @@ local function count_issue(update, now)
     log_change(id)
   end
   grown = grown + add_distinct(issue, 'workers', update.workers)
+  grown = grown + add_workers(issue, update.worker_shares, now)
   grown = grown + add_distinct(issue, 'requests', update.requests)
   grown = grown + add_trends(issue, update.minutes, now)
   grown = grown + add_samples(issue, update.recent, update.best)
@@ -365,6 +420,39 @@ local function read_issue_details(id)
   return {fields.rank, fields.best, call('ZRANGE', issue .. ':recent', 0, -1), breakdowns}
 end
 
+-- Workers and their shares: all that have had the issue since then, or only one.
+local function shares_of(id, since, only)
+  local key, found = issue_key(id) .. ':workers', {}
+  local shares = only and {only, call('HGET', key, only)} or call('HGETALL', key)
+  if not shares[2] and call('EXISTS', key) == 0 then shares = undated_shares(issue_key(id)) end
+  for i = 1, #shares, 2 do
+    local is_wanted = shares[i + 1] and shares[i] == (only or shares[i])
+    if is_wanted and struct.unpack(WORKER_SHARE, shares[i + 1]) >= since then
+      found[#found + 1], found[#found + 2] = shares[i], shares[i + 1]
+    end
+  end
+  return found
+end
+
+-- script: no-writes
+local function read_issue_workers(ids, since, worker)
+  local rows = {}
+  for _, id in ipairs(ids) do
+    local shares = shares_of(id, since, worker)
+    if shares[1] then rows[#rows + 1] = {id, shares} end
+  end
+  return rows
+end
+
+-- The same for the next issues of one part of the timeline, after the member to go on from.
+-- script: no-writes
+local function scan_issue_workers(within, after, count, since, worker)
+  local ids, members = {}, call('ZRANGE', prefix .. 'issues:timeline',
+    '(' .. after, '(' .. within .. '\255', 'BYLEX', 'LIMIT', 0, count)
+  for i, member in ipairs(members) do ids[i] = member:sub(#within + UINT64_SIZE + 1) end
+  return {members[count] or '', read_issue_workers(ids, since, worker)}
+end
+
 -- Does nothing if a later change got here first.
 -- script: allow-oom
 local function set_issue_status(id, status, time)
@@ -408,6 +496,7 @@ local function remove_issue(id)
   for _, field in ipairs(call('HKEYS', issue)) do
     if field:sub(1, 3) == 'by:' then call('UNLINK', issue .. ':' .. field) end
   end
+  call('UNLINK', issue .. ':workers')
   call('UNLINK', issue, issue .. ':recent', issue .. ':inherited')
   for _, index in ipairs({prefix .. 'issues:touched', prefix .. 'issues:singles', issue_feed}) do
     call('ZREM', index, id)
