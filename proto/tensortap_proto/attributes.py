@@ -32,6 +32,7 @@ CODE_FUNCTION = "code.function.name"
 EXCEPTION_EVENT = "exception"
 EXCEPTION_TYPE = "exception.type"
 EXCEPTION_MESSAGE = "exception.message"
+EXCEPTION_ESCAPED = "exception.escaped"
 EXCEPTION_STACKTRACE = "exception.stacktrace"
 ERROR_TYPE = "error.type"
 # True on a span, span event or log record that shows a failure which another record reports.

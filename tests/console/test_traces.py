@@ -1,7 +1,15 @@
-import pytest
+import itertools
+import json
+import re
 
+import pytest
+from opentelemetry.proto.trace.v1.trace_pb2 import Status
+from playwright.sync_api import expect
+from typer.testing import CliRunner
+
+from tensortap_collector.cli.app import app
 from tensortap_proto import attributes as names
-from tests.support.batches import START, anomaly, bulky_span, exception, log, span, trace_id
+from tests.support.batches import START, anomaly, bulky_span, error, exception, log, span, trace_id
 
 MILLISECOND = 10**6
 
@@ -105,3 +113,102 @@ def test_a_trace_too_large_to_show_says_so_and_shows_its_late_failure(collector,
 
     shown = collector.client.get(address(707)).text
     assert all(part in shown for part in ("too large", "1 failed", "no memory", "<dd>14</dd>"))
+
+
+def test_the_slow_span_among_thousands_and_the_one_error_are_in_sight_at_once(page, send):
+    # The root and the loop each have more own time than the slow step.
+    root = timed("POST /chat", 0, 15_000, trace=708)
+    loop = timed("generate", 10, 11_000, trace=708, parent=root)
+    steps, at = [], 10
+    for n in range(4998):
+        took = 800 if n == 3600 else 1
+        steps.append(timed("decode", at, at + took, trace=708, parent=loop))
+        at += took + 1
+    records = [log(f"token {n}", at=START + n * MILLISECOND, trace=708) for n in range(834)]
+    records[150].CopyFrom(
+        error("cache lost", at=START + 150 * MILLISECOND, trace=708, attributes={"shard": 7})
+    )
+    send(root, service="front")
+    send(loop, *steps, service="engine")
+    send(*records[:800], service="engine")
+    send(*records[800:], service="front")
+
+    page.goto(address(708))
+    expect(page.locator(".notice", has_text="cache lost")).to_be_in_viewport()
+    assert page.locator("#names tbody tr").first.inner_text().split() == (
+        ["decode", "5.8", "s", "5.8", "s", "4,998", "1", "ms", "800", "ms", "engine"]
+    )
+    assert page.locator(".span .service").all_inner_texts()[:2] == ["front", "engine"]
+    fills = page.eval_on_selector_all(".span rect", "all => all.map(r => getComputedStyle(r).fill)")
+    assert fills[0] != fills[1] == fills[2]
+    page.click("#slowest a")
+    expect(page.locator("#selected")).to_be_in_viewport()
+    assert steps[3600].span_id.hex() in page.inner_text("#selected")
+
+    page.click(".notice.logged a")
+    expect(page.locator("#first-error")).to_be_in_viewport()
+    page.click("#first-error summary")
+    assert page.inner_text("#first-error dl").split()[-2:] == ["shard", "7"]
+    assert "101 to 200 of 834 records" in page.inner_text("main")
+    page.select_option("#logs [name=logs_from]", "front")
+    expect(page.locator("#logs td.text")).to_have_count(34)
+
+
+def messages(collector, trace, **query):
+    shown = collector.client.get(address(trace), params=query).raise_for_status().text
+    return re.findall(r'<td class="mono text">(.*?)</td>', shown.partition('id="logs"')[2])
+
+
+def test_pages_of_logs_skip_nothing_and_filters_narrow_them(collector, send):
+    step = span(trace=709)
+    records = [log(f"m{n}", at=START + n * MILLISECOND, trace=709) for n in range(205)]
+    records[7].severity_number, records[8].span_id = 13, step.span_id
+    send(*records[100:], service="paged")
+    send(*records[:100], service="paged")
+
+    pages = [messages(collector, 709, logs_page=n) for n in (1, 2, 3)]
+    assert list(itertools.chain(*pages)) == [f"m{n}" for n in range(205)]
+    assert messages(collector, 709, severity="warning") == ["m7"]
+    assert messages(collector, 709, logs_in=step.span_id.hex()) == ["m8"]
+    assert messages(collector, 709, text="M204") == ["m204"]
+    assert messages(collector, 709, logs_from="nobody") == []
+    for bad in ({"severity": "loud"}, {"logs_page": "0"}, {"status": "odd"}):
+        assert collector.client.get(address(709), params=bad).status_code == 400
+
+
+def test_a_handled_exception_fails_no_span_and_no_request(collector, send):
+    ok = Status(code=Status.STATUS_CODE_OK)
+    named = {names.REQUEST_ID: "handled-1"}
+    root = span("serve", trace=710, attributes=named, status=ok, events=[exception("retried")])
+    send(root, service="handled")
+    send(span("fetch", trace=710, parent=root, status=ok, events=[exception()]), service="handled")
+
+    shown = collector.client.get(address(710)).text
+    assert "none failed" in shown
+    assert "handled exception" in shown
+    assert collector.api("requests/handled-1")["outcome"] == "ok"
+    assert not collector.api("requests", service="handled", outcome="failed")["requests"]
+    assert len(collector.api("issues", service="handled")["issues"]) == 2
+    printed = CliRunner().invoke(app, ["trace", f"{710:032x}", "--url", collector.url]).stdout
+    assert "handled ValueError: retried" in printed
+    assert "✗" not in printed
+
+
+def test_the_command_line_sums_a_trace_up_as_the_page_does(collector, send):
+    root = timed("serve", 0, 1000, trace=711)
+    steps = [timed("step", 500 + n, 501 + n, trace=711, parent=root) for n in range(5)]
+    late = timed("step", 600, 700, trace=711, parent=root, events=[exception("no memory")])
+    send(root, timed("prefill", 0, 400, trace=711, parent=root), *steps, late, service="summed")
+    send(log(trace=711), error("gave up", trace=711), service="summed")
+
+    command = ["trace", f"{711:032x}", "--summary", "--url", collector.url]
+    printed = " ".join(CliRunner().invoke(app, command).stdout.split())
+    shown = collector.client.get(address(711)).text
+    assert "Slowest span prefill" in printed
+    assert shown.partition('id="slowest"')[2].partition("</a>")[0].endswith(">prefill")
+    assert "495 ms 1 s 1 s 1 s 1 0 summed serve" in printed
+    for fact in ("the median of 6 is 1 ms", "ValueError: no memory", "gave up"):
+        assert fact in printed
+        assert fact in shown
+    answer = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
+    assert answer == collector.api(f"traces/{711:032x}/summary")

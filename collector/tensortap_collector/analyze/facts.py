@@ -56,6 +56,7 @@ class Finding:
     # All the requests that it names, each with its own trace id or b"". The occurrence has fewer.
     requests: Mapping[str, bytes] = field(default_factory=dict)
     requests_dropped: int = 0  # more that failed, whose ids a bound left out
+    is_handled: bool = False  # Its span got over it, so it fails no request.
 
 
 @dataclass(frozen=True, slots=True)

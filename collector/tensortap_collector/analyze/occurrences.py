@@ -25,6 +25,7 @@ from tensortap_collector.analyze.facts import Finding, IssueFacts
 from tensortap_collector.analyze.grouping import Cause, IssueKey, Rule, cause_of
 from tensortap_collector.analyze.replicas import COUNTED_ONCE
 from tensortap_collector.analyze.resource import Origin, model_in
+from tensortap_collector.analyze.spans import is_handled
 from tensortap_collector.analyze.values import MAX_MESSAGE, MAX_STACK, Attributes, by_key, text
 from tensortap_proto import attributes as names
 from tensortap_proto.issue_kinds import VERDICTS, IssueKind
@@ -105,6 +106,7 @@ def in_span(
         occurrence.context = values.clip(span.name)
         cause = cause_of(occurrence.type, occurrence.message, occurrence.stack)
         finding = _finding(occurrence, cause, attributes, origin, rules)
+        finding.is_handled = is_handled(span, event)
         found.append(SpanFailure(finding, span, cause.origin, is_status=False))
     return found
 

@@ -203,15 +203,16 @@ class RequestParts:
         for finding in findings:
             occurrence, requests = finding.occurrence, finding.requests
             time, usual = occurrence.time_unix_micro, _trace(occurrence.trace_id)
-            if not (requests or usual or finding.requests_dropped):
+            if not (requests or (usual and not finding.is_handled) or finding.requests_dropped):
                 continue
             if (sender := senders.get(id(finding.worker))) is None:
                 sender = senders[id(finding.worker)] = _sender(finding.worker)
             if dropped := finding.requests_dropped:
                 first = finding.first_time or time
                 self._note_gap(RequestGap(sender, first, time, dropped, of_failures=True))
-            # The examples of degenerate answers lead to their issue, but they were answered.
-            flags, shared = UNTIMED if finding.kind == IssueKind.OUTPUT else FAILED | UNTIMED, 0
+            # Degenerate answers and handled exceptions lead to their issue, but are no failures.
+            has_failed = finding.kind != IssueKind.OUTPUT and not finding.is_handled
+            flags, shared = FAILED | UNTIMED if has_failed else UNTIMED, 0
             if len(requests) > 1:
                 shared = STEP_TRACE
                 if occurrence.anomaly.HasField("attributed") and not occurrence.anomaly.attributed:

@@ -18,6 +18,7 @@ from tensortap_collector.cli import (
     status,
     telemetry,
     tensors,
+    trace,
 )
 from tensortap_collector.cli.client import with_credentials
 from tensortap_collector.cli.demo import command as demo
@@ -71,7 +72,7 @@ for command, examples in (
     (requests.request, requests.REQUEST_EXAMPLES),
     (requests.requests, requests.REQUESTS_EXAMPLES),
     (telemetry.logs, telemetry.LOGS_EXAMPLES),
-    (telemetry.trace, telemetry.TRACE_EXAMPLES),
+    (trace.trace, trace.TRACE_EXAMPLES),
     (tensors.tensors, tensors.EXAMPLES),
     (replicas.replicas, replicas.EXAMPLES),
     (fleet.workers, fleet.WORKERS_EXAMPLES),

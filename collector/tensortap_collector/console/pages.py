@@ -75,12 +75,12 @@ class NumberedPage(Generic[T]):
 
 
 def page_of(
-    items: Sequence[T], given: Parameters, *, size: int, holding: int = 0
+    items: Sequence[T], given: Parameters, *, size: int, holding: int = 0, name: str = "page"
 ) -> NumberedPage[T]:
     """The page that was asked for, or else the one with the item at `holding`."""
-    wanted = given.text("page") or str(holding // size + 1)
+    wanted = given.text(name) or str(holding // size + 1)
     if not wanted.isdecimal() or int(wanted) < 1:
-        raise BadParameter("page must be a whole number from 1")
+        raise BadParameter(f"{name} must be a whole number from 1")
     pages = max(math.ceil(len(items) / size), 1)
     number = min(int(wanted), pages)  # the list may have shrunk since the link was made
     skipped = (number - 1) * size

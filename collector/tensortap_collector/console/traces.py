@@ -1,6 +1,7 @@
-"""A trace's page: a waterfall of its spans, with its logs."""
+"""A trace's page: where its time went, a waterfall of its spans, and its logs."""
 
 import asyncio
+import heapq
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,16 +12,19 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector import formats
-from tensortap_collector.analyze import tensors, values
+from tensortap_collector.analyze import spans, tensors, values
+from tensortap_collector.analyze.spans import Node
 from tensortap_collector.console.pages import Site, View, page, page_of
-from tensortap_collector.query import records, shapes, traces
-from tensortap_collector.query.params import Json, NotFound, Parameters, trace_id
-from tensortap_collector.query.traces import Node
-from tensortap_collector.store.shard import Page
+from tensortap_collector.query import shapes, traces
+from tensortap_collector.query.params import Json, Parameters, trace_id
 from tensortap_proto import attributes as names
 from tensortap_proto import request_ids
 
-_SPANS_ON_A_PAGE = 250
+_SPANS_ON_A_PAGE, _LOGS_ON_A_PAGE, _NAMES_ON_A_PAGE = 250, 100, 8
+_LOGS_IN_A_SPAN = 3
+_COLOURS = 8  # in trace.css
+_SPAN_PARAMETERS = ("span", "root", "q", "name", "service", "status", "page")
+_LOG_PARAMETERS = ("severity", "logs_from", "logs_in", "text", "logs_page")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,57 +58,116 @@ class _Details:
     cut: bool
 
 
+@dataclass(frozen=True, slots=True)
+class _Error:
+    """The first log record of an error's message."""
+
+    log: traces.Log
+    repeats: int
+    page: int  # of the unfiltered records
+
+    @property
+    def record(self) -> Json:
+        return shapes.log(self.log.found)
+
+
 def routes(site: Site) -> list[Route]:
     return [page(site, "/traces/{id}", _trace)]
 
 
 async def _trace(site: Site, request: Request) -> View:
-    given = Parameters(request, "span", "root", "q", "page")
+    given = Parameters(request, *_SPAN_PARAMETERS, *_LOG_PARAMETERS, "names_page")
     wanted = trace_id(request.path_params["id"])
-    tree, found = await asyncio.gather(
-        traces.tree(site.store, wanted), records.logs(site.store, wanted)
-    )
-    return await asyncio.to_thread(_view, site, given, wanted, tree, found)
+    tree, logs = await traces.with_logs(site.store, wanted)
+    return await asyncio.to_thread(_view, site, given, wanted, tree, logs)
 
 
 def _view(
-    site: Site, given: Parameters, wanted: bytes, tree: traces.Tree, found: Page[records.FoundLog]
+    site: Site, given: Parameters, wanted: bytes, tree: traces.Tree, logs: traces.Logs
 ) -> View:
     nodes = tree.nodes
-    if not nodes and not found.items:
-        raise NotFound("there is no such trace; it may be unsampled, or past the retention window")
-    logs = [shapes.log(one) for one in reversed(found.items)]
-    logs_of = defaultdict(list)
-    for record in logs:
-        logs_of[record["span_id"]].append(record)
-
     root, within = _subtree(nodes, given.text("root"))
-    words = (given.text("q") or "").casefold().split()
-    shown = [node for node in within if all(word in node.name.casefold() for word in words)]
+    whole = spans.timing(nodes)
+    timing = spans.timing(within) if root else whole
+    shown = _filtered(within, given)
     selected = _index(shown, given.text("span"))
+    logged_by = sorted({log.found.worker.service for log in logs.records})
+    services = dict.fromkeys([*(service.name for service in whole.services), *logged_by])
     jaeger = site.settings.jaeger_url
     return View(
         "trace.html",
         {
             "id": wanted.hex(),
             "nodes": nodes,
-            "whole": _axis(nodes),
+            "whole": whole,
+            "timing": timing,
+            "names": page_of(timing.names, given, size=_NAMES_ON_A_PAGE, name="names_page"),
+            "colours": {name: n % _COLOURS for n, name in enumerate(services)},
             "workers": list({(n.worker.service, n.worker.id): n.worker for n in nodes}.values()),
             "requests": _requests(nodes),
-            "failures": _failures(nodes),
+            "failures": spans.failures(nodes),
+            "handled_in": spans.handled_in,
             "tree": tree,
             "root": root,
-            "axis": _axis(within),
+            "axis": _Axis(timing.start, max(timing.duration, 1)),
             "spans": page_of(shown, given, size=_SPANS_ON_A_PAGE, holding=selected or 0),
             "selected": None if selected is None else shown[selected],
-            "logs": logs,
-            "logs_of": logs_of,
-            "more_logs": found.next is not None,
+            "logged_by": logged_by,
             "jaeger": jaeger and f"{jaeger}/trace/{wanted.hex()}",
             "details": _details,
             "duration": formats.short_duration,
+            **_log_values(logs, given),
         },
     )
+
+
+def _filtered(nodes: Sequence[Node], given: Parameters) -> Sequence[Node]:
+    if words := (given.text("q") or "").casefold().split():
+        nodes = [node for node in nodes if all(word in node.name.casefold() for word in words)]
+    if name := given.text("name"):
+        nodes = [node for node in nodes if node.name == name]
+    if service := given.text("service"):
+        nodes = [node for node in nodes if node.worker.service == service]
+    if given.choices("status", ["failed"]):
+        nodes = [node for node in nodes if node.failure]
+    return nodes
+
+
+def _log_values(logs: traces.Logs, given: Parameters) -> dict[str, object]:
+    least, service, span_id = given.severity(), given.text("logs_from"), given.text("logs_in")
+    text = (given.text("text") or "").casefold()
+    shown = [
+        log
+        for log in logs.records
+        if log.severity >= least
+        and service in (None, log.found.worker.service)
+        and span_id in (None, log.span_id)
+        and (not text or text in values.whole_text(log.found.record.body).casefold())
+    ]
+    by_span, errors = defaultdict(list), defaultdict(list)
+    for log in logs.records:
+        by_span[log.span_id].append(log)
+    for place, log in enumerate(logs.records):
+        if log.severity >= values.ERROR:
+            errors[log.found.worker.service, values.text(log.found.record.body)].append(place)
+    part = page_of(shown, given, size=_LOGS_ON_A_PAGE, name="logs_page")
+    return {
+        "logs": logs,
+        "log_page": part,
+        "log_records": [shapes.log(log.found) for log in part.items],
+        "logs_by_span": by_span,
+        "errors": [
+            _Error(logs.records[first], len(others), first // _LOGS_ON_A_PAGE + 1)
+            for first, *others in errors.values()
+        ],
+        "gravest": _gravest,
+    }
+
+
+def _gravest(logs: Sequence[traces.Log]) -> list[Json]:
+    """Those that an opened span has room for, in order of time."""
+    chosen = heapq.nlargest(_LOGS_IN_A_SPAN, logs, key=lambda log: log.severity)
+    return [shapes.log(log.found) for log in sorted(chosen, key=lambda log: log.found.time)]
 
 
 def _index(nodes: Sequence[Node], span_id: str | None) -> int | None:
@@ -117,20 +180,6 @@ def _subtree(nodes: Sequence[Node], span_id: str | None) -> tuple[Node | None, S
     if (at := _index(nodes, span_id)) is None:
         return None, nodes
     return nodes[at], nodes[at : at + 1 + nodes[at].descendants]
-
-
-def _axis(nodes: Sequence[Node]) -> _Axis:
-    start = min((node.start for node in nodes), default=0)
-    return _Axis(start, max(max((node.end for node in nodes), default=0) - start, 1))
-
-
-def _failures(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Grouped by message, the deepest first: its ancestors mostly failed because it did."""
-    groups = defaultdict(list)
-    for node in sorted(nodes, key=lambda node: -node.depth):
-        if failure := node.failure:
-            groups[failure].append(node)
-    return list(groups.values())
 
 
 def _requests(nodes: Sequence[Node]) -> list[str]:

@@ -43,6 +43,7 @@ def routes(store: Store) -> list[Route]:
         *issues.routes(store),
         *requests.routes(store),
         route(store, "traces/{id}", _trace),
+        route(store, "traces/{id}/summary", _trace_summary),
         route(store, "logs", _logs),
         route(store, "logs/new", _new_logs),
         route(store, "tensors", _tensors),
@@ -63,6 +64,11 @@ async def _status(store: Store, request: Request) -> Json:
 async def _trace(store: Store, request: Request) -> Json:
     cursor = Parameters(request, "cursor").cursor()
     return await traces.page(store, trace_id(request.path_params["id"]), cursor)
+
+
+async def _trace_summary(store: Store, request: Request) -> Json:
+    Parameters(request)
+    return await traces.summary(store, trace_id(request.path_params["id"]))
 
 
 _LOG_FILTERS = ("service", "worker", "severity", "trace", "text")

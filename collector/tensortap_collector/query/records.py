@@ -1,7 +1,6 @@
 """Picks the records that a query asks for out of stored batches."""
 
 import fnmatch
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,10 +12,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from tensortap_collector.analyze import tensors, values
 from tensortap_collector.analyze.facts import Source
 from tensortap_collector.analyze.resource import origin_of
-from tensortap_collector.otlp.batch import Signal
-from tensortap_collector.store import Store
 from tensortap_collector.store.batches import Selector, StoredBatch
-from tensortap_collector.store.shard import Page
 from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import Worker
 
@@ -108,13 +104,3 @@ def _is_named(name: str, pattern: str) -> bool:
 def selects(selector: Selector, source: Source) -> bool:
     wanted = (selector.service, selector.worker, selector.model, selector.version)
     return all(value in (None, found) for value, found in zip(wanted, source, strict=True))
-
-
-MAX_LOGS = 500
-
-
-async def logs(store: Store, trace_id: bytes) -> Page[FoundLog]:
-    """The last MAX_LOGS, newest first."""
-    selector = Selector(trace_id=trace_id)
-    matches = functools.partial(matching_logs, selector, None)
-    return await store.batches.search(Signal.LOGS, selector, matches, limit=MAX_LOGS, after=None)

@@ -1,27 +1,38 @@
-"""Reads a trace of any size in bounded memory: in pages, or as a tree with its failures."""
+"""Reads a trace of any size in bounded memory: in pages, or as a tree with its logs."""
 
 import asyncio
 import contextlib
 import struct
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span, Status
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span
 
 from tensortap_collector.analyze import values
 from tensortap_collector.analyze.resource import origin_of
+from tensortap_collector.analyze.spans import (
+    NameTotal,
+    Node,
+    failure_of,
+    failures,
+    in_tree_order,
+    node_of,
+    timing,
+)
 from tensortap_collector.otlp import json
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.query import records, shapes
 from tensortap_collector.query.params import BadParameter, Json, NotFound, cursor_for
 from tensortap_collector.store import Store
-from tensortap_collector.store.batches import StoredBatch
-from tensortap_proto import attributes as names
-from tensortap_proto.stored_pb2 import Worker
+from tensortap_collector.store.batches import Selector, StoredBatch
 
 PAGE_SPANS, _PAGE_BYTES = 5_000, 2 << 20
 MAX_SPANS, _MAX_BYTES = 50_000, 16 << 20  # of a tree
-_MORE_FAILURES, _MORE_BYTES = 1_000, 4 << 20  # that a full tree still takes
+MAX_LOGS = 20_000
+_LISTED = 100  # names, failures and errors in a summary
+_MORE_FAILURES, _MORE_BYTES = 1_000, 4 << 20  # that a full tree or log still takes
 MAX_READ_BYTES = 256 << 20  # of batches, for a page or a tree
 _LEAST_BYTES = 16 << 10  # that a batch counts as, for its round trip
 _READ_IN_PLACE = 64 << 10  # more would hold up ingest and the probes
@@ -31,13 +42,13 @@ _OFFSET = struct.Struct(">I")  # ends a cursor: the trace's spans in its batch t
 
 @dataclass(slots=True)
 class _Room:
-    spans: int
+    items: int
     bytes: int
 
-    def take(self, span: Span) -> bool:
-        if self.spans <= 0 or self.bytes <= 0:
+    def take(self, item: Span | LogRecord) -> bool:
+        if self.items <= 0 or self.bytes <= 0:
             return False
-        self.spans, self.bytes = self.spans - 1, self.bytes - span.ByteSize()
+        self.items, self.bytes = self.items - 1, self.bytes - item.ByteSize()
         return True
 
 
@@ -111,42 +122,6 @@ async def page(store: Store, trace_id: bytes, cursor: bytes | None) -> Json:
     return document | {"next_cursor": cursor_for(following)} if following else document
 
 
-@dataclass(slots=True, eq=False)
-class Node:
-    """Times are Unix nanoseconds."""
-
-    span: Span
-    worker: Worker
-    start: int
-    end: int
-    parent: "Node | None" = None
-    depth: int = 0
-    descendants: int = 0  # which follow it directly in the tree's order
-
-    @property
-    def id(self) -> str:
-        return self.span.span_id.hex()
-
-    @property
-    def name(self) -> str:
-        return values.clip(self.span.name)
-
-    @property
-    def failure(self) -> str:
-        return _failure(self.span)
-
-
-def _failure(span: Span) -> str:
-    for event in span.events:
-        if event.name == names.EXCEPTION_EVENT:
-            get = values.by_key(event.attributes).get
-            parts = (values.text(get(k)) for k in (names.EXCEPTION_TYPE, names.EXCEPTION_MESSAGE))
-            return ": ".join(filter(None, parts)) or "exception"
-    status = span.status
-    failed = status.code == Status.STATUS_CODE_ERROR
-    return (values.clip(status.message) or "failed") if failed else ""
-
-
 @dataclass(frozen=True, slots=True)
 class Tree:
     nodes: Sequence[Node]  # depth first
@@ -163,7 +138,7 @@ async def tree(store: Store, trace_id: bytes) -> Tree:
 
     def keeps(_: int, span: Span) -> bool:
         nonlocal left_out, failures_left_out
-        if room.take(span) or ((has_failed := bool(_failure(span))) and reserve.take(span)):
+        if room.take(span) or ((has_failed := bool(failure_of(span))) and reserve.take(span)):
             return True
         left_out, failures_left_out = left_out + 1, failures_left_out + has_failed
         return False
@@ -173,36 +148,125 @@ async def tree(store: Store, trace_id: bytes) -> Tree:
             if not (is_read := reader.read <= MAX_READ_BYTES):
                 break
             await reader.add(batch, keeps)
-    nodes = await asyncio.to_thread(_in_tree_order, _nodes(reader.found))
+    nodes = await asyncio.to_thread(in_tree_order, _nodes(reader.found))
     return Tree(nodes, left_out, failures_left_out, is_read)
 
 
 def _nodes(found: Iterable[tuple[ResourceSpans, int]]) -> Iterator[Node]:
     for resource, received in found:
         worker = origin_of(resource.resource).worker
-        for span in (span for scope in resource.scope_spans for span in scope.spans):
-            end = span.end_time_unix_nano
-            start = span.start_time_unix_nano or end or received * 1000
-            yield Node(span, worker, start, max(start, end))
+        for scope in resource.scope_spans:
+            yield from (node_of(span, worker, received) for span in scope.spans)
 
 
-def _in_tree_order(nodes: Iterable[Node]) -> list[Node]:
-    by_time: Sequence[Node] = sorted(nodes, key=lambda node: (node.start, -node.end))
-    ids = {node.span.span_id for node in by_time}
-    children = defaultdict(list)
-    for node in by_time:
-        children[node.span.parent_span_id].append(node)
-    ordered: dict[Node, None] = {}
-    # Roots come first. A span whose parent has not arrived is one, and at last so is any in a loop.
-    for root in sorted(by_time, key=lambda node: node.span.parent_span_id in ids):
-        stack: list[tuple[Node, Node | None]] = [(root, None)]
-        while stack:
-            node, parent = stack.pop()
-            if node not in ordered:
-                ordered[node] = None
-                node.parent, node.depth = parent, parent.depth + 1 if parent else 0
-                stack += ((child, node) for child in reversed(children.pop(node.span.span_id, [])))
-    for node in reversed(ordered):
-        if node.parent:
-            node.parent.descendants += 1 + node.descendants
-    return list(ordered)
+@dataclass(frozen=True, slots=True)
+class Log:
+    found: records.FoundLog
+    severity: int
+    span_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Logs:
+    records: Sequence[Log]  # the oldest first
+    left_out: int  # records that were read, and for which there was no room
+    errors_left_out: int  # among those
+    is_read: bool  # to their end
+
+    @property
+    def errors(self) -> list[Log]:
+        return [log for log in self.records if log.severity >= values.ERROR]
+
+
+async def logs(store: Store, trace_id: bytes) -> Logs:
+    """The records that arrived first, and beyond those the errors."""
+    room, reserve = _Room(MAX_LOGS, _MAX_BYTES), _Room(_MORE_FAILURES, _MORE_BYTES)
+    kept: list[Log] = []
+    read = left_out = errors_left_out = 0
+
+    def add(batch: StoredBatch) -> None:
+        nonlocal left_out, errors_left_out
+        for _, _, found in records.matching_logs(Selector(trace_id=trace_id), None, batch):
+            record = found.record
+            is_error = (severity := values.severity_of(record)) >= values.ERROR
+            if room.take(record) or (is_error and reserve.take(record)):
+                kept.append(Log(found, severity, record.span_id.hex()))
+            else:
+                left_out, errors_left_out = left_out + 1, errors_left_out + is_error
+
+    is_read = True
+    async with contextlib.aclosing(store.batches.of_trace(trace_id, signal=Signal.LOGS)) as batches:
+        async for _, batch in batches:
+            if not (is_read := read <= MAX_READ_BYTES):
+                break
+            read += max(len(batch.data), _LEAST_BYTES)
+            if len(batch.data) <= _READ_IN_PLACE:
+                add(batch)
+            else:
+                await asyncio.to_thread(add, batch)
+    kept.sort(key=lambda log: log.found.time)
+    return Logs(kept, left_out, errors_left_out, is_read)
+
+
+async def with_logs(store: Store, trace_id: bytes) -> tuple[Tree, Logs]:
+    spans, logged = await asyncio.gather(tree(store, trace_id), logs(store, trace_id))
+    if not (spans.nodes or logged.records):
+        raise NotFound("there is no such trace; it may be unsampled, or past the retention window")
+    return spans, logged
+
+
+async def summary(store: Store, trace_id: bytes) -> Json:
+    return await asyncio.to_thread(_summary, trace_id, *await with_logs(store, trace_id))
+
+
+def _summary(trace_id: bytes, found: Tree, logged: Logs) -> Json:
+    times, failed, errors = timing(found.nodes), failures(found.nodes), logged.errors
+
+    def span(node: Node) -> Json:
+        return {
+            "span_id": node.id,
+            "name": node.name,
+            "service": node.worker.service,
+            "worker": node.worker.id,
+            "start_seconds": (node.start - times.start) / 1e9,
+            "duration_seconds": node.duration / 1e9,
+            "own_seconds": node.own / 1e9,
+        }
+
+    def name(total: NameTotal) -> Json:
+        return {
+            "service": total.service,
+            "name": total.name,
+            "spans": total.spans,
+            "failed": total.failed,
+            "total_seconds": total.total / 1e9,
+            "own_seconds": total.own / 1e9,
+            "median_seconds": total.median / 1e9,
+            "longest": span(total.longest),
+        }
+
+    return {
+        "id": trace_id.hex(),
+        "complete": found.is_read and logged.is_read and not (found.left_out or logged.left_out),
+        "duration_seconds": times.duration / 1e9,
+        "counts": {
+            "spans": len(found.nodes) + found.left_out,
+            "failed": sum(map(len, failed)) + found.failures_left_out,
+            "failures": len(failed),
+            "names": len(times.names),
+            "logs": len(logged.records) + logged.left_out,
+            "errors": len(errors) + logged.errors_left_out,
+        },
+        "services": [
+            {"name": one.name, "spans": one.spans, "own_seconds": one.own / 1e9}
+            for one in times.services
+        ],
+        "names": [name(total) for total in times.names[:_LISTED]],
+        "slowest": times.slowest and span(times.slowest),
+        "outlier": times.outlier and name(times.outlier),
+        "failures": [
+            {"message": alike[0].failure, "spans": len(alike), "deepest": span(alike[0])}
+            for alike in failed[:_LISTED]
+        ],
+        "errors": [shapes.log(log.found) for log in errors[:_LISTED]],
+    }

@@ -187,11 +187,11 @@ class BatchReader:
         self._shards = shards
 
     async def of_trace(
-        self, trace_id: bytes, *, start: bytes = b""
+        self, trace_id: bytes, *, signal: Signal = Signal.TRACES, start: bytes = b""
     ) -> AsyncGenerator[tuple[bytes, StoredBatch], None]:
-        """The batches that may hold spans of the trace, oldest first, with their positions."""
-        for position, shard, batch_id in await self._find(Signal.TRACES, trace_id):
-            if position >= start and (batch := await load(shard, Signal.TRACES, batch_id)):
+        """The batches that may hold records of the trace, oldest first, with their positions."""
+        for position, shard, batch_id in await self._find(signal, trace_id):
+            if position >= start and (batch := await load(shard, signal, batch_id)):
                 yield position, batch
 
     async def holds(self, digest: bytes) -> bool:

@@ -211,3 +211,11 @@ async def test_a_large_batch_is_redacted_off_the_event_loop_as_it_is_read(api, m
     assert len(await api.all("logs")) == 1
     assert threads
     assert threading.current_thread() not in threads
+
+
+async def test_a_trace_with_too_many_logs_says_so_and_keeps_its_late_error(api, monkeypatch):
+    monkeypatch.setattr(traces, "MAX_LOGS", 3)
+    await api.send(*(log(trace=77) for _ in range(5)), log("late", severity=17, trace=77))
+    summary = await api.get(f"traces/{trace_id(77).hex()}/summary")
+    assert (summary["complete"], summary["counts"]["logs"]) == (False, 6)
+    assert [record["message"] for record in summary["errors"]] == ["late"]
