@@ -72,6 +72,14 @@ def answer_facts(answer: Mapping[str, Any] | None) -> Iterator[tuple[str, str, s
         yield "Acceptance", percent(answer["acceptance"]), f"of {counted(drafted, 'draft token')}"
 
 
+def phase_totals(timeline: Mapping[str, Any]) -> list[tuple[str, float]]:
+    """Of a request's `timeline` on a worker in the API: the seconds in each phase."""
+    totals: dict[str, float] = {}
+    for phase in timeline["phases"]:
+        totals[phase["name"]] = totals.get(phase["name"], 0) + phase["seconds"]
+    return list(totals.items())
+
+
 def memory_facts(oom: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Of an occurrence's `out_of_memory` in the API: a label and a value for each known thing."""
     for name, label in MEMORY_FIGURES.items():

@@ -9,6 +9,7 @@ import typer
 
 from tensortap_collector.cli import (
     compare,
+    find,
     fleet,
     issues,
     replicas,
@@ -69,6 +70,7 @@ for command, examples in (
     (issues.resolve, issues.RESOLVE_EXAMPLES),
     (issues.mute, issues.MUTE_EXAMPLES),
     (issues.reopen, issues.REOPEN_EXAMPLES),
+    (find.find, find.EXAMPLES),
     (requests.request, requests.REQUEST_EXAMPLES),
     (requests.requests, requests.REQUESTS_EXAMPLES),
     (telemetry.logs, telemetry.LOGS_EXAMPLES),

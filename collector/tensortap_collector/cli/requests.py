@@ -22,6 +22,8 @@ tensortap requests --sort slowest --service llm --since 15m
 tensortap requests --failed --worker gpu-17:4242
 """
 
+_BAR_WIDTH = 40
+_GLYPHS = {"queue": ".", "prefill": "#", "queue and prefill": "#", "decode": "="}
 _STYLES = {"ok": "green", "failed": "red", "interrupted": "red", "unknown": "yellow"}
 
 
@@ -61,8 +63,8 @@ def request(
             *(("trace", one) for one in found["trace_ids"]),
         ]
     )
+    _show_timeline(terminal, found)
     _show_workers(terminal, found["by_worker"])
-    _show_stalls(terminal, found["stalls"])
     _show_issues(terminal, found)
     if found["logs"]:
         terminal.heading("Logs")
@@ -111,15 +113,59 @@ def requests(
             _outcome(one),
             output.clock(one["start"]),
             _seconds(one["duration_seconds"]),
+            _seconds(one["queue_seconds"]),
+            _seconds(one["first_token_seconds"]),
             one["steps"],
+            one["first_issue"] and one["first_issue"]["id"],
             ", ".join(one["workers"]),
         )
         for one in answer["requests"]
     ]
-    terminal.table([*columns, Column("STEPS", "right"), Column("WORKERS", prose=True)], rows)
-    terminal.footer("requests", {**answer, "next_cursor": None})
+    columns += [Column(name, "right") for name in ("QUEUE", "FIRST TOKEN", "STEPS")]
+    terminal.table([*columns, Column("ISSUE"), Column("WORKERS", prose=True)], rows)
+    terminal.footer("requests", {**answer, "next_cursor": answer["more"]})
     for note in answer["notes"]:
         typer.echo(f"{output.printable(note)}.", err=True)
+
+
+def _show_timeline(terminal: Terminal, found: Document) -> None:
+    if found["duration_seconds"] is None:
+        return
+    length = found["duration_seconds"] or 1e-6
+    terminal.heading("Timeline (. queue  # prefill  | first token  = decode  - active  X failure)")
+    rows = [
+        (text(one["name"], "cyan"), _bar(one["timeline"], length), _in_words(one, found["stalls"]))
+        for one in found["by_worker"]
+    ]
+    axis = f"0{_seconds(length):>{_BAR_WIDTH - 1}}"
+    terminal.table([Column("WORKER"), Column(axis), Column("PHASES", prose=True)], rows)
+
+
+def _bar(timeline: Document, length: float) -> str:
+    def column(at: float) -> int:
+        return min(max(int(_BAR_WIDTH * at / length), 0), _BAR_WIDTH - 1)
+
+    cells = [" "] * _BAR_WIDTH
+    for phase in timeline["phases"]:
+        for at in range(column(phase["at"]), column(phase["at"] + phase["seconds"]) + 1):
+            cells[at] = _GLYPHS.get(phase["name"], "-")
+    for at in timeline["first_tokens"]:
+        cells[column(at)] = "|"
+    for failure in timeline["failures"]:
+        cells[column(failure["at"])] = "X"
+    return "".join(cells)
+
+
+def _in_words(activity: Document, stalls: list[Document]) -> str:
+    timeline = activity["timeline"]
+    words = [f"{name} {_seconds(seconds)}" for name, seconds in formats.phase_totals(timeline)]
+    words += (
+        f"lost {_seconds(one['seconds'])} to {one['description']}"
+        for one in stalls
+        if one["worker"] == activity["worker"]
+    )
+    words += (f"failed at {_seconds(one['at'])}" for one in timeline["failures"])
+    return ", ".join(words)
 
 
 def _show_workers(terminal: Terminal, activities: list[Document]) -> None:
@@ -138,16 +184,6 @@ def _show_workers(terminal: Terminal, activities: list[Document]) -> None:
     ]
     terminal.heading("Workers")
     terminal.table(columns, rows)
-
-
-def _show_stalls(terminal: Terminal, stalls: list[Document]) -> None:
-    if stalls:
-        terminal.heading("Stalls that it met")
-        rows = [
-            (text(one["worker"], "cyan"), _seconds(one["seconds"]), one["description"])
-            for one in stalls
-        ]
-        terminal.table([Column("WORKER"), Column("LOST", "right"), Column("TO", prose=True)], rows)
 
 
 def _show_issues(terminal: Terminal, found: Document) -> None:

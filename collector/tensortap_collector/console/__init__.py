@@ -4,6 +4,7 @@ from starlette.routing import Route
 
 from tensortap_collector.console import (
     compare,
+    find,
     fleet,
     issue,
     issues,
@@ -25,6 +26,7 @@ def routes(site: Site) -> list[Route]:
         *issues.routes(site),
         *issue.routes(site),
         *requests.routes(site),
+        *find.routes(site, workers),
         *tensors.routes(site, workers),
         *fleet.routes(site, workers),
         *compare.routes(site),

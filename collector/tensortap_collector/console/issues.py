@@ -1,8 +1,5 @@
 """The list of issues."""
 
-import re
-from urllib.parse import quote
-
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -21,7 +18,6 @@ def routes(site: Site) -> list[Route]:
     return [
         page(site, "/", _list),
         page(site, "/issues", _to_list),
-        page(site, "/find", _find),
     ]
 
 
@@ -58,14 +54,3 @@ async def _has_data(site: Site) -> bool:
 
 async def _to_list(site: Site, request: Request) -> Response:
     return go_to(request, f"?{request.query_params}")
-
-
-async def _find(site: Site, request: Request) -> Response:
-    """A request's id can look like either of the others, so the store decides."""
-    store, wanted = site.store, (Parameters(request, "id").text("id") or "").strip()
-    if re.fullmatch("[0-9a-fA-F]{16,32}", wanted):
-        if await store.issues.get(wanted.lower()):
-            return go_to(request, f"issues/{wanted.lower()}")
-        if len(wanted) == 32 and not (await store.requests.history(wanted)).parts:
-            return go_to(request, f"traces/{wanted.lower()}")
-    return go_to(request, f"requests/{quote(wanted, safe='')}")

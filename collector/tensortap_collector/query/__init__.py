@@ -10,6 +10,7 @@ from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import (
     compare,
     export,
+    find,
     fleet,
     issues,
     records,
@@ -42,6 +43,7 @@ def routes(store: Store) -> list[Route]:
         route(store, "status", _status),
         *issues.routes(store),
         *requests.routes(store),
+        *find.routes(store),
         route(store, "traces/{id}", _trace),
         route(store, "traces/{id}/summary", _trace_summary),
         route(store, "logs", _logs),

@@ -23,9 +23,10 @@ from tensortap_collector.analyze.facts import (
     RequestPart,
     Sender,
 )
+from tensortap_collector.analyze.replicas import readable_name
 from tensortap_collector.formats import counted
 from tensortap_collector.otlp.batch import Signal
-from tensortap_collector.query import records, shapes
+from tensortap_collector.query import records, shapes, timeline
 from tensortap_collector.query.issues import issue_shape
 from tensortap_collector.query.params import BadParameter, Json, NotFound, Parameters, route
 from tensortap_collector.query.records import FoundLog
@@ -120,6 +121,7 @@ class Summary:
         named = {sender.worker: sender for sender, _ in self.parts if sender.service}
         for sender, part in self.parts:  # A failure in a batch's lookups has no service.
             by_worker[sender if sender.service else named.get(sender.worker, sender)].append(part)
+        self.by_worker = by_worker
         self.activities = [Activity.of(*pair) for pair in by_worker.items()]
         timed = [activity for activity in self.activities if activity.is_timed]
         self.is_timed = bool(timed)
@@ -299,14 +301,25 @@ async def listing(store: Store, given: Parameters, limit: int) -> Json:
                     if not outcomes or outcome in outcomes:
                         found.append((summary, outcome))
                 # A storm's summary or a late log brings up requests that ended long before it.
-                if sum(rank(summary) >= best_left for summary, _ in found) >= limit:
+                if sum(rank(summary) >= best_left for summary, _ in found) > limit:
                     break
                 if (examined := examined + len(histories)) >= _MAX_EXAMINED:
                     raise SearchLimitReached
     except SearchLimitReached:
         notes.append("The search stopped early: narrow it by service, worker or time")
     found.sort(key=lambda one: -rank(one[0]))
-    return {"requests": [_shape(*one) for one in found[:limit]], "notes": notes}
+    first_issues = [_first_issue(summary) for summary, _ in found[:limit]]
+    issues = await asyncio.gather(*map(store.issues.get, set(filter(None, first_issues))))
+    named = {one.id: {"id": one.id, "title": one.state.head.title} for one in issues if one}
+    shaped = [
+        {**_shape(*one), "first_issue": named.get(issue_id)}
+        for one, issue_id in zip(found, first_issues, strict=False)
+    ]
+    return {"requests": shaped, "more": len(found) > limit, "notes": notes}
+
+
+def _first_issue(request: Summary) -> str:
+    return next((part.issue_id for _, part in request.parts if part.issue_id), "")
 
 
 def _list_notes(losses: Losses, wanted: RequestFilter) -> Iterator[str]:
@@ -356,13 +369,15 @@ async def describe(store: Store, request_id: str) -> Json:
             lost = f"{one.worker.id} has dropped {counted(dropped, 'record')} since it started"
             notes.append(f"{lost}, so some of this request's may be missing")
     described = dict(zip(request.activities, seen, strict=False))
+    lanes = timeline.lanes(request.by_worker, request.start)
     return {
         **_shape(request, outcome),
         "verdict": verdict,
         "notes": notes,
         "ids": sorted({part.id for _, part in request.parts if part.id}),
         "by_worker": [
-            _activity(activity, described.get(activity)) for activity in request.activities
+            {**_activity(one, described.get(one)), "timeline": lanes[one.sender]}
+            for one in request.activities
         ],
         "stalls": _stalls(request),
         "issues": issues,
@@ -391,12 +406,16 @@ def _stalls(request: Summary) -> list[Json]:
 def _missing(history: RequestHistory, losses: Losses) -> NotFound:
     if history.expired:
         return NotFound("this request's records have expired", reason="expired")
+    return NotFound(why_unknown(losses), reason="unknown")
+
+
+def why_unknown(losses: Losses) -> str:
     causes = ["its worker may not have sent it yet, or may have lost it"]
     if losses.expired_until:
         causes.append(f"it may be from before {timestamp(losses.expired_until)}")
     if dropped := sum(gap.requests for gap in losses.gaps):
         causes.append(f"it may be among {counted(dropped, 'request')} that bounds dropped")
-    return NotFound(f"no request with this id is known: {', or '.join(causes)}", reason="unknown")
+    return f"no request with this id is known: {', or '.join(causes)}"
 
 
 async def _issues(store: Store, request: Summary) -> tuple[list[Json], bool]:
@@ -527,6 +546,7 @@ def _activity(activity: Activity, seen: SeenWorker | None) -> Json:
     return {
         **{name: value or None for name, value in activity.sender._asdict().items()},
         **(shapes.texts(seen.worker, *place) if seen else place),
+        "name": readable_name(seen.worker) if seen else activity.sender.worker,
         "state": seen and seen.latest and seen.latest.header.state.name.lower(),
         "start": timestamp(activity.start),
         "end": timestamp(activity.end),

@@ -173,6 +173,10 @@ class RequestRecords:
     async def history(self, request_id: str) -> RequestHistory:
         return await history_of(self._shards, request_id)
 
+    async def in_trace(self, trace_id: bytes) -> list[Seen]:
+        """The parts that spans of this trace gave, or that stand for them."""
+        return (await _read(self._shards, (), [trace_id], _LISTED_CHUNKS)).by_trace[trace_id]
+
     async def losses(self, since: int) -> Losses:
         calls = (shard.call("read_request_gaps", since=str(since)) for shard in self._shards)
         members, lost, expired = zip(*await asyncio.gather(*calls), strict=True)
