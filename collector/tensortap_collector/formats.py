@@ -46,6 +46,13 @@ def number(value: float | str | None) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.4g}"
 
 
+def rate(amount: float) -> str:
+    """One that is above zero never reads as none."""
+    if 0 < amount < 0.1:
+        return "<0.1"
+    return f"{amount:,.0f}" if amount >= 10 else f"{round(amount, 1):g}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

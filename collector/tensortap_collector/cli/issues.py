@@ -1,5 +1,6 @@
 """`tensortap issues`, and the commands that set an issue's status."""
 
+import enum
 import re
 from typing import Annotated
 
@@ -14,17 +15,24 @@ from tensortap_collector.cli.output import Column, Terminal, text
 from tensortap_proto.issue_kinds import IssueKind
 
 
-def show_list(terminal: Terminal, found: list[Document]) -> None:
+def show_list(terminal: Terminal, found: list[Document], period: str) -> None:
     columns = [Column("ID"), Column("SERVICE"), Column("STATUS"), Column("COUNT", "right")]
-    columns += [Column("WORKERS", "right"), Column("LAST HOUR"), Column("LAST SEEN", "right")]
+    columns += [Column("WORKERS", "right"), Column("PER MIN", "right")]
+    columns += [
+        Column(f"IN {period.upper()}", "right"),
+        Column("TREND"),
+        Column("LAST SEEN", "right"),
+    ]
     rows = [
         (
             text(issue["id"], "cyan"),
             issue["service"],
-            status_of(issue),
+            status_of(issue) + text(", ongoing" if issue.get("ongoing") else "", "red"),
             issue["count"],
             issue["workers"],
-            sparkline(terminal, issue["trend"]["counts"], 10),
+            formats.rate(issue["rate"]) if "rate" in issue else None,  # not of an older collector
+            sum(issue["trend"]["counts"]),
+            sparkline(terminal, issue["trend"]["counts"], 12 if period == "24h" else 10),
             output.age(issue["last_seen"]),
             text(issue["title"], "bold"),
         )
@@ -50,6 +58,8 @@ def show_failures(terminal: Terminal, found: list[Document]) -> None:
 
 EXAMPLES = """\
 tensortap issues
+tensortap issues --sort worst
+tensortap issues --sort rate --period 24h
 tensortap issues --service llm --since 15m --search "out of memory"
 tensortap issues --request r-81f2
 tensortap issues --status all --json
@@ -64,6 +74,12 @@ _SHORTEST_ID = 6  # The API's search takes nothing shorter for the start of an i
 _Ids = Annotated[
     list[str], typer.Argument(metavar="ID...", help="The issues' ids, or their first 6 digits.")
 ]
+
+
+class _Period(enum.StrEnum):
+    HOUR = "1h"
+    DAY = "24h"
+    MONTH = "30d"
 
 
 def issues(
@@ -90,6 +106,13 @@ def issues(
         typer.Option(metavar="ID", help="The issues that this request met, of any status."),
     ] = None,
     since: options.Since = None,
+    sort: Annotated[
+        str | None,
+        typer.Option(metavar="ORDER", help="worst, rate or recent.  [default: recent]"),
+    ] = None,
+    period: Annotated[
+        _Period, typer.Option(help="What the list's trends and their counts cover.")
+    ] = _Period.HOUR,
     limit: options.Limit = 50,
     url: options.Url = options.DEFAULT_URL,
     as_json: options.Json = False,
@@ -109,6 +132,8 @@ def issues(
             q=search,
             request_id=request,
             since=since,
+            sort=sort,
+            trend=period,
         )
 
     if as_json:
@@ -116,8 +141,18 @@ def issues(
     elif issue_id:
         show_issue(terminal, answer)
     else:
-        (show_failures if request else show_list)(terminal, answer["issues"])
-        terminal.footer("issues", answer)
+        if request:
+            show_failures(terminal, answer["issues"])
+        else:
+            show_list(terminal, answer["issues"], period)
+        if (shown := len(answer["issues"])) < answer.get("total", 0):
+            hint = "" if sort else " --sort worst puts the worst now first."
+            typer.echo(
+                f"{shown:,} of {answer['total']:,} issues: filter them, or raise --limit.{hint}",
+                err=True,
+            )
+        else:
+            terminal.footer("issues", answer)
         if request and not answer["issues"]:
             typer.echo("That does not show that it succeeded: ask `tensortap request`.", err=True)
         if (overflow := answer["overflow"])["issues"]:

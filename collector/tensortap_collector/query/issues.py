@@ -16,13 +16,15 @@ from tensortap_collector.query.params import (
     Json,
     NotFound,
     Parameters,
+    cursor_for,
     json_body,
-    listed,
     route,
 )
 from tensortap_collector.query.shapes import hex_id, optionals, summary, texts, timestamp
 from tensortap_collector.store import Store, issue_parts
 from tensortap_collector.store.batches import Selector
+from tensortap_collector.store.issue_cursors import UnknownCursor
+from tensortap_collector.store.issue_list import IssuePage, Order
 from tensortap_collector.store.issue_parts import Issue, IssueStatus
 from tensortap_collector.store.issues import IssueDetails, IssueFilter
 from tensortap_proto.issue_kinds import IssueKind
@@ -46,14 +48,21 @@ def routes(store: Store) -> list[Route]:
 
 
 async def _list(store: Store, request: Request) -> Json:
-    given = Parameters(request, *FILTERS, "trend", *PAGING)
+    given = Parameters(request, *FILTERS, "sort", "trend", *PAGING)
     wanted = filter_of(given, given.choices("status", list(IssueStatus)))
-    page = await store.issues.page(
-        wanted, limit=given.limit(), after=given.cursor(), period=period_of(given)
-    )
+    order = order_of(given, Order.RECENT)
+    try:
+        page = await store.issues.page(
+            wanted, limit=given.limit(), after=given.cursor(), period=period_of(given), order=order
+        )
+    except UnknownCursor:
+        raise BadParameter("cursor is too old, or of another list; start again") from None
     issues, occurrences = await store.issues.overflow()
     return {
-        **listed("issues", page, issue_shape),
+        "issues": [row_shape(one, page, order) for one in page.items],
+        "next_cursor": cursor_for(page.next),
+        "total": page.total,
+        "by_status": page.by_status,
         "overflow": {"issues": issues, "occurrences": occurrences},
     }
 
@@ -106,6 +115,19 @@ def filter_of(given: Parameters, statuses: Set[str]) -> IssueFilter:
     )
 
 
+def order_of(given: Parameters, default: Order) -> Order:
+    try:
+        return Order(given.text("sort") or default)
+    except ValueError:
+        raise BadParameter(f"sort must be one of {', '.join(Order)}") from None
+
+
+def row_shape(found: Issue, page: IssuePage, order: Order) -> Json:
+    """The most recent ones are listed without the look at the fleet that `ongoing` takes."""
+    ongoing = None if order is Order.RECENT else found.id in page.ongoing
+    return {**issue_shape(found), "ongoing": ongoing}
+
+
 def id_of(request: Request) -> str:
     issue_id: str = request.path_params["id"].lower()
     if not issue_id.isalnum():  # it could name one of an issue's other keys
@@ -142,6 +164,8 @@ def issue_shape(found: Issue) -> Json:
         "status_set_at": timestamp(state.status_at) if state.status_at else None,
         "recovered_at": timestamp(state.recovered_at) if state.recovered_at else None,
         "count": found.count,
+        "period_count": sum(found.trend.counts),
+        "rate": round(found.rate, 3),
         "requests": found.requests,
         "workers": found.workers,
         "first_seen": timestamp(found.first_seen),

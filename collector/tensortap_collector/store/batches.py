@@ -104,7 +104,7 @@ class Selector:
 
 async def descend(
     shards: Sequence[Shard], key: str, within: bytes, *, below: bytes, since: int = 0
-) -> AsyncIterator[tuple[bytes, Shard]]:
+) -> AsyncGenerator[tuple[bytes, Shard], None]:
     """A facet's members in all the shards, without the facet, from the highest under `below`."""
     lowest = b"[" + within + since.to_bytes(8)
 

@@ -1,139 +1,147 @@
-"""A collector's in-memory index of the issues' titles, kinds and statuses, for selective filters.
+"""A collector's in-memory index of the issues, which filters and counts them without reading them.
 
-It follows each shard's log of changes before it answers, so a search sees any collector's earlier
-writes. Shards may disagree about an issue, which is a candidate if any shard's part of it could
-make it match. Candidates have still to be checked, so an entry that is out of date does no harm.
+It follows each shard's log of changes before it answers, so it sees any collector's earlier writes.
 """
 
 import asyncio
 import sys
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence, Set
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensortap_collector.otlp.redaction import read_redacted
-from tensortap_collector.store.issue_parts import IssueStatus, load_parts
+from tensortap_collector.store.issue_parts import IssueStatus, load_states
 from tensortap_collector.store.shard import Shard
-from tensortap_proto.stored_pb2 import IssueHead
 
 _STEP = 1000  # issues or changes in one call, during which Redis does nothing else
 _SHORTEST_ID = 6  # less of it would match by chance
-_FIELDS = ("head", "status", "status_at", "regressed")
 
 
-class _Mark(NamedTuple):
-    """The status that one shard knows."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class IssueFilter:
+    """Which issues to list. A field that is empty matches anything."""
 
-    status: str
-    at: bytes
-    regressed: bool
+    service: str | None = None
+    statuses: Set[str] = frozenset()
+    kinds: Set[str] = frozenset()
+    words: Sequence[str] = ()  # casefolded; each is in the title, or begins the id
+    since: int = 0
+    request_id: str | None = None
 
 
-class _Entry(NamedTuple):
-    text: str  # the id and the title, casefolded
+class Group(NamedTuple):
+    service: str
     kind: str
-    mark: _Mark
+    status: IssueStatus
 
 
-_Entries = Mapping[bytes, _Entry]
+class Entry(NamedTuple):
+    group: Group
+    title: str  # casefolded
+    first_seen: int
 
-_UNMARKED = _Mark(IssueStatus.OPEN, b"", regressed=False)
 
-
-class _ShardIndex:
-    """What filters ask of one shard's issues, kept up to date from its log of changes."""
+class _ChangeLog:
+    """Follows one shard's log of the issues whose head or status has changed."""
 
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
-        self._log = f"{shard.prefix}issues:changes"
-        self._entries: dict[bytes, _Entry] = {}
-        # The latest change that the copy has, in a list that is empty if the log was.
-        self._latest: list[Any] | None = None
-        self._reading = asyncio.Lock()
+        self._key = f"{shard.prefix}issues:changes"
 
-    async def read(self) -> _Entries:
-        """As they are now, perhaps with some that have been trimmed."""
-        async with self._reading:
-            if self._latest is None or not await self._catch_up(self._latest):
-                await self._scan()
-            return self._entries
+    async def since(self, latest: list[Any]) -> tuple[set[bytes], list[Any]] | None:
+        """The ids after a change, and the last change. Those are in lists, empty if the log was.
 
-    async def _catch_up(self, latest: list[Any]) -> bool:
-        """False if the log no longer has that change: it has moved on, or Redis lost writes."""
+        None if the log no longer has that change: it has moved on, or Redis lost writes.
+        """
+        ids: set[bytes] = set()
         while True:
             start = latest[0][0] if latest else "-"
-            changes = await self._shard.command("XRANGE", self._log, start, "+", "COUNT", _STEP)
+            changes = await self._shard.command("XRANGE", self._key, start, "+", "COUNT", _STEP)
             if changes[:1] != latest:
-                return False
-            ids = {fields[b"id"] for _, fields in changes[1:]}
-            found = await self._load(ids)
-            for key in ids:
-                self._entries.pop(key, None)
-            self._entries |= found
-            self._latest = latest = changes[-1:]
+                return None
+            ids.update(fields[b"id"] for _, fields in changes[1:])
+            latest = changes[-1:]
             if len(changes) < _STEP:
-                return True
+                return ids, latest
 
-    async def _scan(self) -> None:
-        shard, cursor = self._shard, None
+    async def scan(self) -> tuple[set[bytes], list[Any]]:
+        """All the shard's issues, and its last change."""
+        shard, cursor, ids = self._shard, None, set[bytes]()
         # First, so that the next call reads again what changes during this one.
-        latest = await shard.command("XREVRANGE", self._log, "+", "-", "COUNT", 1)
-        entries: dict[bytes, _Entry] = {}
+        latest = await shard.command("XREVRANGE", self._key, "+", "-", "COUNT", 1)
         while cursor != 0:
             cursor, scored = await shard.command(
                 "ZSCAN", f"{shard.prefix}issues:touched", cursor or 0, "COUNT", _STEP
             )
-            entries |= await self._load([key for key, _ in scored])
-        self._entries, self._latest = entries, latest
-
-    async def _load(self, ids: Collection[bytes]) -> dict[bytes, _Entry]:
-        return {key: _entry(key, part) for key, part in await load_parts(self._shard, ids, _FIELDS)}
+            ids.update(key for key, _ in scored)
+        return ids, latest
 
 
-def _entry(issue_id: bytes, fields: Mapping[str, bytes]) -> _Entry:
-    head, mark = read_redacted(fields.get("head", b""), IssueHead), _UNMARKED
-    if status := fields.get("status"):
-        mark = _Mark(status.decode(), fields["status_at"], "regressed" in fields)
-    # Interned, since most shards have a part of a frequent issue.
-    text = sys.intern(f"{issue_id.decode()} {head.title.casefold()}")
-    return _Entry(text, sys.intern(head.kind), mark)
-
-
-def begins_id(word: str, issue_id: bytes) -> bool:
-    return len(word) >= _SHORTEST_ID and issue_id.startswith(word.encode())
-
-
-class SearchIndex:
-    """Finds the issues that may match a filter. It reads nothing until it is first asked."""
+class IssueIndex:
+    """Each issue's service, kind, status and title, as of the last `refresh`."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
-        self._shards = [_ShardIndex(shard) for shard in shards]
+        self._shards = shards
+        self._logs = [_ChangeLog(shard) for shard in shards]
+        self._latest: list[list[Any] | None] = [None] * len(shards)
+        self._refreshing = asyncio.Lock()
+        self._groups: dict[Group, set[bytes]] = defaultdict(set)
+        self._disputed: set[bytes] = set()  # These can regress without a change being logged.
+        self.entries: dict[bytes, Entry] = {}
 
-    async def candidates(
-        self, words: Sequence[str], kinds: Set[str], statuses: Set[str]
-    ) -> set[bytes] | None:
-        """The issues that may match, or None if nothing is asked of them."""
-        if not (words or kinds or statuses):
-            return None
-        shards = await asyncio.gather(*(shard.read() for shard in self._shards))
-        if not (words or kinds):
-            return _by_status(shards, statuses)
-        passed = set[bytes]().union(*(_by_head(entries, words, kinds) for entries in shards))
-        return passed & _by_status(shards, statuses) if passed and statuses else passed
+    async def refresh(self) -> None:
+        async def changes(log: _ChangeLog, latest: list[Any] | None) -> tuple[set[bytes], Any]:
+            if latest is not None and (found := await log.since(latest)):
+                return found
+            ids, latest = await log.scan()
+            return ids | self.entries.keys(), latest  # Any of those may have gone.
 
+        async with self._refreshing:
+            found = await asyncio.gather(*map(changes, self._logs, self._latest))
+            changed = list(self._disputed.union(*(ids for ids, _ in found)))
+            for start in range(0, len(changed), _STEP):
+                await self._read(changed[start : start + _STEP])
+            self._latest = [latest for _, latest in found]
 
-def _by_head(entries: _Entries, words: Sequence[str], kinds: Set[str]) -> Set[bytes]:
-    for word in words:
-        entries = {key: entry for key, entry in entries.items() if word in entry.text}
-    return {key for key, entry in entries.items() if not kinds or entry.kind in kinds}
+    def matching(
+        self, wanted: IssueFilter, among: Set[bytes] | None = None
+    ) -> tuple[set[bytes], Counter[IssueStatus]]:
+        """The ids that match, apart from `since` and `request_id`, which `among` is for.
 
+        Also how many of each status would, if any status did.
+        """
+        found, totals = set[bytes](), Counter[IssueStatus]()
+        for group, ids in self._groups.items():
+            if wanted.service in (None, group.service) and (
+                not wanted.kinds or group.kind in wanted.kinds
+            ):
+                passed = ids if among is None else ids & among
+                for word in wanted.words:
+                    passed = self._with_word(passed, word)
+                totals[group.status] += len(passed)
+                if not wanted.statuses or group.status in wanted.statuses:
+                    found |= passed
+        return found, totals
 
-def _by_status(shards: Sequence[_Entries], statuses: Set[str]) -> set[bytes]:
-    passed: set[bytes] = set()
-    for entries in shards:
-        passed.update([key for key, entry in entries.items() if entry.mark.status in statuses])
-    if IssueStatus.REGRESSED in statuses:
-        for key in _by_status(shards, {IssueStatus.RESOLVED}) - passed:
-            mark, *others = {entries[key].mark for entries in shards if key in entries}
-            if mark.regressed or others:  # a shard that missed the status notes no regression
-                passed.add(key)
-    return passed
+    def _with_word(self, ids: Set[bytes], word: str) -> set[bytes]:
+        entries = self.entries
+        found = {key for key in ids if word in entries[key].title}
+        if len(start := word.encode()) >= _SHORTEST_ID:
+            found.update(key for key in ids if key.startswith(start))
+        return found
+
+    async def _read(self, ids: Collection[bytes]) -> None:
+        states = await load_states(self._shards, ids)
+        self._disputed.difference_update(ids)
+        for key in ids:
+            if old := self.entries.pop(key, None):
+                self._groups[old.group].remove(key)
+                if not self._groups[old.group]:
+                    del self._groups[old.group]
+        for key, state in states.items():
+            head = state.head
+            group = Group(sys.intern(head.service), sys.intern(head.kind), state.status)
+            self.entries[key] = Entry(group, head.title.casefold(), state.first_seen)
+            self._groups[group].add(key)
+            if state.is_disputed:
+                self._disputed.add(key)

@@ -21,6 +21,7 @@ from tensortap_collector.store.shard import UINT64, Shard
 from tensortap_proto.stored_pb2 import FailedRequest, IssueHead
 
 PERIODS = {"1h": (60, 60), "24h": (3600, 24), "30d": (86400, 30)}  # seconds a bucket, and buckets
+RATE_MINUTES = 5
 
 _BUCKET = struct.Struct(">Id")  # its number since 1970, and its count
 _MAX_SKETCH = 2048  # hashes
@@ -55,6 +56,18 @@ def merge_trends(parts: Iterable[bytes], period: str) -> Trend:
     return Trend(oldest * step * 10**6, step, counts)
 
 
+def rate_of(minutes: Iterable[bytes], now: float) -> float:
+    """Occurrences a minute over the last `RATE_MINUTES`, from the shards' trends of the hour.
+
+    The minute in which that time begins counts in proportion, so the rate falls smoothly.
+    """
+    start, total = now / 60 - RATE_MINUTES, 0.0
+    for part in minutes:
+        for minute, count in _BUCKET.iter_unpack(part[-(RATE_MINUTES + 2) * _BUCKET.size :]):
+            total += count * min(max(minute + 1 - start, 0), 1)
+    return total / RATE_MINUTES
+
+
 def pack_sketch(workers: Iterable[str]) -> bytes:
     hashes = (xxhash.xxh3_64_intdigest(one.encode()) >> (64 - _SKETCH_BITS) for one in workers)
     return b"".join(map(UINT64.pack, sorted(hashes)[:_MAX_SKETCH]))
@@ -77,6 +90,7 @@ _STATE = (
     "rank",
     "head",
     "count",
+    "first",
     "last",
     "status",
     "status_at",
@@ -105,6 +119,8 @@ class IssueState:
     status_at: int  # when somebody last set the status, or 0
     announced: int  # the latest episode that webhooks were told of, or -1
     recovered_at: int = 0  # when its hangs had all ended, or 0 if one has come since
+    first_seen: int = 0
+    is_disputed: bool = False  # It is resolved, but a shard has missed that.
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +132,7 @@ class Issue:
     requests: int  # distinct ones that it is known to have failed
     first_seen: int
     trend: Trend
+    rate: float = 0  # see `rate_of`
     request: FailedRequest | None = None  # when it was looked up by one
 
 
@@ -126,7 +143,9 @@ async def load_states(shards: Sequence[Shard], ids: Collection[bytes]) -> dict[b
 async def load_issues(
     shards: Sequence[Shard], ids: Collection[bytes], period: str = "1h"
 ) -> dict[bytes, Issue]:
-    found = await _load(shards, ids, (*_STATE, "first", "workers", "requests", f"trend:{period}"))
+    trends = {"trend:1h", f"trend:{period}"}
+    found = await _load(shards, ids, (*_STATE, "workers", "requests", *trends))
+    now = time.time()
     return {
         issue_id: Issue(
             id=issue_id.decode(),
@@ -136,6 +155,7 @@ async def load_issues(
             requests=count_distinct(_each(parts, "requests")),
             first_seen=min(map(int, _each(parts, "first"))),
             trend=merge_trends(_each(parts, f"trend:{period}"), period),
+            rate=rate_of(_each(parts, "trend:1h"), now),
         )
         for issue_id, parts in found.items()
     }
@@ -182,6 +202,9 @@ def _state(parts: Sequence[_Part]) -> IssueState:
         status=status,
         status_at=status_at,
         announced=max(map(int, _each(parts, "announced")), default=-1),
+        first_seen=min(map(int, _each(parts, "first"))),
+        is_disputed=status is IssueStatus.RESOLVED
+        and any(int(part.get("status_at", 0)) != status_at for part in parts),
     )
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tensortap_collector.analyze.facts import Finding
 from tensortap_collector.store import batches, scripts
-from tensortap_collector.store.issue_index import SearchIndex
+from tensortap_collector.store.issue_index import IssueFilter, IssueIndex
 from tensortap_collector.store.issue_parts import IssueState, IssueStatus, load_states
 from tensortap_collector.store.shard import UINT64, Shard
 
@@ -65,7 +65,7 @@ def pack_shares(findings: Iterable[Finding]) -> dict[str, bytes]:
 class IssueWorkers:
     """A regressed issue has only the workers that have had it since it was resolved."""
 
-    def __init__(self, shards: Sequence[Shard], index: SearchIndex) -> None:
+    def __init__(self, shards: Sequence[Shard], index: IssueIndex) -> None:
         self._shards, self._index = shards, index
 
     async def of_issue(self, issue_id: str, *, since: int = 0) -> dict[str, Share]:
@@ -76,12 +76,9 @@ class IssueWorkers:
         self, service: str | None, kinds: Set[str], statuses: Set[str]
     ) -> list[AffectedWorkers]:
         """However long ago they were last seen."""
-        ids = await self._index.candidates((), kinds, statuses) or ()
-        states = {
-            key: state
-            for key, state in (await self._states(ids, statuses)).items()
-            if state.head.kind in kinds and service in (None, state.head.service)
-        }
+        await self._index.refresh()
+        ids, _ = self._index.matching(IssueFilter(service=service, kinds=kinds, statuses=statuses))
+        states = await self._states(ids, statuses)
         return _join(states, await self._read(states, 0))
 
     async def recent(

@@ -1,10 +1,9 @@
 """Lists issues, reads one in full, sets its status, and trims them."""
 
 import asyncio
-import dataclasses
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +13,11 @@ from tensortap_collector.analyze.blame import Blame, Spread, blame
 from tensortap_collector.analyze.census import Census
 from tensortap_collector.analyze.occurrences import RECENT_SAMPLES
 from tensortap_collector.otlp.redaction import read_redacted
-from tensortap_collector.store import batches, issue_index, scripts
+from tensortap_collector.store import scripts
 from tensortap_collector.store.fleet import Fleet
+from tensortap_collector.store.issue_index import IssueFilter as IssueFilter
+from tensortap_collector.store.issue_index import IssueIndex
+from tensortap_collector.store.issue_list import IssueList, IssuePage, Order
 from tensortap_collector.store.issue_parts import (
     Issue,
     IssueState,
@@ -26,43 +28,18 @@ from tensortap_collector.store.issue_parts import (
     load_states,
 )
 from tensortap_collector.store.issue_workers import IssueWorkers
-from tensortap_collector.store.requests import failures_of
-from tensortap_collector.store.shard import Page, Shard
+from tensortap_collector.store.shard import Shard
 from tensortap_proto.redaction import redact
 from tensortap_proto.stored_pb2 import IssueHead, Occurrence
 
 _SLACK = 120 * 10**6  # for clocks, and for the time that it takes to notice a death
 _MAX_VALUES = 100  # of one breakdown
-_ROUND = 500  # the most states that a search reads at once, after its first round
-_SAMPLE = 250  # like issues come in runs, so fewer say little about the rate of matches
-_INDEX_BEYOND = 1000  # a search that expects to read more states asks the index first
+_ROUND = 500  # the most states that are read at once
 _TRIMMED_AT_ONCE = 100  # so that ingest gets its turn in between
 
 scripts.define(MAX_BREAKDOWN_VALUES=_MAX_VALUES, RECENT_SAMPLES=RECENT_SAMPLES)
 
 _decompress = zstandard.ZstdDecompressor().decompress
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class IssueFilter:
-    """Which issues to list. A field that is empty matches anything."""
-
-    service: str | None = None
-    statuses: Set[str] = frozenset()
-    kinds: Set[str] = frozenset()
-    words: Sequence[str] = ()  # casefolded; each is in the title, or begins the id
-    since: int = 0
-    request_id: str | None = None
-
-    def matches(self, issue_id: bytes, state: IssueState) -> bool:
-        title = state.head.title.casefold()
-        return (
-            (not self.statuses or state.status in self.statuses)
-            and state.last_seen >= self.since
-            and self.service in (None, state.head.service)
-            and (not self.kinds or state.head.kind in self.kinds)
-            and all(word in title or issue_index.begins_id(word, issue_id) for word in self.words)
-        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,28 +63,21 @@ class Issues:
     def __init__(self, shards: Sequence[Shard], fleet: Fleet) -> None:
         self._shards = shards
         self._fleet = fleet
-        self._index = issue_index.SearchIndex(shards)
-        self.by_worker = IssueWorkers(shards, self._index)
+        index = IssueIndex(shards)
+        self.by_worker = IssueWorkers(shards, index)
+        self._list = IssueList(shards, fleet, index, self.by_worker)
 
     async def page(
-        self, wanted: IssueFilter, *, limit: int, after: bytes | None, period: str = "1h"
-    ) -> Page[Issue]:
-        """The most recently seen first."""
-        after = after or b"\xff"
-        requests = {}
-        if wanted.request_id:
-            requests = await failures_of(self._shards, wanted.request_id)
-            found = await self._among(requests, wanted, after)
-        else:
-            found = await self._search(wanted, limit, after)
-        page = Page.first(found, limit)
-        issues = await load_issues(self._shards, page.items, period)
-        rows = [
-            dataclasses.replace(issues[key], request=requests.get(key))
-            for key in page.items
-            if key in issues
-        ]
-        return Page(rows, page.next)
+        self,
+        wanted: IssueFilter,
+        *,
+        limit: int,
+        after: bytes | None,
+        period: str = "1h",
+        order: Order = Order.RECENT,
+    ) -> IssuePage:
+        """Raises `UnknownCursor` unless `after` is the `next` of a recent page."""
+        return await self._list.page(wanted, limit=limit, after=after, period=period, order=order)
 
     async def get(self, issue_id: str, *, period: str = "1h") -> Issue | None:
         return (await load_issues(self._shards, [issue_id.encode()], period)).get(issue_id.encode())
@@ -181,9 +151,9 @@ class Issues:
     async def states(self) -> dict[str, IssueState]:
         """Of every issue, by id."""
         found: dict[bytes, IssueState] = {}
-        rest = self._descend(IssueFilter(), b"\xff")
-        while positions := await _take(rest, _ROUND):
-            found |= await load_states(self._shards, positions)
+        ids = await self._list.ids()
+        for start in range(0, len(ids), _ROUND):
+            found |= await load_states(self._shards, ids[start : start + _ROUND])
         return {key.decode(): state for key, state in found.items()}
 
     async def trim(self, shard: Shard, limits: Mapping[str, int]) -> None:
@@ -216,75 +186,6 @@ class Issues:
             *(s.command("GET", f"{s.prefix}issues:evicted") for s in self._shards)
         )
         return count_distinct(list(filter(None, sketches))), sum(int(n or 0) for n in occurrences)
-
-    async def _search(
-        self, wanted: IssueFilter, limit: int, after: bytes
-    ) -> list[tuple[bytes, bytes]]:
-        """Positions and ids: more than `limit`, if there are that many."""
-        found: list[tuple[bytes, bytes]] = []
-        rest, size, read = self._descend(wanted, after), limit + 1, 0
-        candidates = None
-        while positions := await _take(rest, size, among=candidates):
-            states = await load_states(self._shards, positions)
-            for key, position in positions.items():
-                state = states.get(key)
-                # Another shard may have seen it later, which put it on an earlier page.
-                if state and _position(key, state) < after and wanted.matches(key, state):
-                    found.append((position, key))
-            if len(found) > limit or len(positions) < size:
-                break
-            # At the rate of matches so far, with some to spare.
-            read += size
-            size = (limit + 1 - len(found)) * read // (len(found) + 1) * 5 // 4 + 10
-            if read < _SAMPLE:
-                size = min(size, _SAMPLE)
-            elif candidates is None and read + size > _INDEX_BEYOND:
-                candidates = await self._index.candidates(
-                    wanted.words, wanted.kinds, wanted.statuses
-                )
-                if candidates is not None and len(candidates) <= _ROUND:
-                    return await self._among(candidates, wanted, after)
-                size = limit + 1
-            size = min(size, _ROUND)
-        return found
-
-    async def _among(
-        self, ids: Collection[bytes], wanted: IssueFilter, after: bytes
-    ) -> list[tuple[bytes, bytes]]:
-        """The positions and ids of all of these that match."""
-        states = await load_states(self._shards, ids)
-        found = (
-            (_position(k, state), k) for k, state in states.items() if wanted.matches(k, state)
-        )
-        return sorted((pair for pair in found if pair[0] < after), reverse=True)
-
-    async def _descend(self, wanted: IssueFilter, after: bytes) -> AsyncIterator[bytes]:
-        """Each issue's highest position under `after`."""
-        within = batches.facet("service", wanted.service) if wanted.service else batches.EVERYTHING
-        met: set[bytes] = set()
-        async for position, _ in batches.descend(
-            self._shards, "issues:timeline", within, below=after, since=wanted.since
-        ):
-            if (key := position[8:]) not in met:
-                met.add(key)
-                yield position
-
-
-async def _take(
-    positions: AsyncIterator[bytes], count: int, *, among: Set[bytes] | None = None
-) -> dict[bytes, bytes]:
-    """The next so many, by their issues' ids."""
-    taken = {}
-    async for position in positions:
-        if among is None or position[8:] in among:
-            taken[position[8:]] = position
-            if len(taken) == count:
-                break
-    return taken
-
-
-def _position(issue_id: bytes, state: IssueState) -> bytes:
-    return state.last_seen.to_bytes(8) + issue_id
 
 
 def _total(breakdown: Breakdown) -> int:

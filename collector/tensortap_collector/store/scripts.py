@@ -31,6 +31,7 @@ import msgpack
 _FILES = (
     "common",
     "issues",
+    "issue_cursors",
     "metrics",
     "fleet",
     "export",

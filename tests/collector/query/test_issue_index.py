@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tensortap_collector.store import issue_index, issues
+from tensortap_collector.store import issue_index, issue_list
 from tensortap_proto import attributes as names
 from tests.support.batches import SECOND, START, error, opened
 
@@ -16,12 +16,6 @@ TITLES = ("disk full", "Straße closed", "ÉCHEC of NCCL", "disk slow " + "x" * 
 def failure(chance, number, at):
     attributes = {names.FINGERPRINT: f"f{number}", names.ISSUE_KIND: ("stuck", "crash")[number % 2]}
     return error(chance.choice(TITLES), at=at, attributes=attributes)
-
-
-@pytest.fixture(autouse=True)
-def always_use_the_index(monkeypatch):
-    monkeypatch.setattr(issues, "_INDEX_BEYOND", 0)
-    monkeypatch.setattr(issues, "_SAMPLE", 0)
 
 
 async def crowd(api):
@@ -63,7 +57,7 @@ async def test_a_change_through_any_collector_costs_no_scan(api, server, monkeyp
     await api.set_status(issue["id"], "open")  # which reaches every shard
     assert await titles(api, q="disk") == []
 
-    monkeypatch.delattr(issue_index._ShardIndex, "_scan")
+    monkeypatch.delattr(issue_index._ChangeLog, "scan")
     async with opened(server.url) as other:
         await other.send(error("disk full", at=START, attributes=named("f")))
         for status in ("resolved", "muted"):
@@ -115,7 +109,7 @@ async def test_a_search_finds_issues_that_were_stored_without_a_log_of_changes(a
 async def test_the_index_changes_no_answer_when_shards_disagree(
     api, server, monkeypatch, round_size
 ):
-    monkeypatch.setattr(issues, "_ROUND", round_size)
+    monkeypatch.setattr(issue_list, "_FEW", round_size)
     monkeypatch.setattr(issue_index, "_STEP", 50)
     server.client.config_set("zset-max-listpack-entries", 0)  # or a scan takes one step
     chance = random.Random(1)
@@ -146,3 +140,4 @@ async def test_the_index_changes_no_answer_when_shards_disagree(
         ]
         found = await api.all("issues", limit=10, status=status, **search)
         assert [issue["id"] for issue in found] == expected, (search, status)
+        assert (await api.get("issues", limit=1, status=status, **search))["total"] == len(expected)

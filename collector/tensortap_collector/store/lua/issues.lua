@@ -238,6 +238,7 @@ local function count_issue(update, now)
       call('HSET', issue, 'regressed', 1)
       log_change(id)
     end
+    if is_new and old_first then log_change(id) end -- until now it had no count to be listed by
     if is_new or is_back then call('ZADD', issue_feed, now, id) end
   end
   if not old_first or tonumber(update.first_seen) < tonumber(old_first) then
