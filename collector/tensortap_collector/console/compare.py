@@ -29,7 +29,8 @@ async def _compare(site: Site, request: Request) -> View:
             ((model, service),) = counts
         elif counts or not model:
             models = sorted(counts.items(), key=lambda item: (item[1] < 2, item[0]))
-            return View("compare_models.html", {"models": models[:_MAX_MODELS], "a": a, "b": b})
+            listed = {"models": models[:_MAX_MODELS], "total": len(models)}
+            return View("compare_models.html", {**listed, "a": a, "b": b})
     if not (releases := await site.store.fleet.releases.read(service=service, model=model)):
         raise await compare.unknown_model(site.store, model, service)
 
