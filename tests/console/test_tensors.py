@@ -1,26 +1,56 @@
+import re
 import time
 
 import pytest
+from typer.testing import CliRunner
 
+from tensortap_collector import formats
+from tensortap_collector.cli.app import app
 from tensortap_collector.query.shapes import timestamp
 from tensortap_proto import attributes as names
-from tests.support.batches import SECOND, anomaly, error, tensor, window
+from tests.support.batches import SECOND, anomaly, batch, error, tensor, window
 from tests.support.heartbeats import beat, heartbeat, model
 
-NOW = time.time_ns()
+NOW = 0
 LAYERS = ["h.0", "h.1", "h.2", "h.3", "h.4"]
 
 
-def healthy(age, *, gains=None, layers=LAYERS, batch=1, traffic=1, kind="decode"):
+@pytest.fixture(autouse=True)
+def _present(monkeypatch):
+    """Taken anew for each test, which may run minutes after the import."""
+    monkeypatch.setitem(globals(), "NOW", time.time_ns())
+
+
+def healthy(age, *, gains=None, layers=LAYERS, batch=1, traffic=1, kind="decode", model="gpt2"):
     """Ten seconds in which each layer's typical rms is 1, or its gain. `traffic` moves totals."""
     levels = dict.fromkeys(layers, 1) | (gains or {})
     measured = (
         tensor(name, typical_rms=rms, l2norm=rms * traffic * 10.0 * batch**0.5, count=700 * batch)
         for name, rms in levels.items()
     )
-    span = window(*measured, at=NOW - age * SECOND, step_kind=kind)
+    span = window(*measured, at=NOW - age * SECOND, step_kind=kind, model=model)
     span.start_time_unix_nano = span.end_time_unix_nano - 10 * SECOND
     return span
+
+
+def differs(layer, *, age=0, kind="divergence", model="gpt2", version="1"):
+    """The one record with which a fleet check reports it."""
+    attributes = {
+        names.ISSUE_KIND: kind,
+        names.FINGERPRINT: [kind, model, layer],
+        names.ISSUE_TENSOR: layer,
+        names.MODEL_NAME: model,
+        names.MODEL_VERSION: version,
+    }
+    return error(f"{layer} of {model} differs", at=NOW - age * SECOND, attributes=attributes)
+
+
+def html(collector, **query):
+    return collector.client.get("/tensors", params=query).raise_for_status().text
+
+
+def first_bad(text):
+    return re.findall(r'id="first-bad">.*?<bdi>(.*?)</bdi>', text, re.DOTALL)
 
 
 def row(page, layer):
@@ -179,3 +209,119 @@ def test_anomalous_steps_do_not_make_healthy_figures_look_odd_or_current(page, s
     assert row(page, "h.2").locator(".s0").count() > 20
     assert not {"▲", "▼"} & set(row(page, "h.2").inner_text())
     assert "last healthy window" in page.inner_text("#stale")
+
+
+def test_a_faults_start_stays_as_the_range_moves_past_it(collector, send):
+    def step(age):
+        return anomaly("h.3", at=NOW - age * SECOND)
+
+    began = f'<span class="began">{formats.stamp(NOW // 1000 - 100 * 10**6)}</span>'
+    send(healthy(110), step(100), step(70), service="lasting")
+    assert began in html(collector, service="lasting", range="1m")
+    send(step(30), step(0), service="lasting")
+    shown = html(collector, service="lasting", range="1m")
+    assert began in shown
+    assert "in 2 steps of this range" in shown
+    send(step(0), service="lasting", worker="w2")
+    assert f"{began}, on one of its 2 workers" in html(collector, service="lasting", worker="w2")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("divergence", "h.2"), ("canary", "h.2"), ("weights", "h.2.mlp.weight")]
+)
+def test_a_replica_differs_until_it_restarts_or_its_issue_is_resolved(collector, send, kind, name):
+    service = f"still-{kind}"
+    beat(collector, heartbeat("odd", service=service, models=[model(1)]))
+    send(differs(name, age=1500, kind=kind), service=service, worker="odd")
+    send(*(differs(f"x.{n}", kind=kind) for n in range(12)), service=service, worker="silent")
+    beat(collector, heartbeat("silent", service=service, goodbye=True))
+    send(healthy(1505), healthy(5), service=service, worker="odd")
+    send(healthy(0), service=service, worker="usual")
+
+    def faults():
+        asked = {"service": service, "worker": "odd"}
+        return collector.client.get("/api/v1/faults", params=asked).json()["faults"]
+
+    def set_status(status):
+        path = f"/api/v1/issues/{fault['issue']}/status"
+        collector.client.post(path, json={"status": status}).raise_for_status()
+
+    assert first_bad(html(collector, service=service)) == ["h.2"]
+    (fault,) = faults()
+    assert (fault["kind"], fault["layer"], fault["workers"]) == (kind, name, ["odd"])
+    command = ["tensors", "--url", collector.url, "--service", service, "--worker", "odd"]
+    assert f"{name} of gpt2 differs, on odd" in CliRunner().invoke(app, command).stderr
+
+    set_status("resolved")
+    assert not first_bad(html(collector, service=service, worker="odd"))
+    then = html(collector, service=service, worker="odd", at=fault["first_seen"])
+    assert first_bad(then) == ["h.2"]
+
+    set_status("open")
+    beat(collector, heartbeat("odd", service=service, started_unix_micro=NOW // 1000 - 60 * 10**6))
+    assert not first_bad(html(collector, service=service, worker="odd"))
+    assert not faults()
+
+
+def test_a_difference_of_many_workers_is_marked_on_each(collector, send):
+    record, headers = differs("h.2", kind="canary"), {"content-type": "application/x-protobuf"}
+    joined = b"".join(batch(record, service="many", worker=f"w{n:03}").data for n in range(110))
+    collector.client.post("/v1/logs", content=joined, headers=headers).raise_for_status()
+    for worker in ("w000", "w109"):
+        send(healthy(0), service="many", worker=worker)
+        assert first_bad(html(collector, service="many", worker=worker)) == ["h.2"]
+
+
+def test_a_bad_layer_is_marked_only_on_its_own_model_and_version(collector, send):
+    updated = window(tensor("h.2"), model="draft", version="2", at=NOW)
+    send(healthy(5, model="draft"), healthy(0), updated, service="two-models")
+    send(differs("h.2", model="draft"), service="two-models")
+
+    assert first_bad(html(collector, service="two-models", model="draft", version="1")) == ["h.2"]
+    for other in ({"model": "gpt2"}, {"model": "draft", "version": "2"}):
+        assert "differs" not in html(collector, service="two-models", worker="w1", **other)
+
+
+def test_every_kind_of_mark_keeps_its_row_on_a_map_that_is_cut(collector, send):
+    many = [f"h.{n}" for n in range(180)]
+    for worker, gains in (("peer", {}), ("own", {"h.174": 5})):
+        send(healthy(10, layers=many, gains=gains), service="rows", worker=worker)
+    gains = {"h.174": 5, "h.177": 9}
+    later = healthy(20, layers=many, gains=gains), healthy(0, layers=many, gains={"h.174": 5})
+    send(*later, service="rows", worker="own")
+    send(differs("h.170"), differs("h.172", kind="canary"), service="rows", worker="own")
+
+    shown = html(collector, service="rows")
+    layers = re.findall("<bdi>(.*?)</bdi>", shown)
+    assert layers[-5:] == ["h.155", "h.170", "h.172", "h.174", "h.177"]
+    assert first_bad(shown) == ["h.170"]
+    assert re.findall(r"differs</span><a [^>]*><bdi>(.*?)<", shown) == ["h.172"]
+    assert "14 layers left out" in shown
+    assert 'href="#first-bad"' in shown
+
+
+def test_one_workers_anomalies_leave_the_others_their_peers(collector, send):
+    for worker in ("own", "peer-1", "peer-2"):
+        send(healthy(20), service="crowded", worker=worker)
+    storm = (anomaly("h.3", at=NOW - 15 * SECOND + n) for n in range(200))
+    send(*storm, service="crowded", worker="noisy")
+    send(*(healthy(10, kind=None) for _ in range(100)), service="crowded", worker="unsampled")
+
+    assert "Against 2 peers" in html(collector, service="crowded", worker="own")
+
+
+def test_the_picker_offers_every_replica_of_a_busy_fleet(busy_page, busy):
+    sound = busy.fleet.sound
+    busy_page.goto(f"/tensors?service={sound.service}&worker={sound.id}")
+    alike = {
+        one.id
+        for one in busy.fleet.workers
+        if (one.service, one.version) == (sound.service, sound.version)
+    }
+    offered = busy_page.locator("#replicas option").evaluate_all("all => all.map(o => o.value)")
+    assert len(alike) > 200
+    assert set(offered) == alike
+    with busy_page.expect_navigation():
+        busy_page.fill("input[name=worker]", max(alike))
+        busy_page.keyboard.press("Enter")
+    assert busy_page.inner_text("h1").endswith(max(alike))

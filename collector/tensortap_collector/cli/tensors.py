@@ -21,7 +21,7 @@ tensortap tensors --worker worker-1 --name 'transformer.h.3*' --history
 
 _BARS = "▁▂▃▄▅▆▇█"
 _TREND_WINDOWS = 12
-_ISSUES_READ = 10  # Each takes a request.
+_ISSUES_NAMED = 10
 _WORKERS_NAMED = 3
 
 # A worker's layers in execution order, each with its windows from the oldest on.
@@ -45,18 +45,16 @@ def tensors(
     url: options.Url = options.DEFAULT_URL,
     as_json: options.Json = False,
 ) -> None:
-    """Show each layer's healthy steps over time, and name the issues of the other steps."""
+    """Show each layer's healthy steps over time, and name the issues about the layers."""
     api = Api(url)
-    answer = api.collect(
-        "tensors",
-        limit=limit,
-        service=service,
-        model=model,
-        version=version,
-        worker=worker,
-        name=name,
-        since=since,
-    )
+    filters = {
+        "service": service,
+        "model": model,
+        "version": version,
+        "worker": worker,
+        "since": since,
+    }
+    answer = api.collect("tensors", limit=limit, name=name, **filters)
     terminal = Terminal()
     if as_json:
         terminal.json(answer)
@@ -68,48 +66,33 @@ def tensors(
         terminal.write(text(title, "bold"), text(f"  {output.age(latest)}", "dim"))
         (_show_history if history else _show_latest)(terminal, layers)
     terminal.footer("tensors", answer)
-    _note_anomalies(api, service=service, model=model, worker=worker, since=since)
+    _note_faults(api.get("faults", **filters))
 
 
-def _note_anomalies(
-    api: Api, *, service: str | None, model: str | None, worker: str | None, since: str | None
-) -> None:
+def _note_faults(answer: Document) -> None:
     """Windows hold only healthy steps, so a worker that makes nothing but NaN would look well."""
-    listed = api.collect(
-        "issues",
-        limit=_ISSUES_READ,
-        kind=IssueKind.TENSOR,
-        status="open,regressed",
-        service=service,
-        since=since,
-    )
-    issues = (api.get("issues", issue["id"]) for issue in listed["issues"])
-    lines = [_line(issue) for issue in issues if _may_concern(issue, model=model, worker=worker)]
-    if listed["next_cursor"]:
-        lines.append("There may be more: see `tensortap issues --kind tensor`.")
-    if lines:
-        note("\n  ".join(["steps with an anomaly are in no window, but in these issues:", *lines]))
+    anomalies = [one for one in answer["faults"] if one["kind"] == IssueKind.TENSOR]
+    differences = [one for one in answer["faults"] if one["kind"] != IssueKind.TENSOR]
+    for heading, faults in (
+        ("steps with an anomaly are in no window, but in these issues:", anomalies),
+        ("these weights, canaries or layers still differ:", differences),
+    ):
+        lines = [_line(one) for one in faults[:_ISSUES_NAMED]]
+        if more := len(faults) - len(lines):
+            kinds = ",".join(sorted({one["kind"] for one in faults}))
+            lines.append(f"and {more:,} more: see `tensortap issues --kind {kinds}`")
+        if lines:
+            note("\n  ".join([heading, *lines]))
 
 
-def _may_concern(issue: Document, *, model: str | None, worker: str | None) -> bool:
-    models = {sample["anomaly"]["model"] for sample in issue["samples"] if sample["anomaly"]}
-    workers = _workers_of(issue)
-    has_unnamed_workers = issue["workers"] > len(workers)
-    return model in (None, *models) and (worker in (None, *workers) or has_unnamed_workers)
-
-
-def _workers_of(issue: Document) -> list[str]:
-    return [entry["value"] for entry in issue["breakdowns"].get("worker", {}).get("values", ())]
-
-
-def _line(issue: Document) -> str:
-    workers = _workers_of(issue)
-    where = formats.counted(issue["workers"], "worker")
-    if 0 < len(workers) <= _WORKERS_NAMED:
-        where = ", ".join(workers)
-    return printable(
-        f"{issue['id']}  {issue['title']}, on {where}, {output.age(issue['last_seen'])}"
-    )
+def _line(fault: Document) -> str:
+    workers = fault["workers"]
+    where = ", ".join(workers)
+    if len(workers) > _WORKERS_NAMED:
+        where = formats.counted(len(workers), "worker")
+    times = f"first {output.age(fault['first_seen'])}, last {output.age(fault['last_seen'])}"
+    muted = " (muted)" if fault["status"] == "muted" else ""
+    return printable(f"{fault['issue']}  {fault['title']}, on {where}, {times}{muted}")
 
 
 def _by_worker(rows: list[Document]) -> dict[str, _Layers]:

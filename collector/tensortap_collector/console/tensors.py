@@ -4,26 +4,27 @@ import asyncio
 import dataclasses
 import fnmatch
 import functools
+import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector.analyze.facts import Finding, Source
-from tensortap_collector.analyze.values import ERROR
+from tensortap_collector.analyze.replicas import runs_model
 from tensortap_collector.console.pages import Site, View, page
-from tensortap_collector.query import fleet, shapes, tensors
-from tensortap_collector.query.fleet import WorkerList
+from tensortap_collector.query import shapes, tensor_faults, tensors
+from tensortap_collector.query.fleet import UNKNOWN_STATE, FleetWorker, WorkerList
 from tensortap_collector.query.params import BadParameter, Json, Parameters
+from tensortap_collector.query.tensor_faults import TensorFault
 from tensortap_collector.query.tensors import Standing, TensorReport
 from tensortap_collector.store import Store
 from tensortap_collector.store.batches import Selector
-from tensortap_collector.store.issues import IssueFilter
-from tensortap_proto.issue_kinds import IssueKind
+from tensortap_collector.store.issue_parts import IssueStatus
 
 COLUMNS = 60
 SHADES = 9
@@ -46,6 +47,7 @@ class Row:
     layer: str
     cells: Sequence[Cell]
     latest: float | None  # in a healthy window
+    skipped: int  # rows just before it that did not fit
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +55,10 @@ class Fault:
     """The anomalies of one issue."""
 
     first_time: int
+    last_time: int
     count: int
     finding: Finding  # the one that names the layer most exactly
+    workers: int = 1  # that have the issue; `first_time` may be that of any of them
 
     @property
     def layer(self) -> str:
@@ -69,12 +73,23 @@ class HeatMap:
     low: float  # the ends of the scale
     high: float
     faults: Sequence[Fault]  # the earliest first
+    blamed: Mapping[str, str]  # the row of each blamed name that has one, in execution order
 
 
 def lay_out(
-    reports: Sequence[TensorReport], *, statistic: str, since: int, pattern: str | None
+    reports: Sequence[TensorReport],
+    *,
+    statistic: str,
+    since: int,
+    pattern: str | None,
+    blamed: Sequence[str],
+    far: Sequence[str],
 ) -> HeatMap:
-    """`reports` are oldest first. A cell shows the largest value that falls in it."""
+    """`reports` are oldest first. A cell shows the largest value that falls in it.
+
+    Where not all rows fit, those with something to show come first: an anomaly, a layer or
+    parameter that an issue has `blamed`, a level `far` from the peers', or a jump.
+    """
     start = max(min(report.start for report in reports), since)
     step = (reports[-1].time - start) // COLUMNS + 1
     grid: defaultdict[str, dict[int, float]] = defaultdict(dict)
@@ -99,9 +114,13 @@ def lay_out(
                     cells[column] = max(value, cells.get(column, 0))
 
     jumps = _jumps(reports, start, step)
-    layers = [name for name in _in_order(list(latest), findings) if _matches(name, pattern)]
-    room = MAX_ROWS - len(blamed := [name for name in layers if name in marks][:MAX_ROWS])
-    shown = {*blamed, *[name for name in layers if name not in marks][:room]}
+    order = _in_order(list(latest), findings)
+    holders = {name: _holder(name, order) for name in blamed}
+    rows = {name: layer for layer in order for name in blamed if holders[name] == layer}
+    layers = [name for name in order if _matches(name, pattern)]
+    wanted = dict.fromkeys(itertools.chain(rows.values(), marks, far, jumps, layers))
+    shown = set(itertools.islice(filter(set(layers).__contains__, wanted), MAX_ROWS))
+    places = [at for at, name in enumerate(layers) if name in shown]
     positive = [
         value for name in shown for value in (single[name] | grid[name]).values() if value > 0
     ]
@@ -113,17 +132,18 @@ def lay_out(
         times=[start + column * step for column in range(COLUMNS)],
         rows=[
             Row(
-                name,
+                name := layers[at],
                 _cells(single[name] | grid[name], jumps[name], marks[name], low, high),
                 latest.get(name),
+                skipped=at - before - 1,
             )
-            for name in layers
-            if name in shown
+            for before, at in itertools.pairwise([-1, *places])
         ],
         hidden=len(layers) - len(shown),
         low=low,
         high=high,
         faults=_faults(findings),
+        blamed=rows,
     )
 
 
@@ -146,6 +166,12 @@ def _in_order(layers: list[str], findings: Iterable[Finding]) -> list[str]:
                 layers.insert(place, name)
                 known.add(name)
     return layers
+
+
+def _holder(name: str, layers: Iterable[str]) -> str | None:
+    """The layer of that name, or else the innermost that contains it."""
+    holders = (one for one in layers if name == one or name.startswith((f"{one}.", f"{one}[")))
+    return max(holders, key=len, default=None)
 
 
 def _matches(layer: str, pattern: str | None) -> bool:
@@ -196,8 +222,9 @@ def _faults(findings: Iterable[Finding]) -> list[Fault]:
         issues[finding.issue_id].append(finding)
     return [
         Fault(
-            group[0].occurrence.time_unix_micro,
-            len(group),
+            group[0].first_time or group[0].occurrence.time_unix_micro,
+            group[-1].occurrence.time_unix_micro,
+            sum(finding.count + finding.shared for finding in group),
             max(group, key=lambda finding: finding.specificity),
         )
         for group in issues.values()
@@ -209,18 +236,8 @@ _DEFAULT_RANGE = "10m"
 _AFTERMATH = 30 * 10**6  # shown after the time that a link names
 _CHOICES_SECONDS = 300  # the lists of models and replicas to choose from may be so old
 _SERIES = 60
-_OUTLIER_ISSUES = 10
+_TRIED = 5  # workers that differ, in the search for one that has reports
 _STRIP_DOUBLINGS = 2  # from a strip's middle to each of its ends
-
-
-@dataclass(frozen=True, slots=True)
-class _Blame:
-    """A layer that an issue names."""
-
-    layer: str
-    issue_id: str
-    title: str
-    worker: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -254,26 +271,36 @@ async def _tensors(workers: WorkerList, site: Site, request: Request) -> View:
         version=given.text("version"),
     )
     store, members = site.store, await workers.members(max_age=_CHOICES_SECONDS)
-    shared = {"models": await asyncio.to_thread(fleet.model_totals, members)}
+    shared = {"models": _models(members)}
     if (last := await _last(store, wanted, until)) is None:
         return View("tensors_empty.html", shared)
-    if not wanted.worker:
-        last = await _most_troubled(store, wanted, last, length)
+    if not (wanted.worker and wanted.model):
+        last = await _most_troubled(store, wanted, last, length, until)
 
-    history = await tensors.history(store, last, length=length)
-    source, reports = last.source, history.reports
+    source = last.source
+    holders = [
+        one
+        for one in members
+        if one.worker.service == source.service and (source.model, source.version) in one.models
+    ]
+    history, differences = await asyncio.gather(
+        tensors.history(store, last, length=length),
+        tensor_faults.differences(store, Selector(**source._asdict()), at=until),
+    )
+    reports = history.reports
+    comparison = await tensors.compare(store, reports, holders)
+    strips = {name: _strip(one) for name, one in comparison.layers.items()}
     drawn = await asyncio.to_thread(
         lay_out,
         reports,
         statistic=statistic,
         since=last.time - length,
         pattern=given.text("name"),
+        blamed=[one.layer for one in differences],
+        far=[name for name, strip in strips.items() if strip.far],
     )
-    comparison = await tensors.compare(store, reports)
-    order = [row.layer for row in drawn.rows]
-    outliers = await _outliers(store, source.service, drawn.times[0])
-    blames = [one for one in outliers if one.worker == source.worker and one.layer in order]
-    blames.sort(key=lambda blame: order.index(blame.layer))
+    faults = await _dated(store, drawn.faults)
+    blames = _in_execution_order(differences, drawn.blamed)
     layer = given.text("layer")
     return View(
         "tensors.html",
@@ -281,12 +308,7 @@ async def _tensors(workers: WorkerList, site: Site, request: Request) -> View:
             **shared,
             "source": source,
             "worker": last.origin.worker,
-            "replicas": [
-                one.worker.id
-                for one in members
-                if one.worker.service == source.service
-                and (source.model, source.version) in one.models
-            ],
+            "replicas": _replicas(holders, [source.worker, *comparison.peers]),
             "statistics": list(tensors.STATISTICS),
             "statistic": statistic,
             "ranges": list(_RANGES),
@@ -298,10 +320,11 @@ async def _tensors(workers: WorkerList, site: Site, request: Request) -> View:
             "last_healthy": next((r.time for r in reversed(reports) if not r.anomalous), None),
             "cut": history.cut,
             "earlier": history.earlier and shapes.timestamp(history.earlier),
+            "faults": faults,
             "blames": blames,
-            "first_bad": next((one.layer for one in drawn.faults or blames), None),
+            "first_bad": faults[0].layer if faults else next(iter(drawn.blamed.values()), None),
             "peers": comparison.peers,
-            "strips": {name: _strip(one) for name, one in comparison.layers.items()},
+            "strips": strips,
             "layer": layer,
             "series": await asyncio.to_thread(_series, reports, layer) if layer else [],
         },
@@ -320,33 +343,67 @@ async def _last(store: Store, selector: Selector, until: int | None) -> TensorRe
 
 
 async def _most_troubled(
-    store: Store, wanted: Selector, last: TensorReport, length: int
+    store: Store, wanted: Selector, last: TensorReport, length: int, until: int | None
 ) -> TensorReport:
-    """The last report of a replica with an anomaly, or of one that diverges, or else `last`."""
-    since = max(last.time - length, 0)
-    anomalies = dataclasses.replace(wanted, severity=ERROR, since=since)
+    """The last report of a replica with an anomaly, or of one that differs, or else `last`."""
+    filters = {name: getattr(wanted, name) for name in Source._fields}
+    anomalies = tensors.Anomalies(**filters, since=max(last.time - length, 0))
     if anomaly := await _last(store, anomalies, last.time):
         return await _last(store, Selector(**anomaly.source._asdict()), last.time) or anomaly
-    for blame in (await _outliers(store, wanted.service, since))[:1]:
-        return (
-            await _last(store, dataclasses.replace(wanted, worker=blame.worker), last.time) or last
+    candidates = (
+        dataclasses.replace(
+            wanted,
+            service=fault.issue.state.head.service,
+            worker=worker,
+            model=fault.model or wanted.model,
         )
+        for fault in await tensor_faults.differences(store, wanted, at=until)
+        if fault.issue.state.status is not IssueStatus.MUTED
+        for worker in fault.workers
+        if until or worker not in fault.ended
+    )
+    for candidate in itertools.islice(candidates, _TRIED):
+        if found := await _last(store, candidate, last.time):
+            return found
     return last
 
 
-async def _outliers(store: Store, service: str | None, since: int) -> list[_Blame]:
-    """The layers that a canary or the comparison of replicas has named, the latest first."""
-    kinds = {IssueKind.CANARY, IssueKind.DIVERGENCE}
-    wanted = IssueFilter(service=service, kinds=kinds, since=since)
+async def _dated(store: Store, faults: Sequence[Fault]) -> list[Fault]:
+    """The earliest first. They begin with their issues: a range's first report only slides on."""
+    issues = await asyncio.gather(*(store.issues.get(one.finding.issue_id) for one in faults))
     found = []
-    for issue in (await store.issues.page(wanted, limit=_OUTLIER_ISSUES, after=None)).items:
-        details = await store.issues.details(issue.id)
-        if details and "worker" in details.breakdowns and (layer := details.samples[0].tensor):
-            found += [
-                _Blame(layer, issue.id, issue.state.head.title, worker)
-                for worker, _ in details.breakdowns["worker"].values
-            ]
-    return found
+    for fault, issue in zip(faults, issues, strict=True):
+        first = min(issue.first_seen, fault.first_time) if issue else fault.first_time
+        dated = dataclasses.replace(fault, first_time=first, workers=issue.workers if issue else 1)
+        # What another worker had first says nothing of the order on this one.
+        found.append((fault.first_time if dated.workers > 1 else first, dated))
+    return [fault for _, fault in sorted(found, key=lambda pair: pair[0])]
+
+
+def _in_execution_order(
+    differences: Iterable[TensorFault], rows: Mapping[str, str]
+) -> list[TensorFault]:
+    """Only a row can tell that an issue which names no model is about this one."""
+    places = {name: at for at, name in enumerate(rows)}
+    own = (one for one in differences if one.model or one.layer in rows)
+    return sorted(own, key=lambda one: places.get(one.layer, len(places)))
+
+
+def _models(members: Iterable[FleetWorker]) -> list[Json]:
+    held = {
+        (one.worker.service, *model)
+        for one in members
+        if one.state in ("live", UNKNOWN_STATE)
+        for model in one.models
+    }
+    return [dict(zip(("service", "name", "version"), one, strict=True)) for one in sorted(held)]
+
+
+def _replicas(holders: Iterable[FleetWorker], heard: Iterable[str]) -> list[tuple[str, str]]:
+    """Ids and names. Those just `heard` may be newer than the list of the fleet."""
+    names = {one: one for one in heard}
+    names |= {one.worker.id: one.name for one in holders if runs_model(one.worker)}
+    return sorted(names.items(), key=lambda pair: pair[1])
 
 
 def _strip(standing: Standing) -> _Strip:

@@ -17,6 +17,7 @@ from tensortap_collector.query import (
     replicas,
     requests,
     shapes,
+    tensor_faults,
     traces,
 )
 from tensortap_collector.query.params import (
@@ -49,6 +50,7 @@ def routes(store: Store) -> list[Route]:
         route(store, "logs", _logs),
         route(store, "logs/new", _new_logs),
         route(store, "tensors", _tensors),
+        *tensor_faults.routes(store),
         *export.batch_routes(store),
         *fleet.routes(store),
         *replicas.routes(store),

@@ -3,10 +3,11 @@
 import asyncio
 import dataclasses
 import functools
+import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -17,8 +18,9 @@ from tensortap_collector.analyze.facts import Finding, Source
 from tensortap_collector.analyze.resource import Origin, origin_of
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import records
+from tensortap_collector.query.fleet import FleetWorker
 from tensortap_collector.store import Store
-from tensortap_collector.store.batches import Selector, StoredBatch
+from tensortap_collector.store.batches import Row, Selector, StoredBatch, facet
 from tensortap_collector.store.heartbeats import latest
 from tensortap_collector.store.shard import Page
 from tensortap_proto import attributes as names
@@ -94,11 +96,21 @@ class TensorHistory:
     earlier: int | None  # the time of the report before these
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Anomalies(Selector):
+    """Keeps to their own index: a large fleet's windows would use up a search of the model's."""
+
+    severity: int = values.ERROR
+
+    def narrowest_facet(self) -> bytes:
+        return facet("worker", self.worker) if self.worker else facet("severe")
+
+
 async def search(
-    store: Store, selector: Selector, *, until: int | None, limit: int
+    store: Store, selector: Selector, *, until: int | None, limit: int, step_kind: str = ""
 ) -> Page[TensorReport]:
-    """Newest first. With a severity, the selector finds only anomalies."""
-    matches = functools.partial(_matching, selector)
+    """Newest first. A selector's severity finds only anomalies, and `step_kind` only samples."""
+    matches = functools.partial(_matching, selector, step_kind)
     after = None if until is None else (until + 1).to_bytes(8)
     return await store.batches.search(Signal.TRACES, selector, matches, limit=limit, after=after)
 
@@ -115,7 +127,9 @@ async def history(store: Store, last: TensorReport, *, length: int) -> TensorHis
     )
 
 
-def _matching(selector: Selector, batch: StoredBatch) -> Iterator[tuple[int, int, TensorReport]]:
+def _matching(
+    selector: Selector, step_kind: str, batch: StoredBatch
+) -> Iterator[tuple[int, int, TensorReport]]:
     for n, resource in enumerate(ExportTraceServiceRequest.FromString(batch.data).resource_spans):
         origin = origin_of(resource.resource)
         spans = (span for scope in resource.scope_spans for span in scope.spans)
@@ -125,12 +139,12 @@ def _matching(selector: Selector, batch: StoredBatch) -> Iterator[tuple[int, int
             attributes = values.by_key(span.attributes)
             source, anomalous = origin.source_of(attributes), names.ANOMALY_KIND in attributes
             wanted = not occurrences.is_echo(attributes) if anomalous else not selector.severity
-            if wanted and records.selects(selector, source):
+            kind = "" if anomalous else values.text(attributes.get(names.STEP_KIND))
+            if wanted and step_kind in ("", kind) and records.selects(selector, source):
                 time = values.believable_time(span.end_time_unix_nano, batch.received)
                 start = min(span.start_time_unix_nano // 1000 or time, time)
                 steps = values.integer(attributes.get(names.STEPS)) or 1
                 data = span.SerializeToString()
-                kind = values.text(attributes.get(names.STEP_KIND))
                 yield (
                     time,
                     order,
@@ -159,38 +173,55 @@ class Comparison:
     layers: Mapping[str, Standing]
 
 
-async def compare(store: Store, own: Sequence[TensorReport]) -> Comparison:
-    """`own` is a replica's reports, oldest first. Its latest kind of step is compared."""
-    kind = next((report.step_kind for report in reversed(own) if report.step_kind), None)
-    windows = [report for report in own if report.step_kind == kind][-_WINDOWS:]
-    if not windows:
+class _WithoutAnomalies(Selector):
+    """Passes over their batches unread, or one worker's storm would use up the whole search."""
+
+    def may_match(self, row: Row) -> bool:
+        return row.severity < values.ERROR and super().may_match(row)
+
+
+async def compare(
+    store: Store, own: Sequence[TensorReport], holders: Iterable[FleetWorker]
+) -> Comparison:
+    """`own` is a replica's reports, oldest first. Its latest kind of step is compared.
+
+    `holders` are the workers that are known to have its model.
+    """
+    kind = next((report.step_kind for report in reversed(own) if report.step_kind), "")
+    if not kind:
         return Comparison((), {})
+    windows = [report for report in own if report.step_kind == kind][-_WINDOWS:]
     source, time = windows[-1].source, windows[-1].time
-    cohort = Selector(
+    cohort = _WithoutAnomalies(
         service=source.service,
         model=source.model,
         version=source.version,
         since=max(time - _BEFORE, 0),
     )
     others: defaultdict[str, list[TensorReport]] = defaultdict(list)
-    for report in (await search(store, cohort, until=time + _AFTER, limit=_SAMPLE)).items:
-        if report.step_kind == kind and report.source != source:
+    samples = await search(store, cohort, until=time + _AFTER, limit=_SAMPLE, step_kind=kind)
+    for report in samples.items:
+        if report.source != source:
             others[report.source.worker].append(report)
-    parts = await _parts(store, source, {source.worker, *others}) if others else {}
+    parts = await _parts(store, source, {source.worker, *others}, holders) if others else {}
     peers = sorted(one for one in others if parts.get(one, "") == parts.get(source.worker, ""))
     theirs = [others[peer][:_WINDOWS] for peer in peers]
     return Comparison(peers, await asyncio.to_thread(_standings, windows, theirs))
 
 
-async def _parts(store: Store, source: Source, workers: Collection[str]) -> dict[str, str]:
+async def _parts(
+    store: Store, source: Source, workers: Collection[str], holders: Iterable[FleetWorker]
+) -> dict[str, str]:
     """Which part of a split model each worker holds. Other parts may reuse the layers' names."""
-    headers = latest(await store.fleet.heartbeats.headers(source.service)).values()
+    known = {one.worker.id: one.heartbeat for one in holders if one.worker.id in workers}
+    heartbeats, missing = store.fleet.heartbeats, set(workers) - known.keys()
+    replies = await asyncio.gather(*(heartbeats.headers(source.service, one) for one in missing))
+    for stored in await heartbeats.details(latest(itertools.chain(*replies)).values()):
+        known[stored.worker.id] = stored.heartbeat
     return {
-        stored.worker.id: model.weights.shard
-        for stored in await store.fleet.heartbeats.details(
-            p for p in headers if p.worker in workers
-        )
-        for model in stored.heartbeat.models
+        worker: model.weights.shard
+        for worker, heartbeat in known.items()
+        for model in heartbeat.models
         if (model.name, model.version) == (source.model, source.version)
     }
 
