@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import re
@@ -12,6 +13,7 @@ from tensortap_proto import attributes as names
 from tests.support.batches import START, anomaly, bulky_span, error, exception, log, span, trace_id
 
 MILLISECOND = 10**6
+LONG = 2**100 + 708  # no trace of the busy fleet
 
 
 def timed(name, start, end, **options):
@@ -115,25 +117,28 @@ def test_a_trace_too_large_to_show_says_so_and_shows_its_late_failure(collector,
     assert all(part in shown for part in ("too large", "1 failed", "no memory", "<dd>14</dd>"))
 
 
-def test_the_slow_span_among_thousands_and_the_one_error_are_in_sight_at_once(page, send):
+def test_the_slow_span_among_thousands_and_the_one_error_are_in_sight_at_once(
+    busy_page, busy, send
+):
+    page, send = busy_page, functools.partial(send, to=busy)
     # The root and the loop each have more own time than the slow step.
-    root = timed("POST /chat", 0, 15_000, trace=708)
-    loop = timed("generate", 10, 11_000, trace=708, parent=root)
+    root = timed("POST /chat", 0, 15_000, trace=LONG)
+    loop = timed("generate", 10, 11_000, trace=LONG, parent=root)
     steps, at = [], 10
     for n in range(4998):
         took = 800 if n == 3600 else 1
-        steps.append(timed("decode", at, at + took, trace=708, parent=loop))
+        steps.append(timed("decode", at, at + took, trace=LONG, parent=loop))
         at += took + 1
-    records = [log(f"token {n}", at=START + n * MILLISECOND, trace=708) for n in range(834)]
+    records = [log(f"token {n}", at=START + n * MILLISECOND, trace=LONG) for n in range(834)]
     records[150].CopyFrom(
-        error("cache lost", at=START + 150 * MILLISECOND, trace=708, attributes={"shard": 7})
+        error("cache lost", at=START + 150 * MILLISECOND, trace=LONG, attributes={"shard": 7})
     )
     send(root, service="front")
     send(loop, *steps, service="engine")
     send(*records[:800], service="engine")
     send(*records[800:], service="front")
 
-    page.goto(address(708))
+    page.goto(address(LONG))
     expect(page.locator(".notice", has_text="cache lost")).to_be_in_viewport()
     assert page.locator("#names tbody tr").first.inner_text().split() == (
         ["decode", "5.8", "s", "5.8", "s", "4,998", "1", "ms", "800", "ms", "engine"]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import xxhash
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
-from opentelemetry.proto.trace.v1.trace_pb2 import Span
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from tensortap_collector.analyze import requests, values
 from tensortap_collector.analyze.facts import Finding
@@ -93,8 +93,8 @@ def distinct(
     """A finding for each failure. `failed` has every span that shows one, even as an echo."""
     tree = _Tree(spans, {failure.span.trace_id for failure in failures})
     # A span's bare status adds nothing to a failure below it, or to an exception just above it.
-    explained = tree.above(failed)
-    raised = {_id(s.span) for s in failures if not s.is_status}
+    explained = tree.above(s for s in failed if s.status.code != Status.STATUS_CODE_OK)
+    raised = {_id(s.span) for s in failures if not (s.is_status or s.finding.is_handled)}
     alike: dict[tuple[bytes, str], list[SpanFailure]] = defaultdict(list)
     for failure in failures:
         span = failure.span
@@ -108,7 +108,9 @@ def distinct(
         # Siblings share a form, so they add up. A span's ancestors each have another.
         parents = {failure.span.parent_span_id[:8] for failure in kept}
         form = b"span" + parents.pop() if len(parents) == 1 else b"cousins"
+        is_handled = all(failure.finding.is_handled for failure in group)
         for finding, span, text, _ in kept:
+            finding.is_handled = is_handled  # not if it went on to fail a span further up
             if not finding.requests and (inherited := tree.request_ids(span)):
                 finding.requests = dict.fromkeys(inherited, b"")
                 finding.occurrence.request_ids.extend(inherited[: values.MAX_ELEMENTS])

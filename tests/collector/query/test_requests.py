@@ -163,6 +163,17 @@ async def test_a_failure_and_logs_that_have_only_its_trace_are_its_own(api):
     assert len(await api.all("issues", request_id="r3")) == 1
 
 
+@pytest.mark.parametrize(
+    "failure", [{"events": [exception()]}, {"status": Status(code=Status.STATUS_CODE_ERROR)}]
+)
+async def test_a_handled_exception_does_not_hide_a_failure_above_it(api, failure):
+    root = span("serve", attributes={"request.id": "r1"})
+    failed = span("call", parent=root, **failure)
+    ok = Status(code=Status.STATUS_CODE_OK)
+    await api.send(span("try", parent=failed, status=ok, events=[exception()]), failed, root)
+    assert (await api.get("requests/r1"))["outcome"] == "failed"
+
+
 async def test_a_failure_in_a_shared_trace_is_blamed_on_neither_request(api):
     await api.send(*(span(attributes={"request_id": one}) for one in ("r1", "r2")))
     await api.send(error("boom", trace=1))
