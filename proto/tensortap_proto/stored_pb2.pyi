@@ -59,7 +59,7 @@ class FailedRequest(_message.Message):
     def __init__(self, time_unix_micro: _Optional[int] = ..., worker: _Optional[str] = ..., trace_id: _Optional[bytes] = ...) -> None: ...
 
 class Occurrence(_message.Message):
-    __slots__ = ("time_unix_micro", "worker", "host", "type", "message", "stack", "context", "trace_id", "span_id", "request_ids", "anomaly", "error_status", "count", "tensor", "last_steps")
+    __slots__ = ("time_unix_micro", "worker", "host", "type", "message", "stack", "context", "trace_id", "span_id", "request_ids", "anomaly", "error_status", "count", "tensor", "sender", "model_version", "model", "last_steps")
     TIME_UNIX_MICRO_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +74,9 @@ class Occurrence(_message.Message):
     ERROR_STATUS_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     LAST_STEPS_FIELD_NUMBER: _ClassVar[int]
     time_unix_micro: int
     worker: str
@@ -89,8 +92,11 @@ class Occurrence(_message.Message):
     error_status: ErrorStatus
     count: int
     tensor: str
+    sender: Worker
+    model_version: str
+    model: str
     last_steps: LastSteps
-    def __init__(self, time_unix_micro: _Optional[int] = ..., worker: _Optional[str] = ..., host: _Optional[str] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., stack: _Optional[str] = ..., context: _Optional[str] = ..., trace_id: _Optional[bytes] = ..., span_id: _Optional[bytes] = ..., request_ids: _Optional[_Iterable[str]] = ..., anomaly: _Optional[_Union[Anomaly, _Mapping]] = ..., error_status: _Optional[_Union[ErrorStatus, _Mapping]] = ..., count: _Optional[int] = ..., tensor: _Optional[str] = ..., last_steps: _Optional[_Union[LastSteps, _Mapping]] = ...) -> None: ...
+    def __init__(self, time_unix_micro: _Optional[int] = ..., worker: _Optional[str] = ..., host: _Optional[str] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., stack: _Optional[str] = ..., context: _Optional[str] = ..., trace_id: _Optional[bytes] = ..., span_id: _Optional[bytes] = ..., request_ids: _Optional[_Iterable[str]] = ..., anomaly: _Optional[_Union[Anomaly, _Mapping]] = ..., error_status: _Optional[_Union[ErrorStatus, _Mapping]] = ..., count: _Optional[int] = ..., tensor: _Optional[str] = ..., sender: _Optional[_Union[Worker, _Mapping]] = ..., model_version: _Optional[str] = ..., model: _Optional[str] = ..., last_steps: _Optional[_Union[LastSteps, _Mapping]] = ...) -> None: ...
 
 class LastSteps(_message.Message):
     __slots__ = ("steps", "marks", "out_of_memory")

@@ -121,8 +121,8 @@ class Visit:
             may_change=may_change,
         )
 
-    def sign_in_url(self, *, come_back: bool = True) -> str:
-        query = f"?{urlencode({'next': self.here})}" if come_back and self.here else ""
+    def sign_in_url(self) -> str:
+        query = f"?{urlencode({'next': self.here})}" if self.here else ""
         return f"{self.root}{SIGN_IN[1:]}{query}"
 
 
@@ -161,7 +161,7 @@ class HttpGate:
                 self._check_browser(scope["method"], headers)
         except Denial as denial:
             if visit and isinstance(denial, Unauthenticated | Forbidden) and _is_person(headers):
-                app = RedirectResponse(visit.sign_in_url(come_back=scope["method"] == "GET"), 303)
+                app = RedirectResponse(visit.sign_in_url(), 303)
             else:
                 self._gate.record(denial, transport="http", peer=peer_of(scope))
                 app = _answer(denial, needed, headers)

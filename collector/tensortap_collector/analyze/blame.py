@@ -47,6 +47,7 @@ class Spread:
     counts: Mapping[str, Mapping[str, float]]
     reports: int = 0  # of occurrences: more than `total` where ranks have shared some
     traffic: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # shares of steps
+    is_part: bool = False  # of an issue's occurrences, whose workers are too many to count
     parts: Mapping[str, str] = field(default_factory=dict)  # by worker: "rank 1 of REPLICA"
 
     @property
@@ -217,7 +218,7 @@ def _without_culprit(occurrences: Spread, fleet: Spread, workers: int) -> str:
     elif replicas and has_replicas:
         where = f"On {affected:,} replicas" if affected > 1 else f"Only on replica {min(replicas)}"
     else:
-        where = f"On {workers:,} workers"
+        where = f"On {'up to ' if occurrences.is_part else ''}{workers:,} workers"
     if not fleet.total:
         return f"{where}; there is no live worker to compare with"
     if affected == 1:

@@ -306,6 +306,7 @@ def _summarise(group: list[Finding]) -> IssueFacts:
     minutes: Counter[int] = Counter()
     for finding in (finding for finding in counted if finding.count):
         minutes[(finding.occurrence.time_unix_micro + finding.skew) // MINUTE] += finding.count
+    best_sample = _sample(best)
     return IssueFacts(
         id=best.issue_id,
         count=sum(finding.count for finding in group),
@@ -319,8 +320,8 @@ def _summarise(group: list[Finding]) -> IssueFacts:
             grouped_by=best.grouped_by,
             model=best.model if best.kind in _OF_ONE_MODEL else "",
         ),
-        best=_sample(best),
-        recent=[_sample(finding) for finding in recent],
+        best=best_sample,
+        recent=[best_sample if finding is best else _sample(finding) for finding in recent],
         breakdowns=_breakdowns(counted),
         workers={finding.worker.id for finding in counted},
         requests={request_id for finding in group for request_id in finding.requests},
@@ -330,9 +331,13 @@ def _summarise(group: list[Finding]) -> IssueFacts:
 
 
 def _sample(finding: Finding) -> Occurrence:
-    if finding.count <= 1 and not finding.tensor:
-        return finding.occurrence
-    sample = Occurrence(count=finding.count if finding.count > 1 else 0, tensor=finding.tensor)
+    sample = Occurrence(
+        count=finding.count if finding.count > 1 else 0,
+        tensor=finding.tensor,
+        sender=finding.worker,
+        model=finding.model,
+        model_version=finding.model_version,
+    )
     sample.MergeFrom(finding.occurrence)
     return sample
 
@@ -360,6 +365,13 @@ def worker_dimensions(worker: Worker) -> tuple[tuple[str, str], ...]:
         ("rank", worker.rank),
         ("service_version", worker.service_version),
     )
+
+
+def place_of(sample: Occurrence) -> dict[str, str]:
+    """What a stored sample was counted under, as far as it tells."""
+    version = sample.model_version or sample.anomaly.version
+    own = {"worker": sample.worker, "host": sample.host, "model_version": version}
+    return dict(worker_dimensions(sample.sender)) | own
 
 
 def _breakdowns(findings: list[Finding]) -> Counter[tuple[str, str]]:

@@ -1,14 +1,19 @@
 """One issue in full, as `tensortap issues ID` prints it."""
 
+from collections.abc import Sequence
+
 from rich.text import Text
 
-from tensortap_collector import formats
+from tensortap_collector import formats, issue_words
 from tensortap_collector.cli import output
 from tensortap_collector.cli.client import Document
 from tensortap_collector.cli.output import Cell, Column, Terminal, text
 
 _SHOWN_VALUES = 8
 _SHOWN_LOGS = 10
+_SHOWN_IDS = 5
+_TRENDS = {60: "last hour", 3600: "last day", 86400: "last 30 days"}
+_OF_A_LAYER = ("canary", "divergence")
 _BARS = "▁▂▃▄▅▆▇█"
 _STATUS_STYLES = {"regressed": "red", "resolved": "green", "muted": "dim"}
 
@@ -25,12 +30,13 @@ def sparkline(terminal: Terminal, counts: list[int], width: int) -> str:
     return "".join(bars[(n * len(bars) - 1) // max(sums)] if n else empty for n in sums)
 
 
-def show_issue(terminal: Terminal, issue: Document) -> None:
+def show_issue(terminal: Terminal, issue: Document, period: str | None = None) -> None:
     terminal.write(text(issue["title"], "bold red"))
     times, workers = (
         formats.counted(issue["count"], "time"),
         formats.counted(issue["workers"], "worker"),
     )
+    counts = issue["trend"]["counts"]
     requests = issue.get("requests")  # An older collector does not count them.
     terminal.fields(
         [
@@ -41,7 +47,10 @@ def show_issue(terminal: Terminal, issue: Document) -> None:
             ("first seen", _when(issue["first_seen"])),
             ("last seen", _when(issue["last_seen"])),
             ("recovered", _when(issue["recovered_at"]) if issue.get("recovered_at") else None),
-            ("last hour", sparkline(terminal, issue["trend"]["counts"], 30)),
+            (
+                _TRENDS[issue["trend"]["step_seconds"]],
+                sparkline(terminal, counts, min(len(counts), 30)),
+            ),
             ("grouped by", issue["grouped_by"]),
         ]
     )
@@ -51,16 +60,38 @@ def show_issue(terminal: Terminal, issue: Document) -> None:
         for name, breakdown in issue["breakdowns"].items()
     )
     terminal.write(text(issue["blame"], "bold" if issue["culprit"] else ""))
+    if covers := issue.get("blame_covers"):  # An older collector's cover all occurrences.
+        terminal.write(text(issue_words.coverage(covers, period), "dim"))
     if shared := issue.get("shared_settings"):  # An older collector names none.
         rows = [(one["name"], one["value"], ", ".join(one["others"])) for one in shared]
         terminal.heading("Settings that set them apart")
         terminal.table([Column(name) for name in ("SETTING", "WITH THE ISSUE", "OTHERS")], rows)
-    if issue["samples"]:
-        _show_occurrence(terminal, issue["samples"][0], issue["title"])
-        _show_last_steps(terminal, issue["samples"])
-        _show_logs(terminal, issue["samples"])
-    if recent := issue["samples"][1:]:
-        _show_recent(terminal, recent)
+    if (request := issue.get("request")) and not request["kept"]:
+        _show_not_kept(terminal, request)
+    if others := list(issue["samples"]):
+        featured = others.pop(issue.get("featured_sample", 0))
+        _show_occurrence(terminal, featured, issue)
+        # Another worker's steps and logs would pass for those of this occurrence.
+        related = [featured, *(one for one in others if one["worker"] == featured["worker"])]
+        _show_last_steps(terminal, related)
+        _show_logs(terminal, related)
+    if others:
+        _show_others(terminal, sorted(others, key=lambda one: one["time"], reverse=True))
+
+
+def _show_not_kept(terminal: Terminal, request: Document) -> None:
+    terminal.heading(f"Request {request['id']}")
+    if not request["time"]:
+        terminal.write("Nothing that is still held links it to this issue.")
+        return
+    when = output.clock(request["time"], timespec="milliseconds")
+    terminal.fields([("time", when), ("worker", request["worker"]), ("trace", request["trace_id"])])
+    terminal.write("Its occurrence was not kept. What follows is another.")
+
+
+def _folded(values: Sequence[object], few: int = _SHOWN_IDS) -> str:
+    more = f" and {len(values) - few:,} more (see --json)" if len(values) > few else ""
+    return ", ".join(map(str, values[:few])) + more
 
 
 def _show_last_steps(terminal: Terminal, samples: list[Document]) -> None:
@@ -94,7 +125,7 @@ def _show_logs(terminal: Terminal, samples: list[Document]) -> None:
         terminal.table([Column("TIME"), Column("SEVERITY"), Column("MESSAGE", prose=True)], rows)
 
 
-def _show_recent(terminal: Terminal, samples: list[Document]) -> None:
+def _show_others(terminal: Terminal, samples: list[Document]) -> None:
     layer = ["LAYER"] if samples[0]["anomaly"] else []
     # Each step of a request is an occurrence, and would repeat the row.
     rows = dict.fromkeys(
@@ -103,7 +134,7 @@ def _show_recent(terminal: Terminal, samples: list[Document]) -> None:
             sample["worker"],
             *((sample["anomaly"] or {}).get("tensor") for _ in layer),
             sample["trace_id"],
-            ", ".join(sample["request_ids"]) or None,
+            _folded(sample["request_ids"], 2) or None,
         )
         for sample in samples
     )
@@ -111,25 +142,30 @@ def _show_recent(terminal: Terminal, samples: list[Document]) -> None:
     terminal.table([Column(name) for name in ("TIME", "WORKER", *layer, "TRACE", "REQUESTS")], rows)
 
 
-def _show_occurrence(terminal: Terminal, sample: Document, title: str) -> None:
+def _show_occurrence(terminal: Terminal, sample: Document, issue: Document) -> None:
     anomaly = sample["anomaly"] or {}
     message = (sample["error_status"] or {}).get("description") or sample["message"]
-    requests = ", ".join(sample["request_ids"])
+    asked = issue["request"]["id"] if issue.get("request", {}).get("kept") else None
+    requests = _folded(sorted(sample["request_ids"], key=lambda name: name != asked))
+    gpus = [issue_words.gpu_name(gpu) for gpu in sample.get("gpus", ())]
     if len(sample["request_ids"]) > 1 and anomaly and not anomaly["attributed"]:
         requests += " (all of the step's)"
-    terminal.heading("An occurrence")
+    terminal.heading(f"The occurrence of request {asked}" if asked else "An occurrence")
     terminal.fields(
         [
-            ("time", output.clock(sample["time"], timespec="milliseconds")),
+            ("time", _when(sample["time"], timespec="milliseconds")),
+            ("replica", sample.get("replica")),
             ("worker", sample["worker"]),
             ("host", sample["host"]),
-            ("model", anomaly.get("model")),
-            ("version", anomaly.get("version")),
-            ("layer" if anomaly else "tensor", sample["tensor"]),
+            ("rank", sample.get("rank")),
+            ("gpu", ("one of " if len(gpus) > 1 else "") + ", ".join(gpus)),
+            ("model", sample.get("model") or anomaly.get("model")),
+            ("version", sample.get("model_version") or anomaly.get("version")),
+            ("layer" if anomaly or issue["kind"] in _OF_A_LAYER else "tensor", sample["tensor"]),
             ("dtype", (anomaly.get("statistics") or {}).get("dtype")),
             *_status_fields(sample["error_status"]),
             ("limit", anomaly.get("limit") and output.number(anomaly["limit"])),
-            ("rows", ", ".join(map(str, anomaly.get("rows") or ()))),
+            ("rows", _folded(anomaly.get("rows") or (), 16)),
             ("requests", requests),
             ("context", sample["context"]),
             ("trace", sample["trace_id"]),
@@ -137,12 +173,15 @@ def _show_occurrence(terminal: Terminal, sample: Document, title: str) -> None:
     )
     if anomaly:
         _show_layers(terminal, anomaly)
-    elif sample["stack"]:
-        terminal.heading("Stack")
-        terminal.write(text(sample["stack"].rstrip(), lines=True))
-    elif message and message not in title:
+    elif evidence := issue_words.evidence(issue, sample):
+        terminal.heading("What the check found")
+        terminal.write(text(evidence, lines=True))
+    elif message and message not in issue["title"] and message not in (sample["stack"] or ""):
         terminal.heading("Message")
         terminal.write(text(message, lines=True))
+    if sample["stack"] and not anomaly:
+        terminal.heading("Stack")
+        terminal.write(text(sample["stack"].rstrip(), lines=True))
 
 
 def _status_fields(status: Document | None) -> list[tuple[str, Cell]]:
@@ -180,5 +219,5 @@ def _breakdown(breakdown: Document) -> Text:
     return Text(", ").join(text(value) + text(f" ({count:,})", "dim") for value, count in counts)
 
 
-def _when(time: str) -> str:
-    return f"{output.clock(time)} ({output.age(time)})"
+def _when(time: str, timespec: str = "seconds") -> str:
+    return f"{output.clock(time, timespec=timespec)} ({output.age(time)})"

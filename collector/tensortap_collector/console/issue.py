@@ -10,12 +10,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tensortap_collector import issue_words
+from tensortap_collector.analyze.occurrences import place_of
 from tensortap_collector.console.pages import Site, View, form_of, go_to, page
 from tensortap_collector.console.trend import TrendChart
 from tensortap_collector.query import issues
+from tensortap_collector.query.occurrences import meeting_of
 from tensortap_collector.query.params import BadParameter, NotFound, Parameters
-from tensortap_collector.store import Store
-from tensortap_collector.store.issue_parts import IssueStatus
+from tensortap_collector.store.breakdowns import WHOLE_LIFE
+from tensortap_collector.store.issue_parts import PERIODS, IssueStatus
 from tensortap_collector.store.issues import IssueDetails
 
 _FRAME = re.compile(r'\s+File "')
@@ -99,32 +102,39 @@ class Dimension:
 
 
 async def show(site: Site, request: Request) -> View:
-    given, store = Parameters(request, "trend", "sample"), site.store
-    period = issues.period_of(given)
-    if (details := await store.issues.details(issues.id_of(request), period=period)) is None:
-        raise NotFound(issues.MISSING)
-    # By its time, since each new occurrence moves the others along.
-    asked = given.text("sample")
-    found = next((one for one in details.samples if str(one.time_unix_micro) == asked), None)
-    newest_first = sorted(details.samples, key=lambda one: -one.time_unix_micro)
-    sample = found or (newest_first[0] if asked else details.samples[0])
-    head = details.issue.state.head
+    given = Parameters(request, "trend", "sample", "worker", "request", "unchanged")
+    details = await issues.details_of(site.store, request, given)
+    request_id = given.text("request")
+    meeting = await meeting_of(site.store, details, request_id) if request_id else None
+    # By its time, since each new occurrence moves the others along. Ranks may share a time.
+    asked, worker = given.text("sample"), given.text("worker")
+    alike = (one for one in details.samples if str(one.time_unix_micro) == asked)
+    found = next((one for one in alike if worker in (None, one.worker)), None)
+    shown = found or issues.featured_of(details, meeting)
+    sample = await issues.sample_shape(site.store, details, shown)
+    issue, covers = issues.issue_shape(details.issue), issues.window_shape(details)
+    culprit = details.blame.culprit
+    placed = culprit and place_of(shown).get(culprit.dimension)
     return View(
         "issue.html",
         {
-            "issue": issues.issue_shape(details.issue),
-            "grouped_by": head.grouped_by,
+            "issue": issue,
+            "grouped_by": details.issue.state.head.grouped_by,
             "blame": details.blame,
+            "covers": covers,
+            "coverage": issue_words.coverage(covers, given.text("trend")),
+            "periods": (*PERIODS, WHOLE_LIFE),
             "chart": TrendChart(details.issue.trend),
-            "period": period,
             "dimensions": _dimensions(details),
-            "samples": newest_first,
-            "shown": sample,
-            "stack": runs(sample.stack),
-            "sample": issues.occurrence_shape(sample),
+            "samples": sorted(details.samples, key=lambda one: -one.time_unix_micro),
+            "shown": shown,
+            "on_culprit": placed in culprit.values if culprit and placed else None,
+            "stack": runs(shown.stack),
+            "sample": sample,
+            "evidence": issue_words.evidence(issue, sample),
             "sample_gone": bool(asked) and found is None,
-            "gpus": await _gpus(store, details, sample.worker),
-            "logs": await issues.logs_before(store, head.service, sample),
+            "request": meeting and issues.meeting_shape(meeting),
+            "unchanged": given.text("unchanged"),
         },
     )
 
@@ -136,7 +146,7 @@ def _dimensions(details: IssueDetails) -> list[Dimension]:
     for name, label in _DIMENSIONS.items():
         if not (breakdown := details.breakdowns.get(name)):
             continue
-        total = breakdown.other + sum(count for _, count in breakdown.values)
+        total = breakdown.total
         live = fleet.counts.get(name)
         blamed = culprit.values if culprit and culprit.dimension == name else ()
         shares = [
@@ -153,28 +163,17 @@ def _dimensions(details: IssueDetails) -> list[Dimension]:
     return found
 
 
-async def _gpus(store: Store, details: IssueDetails, worker: str) -> list[str]:
-    """Those of one worker that may have had the issue, which outlasts the fleet's memory."""
-    counted = details.breakdowns.get("gpu")
-    named = [value for value, _ in counted.values] if counted else []
-    if named and details.issue.workers == 1:
-        return named
-    service = details.issue.state.head.service
-    seen = await store.fleet.workers(service=service, worker=worker, limit=1, after=None)
-    for one in seen.items:
-        if one.worker.gpu:
-            return [one.worker.gpu]
-        if one.latest:
-            watched = [gpu.uuid for gpu in one.latest.heartbeat.gpus]
-            return [uuid for uuid in watched if uuid in named] or watched
-    return []
-
-
 def routes(site: Site) -> list[Route]:
     return [
         page(site, "/issues/{id}", show),
+        page(site, "/issues/{id}/status", _after_sign_in),
         page(site, "/issues/{id}/status", _set_status, method="POST"),
     ]
+
+
+async def _after_sign_in(site: Site, request: Request) -> Response:
+    """A change that was refused leads here. It is not repeated, or a mere link could make one."""
+    return go_to(request, f"issues/{issues.id_of(request)}?unchanged=1")
 
 
 async def _set_status(site: Site, request: Request) -> Response:

@@ -10,6 +10,7 @@ from starlette.routing import Route
 
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import last_steps, records, shapes
+from tensortap_collector.query.occurrences import Meeting, gpus_of, meeting_of
 from tensortap_collector.query.params import (
     PAGING,
     BadParameter,
@@ -23,6 +24,7 @@ from tensortap_collector.query.params import (
 from tensortap_collector.query.shapes import hex_id, optionals, summary, texts, timestamp
 from tensortap_collector.store import Store, issue_parts
 from tensortap_collector.store.batches import Selector
+from tensortap_collector.store.breakdowns import WHOLE_LIFE
 from tensortap_collector.store.issue_cursors import UnknownCursor
 from tensortap_collector.store.issue_list import IssuePage, Order
 from tensortap_collector.store.issue_parts import Issue, IssueStatus
@@ -68,16 +70,17 @@ async def _list(store: Store, request: Request) -> Json:
 
 
 async def _read(store: Store, request: Request) -> Json:
-    period = period_of(Parameters(request, "trend"))
-    if (details := await store.issues.details(id_of(request), period=period)) is None:
-        raise NotFound(MISSING)
-    service = details.issue.state.head.service
-    logs = await asyncio.gather(*(logs_before(store, service, one) for one in details.samples))
+    given = Parameters(request, "trend", "request_id")
+    details = await details_of(store, request, given)
+    samples = await asyncio.gather(*(sample_shape(store, details, one) for one in details.samples))
+    asked = given.text("request_id")
+    meeting = await meeting_of(store, details, asked) if asked else None
     culprit = details.blame.culprit
     return {
         **issue_shape(details.issue),
         "grouped_by": details.issue.state.head.grouped_by or None,
         "blame": details.blame.sentence,
+        "blame_covers": window_shape(details),
         "culprit": dataclasses.asdict(culprit) if culprit else None,
         "shared_settings": [
             {"name": one.name, "value": one.ours[0], "others": one.theirs}
@@ -85,10 +88,9 @@ async def _read(store: Store, request: Request) -> Json:
         ],
         "live_workers": details.fleet.workers.total,
         "live_replicas": details.fleet.replicas.total,
-        "samples": [
-            {**occurrence_shape(sample), "logs": before}
-            for sample, before in zip(details.samples, logs, strict=True)
-        ],
+        "samples": samples,
+        "featured_sample": details.samples.index(featured_of(details, meeting)),
+        **({"request": meeting_shape(meeting)} if meeting else {}),
         "breakdowns": {name: _breakdown(details, name) for name in details.breakdowns},
     }
 
@@ -142,7 +144,45 @@ def period_of(given: Parameters) -> str:
     return period
 
 
-async def logs_before(store: Store, service: str, sample: Occurrence) -> list[Json]:
+async def details_of(store: Store, request: Request, given: Parameters) -> IssueDetails:
+    periods, period = (*issue_parts.PERIODS, WHOLE_LIFE), given.text("trend")
+    if period and period not in periods:
+        raise BadParameter(f"trend must be one of {', '.join(periods)}")
+    if (details := await store.issues.details(id_of(request), period=period)) is None:
+        raise NotFound(MISSING)
+    return details
+
+
+def featured_of(details: IssueDetails, meeting: Meeting | None) -> Occurrence:
+    return meeting.sample if meeting and meeting.sample else details.featured
+
+
+def window_shape(details: IssueDetails) -> Json:
+    window = details.window
+    return {
+        "period": window.period,
+        "since": timestamp(max(window.start, details.issue.first_seen)),
+        "since_resolve": window.since_resolve,
+        "count": window.count,
+    }
+
+
+def meeting_shape(meeting: Meeting) -> Json:
+    found = meeting.failure or meeting.sample
+    place = _request(found) if found else dict.fromkeys(("time", "worker", "trace_id"))
+    return {"id": meeting.request_id, "kept": meeting.sample is not None, **place}
+
+
+async def sample_shape(store: Store, details: IssueDetails, sample: Occurrence) -> Json:
+    gpus, logs = await asyncio.gather(
+        gpus_of(store, details, sample),
+        _logs_before(store, details.issue.state.head.service, sample),
+    )
+    named = [{"uuid": gpu.uuid, **optionals(gpu, "index")} for gpu in gpus]
+    return {**occurrence_shape(sample), "gpus": named, "logs": logs}
+
+
+async def _logs_before(store: Store, service: str, sample: Occurrence) -> list[Json]:
     """Oldest first. They are looked up now, since they travel in other batches than errors do."""
     time = sample.time_unix_micro
     selector = Selector(service=service, worker=sample.worker, since=max(time - _PRECEDING_TIME, 0))
@@ -179,7 +219,7 @@ def issue_shape(found: Issue) -> Json:
     }
 
 
-def _request(found: FailedRequest) -> Json:
+def _request(found: FailedRequest | Occurrence) -> Json:
     return {
         "time": timestamp(found.time_unix_micro),
         "worker": found.worker,
@@ -202,6 +242,9 @@ def occurrence_shape(found: Occurrence) -> Json:
     return {
         "time": timestamp(found.time_unix_micro),
         **texts(found, "worker", "host", "type", "stack", "context"),
+        **texts(found.sender, "replica", "role", "rank"),
+        "model": found.model or found.anomaly.model or None,
+        "model_version": found.model_version or found.anomaly.version or None,
         "message": found.message,
         "count": found.count or 1,
         "tensor": found.tensor or found.anomaly.tensor or None,

@@ -115,7 +115,11 @@ def _issue_update(issue: IssueFacts) -> dict[str, object]:
         "requests": issue_parts.pack_sketch(issue.requests),
         "minutes": issue_parts.pack_trend(issue.minutes),
         "recent": [  # one without data is the best
-            {"time": str(one.time_unix_micro), "data": None if one is issue.best else _pack(one)}
+            {
+                "time": str(one.time_unix_micro),
+                "worker": one.worker,
+                "data": None if one is issue.best else _pack(one),
+            }
             for one in issue.recent
         ],
         "breakdowns": [

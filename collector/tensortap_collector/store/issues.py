@@ -2,18 +2,17 @@
 
 import asyncio
 import time
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import zstandard
 
 from tensortap_collector.analyze.blame import Blame, Spread, blame
 from tensortap_collector.analyze.census import Census
-from tensortap_collector.analyze.occurrences import RECENT_SAMPLES
+from tensortap_collector.analyze.occurrences import RECENT_SAMPLES, place_of
 from tensortap_collector.otlp.redaction import read_redacted
-from tensortap_collector.store import scripts
+from tensortap_collector.store import breakdowns, scripts
+from tensortap_collector.store.breakdowns import WHOLE_LIFE, Breakdown, Window
 from tensortap_collector.store.fleet import Fleet
 from tensortap_collector.store.issue_index import IssueFilter as IssueFilter
 from tensortap_collector.store.issue_index import IssueIndex
@@ -28,30 +27,25 @@ from tensortap_collector.store.issue_parts import (
     load_states,
 )
 from tensortap_collector.store.issue_workers import IssueWorkers
+from tensortap_collector.store.requests import failures_of
 from tensortap_collector.store.shard import Shard
-from tensortap_proto.redaction import redact
-from tensortap_proto.stored_pb2 import IssueHead, Occurrence
+from tensortap_proto.stored_pb2 import FailedRequest, IssueHead, Occurrence
 
 _SLACK = 120 * 10**6  # for clocks, and for the time that it takes to notice a death
-_MAX_VALUES = 100  # of one breakdown
 _ROUND = 500  # the most states that are read at once
 _TRIMMED_AT_ONCE = 100  # so that ingest gets its turn in between
 
-scripts.define(MAX_BREAKDOWN_VALUES=_MAX_VALUES, RECENT_SAMPLES=RECENT_SAMPLES)
+scripts.define(RECENT_SAMPLES=RECENT_SAMPLES)
 
 _decompress = zstandard.ZstdDecompressor().decompress
 
 
 @dataclass(frozen=True, slots=True)
-class Breakdown:
-    values: Sequence[tuple[str, int]]  # the most frequent first
-    other: int
-
-
-@dataclass(frozen=True, slots=True)
 class IssueDetails:
     issue: Issue
-    samples: Sequence[Occurrence]  # the most specific, then the recent ones
+    samples: Sequence[Occurrence]  # the most specific, the recent ones, and the featured one
+    featured: Occurrence  # the one to show first
+    window: Window  # that the breakdowns and the blame cover
     breakdowns: Mapping[str, Breakdown]
     fleet: Census  # of the service
     blame: Blame
@@ -82,42 +76,48 @@ class Issues:
     async def get(self, issue_id: str, *, period: str = "1h") -> Issue | None:
         return (await load_issues(self._shards, [issue_id.encode()], period)).get(issue_id.encode())
 
-    async def details(self, issue_id: str, *, period: str = "1h") -> IssueDetails | None:
-        replies = await asyncio.gather(
-            *(s.call("read_issue_details", id=issue_id) for s in self._shards)
+    async def details(self, issue_id: str, *, period: str | None = None) -> IssueDetails | None:
+        """`period` is as `breakdowns.choose` takes it. The trend is the last hour's by default."""
+        kept, (slices, resolved_at), issue = await asyncio.gather(
+            self._kept(issue_id),
+            breakdowns.load_slices(self._shards, issue_id),
+            self.get(issue_id, period="30d" if period == WHOLE_LIFE else period or "1h"),
         )
-        issue = await self.get(issue_id, period=period)
-        parts = [reply for reply in replies if reply]
-        if issue is None or not parts:
+        if issue is None or not kept:
             return None
-        _, best = min((rank, best) for rank, best, _, _ in parts)
-        others = {sample for _, _, recent, _ in parts for sample in recent} - {best}
+        _, best = min((rank, best) for rank, best, _ in kept)
+        others = {sample for _, _, recent in kept for sample in recent} - {best}
         recent = sorted(map(_unpack, sorted(others)), key=lambda o: -o.time_unix_micro)
-        breakdowns = _merge_breakdowns(one for *_, breakdowns in parts for one in breakdowns)
+        window = breakdowns.choose(slices, resolved_at, period)
+        counted = breakdowns.add_up(window.slices)
         fleet = await self._fleet.census(issue.state.head.service)
-        # Every report names a worker, and this total is of the same moment as the values.
-        reports = _total(breakdowns["worker"]) if "worker" in breakdowns else issue.count
-        occurrences = Spread(
-            total=min(issue.count, reports),
-            reports=reports,
-            counts={name: dict(breakdown.values) for name, breakdown in breakdowns.items()},
-        )
-        first, last = issue.first_seen - _SLACK, issue.state.last_seen + _SLACK
-        blamed = blame(
-            occurrences,
-            fleet.replicas,
-            kind=issue.state.head.kind,
-            workers=issue.workers,
-            configured=[
-                one for one in fleet.configured if one.started < last and one.ended > first
-            ],
-        )
+        blamed = _blame(issue, window, counted, fleet, is_whole=len(window.slices) == len(slices))
         samples = [_unpack(best), *recent[:RECENT_SAMPLES]]
-        return IssueDetails(issue, samples, breakdowns, fleet, blamed)
+        spare = [
+            *recent[RECENT_SAMPLES:],
+            *(_unpack(s.typical) for s in window.slices if s.typical),
+        ]
+        featured = _featured([*samples, *spare], blamed, since=window.start)
+        samples += [featured] if featured not in samples else []
+        return IssueDetails(issue, samples, featured, window, counted, fleet, blamed)
+
+    async def breakdowns(self, issue_id: str) -> dict[str, Breakdown]:
+        """Over the issue's whole life."""
+        slices, _ = await breakdowns.load_slices(self._shards, issue_id)
+        return breakdowns.add_up(slices)
 
     async def workers(self, issue_id: str, *, since: int = 0) -> set[str]:
         """Those that have had the issue, from that time on."""
         return set(await self.by_worker.of_issue(issue_id, since=since))
+
+    async def failure(self, issue_id: str, request_id: str) -> FailedRequest | None:
+        """Where and when the request first met the issue, while its record is held."""
+        return (await failures_of(self._shards, request_id)).get(issue_id.encode())
+
+    async def _kept(self, issue_id: str) -> list[tuple[bytes, bytes, list[bytes]]]:
+        """Each shard's best sample after its rank, and its recent ones."""
+        calls = (shard.call("read_issue_samples", id=issue_id) for shard in self._shards)
+        return [reply for reply in await asyncio.gather(*calls) if reply]
 
     async def samples(self, ids: Collection[str]) -> dict[str, tuple[str, Occurrence]]:
         """For those that are stored, the service and the occurrence that gave the title."""
@@ -188,22 +188,45 @@ class Issues:
         return count_distinct(list(filter(None, sketches))), sum(int(n or 0) for n in occurrences)
 
 
-def _total(breakdown: Breakdown) -> int:
-    return breakdown.other + sum(count for _, count in breakdown.values)
+def _blame(
+    issue: Issue, window: Window, counted: Mapping[str, Breakdown], fleet: Census, *, is_whole: bool
+) -> Blame:
+    workers = counted.get("worker", Breakdown((), 0))  # Every report names one.
+    occurrences = Spread(
+        total=min(window.count, workers.total),
+        reports=workers.total,
+        counts={name: dict(breakdown.values) for name, breakdown in counted.items()},
+        is_part=bool(workers.other) and not is_whole,
+    )
+    first = max(window.start, issue.first_seen) - _SLACK
+    last = issue.state.last_seen + _SLACK
+    return blame(
+        occurrences,
+        fleet.replicas,
+        kind=issue.state.head.kind,
+        workers=issue.workers if is_whole or workers.other else len(workers.values),
+        configured=[one for one in fleet.configured if one.started < last and one.ended > first],
+    )
 
 
-def _merge_breakdowns(parts: Iterable[Any]) -> dict[str, Breakdown]:
-    totals: Counter[str] = Counter()
-    counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for name, total, pairs in parts:
-        totals[name.decode()] += int(total)
-        for value, count in zip(pairs[::2], pairs[1::2], strict=True):
-            counts[name.decode()][redact(value.decode())] += count
-    breakdowns = {}
-    for dimension, total in sorted(totals.items()):
-        values = sorted(counts[dimension].items(), key=lambda v: (-v[1], v[0]))[:_MAX_VALUES]
-        breakdowns[dimension] = Breakdown(values, total - sum(count for _, count in values))
-    return breakdowns
+def _featured(samples: Sequence[Occurrence], blamed: Blame, *, since: int) -> Occurrence:
+    """The culprit's latest that tells as much as the first, which gave the title.
+
+    With no culprit it is that first one, unless it is from before `since`.
+    """
+    best, culprit = samples[0], blamed.culprit
+
+    def merit(sample: Occurrence) -> tuple[bool, ...]:
+        is_culprit = bool(culprit and place_of(sample).get(culprit.dimension) in culprit.values)
+        tells_as_much = (
+            (sample.tensor, sample.anomaly.tensor) == (best.tensor, best.anomaly.tensor)
+            and bool(sample.stack) >= bool(best.stack)
+            and sample.HasField("last_steps") >= best.HasField("last_steps")
+        )
+        is_inside = sample.time_unix_micro >= since
+        return is_culprit, is_inside, tells_as_much, not culprit and is_inside and sample is best
+
+    return max(samples, key=lambda sample: (merit(sample), sample.time_unix_micro))
 
 
 def _unpack(sample: bytes) -> Occurrence:

@@ -30,6 +30,7 @@ import msgpack
 
 _FILES = (
     "common",
+    "breakdowns",
     "issues",
     "issue_cursors",
     "metrics",

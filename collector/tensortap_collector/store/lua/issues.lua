@@ -4,7 +4,6 @@
 
 -- Estimates of what Redis spends beside the payload.
 local ISSUE_OVERHEAD, STUB_OVERHEAD, SAMPLE_OVERHEAD = 1800, 400, 140
-local VALUE_OVERHEAD, DIMENSION_OVERHEAD = 64, 160
 
 -- The issues whose part in this shard has begun or regressed, until webhooks have been told.
 local issue_feed = prefix .. 'issues:news'
@@ -36,6 +35,12 @@ local function ensure_issue(id)
     charge(STUB_OVERHEAD, 'issue_bytes')
   end
   return issue
+end
+
+-- When the issue was last resolved, or 0. An earlier version kept that only while the status stood.
+local function resolve_time(issue)
+  local time, status, status_at = unpack(call('HMGET', issue, 'resolved_at', 'status', 'status_at'))
+  return status == 'resolved' and status_at or time or '0'
 end
 
 -- Counting ----------------------------------------------------------------------------------------
@@ -90,40 +95,6 @@ local function add_samples(issue, samples, best)
   end
   for _ = RECENT_SAMPLES + 1, call('ZCARD', key) do
     grown = grown - #call('ZPOPMIN', key)[1] - SAMPLE_OVERHEAD
-  end
-  return grown
-end
-
--- The Space-Saving algorithm. A newcomer takes over the lowest score, so a culprit that appears
--- late cannot be pushed out by rarer newcomers. Readers subtract what it inherited.
-local function replace_rarest(issue, dimension, newcomer)
-  local value, score = unpack(call('ZPOPMIN', issue .. ':by:' .. dimension))
-  local inherited = issue .. ':inherited'
-  local old, new = dimension .. ':' .. value, dimension .. ':' .. newcomer
-  local grown = #new + VALUE_OVERHEAD - call('HDEL', inherited, old) * (#old + VALUE_OVERHEAD)
-  call('HSET', inherited, new, score)
-  call('ZADD', issue .. ':by:' .. dimension, score, newcomer)
-  return grown - #value - VALUE_OVERHEAD
-end
-
-local function add_breakdowns(issue, breakdowns)
-  local grown = 0
-  for _, breakdown in ipairs(breakdowns) do
-    local dimension, total = breakdown.dimension, breakdown.total
-    local key = issue .. ':by:' .. dimension
-    if call('HINCRBY', issue, 'by:' .. dimension, total) == tonumber(total) then
-      grown = grown + DIMENSION_OVERHEAD
-    end
-    for i, value in ipairs(breakdown.values) do
-      local count = breakdown.counts[i]
-      if not call('ZADD', key, 'XX', 'INCR', count, value) then
-        if call('ZCARD', key) >= MAX_BREAKDOWN_VALUES then
-          grown = grown + replace_rarest(issue, dimension, value)
-        end
-        grown = grown + #value + VALUE_OVERHEAD
-        call('ZINCRBY', key, count, value)
-      end
-    end
   end
   return grown
 end
@@ -223,6 +194,8 @@ local function count_issue(update, now)
   local old_first, old_last, old_rank, status, status_at, regressed = unpack(
     call('HMGET', issue, 'first', 'last', 'rank', 'status', 'status_at', 'regressed'))
   local grown = old_first and 0 or ISSUE_OVERHEAD
+  grown = grown + add_workers(issue, update.worker_shares, now) -- It may read the breakdowns.
+  grown = grown + add_breakdowns(issue, update, now * 1000, tonumber(resolve_time(issue)))
 
   call('ZADD', prefix .. 'issues:touched', now, id)
   if old_first or status then
@@ -257,11 +230,9 @@ local function count_issue(update, now)
     log_change(id)
   end
   grown = grown + add_distinct(issue, 'workers', update.workers)
-  grown = grown + add_workers(issue, update.worker_shares, now)
   grown = grown + add_distinct(issue, 'requests', update.requests)
   grown = grown + add_trends(issue, update.minutes, now)
   grown = grown + add_samples(issue, update.recent, update.best)
-  grown = grown + add_breakdowns(issue, update.breakdowns)
   call('HINCRBY', issue, 'bytes', grown)
   charge(grown, 'issue_bytes')
 end
@@ -401,24 +372,16 @@ local function read_issues(ids, fields)
   return parts
 end
 
--- This shard's samples and breakdowns of one issue.
+-- This shard's samples of one issue: the best with its rank, and the recent ones.
 -- script: no-writes
-local function read_issue_details(id)
-  local issue = issue_key(id)
-  local fields = as_table(call('HGETALL', issue))
-  if not fields.rank then return nil end
-  local inherited = as_table(call('HGETALL', issue .. ':inherited'))
-  local breakdowns = {}
-  for field, total in pairs(fields) do
-    if field:sub(1, 3) == 'by:' then
-      local values = call('ZRANGE', issue .. ':' .. field, 0, -1, 'WITHSCORES')
-      for i = 1, #values, 2 do
-        values[i + 1] = values[i + 1] - (inherited[field:sub(4) .. ':' .. values[i]] or 0)
-      end
-      breakdowns[#breakdowns + 1] = {field:sub(4), total, values}
-    end
-  end
-  return {fields.rank, fields.best, call('ZRANGE', issue .. ':recent', 0, -1), breakdowns}
+local function read_issue_samples(id)
+  local rank, best = unpack(call('HMGET', issue_key(id), 'rank', 'best'))
+  return rank and {rank, best, call('ZRANGE', issue_key(id) .. ':recent', 0, -1)} or nil
+end
+
+-- script: no-writes
+local function read_issue_slices(id)
+  return {resolve_time(issue_key(id)), packed_slices(issue_key(id))}
 end
 
 -- Workers and their shares: all that have had the issue since then, or only one.
@@ -459,7 +422,7 @@ end
 local function set_issue_status(id, status, time)
   local issue = ensure_issue(id)
   if tonumber(time) > (tonumber(call('HGET', issue, 'status_at')) or 0) then
-    call('HSET', issue, 'status', status, 'status_at', time)
+    call('HSET', issue, 'resolved_at', resolve_time(issue), 'status', status, 'status_at', time)
     call('HDEL', issue, 'regressed')
     call('ZREM', prefix .. 'issues:singles', id)
     log_change(id)
