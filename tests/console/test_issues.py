@@ -114,7 +114,7 @@ def test_the_layer_the_request_and_the_gpu_are_each_one_click_from_an_alert(page
     link = f"/issues/{issue_of(collector, 'NaN', 'alerted')['id']}"
     for answer, name, place in (
         ("#layer", "h.3.mlp", "/tensors?"),
-        ("#request", "req-7", f"/traces/{bad.trace_id.hex()}"),
+        ("#request", "req-7", "/requests/req-7"),
         ("#gpu", "GPU-f00d", "/fleet?"),
     ):
         page.goto(link)
@@ -149,9 +149,9 @@ def test_every_kind_of_issue_has_a_page(collector):
     assert "/warp/GridSample" in status.text
 
 
-def test_an_occurrence_that_is_no_longer_kept_gives_way_to_the_newest(collector):
+def test_an_occurrence_that_is_no_longer_kept_gives_way_to_another(collector):
     page = collector.client.get(f"/issues/{issue_of(collector, 'ECC')['id']}?sample=1")
-    assert "This is the newest" in page.text
+    assert "This is another" in page.text
 
 
 def test_a_request_a_trace_or_an_issue_is_found_by_its_id(collector, send):
