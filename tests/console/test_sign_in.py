@@ -81,6 +81,15 @@ def test_a_link_under_the_public_urls_prefix_leads_through_sign_in_to_its_issue(
             == "resolved"
         )
 
+        page.context.clear_cookies()
+        page.get_by_role("button", name="Reopen").click()
+        expect(page.locator("#unchanged")).to_contain_text("The issue was not changed")
+        sign_in(page, "admin")
+        expect(page.get_by_role("alert")).to_contain_text("This issue is resolved")
+        page.get_by_role("button", name="Reopen").click()
+        expect(page.get_by_role("button", name="Mute")).to_be_visible()
+        expect(page.locator("#unchanged")).to_have_count(0)
+
         page.get_by_role("button", name="Sign out").click()
         expect(page.get_by_label("Token")).to_be_visible()
         assert page.context.cookies() == []

@@ -183,6 +183,7 @@ async def _set_status(site: Site, request: Request) -> Response:
     if await site.store.issues.set_status(issue_id, IssueStatus(form["status"])) is None:
         raise NotFound(issues.MISSING)
     path, _, query = form.get("next", f"issues/{issue_id}").partition("?")
-    if not path:  # The issue may leave the list, which then says so.
-        query = urlencode(dict(parse_qsl(query), changed=issue_id))
+    kept = {name: value for name, value in parse_qsl(query) if name != "unchanged"}
+    # The issue may leave the list, which then says so.
+    query = urlencode(kept if path else {**kept, "changed": issue_id})
     return go_to(request, f"{path}?{query}" if query else path)
