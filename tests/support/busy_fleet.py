@@ -207,6 +207,15 @@ class BusyFleet(SimulatedFleet):
             self.flush(senders)
             self.flush(itertools.islice(self._beats, beats), beat=True)
 
+    def work(self, count):
+        """The next workers in turn each send a window, a request and a heartbeat."""
+        with self.lock:
+            workers = list(itertools.islice(self._beats, count))
+            for worker in (one for one in workers if not one.hung_since):
+                worker.serve()
+                worker.answer(worker.chance.uniform(0.2, 3))
+            self.flush(workers, beat=True)
+
     def _keep_rates(self, until):
         for name, rate in ("storm", STORM_A_MINUTE), ("trickle", TRICKLE_A_MINUTE):
             before, after = (
