@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tensortap_proto.fleet_pb2 import Canary
 
@@ -50,20 +50,27 @@ def write_runs(canary: Canary, runs: Iterable[Run]) -> None:
 
 def read_runs(canary: Canary) -> list[Run]:
     """The first two, then the latest two. Sketches that do not fit their names are left out."""
-    form, runs, before = _form(canary), [], Run()
+    form, runs = _form(canary), []
+    sketches: Mapping[str, Sequence[float]] = {}
+    rows, log_probabilities = 0, tuple[float, ...]()
+    for entry, loss in zip(canary.runs, read_losses(canary), strict=True):
+        if not entry.same:
+            layers, packed = list(entry.layers or sketches), entry.sketches
+            fits = len(packed) == len(layers) * form.size
+            sketches = dict(zip(layers, form.iter_unpack(packed), strict=True)) if fits else {}
+            rows, log_probabilities = entry.rows, tuple(entry.log_probabilities)
+        runs.append(Run(entry.number, entry.age_millis, sketches, rows, log_probabilities, loss))
+    return runs
+
+
+def read_losses(canary: Canary) -> list[float | None]:
+    """Those of `read_runs`, without the cost of its sketches."""
+    losses, loss = [], None
     for entry in canary.runs:
         if not entry.same:
-            layers = list(entry.layers or before.sketches)
-            fits = len(entry.sketches) == len(layers) * form.size
-            sketches = zip(layers, form.iter_unpack(entry.sketches), strict=True) if fits else ()
-            before = Run(
-                sketches=dict(sketches),
-                rows=entry.rows,
-                log_probabilities=tuple(entry.log_probabilities),
-                loss=entry.loss if entry.HasField("loss") else None,
-            )
-        runs.append(replace(before, number=entry.number, age_millis=entry.age_millis))
-    return runs
+            loss = entry.loss if entry.HasField("loss") else None
+        losses.append(loss)
+    return losses
 
 
 def _form(canary: Canary) -> struct.Struct:

@@ -13,7 +13,7 @@ from tensortap_collector.analyze.canaries import is_finite, is_guessing
 from tensortap_collector.analyze.outputs import OutputHealth, nearly_all_broken, plainly_worse
 from tensortap_collector.analyze.releases import Member, by_replica, distinct
 from tensortap_collector.analyze.replicas import part_of
-from tensortap_proto.canaries import read_runs
+from tensortap_proto.canaries import read_losses, read_runs
 from tensortap_proto.replicas import FRONTEND
 
 Members: TypeAlias = Sequence[Member]
@@ -111,7 +111,7 @@ def losses(members: Members) -> dict[int, float]:
     """The median loss for each canary input. Another tokenizer makes another input and loss."""
     found = defaultdict(list)
     for one in members:
-        latest = [run.loss for run in read_runs(one.model.canary)[-2:] if run.loss is not None]
+        latest = [loss for loss in read_losses(one.model.canary)[-2:] if loss is not None]
         if latest and not one.model.weights.updating and all(map(math.isfinite, latest)):
             found[one.model.canary.input].append(min(latest))
     return {key: statistics.median(values) for key, values in found.items()}
