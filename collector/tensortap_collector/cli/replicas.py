@@ -14,12 +14,14 @@ EXAMPLES = """\
 tensortap replicas --service llm
 tensortap replicas --health unhealthy,degraded
 tensortap replicas --host gpu-17
+tensortap replicas --mark hot --sort temperature
+tensortap replicas --search "Xid 48"
 tensortap replicas REPLICA
 """
 
 _STYLES = {"healthy": "green", "stopped": "dim", "degraded": "yellow", "unhealthy": "red"}
 _COLUMNS = [
-    *map(Column, ("REPLICA", "SERVICE", "HEALTH", "WORKERS", "CHECKS", "SEEN")),
+    *map(Column, ("REPLICA", "SERVICE", "HEALTH", "ISSUES", "WORKERS", "CHECKS", "SEEN")),
     Column("WHY", prose=True),
 ]
 _MEMBER_COLUMNS = [*map(Column, ("WORKER", "ROLE", "RANK", "STATE", "HOST", "PID"))]
@@ -42,6 +44,24 @@ def replicas(
     gpu: Annotated[
         str | None, typer.Option("--gpu", metavar="UUID", help="Those with a rank on this GPU.")
     ] = None,
+    mark: Annotated[
+        str | None,
+        typer.Option(
+            "--mark",
+            metavar="LIST",
+            help="Of issues, stuck, slow, hot, gpu_fault, dropping and impaired.",
+        ),
+    ] = None,
+    search: Annotated[
+        str | None,
+        typer.Option("--search", metavar="TEXT", help="Ids, hosts, pods, GPUs, models or faults."),
+    ] = None,
+    sort: Annotated[
+        str,
+        typer.Option(
+            "--sort", metavar="BY", help="health, issues, temperature, step_time or name."
+        ),
+    ] = "health",
     since: options.Since = None,
     limit: options.Limit = 1000,
     url: options.Url = options.DEFAULT_URL,
@@ -57,6 +77,9 @@ def replicas(
         health=health,
         host=host,
         gpu=gpu,
+        mark=mark,
+        q=search,
+        sort=sort,
     )
     fleet.present("replica", replica, answer, as_json=as_json, show=_show, table=_table)
 
@@ -69,7 +92,8 @@ def _row(replica: Document) -> list[Cell]:
     roles = Counter(member["role"] or "worker" for member in replica["members"])
     workers = (role if n == 1 else formats.counted(n, role) for role, n in roles.items())
     return [
-        *(replica["id"], replica["service"], _health(replica), ", ".join(workers)),
+        *(replica["id"], replica["service"], _health(replica)),
+        *(replica.get("open_issues") or None, ", ".join(workers)),
         *(fleet.check_summary(replica), output.age(replica["last_seen"])),
         "; ".join(reason["text"] for reason in replica["reasons"]) or None,
     ]
@@ -85,12 +109,19 @@ def _show(terminal: Terminal, replica: Document) -> None:
             *(("why", _reason(reason)) for reason in replica["reasons"]),
             *(("drain" if one["drain"] else "culprit", _culprit(one)) for one in culprits),
             ("step time", ratio and f"{ratio:.2f} times its peers'"),
+            ("hottest GPU", (degrees := replica.get("hottest_celsius")) and f"{degrees} °C"),
             ("seen", output.age(replica["last_seen"])),
             ("service", replica["service"]),
             ("pods", ", ".join(replica["pods"])),
             ("models", ", ".join(models)),
         ]
     )
+    if issues := replica.get("issues"):
+        cut = f", the latest {len(issues)}" if replica["open_issues"] > len(issues) else ""
+        terminal.heading(f"{formats.counted(replica['open_issues'], 'open issue')}{cut}")
+        columns = [*map(Column, ("ID", "KIND", "SEEN")), Column("TITLE", prose=True)]
+        listed = ([i["id"], i["kind"], output.age(i["last_seen"]), i["title"]] for i in issues)
+        terminal.table(columns, listed)
     terminal.heading("Workers")
     terminal.table(_MEMBER_COLUMNS, map(_member_row, replica["members"]))
     if checks := replica["checks"]:
@@ -118,4 +149,5 @@ def _culprit(culprit: Document) -> str:
 
 
 def _health(replica: Document) -> Cell:
-    return text(replica["health"], _STYLES.get(replica["health"], ""))
+    is_doubtful = replica["health"] == "healthy" and replica.get("open_issues")
+    return text(replica["health"], "" if is_doubtful else _STYLES.get(replica["health"], ""))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Set
 from tensortap_collector.analyze.replicas import replica_of
 from tensortap_collector.analyze.values import clip
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
-from tensortap_collector.query.replicas import open_issues
+from tensortap_collector.query.worker_issues import open_issues
 from tensortap_collector.store import Store
 from tensortap_collector.store.issues import IssueFilter
 from tensortap_proto.issue_kinds import IssueKind
@@ -77,8 +77,9 @@ class Incidents:
         for worker, issues in (await open_issues(self._store, service, muted=True)).items():
             if live := self._fleet.live.get(worker):
                 # A worker's id can outlast a restart, and an issue says nothing of a later process.
-                for issue in (one for one in issues if one.last_seen >= live.header.started):
-                    self._stored[*_replica(live.worker), issue.model].add(issue.kind)
+                for issue in issues:
+                    if issue.is_evidence and issue.last_seen >= live.header.started:
+                        self._stored[*_replica(live.worker), issue.model].add(issue.kind)
         self._services_read.add(service)
 
 

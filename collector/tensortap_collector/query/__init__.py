@@ -14,7 +14,7 @@ from tensortap_collector.query import (
     fleet,
     issues,
     records,
-    replicas,
+    replica_list,
     requests,
     shapes,
     tensor_faults,
@@ -53,7 +53,7 @@ def routes(store: Store) -> list[Route]:
         *tensor_faults.routes(store),
         *export.batch_routes(store),
         *fleet.routes(store),
-        *replicas.routes(store),
+        *replica_list.routes(store),
         *compare.routes(store),
         *export.parked_routes(store),
     ]

@@ -45,6 +45,7 @@ STATES = ("live", "vanished", "unreachable", "left", UNKNOWN_STATE)
 LOST_STATES = ("vanished", "unreachable")
 
 _LARGE = 1000
+_SILENCE = 5 * 60 * 10**6  # after which one that sends no heartbeats is taken to have ended
 _NO_HEARTBEAT = Heartbeat()
 
 
@@ -58,11 +59,15 @@ class FleetWorker:
     models: Sequence[tuple[str, str]]  # each name and version
     faults: Sequence[str]  # of its GPUs
     impaired: Sequence[str]  # its checks that are partial or unavailable, as "probes partial"
-    words: str  # what a search looks through, casefolded
+    words: str  # what a search looks through, casefolded, each value between two newlines
 
     @property
     def name(self) -> str:
         return readable_name(self.worker)
+
+    @property
+    def is_recent(self) -> bool:
+        return self.last_seen > time.time_ns() // 1000 - _SILENCE
 
     @property
     def urgency(self) -> tuple[bool, ...]:
@@ -205,7 +210,8 @@ def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> FleetWorker:
     impaired = list(dict.fromkeys(f"{one.name} {state_of(one)}" for one in unsound))
     words = [worker.id, worker.host, worker.pod, worker.gpu, worker.gpu_model, worker.gpu_driver]
     words += (readable_name(worker), worker.replica, worker.role)
-    words += (f"{gpu.uuid} {gpu.model}" for gpu in heartbeat.gpus)
+    words += (value for gpu in heartbeat.gpus for value in (gpu.uuid, gpu.model))
+    words += (f"{one.name}:{state_of(one)}" for one in heartbeat.checks)
     words += (f"{name}:{version}" for name, version in models)
     words += (cause for cause, count in heartbeat.counters.items() if count)
     if impaired:
@@ -221,7 +227,7 @@ def _member(seen: SeenWorker, held: Sequence[tuple[str, str]]) -> FleetWorker:
         models=models,
         faults=faults,
         impaired=impaired,
-        words=" ".join([*words, *faults]).casefold(),
+        words="\n".join(["", *words, *faults, ""]).casefold(),
     )
 
 

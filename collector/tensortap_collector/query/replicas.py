@@ -1,17 +1,11 @@
-"""The route about replicas: their workers, their health with its reasons, and their checks."""
+"""Judges replicas: their workers, their health with its reasons, and their checks."""
 
 import asyncio
-import functools
 import itertools
-import json
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
-
-from starlette.requests import Request
-from starlette.routing import Route
 
 from tensortap_collector.analyze import gpu_causes
 from tensortap_collector.analyze.paces import Pace
@@ -31,44 +25,33 @@ from tensortap_collector.query.fleet import (
     LOST_STATES,
     UNKNOWN_STATE,
     FleetWorker,
-    WorkerList,
     faults_of,
     state_of,
 )
-from tensortap_collector.query.params import PAGING, Json, Parameters, listed, route
+from tensortap_collector.query.params import Json
 from tensortap_collector.query.shapes import optionals, texts, timestamp
+from tensortap_collector.query.worker_issues import OpenIssue, OpenIssues, open_issues
 from tensortap_collector.store import Store
 from tensortap_collector.store.heartbeats import State
-from tensortap_collector.store.issues import IssueFilter
-from tensortap_collector.store.shard import Page
 from tensortap_proto import replicas as roles
 from tensortap_proto.fleet_pb2 import Gpu
 from tensortap_proto.issue_kinds import VERDICTS, IssueKind
 
 HEALTHS = ("unhealthy", "degraded", "unknown", "healthy", "stopped")  # the worst first
+MARKS = ("issues", "stuck", "slow", "hot", GPU_FAULT, "dropping", "impaired")
+HOT_CELSIUS = 90  # Data-centre GPUs lower their clocks at about this.
 
 _CHECK_STATES = ("unavailable", "partial", "off", "on")  # likewise
-_MAX_ISSUES = 100  # of verdicts, and again of anomalies
-_RECENT = 5 * 60 * 10**6  # for an anomaly
+_MAX_ISSUES = 20  # in one replica's answer
 _STARTING = 10 * 10**6  # Workers of one role that start within this time start together.
-_MAX_AGE_SECONDS = 5
 _PRESENT = 10 * 60 * 10**6  # for so long after a replica was last heard
 _MAX_PEERS = 32  # ranks whose GPUs a slow replica's are compared with
 # These hold until the process ends. Heartbeats tell whether the other verdicts still do.
 _LASTING = VERDICTS - {IssueKind.STUCK, IssueKind.CRASH, IssueKind.VANISHED, IssueKind.SLOW}
 _SLOW_VERSION = "slow_version"
+_GPU_HOT = "gpu_hot"
+_MARKED = {"stuck": "stuck", "slow": "slow", _SLOW_VERSION: "slow", _GPU_HOT: "hot"}  # by reason
 _SPREADING = {*_LASTING, IssueKind.STUCK, IssueKind.SLOW, _SLOW_VERSION}  # as a bad release does
-
-
-class OpenIssue(NamedTuple):
-    id: str
-    kind: str
-    title: str
-    last_seen: int  # in microseconds
-    model: str  # empty if it may be about any
-
-
-_Issues: TypeAlias = Mapping[tuple[str, str], Sequence[OpenIssue]]  # by service and worker
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +62,16 @@ class FleetReplica:
     health: str
     reasons: Sequence[Reason]
     paces: Sequence[Pace]
+    issues_of: Mapping[str, Sequence[OpenIssue]]  # by worker
+    issues: Sequence[OpenIssue]  # of all its workers, each once, the latest first
+    marks: Set[str]
+    hottest: int | None  # of its running GPUs
+    everyone: Sequence[FleetWorker]  # its members, and then those whose places they have taken
     culprits: Sequence[Culprit] = ()
+
+    @property
+    def step_time_ratio(self) -> float | None:
+        return max((one.factor for one in self.paces if one.factor), default=None)
 
     @property
     def is_present(self) -> bool:
@@ -94,41 +86,19 @@ class FleetReplica:
         )
 
 
-def routes(store: Store) -> list[Route]:
-    return [route(store, "replicas", functools.partial(_replicas, WorkerList(store)))]
-
-
-async def _replicas(workers: WorkerList, store: Store, request: Request) -> Json:
-    given = Parameters(request, "service", "replica", "health", "host", "gpu", *PAGING)
-    service, wanted = given.text("service"), given.text("replica")
-    host, gpu = given.text("host"), given.text("gpu")
-    healths, limit, after = given.choices("health", HEALTHS), given.limit(), given.cursor() or b""
-    everyone = await workers.members(max_age=_MAX_AGE_SECONDS)
-    found = {
-        json.dumps([one.service, one.id]).encode(): one
-        for one in await read(store, everyone, service)
-        if wanted in (None, one.id) and (not healths or one.health in healths)
-        if one.runs_on(host, gpu)
-    }
-    page = Page.first([(at, found[at]) for at in sorted(found) if at > after], limit)
-    return listed("replicas", page, shape)
-
-
 async def read(
     store: Store, everyone: Sequence[FleetWorker], service: str | None
 ) -> list[FleetReplica]:
     """The worst first, and then by service and id."""
-    issues = await open_issues(store, service)
+    issues = await open_issues(store, service, everyone)
     paces = defaultdict(list)
     for pace in await store.fleet.paces.read(service):
         paces[pace.service, pace.replica].append(pace)
 
     def judge_all() -> list[FleetReplica]:
         members = (one for one in everyone if service in (None, one.worker.service))
-        groups = {
-            key: sorted(_current(known), key=_order)
-            for key, known in group(members, lambda member: member.worker).items()
-        }
+        known = group(members, lambda member: member.worker)
+        groups = {key: sorted(_current(own), key=_order) for key, own in known.items()}
         sound: dict[object, list[FleetWorker]] = defaultdict(list)
         for key, own in groups.items():
             if not any(pace.slow for pace in paces[key]):
@@ -136,7 +106,7 @@ async def read(
         # By Redis's clock, and as old as the list, so that its age does not pass for silence.
         now = max((one.stored.header.seen for one in everyone if one.stored), default=0)
         judged = [
-            _judge(*key, own, issues, paces[key], sound[version_of(own)], now=now)
+            _judge(*key, own, known[key], issues, paces[key], sound[version_of(own)], now=now)
             for key, own in groups.items()
         ]
         found = _with_culprits(judged)
@@ -145,26 +115,12 @@ async def read(
     return await asyncio.to_thread(judge_all)
 
 
-async def open_issues(store: Store, service: str | None, *, muted: bool = False) -> _Issues:
-    """The unresolved verdicts about each worker, and its recent anomalies."""
-    statuses = {"open", "regressed", "muted"} if muted else {"open", "regressed"}
-    found = defaultdict(list)
-    recently = time.time_ns() // 1000 - _RECENT
-    for kinds, since in ((VERDICTS, 0), (frozenset({IssueKind.TENSOR}), recently)):
-        wanted = IssueFilter(service=service, statuses=statuses, kinds=kinds, since=since)
-        for issue in (await store.issues.page(wanted, limit=_MAX_ISSUES, after=None)).items:
-            head = issue.state.head
-            one = OpenIssue(issue.id, head.kind, head.title, issue.state.last_seen, head.model)
-            for worker in await store.issues.workers(issue.id, since=since):
-                found[head.service, worker].append(one)
-    return found
-
-
 def _judge(
     service: str,
     name: str,
     members: Sequence[FleetWorker],
-    issues: _Issues,
+    known: Sequence[FleetWorker],
+    issues: OpenIssues,
     paces: Sequence[Pace],
     peers: Sequence[FleetWorker],
     *,
@@ -181,19 +137,51 @@ def _judge(
     reasons = [
         one._replace(blames=False) if one.issue and named[one.issue] > 1 else one for one in reasons
     ]
+    its_issues = sorted(itertools.chain(*own.values()), key=lambda one: -one.last_seen)
     if is_up:
-        known = list(itertools.chain(*own.values()))
         if hang := hangs.current((one.stored for one in members if one.stored), now):
-            reasons = _with_hang(reasons, hang, known)
-        reasons += (one for pace in paces for one in _slowness(pace, members, peers, known))
+            reasons = _with_hang(reasons, hang, its_issues)
+        reasons += (one for pace in paces for one in _slowness(pace, members, peers, its_issues))
     if is_up and not any(runs_model(one.worker) for one in members):
         reasons.append(Reason("unknown", "starting", "no rank has started"))
     distinct: dict[object, Reason] = {}
     for reason in reasons:  # An issue that all ranks share is one reason.
         distinct.setdefault((reason.text, reason.gpu, reason.blames and reason.worker), reason)
-    reasons = sorted(distinct.values(), key=lambda one: HEALTHS.index(one.health))
+    reasons = sorted(
+        distinct.values(), key=lambda one: (HEALTHS.index(one.health), one.code == IssueKind.ERROR)
+    )
     health = reasons[0].health if reasons else "healthy" if is_up else "stopped"
-    return FleetReplica(service, name, members, health, reasons, paces)
+    latest: dict[str, OpenIssue] = {}
+    for issue in its_issues:
+        latest.setdefault(issue.id, issue)
+    return FleetReplica(
+        *(service, name, members, health, reasons, paces),
+        issues_of=own,
+        issues=list(latest.values()),
+        marks=_marks(members, reasons, has_issues=bool(latest)),
+        hottest=max(filter(None, map(hottest, members)), default=None),
+        everyone=[*members, *(one for one in known if one.worker.id not in own)],
+    )
+
+
+def _marks(
+    members: Sequence[FleetWorker], reasons: Sequence[Reason], *, has_issues: bool
+) -> Set[str]:
+    live = [one for one in members if one.state == "live"]
+    facts = {
+        "issues": has_issues,
+        GPU_FAULT: any(one.faults for one in members),
+        "dropping": any(one.heartbeat.dropped for one in live),
+        "impaired": any(one.impaired for one in live),
+    }
+    marks = {_MARKED[one.code] for one in reasons if one.code in _MARKED}
+    return marks | {mark for mark, holds in facts.items() if holds}
+
+
+def hottest(member: FleetWorker) -> int | None:
+    """A worker that has ended says nothing of its GPUs now."""
+    gpus = gpus_of(member) if member.state == "live" else ()
+    return max((gpu.temperature_celsius for gpu in gpus), default=0) or None
 
 
 def _with_culprits(judged: Sequence[FleetReplica]) -> Iterator[FleetReplica]:
@@ -303,12 +291,20 @@ def _reasons(member: FleetWorker, issues: Sequence[OpenIssue], *, is_up: bool) -
             if issue.kind in _LASTING:  # Answers come from a whole replica, and not from a rank.
                 blames = runs_model(worker) and issue.kind != IssueKind.OUTPUT
                 yield Reason("unhealthy", issue.kind, issue.title, worker.id, issue.id, blames)
-            elif issue.kind == IssueKind.TENSOR:  # One request's input can be the cause.
+            elif issue.is_evidence and issue.kind not in VERDICTS:  # Its input can be the cause.
                 yield Reason("degraded", issue.kind, issue.title, worker.id, issue.id)
+        for gpu in gpus_of(member):
+            if gpu.temperature_celsius >= HOT_CELSIUS:
+                text = f"{_gpu_name(gpu)} of {who} is at {gpu.temperature_celsius} °C"
+                yield Reason("degraded", _GPU_HOT, text, worker.id, gpu=gpu.uuid)
     for gpu in heartbeat.gpus:  # also of a worker that the fault has ended
         if faults := ", ".join(faults_of(gpu)):
-            found = reason("degraded", GPU_FAULT, f"the GPU of {who} has had {faults}")
+            found = reason("degraded", GPU_FAULT, f"{_gpu_name(gpu)} of {who} has had {faults}")
             yield found._replace(blames=runs_model(worker) and is_broken(gpu), gpu=gpu.uuid)
+
+
+def _gpu_name(gpu: Gpu) -> str:
+    return f"GPU {gpu.index}" if gpu.HasField("index") else "the GPU"
 
 
 def shape(found: FleetReplica) -> Json:
@@ -322,7 +318,19 @@ def shape(found: FleetReplica) -> Json:
             for one in found.reasons
         ],
         "culprits": list(map(_culprit, found.culprits)),
-        "step_time_ratio": max((one.factor for one in found.paces if one.factor), default=None),
+        "step_time_ratio": found.step_time_ratio,
+        "marks": [mark for mark in MARKS if mark in found.marks],
+        "hottest_celsius": found.hottest,
+        "open_issues": len(found.issues),
+        "issues": [
+            {
+                "id": one.id,
+                "kind": one.kind,
+                "title": one.title,
+                "last_seen": timestamp(one.last_seen),
+            }
+            for one in found.issues[:_MAX_ISSUES]
+        ],
         "workers": [one.worker.id for one in members],
         "members": list(map(_member, members)),
         "hosts": sorted({one.worker.host for one in members} - {""}),
@@ -331,7 +339,7 @@ def shape(found: FleetReplica) -> Json:
             {"name": name, "version": version or None}
             for name, version in sorted({model for one in members for model in one.models})
         ],
-        "checks": _checks(members),
+        "checks": checks_of(members),
         "last_seen": timestamp(max(one.last_seen for one in members)),
     }
 
@@ -361,7 +369,7 @@ def _gpu(gpu: Gpu) -> Json:
     return {**texts(gpu, "uuid"), **optionals(gpu, "index")}
 
 
-def _checks(members: Sequence[FleetWorker]) -> list[Json]:
+def checks_of(members: Sequence[FleetWorker]) -> list[Json]:
     """Each in the worst state that any worker reports."""
     checks = (check for one in members for check in one.heartbeat.checks)
     worst = {

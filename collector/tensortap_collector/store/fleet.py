@@ -256,7 +256,7 @@ class Fleet:
             versions[member].add(held.version)
         found = await self._describe(members, batches, headers)
         census = take_census(
-            LiveWorker(seen.worker, versions[one], _pace(seen.latest) if seen.latest else math.nan)
+            LiveWorker(seen.worker, versions[one], steps_a_second(seen.latest))
             for one, seen in found.items()
         )
         # An issue may have ended its workers, and those that ended without it speak against it.
@@ -364,14 +364,16 @@ def _configured(stored: StoredHeartbeat) -> ConfiguredWorker:
         worker=stored.worker,
         models=[model.name for model in stored.heartbeat.models],
         settings=stored.settings(),
-        pace=_pace(stored),
+        pace=steps_a_second(stored),
         started=header.started,
         ended=math.inf if header.state is State.LIVE else header.seen * 1000,
     )
 
 
-def _pace(stored: StoredHeartbeat) -> float:
-    """Steps a second. A first minute says too little to count for more."""
+def steps_a_second(stored: StoredHeartbeat | None) -> float:
+    """NaN without heartbeats. A first minute says too little to count for more."""
+    if stored is None:
+        return math.nan
     return stored.heartbeat.steps / max(stored.header.seen / 1e3 - stored.header.started / 1e6, 60)
 
 

@@ -8,7 +8,7 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 from tensortap_collector.analyze.resource import origin_of
 from tensortap_proto import attributes as names
-from tensortap_proto.fleet_pb2 import Check
+from tensortap_proto.fleet_pb2 import Check, Gpu, Xid
 from tests.support.batches import SECOND, anomaly, batch, error, log
 from tests.support.heartbeats import heartbeat
 
@@ -206,3 +206,84 @@ async def test_health_follows_a_replica_through_faults_and_a_restart(api):
     for part in PARTS:
         await hear(api, member("a", part, worker=f"new-{part}"), goodbye=True, **again)
     assert await health() == ("stopped",)
+
+
+async def not_healthy(api):
+    found = await api.all("replicas", health="degraded,unhealthy")
+    return {one["id"]: [reason["code"] for reason in one["reasons"]] for one in found}
+
+
+@pytest.mark.parametrize(
+    ("errors", "age", "degraded", "marked"),
+    [
+        ({"b": 20}, 0, "b", "b"),
+        ({"b": 60, "c": 1}, 0, "b", "bc"),
+        ({"b": 4}, 0, "", "b"),
+        ({"a": 20, "b": 30, "c": 15, "d": 25}, 0, "", "abcd"),
+        ({"b": 500}, 400, "", "b"),
+        ({"b": 500}, 1000, "", ""),
+    ],
+)
+async def test_only_an_error_that_singles_a_replica_out_now_degrades_it(
+    api, errors, age, degraded, marked
+):
+    await start(api, parts=["rank0"])
+    for replica, count in errors.items():
+        await api.send(
+            failing(seconds=-age, **{names.ERROR_COUNT: count}), **member(replica, "rank0")
+        )
+    assert await not_healthy(api) == {name: ["error"] for name in degraded}
+    assert "".join(await replicas(api, mark="issues")) == marked
+
+
+async def test_an_old_storm_fades_and_a_regression_spares_the_repaired(api):
+    await start(api, parts=["rank0"])
+    await api.send(failing(seconds=-3000, **{names.ERROR_COUNT: 800}), **member("a", "rank0"))
+    await api.send(failing(), **member("a", "rank0"))
+    assert await not_healthy(api) == {}
+    await api.set_status((await the_issue(api))["id"], "resolved")
+    assert await replicas(api, mark="issues") == {}
+    await api.send(error(at=time.time_ns() + SECOND), **member("b", "rank0"))
+    assert list(await replicas(api, mark="issues")) == ["b"]
+    assert await api.store.issues.by_worker.of_worker("llm", "a.rank0") == []
+
+
+async def test_no_number_of_issues_or_workers_hides_a_verdict(api):
+    def verdict(name, at):
+        return error(name, at=at, attributes={names.ISSUE_KIND: "weights", names.FINGERPRINT: name})
+
+    workers = [f"w{n:03}" for n in range(110)]
+    for worker in workers:
+        await hear(api, {"worker": worker})
+        await api.send(verdict("old", NOW - 7200 * SECOND), worker=worker)
+    await api.send(*(verdict(f"new {n}", NOW) for n in range(210)), worker="w000")
+    assert list(await not_healthy(api)) == workers
+    of_worker = api.store.issues.by_worker.of_worker
+    assert [len(await of_worker("llm", worker)) for worker in ("w000", "w109")] == [211, 1]
+    (first,) = (await api.get("replicas", sort="issues", limit=1))["replicas"]
+    assert (first["id"], first["open_issues"], len(first["issues"])) == ("w000", 211, 20)
+
+
+async def test_replicas_are_sorted_and_searched(api):
+    for worker, host, degrees, xids in (
+        ("worker-0048", "gpu-1", 60, [79]),
+        ("worker-0049", "gpu-17", 70, [48]),
+        ("worker-0050", "gpu-18", 97, []),
+        ("worker-0051", "gpu-18", 89, []),
+    ):
+        gpu = Gpu(
+            uuid=worker, index=3, temperature_celsius=degrees, xids=[Xid(code=n) for n in xids]
+        )
+        await hear(api, {"worker": worker, "resource": {names.HOST_NAME: host}}, gpus=[gpu])
+
+    async def found(**filters):
+        return [int(name[-2:]) for name in await replicas(api, **filters)]
+
+    assert await found(q="Xid 48") == await found(q="xid48") == [49]
+    assert await found(q="Xid 4") == []
+    assert await found(q="gpu-1") == [48]
+    assert await found(q="worker-005") == [50, 51]
+    assert await found(sort="temperature") == [50, 51, 49, 48]
+    (hot,) = (await replicas(api, mark="hot")).values()
+    assert [one["text"] for one in hot["reasons"]] == ["GPU 3 of the worker is at 97 °C"]
+    assert (hot["health"], hot["culprits"]) == ("degraded", [])

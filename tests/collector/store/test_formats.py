@@ -34,7 +34,7 @@ async def test_format_1_gives_the_same_answers_and_goes_on_counting_and_exportin
         workers = await api.store.issues.workers(crowded["id"])
         await api.send(error("crowded"), worker="new")
         assert [one["count"] for one in await api.all("issues", q="crowded")] == [102]
-        assert len(workers) == 100
+        assert workers == {"w1"}
         assert await api.store.issues.workers(crowded["id"]) == {*workers, "new"}
 
         await api.store.parked.release("retry")
