@@ -215,7 +215,7 @@ def test_a_faults_start_stays_as_the_range_moves_past_it(collector, send):
     def step(age):
         return anomaly("h.3", at=NOW - age * SECOND)
 
-    began = f'<span class="began">{formats.stamp(NOW // 1000 - 100 * 10**6)}</span>'
+    began = f'First seen <span class="nowrap">{formats.stamp(NOW // 1000 - 100 * 10**6)}</span>'
     send(healthy(110), step(100), step(70), service="lasting")
     assert began in html(collector, service="lasting", range="1m")
     send(step(30), step(0), service="lasting")
