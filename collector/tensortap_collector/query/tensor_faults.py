@@ -118,8 +118,7 @@ async def _read(
 
 
 async def _has_version(store: Store, issue: Issue, version: str | None) -> bool:
-    details = await store.issues.details(issue.id) if version else None
-    known = details and details.breakdowns.get("model_version")
+    known = (await store.issues.breakdowns(issue.id)).get("model_version") if version else None
     return not known or any(one == version for one, _ in known.values)
 
 
