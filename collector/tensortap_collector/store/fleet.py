@@ -43,7 +43,7 @@ from tensortap_proto.stored_pb2 import Worker
 # A worker that has missed so many repeats of its inventory is taken for dead.
 _SILENCE = 5 * names.INVENTORY_SECONDS * 10**6
 _INVENTORY_TIMES = struct.Struct(">QQ")  # an inventory's own, and its arrival's
-_COUNTS_SECONDS = 2
+_COUNTS_SECONDS = 10
 _CHUNK = 1000
 _ENDED_IN_CENSUS = 500
 
@@ -160,17 +160,17 @@ class Fleet:
         """What `workers` and `models` say of the whole fleet, in their order, in one reading."""
         batches = await self._latest("workers", None)
         headers = latest(await self.heartbeats.headers())
-        holdings = defaultdict(list)
-        for member, held, _ in await self._holdings(None, headers):
-            holdings[member].append(held)
         found = await self._describe(batches.keys() | headers.keys(), batches, headers)
+        holdings = defaultdict(list)
+        for member, held, _ in await self._holdings(None, headers, found):
+            holdings[member].append(held)
         return [
             (found[member], sorted(holdings[member], key=lambda held: (held.name, held.version)))
             for member in sorted(found)
         ]
 
     async def census(self, service: str) -> Census:
-        """The service's live workers, as they were at most a few seconds ago.
+        """The service's live workers, as they were at most ten seconds ago.
 
         One that sends no heartbeats is live for five minutes after a batch.
         """
@@ -223,7 +223,7 @@ class Fleet:
     ) -> Page[SeenModel]:
         places: defaultdict[bytes, list[tuple[bytes, HeldModel, int]]] = defaultdict(list)
         headers = latest(await self.heartbeats.headers(service))
-        for member, held, seen in await self._holdings(service, headers):
+        for member, held, seen in await self._holdings(service, headers, {}):
             owner, holder = json.loads(member)
             if model in (None, held.name) and worker in (None, holder):
                 at = json.dumps([owner, held.name, held.version]).encode()
@@ -251,10 +251,10 @@ class Fleet:
         recent = time.time_ns() // 1000 - _SILENCE
         members = {member for member, header in headers.items() if header.state is State.LIVE}
         members |= {one for one, (seen, _) in batches.items() if seen > recent} - headers.keys()
-        versions = defaultdict(set)
-        for member, held, _ in await self._holdings(service, headers):
-            versions[member].add(held.version)
         found = await self._describe(members, batches, headers)
+        versions = defaultdict(set)
+        for member, held, _ in await self._holdings(service, headers, found):
+            versions[member].add(held.version)
         census = take_census(
             LiveWorker(seen.worker, versions[one], steps_a_second(seen.latest))
             for one, seen in found.items()
@@ -268,7 +268,10 @@ class Fleet:
         return census._replace(configured=list(map(_configured, heard)))
 
     async def _holdings(
-        self, service: str | None, headers: Mapping[bytes, HeartbeatHeader]
+        self,
+        service: str | None,
+        headers: Mapping[bytes, HeartbeatHeader],
+        described: Mapping[bytes, SeenWorker],  # whose heartbeats need not be read again
     ) -> list[tuple[bytes, HeldModel, int]]:
         """Each worker with each of its models, and when that was last heard."""
         start = members_of(service)
@@ -285,14 +288,17 @@ class Fleet:
                 models = json.loads(record[_INVENTORY_TIMES.size :].decode())
                 found += [(member, _held(fields), received) for fields in models]
         # Without an inventory a heartbeat has to do, and for other SDKs a model's mention.
-        unlisted = {
-            header: member
+        unlisted = [
+            member
             for member, header in headers.items()
             if header.state is State.LIVE and member not in inventories
-        }
+        ]
         listed = set(inventories)
-        for stored in await self.heartbeats.details(unlisted):
-            member = unlisted[stored.header]
+        unread = [member for member in unlisted if member not in described]
+        known = {**described, **await self._describe(unread, {}, headers)}
+        for member in unlisted:
+            if member not in known or not (stored := known[member].latest):
+                continue
             for name, version in {(one.name, one.version) for one in stored.heartbeat.models}:
                 found.append((member, HeldModel(name, version), stored.header.seen * 1000))
                 listed.add(member)
