@@ -20,7 +20,8 @@ def test_a_request_is_reached_from_the_list_and_leads_to_its_issue(page, send):
     )
     send(request_summary(*rows), **origin)
     send(error("disk is slow", at=now - 9 * SECOND), log("queued", at=now, trace=901), **origin)
-    send(error("no block", at=now, trace=901, attributes={names.REQUEST_ID: ODD_ID}), **origin)
+    failure = error("no block", at=now, trace=901, attributes={names.REQUEST_ID: ODD_ID})
+    send(failure, **origin, resource={names.RANK: "0"})  # One worker, with or without its rank.
 
     page.goto("/requests?service=answered&sort=slowest")
     expect(page.locator("#requests .row-link")).to_have_text([ODD_ID, "answered-2"])
@@ -38,6 +39,7 @@ def test_a_request_is_reached_from_the_list_and_leads_to_its_issue(page, send):
             "failed at 3 s: no block",
         ]
     )
+    expect(page.locator("#workers tbody th")).to_have_text(["gpu-3:77"])
     expect(page.locator("#worker-issues tbody th")).to_have_text(["disk is slow"])
     expect(page.locator("#logs")).to_contain_text("queued")
     expect(page.locator("#traces")).to_contain_text(trace_id(901).hex())

@@ -116,7 +116,8 @@ def _in_fleet(members: Sequence[FleetWorker], name: str) -> Iterator[Match]:
     """`name` is casefolded."""
     uuid = _GPU.fullmatch(name)
     places: dict[Match, list[FleetWorker]] = defaultdict(list)
-    for member in members:
+    part = uuid[1] if uuid else name  # One test rules out nearly all of a large fleet.
+    for member in (one for one in members if part in one.words):
         worker = member.worker
         if name in (worker.id.casefold(), readable_name(worker).casefold()):
             about = f"{member.state} on {worker.host}" if worker.host else member.state

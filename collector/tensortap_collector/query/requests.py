@@ -119,8 +119,11 @@ class Summary:
         self.parts = history.in_order()
         by_worker: dict[Sender, list[RequestPart]] = defaultdict(list)
         named = {sender.worker: sender for sender, _ in self.parts if sender.service}
-        for sender, part in self.parts:  # A failure in a batch's lookups has no service.
-            by_worker[sender if sender.service else named.get(sender.worker, sender)].append(part)
+        ranked = {sender[:2]: sender for sender, _ in self.parts if sender.rank}
+        # A failure in a batch's lookups has no service, and another SDK in a worker names no rank.
+        for sender, part in self.parts:
+            owner = sender if sender.service else named.get(sender.worker, sender)
+            by_worker[owner if owner.rank else ranked.get(owner[:2], owner)].append(part)
         self.by_worker = by_worker
         self.activities = [Activity.of(*pair) for pair in by_worker.items()]
         timed = [activity for activity in self.activities if activity.is_timed]
@@ -225,11 +228,11 @@ class _Verdicts:
             found.append("It has too many traces, so only some were searched for failures and logs")
         if history.doubtful:
             found.append("A trace that it shares with other requests has a failure that names none")
-        workers = {activity.sender for activity in request.activities}
+        workers = {activity.sender[:2] for activity in request.activities}
         gaps = (
             gap
             for gap in self._losses.gaps
-            if gap.sender in workers
+            if gap.sender[:2] in workers
             and gap.start - _SLACK <= request.end
             and request.start <= gap.end + _SLACK
         )
