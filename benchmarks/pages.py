@@ -58,7 +58,7 @@ def paths_of(busy: Any) -> Pages:
         "tensors": ("/tensors", "transformer.h.3"),
         "tensors of a worker": (f"/tensors?service={nan.service}&worker={nan.id}", "mlp.c_fc"),
         "comparison of versions": ("/compare?service=llm&model=gpt2", "gpt2"),
-        "top box, a worker's id": (f"/find?q={fleet.sound.id}", fleet.sound.id),
+        "top box, a worker's id": (f"/find?id={fleet.sound.id}", fleet.sound.id),
     }
 
 

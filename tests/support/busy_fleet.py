@@ -38,7 +38,8 @@ _TICK_SECONDS = 3
 _PAST_MINUTES = 20  # for which the storm and the trickle have gone on
 _STORM_LAG = 15 * SECOND  # so that other issues are always more recent
 _RECURRING = 60  # of the minor issues, one in each tick
-_SERVED = 4  # requests of a worker
+_SERVED = 2  # requests of a replica
+_STUCK_IN = "load_adapter", "all_reduce"
 # A fault's title by its name. No two have a word in common with a minor issue.
 _TITLES = {
     "storm": "KV cache transfer timed out",
@@ -73,7 +74,7 @@ class BusyWorker(SimulatedWorker):
         self.temperature = None
         self.more_gpus = []  # UUIDs, from index 1
         self.xid_gpu = 0
-        self.hung_since = self.hung_in = None
+        self.hung_since = self.hung_stack = None
         self.requests = self.failures = 0
 
     def answer(self, seconds, *, failure=None, request_id=None):
@@ -134,7 +135,7 @@ class BusyWorker(SimulatedWorker):
     def _describe_hang(self, beat):
         millis, limit = (time.time_ns() - self.hung_since) // 10**6, 30_000
         at = Position(model=MODEL, version=self.version, steps=9000, state=Position.IN_STEP)
-        at.millis, at.stack = millis, events.traceback_of(self, self.hung_in, "")
+        at.millis, at.stack = millis, self.hung_stack
         beat.standstill.CopyFrom(at)
         at.millis = limit
         beat.hang.position.CopyFrom(at)
@@ -148,6 +149,9 @@ class BusyFleet(SimulatedFleet):
     def __init__(self, address, *, size, issues, seed):
         workers = [BusyWorker(n, _deployment(n, size), seed) for n in range(size)]
         super().__init__(address, seed=seed, workers=workers)
+        sent_digests = set()
+        for worker in workers:  # The collector needs each list of checksums only once.
+            worker.sent_digests = sent_digests
         self.sound = workers[48]
         self._free.remove(self.sound)
         self.lock = threading.Lock()
@@ -269,9 +273,9 @@ class BusyFleet(SimulatedFleet):
         """Three ranks wait in a collective for rank 2."""
         ranks = sorted(self.pick_replica(), key=lambda worker: worker.rank != 2)
         since = time.time_ns() - 90 * SECOND
+        late, waiting = (events.traceback_of(ranks[0], at, "") for at in _STUCK_IN)
         for worker in ranks:
-            worker.hung_since = since
-            worker.hung_in = "load_adapter" if worker.rank == 2 else "all_reduce"
+            worker.hung_since, worker.hung_stack = since, late if worker.rank == 2 else waiting
         return Fault(ranks)
 
 
