@@ -4,6 +4,8 @@ import time
 
 from playwright.sync_api import expect
 
+from tensortap_collector.cli.issue import show_issue
+from tensortap_collector.cli.output import Terminal
 from tensortap_proto import attributes as names
 from tests.support.batches import error
 
@@ -39,7 +41,7 @@ def test_a_hang_and_a_slow_replica_lead_to_their_culprit_with_the_evidence(busy_
 
 
 def test_an_issue_opened_from_a_request_shows_its_occurrence_or_says_that_it_is_gone(
-    busy_page, busy, send
+    busy_page, busy, send, capsys
 ):
     now = time.time_ns()
     ids = [[f"own-{n}-{row}" for row in range(200 if n == 8 else 1)] for n in range(10)]
@@ -62,6 +64,12 @@ def test_an_issue_opened_from_a_request_shows_its_occurrence_or_says_that_it_is_
 
     busy_page.goto(f"/issues/{issue['id']}?request=own-2-0")
     expect(busy_page.locator("#not-kept")).to_contain_text("its occurrence was not kept")
+
+    for request_id, said in (("own-8-150", "requests  own-8-150, "), ("own-2-0", "was not kept")):
+        show_issue(Terminal(), busy.api(f"issues/{issue['id']}", request_id=request_id))
+        printed = capsys.readouterr().out
+        assert said in printed
+        assert "own-8-199" not in printed
 
 
 def test_a_regressed_issue_blames_the_host_that_has_it_now(busy_page, busy, send):

@@ -43,6 +43,7 @@ def show_issue(terminal: Terminal, issue: Document, period: str | None = None) -
             ("issue", f"{issue['id']} ({issue['status']})"),
             ("service", issue["service"]),
             ("seen", f"{times} on {workers}"),
+            ("per minute", formats.rate(issue["rate"]) if issue.get("rate") else None),
             ("affected", formats.counted(requests, "request") if requests else None),
             ("first seen", _when(issue["first_seen"])),
             ("last seen", _when(issue["last_seen"])),
@@ -106,7 +107,7 @@ def _show_last_steps(terminal: Terminal, samples: list[Document]) -> None:
     if steps := sample["last_steps"]:
         columns = formats.step_columns(steps)
         columns["Began"] = [output.clock(step["start"], timespec="milliseconds") for step in steps]
-        ids = [", ".join(step["request_ids"]) for step in steps]
+        ids = [_folded(step["request_ids"], 8) for step in steps]
         terminal.heading(f"Last steps of {sample['worker']}")
         terminal.table(
             [*(Column(name.upper()) for name in columns), Column("IDS", prose=True)],

@@ -64,6 +64,7 @@ tensortap issues --service llm --since 15m --search "out of memory"
 tensortap issues --request r-81f2
 tensortap issues --status all --json
 tensortap issues 5f0c1d
+tensortap issues 5f0c1d --request r-81f2
 """
 RESOLVE_EXAMPLES = "tensortap resolve 5f0c1d2e3a4b6978\n"
 MUTE_EXAMPLES = "tensortap mute 5f0c1d2e3a4b6978 0a1b2c3d4e5f6071\n"
@@ -80,6 +81,7 @@ class _Period(enum.StrEnum):
     HOUR = "1h"
     DAY = "24h"
     MONTH = "30d"
+    ALL = "all"  # only of one issue
 
 
 def issues(
@@ -103,7 +105,9 @@ def issues(
     ] = None,
     request: Annotated[
         str | None,
-        typer.Option(metavar="ID", help="The issues that this request met, of any status."),
+        typer.Option(
+            metavar="ID", help="The issues that this request met, or with ID its occurrence."
+        ),
     ] = None,
     since: options.Since = None,
     sort: Annotated[
@@ -111,8 +115,9 @@ def issues(
         typer.Option(metavar="ORDER", help="worst, rate or recent.  [default: recent]"),
     ] = None,
     period: Annotated[
-        _Period, typer.Option(help="What the list's trends and their counts cover.")
-    ] = _Period.HOUR,
+        _Period | None,
+        typer.Option(help="What trends, their counts and an issue's blame cover.  [default: 1h]"),
+    ] = None,
     limit: options.Limit = 50,
     url: options.Url = options.DEFAULT_URL,
     as_json: options.Json = False,
@@ -120,7 +125,7 @@ def issues(
     """List the fleet's failures by cause, or show one in full."""
     api, terminal = Api(url), Terminal()
     if issue_id:
-        answer = api.get("issues", _whole_id(api, issue_id))
+        answer = api.get("issues", _whole_id(api, issue_id), trend=period, request_id=request)
     else:
         status = status or ("all" if request else "open,regressed")
         answer = api.collect(
@@ -139,12 +144,12 @@ def issues(
     if as_json:
         terminal.json(answer)
     elif issue_id:
-        show_issue(terminal, answer)
+        show_issue(terminal, answer, period)
     else:
         if request:
             show_failures(terminal, answer["issues"])
         else:
-            show_list(terminal, answer["issues"], period)
+            show_list(terminal, answer["issues"], period or _Period.HOUR)
         if (shown := len(answer["issues"])) < answer.get("total", 0):
             hint = "" if sort else " --sort worst puts the worst now first."
             typer.echo(

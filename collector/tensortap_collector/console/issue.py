@@ -20,6 +20,7 @@ from tensortap_collector.query.params import BadParameter, NotFound, Parameters
 from tensortap_collector.store.breakdowns import WHOLE_LIFE
 from tensortap_collector.store.issue_parts import PERIODS, IssueStatus
 from tensortap_collector.store.issues import IssueDetails
+from tensortap_proto.stored_pb2 import Occurrence
 
 _FRAME = re.compile(r'\s+File "')
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]")
@@ -113,6 +114,12 @@ async def show(site: Site, request: Request) -> View:
     shown = found or issues.featured_of(details, meeting)
     sample = await issues.sample_shape(site.store, details, shown)
     issue, covers = issues.issue_shape(details.issue), issues.window_shape(details)
+    trend = details.issue.trend
+    if not given.text("trend") and (period := details.window.period) != "1h":  # as the blame
+        longer = await site.store.issues.get(
+            issue["id"], period=period if period in PERIODS else "30d"
+        )
+        trend = longer.trend if longer else trend
     culprit = details.blame.culprit
     placed = culprit and place_of(shown).get(culprit.dimension)
     return View(
@@ -124,11 +131,12 @@ async def show(site: Site, request: Request) -> View:
             "covers": covers,
             "coverage": issue_words.coverage(covers, given.text("trend")),
             "periods": (*PERIODS, WHOLE_LIFE),
-            "chart": TrendChart(details.issue.trend),
+            "chart": TrendChart(trend),
             "dimensions": _dimensions(details),
             "samples": sorted(details.samples, key=lambda one: -one.time_unix_micro),
             "shown": shown,
             "on_culprit": placed in culprit.values if culprit and placed else None,
+            "is_shared": _is_shared(details, shown),
             "stack": runs(shown.stack),
             "sample": sample,
             "evidence": issue_words.evidence(issue, sample),
@@ -136,6 +144,17 @@ async def show(site: Site, request: Request) -> View:
             "request": meeting and issues.meeting_shape(meeting),
             "unchanged": given.text("unchanged"),
         },
+    )
+
+
+def _is_shared(details: IssueDetails, shown: Occurrence) -> bool:
+    """Whether other ranks share this occurrence, as when a check cannot tell them apart."""
+    return any(
+        one.worker != shown.worker
+        and (one.time_unix_micro, one.sender.replica)
+        == (shown.time_unix_micro, shown.sender.replica)
+        for one in details.samples
+        if one.sender.replica
     )
 
 

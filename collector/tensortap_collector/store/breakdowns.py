@@ -59,6 +59,7 @@ class Window:
 
     period: str  # of PERIODS, or WHOLE_LIFE
     slices: Sequence[Slice]
+    is_whole: bool = True  # It has all of the issue's.
     since_resolve: bool = False  # The resolve left out some that the period has.
 
     @property
@@ -67,7 +68,7 @@ class Window:
 
     @property
     def start(self) -> int:
-        return min((one.start for one in self.slices), default=0)
+        return 0 if self.is_whole else min(one.start for one in self.slices)
 
 
 async def load_slices(shards: Sequence[Shard], issue_id: str) -> tuple[list[Slice], int]:
@@ -101,8 +102,10 @@ def choose(slices: Sequence[Slice], resolved_at: int, period: str | None) -> Win
         since = now - step * length * 10**6
         inside = [one for one in current if one.last >= since]
         if inside and sum(one.count for one in inside) >= needed:
-            return Window(name, inside, len(inside) < sum(one.last >= since for one in slices))
-    return Window(WHOLE_LIFE, current, len(current) < len(slices))
+            is_cut = len(inside) < sum(one.last >= since for one in slices)
+            return Window(name, inside, is_whole=len(inside) == len(slices), since_resolve=is_cut)
+    is_cut = len(current) < len(slices)
+    return Window(WHOLE_LIFE, current, is_whole=not is_cut, since_resolve=is_cut)
 
 
 def add_up(slices: Iterable[Slice]) -> dict[str, Breakdown]:

@@ -91,7 +91,7 @@ class Issues:
         window = breakdowns.choose(slices, resolved_at, period)
         counted = breakdowns.add_up(window.slices)
         fleet = await self._fleet.census(issue.state.head.service)
-        blamed = _blame(issue, window, counted, fleet, is_whole=len(window.slices) == len(slices))
+        blamed = _blame(issue, window, counted, fleet)
         samples = [_unpack(best), *recent[:RECENT_SAMPLES]]
         spare = [
             *recent[RECENT_SAMPLES:],
@@ -188,15 +188,13 @@ class Issues:
         return count_distinct(list(filter(None, sketches))), sum(int(n or 0) for n in occurrences)
 
 
-def _blame(
-    issue: Issue, window: Window, counted: Mapping[str, Breakdown], fleet: Census, *, is_whole: bool
-) -> Blame:
+def _blame(issue: Issue, window: Window, counted: Mapping[str, Breakdown], fleet: Census) -> Blame:
     workers = counted.get("worker", Breakdown((), 0))  # Every report names one.
     occurrences = Spread(
         total=min(window.count, workers.total),
         reports=workers.total,
         counts={name: dict(breakdown.values) for name, breakdown in counted.items()},
-        is_part=bool(workers.other) and not is_whole,
+        is_part=bool(workers.other) and not window.is_whole,
     )
     first = max(window.start, issue.first_seen) - _SLACK
     last = issue.state.last_seen + _SLACK
@@ -204,7 +202,7 @@ def _blame(
         occurrences,
         fleet.replicas,
         kind=issue.state.head.kind,
-        workers=issue.workers if is_whole or workers.other else len(workers.values),
+        workers=issue.workers if window.is_whole or workers.other else len(workers.values),
         configured=[one for one in fleet.configured if one.started < last and one.ended > first],
     )
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,12 @@ async def test_format_1_gives_the_same_answers_and_goes_on_counting_and_exportin
         assert [one["count"] for one in await api.all("issues", q="crowded")] == [102]
         assert workers == {"w1"}
         assert await api.store.issues.workers(crowded["id"]) == {*workers, "new"}
+
+        await api.store.issues.set_status(crowded["id"], "resolved")
+        await api.send(error("crowded", at=time.time_ns()), worker="later")
+        periods = [await api.get(f"issues/{crowded['id']}", trend=t) for t in ("1h", "all")]
+        assert [one["blame_covers"]["count"] for one in periods] == [1, 103]
+        assert periods[1]["breakdowns"]["worker"]["values"][0] == {"value": "w1", "count": 101}
 
         await api.store.parked.release("retry")
         items = 0
