@@ -173,8 +173,7 @@ local function add_breakdowns(issue, update, now, resolved_at)
     call('HSET', issue, 'open_slice', string.format('%.0f', start))
   end
   grown = grown + add_to_open_slice(issue, update.breakdowns)
-  -- The first batch is kept as the issue's best sample, and most issues get no second.
-  return count and grown + keep_typical(issue, update) or grown
+  return grown + keep_typical(issue, update)
 end
 
 -- Each start, and its slice in MessagePack.
