@@ -60,8 +60,7 @@ def test_the_pages_have_every_issue_once_while_they_recur(busy_page, busy):
         seen += ids(page)
         if not page.get_by_role("link", name="Next page").count():
             break
-        for _ in range(5):
-            busy.fleet.tick(beats=0, requests=0)
+        busy.fleet.tick(beats=0, requests=0)  # which brings an issue of a later page to the top
         page.get_by_role("link", name="Next page").click()
     assert sorted(seen) == sorted(issue["id"] for issue in everything["issues"])
     expect(page.locator("#range")).to_contain_text(f" to {total} of {total} issues")

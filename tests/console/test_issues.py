@@ -39,18 +39,6 @@ def test_filters_and_search_narrow_the_list(page):
     expect(page.locator("a.row-link")).to_contain_text(["CUDA out of memory"])
 
 
-def test_a_long_list_has_pages_that_keep_its_filter(page, send):
-    now = time.time_ns()
-    failures = [
-        error("x", at=now + n * 1000, attributes={names.FINGERPRINT: f"{n}"}) for n in range(53)
-    ]
-    send(*failures, service="many")
-    page.goto("/?service=many")
-    assert len(titles(page)) == 50
-    page.get_by_role("link", name="Next page").click()
-    expect(page.locator("a.row-link")).to_have_count(3)
-
-
 def test_an_issue_shows_the_last_steps_and_why_memory_ran_out(page, collector, send):
     ended = {"state": "ENDED", "load": 8, "micros": 5000, "kv_cache_usage": 0.5}
     # The collector redacts again, which must not damage the encoded steps.

@@ -48,6 +48,7 @@ async def _list(site: Site, request: Request) -> View:
                 (issues.row_shape(one, found, order), TrendChart(one.trend)) for one in found.items
             ],
             "found": found,
+            "highest": max((max(one.trend.counts) for one in found.items), default=0),
             "restarted": restarted,
             "order": order,
             "rate_minutes": RATE_MINUTES,

@@ -1,5 +1,6 @@
 """An issue's counts over a period, as a bar chart."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -45,6 +46,11 @@ class TrendChart:
                 start = self.trend.start + position * self.trend.step_seconds * 10**6
                 yield Bar(position, start, count, round(max(100 * count / peak, _LOWEST), 1))
 
-    def outline(self) -> str:
-        """Of all the bars, as one SVG path."""
-        return "".join(f"M{bar.position} 100v-{bar.height}h.8V100z" for bar in self.bars())
+    def outline(self, highest: int) -> str:
+        """Of all the bars, as one SVG path. `highest` is the peak of the charts beside it.
+
+        Its own peak is on a logarithmic scale up to that, so that a trickle looks unlike a storm.
+        """
+        scale = math.log1p(self.peak) / math.log1p(highest or 1)
+        heights = ((bar.position, max(bar.height * scale, _LOWEST)) for bar in self.bars())
+        return "".join(f"M{position} 100v-{height:.1f}h.8V100z" for position, height in heights)

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 from tensortap_collector.store.issue_parts import IssueStatus, load_states
 from tensortap_collector.store.shard import Shard
+from tensortap_proto.issue_kinds import IssueKind
 
 _STEP = 1000  # issues or changes in one call, during which Redis does nothing else
 _SHORTEST_ID = 6  # less of it would match by chance
+_XID = "fingerprint: xid, "  # how the faults that agents read from GPUs are grouped
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,6 +41,7 @@ class Entry(NamedTuple):
     group: Group
     title: str  # casefolded
     first_seen: int
+    is_grave: bool  # Even one occurrence says that a replica, a result or a GPU is bad.
 
 
 class _ChangeLog:
@@ -141,7 +144,8 @@ class IssueIndex:
         for key, state in states.items():
             head = state.head
             group = Group(sys.intern(head.service), sys.intern(head.kind), state.status)
-            self.entries[key] = Entry(group, head.title.casefold(), state.first_seen)
+            is_grave = head.kind != IssueKind.ERROR or head.grouped_by.startswith(_XID)
+            self.entries[key] = Entry(group, head.title.casefold(), state.first_seen, is_grave)
             self._groups[group].add(key)
             if state.is_disputed:
                 self._disputed.add(key)

@@ -30,7 +30,7 @@ from tensortap_proto.issue_kinds import VERDICTS, IssueKind
 
 # What lasts is reported once, so its rate says nothing. The other verdicts are about dead workers.
 _LASTING = VERDICTS - {IssueKind.CRASH, IssueKind.VANISHED}
-_GRAVE_RATE = 60.0  # A recent NaN or crash ranks as an error does that comes once a second.
+_GRAVE_RATE = 60.0  # A recent NaN, crash or Xid ranks as an error that comes once a second.
 _HUNG_FOR = 10 * 60 * 1000  # milliseconds after a process that hung was last heard
 _CLOCKS = 10 * 10**6  # A worker's start is by its own clock, and a verdict may be by Redis's.
 _STEP = 1000  # issues in one call, during which Redis does nothing else
@@ -201,10 +201,16 @@ class IssueList:
         ongoing = await self._ongoing(unended, headers)
 
         def gravity(key: bytes) -> tuple[bool, bool, float, float, int, bytes]:
-            group, rate = self._index.entries[key].group, rates.get(key, 0)
-            is_grave = group.kind != IssueKind.ERROR and key not in over
-            weight = max(rate, _GRAVE_RATE) if is_grave else rate
-            return key in ongoing, group.status in UNRESOLVED, weight, rate, last_seen[key], key
+            entry, rate = self._index.entries[key], rates.get(key, 0)
+            weight = max(rate, _GRAVE_RATE) if entry.is_grave and key not in over else rate
+            return (
+                key in ongoing,
+                entry.group.status in UNRESOLVED,
+                weight,
+                rate,
+                last_seen[key],
+                key,
+            )
 
         happening = (rates.keys() | ongoing) & self._index.entries.keys()
         orders = {

@@ -73,13 +73,15 @@ async def test_a_replica_that_is_still_slow_hung_or_wrong_comes_before_any_noise
     await api.send(failure("storm", 15_000), failure("noise", 100), failure("muted", 99_000))
     await api.send(failure("crash", kind="crash", ago=MINUTE))
     await api.send(anomaly("h.3", at=time.time_ns()))
+    xid = {names.FINGERPRINT: ["xid", "48"]}
+    await api.send(error("Xid 48", at=time.time_ns() - 2 * MINUTE, attributes=xid))
     await api.send(failure("quiet", ago=10 * MINUTE))
     await api.set_status((await listed(api))["muted"]["id"], "muted")
 
     found = await listed(api, sort="worst", limit=4)
-    rest = ["storm", "nan in h.3", "crash", "noise", "muted", "quiet"]
+    rest = ["storm", "nan in h.3", "crash", "Xid 48", "noise", "muted", "quiet"]
     assert list(found) == ["canary", "slow", "stuck", *rest]
-    assert [one["ongoing"] for one in found.values()] == [True] * 3 + [False] * 6
+    assert [one["ongoing"] for one in found.values()] == [True] * 3 + [False] * 7
 
     await hear(api, "canary", goodbye=True)
     await hear(api, "canary", started_unix_micro=time.time_ns() // 1000)  # a restart
