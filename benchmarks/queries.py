@@ -4,8 +4,7 @@ Two collectors, each with its own Redis, are filled over OTLP: one with 5 millio
 issues, the other with 500,000 and 1,000. One client then asks them in alternating turns over
 loopback, one request at a time, for issues and traces drawn at random from all that they hold.
 A figure is the 95th percentile of 200 wall-clock times, each until the whole body has arrived.
-Nothing is sent meanwhile. The first search that rules out most issues makes the collector copy
-their titles, which the percentiles leave out, so it has a row of its own.
+Nothing is sent meanwhile. A collector has built its index of the issues before the first turn.
 The run fails unless the stores hold everything, and each answer has what was asked for.
 """
 
@@ -38,7 +37,6 @@ class Query:
     after_change: bool = False
 
 
-_NO_MATCH = Query("issue search with no match, console", "/?q=nccl", "No issue matches")
 QUERIES = (
     Query("issue list, API", "/api/v1/issues", '"title"', 100),
     Query("issue list, console", "/", 'class="row-link"', 50),
@@ -47,7 +45,7 @@ QUERIES = (
     Query("trace lookup, API", "/api/v1/traces/{trace}", '"spanId"', TRACE_SPANS),
     Query("trace lookup, console", "/traces/{trace}", "h.31"),
     Query("issue search, console", "/?q=block+table", 'class="row-link"', 50),
-    _NO_MATCH,
+    Query("issue search with no match, console", "/?q=nccl", "No issue matches"),
     Query("empty status tab, console", "/?status=regressed", "No regressed issues"),
     Query("no match after a status is set", "/?q=nccl", "No issue matches", after_change=True),
 )
@@ -81,10 +79,6 @@ def run() -> Iterator[Result]:
         )
         for query in QUERIES:
             turns = [[ask(*store, query) for store in stores] for _ in range(_WARM_UP + _ROUNDS)]
-            if query is _NO_MATCH:
-                ours, tenth = turns[0]
-                what = "a collector's first search with no match, once"
-                yield Result.multiple(what, "ms", ours, _SMALLER, tenth)
             ours, tenth = map(_p95, zip(*turns, strict=True))
             yield Result.multiple(
                 f"{query.what}, p95",
