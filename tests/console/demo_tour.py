@@ -24,3 +24,7 @@ def follow_the_nan(url, *, layer, request, worker):
                 page.locator(answer).get_by_role("link", name=name).click()
             assert arrival.value.status == 200
             expect(page.locator("main")).to_contain_text(name)
+        page.goto(f"{url}/fleet")
+        expect(page.locator("#workers .replica")).to_have_count(3)
+        expect(page.locator("#workers .replica:has(.badge.warn, .badge.bad)")).to_have_count(3)
+        expect(page.locator("#workers .badge.good")).to_have_count(0)

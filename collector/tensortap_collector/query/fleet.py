@@ -110,11 +110,15 @@ class WorkerList:
 
     async def members(self, *, max_age: float) -> Sequence[FleetWorker]:
         """The most urgent first, and then by service and id. `max_age` is in seconds."""
-        async with self._reading:
-            if len(self._members) < _LARGE or time.monotonic() - self._read_at > max_age:
-                self._members = await self._read()
-                self._read_at = time.monotonic()
-            return self._members
+        if self._is_stale(max_age):  # Or else another's reading is not worth waiting for.
+            async with self._reading:
+                if self._is_stale(max_age):
+                    self._members = await self._read()
+                    self._read_at = time.monotonic()
+        return self._members
+
+    def _is_stale(self, max_age: float) -> bool:
+        return len(self._members) < _LARGE or time.monotonic() - self._read_at > max_age
 
     async def _read(self) -> list[FleetWorker]:
         members = (

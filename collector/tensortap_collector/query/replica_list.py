@@ -52,9 +52,9 @@ class ReplicaList:
         self._everyone: Sequence[FleetWorker] = ()
         self._replicas: Sequence[FleetReplica] = ()
 
-    async def read(self, *, max_age: float) -> tuple[Sequence[FleetWorker], Sequence[FleetReplica]]:
+    async def read(self) -> tuple[Sequence[FleetWorker], Sequence[FleetReplica]]:
         async with self._judging:
-            everyone = await self._workers.members(max_age=max_age)
+            everyone = await self._workers.members(max_age=_MAX_AGE_SECONDS)
             if everyone is not self._everyone:
                 self._replicas = await replicas.read(self._store, everyone, None)
                 self._everyone = everyone
@@ -102,7 +102,7 @@ async def _replicas(everyone: ReplicaList, store: Store, request: Request) -> Js
     given = Parameters(request, *filters, "sort", *PAGING)
     host, gpu, rank = given.text("host"), given.text("gpu"), order(given, "name")
     limit, after = given.limit(), given.cursor() or b""
-    members, judged = await everyone.read(max_age=_MAX_AGE_SECONDS)
+    members, judged = await everyone.read()
     matching = set(map(id, search(members, given.text("q") or "")))
 
     def position(one: FleetReplica) -> bytes:
