@@ -115,7 +115,7 @@ class IssueWorkers:
         return _join(await self._states(shares, statuses), shares)
 
     async def _states(self, ids: Collection[bytes], statuses: Set[str]) -> dict[bytes, IssueState]:
-        found = {}
+        found: dict[bytes, IssueState] = {}
         for some in _steps(ids):
             found |= await load_states(self._shards, some)
         return {key: state for key, state in found.items() if state.status in statuses}

@@ -84,7 +84,9 @@ async def test_extreme_times_and_another_lists_cursors_are_harmless(api):
     assert await api.all("logs", since="9999-12-31T23:59:59-23:00") == []
     for name in LISTS:
         for position in (b"\0", b"\xff" * 50, b'["llm", "w1"]'):
-            assert name in await api.get(name, cursor=cursor_for(position))
+            response = await api.http.get(name, params={"cursor": cursor_for(position)})
+            # A cursor of issues is no position, and to go on from a wrong one would repeat some.
+            assert response.status_code == (400 if name == "issues" else 200)
 
 
 SCALARS = (

@@ -64,7 +64,15 @@ def test_the_current_formats_fixture_has_every_documented_kind_of_key():
     keys = [key.partition("}:")[2] for key in fixture(FORMAT_VERSION)["keys"] if "}:" in key]
     lacking = [k for k, p in patterns.items() if not any(re.fullmatch(p, key) for key in keys)]
     # A store need not have these, as the fixture proves.
-    optional = ("issues:changes", "sessions", "requests:", "configurations", "releases", "paces")
+    optional = (
+        "issues:cursors",
+        "issues:changes",
+        "sessions",
+        "requests:",
+        "configurations",
+        "releases",
+        "paces",
+    )
     optional += ("issue:ID:workers",)
     assert [kind for kind in lacking if not kind.startswith(optional)] == []
     assert [k for k in keys if not any(re.fullmatch(p, k) for p in patterns.values())] == []
