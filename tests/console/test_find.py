@@ -37,8 +37,10 @@ def test_each_kind_of_id_of_a_busy_fleet_leads_to_its_page(busy):
     for pasted, kind, name, shown in [
         (stuck.id[:8].upper(), "issue", stuck.id, stuck.id),
         (f"`{worker.id}`", "worker", worker.id, worker.id),
+        (f"{worker.replica}/rank-2", "worker", worker.id, worker.id),
         (worker.replica, "replica", worker.replica, worker.id),
         (worker.host.upper(), "host", worker.host, worker.id),
+        (gpu[4:14].upper(), "gpu", gpu, xid.workers[0].id),
         (gpu.lower(), "gpu", gpu, xid.workers[0].id),
     ]:
         assert matches(busy, pasted) == [(kind, name)]

@@ -26,7 +26,7 @@ def routes(site: Site) -> list[Route]:
         *issues.routes(site),
         *issue.routes(site),
         *requests.routes(site),
-        *find.routes(site, workers),
+        *find.routes(site),
         *tensors.routes(site, workers),
         *fleet.routes(site, workers),
         *compare.routes(site),

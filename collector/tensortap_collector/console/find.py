@@ -1,6 +1,5 @@
 """The box in the top bar: it goes to the one match of an id, or lists several."""
 
-import functools
 from urllib.parse import quote, urlencode
 
 from starlette.requests import Request
@@ -9,18 +8,17 @@ from starlette.routing import Route
 
 from tensortap_collector.console.pages import Site, View, page
 from tensortap_collector.query import find
-from tensortap_collector.query.fleet import WorkerList
 from tensortap_collector.query.params import BadParameter, Json, NotFound, Parameters
 
 
-def routes(site: Site, workers: WorkerList) -> list[Route]:
-    return [page(site, "/find", functools.partial(_find, workers))]
+def routes(site: Site) -> list[Route]:
+    return [page(site, "/find", _find)]
 
 
-async def _find(workers: WorkerList, site: Site, request: Request) -> View | Response:
+async def _find(site: Site, request: Request) -> View | Response:
     pasted = Parameters(request, "id").text("id") or ""
     try:
-        found = await find.answer(site.store, workers, pasted)
+        found = await find.answer(site.store, pasted)
     except (BadParameter, NotFound) as error:
         values = {"id": (find.spellings(pasted) or [""])[-1], "rows": [], "reason": str(error)}
         return View("find.html", values, 404 if isinstance(error, NotFound) else 400)

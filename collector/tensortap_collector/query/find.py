@@ -15,14 +15,13 @@ from tensortap_collector.analyze.replicas import readable_name
 from tensortap_collector.formats import counted, stamp
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import records, requests
-from tensortap_collector.query.fleet import FleetWorker, WorkerList
 from tensortap_collector.query.params import BadParameter, Json, NotFound, Parameters, route
 from tensortap_collector.store import Store
 from tensortap_collector.store.batches import Selector
+from tensortap_collector.store.directory import Candidate
 from tensortap_collector.store.issues import IssueFilter
 
 _MOST = 50
-_FLEET_MAX_AGE_SECONDS = 20
 
 # What comes along when an id is copied from a log line, JSON, a header or a chat message.
 _AROUND = " \t\r\n\xa0\u200b\ufeff\"'`\u2018\u2019\u201c\u201d<>()[]{},;."
@@ -41,18 +40,20 @@ class Match(NamedTuple):
 
 
 def routes(store: Store) -> list[Route]:
-    return [route(store, "find", functools.partial(_find, WorkerList(store)))]
+    return [route(store, "find", _find)]
 
 
-async def _find(workers: WorkerList, store: Store, request: Request) -> Json:
-    return await answer(store, workers, Parameters(request, "id").text("id") or "")
+async def _find(store: Store, request: Request) -> Json:
+    return await answer(store, Parameters(request, "id").text("id") or "")
 
 
-async def answer(store: Store, workers: WorkerList, pasted: str) -> Json:
+async def answer(store: Store, pasted: str) -> Json:
     """The answer of `GET find`. Raises NotFound."""
     if not (tried := spellings(pasted)):
         raise BadParameter("id must not be empty")
-    members = await workers.members(max_age=_FLEET_MAX_AGE_SECONDS)
+    uuids = {gpu[1] for text in tried if (gpu := _GPU.fullmatch(text.lower()))}
+    replicas = (text.rpartition("/")[0] for text in tried if "/" in text)  # as in llm-3/rank-1
+    members = await store.workers_named({*tried, *replicas} - {""}, uuids)
     for text in tried:
         # A request's id can look like any other, so every kind is asked.
         stored = await asyncio.gather(*(ask(store, text) for ask in (_request, _trace, _issues)))
@@ -112,23 +113,21 @@ async def _issues(store: Store, text: str) -> list[Match]:
     return [Match("issue", key, head.service, head.title) for key, head in heads]
 
 
-def _in_fleet(members: Sequence[FleetWorker], name: str) -> Iterator[Match]:
+def _in_fleet(members: Sequence[Candidate], name: str) -> Iterator[Match]:
     """`name` is casefolded."""
     uuid = _GPU.fullmatch(name)
-    places: dict[Match, list[FleetWorker]] = defaultdict(list)
-    part = uuid[1] if uuid else name  # One test rules out nearly all of a large fleet.
-    for member in (one for one in members if part in one.words):
+    places: dict[Match, list[Candidate]] = defaultdict(list)
+    for member in members:
         worker = member.worker
         if name in (worker.id.casefold(), readable_name(worker).casefold()):
-            about = f"{member.state} on {worker.host}" if worker.host else member.state
-            yield Match("worker", worker.id, worker.service, about)
+            yield Match("worker", worker.id, worker.service, worker.host and f"on {worker.host}")
         if name == worker.replica.casefold():
             places[Match("replica", worker.replica, worker.service)].append(member)
         if name == worker.host.casefold():
             places[Match("host", worker.host)].append(member)
         elif name == worker.pod.casefold():  # A pod's host name is usually its own name.
             places[Match("pod", worker.pod)].append(member)
-        for gpu in sorted({worker.gpu, *(one.uuid for one in member.heartbeat.gpus)}):
+        for gpu in sorted(member.gpus):
             if name == (own := gpu.casefold()) or (
                 uuid and own.removeprefix("gpu-").removeprefix("mig-").startswith(uuid[1])
             ):

@@ -39,7 +39,7 @@ _FILES = (
     "requests",
     "batches",
     "trim",
-    "services",
+    "directory",
 )
 
 # Any shebang makes a Redis at its maxmemory refuse the whole script, never a part of it.

@@ -3,18 +3,17 @@
 import asyncio
 import contextlib
 import functools
-import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from tensortap_collector.analyze import Facts
 from tensortap_collector.analyze.clocks import Clocks
 from tensortap_collector.otlp.batch import Batch, Signal
-from tensortap_collector.store import connection, ingest
+from tensortap_collector.store import connection, directory, ingest
 from tensortap_collector.store.batches import BatchReader, shard_for
 from tensortap_collector.store.destinations import DestinationStatus, merge_destinations
 from tensortap_collector.store.export import ExportQueue, Parked
@@ -36,7 +35,6 @@ from tensortap_collector.store.shard import (
 )
 from tensortap_collector.store.shared_failures import count_once
 from tensortap_collector.store.webhooks import WebhookQueue
-from tensortap_proto.stored_pb2 import IssueHead
 
 # Shares of a shard's bytes.
 _TRIM_TO = 0.8
@@ -245,13 +243,16 @@ class Store:
 
     async def services(self) -> list[str]:
         """All that have a worker or an issue, in order."""
-        found: set[str] = set()
-        for members, heads in await asyncio.gather(
-            *(s.call("list_services") for s in self._shards)
-        ):
-            found.update(json.loads(member)[0] for member in members)
-            found.update(IssueHead.FromString(head).service for head in heads)
-        return sorted(found - {""})
+        return await directory.services(self._shards)
+
+    async def workers_named(
+        self, names: Collection[str], uuids: Collection[str]
+    ) -> list[directory.Candidate]:
+        """At least those with a whole field that is one of `names`, in any case of ASCII's letters.
+
+        And those with a GPU whose UUID holds one of `uuids`, which are in lower case.
+        """
+        return await directory.workers_named(self._shards, names, uuids)
 
     async def status(self) -> Status:
         return await _read_status(self._shards, self._retention, self.issues)
