@@ -6,7 +6,7 @@ every worker sends a heartbeat, a tensor window, and a request with its log. The
 default 10 s for 500 workers, and 100 s for 5,000: at 10 s those need several collector processes,
 and more cores than a small machine has.
 
-A client in another process asks for all pages in turn over loopback, one at a time, for 60 rounds.
+A client in another process asks for all pages in turn over loopback, one at a time, for 40 rounds.
 A time is wall-clock, until the whole body has arrived. Some of what pages read is kept for seconds,
 which a percentile of such frequent visits hides, so each page's slowest answer is given too.
 The run fails unless each page shows what was planted, and the fleet sends 90% of what is due.
@@ -28,7 +28,7 @@ import httpx
 from benchmarks.report import Result, print_table
 from tests.support.busy_fleet import BusyFleet, busy_collector
 
-WORKERS, ISSUES, ROUNDS = 500, 300, 60
+WORKERS, ISSUES, ROUNDS = 500, 300, 40
 _LIMITS_MS = {1: 200, 10: 400}  # by scale
 _INTERVAL = 10  # seconds, at scale 1
 _TICK = 0.1

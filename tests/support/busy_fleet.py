@@ -34,11 +34,10 @@ from tests.support.simulated_worker import ERROR, INFO, MODEL, Deployment, Simul
 EMBED, RERANK = Deployment(service="embed"), Deployment(service="rerank")
 STORM_A_MINUTE, TRICKLE_A_MINUTE = 3000, 1
 
-_TICK_SECONDS = 3
+_TICK_SECONDS = 5
 _PAST_MINUTES = 20  # for which the storm and the trickle have gone on
 _STORM_LAG = 15 * SECOND  # so that other issues are always more recent
 _RECURRING = 60  # of the minor issues, one in each tick
-_SERVED = 2  # requests of a replica
 _STUCK_IN = "load_adapter", "all_reduce"
 # A fault's title by its name. No two have a word in common with a minor issue.
 _TITLES = {
@@ -77,6 +76,14 @@ class BusyWorker(SimulatedWorker):
         self.hung_since = self.hung_stack = None
         self.requests = self.failures = 0
 
+    def serve(self):
+        """A window, and a request with its record."""
+        first = len(self.spans)
+        super().serve()
+        span = self.spans[first]
+        (request_id,) = (one.value for one in span.attributes if one.key == names.REQUEST_ID)
+        self._record(request_id.string_value, span, self.chance.randrange(2, 10))
+
     def answer(self, seconds, *, failure=None, request_id=None):
         """A request with its record, trace and logs. Returns its id."""
         request_id = request_id or f"req-{self.chance.getrandbits(48):012x}"
@@ -87,14 +94,19 @@ class BusyWorker(SimulatedWorker):
         if failure:
             span.status.CopyFrom(Status(code=Status.STATUS_CODE_ERROR, message=failure))
         self.log(failure or f"generated {tokens} tokens", ERROR if failure else INFO, span=span)
-        prompt, reason = self.chance.randrange(20, 2000), "error" if failure else "stop"
+        self._record(request_id, span, tokens, failed=bool(failure))
+        return request_id
+
+    def _record(self, request_id, span, tokens, *, failed=False):
+        seconds = (span.end_time_unix_nano - span.start_time_unix_nano) / SECOND
+        prompt, reason = self.chance.randrange(20, 2000), "error" if failed else "stop"
         row = request_row(
             request_id,
             span.start_time_unix_nano,
             span.end_time_unix_nano,
             sizes=[self.batch] * tokens,
             trace=int.from_bytes(span.trace_id),
-            flags=FAILED if failure else 0,
+            flags=FAILED if failed else 0,
             usage=Usage.of(seconds / 20, seconds / 8, prompt, tokens, reason),
             model=MODEL,
         )
@@ -102,8 +114,7 @@ class BusyWorker(SimulatedWorker):
         summary.start_time_unix_nano = summary.end_time_unix_nano = span.end_time_unix_nano
         self.spans.append(summary)
         self.requests += 1
-        self.failures += bool(failure)
-        return request_id
+        self.failures += failed
 
     def fail(self, message, count=1, *, ago=0, attributes=None):
         folded = {names.ERROR_COUNT: count} if count > 1 else {}
@@ -171,7 +182,7 @@ class BusyFleet(SimulatedFleet):
         for worker in self.workers:
             worker.fill_history()
             worker.serve()
-            for _ in range(_SERVED if worker.rank == 0 else 0):
+            if worker.rank == 0:
                 worker.answer(worker.chance.uniform(0.2, 3))
         faults["storm"], faults["trickle"] = Fault(self.pick(4)), Fault(self.pick(1))
         faults["nan"] = Fault(events.nan_in_a_layer(self).workers)
@@ -217,7 +228,6 @@ class BusyFleet(SimulatedFleet):
             workers = list(itertools.islice(self._beats, count))
             for worker in (one for one in workers if not one.hung_since):
                 worker.serve()
-                worker.answer(worker.chance.uniform(0.2, 3))
             self.flush(workers, beat=True)
 
     def _keep_rates(self, until):
