@@ -50,12 +50,18 @@ class _ChangeLog:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._key = f"{shard.prefix}issues:changes"
+        self._had_issues = False  # at the last scan
 
     async def since(self, latest: list[Any]) -> tuple[set[bytes], list[Any]] | None:
         """The ids after a change, and the last change. Those are in lists, empty if the log was.
 
         None if the log no longer has that change: it has moved on, or Redis lost writes.
         """
+        if not latest and self._had_issues:
+            # A store of an earlier version has no log, and neither has one that is empty again.
+            touched = f"{self._shard.prefix}issues:touched"
+            if not await self._shard.command("EXISTS", touched):
+                return None
         ids: set[bytes] = set()
         while True:
             start = latest[0][0] if latest else "-"
@@ -77,6 +83,7 @@ class _ChangeLog:
                 "ZSCAN", f"{shard.prefix}issues:touched", cursor or 0, "COUNT", _STEP
             )
             ids.update(key for key, _ in scored)
+        self._had_issues = bool(ids)
         return ids, latest
 
 

@@ -105,6 +105,14 @@ async def test_a_search_finds_issues_that_were_stored_without_a_log_of_changes(a
     assert await titles(api, q="quota") == ["quota"]
 
 
+async def test_a_store_without_a_log_that_loses_all_its_issues_has_none(api, server):
+    await crowd(api)
+    server.client.delete(*server.client.keys("*issues:changes"))
+    assert (await api.get("issues"))["total"] == 3
+    server.client.delete(*server.client.keys("*:issue*"))
+    assert (await api.get("issues"))["total"] == 0
+
+
 @pytest.mark.parametrize("round_size", [4, 500], ids=["many pass", "few pass"])
 async def test_the_index_changes_no_answer_when_shards_disagree(
     api, server, monkeypatch, round_size
