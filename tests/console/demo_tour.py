@@ -16,7 +16,7 @@ def follow_the_nan(url, *, layer, request, worker):
         page.goto(url)
         with page.expect_navigation():
             page.get_by_role("link", name=f"NaN in {layer}").click()
-        issue = page.url
+        issue = f"{page.url}?request={request}"  # The demo goes on, so the latest is another.
         expect(page.locator("#layers tr.bad")).to_contain_text(layer)
         for answer, name in (("#layer", layer), ("#request", request), ("#worker", worker)):
             page.goto(issue)
