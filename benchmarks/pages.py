@@ -53,6 +53,7 @@ def paths_of(busy: Any) -> Pages:
         "worker": (f"/fleet?service={nan.service}&worker={nan.id}", nan.gpu),
         "recent requests": ("/requests", "req-"),
         "slowest requests": ("/requests?sort=slowest", slowest),
+        "failed requests": ("/requests?outcome=failed", failed),
         "request": (f"/requests/{failed}", planted["failed_requests"].title),
         "trace": (f"/traces/{trace}", "decode"),
         "tensors": ("/tensors", "transformer.h.3"),

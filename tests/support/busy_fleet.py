@@ -166,7 +166,7 @@ class BusyFleet(SimulatedFleet):
         self.sound = workers[48]
         self._free.remove(self.sound)
         self.lock = threading.Lock()
-        self._issues = issues
+        self._issues, self._nan_at = issues, time.monotonic()
         self._turns, self._beats = itertools.count(), itertools.cycle(workers)
 
     def flush(self, workers, *, beat=False):
@@ -216,6 +216,9 @@ class BusyFleet(SimulatedFleet):
             self._keep_rates(time.time_ns())
             senders = [*self.planted["storm"].workers, *self.planted["trickle"].workers]
             senders.append(self._recur())
+            if time.monotonic() - self._nan_at > 60:  # or its replica would soon count as healthy
+                self._nan_at = time.monotonic()
+                senders += events.nan_in_a_layer(self, *self.planted["nan"].workers).workers
             for worker in self.chance.sample(self._free, requests):
                 worker.answer(worker.chance.uniform(0.2, 3))
                 senders.append(worker)

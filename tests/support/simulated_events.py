@@ -130,8 +130,8 @@ def xid_event(fleet):
     return Planted("error", "Xid 79", [worker], 1)
 
 
-def nan_in_a_layer(fleet):
-    (worker,) = fleet.pick()
+def nan_in_a_layer(fleet, worker=None):
+    worker = worker or fleet.pick()[0]
     block, leaf = "transformer.h.3", "transformer.h.3.mlp.c_fc"
     for blamed in (block, leaf, leaf):  # The first step sees only the block.
         described = {
