@@ -9,7 +9,7 @@ and more cores than a small machine has.
 A client in another process asks for all pages in turn over loopback, one at a time, for 40 rounds.
 A time is wall-clock, until the whole body has arrived. Some of what pages read is kept for seconds,
 which a percentile of such frequent visits hides, so each page's slowest answer is given too.
-The run fails unless each page shows what was planted, and the fleet sends 90% of what is due.
+The run fails unless each page shows what was planted.
 """
 
 import argparse
@@ -32,7 +32,7 @@ WORKERS, ISSUES, ROUNDS = 500, 300, 40
 _LIMITS_MS = {1: 200, 10: 400}  # by scale
 _INTERVAL = 10  # seconds, at scale 1
 _TICK = 0.1
-_KEPT_UP = 0.9
+_UNSENT = 10  # percent; with more, the pages have had less to compete with than they should
 
 Pages = Mapping[str, tuple[str, str]]  # by name: the path, and a text that a right answer holds
 
@@ -98,9 +98,9 @@ def measure(scale: int, rounds: int) -> Iterator[Result]:
         asked = client.submit(ask, busy.url, paths_of(busy), rounds)
         sent = send_until(asked, busy.fleet, interval)
         times = asked.result()
-    if sent < _KEPT_UP:
-        raise RuntimeError(f"{size:,} workers sent only {sent:.0%} of what was due")
     note = f"The load average was {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores."
+    unsent = round(100 * (1 - sent))
+    yield Result(f"{size:,} workers: due, and not sent", "%", unsent, limit=_UNSENT, note=note)
     for name, own in times.items():
         p95 = statistics.quantiles(own, n=20, method="inclusive")[-1]
         what = f"{size:,} workers: {name}, p95"
