@@ -2,11 +2,13 @@
 
 import math
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 UNKNOWN = "\N{EN DASH}"
+ONLY_LOGS = "only logs"  # of a trace without spans
 MEMORY_FIGURES = {
     "requested_bytes": "Asked for",
     "capacity_bytes": "GPU's capacity",
@@ -111,6 +113,11 @@ def step_columns(steps: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
 def short_version(name: str) -> str:
     """With each long hash, such as a commit's, cut to 12 digits."""
     return re.sub("([0-9a-f]{12})[0-9a-f]{20,}", r"\1", name)
+
+
+def shell_argument(value: str) -> str:
+    """As a command's last argument, which must not pass for an option."""
+    return f"{'-- ' if value.startswith('-') else ''}{shlex.quote(value)}"
 
 
 def size(count: float | None) -> str:

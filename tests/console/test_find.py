@@ -1,5 +1,6 @@
 """The box in the top bar, and `tensortap find`."""
 
+import shlex
 import time
 
 from playwright.sync_api import expect
@@ -7,7 +8,7 @@ from typer.testing import CliRunner
 
 from tensortap_collector.cli.app import app
 from tensortap_proto.request_records import FOR_SPAN
-from tests.support.batches import request_row, request_summary, span, trace_id
+from tests.support.batches import log, request_row, request_summary, span, trace_id
 
 
 def matches(collector, pasted):
@@ -65,3 +66,17 @@ def test_several_matches_are_listed(page, collector, send):
 
     assert run("<twin>").output.endswith("tensortap request '<twin>'\ntensortap workers '<twin>'\n")
     assert run("no-twin").exit_code == 4
+
+
+def test_the_commands_that_find_suggests_show_the_match(collector, send):
+    now, pod = time.time_ns(), {"k8s.pod.name": "suggested-pod"}
+    send(request_summary(request_row("-dashed", now, now)), service="suggested", resource=pod)
+    send(log("no span of it", trace=0xABC4), service="suggested", resource=pod)
+    run = CliRunner(env={"TENSORTAP_URL": collector.url}).invoke
+    for pasted, shown in [
+        ("-dashed", "Timeline"),
+        (trace_id(0xABC4).hex(), "no span of it"),
+        ("suggested-pod", "suggested"),
+    ]:
+        command = run(app, ["find", "--", pasted]).stdout.splitlines()[-1]
+        assert shown in run(app, shlex.split(command)[1:]).stdout, command

@@ -189,6 +189,21 @@ def test_a_tensors_name_stays_text(page, send):
     assert page.locator("main img").count() == 0
 
 
+def test_long_names_of_models_fit_a_phone_whole(page, collector, send):
+    name, version = "an_organisation/" + "Model_70B_" * 6, "release_2026_10_" * 3
+    send(window(tensor("h.0"), model=name, version=version, at=NOW), service="a-long-name")
+    held = model(1)
+    held.name, held.version = name, version
+    beat(collector, heartbeat("w1", service="a-long-name", models=[held]))
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto("/tensors?service=a-long-name")
+    chip = page.locator(".models [aria-current]")
+    assert chip.inner_text().endswith(version)
+    assert chip.evaluate("one => one.scrollWidth <= one.clientWidth")
+    assert page.locator("html").evaluate("page => page.scrollWidth") == 390
+
+
 def test_an_empty_page_says_how_to_send_and_a_bad_choice_is_named(empty_collector):
     assert "tap.watch" in empty_collector.client.get("/tensors").text
     refused = empty_collector.client.get("/tensors?statistic=median")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from tensortap_collector import formats
 from tensortap_collector.cli import options
 from tensortap_collector.cli.client import Api, Document
 from tensortap_collector.cli.output import Column, Terminal, text
@@ -20,8 +21,6 @@ _COMMANDS = {
     "issue": "issues",
     "worker": "workers",
     "replica": "replicas",
-    "host": "replicas --host",
-    "gpu": "replicas --gpu",
 }
 
 
@@ -30,7 +29,7 @@ def find(
     url: options.Url = options.DEFAULT_URL,
     as_json: options.Json = False,
 ) -> None:
-    """Say which request, trace, issue, worker, replica, host or GPU an id stands for."""
+    """Say which request, trace, issue, worker, replica, host, pod or GPU an id stands for."""
     answer, terminal = Api(url).get("find", id=" ".join(pasted)), Terminal()
     if as_json:
         terminal.json(answer)
@@ -41,13 +40,16 @@ def find(
     terminal.table(columns, rows)
     if answer["more"]:
         typer.echo("There are more matches: give more of the id.", err=True)
-    if commands := list(dict.fromkeys(filter(None, map(_command, matches)))):
-        terminal.line()
-        for command in commands:
-            terminal.write(text(command, "dim"))
+    terminal.line()
+    for command in dict.fromkeys(map(_command, matches)):
+        terminal.write(text(command, "dim"))
 
 
-def _command(match: Document) -> str | None:
+def _command(match: Document) -> str:
     """What shows the match in full."""
-    command = _COMMANDS.get(match["kind"])
-    return command and f"tensortap {command} {shlex.quote(match['id'])}"
+    kind, name = match["kind"], match["id"]
+    if kind == "trace" and match["about"] == formats.ONLY_LOGS:
+        return f"tensortap logs --trace {name}"
+    if kind in _COMMANDS:
+        return f"tensortap {_COMMANDS[kind]} {formats.shell_argument(name)}"
+    return f"tensortap replicas --search {shlex.quote(name)}"  # as the console does

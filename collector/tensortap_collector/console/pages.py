@@ -206,7 +206,7 @@ def _templates() -> jinja2.Environment:
     shared = ("number", "counted", "percent", "size", "stamp", "clock", "seconds", "period")
     templates.filters.update({name: getattr(formats, name) for name in (*shared, "gpu_reading")})
     templates.filters.update(memory_facts=formats.memory_facts, step_columns=formats.step_columns)
-    templates.filters.update(rate=formats.rate)
+    templates.filters.update(rate=formats.rate, shell_argument=formats.shell_argument)
     templates.filters.update(ago=_ago, version=formats.short_version, shell_quoted=shlex.quote)
     return templates
 

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector.analyze.replicas import readable_name
-from tensortap_collector.formats import counted, stamp
+from tensortap_collector.formats import ONLY_LOGS, counted, stamp
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import records, requests
 from tensortap_collector.query.params import BadParameter, Json, NotFound, Parameters, route
@@ -101,7 +101,7 @@ async def _trace(store: Store, text: str) -> list[Match]:
         for sender, part in await store.requests.in_trace(trace_id)
         if part.id and part.id != text
     }
-    return [*named.values(), *(Match("trace", digits[1], about="only logs") for _ in logs.items)]
+    return [*named.values(), *(Match("trace", digits[1], about=ONLY_LOGS) for _ in logs.items)]
 
 
 async def _issues(store: Store, text: str) -> list[Match]:

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector.analyze import requests as analysis
+from tensortap_collector.analyze import values
 from tensortap_collector.analyze.facts import (
     FROM_EVENT,
     FROM_SPAN,
@@ -36,7 +38,6 @@ from tensortap_collector.store.batches import Selector, StoredBatch
 from tensortap_collector.store.fleet import SeenWorker
 from tensortap_collector.store.heartbeats import State
 from tensortap_collector.store.issue_parts import Issue, IssueStatus
-from tensortap_collector.store.issues import IssueFilter
 from tensortap_collector.store.requests import (
     END_OF_TIME,
     MAX_TRACES,
@@ -54,8 +55,9 @@ FILTERS = ("service", "worker", "since", "until", "outcome", "sort")
 ORDERS = ("recent", "slowest")
 
 _MAX_LOGS = 200
+_MAX_EARLY_ERRORS = 50  # records from before those
 _MAX_WORKERS = 64  # whose state and issues are looked up
-_MAX_ISSUES = 100  # of a request, and of a service's latest that are searched for its workers
+_MAX_ISSUES = 100  # of a request, and of its workers
 _MAX_EXAMINED = 5000  # requests, in a list that rules many out by their outcome
 _SLACK = 10**6  # microseconds by which workers' clocks may differ
 _SILENCE = 120 * 10**6  # An agent repeats a running request every 30 s.
@@ -348,7 +350,7 @@ async def describe(store: Store, request_id: str) -> Json:
     if not history.parts:
         raise _missing(history, await store.requests.losses(0))
     request = Summary(history)
-    losses, (issues, unlinked), (logs, has_more_logs) = await asyncio.gather(
+    losses, (issues, unlinked), (logs, log_notes) = await asyncio.gather(
         store.requests.losses(request.start - _SLACK),
         _issues(store, request),
         _logs(store, request),
@@ -363,10 +365,13 @@ async def describe(store: Store, request_id: str) -> Json:
     if outcome is Outcome.FAILED and not issues:
         why = "has expired" if unlinked else "has not arrived, or does not name it"
         notes.append(f"The issue of its failure {why}")
-    if has_more_logs:
-        notes.append(f"These are its last {_MAX_LOGS} log records")
+    notes += log_notes
+    if len({part.issue_id for _, part in request.parts} - {""}) > _MAX_ISSUES:
+        notes.append(f"These are the first {_MAX_ISSUES} of its own issues")
+    if len(request.activities) > _MAX_WORKERS:
+        notes.append(f"Only its first {_MAX_WORKERS} workers' states and issues were looked up")
     if has_more_issues:
-        notes.append(f"Only the latest {_MAX_ISSUES} issues were searched for its workers")
+        notes.append(f"Only the latest {_MAX_ISSUES} of its workers' other issues were read")
     for one in seen:
         if one and one.latest and (dropped := one.latest.heartbeat.dropped):
             lost = f"{one.worker.id} has dropped {counted(dropped, 'record')} since it started"
@@ -447,44 +452,48 @@ async def _worker_issues(store: Store, request: Summary, own: set[str]) -> tuple
     workers: dict[str, list[str]] = defaultdict(list)
     for activity in request.activities[:_MAX_WORKERS]:
         workers[activity.sender.service].append(activity.sender.worker)
-    found, has_more = [], False
-    for service in filter(None, workers):
-        page = await store.issues.page(IssueFilter(service=service), limit=_MAX_ISSUES, after=None)
-        has_more |= page.next is not None
-        were_open = [one for one in page.items if one.id not in own and _was_open(one, request)]
-        places = await store.requests.issues_on([one.id for one in were_open], workers[service])
-        found += [
-            {**issue_shape(one), "on_workers": sorted(places[one.id])}
-            for one in were_open
-            if one.id in places
-        ]
-    return found, has_more
+    others = [
+        one
+        for service in filter(None, workers)
+        for one in await store.issues.by_worker.of_workers(service, _distinct(workers[service]))
+        if one.id not in own
+        and not (one.state.status is IssueStatus.RESOLVED and one.state.status_at < request.start)
+    ]
+    issues = await asyncio.gather(*(store.issues.get(one.id) for one in others[:_MAX_ISSUES]))
+    found = [
+        {**issue_shape(issue), "on_workers": sorted(one.shares)}
+        for one, issue in zip(others, issues, strict=False)
+        if issue and issue.first_seen <= request.end + _SLACK
+    ]
+    return found, len(others) > _MAX_ISSUES
 
 
-def _was_open(issue: Issue, request: Summary) -> bool:
-    state = issue.state
-    was_resolved = state.status is IssueStatus.RESOLVED and state.status_at < request.start
-    return issue.first_seen <= request.end + _SLACK and not was_resolved
-
-
-async def _logs(store: Store, request: Summary) -> tuple[list[FoundLog], bool]:
-    """The last records with its id or in its traces, oldest first, and whether there are more."""
+async def _logs(store: Store, request: Summary) -> tuple[list[FoundLog], list[str]]:
+    """The last records with its id or in its traces, after its first errors, and notes on cuts."""
     ids = {part.id for _, part in request.parts if part.id}
     own = set(request.history.own_traces())
     traces = dict.fromkeys([*request.trace_ids(), *(part.trace_id for _, part in request.parts)])
     keys = [*islice(filter(None, traces), MAX_TRACES), *set(map(analysis.log_key, ids))]
+    first_errors: dict[tuple[str, bytes], FoundLog] = {}
 
-    def belongs(found: FoundLog) -> bool:
-        record = found.record
+    def belongs(found: FoundLog, record: LogRecord) -> bool:
         if named := analysis.ids_of_log(record):
             return not ids.isdisjoint(named)
         return record.trace_id in own or (
             any(record.trace_id) and request.start <= found.time <= request.end
         )
 
-    def matches(key: bytes, batch: StoredBatch) -> Iterable[tuple[int, int, FoundLog]]:
+    def matches(key: bytes, batch: StoredBatch) -> Iterator[tuple[int, int, FoundLog]]:
+        # A search by key reads every batch that has it, so the errors need no second search.
+        nonlocal first_errors
         selector = Selector(trace_id=key if key in traces else b"")
-        return (one for one in records.matching_logs(selector, None, batch) if belongs(one[2]))
+        for moment, order, found in records.matching_logs(selector, None, batch):
+            if belongs(found, record := found.record):
+                if values.severity_of(record) >= values.ERROR:
+                    first_errors[_identity(found)] = found
+                yield moment, order, found
+        by_time = sorted(first_errors.items(), key=lambda pair: pair[1].time)
+        first_errors = dict(by_time[: _MAX_EARLY_ERRORS + 1])
 
     searches = (
         store.batches.search(
@@ -497,9 +506,22 @@ async def _logs(store: Store, request: Summary) -> tuple[list[FoundLog], bool]:
         for key in keys
     )
     pages = await asyncio.gather(*searches)
-    distinct = {(one.worker.id, one.serialised): one for page in pages for one in page.items[::-1]}
-    found = sorted(distinct.values(), key=lambda one: one.time)
-    return found[-_MAX_LOGS:], len(found) > _MAX_LOGS or any(page.next for page in pages)
+    distinct = {_identity(one): one for page in pages for one in page.items[::-1]}
+    last = sorted(distinct.values(), key=lambda one: one.time)[-_MAX_LOGS:]
+    if len(distinct) <= _MAX_LOGS and not any(page.next for page in pages):
+        return last, []
+    shown = set(map(_identity, last))
+    errors = [one for identity, one in first_errors.items() if identity not in shown]
+    note = f"These are its last {_MAX_LOGS} log records"
+    if len(errors) > _MAX_EARLY_ERRORS:
+        note += f", and its first {_MAX_EARLY_ERRORS} errors"
+    elif errors:
+        note += f", and the {counted(len(errors), 'error')} before them"
+    return [*errors[:_MAX_EARLY_ERRORS], *last], [note]
+
+
+def _identity(log: FoundLog) -> tuple[str, bytes]:
+    return log.worker.id, log.serialised
 
 
 def _duration(of: Summary | Activity) -> float | None:

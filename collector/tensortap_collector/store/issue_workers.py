@@ -89,10 +89,14 @@ class IssueWorkers:
 
     async def of_worker(self, service: str, worker: str) -> list[AffectedWorkers]:
         """All its unresolved issues, each with only its share."""
-        return await self._search(service, UNRESOLVED, 0, worker)
+        return await self._search(service, UNRESOLVED, 0, [worker])
+
+    async def of_workers(self, service: str, workers: Sequence[str]) -> list[AffectedWorkers]:
+        """The issues of any of them, whatever their status. There must be at least one worker."""
+        return await self._search(service, set(IssueStatus), 0, workers)
 
     async def _search(
-        self, service: str | None, statuses: Set[str], since: int, worker: str | None
+        self, service: str | None, statuses: Set[str], since: int, workers: Sequence[str] | None
     ) -> list[AffectedWorkers]:
         within = batches.facet("service", service) if service else batches.EVERYTHING
 
@@ -106,7 +110,7 @@ class IssueWorkers:
                     after=after,
                     count=_STEP,
                     since=since,
-                    worker=worker,
+                    workers=workers,
                 )
                 found.update(rows)
             return found.items()
@@ -124,7 +128,7 @@ class IssueWorkers:
         replies: list[Any] = []
         for some in _steps(ids):
             calls = (
-                s.call("read_issue_workers", ids=some, since=since, worker=None)
+                s.call("read_issue_workers", ids=some, since=since, workers=None)
                 for s in self._shards
             )
             replies += await asyncio.gather(*calls)

@@ -184,19 +184,6 @@ class RequestRecords:
         gaps = [RequestGap(Sender(*sender), *rest) for sender, *rest in rows]
         return Losses(gaps, max(lost), max(expired))
 
-    async def issues_on(
-        self, issue_ids: Sequence[str], workers: Sequence[str]
-    ) -> dict[str, set[str]]:
-        """Those of these issues that have occurred on any of these workers, and on which."""
-        found: dict[str, set[str]] = defaultdict(set)
-        calls = (
-            shard.call("issues_on_request_workers", issue_ids=issue_ids, workers=workers)
-            for shard in (self._shards if issue_ids and workers else ())
-        )
-        for issue_id, worker in itertools.chain(*await asyncio.gather(*calls)):
-            found[issue_id.decode()].add(worker.decode())
-        return found
-
     async def search(
         self, wanted: RequestFilter, *, by_duration: bool
     ) -> AsyncGenerator[tuple[list[RequestHistory], int], None]:

@@ -228,6 +228,42 @@ async def test_issues_open_on_its_workers_are_apart_from_its_own(api):
     ]
 
 
+async def test_a_workers_issue_is_found_behind_newer_ones_and_among_many_workers(api):
+    wide = error("everywhere", at=NOW - 60 * SECOND)
+    often = error("everywhere", at=NOW - 60 * SECOND, attributes={names.ERROR_COUNT: 9})
+    sent = batch(wide, worker="w1")
+    for number in range(110):
+        sent.request.MergeFrom(batch(often, worker=f"other-{number}").request)
+    await api.add(type(sent)(sent.signal, sent.request.SerializeToString(), sent.request))
+    newer = (error(at=NOW, attributes={names.FINGERPRINT: [f"{n}"]}) for n in range(110))
+    await api.send(*newer, worker="w2")
+    for worker in ("w1", "other-7", "sound"):
+        await api.send(request_summary(request_row("r1", NOW - SECOND, NOW)), worker=worker)
+    found = await api.get("requests/r1")
+    assert [(one["title"], one["on_workers"]) for one in found["worker_issues"]] == [
+        ("everywhere", ["other-7", "w1"])
+    ]
+    assert found["notes"] == []
+
+
+@pytest.mark.parametrize(
+    ("errors", "kept", "ending"),
+    [(0, 0, "records"), (1, 1, "and the 1 error before them"), (60, 50, "its first 50 errors")],
+)
+async def test_early_errors_stay_among_logs_that_are_cut(api, errors, kept, ending):
+    named = {"trace": 5, "attributes": {names.REQUEST_ID: "r1"}}  # so each is found twice
+    records = [
+        log(f"m{n}", severity=17 if n < errors or n == 299 else 9, at=NOW + n * 1000, **named)
+        for n in range(300)
+    ]
+    await api.send(*records[30:])
+    await api.send(*records[:30])
+    found = await api.get("requests/r1")
+    expected = [f"m{n}" for n in (*range(kept), *range(100, 300))]
+    assert [one["message"] for one in found["logs"]] == expected
+    assert [note.endswith(ending) for note in found["notes"] if "log records" in note] == [True]
+
+
 async def test_a_request_is_not_called_ok_where_a_bound_dropped_ids(api):
     rows = request_row("then", NOW - SECOND, NOW), request_row("early", SECOND, 2 * SECOND)
     await api.send(request_summary(*rows))

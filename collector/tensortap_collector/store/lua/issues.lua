@@ -384,13 +384,17 @@ local function read_issue_slices(id)
   return {resolve_time(issue_key(id)), packed_slices(issue_key(id))}
 end
 
--- Workers and their shares: all that have had the issue since then, or only one.
+-- Workers and their shares: all that have had the issue since then, or `only` those of a list.
 local function shares_of(id, since, only)
   local key, found = issue_key(id) .. ':workers', {}
-  local shares = only and {only, call('HGET', key, only)} or call('HGETALL', key)
-  if not shares[2] and call('EXISTS', key) == 0 then shares = undated_shares(issue_key(id)) end
+  local shares = only and {} or call('HGETALL', key)
+  for i, share in ipairs(only and call('HMGET', key, unpack(only)) or {}) do
+    if share then shares[#shares + 1], shares[#shares + 2] = only[i], share end
+  end
+  if not shares[1] and call('EXISTS', key) == 0 then shares = undated_shares(issue_key(id)) end
   for i = 1, #shares, 2 do
-    local is_wanted = shares[i + 1] and shares[i] == (only or shares[i])
+    local is_wanted = not only
+    for _, worker in ipairs(only or {}) do is_wanted = is_wanted or worker == shares[i] end
     if is_wanted and struct.unpack(WORKER_SHARE, shares[i + 1]) >= since then
       found[#found + 1], found[#found + 2] = shares[i], shares[i + 1]
     end
@@ -399,10 +403,10 @@ local function shares_of(id, since, only)
 end
 
 -- script: no-writes
-local function read_issue_workers(ids, since, worker)
+local function read_issue_workers(ids, since, workers)
   local rows = {}
   for _, id in ipairs(ids) do
-    local shares = shares_of(id, since, worker)
+    local shares = shares_of(id, since, workers)
     if shares[1] then rows[#rows + 1] = {id, shares} end
   end
   return rows
@@ -410,11 +414,11 @@ end
 
 -- The same for the next issues of one part of the timeline, after the member to go on from.
 -- script: no-writes
-local function scan_issue_workers(within, after, count, since, worker)
+local function scan_issue_workers(within, after, count, since, workers)
   local ids, members = {}, call('ZRANGE', prefix .. 'issues:timeline',
     '(' .. after, '(' .. within .. '\255', 'BYLEX', 'LIMIT', 0, count)
   for i, member in ipairs(members) do ids[i] = member:sub(#within + UINT64_SIZE + 1) end
-  return {members[count] or '', read_issue_workers(ids, since, worker)}
+  return {members[count] or '', read_issue_workers(ids, since, workers)}
 end
 
 -- Does nothing if a later change got here first.

@@ -222,16 +222,3 @@ local function read_request_gaps(since)
   local gaps = call('ZRANGE', request_gaps, since, '+inf', 'BYSCORE')
   return {gaps, counter('request_gaps_lost_until'), counter('requests_expired_until') * 1000}
 end
-
--- Those of these issues that count an occurrence on one of these workers, with the worker.
--- script: no-writes
-local function issues_on_request_workers(issue_ids, workers)
-  local found = {}
-  for _, id in ipairs(issue_ids) do
-    local counts = call('ZMSCORE', prefix .. 'issue:' .. id .. ':by:worker', unpack(workers))
-    for i, count in ipairs(counts) do
-      if count then found[#found + 1] = {id, workers[i]} end
-    end
-  end
-  return found
-end
