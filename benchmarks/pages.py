@@ -10,6 +10,9 @@ A client in another process asks for all pages in turn over loopback, one at a t
 A time is wall-clock, until the whole body has arrived. Some of what pages read is kept for seconds,
 which a percentile of such frequent visits hides, so each page's slowest answer is given too.
 The run fails unless each page shows what was planted.
+
+`--cpu` is for a machine that has other work. Nothing is sent meanwhile, and a figure is the CPU
+time of the collector and Redis: the mean of three visits in a row, beside that of the visit before.
 """
 
 import argparse
@@ -24,6 +27,7 @@ from concurrent.futures import Future, ProcessPoolExecutor, wait
 from typing import Any
 
 import httpx
+import psutil
 
 from benchmarks.report import Result, print_table
 from tests.support.busy_fleet import BusyFleet, busy_collector
@@ -107,13 +111,35 @@ def measure(scale: int, rounds: int) -> Iterator[Result]:
         yield Result(what, "ms", p95, "its slowest", max(own), limit=_LIMITS_MS[scale], note=note)
 
 
-def run(*, rounds: int = ROUNDS, scale: int | None = None) -> Iterator[Result]:
+def measure_cpu(scale: int) -> Iterator[Result]:
+    size = WORKERS * scale
+    with (
+        contextlib.redirect_stdout(sys.stderr),
+        busy_collector(size=size, issues=ISSUES * scale, ticking=False) as busy,
+    ):
+        processes = psutil.Process(busy.process.pid), psutil.Process(busy.redis.pid)
+
+        def spent(path: str, visits: int) -> float:
+            before = sum(sum(one.cpu_times()[:2]) for one in processes)
+            for _ in range(visits):
+                busy.client.get(path, follow_redirects=True).raise_for_status()
+            return (sum(sum(one.cpu_times()[:2]) for one in processes) - before) * 1000 / visits
+
+        costs = {
+            name: (spent(path, 1), spent(path, 3)) for name, (path, _) in paths_of(busy).items()
+        }
+    for name, (first, again) in costs.items():
+        yield Result(f"{size:,} workers: {name}, CPU", "ms", again, "the first visit", first)
+
+
+def run(*, rounds: int = ROUNDS, scale: int | None = None, cpu: bool = False) -> Iterator[Result]:
     for one in [scale] if scale else _LIMITS_MS:
-        yield from measure(one, rounds)
+        yield from measure_cpu(one) if cpu else measure(one, rounds)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--scale", type=int, choices=list(_LIMITS_MS), help="only this one")
+    parser.add_argument("--cpu", action="store_true", help="CPU time, with nothing sent")
     print_table(run(**vars(parser.parse_args())))
