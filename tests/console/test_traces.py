@@ -151,9 +151,9 @@ def test_the_slow_span_among_thousands_and_the_one_error_are_in_sight_at_once(
     assert steps[3600].span_id.hex() in page.inner_text("#selected")
 
     page.click(".notice.logged a")
-    expect(page.locator("#first-error")).to_be_in_viewport()
-    page.click("#first-error summary")
-    assert page.inner_text("#first-error dl").split()[-2:] == ["shard", "7"]
+    expect(page.locator("#log-51")).to_be_in_viewport()
+    page.click("#log-51 summary")
+    assert page.inner_text("#log-51 dl").split()[-2:] == ["shard", "7"]
     assert "101 to 200 of 834 records" in page.inner_text("main")
     page.select_option("#logs [name=logs_from]", "front")
     expect(page.locator("#logs td.text")).to_have_count(34)
@@ -179,6 +179,20 @@ def test_pages_of_logs_skip_nothing_and_filters_narrow_them(collector, send):
     assert messages(collector, 709, logs_from="nobody") == []
     for bad in ({"severity": "loud"}, {"logs_page": "0"}, {"status": "odd"}):
         assert collector.client.get(address(709), params=bad).status_code == 400
+
+
+def test_each_logged_error_links_to_its_own_row(collector, send):
+    records = [log(f"m{n}", at=START + n * MILLISECOND, trace=712) for n in range(205)]
+    for n in (3, 99, 100):
+        records[n].severity_number = 17
+    send(*records, service="linked")
+
+    shown = collector.client.get(address(712)).text
+    links = re.findall(r'logs_page=(\d)#(log-\d+)">logged an error.*?<strong>(.*?)<', shown)
+    assert [message for *_, message in links] == ["m3", "m99", "m100"]
+    for number, row, message in links:
+        linked = collector.client.get(address(712), params={"logs_page": number}).text
+        assert f">{message}<" in linked.partition(f'id="{row}"')[2].partition("</tr>")[0]
 
 
 def test_a_handled_exception_fails_no_span_and_no_request(collector, send):

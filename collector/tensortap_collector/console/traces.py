@@ -64,7 +64,15 @@ class _Error:
 
     log: traces.Log
     repeats: int
-    page: int  # of the unfiltered records
+    place: int  # among the unfiltered records
+
+    @property
+    def page(self) -> int:
+        return self.place // _LOGS_ON_A_PAGE + 1
+
+    @property
+    def row(self) -> int:
+        return self.place % _LOGS_ON_A_PAGE + 1
 
     @property
     def record(self) -> Json:
@@ -157,8 +165,7 @@ def _log_values(logs: traces.Logs, given: Parameters) -> dict[str, object]:
         "log_records": [shapes.log(log.found) for log in part.items],
         "logs_by_span": by_span,
         "errors": [
-            _Error(logs.records[first], len(others), first // _LOGS_ON_A_PAGE + 1)
-            for first, *others in errors.values()
+            _Error(logs.records[first], len(others), first) for first, *others in errors.values()
         ],
         "gravest": _gravest,
     }
