@@ -138,8 +138,9 @@ def _blame(culprits: Sequence[Rank], why: Sequence[str], ranks: Sequence[Rank]) 
     if others := [one for one in ranks if one not in culprits]:
         shown = max(others, key=lambda one: one.is_stuck)
         alike = sum(one.place == shown.place for one in others)
-        who = (
-            "The other rank is" if len(others) == 1 else f"{alike} of the {len(others)} others are"
-        )
+        if alike < len(others):
+            who = f"{alike} of the {len(others)} other ranks {'is' if alike == 1 else 'are'}"
+        else:
+            who = "The other rank is" if alike == 1 else f"The {alike} other ranks are"
         sentences.append(f"{who} {shown.where}, having begun {shown.position.steps:,} steps.")
     return Verdict(culprits, " ".join(sentences))
