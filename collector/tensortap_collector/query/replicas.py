@@ -33,6 +33,7 @@ from tensortap_collector.query.shapes import optionals, texts, timestamp
 from tensortap_collector.query.worker_issues import OpenIssue, OpenIssues, open_issues
 from tensortap_collector.store import Store
 from tensortap_collector.store.heartbeats import State
+from tensortap_collector.store.issue_workers import can_have_had
 from tensortap_proto import replicas as roles
 from tensortap_proto.fleet_pb2 import Gpu
 from tensortap_proto.issue_kinds import VERDICTS, IssueKind
@@ -265,7 +266,7 @@ def _order(member: FleetWorker) -> tuple[bool, str, int, str, str]:
 
 def _reasons(member: FleetWorker, issues: Sequence[OpenIssue], *, is_up: bool) -> Iterator[Reason]:
     worker, heartbeat = member.worker, member.heartbeat
-    who = part_of(worker) or "the worker"
+    who, started = part_of(worker) or "the worker", heartbeat.started_unix_micro
 
     def reason(health: str, code: str, text: str) -> Reason:
         issue = next((one.id for one in issues if one.kind == code), None)
@@ -288,7 +289,8 @@ def _reasons(member: FleetWorker, issues: Sequence[OpenIssue], *, is_up: bool) -
         if heartbeat.stuck:
             yield reason("unhealthy", IssueKind.STUCK, f"a step of {who} is stuck")
         for issue in issues:
-            if issue.kind in _LASTING:  # Answers come from a whole replica, and not from a rank.
+            if issue.kind in _LASTING and can_have_had(started, issue.last_seen):
+                # Answers come from a whole replica, and not from a rank.
                 blames = runs_model(worker) and issue.kind != IssueKind.OUTPUT
                 yield Reason("unhealthy", issue.kind, issue.title, worker.id, issue.id, blames)
             elif issue.is_evidence and issue.kind not in VERDICTS:  # Its input can be the cause.

@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
+from tensortap_collector.analyze.paces import Pace
+from tensortap_collector.analyze.replicas import replica_of
 from tensortap_collector.store import batches
 from tensortap_collector.store.fleet import Fleet
 from tensortap_collector.store.heartbeats import HeartbeatHeader, State
@@ -23,16 +25,21 @@ from tensortap_collector.store.issue_parts import (
     load_parts,
     rate_of,
 )
-from tensortap_collector.store.issue_workers import UNRESOLVED, AffectedWorkers, IssueWorkers
+from tensortap_collector.store.issue_workers import (
+    UNRESOLVED,
+    AffectedWorkers,
+    IssueWorkers,
+    can_have_had,
+)
 from tensortap_collector.store.requests import failures_of
 from tensortap_collector.store.shard import Shard
 from tensortap_proto.issue_kinds import VERDICTS, IssueKind
+from tensortap_proto.stored_pb2 import IssueHead
 
 # What lasts is reported once, so its rate says nothing. The other verdicts are about dead workers.
 _LASTING = VERDICTS - {IssueKind.CRASH, IssueKind.VANISHED}
 _GRAVE_RATE = 60.0  # A recent NaN, crash or Xid ranks as an error that comes once a second.
 _HUNG_FOR = 10 * 60 * 1000  # milliseconds after a process that hung was last heard
-_CLOCKS = 10 * 10**6  # A worker's start is by its own clock, and a verdict may be by Redis's.
 _STEP = 1000  # issues in one call, during which Redis does nothing else
 _FEW = 200  # are sorted by reading each, where more are picked from the timeline
 _LARGE = 1000  # issues and processes, from which on a ranking is kept
@@ -231,23 +238,32 @@ class IssueList:
         processes = defaultdict(list)
         for one in headers:
             processes[one.service, one.worker].append(one)
-        slow = set[tuple[str, str]]()  # services and models; no model stands for any
+        slow: list[Pace] = []
         if any(one.state.head.kind == IssueKind.SLOW for one in verdicts):
-            paces = (one for one in await self._fleet.paces.read() if one.slow)
-            slow = {(one.service, model) for one in paces for model in (one.model, "")}
-
-        def holds(verdict: AffectedWorkers) -> bool:
+            slow = [one for one in await self._fleet.paces.read() if one.slow]
+        found = set()
+        for verdict in verdicts:
             head = verdict.state.head
-            if head.kind == IssueKind.SLOW and (head.service, head.model) not in slow:
-                return False
-            return any(
-                one.started <= (share.last_seen or verdict.state.last_seen) + _CLOCKS
-                and _can_still_have(one, head.kind, now)
+            had_it = [
+                one
                 for worker, share in verdict.shares.items()
                 for one in processes.get((head.service, worker), ())
-            )
+                if can_have_had(one.started, share.last_seen or verdict.state.last_seen)
+                and _can_still_have(one, head.kind, now)
+            ]
+            if had_it and (head.kind != IssueKind.SLOW or await self._is_slow(head, had_it, slow)):
+                found.add(verdict.id.encode())
+        return found
 
-        return {one.id.encode() for one in verdicts if holds(one)}
+    async def _is_slow(
+        self, head: IssueHead, processes: Sequence[HeartbeatHeader], slow: Sequence[Pace]
+    ) -> bool:
+        """Whether one of their replicas is. A pace may name another rank than the issue did."""
+        own = [one for one in slow if one.service == head.service and head.model in ("", one.model)]
+        if not own or {one.worker for one in own} & {one.worker for one in processes}:
+            return bool(own)
+        heard = await self._fleet.heartbeats.details(processes)
+        return bool({one.replica for one in own} & {replica_of(one.worker) for one in heard})
 
 
 def _can_still_have(process: HeartbeatHeader, kind: str, now: int) -> bool:

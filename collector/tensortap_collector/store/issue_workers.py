@@ -22,6 +22,7 @@ UNRESOLVED = frozenset({IssueStatus.OPEN, IssueStatus.REGRESSED})
 _FADING = 5 * 60 * 10**6  # An occurrence's weight falls by a factor of e in this time.
 _MAX_WORKERS = 8192  # of one issue on one shard
 _STEP = 200  # issues in one call, during which Redis does nothing else
+_CLOCKS = 10 * 10**6  # A worker's start is by its own clock, and a verdict may be by Redis's.
 _SHARE = struct.Struct(">ddd")  # the fields of `Share`
 
 scripts.define(WORKER_SHARE=_SHARE, FADING=_FADING, MAX_ISSUE_WORKERS=_MAX_WORKERS)
@@ -49,6 +50,11 @@ class AffectedWorkers(NamedTuple):
 
 
 _Shares = dict[bytes, dict[str, Share]]  # by issue and worker
+
+
+def can_have_had(started: int, last_seen: int) -> bool:
+    """A worker's id can outlast a restart, and an issue says nothing of a later process."""
+    return started <= last_seen + _CLOCKS
 
 
 def pack_shares(findings: Iterable[Finding]) -> dict[str, bytes]:

@@ -92,6 +92,20 @@ async def test_a_replica_that_is_still_slow_hung_or_wrong_comes_before_any_noise
     assert not any(one["ongoing"] for one in found.values())
 
 
+@pytest.mark.parametrize(
+    ("replica", "worker", "ongoing"), [("a", "a0", True), ("a", "a1", True), ("b", "b0", False)]
+)
+async def test_a_slow_issue_goes_on_only_with_its_own_replica(api, replica, worker, ongoing):
+    for name in ("a0", "a1", "b0"):
+        who = Worker(id=name, service="llm", replica=name[0])
+        await api.store.fleet.heartbeats.add(who, heartbeat(name), interval=10_000, collector="c")
+    await api.send(failure("slow", kind="slow", ago=30 * MINUTE), worker="a0")
+    slow = Slowdown(1.5, "peers", "", False, "", "")
+    memory = PaceMemory(paces=[Pace("llm", replica, worker, "gpt2", "1", 1.5, 3, slow)])
+    await api.store.fleet.paces.write(memory, expires=time.time_ns() // 10**6 + 600_000)
+    assert (await listed(api, sort="worst"))["slow"]["ongoing"] is ongoing
+
+
 async def test_totals_follow_the_filters(api):
     await api.send(*(failure(f"disk {n}", ago=n * 10 * MINUTE) for n in range(4)), failure("net"))
     await api.send(failure("disk"), service="asr")

@@ -248,6 +248,19 @@ async def test_an_old_storm_fades_and_a_regression_spares_the_repaired(api):
     assert await api.store.issues.by_worker.of_worker("llm", "a.rank0") == []
 
 
+async def test_a_verdict_ends_with_its_process_though_the_workers_id_stays(api):
+    await start(api, "ab", ["rank0"])
+    who, verdict = member("a", "rank0"), {names.ISSUE_KIND: "weights", names.FINGERPRINT: "w"}
+    await api.send(error(at=NOW - 120 * SECOND, attributes=verdict), **who)
+    assert await not_healthy(api) == {"a": ["weights"]}
+    await hear(api, who, goodbye=True)
+    await hear(api, who, started_unix_micro=(NOW - 60 * SECOND) // 1000)
+    found = (await replicas(api))["a"]
+    assert (found["health"], found["culprits"], found["open_issues"]) == ("healthy", [], 1)
+    await api.send(error(at=NOW, attributes=verdict), **who)
+    assert await not_healthy(api) == {"a": ["weights"]}
+
+
 async def test_no_number_of_issues_or_workers_hides_a_verdict(api):
     def verdict(name, at):
         return error(name, at=at, attributes={names.ISSUE_KIND: "weights", names.FINGERPRINT: name})
