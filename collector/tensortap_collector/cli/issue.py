@@ -55,13 +55,14 @@ def show_issue(terminal: Terminal, issue: Document, period: str | None = None) -
             ("grouped by", issue["grouped_by"]),
         ]
     )
+    covers = issue.get("blame_covers")  # An older collector's blame covers all occurrences.
     terminal.heading("Where")
     terminal.fields(
         (name.replace("_", " "), _breakdown(breakdown))
-        for name, breakdown in issue["breakdowns"].items()
+        for name, breakdown in (covers or issue)["breakdowns"].items()
     )
     terminal.write(text(issue["blame"], "bold" if issue["culprit"] else ""))
-    if covers := issue.get("blame_covers"):  # An older collector's cover all occurrences.
+    if covers:
         terminal.write(text(issue_words.coverage(covers, period), "dim"))
     if shared := issue.get("shared_settings"):  # An older collector names none.
         rows = [(one["name"], one["value"], ", ".join(one["others"])) for one in shared]
@@ -124,6 +125,8 @@ def _show_logs(terminal: Terminal, samples: list[Document]) -> None:
             for log in sample["logs"][-_SHOWN_LOGS:]
         ]
         terminal.table([Column("TIME"), Column("SEVERITY"), Column("MESSAGE", prose=True)], rows)
+        if earlier := len(sample["logs"]) - len(rows):
+            terminal.write(text(f"and {earlier} earlier (see --json)", "dim"))
 
 
 def _show_others(terminal: Terminal, samples: list[Document]) -> None:

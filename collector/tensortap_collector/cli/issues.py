@@ -123,6 +123,8 @@ def issues(
     as_json: options.Json = False,
 ) -> None:
     """List the fleet's failures by cause, or show one in full."""
+    if period is _Period.ALL and not issue_id:
+        fail("--period all is for one issue; a list takes 1h, 24h or 30d", Exit.USAGE)
     api, terminal = Api(url), Terminal()
     if issue_id:
         answer = api.get("issues", _whole_id(api, issue_id), trend=period, request_id=request)

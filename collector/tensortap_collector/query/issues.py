@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import functools
-from collections.abc import Set
+from collections.abc import Mapping, Set
 
 from starlette.requests import Request
 from starlette.routing import Route
@@ -24,7 +24,7 @@ from tensortap_collector.query.params import (
 from tensortap_collector.query.shapes import hex_id, optionals, summary, texts, timestamp
 from tensortap_collector.store import Store, issue_parts
 from tensortap_collector.store.batches import Selector
-from tensortap_collector.store.breakdowns import WHOLE_LIFE
+from tensortap_collector.store.breakdowns import WHOLE_LIFE, Breakdown, add_up
 from tensortap_collector.store.issue_cursors import UnknownCursor
 from tensortap_collector.store.issue_list import IssuePage, Order
 from tensortap_collector.store.issue_parts import Issue, IssueStatus
@@ -80,7 +80,10 @@ async def _read(store: Store, request: Request) -> Json:
         **issue_shape(details.issue),
         "grouped_by": details.issue.state.head.grouped_by or None,
         "blame": details.blame.sentence,
-        "blame_covers": window_shape(details),
+        "blame_covers": {
+            **window_shape(details),
+            "breakdowns": _breakdowns(details, details.breakdowns),
+        },
         "culprit": dataclasses.asdict(culprit) if culprit else None,
         "shared_settings": [
             {"name": one.name, "value": one.ours[0], "others": one.theirs}
@@ -91,7 +94,7 @@ async def _read(store: Store, request: Request) -> Json:
         "samples": samples,
         "featured_sample": details.samples.index(featured_of(details, meeting)),
         **({"request": meeting_shape(meeting)} if meeting else {}),
-        "breakdowns": {name: _breakdown(details, name) for name in details.breakdowns},
+        "breakdowns": _breakdowns(details, add_up(details.whole_life)),
     }
 
 
@@ -227,8 +230,12 @@ def _request(found: FailedRequest | Occurrence) -> Json:
     }
 
 
-def _breakdown(details: IssueDetails, dimension: str) -> Json:
-    breakdown, live = details.breakdowns[dimension], details.fleet.workers.counts.get(dimension)
+def _breakdowns(details: IssueDetails, counted: Mapping[str, Breakdown]) -> Json:
+    live = details.fleet.workers.counts
+    return {name: _breakdown(one, live.get(name)) for name, one in counted.items()}
+
+
+def _breakdown(breakdown: Breakdown, live: Mapping[str, float] | None) -> Json:
     return {
         "values": [{"value": value, "count": count} for value, count in breakdown.values],
         "other": breakdown.other,

@@ -12,7 +12,7 @@ from tensortap_collector.analyze.census import Census
 from tensortap_collector.analyze.occurrences import RECENT_SAMPLES, place_of
 from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import breakdowns, scripts
-from tensortap_collector.store.breakdowns import WHOLE_LIFE, Breakdown, Window
+from tensortap_collector.store.breakdowns import WHOLE_LIFE, Breakdown, Slice, Window
 from tensortap_collector.store.fleet import Fleet
 from tensortap_collector.store.issue_index import IssueFilter as IssueFilter
 from tensortap_collector.store.issue_index import IssueIndex
@@ -29,6 +29,7 @@ from tensortap_collector.store.issue_parts import (
 from tensortap_collector.store.issue_workers import IssueWorkers
 from tensortap_collector.store.requests import failures_of
 from tensortap_collector.store.shard import Shard
+from tensortap_proto.issue_kinds import VERDICTS
 from tensortap_proto.stored_pb2 import FailedRequest, IssueHead, Occurrence
 
 _SLACK = 120 * 10**6  # for clocks, and for the time that it takes to notice a death
@@ -47,6 +48,7 @@ class IssueDetails:
     featured: Occurrence  # the one to show first
     window: Window  # that the breakdowns and the blame cover
     breakdowns: Mapping[str, Breakdown]
+    whole_life: Sequence[Slice]
     fleet: Census  # of the service
     blame: Blame
 
@@ -97,9 +99,10 @@ class Issues:
             *recent[RECENT_SAMPLES:],
             *(_unpack(s.typical) for s in window.slices if s.typical),
         ]
-        featured = _featured([*samples, *spare], blamed, since=window.start)
+        is_verdict = issue.state.head.kind in VERDICTS
+        featured = _featured([*samples, *spare], blamed, since=window.start, latest=is_verdict)
         samples += [featured] if featured not in samples else []
-        return IssueDetails(issue, samples, featured, window, counted, fleet, blamed)
+        return IssueDetails(issue, samples, featured, window, counted, slices, fleet, blamed)
 
     async def breakdowns(self, issue_id: str) -> dict[str, Breakdown]:
         """Over the issue's whole life."""
@@ -207,10 +210,13 @@ def _blame(issue: Issue, window: Window, counted: Mapping[str, Breakdown], fleet
     )
 
 
-def _featured(samples: Sequence[Occurrence], blamed: Blame, *, since: int) -> Occurrence:
+def _featured(
+    samples: Sequence[Occurrence], blamed: Blame, *, since: int, latest: bool
+) -> Occurrence:
     """The culprit's latest that tells as much as the first, which gave the title.
 
-    With no culprit it is that first one, unless it is from before `since`.
+    With no culprit it is that first one, unless it is from before `since`. Verdicts take the
+    `latest`: all are as specific, and the first may be of a replica that has long been well.
     """
     best, culprit = samples[0], blamed.culprit
 
@@ -222,7 +228,8 @@ def _featured(samples: Sequence[Occurrence], blamed: Blame, *, since: int) -> Oc
             and sample.HasField("last_steps") >= best.HasField("last_steps")
         )
         is_inside = sample.time_unix_micro >= since
-        return is_culprit, is_inside, tells_as_much, not culprit and is_inside and sample is best
+        leads = sample is best and is_inside and not (culprit or latest)
+        return is_culprit, is_inside, tells_as_much, leads
 
     return max(samples, key=lambda sample: (merit(sample), sample.time_unix_micro))
 

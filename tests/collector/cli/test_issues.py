@@ -43,8 +43,15 @@ def test_an_issue_is_found_explained_resolved_and_announced_when_it_regresses():
         assert cli("resolve", issue_id) == f"{issue_id} is resolved: disk full\n"
         assert cli("issues") == ""
         assert issue_id in cli("issues", "--status", "all")
-        send(error("disk full", at=time.time_ns()))
+        send(error("disk full", at=time.time_ns(), attributes={names.REQUEST_ID: "r10"}))
         assert "regressed" in cli("issues")
+        assert "host-w0 (1)" in cli("issues", issue_id, "--period", "24h")
+        assert "host-w0 (11)" in cli("issues", issue_id, "--period", "all")
+        assert "The occurrence of request r10" in cli("issues", issue_id[:6], "--request", "r10")
+        assert trace_id(9).hex() in cli("issues", issue_id, "--request", "r9")  # kept or not
+        assert "Nothing that is still held" in cli("issues", issue_id, "--request", "stranger")
+        assert issue_id in cli("issues", "--period", "30d", "--sort", "worst")
+        cli("issues", "--period", "all", status=2)
         wait_for(lambda: [one["event"] for one in hook.issues()] == ["new", "regressed"])
 
         assert json.loads(cli("mute", issue_id, "--json"))["issues"][0]["status"] == "muted"

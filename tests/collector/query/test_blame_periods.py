@@ -27,7 +27,11 @@ async def read(api, **query):
 
 
 def hosts(issue):
-    return {one["value"]: one["count"] for one in issue["breakdowns"]["host"]["values"]}
+    return counts(issue["blame_covers"]["breakdowns"]["host"])
+
+
+def counts(breakdown):
+    return {one["value"]: one["count"] for one in breakdown["values"]}
 
 
 def featured(issue):
@@ -56,6 +60,7 @@ async def test_a_regressed_issue_blames_only_what_came_since_the_resolve(api):
         assert issue["blame"] == "100% on host b, which runs 10% of the workers"
         assert (hosts(issue), featured(issue)["host"], issue["count"]) == ({"b": 80}, "b", 1380)
         assert issue["blame_covers"]["since_resolve"]
+        assert counts(issue["breakdowns"]["host"]) == {"a": 1300, "b": 80}  # as `count` is
     assert hosts(await read(api, trend="all")) == {"a": 1300, "b": 80}
 
 
@@ -90,6 +95,18 @@ async def test_an_issue_opens_on_a_culprit_that_has_neither_its_first_nor_its_la
         await fail(api, host)
     issue = await read(api)
     assert issue["culprit"]["values"] == [featured(issue)["host"]] == ["b"]
+
+
+@pytest.mark.usefixtures("fleet")
+async def test_a_verdict_with_no_culprit_opens_on_its_latest(api):
+    slow = {names.ISSUE_KIND: "slow", names.FINGERPRINT: "slow"}
+    for days, host in reversed(list(enumerate("abcdefgh"))):
+        at = time.time_ns() - 24 * days * HOUR
+        record = error("Steps are slow", at=at, attributes=slow)
+        sent = batch(record, worker=f"w-{host}", resource={names.HOST_NAME: host})
+        await api.store.add(sent, analyze(sent, at))
+    issue = await read(api)
+    assert (issue["culprit"], featured(issue)["host"]) == (None, "a")
 
 
 async def test_a_period_does_not_pass_the_workers_that_it_kept_off_as_all(server):
