@@ -72,11 +72,13 @@ def test_a_round_changes_no_answer_or_count_and_raises_nothing(server, collector
     expected = generate(server)
     assert flush()
     before = tokens()
-    answer = amid_a_round(server, collector, service, rid="tensortap.canary")
+    # A client may use the canary's own name. The two servers share a collector, so only one does.
+    request_id = "tensortap.canary" if server.ranks == 1 else "amid-a-round"
+    answer = amid_a_round(server, collector, service, rid=request_id)
     assert answer["output_token_logprobs"] == expected["output_token_logprobs"]
     assert tokens() - before == answer["prompt_tokens"]
     assert flush()
-    page = asking.request(collector, "tensortap.canary", lambda found: found["steps"] >= 4)
+    page = asking.request(collector, request_id, lambda found: found["steps"] >= 4)
     assert page["steps"] == 4
     asking.caught_up(collector, service)
     assert asking.titles(collector, service) == []
