@@ -46,6 +46,7 @@ _SHUTDOWN_TIME = 2.0
 _NOT_IN_MEMORY = frozenset({"sigterm", "os_exit", "exec"})
 
 _lock = threading.RLock()  # held while an agent starts or stops
+_stopper: int | None = None  # the thread that is shutting the agent down
 _transports: Mapping[str, Transport] = {}
 _spawned_by: int | None = None  # set while `init_at_startup` runs in a child of `multiprocessing`
 # A forked child must neither use nor finalise its parent's connections.
@@ -241,6 +242,7 @@ def _start(config: Config, *, replaces: Agent | None = None, parent_pid: int | N
 
 
 def _shut_down(timeout: float, *, hurried: bool) -> bool:
+    global _stopper
     agent = agents.running
     if agent is not None and agent.pid != os.getpid():
         return False  # Native code forks without Python's hooks, so the spool is the parent's.
@@ -249,6 +251,7 @@ def _shut_down(timeout: float, *, hurried: bool) -> bool:
     if not lock.acquire(timeout=timeout):  # Another thread is at it, with more patience.
         return False
     try:
+        _stopper = threading.get_ident()
         return _stop(max(deadline - time.monotonic(), 0), hurried=hurried)
     finally:
         try:
@@ -256,6 +259,7 @@ def _shut_down(timeout: float, *, hurried: bool) -> bool:
             if agent is not None:
                 _install(frozenset())
         finally:
+            _stopper = None
             lock.release()
 
 
@@ -305,7 +309,7 @@ def _integrations() -> Sequence[Integration]:
         excepthooks.Asyncio(),
         excepthooks.Multiprocessing(stop),
         _at_exit,
-        Sigterm(stop),
+        Sigterm(stop, is_stopping=lambda: _stopper == threading.get_ident()),
         exit.OsExit(stop),
         exit.Exec(),
         stalls.GarbageCollection(),

@@ -12,7 +12,7 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 import tensortap as tap
 from tensortap._delivery.spool.crash import last_words
-from tensortap_proto.fleet_pb2 import Heartbeat
+from tensortap_proto.fleet_pb2 import Heartbeat, HeartbeatReply
 from tests.agent.scripts import IMPORTS, TERMINATED, finish
 from tests.support.otlp_sink import attributes
 
@@ -260,6 +260,25 @@ tap.shutdown()
     assert finish(launch(code))[0] == -signal.SIGKILL
     (left,) = (tmp_path / "spool").rglob("crash.worker")
     assert last_words(left.parent).record is None
+
+
+def test_sigterm_amid_a_shutdown_lets_that_finish(launch, sink):
+    sink.fleet_reply = HeartbeatReply()
+    code = """
+from tensortap._core.agent import Agent
+tap.init()
+tap.logger().warning("said")
+flush = Agent.flush
+def signalled(*arguments, **keywords):
+    os.kill(os.getpid(), signal.SIGTERM)
+    return flush(*arguments, **keywords)
+Agent.flush = signalled
+tap.shutdown()
+say("went on")
+"""
+    assert finish(launch(code)) == (TERMINATED, [])
+    assert {log.body.string_value for log in sink.logs} == {"said"}
+    assert sink.heartbeats[-1].goodbye
 
 
 def test_a_forked_childs_fault_is_its_own_and_an_idle_one_may_be_killed(run, sink):

@@ -43,12 +43,12 @@ _set_action = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
 
 
 class Sigterm:
-    """The `sigterm` integration."""
+    """The `sigterm` integration. `is_stopping` tells whether its caller is stopping the agent."""
 
     name = "sigterm"
 
-    def __init__(self, stop: Stop) -> None:
-        self._stop = stop
+    def __init__(self, stop: Stop, *, is_stopping: Callable[[], bool]) -> None:
+        self._stop, self._is_stopping = stop, is_stopping
         self._pid: int | None = None  # of the process in which it is installed
         self._kill = Patch(os, "kill", self._on_kill)
         self._listener: Listener | None = None
@@ -99,7 +99,9 @@ class Sigterm:
         if self._pid != os.getpid():
             _die()
         self._ending.begin()
-        self._ending.pause_main_thread()
+        # A pause would keep anyone from finishing that stop, which ends in `uninstall`.
+        if not self._is_stopping():
+            self._ending.pause_main_thread()
 
     def _stand_in(self) -> None:
         """Take the place of the default action, if that is in force."""
