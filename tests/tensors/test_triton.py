@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 
 # The others do not fit fp32, so they take the float64 pass alone.
 QUICK = [name for name in DTYPES if name not in ("float64", "int64", "int32")]
+SERVED = ("bfloat16", "float16", "float32")
 CAPABILITIES = [90, *(pytest.param(one, marks=pytest.mark.slow) for one in (80, 100))]
 
 
@@ -41,7 +42,10 @@ def test_the_interpreted_kernel_matches_the_reference(interpreter, case):
     check(interpreter, case)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "dtype",
+    [one if one in SERVED else pytest.param(one, marks=pytest.mark.slow) for one in DTYPES],
+)
 def test_the_interpreted_kernel_gets_hard_cases_right(interpreter, dtype):
     check(interpreter, *(case for case in hard_cases(max_size=70_000) if case.dtype.name == dtype))
 
@@ -87,7 +91,7 @@ def test_every_variant_compiles_and_dense_ones_load_16_bytes_at_a_time(ptx, capa
             assert found.count("ld.global.v4.b32") >= 4, dtype
 
 
-@pytest.mark.parametrize("capability", [80, 90, 100])
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_checksums_compile_and_load_blocks_16_bytes_at_a_time(ptx, capability):
     assert ".v4.b32" in ptx("of_blocks", capability)
     assert ".entry of_units" in ptx("of_units", capability)
