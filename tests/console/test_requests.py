@@ -65,6 +65,8 @@ def test_a_busy_fleets_lists_have_the_slowest_and_the_failed_and_say_when_cut(bu
     expect(busy_page.locator("#extent")).to_have_text("The 100 most recent. There are more")
     busy_page.get_by_role("link", name="Slowest").click()
     expect(busy_page.locator(".row-link").first).to_have_text(busy.fleet.slow_requests[0])
+    # Other tests fail hundreds of later requests, on other workers.
+    busy_page.goto(f"/requests?worker={busy.planted['failed_requests'].workers[0].id}")
     busy_page.get_by_role("link", name="Failed").click()
     busy_page.get_by_role("link", name=busy.fleet.failed_requests[0], exact=True).click()
     expect(busy_page.locator("#timeline .failure")).to_contain_text("failed at")

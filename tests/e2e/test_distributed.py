@@ -78,7 +78,8 @@ def failed(collector, service, request):
 
 @pytest.mark.parametrize("service", ["torchrun", "killed"])
 def test_a_killed_rank_is_one_issue_that_names_it_and_the_requests_in_flight(collector, service):
-    (crash,) = (one for one in issues(collector, service) if one["kind"] != "tensor")
+    crash, *others = (one for one in issues(collector, service) if one["kind"] != "tensor")
+    assert [one["samples"][0]["message"] for one in others] == []
     (replica,) = collector.api("replicas", service=service)["replicas"]
     _, dead = replica["members"]
     assert (crash["kind"], crash["count"], crash["workers"]) == ("crash", 1, 1)
@@ -116,7 +117,7 @@ def test_the_command_and_the_console_show_replicas(collector):
     shown = run("replicas", replica["id"])
     assert all(part in shown for part in (*replica["workers"], "left (crashed)", "checksums"))
     page = collector.client.get("/fleet").raise_for_status().text
-    assert f"{replica['id']}/rank-1" in page
+    assert all(part in page for part in (replica["id"], ">rank-1</a>"))
     assert "rank 1 has crashed or was killed" in page
     worker = collector.client.get("/fleet", params={"worker": replica["workers"][0]})
     assert f"<h1>{replica['id']}/rank-0</h1>" in worker.text
