@@ -63,6 +63,14 @@ def test_unlike_traffic_and_dtypes_raise_nothing(replicas, collector):
     assert [one["health"] for one in asking.replicas(collector, "fleet")] == ["healthy"] * 3
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_200_mixed_requests_raise_nothing(replicas, collector):
+    send_round(replicas, 67)
+    asking.judged(collector, "fleet")
+    assert asking.titles(collector, "fleet") == []
+
+
 def test_a_canary_amid_a_request_changes_neither_its_answer_nor_its_steps(replicas, collector):
     server, body = replicas[1], {"max_tokens": 12, "ignore_eos": True, "logprobs": 1}
     expected = server.complete("Rivers flow", **body)["choices"][0]["logprobs"]
