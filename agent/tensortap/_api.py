@@ -96,7 +96,7 @@ def init(
 
     `disabled_integrations` names the hooks into the process to leave out: "logging", "excepthook",
     "threading", "asyncio", "multiprocessing", "atexit", "sigterm", "os_exit", "exec", "gc",
-    "compilation" and "faulthandler".
+    "compilation", "collectives", "gil_watchdog" and "faulthandler".
 
     Raises ValueError, naming the setting, if one is invalid.
     """
