@@ -1,4 +1,11 @@
-"""`init` and `shutdown`: builds an `Agent`, wires every layer to it, and hooks the process."""
+"""`init` and `shutdown`: builds an `Agent`, wires every layer to it, and hooks the process.
+
+A forked child starts its own agent before `fork` returns. That lengthens the moment in which a new
+gunicorn worker misses a SIGTERM, and gunicorn then kills the idle worker after its graceful
+timeout. A child that is forked while another thread is in `init` has to call `init` itself. Native
+code, and `subprocess` with `user`, `group` or `extra_groups`, fork without Python's hooks, so their
+child has no working agent.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 The encoders call this, so it covers all that is sent or spooled. The rules for credentials are
 those that the collector applies too.
+
+The built-in rules take linear time. The user's run on every text, and for an error on the thread
+that reports it, so one that backtracks holds up the worker.
 """
 
 import re

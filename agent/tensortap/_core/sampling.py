@@ -1,6 +1,8 @@
 """Tail sampling: holds back unsampled traces, and counts the spans that are not sent.
 
 A weight on the kept ones could only estimate that, since failed and slow traces are always kept.
+
+Each worker decides for its own part of a trace.
 """
 
 import math

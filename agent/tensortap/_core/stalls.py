@@ -2,6 +2,9 @@
 
 Hooks append collections and compilations, and a timed step its thread's times. The agent's threads
 make timelines of those, from which each step and each request takes what fell within it.
+
+CPU and GIL times are those of the step's own thread, on Linux: the waits of OpenMP's other threads
+are not seen. Where only some steps are timed, a request's wait for the GIL comes out too low.
 """
 
 import bisect

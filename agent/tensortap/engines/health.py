@@ -3,6 +3,9 @@
 The process that answers the check may not be the one that knows, and a hung rank answers no
 question. So each process that can know keeps a file up to date in a directory that the replica
 shares. It holds the fault or nothing, and its age shows a process that has stopped running.
+
+So a front end learns only of the ranks on its own host. Behind one front end with several
+data-parallel engines, a fault in any of them fails the check.
 """
 
 import atexit

@@ -1,4 +1,8 @@
-"""Hooks the calls in which a rank waits for others, so that a step's `Waits` can measure them."""
+"""Hooks the calls in which a rank waits for others, so that a step's `Waits` can measure them.
+
+SGLang's and DTensor's collectives are not timed, nor are those that torch.compile has traced, so
+vLLM on a CPU needs `--enforce-eager`. The process group must exist before the model is watched.
+"""
 
 import functools
 import sys

@@ -1,4 +1,8 @@
-"""Turns a profile of PyTorch or ONNX Runtime, which is a Chrome trace, into spans."""
+"""Turns a profile of PyTorch or ONNX Runtime, which is a Chrome trace, into spans.
+
+Python frames, memory events, flow arrows and the GPU's copies of annotations and waits are not
+read. PyTorch's kernels are tested on real A100 traces, and ONNX Runtime's only on a made-up file.
+"""
 
 import gzip
 import json

@@ -1,4 +1,8 @@
-"""Probes one tensor at a time, for `stats` and `observe`."""
+"""Probes one tensor at a time, for `stats` and `observe`.
+
+The first call for a GPU and dtype compiles and waits. Inside a CUDA graph, `observe` needs a
+watch's step.
+"""
 
 import functools
 import sys

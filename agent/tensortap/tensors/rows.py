@@ -1,4 +1,8 @@
-"""Decides whether the rows that a model's layers see are in the order of a step's requests."""
+"""Decides whether the rows that a model's layers see are in the order of a step's requests.
+
+A reordering is recognised by the names and slices in the calling code, so some go unseen. The step
+should be opened after any, with its ids in the new order.
+"""
 
 import dis
 import itertools

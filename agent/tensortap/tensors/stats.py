@@ -1,4 +1,8 @@
-"""One tensor's statistics, decoded from the record that its probes filled."""
+"""One tensor's statistics, decoded from the record that its probes filled.
+
+Counts and extremes are exact. `l2norm` is within 1e-5 of its float64 value, and so is `mean`,
+relative to the mean magnitude.
+"""
 
 import math
 from dataclasses import dataclass

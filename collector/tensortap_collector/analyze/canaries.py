@@ -1,4 +1,7 @@
-"""Compares two runs of a canary, within what rounding explains, and judges a loss by itself."""
+"""Compares two runs of a canary, within what rounding explains, and judges a loss by itself.
+
+The tolerances were set on a CPU. Those for quantised models and experts rest on no measurement.
+"""
 
 import math
 import operator

@@ -1,4 +1,7 @@
-"""Tells which ranks of a replica keep the others waiting, from where each of them stands."""
+"""Tells which ranks of a replica keep the others waiting, from where each of them stands.
+
+Inside one CUDA graph all ranks are in the same place, so none is singled out.
+"""
 
 import re
 from collections import Counter

@@ -1,4 +1,7 @@
-"""Reads an error's last steps, and says which cause of running out of memory they support."""
+"""Reads an error's last steps, and says which cause of running out of memory they support.
+
+A cache with no bound looks the same as a leak.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise

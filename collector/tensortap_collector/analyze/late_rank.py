@@ -2,6 +2,8 @@
 
 Only ranks of one tensor-parallel group are compared, so a pipeline's stages never are. Each is
 first set against the same rank in a baseline, so that work which it has by design does not count.
+
+Two late ranks are not told apart, and nor is a slow GPU inside replayed graphs.
 """
 
 import math

@@ -2,6 +2,8 @@
 
 Answers are compared only with those that were decoded alike. A difference must be beyond chance,
 and also beyond what traffic makes, which no number of answers would excuse.
+
+Entropy and the acceptance of drafts raise nothing, since traffic moves them as far as faults do.
 """
 
 import math

@@ -2,6 +2,9 @@
 
 Distances are between logarithms of rms, in steps of one kind. Even there, content moves a layer as
 far as many faults do. But it moves every layer, and a fault leaves those before it untouched.
+
+So this misses a fault in the first two layers, or in a worker with unusual traffic, unless it makes
+a leap. The thresholds were set on distilgpt2, SmolLM2-135M and ResNet-18, with injected faults.
 """
 
 import math

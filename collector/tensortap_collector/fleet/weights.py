@@ -1,4 +1,8 @@
-"""Finds the replica whose weights differ from its peers', by a vote on each checksum."""
+"""Finds the replica whose weights differ from its peers', by a vote on each checksum.
+
+An update of a few parameters under an unchanged version looks like a damaged file, and is reported
+on the first worker that gets it. A trial replica that stays needs a version of its own.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -2,6 +2,10 @@
 
 A request has a sequence for each prompt and sample. With several samples, SGLang first runs each
 prompt alone to fill the prefix cache, and then makes the samples, all under new random ids.
+
+A request with one `rid` is known by it, and with a list each prompt by its own. Without any, an
+answer of a `/v1/` route that is not streamed is known by its id, and otherwise each sequence by its
+own. SGLang's Rust front end has no hooks, so behind it a request has only its steps.
 """
 
 import sys

@@ -3,6 +3,8 @@
 A step begins with the model runner's `forward`, and ends with the worker's call around that, after
 sampling. Only those run on the stream that the model uses. Layers have a row for each token. The
 logits have one for each sequence, or for each token when drafts are verified.
+
+The final hidden states are inside SGLang's graphs, so they have no probe.
 """
 
 import contextlib

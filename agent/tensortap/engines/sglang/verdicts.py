@@ -1,4 +1,7 @@
-"""Learns whose logits were not finite, to fail those requests or the replica's health check."""
+"""Learns whose logits were not finite, to fail those requests or the replica's health check.
+
+A stream from `/generate` still has the bad token in the last chunk, with the error.
+"""
 
 from http import HTTPStatus
 from typing import Any

@@ -2,6 +2,11 @@
 
 vLLM's output processor keeps a state for each sequence, whose figures are read when it ends. So
 nothing runs for each token, unless a setting needs verdicts.
+
+A beam search has no span and no figures, since vLLM makes a request for each token. Several rounds
+under one id, as with built-in tools, show those of the last. A request that the front end refuses
+has no record. When a stream of `/v1/responses` is failed, vLLM 0.36 cannot encode its own error
+event, so it drops the connection and logs two errors.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""The hooks into vLLM's scheduler: its load goes with each batch, and its blocks are cleared."""
+"""The hooks into vLLM's scheduler: its load goes with each batch, and its blocks are cleared.
+
+Blocks in the prefix cache are not cleared. One with a NaN spoils the requests that have its prefix
+until it is evicted.
+"""
 
 from collections.abc import Callable
 from typing import Any

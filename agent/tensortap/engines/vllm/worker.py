@@ -4,6 +4,9 @@ A step is a call of `execute_model` and, if that returns None, one of `sample_to
 forward pass and its logits, so a fault is one anomaly. Layers and hidden states have a row for each
 token. The logits have one for each request, or one for each token when all requests verify drafts,
 and the watch tells these apart by count.
+
+The old model runner, from before 0.35, has no hooks for probes or verdicts, and its steps have no
+phase. Pooling models and batch-sharded sampling have only their hidden states probed.
 """
 
 import functools

@@ -1,6 +1,9 @@
 """Records ONNX Runtime's own log, and gives its exceptions a Status.
 
 Importing this does not import ONNX Runtime. Its log has one callback for the whole process.
+
+So this replaces a callback of the program's, and sets the default severity to the level of the
+category `onnxruntime`. Lines from ONNX Runtime's own threads still go to stderr.
 """
 
 import atexit

@@ -1,4 +1,10 @@
-"""Watches an ONNX Runtime session: wraps its run methods, and makes each run a step."""
+"""Watches an ONNX Runtime session: wraps its run methods, and makes each run a step.
+
+`run`, `run_with_ort_values`, `run_with_iobinding` and `run_async` are watched, and the low-level
+`run_with_ortvaluevector` is not. Only the first two can use a shadow session, and so give inner
+values and nodes. Strings, sequences and maps are not checked. A session that is dropped while it is
+watched keeps its memory until Python's cycle collector runs.
+"""
 
 import contextlib
 import contextvars

@@ -2,6 +2,11 @@
 
 A session cannot give values that were not outputs when it was made, nor start its profiler later.
 A shadow session is a second load of its model that can.
+
+The model is then in memory twice, and the session's own profiler misses the runs that go to the
+shadow. A value that has become an output cannot be fused away, which slows the run and can change
+its last bits. The model must be in ONNX format, not ORT format. Its files and SessionOptions must
+be as they were at the load, and no other thread may load with those options meanwhile.
 """
 
 import bisect

@@ -1,4 +1,8 @@
-"""Reports the exceptions that nothing caught: in threads, asyncio and multiprocessing."""
+"""Reports the exceptions that nothing caught: in threads, asyncio and multiprocessing.
+
+A hook that is set after `init` has to call the one that it replaced. A uvloop that is imported
+after `init` is covered only through the captured `asyncio` logger.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 A formatter can do anything, so nothing is assumed of its layout: a word counts as logged if it is
 in the formatter's output.
+
+What another process masks cannot be seen from here, and nor can what a handler's own `emit` or
+`filter` method does. That takes a logger's filter or a `redact` pattern.
 """
 
 import copy

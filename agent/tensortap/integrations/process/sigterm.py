@@ -2,6 +2,11 @@
 
 The agent's handler is an ordinary one, which `signal.getsignal` shows. It stands in for the
 default action only. An application's own handler always runs, and decides how the process ends.
+
+A handler that is set after `init` replaces the agent's. Nothing is lost if it exits, restores the
+handler that it found, or sets SIG_DFL and calls `os.kill`. Before SIG_DFL and `raise_signal` it
+must call `shutdown`. A program that sets its handler only if `getsignal` gives SIG_DFL must do so
+before `init`. Native code that keeps the GIL delays the signal until it returns.
 """
 
 import contextlib

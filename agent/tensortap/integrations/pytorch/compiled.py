@@ -1,6 +1,10 @@
 """Probes inside torch.compile, as operators that call back into ordinary Python when they run.
 
 Imported while the first hook is traced, since it needs torch's compiler.
+
+Probes stay in a graph after the watch is closed. The graphs of one watch share a table, so they
+must be replayed one at a time. On torch 2.6 the hooks add up to two small graphs, and
+`torch.export` refuses a watched model.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Learns from a model's first eager calls what its tree of modules does not say."""
+"""Learns from a model's first eager calls what its tree of modules does not say.
+
+A compiled graph cannot take probes later. There, a model whose blocks end in a norm, as BERT's do,
+needs `leaves=True` for a finite explosion to show.
+"""
 
 import weakref
 from collections.abc import Callable, Iterable

@@ -1,4 +1,8 @@
-"""Schedules the checksums of a watch's weights, and reports those that change in place."""
+"""Schedules the checksums of a watch's weights, and reports those that change in place.
+
+A GPU is read only at the end of a step, on that step's stream, so an idle GPU worker reads nothing.
+A model that is wholly in host memory is also read by the agent's thread while no step is open.
+"""
 
 import hashlib
 import math

@@ -52,7 +52,7 @@ def _plugins(name: str, listed: str) -> list[str]:
 
 
 def _survey(name: str, release: str) -> Iterator[Finding]:
-    fix = f"See the releases and checks in docs/reference/{name}.md."
+    fix = "See the releases and checks in docs/engines.md."
     try:
         result = subprocess.run(
             [sys.executable, "-P", "-m", f"tensortap.engines.{name}.survey"],

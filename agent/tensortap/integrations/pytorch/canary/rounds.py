@@ -1,4 +1,10 @@
-"""Runs a watched module's canary: at the start, and then between steps, on the model's thread."""
+"""Runs a watched module's canary: at the start, and then between steps, on the model's thread.
+
+The user's function may run at the end of any plain call of the model, so it must not take a lock
+that is held there. Nor may it replay a graph whose outputs are still needed, or write to a cache
+outside the module. A step that ends inside compiled code starts no round, so such steps need
+`watch.step`. So do those that can fail on one rank alone, which then still count.
+"""
 
 import contextlib
 import ctypes
