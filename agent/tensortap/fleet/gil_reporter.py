@@ -5,8 +5,6 @@ runs Python again or has died.
 """
 
 import contextlib
-import ctypes
-import linecache
 import math
 import os
 import pickle
@@ -21,8 +19,8 @@ from tensortap._base.redaction import redact, use_patterns
 from tensortap._delivery.encode import Envelope, Limits, LogEncoder
 from tensortap._delivery.spool import crash, step_ring
 from tensortap._delivery.transport import NetworkTransport
-from tensortap.fleet import stacks
-from tensortap.fleet.gil_watchdog import FILES, HANG, PULSE, STACKS, Pulse
+from tensortap.fleet import py_spy, stacks
+from tensortap.fleet.gil_watchdog import FILES, HANG, PULSE, Pulse
 from tensortap.fleet.heartbeat import read_reply
 from tensortap.fleet.stuck_steps import COMPILING_PATIENCE, HANG_STACK, attributes_of, fitting
 from tensortap_proto import attributes as names
@@ -34,19 +32,16 @@ from tensortap_proto.stored_pb2 import LastStep, LastSteps
 _PAUSE = 0.25
 _LOOKS = 3  # before it acts, in which a worker that has only been paused runs again
 _RETRY, _LONGEST_INTERVAL = 2.0, 10.0
-_THREAD = re.compile(r"^(?:Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
-_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_MAX_FRAMES = 64
 
 
 class _Worker:
     """The process, as /proc shows it. Every method raises OSError once it has ended."""
 
     def __init__(self, pid: int, descriptors: dict[str, int]) -> None:
-        self._pid, self._descriptors = pid, descriptors
+        self.pid, self._descriptors = pid, descriptors
 
     def file(self, name: str) -> Path:
-        path = Path(f"/proc/{self._pid}/fd/{self._descriptors[name]}")
+        path = Path(f"/proc/{self.pid}/fd/{self._descriptors[name]}")
         if name not in str(path.readlink()):
             raise FileNotFoundError(name)
         return path
@@ -60,32 +55,9 @@ class _Worker:
 
         One that is stopped, starved or waiting for swap does not, and others may run meanwhile.
         """
-        return int(self._status(thread, "voluntary_ctxt_switches") or 0)
-
-    def _catches(self, pulse: Pulse) -> bool:
-        """Native code or the interpreter's exit may have made the signal deadly again."""
-        caught = int(self._status(pulse.watchdog, "SigCgt") or "0", 16)
-        return pulse.signal > 0 and bool(caught >> (pulse.signal - 1) & 1)
-
-    def _status(self, thread: int, field: str) -> str:
-        status = Path(f"/proc/{self._pid}/task/{thread}/status").read_text(errors="replace")
-        found = re.search(rf"^{field}:\s*(\w+)", status, re.MULTILINE)
-        return found[1] if found else ""
-
-    def stacks(self, pulse: Pulse) -> dict[int, list[tuple[str, ...]]]:
-        """By thread, innermost first. None moves while one holds the GIL in native code."""
-        tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
-        earlier = (path := self.file(STACKS)).stat().st_size
-        if not (tgkill and self._catches(pulse)) or self.pulse().monotonic_ns != pulse.monotonic_ns:
-            return {}
-        tgkill(self._pid, pulse.watchdog, pulse.signal)
-        printed = b""
-        for _ in range(20):
-            time.sleep(0.1)
-            if printed == (printed := path.read_bytes()[earlier:]) and printed:
-                break
-        threads = _THREAD.findall(printed.decode(errors="replace"))
-        return {int(ident, 16): _FRAME.findall(frames) for ident, frames in threads}
+        status = Path(f"/proc/{self.pid}/task/{thread}/status").read_text(errors="replace")
+        found = re.search(r"^voluntary_ctxt_switches:\s*(\d+)", status, re.MULTILINE)
+        return int(found[1]) if found else 0
 
 
 class _Reporter:
@@ -131,7 +103,7 @@ class _Reporter:
         self._beat_due = time.monotonic() + (min(interval, _RETRY) if is_waiting else interval)
 
     def _stacks_due(self) -> float:
-        """Only for a report: should the GIL be let go just then, to read them is not safe."""
+        """For the report, or earlier if other ranks may be waiting for this one."""
         may_be_awaited = self._orders.is_rank and not (self._usual or self._pulse.is_habit)
         if may_be_awaited and self._position.steps:
             return min(self._orders.floor, self._limit())
@@ -197,23 +169,15 @@ class _Reporter:
         position = Position(model=redact(name), version=redact(version or ""), holds_gil=True)
         position.steps = max(steps, step.earlier_steps + 1 if step else 0)
         position.state = Position.IN_STEP if step else Position.BETWEEN_STEPS
+        position.compiling = pulse.is_compiling
         return position
 
     def _read_stacks(self) -> None:
-        pulse, position = self._pulse, self._position
-        threads = self._worker.stacks(pulse)
-
-        def order(ident: int) -> tuple[bool, bool]:
-            in_model = any(function == "_call_impl" for _, _, function in threads[ident])
-            return not in_model, ident not in pulse.stepping
-
-        named = [
-            (pulse.threads.get(one, str(one)), threads[one]) for one in sorted(threads, key=order)
-        ]
-        named = [(name, frames) for name, frames in named if not name.startswith("tensortap")]
-        text = stacks.joined((name, _as_traceback(frames)) for name, frames in named)
-        position.stack = redact(stacks.shortened(text, HANG_STACK))
-        position.compiling = any(stacks.is_compiler(one[0]) for _, each in named for one in each)
+        if threads := py_spy.threads_of(self._worker.pid):
+            text = stacks.joined((one.name, "".join(one.frames.format())) for one in threads)
+            self._position.stack = redact(stacks.shortened(text, HANG_STACK))
+            paths = (frame.filename for one in threads for frame in one.frames)
+            self._position.compiling = any(map(stacks.is_compiler, paths))
 
 
 def usual_seconds(last: LastSteps, step: LastStep) -> float:
@@ -229,15 +193,6 @@ def usual_seconds(last: LastSteps, step: LastStep) -> float:
 
     times = [one.micros / 1e6 for one in last.steps if one.earlier_steps and is_alike(one)]
     return statistics.median(times) if sizes(step)[0] and len(times) >= hangs.FEWEST_ALIKE else 0.0
-
-
-def _as_traceback(frames: list[tuple[str, ...]]) -> str:
-    lines = []
-    for path, line, function in reversed(frames[:_MAX_FRAMES]):
-        lines.append(f'  File "{path}", line {line}, in {function}\n')
-        if source := linecache.getline(path, int(line)).strip():
-            lines.append(f"    {source}\n")
-    return "".join(lines)
 
 
 def main(pid: int, *descriptors: int) -> None:

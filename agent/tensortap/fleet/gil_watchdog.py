@@ -1,20 +1,20 @@
 """Starts `gil_reporter` in a process of its own once no thread has had the GIL for some seconds.
 
 A thread keeps winding up a POSIX timer, whose action is libc's `system` and so needs no GIL. While
-the worker is sound there is no other process.
+the worker is sound there is no other process. The timer also fires as a stopped worker resumes.
+Until its shell has forked, the worker ignores SIGINT and SIGQUIT. It then gets a SIGCHLD, and an
+`os.wait()` may return that shell.
 
-faulthandler's own timer would not do. A process has one, which the program may use, and it also
-fires as a stopped process resumes, when to read the stacks of running threads can crash it.
+faulthandler would not do. A process has one of its timers, which the program may use, and it reads
+stacks without the GIL, which can crash a worker whose threads start to run just then.
 """
 
 import contextlib
 import ctypes
-import faulthandler
 import os
 import pickle
 import re
 import shlex
-import signal
 import sys
 import threading
 import time
@@ -29,12 +29,12 @@ from tensortap._base.guard import guard
 from tensortap._base.isolation import Descriptor, signals_blocked
 from tensortap._core.models import registry
 from tensortap._delivery.destination import Destination
+from tensortap.fleet import stacks
 from tensortap_proto.fleet_pb2 import Hang, Heartbeat
 
 # Files in memory, which the reporter opens through /proc. So no token reaches a disk.
-PULSE, STACKS, HANG = FILES = ("tensortap-pulse", "tensortap-stacks", "tensortap-hang")
+PULSE, HANG = FILES = ("tensortap-pulse", "tensortap-hang")
 _SIGEV_THREAD = 2
-_BELOW_SIGRTMAX = 5
 _MAX_HANG = 1 << 20
 _SOONEST, _LATEST = 1.5, 15.0  # seconds. Any later, and the worker would seem to have vanished.
 _HABIT, _HABIT_SECONDS = 3, 600  # So many holds in so long are how the program works.
@@ -42,8 +42,8 @@ _ROOM = 256 << 20  # bytes that the cgroup must have left, several times the rep
 # The program's own start-up hooks stay out, since one may start an agent.
 _FLAGS = ("-I", "-S", "-c")
 _PROGRAM = (
-    "import os, sys; os.closerange(3, 1 << 16); sys.path[:] = sys.argv[5:];"
-    " from tensortap.fleet.gil_reporter import main; main(*map(int, sys.argv[1:5]))"
+    "import os, sys; os.closerange(3, 1 << 16); sys.path[:] = sys.argv[4:];"
+    " from tensortap.fleet.gil_reporter import main; main(*map(int, sys.argv[1:4]))"
 )
 
 
@@ -57,7 +57,6 @@ class Orders:
     heartbeats: tuple[Destination, ...]
     is_rank: bool
     spool: Path | None  # the worker's own directory
-    dumps_stacks: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,10 +69,8 @@ class Pulse:
     clock_offset_ns: int
     heartbeat: bytes
     models: list[tuple[str, str | None, int]]  # with their versions and steps
-    threads: dict[int | None, str]
-    stepping: list[int | None]  # the threads that began the latest steps
+    is_compiling: bool  # a thread that steps was in a compiler
     watchdog: int  # its thread's id in the kernel
-    signal: int  # on which that thread prints all stacks; 0 for none
     patterns: Sequence[re.Pattern[str]]  # the user's, for redaction
     is_habit: bool  # the program often holds the GIL for seconds
 
@@ -139,7 +136,6 @@ class GilWatchdog:
         self._timer: _Timer | None = None
         self._heartbeat = Heartbeat(resource=resource).SerializeToString()
         self._files: dict[str, Descriptor] = {}
-        self._signal = 0
         self._writing, self._winding = threading.Lock(), threading.RLock()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tensortap-watchdog", daemon=True)
@@ -187,7 +183,6 @@ class GilWatchdog:
             self._files = {name: Descriptor(os.memfd_create(name)) for name in FILES}
             self._timer = _Timer(self._command())
             cleanup.callback(self._delete_timer)
-            self._listen()
             wound = time.monotonic()
             while all(file.is_ours for file in self._files.values()):  # A daemon closes them.
                 earlier, wound = wound, time.monotonic()
@@ -215,20 +210,10 @@ class GilWatchdog:
         # In the background, since `system` has the whole process ignore SIGINT while it waits.
         return f"{shlex.join(words)} </dev/null >/dev/null 2>&1 &"
 
-    def _listen(self) -> None:
-        """The signal is sent to this thread, so it interrupts none of the program's calls."""
-        number = signal.SIGRTMAX - _BELOW_SIGRTMAX
-        if self._orders.dumps_stacks and signal.getsignal(number) == signal.SIG_DFL:
-            faulthandler.register(number, self._files[STACKS].number, all_threads=True)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-            self._signal = number
-
     def _write_pulse(self) -> None:
         with self._writing, contextlib.suppress(OSError):
             if not ((file := self._files.get(PULSE)) and file.is_ours):
                 return
-            if self._signal and signal.getsignal(self._signal) != signal.SIG_DFL:
-                self._signal = 0  # The program has taken it since.
             watches = registry.watches()
             pulse = Pulse(
                 self._orders,
@@ -237,10 +222,8 @@ class GilWatchdog:
                 clock.offset_ns,
                 self._heartbeat,
                 [(*watch.model, watch.steps) for watch in watches],
-                {thread.ident: thread.name for thread in threading.enumerate()},
-                [watch.thread for watch in watches],
+                _is_compiling({watch.thread for watch in watches}),
                 self._thread.native_id or 0,
-                self._signal,
                 redaction.patterns,
                 self._holds.is_habit,
             )
@@ -254,7 +237,6 @@ class GilWatchdog:
             self._on_hang(Hang.FromString(found))
 
     def _close(self) -> None:
-        """The handler stays: without one, a signal on its way would end the process."""
         files, self._files = self._files, {}
         for file in files.values():
             file.close()
@@ -264,6 +246,15 @@ def has_room() -> bool:
     """Near its cgroup's limit a worker stalls, and one more process could get it killed."""
     cgroup = memory.own_cgroup()
     return not (cgroup and cgroup.limit) or cgroup.limit - (cgroup.anonymous or 0) > _ROOM
+
+
+def _is_compiling(threads: set[int | None]) -> bool:
+    """Compilers hold the GIL for long, and the reporter may not be allowed to see the stacks."""
+    return any(
+        stacks.is_compiling(frame)
+        for thread, frame in sys._current_frames().items()
+        if thread in threads and thread != threading.get_ident()
+    )
 
 
 def _system_forks() -> bool:

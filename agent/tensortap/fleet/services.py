@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from tensortap._base import env
 from tensortap._core.agent import Agent
 from tensortap._core.models import Watched, registry
 from tensortap._delivery.spool.crash import CrashFiles, expect_end
@@ -97,7 +96,6 @@ class FleetServices:
                 heartbeats=tuple(settings.heartbeat_destinations),
                 is_rank=is_rank,
                 spool=spool.directory.path if spool else None,
-                dumps_stacks=faulthandler and env.flag("TENSORTAP_FAULTHANDLER", default=True),
             )
             self._watchdog = GilWatchdog(orders, pipeline.resource, self._stuck.adopt)
 

@@ -1,10 +1,16 @@
+import os
+import pickle
 import subprocess
 import sys
+import threading
+from types import SimpleNamespace
 
 import pytest
 
 from tensortap._base import memory
-from tensortap.fleet.gil_watchdog import GilWatchdog, Holds, Orders, has_room
+from tensortap._core.models import registry
+from tensortap.fleet import py_spy
+from tensortap.fleet.gil_watchdog import PULSE, GilWatchdog, Holds, Orders, has_room
 from tensortap_proto import attributes as names
 from tests.support.collector import clean_environment, wait_for
 from tests.support.otlp_sink import Sink, attributes
@@ -82,9 +88,32 @@ def test_no_reporter_starts_near_the_limit_of_memory(monkeypatch, limit, expecte
 
 
 def test_the_timer_is_gone_as_soon_as_the_watchdog_is_stopped():
-    orders = Orders(600, 600, None, (), is_rank=False, spool=None, dumps_stacks=False)
+    orders = Orders(600, 600, None, (), is_rank=False, spool=None)
     watchdog = GilWatchdog(orders, b"", print)
     watchdog.start()
     wait_for(lambda: watchdog._timer)
     watchdog.stop(0)
     assert watchdog._timer is None
+
+
+def test_the_pulse_says_that_a_stepping_thread_compiles(monkeypatch):
+    watch = SimpleNamespace(model=("m", None), steps=1, thread=threading.get_ident())
+    monkeypatch.setattr(registry, "watches", lambda: [watch])
+    watchdog = GilWatchdog(Orders(600, 600, None, (), is_rank=False, spool=None), b"", print)
+
+    def is_compiling():
+        return pickle.loads(os.pread(watchdog._files[PULSE].number, 1 << 16, 0)).is_compiling
+
+    watchdog.start()
+    try:
+        wait_for(lambda: watchdog._timer and os.fstat(watchdog._files[PULSE].number).st_size)
+        assert not is_compiling()
+        compiler = compile("wait_for(is_compiling)", "/lib/triton/compiler/compiler.py", "eval")
+        assert eval(compiler, {"wait_for": wait_for, "is_compiling": is_compiling})
+    finally:
+        watchdog.stop(0)
+
+
+def test_a_process_that_cannot_be_read_has_no_stacks():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as not_python:
+        assert py_spy.threads_of(not_python.pid) == []
