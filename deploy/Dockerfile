@@ -1,6 +1,10 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile -t tensortap .                      collector, relay and CLI
 #   docker build -f deploy/Dockerfile -t tensortap-demo --target demo .   with PyTorch, for the demo
+# To try it without tokens, with a private Redis:
+#   docker run --rm -p 127.0.0.1:4317-4318:4317-4318 -e TENSORTAP_INSECURE=true \
+#       -v tensortap:/var/lib/tensortap tensortap
+# The demo's image takes several GB. Workers use neither: install tensortap[gpu] in their own.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build

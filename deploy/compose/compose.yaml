@@ -1,5 +1,12 @@
 # The whole system on one machine: docker compose -f deploy/compose/compose.yaml up --build
 # Nothing here asks for a password, so every port is published on loopback only.
+#
+# Three distilgpt2 workers serve a request every two seconds. After 30 requests one gets a flipped
+# bit, one a NaN and one a bad tokenizer.
+#   up --build grafana          leaves out the workers, so that you can send from your own
+#   DEMO_MODEL=random           downloads no model
+#   DEMO_HEALTHY_REQUESTS=-1    keeps the workers healthy
+#   down --volumes              deletes the data
 name: tensortap
 
 x-service: &service
@@ -81,6 +88,7 @@ services:
 
   jaeger:
     <<: *service
+    # It holds up to 100,000 traces in memory, so stop the workers when you are not looking.
     # Later versions lack the routes that Grafana's data source calls.
     image: jaegertracing/jaeger:2.20.0
     environment:

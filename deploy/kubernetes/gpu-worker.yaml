@@ -1,6 +1,14 @@
 # Inference pods with a relay beside each. Needs Kubernetes 1.29 or later, for native sidecars.
 # Change the two images and the worker's command. The upstream is the chart's release `tensortap`
-# in the namespace `tensortap`, and the Secret must be in this Deployment's namespace.
+# in the namespace `tensortap`, and the Secret must be in this Deployment's namespace:
+#   kubectl -n inference create secret generic tensortap --from-file=ingest-token --from-file=ca.crt=ca.pem
+#   kubectl -n inference apply -f deploy/kubernetes/gpu-worker.yaml
+#
+# - For vLLM or SGLang, set TENSORTAP_VLLM=1 or TENSORTAP_SGLANG=1 instead of using `tensortap run`.
+# - For collectors in plain text, use grpc://, and remove ca.crt and TENSORTAP_UPSTREAM_CA_FILE.
+# - A relay that cannot start, as with a missing Secret or image, keeps the worker from starting.
+#   While one restarts, the pod is unready.
+# - The relay listens on loopback, so Prometheus cannot scrape it.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -124,7 +132,8 @@ spec:
             - {name: home, mountPath: /home/worker}
 
       volumes:
-        # No sizeLimit, which would evict the pod. The spool bounds itself.
+        # No sizeLimit, which would evict the pod. The spool bounds itself: allow 256 MB for each
+        # worker process, and 512 MB for the relay. What is still undelivered is lost with the pod.
         - name: spool
           emptyDir: {}
         - name: home

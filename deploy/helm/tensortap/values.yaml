@@ -1,3 +1,10 @@
+# docs/deploying.md has the steps to install. The chart brings no Redis, alert rules or dashboards.
+# For the Prometheus Operator, deploy/prometheus/alerts.yml is the spec of a PrometheusRule. The
+# dashboards' panel of error logs needs a Loki data source with the uid `loki`.
+#
+# While Redis is away or full, the pods are unready and are not restarted. Relays and workers then
+# use their spools, and `kubectl port-forward` still reaches the console.
+
 image:
   # Required: where you pushed the image of deploy/Dockerfile.
   repository: ""
@@ -10,6 +17,7 @@ imagePullSecrets: []
 secret: tensortap
 
 # The collector's settings, as in its TOML file. The chart sets the addresses, Redis, tokens and TLS.
+# A change restarts the pods.
 config: {}
 #  retention_bytes: 4GiB
 #  jaeger_url: https://jaeger.example.com
@@ -20,19 +28,22 @@ config: {}
 configSecret: ""
 
 # A ReadWriteMany claim of yours, for the backlog of a destination that is down. Without one, it is
-# in an emptyDir, and is lost with its pod.
+# in an emptyDir, and is lost with its pod. All pods mount the claim, which must support file locks.
 backlogClaim: ""
 
 tls:
   # A kubernetes.io/tls Secret, for both ports. A renewed certificate needs no restart.
+  # It must name the Service, such as tensortap.tensortap.svc.
   secret: ""
-  # Also require a client certificate from an authority in that Secret's ca.crt.
+  # Also require a client certificate from an authority in that Secret's ca.crt. The kubelet has
+  # none, so its probes then only check the port: pods stay ready, and tell senders to retry.
   mutual: false
   # Without a secret, or with an ingress that has no tlsSecret, tokens cross the network in plain
   # text. The chart installs that only if this is true, as where a service mesh encrypts.
   allowPlaintext: false
 
 replicas: 2 # unless autoscaling is enabled
+# Of the collectors only. Redis has to keep up with them.
 autoscaling:
   enabled: false
   minReplicas: 2
@@ -55,6 +66,7 @@ service:
   annotations: {}
 
 # For the console and the API. Add the controller's pods to networkPolicy.readers.
+# It also sets public_url. With tls.secret, annotate it for an HTTPS back end.
 ingress:
   host: "" # none without a host
   className: ""
@@ -75,7 +87,7 @@ networkPolicy:
   # With rules here, the collectors reach only these and DNS: list Redis, destinations and webhooks.
   egress: []
 
-# Needs the Prometheus Operator.
+# Has the Prometheus Operator scrape each pod with the read token, as the job `tensortap`.
 podMonitor:
   enabled: false
   labels: {}
