@@ -1,4 +1,8 @@
-"""The extra processes of `--workers N`, which serve the same ports as the first."""
+"""The extra processes of `--workers N`, which serve the same ports as the first.
+
+The kernel spreads connections, not requests, which needs Linux and TCP addresses. Only the first
+process exports, trims, checks the fleet and runs a private Redis. The `max_*` limits apply to each.
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,8 @@
-"""What can be checked of the image without building it."""
+"""What can be checked of the image without building it.
+
+No test repeats the runtime stage's steps, which have run only in a chroot of Debian 12. The base
+image and the demo stage are unchecked.
+"""
 
 import json
 import re

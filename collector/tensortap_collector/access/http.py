@@ -1,4 +1,9 @@
-"""The checks before the HTTP routes: tokens, sessions, and the rules for browsers."""
+"""The checks before the HTTP routes: tokens, sessions, and the rules for browsers.
+
+A page that an operator has open can send requests to loopback and to the operator's network. So
+requests from another origin are refused, which also keeps out OpenTelemetry's browser SDK. Where no
+token is needed, so is an unknown `Host`, which a page could get by pointing its own domain here.
+"""
 
 import ipaddress
 import socket

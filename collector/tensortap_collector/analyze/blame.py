@@ -1,4 +1,9 @@
-"""Compares where an issue happens with what the live fleet consists of."""
+"""Compares where an issue happens with what the live fleet consists of.
+
+The culprit is the value, or the few values, whose share of the occurrences most exceeds their share
+of the replicas, where chance does not explain that. A period's occurrences are set against the
+fleet as it is now. A service with a worker that sends no heartbeats is taken to have even traffic.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

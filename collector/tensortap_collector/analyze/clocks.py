@@ -3,6 +3,9 @@
 A batch's lag is its arrival less its latest record's time. Nothing arrives before it happens, so a
 negative lag is a clock that is ahead. A long lag is a clock that is behind, or a late delivery. The
 clock's lag stays the same as time passes, while a backlog comes faster than it was made.
+
+Each collector process learns this for itself, and a single late batch keeps its times. Only an
+issue's times, trend and regression are corrected: samples, logs, spans and requests are not.
 """
 
 import dataclasses

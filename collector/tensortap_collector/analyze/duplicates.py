@@ -6,6 +6,11 @@ dropped here. For the rest, findings get a key and a form, by which the store co
 
 A hop that lost an acknowledgement may send the same records again in other batches. So each record
 that shows a failure has a key too, by which the store knows it again.
+
+Some cases cannot be told apart. A log record counts separately if it has no trace id, or rewords
+the exception and has no traceback. So does a failed ancestor that comes in another batch without
+the exception's text. Equal exceptions count once if they come in different batches, under different
+parents that did not fail. Of copies that belong to different issues, the first to arrive counts.
 """
 
 import functools

@@ -4,6 +4,10 @@ A rule describes a library's format, never one error. Steps 1 to 9 are the liste
 issues are found by them, so they never change. A new rule goes in step 10, `log_headers.py` or
 `wrappers.py`. To keep time linear, a repeat that could start again at each character is bounded, or
 anchored to the start of its token.
+
+Sizes, shapes, dtypes, devices, ids, paths, chosen names, prefixes and advice never split an issue.
+The library, a code, an operator, a signal and the failure's own sentence always do. A name that is
+a plain, unquoted word is known only by its place in the sentence, so elsewhere it can split one.
 """
 
 import re

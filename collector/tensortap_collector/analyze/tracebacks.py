@@ -1,4 +1,8 @@
-"""Reads stack traces, whether they came as an attribute or inside a message's text."""
+"""Reads stack traces, whether they came as an attribute or inside a message's text.
+
+Those of Python, Java, JavaScript and Go's panics give a place. So a panic's log record needs an
+`exception.stacktrace` too, or it has none if it arrives before its span.
+"""
 
 import functools
 import itertools

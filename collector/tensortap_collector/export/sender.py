@@ -1,4 +1,9 @@
-"""Gets batches to a destination by OTLP's rules, and counts and logs what became of them."""
+"""Gets batches to a destination by OTLP's rules, and counts and logs what became of them.
+
+The counts are only as good as the answers. Loki's 400 may count the faults of just one of a
+request's streams. VictoriaLogs acknowledges a record that is older than its retention, and then
+drops it.
+"""
 
 import asyncio
 import logging

@@ -1,6 +1,8 @@
 """Keeps errors in the stored issues that they had before a general grouping rule moved them.
 
 Otherwise an upgrade would leave a muted or resolved issue behind, and announce its errors as new.
+
+Two stored issues of one cause are never merged, and stay apart until one is evicted.
 """
 
 from tensortap_collector.analyze.facts import Facts

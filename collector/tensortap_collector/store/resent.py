@@ -2,6 +2,8 @@
 
 Keys are remembered only once their batch is stored. Were it earlier, a batch that is refused and
 then sent in other pieces would count nothing.
+
+So two collectors that get both copies at the same moment may each count theirs.
 """
 
 import asyncio

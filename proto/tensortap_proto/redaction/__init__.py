@@ -2,6 +2,9 @@
 
 Only the credential goes, and the words around it stay: grouping masks the mark as it would the
 value, so an error has the same issue id with and without redaction.
+
+No rule finds a secret with neither a name nor a known shape, or one inside base64. Nor is a URL's
+password found if it holds a space, or in an `http` URL if it begins like a port and a path.
 """
 
 from collections.abc import Iterator, Sequence

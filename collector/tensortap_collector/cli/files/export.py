@@ -1,4 +1,9 @@
-"""`tensortap export`: stored batches to a file, to standard output or to an endpoint."""
+"""`tensortap export`: stored batches to a file, to standard output or to an endpoint.
+
+A batch with one record in the time range is exported whole. Issues are not exported, since an
+importing collector finds them again in the records. Nor are their statuses, heartbeats or live
+settings.
+"""
 
 import asyncio
 import base64

@@ -1,4 +1,9 @@
-"""`tensortap import`: stores a file of OTLP/JSON or a profile, and no record twice."""
+"""`tensortap import`: stores a file of OTLP/JSON or a profile, and no record twice.
+
+That holds while the collector has the batch. It is stored again once it has been trimmed, if its
+line was edited or given another `--service`, or if it also comes by `export --to` or cut down by
+`export --service`. Imported records keep their own times, and retention counts from the import.
+"""
 
 import contextlib
 import dataclasses
