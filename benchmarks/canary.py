@@ -4,6 +4,10 @@ Each case is a fresh watch on a real model. The collector's own comparison sets 
 model, as it would against a peer. Needs the `dev` extra.
 
     python -m benchmarks.canary [MODEL ...]
+
+A fault counts only if the right block is named. The tolerance was chosen on SmolLM2 and its faults,
+so the other models' are first scores. Threads and batch shape change no bit on a CPU, so those two
+sound variants say little about a GPU.
 """
 
 import argparse

@@ -5,6 +5,8 @@ steps of some of those requests, each served alone, so thousands of fleets cost 
 the `dev` extra.
 
     python -m benchmarks.divergence
+
+The thresholds were set on the same recordings, so nothing is held out.
 """
 
 import argparse

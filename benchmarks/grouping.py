@@ -3,6 +3,9 @@
 Each row of the file has a `type`, a `message`, a `label` and a `cause`. Rows with one label belong
 together, rows with different causes do not, and other pairs are not scored. Without a file, the
 rows are errors that the installed PyTorch, ONNX Runtime, transformers and Python are made to raise.
+
+All labels are model-labelled. Only a set's first score, before any rule was written for it, says
+anything about new causes.
 """
 
 import argparse

@@ -1,6 +1,11 @@
 """Scores the output detector on the answers that `benchmarks.record_answers` has recorded.
 
 python -m benchmarks.outputs DIRECTORY tuning|held-out
+
+Replicas of 200 answers are drawn from them, once with all that an engine knows and once with only
+token ids. A sound fleet has one kind of traffic alone, beside three peers with another, or after
+another. A damaged replica is tried alone, beside three sound peers, and after its own sound past.
+The thresholds were set on distilgpt2 and SmolLM2. GPT-2's prompts and faults were held out.
 """
 
 import itertools

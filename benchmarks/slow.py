@@ -6,6 +6,9 @@
 
 Sound replicas differ by up to 3% either way, and each has its own mix of loads. Steps are drawn
 independently, so the machine's moods while they were recorded count as noise and not as slowdowns.
+
+So drifts and noisy neighbours are not simulated. A fault counts if it is found within 2 minutes.
+The constants were chosen on distilgpt2, with another seed.
 """
 
 import argparse

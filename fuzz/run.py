@@ -1,4 +1,9 @@
-"""Fuzz one parser with atheris: `python -m fuzz.run TARGET [libFuzzer's options]`."""
+"""Fuzz one parser with atheris: `python -m fuzz.run TARGET [libFuzzer's options]`.
+
+It needs `pip install atheris`. A run takes 30 s unless `-max_total_time` says otherwise. It stops
+at an unexpected exception, an input that takes 10 s, or 1 GB of memory, and prints where it saved
+the input. Once that is fixed, add the input to tests/collector/test_fuzz_targets.py.
+"""
 
 import sys
 import tempfile
