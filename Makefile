@@ -9,7 +9,7 @@ GPU_PYTHON := $(or $(PYTHON),python3)
 JOBS := 4
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-slow test-lowest test-vllm test-sglang test-peers lint format bench chaos gpu-check constraints redis
+.PHONY: help demo test test-slow test-lowest test-vllm test-sglang test-peers lint format docs bench chaos gpu-check constraints redis
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -67,6 +67,9 @@ lint: .venv/dev.installed ## Check style, types and the rules on imports
 format: .venv/dev.installed ## Format the code and apply ruff's fixes
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+docs: .venv/dev.installed ## Write docs/reference from the code
+	$(BIN)/python -m scripts.reference
 
 bench: .venv/dev.installed redis ## Measure everything beside its peers, or the benchmarks in ARGS
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -85,27 +85,31 @@ def init(
 ) -> None:
     """Start the agent, in place of any that is running. This does not wait for the receiver.
 
-    Arguments beat the OTEL_* and TENSORTAP_* variables. `version` is the service's, `instance_id`
-    names this worker (by default its host, its pid and a random part), and `resource` holds more
-    attributes of it.
+    Arguments beat the OTEL_* and TENSORTAP_* variables. Times are in seconds. Raises ValueError,
+    naming the setting, if one is invalid.
 
-    Up to `max_buffered_events` wait, and go out in batches of `batch_size` within `flush_interval`
-    seconds. `sample_ratio` is the share of ordinary traces to keep; one that fails, has an anomaly
-    or lasts `slow_request` seconds is always kept. `log_events` also logs each event.
-
-    `heartbeats` tell the collector that this worker lives, and bring back `live_settings`; both
-    are on by default. A watched step is stuck after `stuck_step` seconds, or never if that is 0.
-
-    `token` is the collector's ingest token. What cannot be sent waits in `spool_dir`, up to
-    `spool_bytes`; 0 turns the spool off.
-
-    What the regular expressions in `redact` match is never sent, and nor are common credentials.
-
-    `disabled_integrations` names the hooks into the process to leave out: "logging", "excepthook",
-    "threading", "asyncio", "multiprocessing", "atexit", "sigterm", "os_exit", "exec", "gc",
-    "compilation", "collectives", "gil_watchdog" and "faulthandler".
-
-    Raises ValueError, naming the setting, if one is invalid.
+    service: the service's name. Issues are grouped within a service.
+    endpoint: the receiver, as HOST:PORT, a URL or `unix:PATH`.
+    version: the service's version.
+    instance_id: this worker's id; by default its host, its pid and a random part.
+    resource: more attributes of this worker, which beat those that are detected.
+    log_level: the lowest level to record, also by category, as in `info,kv.*=verbose`.
+    max_buffered_events: how many spans may wait to be encoded.
+    batch_size: how many spans go in a batch.
+    flush_interval: how long a span waits for its batch. Errors do not wait.
+    sample_ratio: the share of ordinary traces to keep. Failed ones are always kept.
+    slow_request: a trace that lasts this long is always kept.
+    log_events: also log each event.
+    heartbeats: tell the collector that this worker lives.
+    live_settings: obey `tensortap set`.
+    stuck_step: any step that lasts this long is stuck; 0 for never.
+    token: the collector's ingest token.
+    spool_dir: where unsent batches wait; by default in the user's state directory.
+    spool_bytes: the spool's size for each process; 0 turns off the spool and crash reports.
+    redact: regular expressions for text that is never sent, beside common credentials.
+    disabled_integrations: hooks into the process to leave out, of `logging`, `excepthook`,
+        `threading`, `asyncio`, `multiprocessing`, `atexit`, `sigterm`, `os_exit`, `exec`, `gc`,
+        `compilation`, `collectives`, `faulthandler` and `gil_watchdog`.
     """
     if not _transports and env.flag("OTEL_SDK_DISABLED", default=False):
         shutdown()

@@ -52,6 +52,8 @@ class _Record:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Span(_Record):
+    """A span that has ended. `error` is None unless it failed."""
+
     name: str
     category: str | None
     parent_id: str | None
@@ -63,6 +65,8 @@ class Span(_Record):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Log(_Record):
+    """A log record. `severity` is a name, such as "warning"."""
+
     message: str
     severity: str  # verbose, info, warning, error or fatal
     category: str | None
@@ -90,6 +94,8 @@ class Error(_Record):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tensor(_Record):
+    """A tensor's statistics, as in `stats["mean"]`."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]

@@ -5,7 +5,7 @@ import enum
 
 class IssueKind(enum.StrEnum):
     ERROR = "error"  # an exception, an error log, a failed span or a `Status`
-    TENSOR = "tensor"  # a NaN, an Inf or an explosion in a watched tensor
+    TENSOR = "tensor"  # NaN, Inf, zeros or runaway values in a watched tensor
     STUCK = "stuck"  # a step that does not end
     VANISHED = "vanished"  # a worker that went silent without saying goodbye
     CRASH = "crash"  # a process that died of a fatal signal

@@ -88,9 +88,11 @@ def test_the_programs_own_init_and_environment_do_not_leave_memory(sink, monkeyp
 
 
 def test_the_manuals_example_passes_without_grpc():
-    manual = (Path(__file__).parents[2] / "docs/reference/testing.md").read_text()
-    example = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
-    script = f"{example}\ntest_a_failed_request_is_reported()\nimport sys\n"
+    manual = (Path(__file__).parents[2] / "docs/instrumenting.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    example = next(each for each in examples if "def test_" in each)
+    test = re.search(r"def (test_\w+)", example)[1]
+    script = f"import tensortap as tap\n{example}\n{test}()\nimport sys\n"
     script += "assert 'grpc' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
 

@@ -10,7 +10,8 @@ from tests.docs import scenes
 from tests.docs.pages import ROOT, examples
 
 EXAMPLES = examples("python")
-SCENES = {"onnxruntime": scenes.with_onnxruntime, "tensorrt": scenes.with_tensorrt}
+# By a word in the example.
+SCENES = {"taptrt": scenes.with_tensorrt, "model.onnx": scenes.with_onnxruntime}
 
 
 @pytest.fixture
@@ -43,7 +44,8 @@ def run(example, names):
 @pytest.mark.parametrize("example", EXAMPLES, ids=str)
 def test_the_example_runs(example, telemetry, monkeypatch):
     names = {"tap": tap, "pytest": pytest, "testing": testing}
-    names |= SCENES.get(example.page.stem, scenes.with_pytorch)(monkeypatch)
+    fitting = (scene for word, scene in SCENES.items() if word in example.source)
+    names |= next(fitting, scenes.with_pytorch)(monkeypatch)
     if "watch." in example.source and "tap.watch(" not in example.source:
         names["watch"] = tap.watch(names.get("session") or names["model"])
     run(example, names)

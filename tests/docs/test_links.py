@@ -46,8 +46,8 @@ def test_every_link_and_anchor_resolves(page, anchors_by_page):
     assert broken == []
 
 
-def test_every_page_is_in_the_readme_a_chapter_or_the_references_index():
-    starts = [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "docs/reference/README.md"]
+def test_every_page_is_linked_from_the_readme_or_a_guide():
+    starts = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     listed = {target for page in starts for target, _ in links(page) if target != page.resolve()}
     assert [page for page in PAGES if page.resolve() not in listed] == []
 

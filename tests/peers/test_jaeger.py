@@ -1,4 +1,4 @@
-"""What docs/reference/jaeger.md promises, asked of a real Jaeger that our collector exports to."""
+"""What docs/investigating.md promises, asked of a real Jaeger that our collector exports to."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ from tests.support.collector import running_collector
 from tests.support.otlp_client import logs_request, send, spans_request
 from tests.tensors.models import batch, corrupted, net
 
-MANUAL = (Path(__file__).parents[2] / "docs/reference/jaeger.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/investigating.md").read_text()
 GPU = "GPU-5fd4a3c1-0b7e-4c55-9a41-7d2f6e8b9c10"
 LAYER = "blocks.2"
 
@@ -127,7 +127,7 @@ def logs_of(span):
 
 
 def test_no_search_in_the_manual_is_left_out():
-    table = MANUAL.partition("## Searches")[2].partition("##")[0]
+    table = MANUAL.partition("## Searching in Jaeger")[2].partition("##")[0]
     rows = "\n".join(line for line in table.splitlines() if line.startswith("|"))
     shown = re.findall(r"`([^`]+=[^`]+)`", rows)
     assert shown

@@ -1,4 +1,4 @@
-"""VictoriaLogs as the store for our logs, set up as docs/reference/export.md shows."""
+"""VictoriaLogs as the store for our logs, set up as docs/deploying.md shows."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""What Jaeger can find and show of the agent's spans, as in docs/reference/jaeger.md."""
+"""What Jaeger can find and show of the agent's spans, as in docs/investigating.md."""
 
 import json
 import math

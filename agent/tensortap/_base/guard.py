@@ -141,7 +141,48 @@ def count(name: str, n: int = 1) -> None:
 
 
 def counters() -> dict[str, int]:
-    """Return how much this process has dropped or skipped, by cause. Zeros are left out."""
+    """Return how much this process has dropped or skipped, by cause. Zeros are left out.
+
+    LANE is `spans`, `logs`, `failed_spans` or `error_logs`.
+
+    LANE.queue_full: dropped, since they came faster than they could be encoded.
+    LANE.spool_full, LANE.backlog_full: dropped for lack of room in the spool; or in memory too.
+    LANE.refused, LANE.unencodable, LANE.damaged: refused for good; over 3 MiB; in a damaged file.
+    LANE.undelivered: neither sent nor spooled at shutdown.
+    LANE.retries, LANE.exporter_off: repeated attempts; records whose exporter is `none`.
+    adopted.refused, adopted.spool_full, adopted.expired: a dead process's records that were
+        refused, trimmed or a week old.
+    spool.write_errors, spool.damaged_files: writes that the disk refused; torn files.
+    spans.sampled_out: spans that sampling left out.
+    traces.decided_early, spans.hold_full: sampling had no room to hold them.
+    attributes.truncated, attributes.unprintable, attributes.over_limit, span_events.over_limit,
+        span_links.unsupported: parts of a record that were cut or left out.
+    parents.invalid, events.reentered: an unusable parent; an event entered twice.
+    device_times.unread, device_times.skipped: GPU times that came too late, or were not taken.
+    errors.folded, errors.echoes_skipped, errors.requests_dropped: in an error storm, failures sent
+        only as a count, and their further records and request ids that were left out.
+    captures.without_exception: `capture_exception` found none.
+    logs.misformatted: arguments did not fit the message's placeholders.
+    logs.never_dequeued, logs.unprinted: a `QueueListener` fell behind; printing failed.
+    requests.dropped: requests left without a record.
+    last_steps.no_room, last_steps.no_memory: steps missing from an error's last steps.
+    outputs.skipped, outputs.bad_arguments: answers that came too fast to measure, or were invalid.
+    tensors.skipped: an unsupported dtype, device or layout, or an earlier CUDA error.
+    tensors.unknown_statistics, tensors.bad_step_arguments: arguments that were ignored.
+    tensors.steps_without_probes: the watch came after compiling or graph capture.
+    tensors.steps_unread, tensors.callbacks_dropped: the GPU, or `on_anomaly`, fell too far behind.
+    tensors.weight_changes_unreported: over 8 parameters changed outside `watch.updating`.
+    tensors.canary_failures, canaries.skipped: canary runs that gave no result.
+    health_checks.failed: an engine's health checks that tensortap failed.
+    ENGINE.mismatches: a hook did not fit this release of `vllm` or `sglang`.
+    captures.busy, captures.interrupted, captures.backlog, captures.cuda_graph, captures.no_torch,
+        captures.unsaved, captures.unreadable: why `profiler.capture` recorded nothing.
+    profile.spans_dropped, onnxruntime.node_spans_dropped, tensorrt.layers_dropped: spans over a
+        profile's limit.
+    run.unwatched_models: models that `tensortap run --watch` could not take.
+    live_settings.ignored: a live setting was invalid or unknown.
+    internal_errors: bugs in the agent, which also go to the `tensortap` logger.
+    """
     with _lock:
         return dict(_counts)
 

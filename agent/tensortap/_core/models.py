@@ -77,6 +77,7 @@ class Watched(Protocol):
 class Model:
     """What `load` and `get` return. All that is recorded in a `with` block over it names it.
 
+    `name` and `version` are those that it is registered as.
     `outputs` and `providers` are an ONNX Runtime session's output names and execution providers.
     A torch module has no outputs, and its providers are the devices that hold its weights.
     """

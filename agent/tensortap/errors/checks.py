@@ -42,7 +42,7 @@ def check(
     *arguments: object,
     code: Code = RuntimeCode.INVALID_STATE,
 ) -> bool:
-    """Return True if `condition` holds. If not, raise `StatusError`, except within `collect`.
+    """Return True if `condition` holds, and else raise `StatusError`, except within `collect`.
 
     `description` takes `%` arguments, which are formatted only on failure.
     """

@@ -21,8 +21,10 @@ NAMES = (*TENSOR_STATISTICS, "avg")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stats:
-    """`min`, `max`, `mean`, `l2norm` and `absmax` cover the finite elements, and are None when
-    there are none. `count` covers all. Padding rows count only in `padding_nonfinite`.
+    """The statistics of one tensor.
+
+    `min`, `max`, `mean`, `l2norm` and `absmax` cover the finite elements, and are None when there
+    are none. `count` covers all. Padding rows count only in `padding_nonfinite`.
 
     `stats["mean"]` looks a statistic up by name.
     """

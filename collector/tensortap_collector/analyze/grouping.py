@@ -466,12 +466,12 @@ class Rule(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    fingerprint: _Text
-    service: _Text | None = None
-    type: _Text | None = None
-    message: _Text | None = None
-    stack: _Text | None = None
-    title: _Text | None = None
+    fingerprint: _Text = Field(description="Names the issue, with whatever the patterns capture.")
+    service: _Text | None = Field(default=None, description="Only this service.")
+    type: _Text | None = Field(default=None, description="An RE2 pattern for the error's type.")
+    message: _Text | None = Field(default=None, description="One for its message.")
+    stack: _Text | None = Field(default=None, description="One for its stack.")
+    title: _Text | None = Field(default=None, description="Replaces the error's title.")
 
     @field_validator("type", "message", "stack")
     @classmethod

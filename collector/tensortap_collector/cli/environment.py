@@ -9,6 +9,8 @@ from importlib.metadata import distribution
 from importlib.util import find_spec
 from urllib.parse import unquote, urlsplit
 
+from tensortap_collector.cli.variables import AGENT_NAMES
+
 _COLLECTOR = (
     "grpc",
     "grpc_health",
@@ -58,15 +60,7 @@ def _requirement(extra: str) -> str:
 
 
 _PREFIX = "TENSORTAP_"
-_OF_AGENT = (
-    "DISABLED_INTEGRATIONS",
-    *("CAPTURE_LOGGING", "FAULTHANDLER", "HEARTBEATS", "LIVE_SETTINGS", "LOG_EVENTS", "LOG_LEVEL"),
-    *("LOG_SINKS", "REDACT", "RUN_WARNED", "RUN_WATCH", "SLOW_REQUEST", "SPOOL_BYTES", "SPOOL_DIR"),
-    *("STUCK_STEP", "STUCK_STEP_FLOOR"),
-    *("TOKEN", "TOKEN_FILE", "VLLM", "VLLM_CHECKSUMS", "VLLM_TRACES_ENDPOINT"),
-    *("SGLANG", "SGLANG_CHECKSUMS", "FAIL_HEALTH", "FAIL_REQUESTS", "CANARY"),
-    *("HEALTH_DIR", "PARENT_REPLICA", "RANK_HOLDER"),
-)
+_OF_AGENT = [name.removeprefix(_PREFIX) for name in AGENT_NAMES if name.startswith(_PREFIX)]
 _OF_COMMANDS = ("URL", "CA_FILE", "CERT_FILE", "KEY_FILE")
 # Kubernetes sets these in every pod for each Service whose name starts with tensortap.
 _SERVICE_LINK = re.compile(r"(.*_)?(SERVICE_(HOST|PORT.*)|PORT(_[0-9]+_.*)?)")

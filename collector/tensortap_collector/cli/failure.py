@@ -11,11 +11,15 @@ from tensortap_collector.cli.environment import printable
 
 
 class Exit(IntEnum):
-    FAILED = 1
-    USAGE = 2
-    UNREACHABLE = 3
-    NOT_FOUND = 4
-    DENIED = 5
+    """A command exits with 0 on success, also for an empty list. Ctrl-C gives 130, and a closed
+    pipe 141. `run` exits as its program does, or with 126 or 127 if that cannot be run or found.
+    """
+
+    FAILED = 1  # a server could not start, a file or a check failed, or an extra is missing
+    USAGE = 2  # a bad option, setting or filter
+    UNREACHABLE = 3  # the collector, or its Redis, cannot be reached
+    NOT_FOUND = 4  # nothing has that id
+    DENIED = 5  # the collector refused the token or the host name
 
 
 class Failure(typer.Exit):

@@ -125,7 +125,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
     # The other commands start without the agent.
     from tensortap.integrations.launch.environment import deliver_what_is_left, prepare
 
-    parser = _parser()
+    parser = make_parser()
     options = parser.parse_args(arguments)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not (command and command[0]):
@@ -150,7 +150,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
     exit_like(status)
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tensortap run",
         usage="%(prog)s [OPTIONS] -- COMMAND [ARGUMENT]...",

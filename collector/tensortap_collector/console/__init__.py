@@ -1,4 +1,4 @@
-"""The web console of docs/reference/console.md: pages that the collector renders from the store."""
+"""The web console: pages that the collector renders from the store."""
 
 from starlette.routing import Route
 

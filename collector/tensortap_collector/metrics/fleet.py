@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
 from tensortap_collector.analyze.facts import Rows
@@ -37,8 +37,8 @@ _GPU_FIELDS = (
     ("temperature_celsius", "temperature_celsius", "The GPU's temperature."),
     ("memory_used_bytes", "memory_used_bytes", "The GPU's memory in use."),
     ("memory_total_bytes", "memory_total_bytes", "The GPU's memory."),
-    ("ecc_corrected", "ecc_corrected_errors", "Corrected since the driver was loaded."),
-    ("ecc_uncorrected", "ecc_uncorrected_errors", "Uncorrected since the driver was loaded."),
+    ("ecc_corrected", "ecc_corrected_errors", "ECC errors that were corrected."),
+    ("ecc_uncorrected", "ecc_uncorrected_errors", "ECC errors that were not corrected."),
 )
 _READING_FIELDS = (  # with the factor to the metric's unit
     ("utilization_percent", "utilization_ratio", 0.01, "The share of time in which a kernel ran."),
@@ -46,11 +46,11 @@ _READING_FIELDS = (  # with the factor to the metric's unit
     ("memory_clock_mhz", "memory_clock_hertz", 1e6, "The clock of the GPU's memory."),
     ("power_watts", "power_watts", 1, "What the GPU draws."),
     ("power_limit_watts", "power_limit_watts", 1, "The power limit that is enforced."),
-    ("pcie_generation", "pcie_generation", 1, "Of the link at present. An idle GPU lowers it."),
+    ("pcie_generation", "pcie_generation", 1, "The PCIe generation. An idle GPU lowers it."),
     ("pcie_width", "pcie_lanes", 1, "The width of the PCIe link."),
-    ("pcie_replays", "pcie_replays", 1, "The driver's running total."),
+    ("pcie_replays", "pcie_replays", 1, "PCIe replays so far."),
     ("nvlinks", "nvlinks", 1, "NVLinks that are up."),
-    ("nvlink_errors", "nvlink_errors", 1, "The driver's running total over all links."),
+    ("nvlink_errors", "nvlink_errors", 1, "NVLink errors so far."),
 )
 _BRAKING = ("hardware_slowdown", "thermal", "hardware_thermal", "power_brake")
 
@@ -62,7 +62,7 @@ def gauge(name: str, meaning: str, labels: Sequence[str], points: Iterable[Point
     found: dict[tuple[str, ...], float] = {}
     for key, value in points:
         found.setdefault(tuple(key), value)
-    family = Metric(name, meaning, "gauge")
+    family = GaugeMetricFamily(name, meaning, labels=labels)
     for key, value in found.items():
         family.add_sample(name, dict(zip(labels, key, strict=True)), value)
     return family
@@ -124,7 +124,7 @@ def of_status(status: Status) -> Iterator[Metric]:
         value=status.index_errors,
     )
     yield gauge(
-        "tensortap_store_bytes", "What the store spends of its budget.", [], [((), status.bytes)]
+        "tensortap_store_bytes", "How much of its budget the store uses.", [], [((), status.bytes)]
     )
     yield gauge("tensortap_store_limit_bytes", "The store's budget.", [], [((), status.max_bytes)])
     yield gauge(
@@ -139,7 +139,7 @@ def of_issues(states: Mapping[str, IssueState], public_url: str | None) -> Itera
     latest = sorted(states.items(), key=lambda pair: -pair[1].last_seen)
     yield total(
         "tensortap_issues",
-        "Issues held.",
+        "Issues in the store.",
         ["service", "kind", "status"],
         (((state.head.service, state.head.kind, state.status), 1) for _, state in latest),
         fixed=2,
@@ -210,7 +210,7 @@ def _layers(live: Sequence[StoredHeartbeat]) -> Metric:
                     depths.setdefault(key, depth)
     return gauge(
         "tensortap_tensor_rms",
-        "A layer's root mean square in the latest window.",
+        "A layer's latest root mean square, on the lowest and the highest replica.",
         ["service", "model", "layer", "replica"],
         (
             ((*shortened(key), replica), pick(found[key]))

@@ -65,8 +65,11 @@ class Reporter:
         reports = await self._hold(_LEASE_SECONDS)
         self._scraped = time.monotonic() if reports else -math.inf
         texts = await asyncio.gather(*(part.text() for part in self._parts if reports))
-        meaning = "1 on the collector that reports the fleet's metrics."
-        flag = fleet.gauge("tensortap_fleet_reporter", meaning, [], [((), reports)])
+        flag = GaugeMetricFamily(
+            "tensortap_fleet_reporter",
+            "1 on the collector that reports the fleet's metrics.",
+            reports,
+        )
         return b"".join([_render([flag]), *texts])
 
     @contextlib.asynccontextmanager

@@ -39,7 +39,10 @@ __all__ = ["absent", "routes"]
 
 
 def routes(store: Store) -> list[Route]:
-    """With their full paths, /api/v1 included."""
+    """The routes, with their full paths.
+
+    Each handler's docstring is its entry in the reference, and names the fields of its answer.
+    """
     known = [
         route(store, "status", _status),
         *issues.routes(store),
@@ -61,16 +64,37 @@ def routes(store: Store) -> list[Route]:
 
 
 async def _status(store: Store, request: Request) -> Json:
+    """What is stored, and each destination's backlog.
+
+    stored, held: `spans`, `logs`, `metric_points` accepted so far, and still in Redis.
+    repeated_batches, issues_evicted, abandoned, index_errors: retries that were recognised, issues
+        removed for room, items of removed destinations, and batches not fully indexed.
+    notices: webhook messages `sent` and `dropped`.
+    storage, retention: `format`, `shards`, `bytes`, `max_bytes`; `held_seconds`, `max_seconds`,
+        `limited_by_bytes`.
+    destinations: `name`, `signals`, `exported`, `backlog`, `parked`, `parked_reason`, `lost`,
+        `dropped`, and `down` (`since`, `reason`).
+    """
     Parameters(request)
     return shapes.status(await store.status())
 
 
 async def _trace(store: Store, request: Request) -> Json:
+    """A trace's spans as OTLP/JSON, in `resourceSpans`, up to 5,000 or 2 MiB a page."""
     cursor = Parameters(request, "cursor").cursor()
     return await traces.page(store, trace_id(request.path_params["id"]), cursor)
 
 
 async def _trace_summary(store: Store, request: Request) -> Json:
+    """Where a trace's time went, and what failed.
+
+    id, duration_seconds, complete, counts, services: the trace as a whole.
+    slowest: a span, with `span_id`, `name`, `service`, `worker`, `start_seconds`,
+        `duration_seconds`, `own_seconds`.
+    names, outlier: time by name, with `spans`, `failed`, `total_seconds`, `median_seconds`,
+        `longest`; the name whose longest span stands out.
+    failures, errors: failures (`message`, `spans`, `deepest`), and logged errors.
+    """
     Parameters(request)
     return await traces.summary(store, trace_id(request.path_params["id"]))
 
@@ -89,6 +113,9 @@ def _log_selector(given: Parameters) -> Selector:
 
 
 async def _new_logs(store: Store, request: Request) -> Json:
+    """The `logs` that have arrived since `cursor`. `more` says to ask again at once, and `missed`
+    counts those that were trimmed unread.
+    """
     given = Parameters(request, *_LOG_FILTERS, "cursor")
     selector, text, tail = _log_selector(given), given.text("text"), store.log_tail
     position = given.cursor() or await tail.end()
@@ -110,6 +137,11 @@ async def _new_logs(store: Store, request: Request) -> Json:
 
 
 async def _logs(store: Store, request: Request) -> Json:
+    """Log records, the newest first. `severity` is the lowest to show.
+
+    logs: `time`, `service`, `worker`, `host`, `severity`, `severity_number`, `logger`, `message`,
+        `event_name`, `trace_id`, `span_id`, `attributes`.
+    """
     given = Parameters(request, *_LOG_FILTERS, "since", *PAGING)
     selector = _log_selector(given)
     matches = functools.partial(records.matching_logs, selector, given.text("text"))
@@ -120,6 +152,11 @@ async def _logs(store: Store, request: Request) -> Json:
 
 
 async def _tensors(store: Store, request: Request) -> Json:
+    """Each layer's statistics in each window of healthy steps. `name` is a shell pattern.
+
+    tensors: `time`, `start`, `service`, `worker`, `model`, `version`, `steps`, `trace_id`,
+        `position`, `name`, `dtype`, `shape`, `device`, and the fields of `tap.Stats`.
+    """
     given = Parameters(request, "service", "model", "version", "worker", "name", "since", *PAGING)
     selector = Selector(
         service=given.text("service"),

@@ -30,6 +30,13 @@ def routes(store: Store) -> list[Route]:
 
 
 async def _compare(store: Store, request: Request) -> Json:
+    """Two versions of a model side by side, with the conclusion in `sentence`.
+
+    a, b: `name`, `versions`, `service_versions`, `replicas`, `live_replicas`, `first_seen`,
+        `last_seen`.
+    rows: `name`, `verdict`, `reason`, `differences`, and for `a` and `b` a `text` with figures such
+        as `rate`, `ratio`, `loss`.
+    """
     given = Parameters(request, *PARAMETERS)
     model, a, b, service = map(given.text, PARAMETERS)
     if not (model and a and b):

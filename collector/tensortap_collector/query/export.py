@@ -51,6 +51,7 @@ def batch_routes(store: Store) -> list[Route]:
 
 
 async def _batches(store: Store, request: Request) -> Json:
+    """The stored OTLP requests: `batches`, with `id`, `signal` and `data` (protobuf in base64)."""
     given = Parameters(request, "signal", "service", "since", "until", *PAGING)
     signals = [Signal(name) for name in given.choices("signal", list(Signal)) or Signal]
     limit = given.limit()
@@ -70,6 +71,7 @@ async def _batches(store: Store, request: Request) -> Json:
 
 
 async def _is_held(store: Store, request: Request) -> Json:
+    """Whether that batch is still `held`."""
     Parameters(request)
     digest = request.path_params["id"]
     if not re.fullmatch("[0-9a-f]{32}", digest):
@@ -143,6 +145,9 @@ def parked_routes(store: Store) -> list[Route]:
 
 
 async def _list(store: Store, request: Request) -> Json:
+    """The batches that destinations refused: `parked`, with `id`, `destination`, `signal`, `items`,
+    `bytes`, `reason`, `parked_at`.
+    """
     given = Parameters(request, "destination", "signal", *PAGING)
     page = await store.parked.page(
         destination=given.text("destination"),
@@ -154,6 +159,9 @@ async def _list(store: Store, request: Request) -> Json:
 
 
 async def _release(action: Release, store: Store, request: Request) -> Json:
+    """Act on the parked batches that the body chooses by `id`, `destination`, `signal` or `"all":
+    true`, and count the `batches` and `items`.
+    """
     Parameters(request)
     body = await json_body(request)
     # A misspelt or empty filter must not widen a discard to everything.

@@ -44,6 +44,9 @@ def routes(store: Store) -> list[Route]:
 
 
 async def _find(store: Store, request: Request) -> Json:
+    """What a pasted id stands for: `matches` (`kind`, `id`, `service`, `about`), and `more` if some
+    were left out.
+    """
     return await answer(store, Parameters(request, "id").text("id") or "")
 
 

@@ -248,6 +248,26 @@ def routes(store: Store) -> list[Route]:
 
 
 async def _workers(store: Store, request: Request) -> Json:
+    """The workers. `configuration`, `step_times` and the canary's verdict come only with `worker`.
+
+    workers: `id`, `name`, `service`, `service_version`, `replica`, `role`, `host`, `pod`, `pid`,
+        `rank`, `gpu`, `gpu_model`, `gpu_driver`, `last_seen`, `state`, `configuration`, `checks`
+        (`name`, `model`, `state`, `reason`).
+    workers.heartbeat: `started_at`, `steps`, `stuck`, `crashed`, `dropped`, `counters`,
+        `spool_bytes`, `settings`, `relay`, `collector`.
+    heartbeat.models: `name`, `version`, `steps`, `step_kind`, and the weights' `digest`, `bytes`,
+        `shard`, `revision`, `updating`.
+    models.canary: `runs`, `age_seconds`, `dtype`, `layers`, `loss`, `state` (`sound`, `wrong`,
+        `unknown`), `reason`, `layer`.
+    models.step_times: `hardware`, `waiting_share`, and `recent` and `all` buckets with `phase`,
+        `tokens`, `sequences`, `context`, `attended`, `load`, `clock`, `steps`, `graph_steps`,
+        `eager_steps`, `typical_seconds`, `mean_seconds`.
+    heartbeat.gpus: `uuid`, `index`, `model`, `memory_used_bytes`, `memory_total_bytes`,
+        `temperature_celsius`, `ecc_corrected`, `ecc_uncorrected`, `xids` (`code`, `time`).
+    gpus.reading, gpus.usual: `utilization_percent`, `throttle_reasons`, `sm_clock_mhz`,
+        `memory_clock_mhz`, `power_watts`, `power_limit_watts`, `pcie_generation`, `pcie_width`,
+        `pcie_replays`, `nvlinks`, `nvlink_errors`.
+    """
     given = Parameters(request, "service", "worker", "state", *PAGING)
     page = await store.fleet.workers(
         service=given.text("service"),
@@ -264,6 +284,12 @@ async def _workers(store: Store, request: Request) -> Json:
 
 
 async def _models(store: Store, request: Request) -> Json:
+    """The models that are loaded. `uncompared` counts workers whose weights vary too much to
+    compare.
+
+    models: `name`, `version`, `service`, `workers`, `uncompared`, `outputs`, `last_seen`,
+        `locations` (`worker`, `host`, `pod`, `rank`, `gpu`, `providers`, `loaded_at`).
+    """
     given = Parameters(request, "service", "model", "worker", *PAGING)
     page = await store.fleet.models(
         service=given.text("service"),
@@ -448,6 +474,9 @@ def _setting_routes(store: Store) -> list[Route]:
 
 
 async def _settings(store: Store, request: Request) -> Json:
+    """The live `settings`, each with `id`, `created_at`, `expires_at` and how many `workers` have
+    applied it.
+    """
     # There are few, so one page holds them all.
     Parameters(request)
     settings = await store.fleet.settings.all()
@@ -458,6 +487,9 @@ async def _settings(store: Store, request: Request) -> Json:
 
 
 async def _add_setting(store: Store, request: Request) -> Json:
+    """Add a live setting. The body has targets (`service`, `model`, `worker`), `seconds`, and one
+    of `log_level` (`pattern`, `level`), `sample_ratio`, `probe_depth`, `profile_steps`.
+    """
     Parameters(request)
     try:
         wanted = _NewSetting.model_validate(await json_body(request))
@@ -478,6 +510,7 @@ async def _add_setting(store: Store, request: Request) -> Json:
 
 
 async def _remove_setting(store: Store, request: Request) -> Json:
+    """End a live setting."""
     Parameters(request)
     removed = await store.fleet.settings.remove(request.path_params["id"].lower())
     if removed is None:

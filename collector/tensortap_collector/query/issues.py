@@ -50,6 +50,15 @@ def routes(store: Store) -> list[Route]:
 
 
 async def _list(store: Store, request: Request) -> Json:
+    """Failures, grouped by cause. `q` searches titles, `sort` is `recent`, `rate` or `worst`, and
+    `trend` is `1h`, `24h` or `30d`.
+
+    issues: `id`, `title`, `kind`, `service`, `status`, `status_set_at`, `recovered_at`, `ongoing`,
+        `count`, `period_count`, `rate` (a minute), `requests`, `workers`, `first_seen`,
+        `last_seen`, `trend` (`start`, `step_seconds`, `counts`).
+    total, by_status, overflow: how many match, and the `issues` and `occurrences` that were
+        evicted.
+    """
     given = Parameters(request, *FILTERS, "sort", "trend", *PAGING)
     wanted = filter_of(given, given.choices("status", list(IssueStatus)))
     order = order_of(given, Order.RECENT)
@@ -70,6 +79,30 @@ async def _list(store: Store, request: Request) -> Json:
 
 
 async def _read(store: Store, request: Request) -> Json:
+    """One issue, with these fields too. `trend`, which can be `all`, sets the blame's period.
+
+    grouped_by, blame: sentences on why its occurrences belong together, and where they happen.
+    blame_covers: `period`, `since`, `since_resolve`, `count`, `breakdowns`.
+    culprit: what stands out, with `dimension`, `values`, `share`, `fleet_share`.
+    shared_settings: what sets its replicas apart, with `name`, `value`, `others`.
+    live_workers, live_replicas: the size of the service.
+    breakdowns: `values` (`value`, `count`), `other` and `live_workers`, for each of `worker`,
+        `replica`, `pod`, `host`, `gpu`, `gpu_model`, `gpu_driver`, `rank`, `model_version`,
+        `service_version`, `tensor`, `node`.
+    featured_sample, request: the index of the sample to show first; whether that of `request_id`
+        was `kept`.
+    samples: occurrences, with `time`, `worker`, `host`, `replica`, `role`, `rank`, `model`,
+        `model_version`, `gpus`, `type`, `message`, `count`, `tensor`, `logs`, `stack`, `context`,
+        `trace_id`, `span_id`, `request_ids`, and `error_status` (a `tap.Status`).
+    samples.anomaly: as `tap.Anomaly`, with `model`, `version`, `statistics`.
+    samples.last_steps: `start`, `seconds`, `state`, `model`, `phase`, `shape`, `load`, `sequences`,
+        `context`, `queued`, `kv_cache_usage`, `host_bytes`, `gpu_bytes`, `requests`, `request_ids`.
+    samples.out_of_memory: `explanation`, `history`, `source` (`gpu`, `host`, `arena`, `kernel`,
+        `killed_near_limit`), `causes` (`outsized_batch`, `leak`, `fragmentation`, `neighbour`),
+        `requested_bytes`, `capacity_bytes`, `free_bytes`, `allocated_bytes`, `unused_bytes`, `gpu`,
+        `gpu_processes` (`pid`, `used_bytes`, `own`), `resident_bytes`, `address_space_bytes`,
+        `address_limit_bytes`, `cgroup_used_bytes`, `cgroup_limit_bytes`, `cgroup_oom_kills`.
+    """
     given = Parameters(request, "trend", "request_id")
     details = await details_of(store, request, given)
     samples = await asyncio.gather(*(sample_shape(store, details, one) for one in details.samples))
@@ -99,6 +132,7 @@ async def _read(store: Store, request: Request) -> Json:
 
 
 async def _set_status(store: Store, request: Request) -> Json:
+    """Set the `status` in the body, `open`, `resolved` or `muted`, and return the issue."""
     Parameters(request)
     body = await json_body(request)
     if body.keys() != {"status"} or body["status"] not in SETTABLE:

@@ -1,4 +1,16 @@
-"""What all routes share: their prefix, query parameters, errors and the envelope of a list."""
+"""What all routes share: their prefix, query parameters, errors and the envelope of a list.
+
+With tokens, send `Authorization: Bearer TOKEN`: the read token for GET, and the admin token for the
+rest. A body needs `Content-Type: application/json`.
+
+`limit` is from 1 to 1000, and 100 by default. For the next page, pass an answer's `next_cursor` as
+`cursor`, until it is null. A page can be empty and still have one. `since` and `until` take an
+RFC 3339 time or an age such as `15m`. Commas separate several values of a filter.
+
+What is unknown is null. Numbers that are not finite are `"NaN"`, `"Infinity"` and `"-Infinity"`.
+A failure has an `error`, and status 400 (a bad or unknown parameter), 401 or 403 (the token), 404,
+405, 501 (the collector lacks the `query` role) or 503 (Redis is away; try again).
+"""
 
 import base64
 import functools

@@ -98,6 +98,17 @@ def routes(store: Store) -> list[Route]:
 
 
 async def _replicas(everyone: ReplicaList, store: Store, request: Request) -> Json:
+    """The replicas and their health. Only `sort=name` keeps its order between pages.
+
+    replicas: `id`, `service`, `health`, `marks`, `step_time_ratio`, `hottest_celsius`,
+        `open_issues`, `issues`, `workers`, `members`, `hosts`, `pods`, `models`, `checks`,
+        `last_seen`.
+    replicas.reasons: `code`, `text`, `worker`, `issue`, the worst first.
+    reasons.code: an issue's kind, or `left`, `slow_version`, `gpu_thermal`, `gpu_power_limit`,
+        `gpu_power_brake`, `gpu_hardware_slowdown`, `gpu_clock`, `gpu_pcie`, `gpu_nvlink`,
+        `gpu_fault`, `gpu_hot`, `unreachable`, `no_heartbeats`, `starting`.
+    replicas.culprits: `worker`, `rank`, `host`, `pod`, `gpu`, `reason`, and whether to `drain` it.
+    """
     filters = ("service", "replica", "health", "mark", "host", "gpu", "q")
     given = Parameters(request, *filters, "sort", *PAGING)
     host, gpu, rank = given.text("host"), given.text("gpu"), order(given, "name")

@@ -266,11 +266,33 @@ def routes(store: Store) -> list[Route]:
 
 
 async def _list(store: Store, request: Request) -> Json:
+    """Requests, with `sort` as `recent` or `slowest`. Go further back with `until`.
+
+    requests: `id`, `outcome`, `services`, `models`, `workers`, `start`, `end`, `duration_seconds`,
+        `queue_seconds`, `first_token_seconds`, `input_tokens`, `output_tokens`, `cached_tokens`,
+        `preemptions`, `finish_reason`, `steps`, `batch_size` (`mean`, `max`), `trace_ids`,
+        `first_issue`.
+    requests.answer: `shape`, `excused`, `loop_tokens`, `loop_period`, `entropy`, `entropy_samples`,
+        `drafted_tokens`, `acceptance`.
+    more, notes: whether `limit` cut the list, and what may be missing.
+    """
     given = Parameters(request, *FILTERS, "limit")
     return await listing(store, given, given.limit())
 
 
 async def _read(store: Store, request: Request) -> Json:
+    """One request, with these fields too. A 404 has a `reason`, `expired` or `unknown`.
+
+    verdict, notes, ids, logs: its outcome in words, what may be missing, its other ids, and its log
+        records.
+    by_worker: `worker`, `name`, `service`, `rank`, `host`, `gpu`, `state`, `running`, its times
+        there, and `timeline` (`phases`, `first_tokens`, `failures`, with `at`, `seconds`,
+        `issue_id`).
+    issues, worker_issues: its own failures, each with `request` (`time`, `worker`, `trace_id`,
+        `attributed`); other issues `on_workers` of its.
+    stalls: lost time, with `worker`, `description`, `seconds` and `cause` (`compilation`, `gc`,
+        `cpu_starved`, `cpu_throttled`, `gil`, `preempted`).
+    """
     Parameters(request)
     return await describe(store, request.path_params["id"])
 

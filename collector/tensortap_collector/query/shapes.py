@@ -1,4 +1,4 @@
-"""The JSON shapes of docs/reference/api.md."""
+"""The JSON shapes that several routes share."""
 
 import dataclasses
 from collections.abc import Mapping

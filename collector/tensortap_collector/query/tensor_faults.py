@@ -35,6 +35,11 @@ def routes(store: Store) -> list[Route]:
 
 
 async def _list(store: Store, request: Request) -> Json:
+    """The unresolved issues about a model's layers and weights.
+
+    faults: `issue`, `kind`, `status`, `title`, `service`, `model`, `layer`, `workers`,
+        `first_seen`, `last_seen`.
+    """
     given = Parameters(request, "service", "model", "version", "worker", "since")
     wanted = Selector(
         service=given.text("service"),

@@ -157,13 +157,24 @@ class Outbox(Collector):
         self._spool.close()
 
     def collect(self) -> Iterator[Metric]:
-        for name, meaning, value in (
-            ("waiting_batches", "Acknowledged batches that upstream lacks.", self._waiting),
-            ("spool_bytes", "What those take of the disk.", self._spool.used + self._left_bytes),
-            ("spool_limit_bytes", "The most that they may take.", self._limit),
-            ("upstream_failing", "1 while a batch has to be sent again.", self._is_failing),
-        ):
-            yield GaugeMetricFamily(f"tensortap_relay_{name}", meaning, value)
+        yield GaugeMetricFamily(
+            "tensortap_relay_waiting_batches",
+            "Acknowledged batches that upstream lacks.",
+            self._waiting,
+        )
+        yield GaugeMetricFamily(
+            "tensortap_relay_spool_bytes",
+            "What those take of the disk.",
+            self._spool.used + self._left_bytes,
+        )
+        yield GaugeMetricFamily(
+            "tensortap_relay_spool_limit_bytes", "The most that they may take.", self._limit
+        )
+        yield GaugeMetricFamily(
+            "tensortap_relay_upstream_failing",
+            "1 while a batch has to be sent again.",
+            self._is_failing,
+        )
         yield CounterMetricFamily(
             "tensortap_relay_lost_records",
             "Records that upstream refused for good, or that were lost from the disk.",

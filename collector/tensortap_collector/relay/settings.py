@@ -20,16 +20,35 @@ _TIMEOUT = 30.0  # A collector may let a large batch wait, and then takes second
 class RelaySettings(ListenerSettings):
     """Where a relay listens, keeps batches and forwards them."""
 
-    upstream: str = ""
-    upstream_token: Token | None = None
-    upstream_ca_file: FilePath | None = None
-    upstream_cert_file: FilePath | None = None
-    upstream_key_file: FilePath | None = None
-    upstream_compression: Literal["none", "gzip"] = "none"
-    spool_dir: Path | None = None
-    spool_bytes: ByteSize = Field(default=ByteSize(DEFAULT_BYTES), ge=65_536, lt=2**50)
-    relay_name: str | None = Field(default=None, min_length=1, max_length=256)
-    drain_seconds: float = Field(default=10, ge=0, le=3600)
+    upstream: str = Field(
+        default="",
+        description="Required: the collector, as `grpc://HOST:PORT`, `http://HOST:PORT` or "
+        "`unix:PATH`.",
+    )
+    upstream_token: Token | None = Field(default=None, description="The collector's ingest token.")
+    upstream_ca_file: FilePath | None = Field(
+        default=None, description="PEM certificates to trust."
+    )
+    upstream_cert_file: FilePath | None = Field(
+        default=None, description="A certificate for mutual TLS."
+    )
+    upstream_key_file: FilePath | None = Field(default=None, description="Its key.")
+    upstream_compression: Literal["none", "gzip"] = Field(default="none", description="Or `gzip`.")
+    spool_dir: Path | None = Field(
+        default=None, description="Where batches wait; by default the agent's spool."
+    )
+    spool_bytes: ByteSize = Field(
+        default=ByteSize(DEFAULT_BYTES), ge=65_536, lt=2**50, description="How much may wait."
+    )
+    relay_name: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=256,
+        description="Its name in the fleet; by default its host and gRPC port.",
+    )
+    drain_seconds: float = Field(
+        default=10, ge=0, le=3600, description="How long it goes on delivering after SIGTERM."
+    )
 
     @property
     def spool_root(self) -> Root:

@@ -33,16 +33,24 @@ class Destination(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
-    endpoint: str
-    name: str = Field(min_length=1)  # the endpoint, unless given
-    signals: frozenset[Signal] = Field(default=frozenset(Signal), min_length=1)
-    headers: dict[str, SecretStr] = {}
-    compression: Literal["none", "gzip"] = "none"
-    drop_when_full: bool = False
-    timeout_seconds: float = Field(default=10, gt=0, le=3600)
-    ca_file: FilePath | None = None
-    cert_file: FilePath | None = None
-    key_file: FilePath | None = None
+    endpoint: str = Field(
+        description="`grpc://HOST:PORT` or `http://HOST:PORT`; `grpcs` or `https` for TLS."
+    )
+    name: str = Field(
+        min_length=1, description="Its backlog is kept under this name, by default the endpoint."
+    )
+    signals: frozenset[Signal] = Field(
+        default=frozenset(Signal), min_length=1, description="What it gets."
+    )
+    headers: dict[str, SecretStr] = Field(default={}, description="Sent with every request.")
+    compression: Literal["none", "gzip"] = Field(default="none", description="Or `gzip`.")
+    drop_when_full: bool = Field(
+        default=False, description="Lose its backlog instead of moving it to the disk."
+    )
+    timeout_seconds: float = Field(default=10, gt=0, le=3600, description="For each attempt.")
+    ca_file: FilePath | None = Field(default=None, description="PEM certificates to trust.")
+    cert_file: FilePath | None = Field(default=None, description="A certificate for mutual TLS.")
+    key_file: FilePath | None = Field(default=None, description="Its key.")
 
     @property
     def uses_grpc(self) -> bool:
@@ -139,23 +147,53 @@ class Settings(ListenerSettings):
     """Everything that a collector can be told. `load_settings` reads it from its sources."""
 
     data_dir: Annotated[Path, AfterValidator(_expand_home)] = Field(
-        default_factory=_default_data_dir
+        default_factory=_default_data_dir,
+        description="The private Redis's files; by default `tensortap/collector` in "
+        "`XDG_DATA_HOME` or `~/.local/share`.",
     )
-    redis: SecretStr | None = None
-    export: Annotated[tuple[Destination, ...], NoDecode, BeforeValidator(split)] = ()
-    backlog_dir: Annotated[Path, AfterValidator(_expand_home)] | None = None
-    backlog_bytes: ByteSize = Field(default=ByteSize(4096 * MIB), ge=MIB, lt=2**50)
-    retention_seconds: int = Field(default=24 * 3600, gt=0, le=10**9)
-    retention_bytes: ByteSize = Field(default=ByteSize(512 * MIB), ge=MIB, lt=2**50)
-    heartbeat_seconds: float = Field(default=10, ge=0.05, le=600)
-    disabled_detectors: Annotated[tuple[DetectorName, ...], NoDecode, BeforeValidator(split)] = ()
-    grouping: Annotated[tuple[Rule, ...], NoDecode] = Field(default=(), max_length=200)
-    webhook: Annotated[tuple[SecretStr, ...], NoDecode] = ()
-    jaeger_url: LinkBase = None
+    redis: SecretStr | None = Field(
+        default=None, description="The URL of a Redis to use instead of a private one."
+    )
+    export: Annotated[tuple[Destination, ...], NoDecode, BeforeValidator(split)] = Field(
+        default=(), description="Endpoints to forward to, or `[[export]]` tables."
+    )
+    backlog_dir: Annotated[Path, AfterValidator(_expand_home)] | None = Field(
+        default=None, description="Where backlogs overflow to; by default in `data_dir`."
+    )
+    backlog_bytes: ByteSize = Field(
+        default=ByteSize(4096 * MIB),
+        ge=MIB,
+        lt=2**50,
+        description="How much of it each destination may take.",
+    )
+    retention_seconds: int = Field(
+        default=24 * 3600, gt=0, le=10**9, description="How long batches are kept."
+    )
+    retention_bytes: ByteSize = Field(
+        default=ByteSize(512 * MIB),
+        ge=MIB,
+        lt=2**50,
+        description="The budget for everything in Redis.",
+    )
+    heartbeat_seconds: float = Field(
+        default=10, ge=0.05, le=600, description="How often workers send a heartbeat."
+    )
+    disabled_detectors: Annotated[tuple[DetectorName, ...], NoDecode, BeforeValidator(split)] = (
+        Field(default=(), description="Fleet checks not to run.")
+    )
+    grouping: Annotated[tuple[Rule, ...], NoDecode] = Field(
+        default=(), max_length=200, description="`[[grouping]]` tables, in the file only."
+    )
+    webhook: Annotated[tuple[SecretStr, ...], NoDecode] = Field(
+        default=(), description="URLs to tell of new and regressed issues."
+    )
+    jaeger_url: LinkBase = Field(
+        default=None, description="Jaeger's UI, for links from the console."
+    )
     roles: Annotated[tuple[Role, ...], NoDecode, BeforeValidator(split)] = Field(
-        default=tuple(Role), min_length=1
+        default=tuple(Role), min_length=1, description="What this collector does."
     )
-    workers: int = Field(default=1, ge=1, le=64)
+    workers: int = Field(default=1, ge=1, le=64, description="How many processes serve the ports.")
 
     @property
     def backlog_folder(self) -> Path:

@@ -79,20 +79,42 @@ class ListenerSettings(BaseSettings):
         env_prefix="TENSORTAP_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
     )
 
-    grpc: Address = "127.0.0.1:4317"
-    http: Address = "127.0.0.1:4318"
-    tls_cert_file: FilePath | None = None
-    tls_key_file: FilePath | None = None
-    tls_client_ca_file: FilePath | None = None
-    ingest_token: Token | None = None
-    read_token: Token | None = None
-    admin_token: Token | None = None
-    insecure: bool = False
-    allowed_hosts: Annotated[tuple[HostName, ...], NoDecode, BeforeValidator(split)] = ()
-    public_url: LinkBase = None
-    max_request_bytes: ByteSize = Field(default=ByteSize(16 * MIB), ge=1024, le=256 * MIB)
-    max_concurrent_requests: int = Field(default=8, gt=0, le=1024)
-    max_requests_per_second: float | None = Field(default=None, gt=0, le=10**9)
+    grpc: Address = Field(
+        default="127.0.0.1:4317", description="Where to serve OTLP/gRPC: HOST:PORT or `unix:PATH`."
+    )
+    http: Address = Field(
+        default="127.0.0.1:4318",
+        description="Where to serve OTLP/HTTP, `/metrics`, the API and the console.",
+    )
+    tls_cert_file: FilePath | None = Field(
+        default=None, description="Serve TLS with this PEM certificate."
+    )
+    tls_key_file: FilePath | None = Field(default=None, description="Its key.")
+    tls_client_ca_file: FilePath | None = Field(
+        default=None, description="Require client certificates from these authorities."
+    )
+    ingest_token: Token | None = Field(default=None, description="Lets workers send.")
+    read_token: Token | None = Field(default=None, description="Lets people and Prometheus read.")
+    admin_token: Token | None = Field(default=None, description="Also allows changes.")
+    insecure: bool = Field(default=False, description="Listen beyond loopback without tokens.")
+    allowed_hosts: Annotated[tuple[HostName, ...], NoDecode, BeforeValidator(split)] = Field(
+        default=(), description="More host names to answer under without tokens."
+    )
+    public_url: LinkBase = Field(
+        default=None, description="Where people reach the HTTP port, for links."
+    )
+    max_request_bytes: ByteSize = Field(
+        default=ByteSize(16 * MIB),
+        ge=1024,
+        le=256 * MIB,
+        description="The largest request, after decompression.",
+    )
+    max_concurrent_requests: int = Field(
+        default=8, gt=0, le=1024, description="How many requests are in memory at once."
+    )
+    max_requests_per_second: float | None = Field(
+        default=None, gt=0, le=10**9, description="Senders beyond this are told to retry."
+    )
 
     def tokens(self, permission: str) -> list[str]:
         """A setting may hold several, so that one can be replaced without a gap."""

@@ -1,4 +1,4 @@
-"""The hot window in Redis. Only this package knows a key; see docs/reference/storage.md."""
+"""The hot window in Redis. Only this package knows a key; README.md lists them."""
 
 from tensortap_collector.store.export import (
     ExportQueue,

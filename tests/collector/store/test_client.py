@@ -27,7 +27,7 @@ from tests.support.redis_server import (
 pytestmark = pytest.mark.anyio
 
 D = Destination(name="d")
-ACL = "~tensortap:* +@all -@dangerous +info"  # as in docs/reference/storage.md
+ACL = "~tensortap:* +@all -@dangerous +info"  # as in docs/deploying.md
 
 
 async def insist(call, *arguments):

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from tensortap_collector.store.connection import FORMAT_VERSION
-from tests.support.batches import error, opened
+from tests.support.batches import error, opened, trace_id
 from tests.support.redis_fixture import DESTINATION, FOLDER, FOR_EVER, answers, load
 
 pytestmark = pytest.mark.anyio
 
-DOCS = Path(__file__).parents[3] / "docs/reference"
+ROOT = Path(__file__).parents[3]
+LAYOUT = ROOT / "collector/tensortap_collector/store/README.md"
 
 
 def fixture(version):
@@ -58,7 +59,7 @@ async def test_format_1_gives_the_same_answers_and_goes_on_counting_and_exportin
 
 
 def test_the_current_formats_fixture_has_every_documented_kind_of_key():
-    layout = (DOCS / "storage.md").read_text().partition("\n## Layout")[2].partition("\n## ")[0]
+    layout = LAYOUT.read_text()
     kinds = re.findall(r"`(.+?)`", " ".join(re.findall(r"(?m)^\| (`.+?) \|", layout)))
     patterns = {kind: re.sub("[A-Z]+", "[^:]+", kind) for kind in kinds}
     keys = [key.partition("}:")[2] for key in fixture(FORMAT_VERSION)["keys"] if "}:" in key]
@@ -76,3 +77,25 @@ def test_the_current_formats_fixture_has_every_documented_kind_of_key():
     optional += ("issue:ID:workers",)
     assert [kind for kind in lacking if not kind.startswith(optional)] == []
     assert [k for k in keys if not any(re.fullmatch(p, k) for p in patterns.values())] == []
+
+
+def fields_of(answer):
+    if isinstance(answer, list):
+        return {name for each in answer for name in fields_of(each)}
+    if not isinstance(answer, dict):
+        return set()
+    keyed_by_values = ("attributes", "counters", "configuration", "live_workers", "by_status")
+    return {*answer, *fields_of([v for k, v in answer.items() if k not in keyed_by_values])}
+
+
+async def test_the_reference_names_every_field_that_the_api_finds_in_the_fixture(server):
+    load(fixture(FORMAT_VERSION), server)
+    async with opened(server.url, DESTINATION, **FOR_EVER) as api:
+        lists = "status issues requests logs logs/new tensors faults batches replicas workers"
+        paths = [*lists.split(), "models", "settings", "parked", "requests/request-1"]
+        paths += [f"issues/{one['id']}" for one in (await api.get("issues", limit=10))["issues"]]
+        paths.append(f"traces/{trace_id(10_002).hex()}/summary")
+        fields = fields_of([await api.get(path) for path in paths])
+    reference = ROOT / "docs/reference"
+    pages = (reference / "api.md").read_text() + (reference / "python.md").read_text()
+    assert fields - set(re.findall(r"`(?:\w+\.)?(\w+)`", pages)) == set()

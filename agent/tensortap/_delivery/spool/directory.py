@@ -1,6 +1,8 @@
 """Where a spool is, each process's directory in it, and the lock that makes that its own.
 
-A directory is named vVERSION-ROUTE-ID[-OWNER][.keep].
+A directory is named vVERSION-ROUTE-ID[-OWNER][.keep]: the format's version, a hash of the
+receivers, a unique id, in the default spool a hash of the credentials, and .keep for a relay's. One
+of a newer version is left untouched. Every version must open tests/data/formats/spool-1.
 
 The lock is a POSIX record lock. The kernel releases it however the process ends, it holds between
 containers that share a volume, and a forked child does not inherit it.

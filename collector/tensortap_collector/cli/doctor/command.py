@@ -21,21 +21,32 @@ Examples:
   tensortap doctor --config collector.toml config redis
   tensortap doctor --json
 """
-_CHECKS = (
-    *("settings", "endpoint", "tls", "token", "spool"),
-    *("config", "api", "workers", "redis", "gpu", "triton", "vllm", "sglang"),
-)
+CHECKS = {
+    "settings": "invalid or unknown variables",
+    "endpoint": "a receiver that cannot be reached",
+    "tls": "TLS on one side only, or a bad certificate",
+    "token": "a missing or wrong token",
+    "spool": "an unusable folder, or batches that have waited long",
+    "config": "mistakes in a collector's settings",
+    "api": "a collector that does not answer queries",
+    "workers": "workers whose checks do not all run",
+    "redis": "a Redis that is away, too old or may lose data",
+    "gpu": "trouble with NVML or a GPU",
+    "triton": "a GPU probe that cannot be compiled",
+    "vllm": "a plugin that is off, or does not fit the release",
+    "sglang": "the same for SGLang",
+}
 _COLOURS = {Verdict.OK: 32, Verdict.SKIPPED: 2, Verdict.WARNING: 33, Verdict.FAILED: 31}
 
 
 def doctor(arguments: Sequence[str]) -> NoReturn:
-    parser = _parser()
+    parser = make_parser()
     options = parser.parse_intermixed_args(arguments)
-    for name in set(options.checks) - set(_CHECKS):
-        parser.error(f"there is no check {name!r}; choose from {', '.join(_CHECKS)}")
+    for name in set(options.checks) - set(CHECKS):
+        parser.error(f"there is no check {name!r}; choose from {', '.join(CHECKS)}")
     if not 0 < options.timeout <= 600:
         parser.error("--timeout must be above 0 and at most 600")
-    wanted = options.checks or _CHECKS
+    wanted = options.checks or CHECKS
     findings = []
     for finding in _examine(options, wanted):
         # A failure that kept a wanted check from running must not pass for success.
@@ -97,17 +108,18 @@ def _show(finding: Finding) -> None:
         print(f"{'':9}{'fix:':10}{printable(finding.fix)}", flush=True)
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
+    checks = "".join(f"  {name:10}{finds}\n" for name, finds in CHECKS.items())
     parser = argparse.ArgumentParser(
         prog="tensortap doctor",
         usage="%(prog)s [OPTIONS] [CHECK]...",
         description=f"{SUMMARY}\nRun it with the worker's Python, user and variables.",
-        epilog=_EXAMPLES,
+        epilog=f"Checks, and what they find:\n{checks}\n{_EXAMPLES}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("checks", nargs="*", metavar="CHECK", help=f"Only these of {', '.join(_CHECKS)}.")
+    add("checks", nargs="*", metavar="CHECK", help="Run only these checks.")
     add(
         "--endpoint",
         metavar="HOST:PORT",

@@ -1,0 +1,50 @@
+"""The routes, with the parameters that they accept and their handlers' docstrings."""
+
+import asyncio
+import functools
+import json
+import re
+from collections.abc import Iterator
+from unittest.mock import Mock
+
+from starlette.requests import Request
+from starlette.routing import Route
+
+from scripts.reference.markdown import code, sentence, table
+from scripts.reference.source import parse
+from tensortap_collector import query
+from tensortap_collector.query import params
+
+
+def page() -> Iterator[str]:
+    yield "# JSON API"
+    yield "A collector serves these routes on its HTTP port."
+    yield from parse(params.__doc__).paragraphs[1:]
+    for route in routes():
+        (method,) = (route.methods or set()) - {"HEAD"}
+        doc = parse(_handler(route).__doc__)
+        if not doc.paragraphs:
+            raise ValueError(f"the handler of {route.path} needs a docstring")
+        yield f"## {method} {re.sub(r':[a-z_]+', '', route.path)}"
+        taken = _parameters(route)
+        yield " ".join(doc.paragraphs) + (f" Takes {code(*taken)}." if taken else "")
+        yield table(["field", "holds"], ((code(*e.names), sentence(e.text)) for e in doc.entries))
+
+
+def routes() -> list[Route]:
+    *known, _fallback = query.routes(Mock())
+    return known
+
+
+def _handler(route: Route) -> object:
+    assert isinstance(route.endpoint, functools.partial)
+    handler = route.endpoint.args[0]
+    return handler.func if isinstance(handler, functools.partial) else handler
+
+
+def _parameters(route: Route) -> list[str]:
+    """A route names them when it refuses an unknown one, before it touches the store."""
+    request = Request({"type": "http", "query_string": b"-=1", "headers": []})
+    refusal = json.loads(asyncio.run(route.endpoint(request)).body)["error"]
+    _, listed = refusal.split("this route takes ")
+    return [] if listed == "none" else str(listed).split(", ")
