@@ -16,7 +16,10 @@ from pathlib import Path
 
 from benchmarks.report import Result, print_table
 
-AGENT = ("spans", "logs", "storm", "startup", "cpu_watch", "cpu_kernel", "cpu_checksums")
+AGENT = (
+    *("spans", "logs", "storm", "startup", "engine_step"),
+    *("cpu_watch", "cpu_kernel", "cpu_checksums"),
+)
 COLLECTOR = ("ingest", "overload", "queries", "pages", "requests", "latency", "fleet")
 GPU = ("gpu_kernel", "gpu_watch")
 
