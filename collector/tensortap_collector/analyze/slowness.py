@@ -145,14 +145,15 @@ def is_enough(figures: Figures) -> Mask:
 def _votes(comparison: Comparison, groups: Ints) -> Floats:
     """Those far from their group's middle hardly count, so that slow ones do not hide each other.
 
-    Of two in the middle the faster is taken, so that one of a pair can be slow.
+    Of two in the middle the faster is taken, so that one of a pair can be slow. A far faster one
+    does not count at all, since it would be the whole measure for a load that only it shares.
     """
     first = Figures(comparison.with_peers(groups, np.ones(len(groups))).sum(axis=(1, 3)))
     gaps = np.where(first.steps > 0, _worst(first), np.inf)
     sizes, compared = np.bincount(groups), np.bincount(groups, first.steps > 0).astype(np.int64)
     middles = np.cumsum(sizes) - sizes + np.maximum(compared - 1, 0) // 2
     middle = gaps[np.lexsort((gaps, groups))][middles[groups]]
-    return np.where((gaps > middle + _SUSPECT) | (gaps < middle - _SUSPECT), _OUTLIER_VOTE, 1.0)
+    return np.select([gaps < middle - _SUSPECT, gaps > middle + _SUSPECT], [0, _OUTLIER_VOTE], 1.0)
 
 
 def _worst(figures: Figures) -> Floats:

@@ -390,3 +390,13 @@ async def test_the_mark_and_the_baseline_are_stored_for_the_next_collector(serve
         assert await marks(325) == []
         (issue,) = await api.all("issues")
     assert (issue["kind"], issue["title"], issue["count"]) == ("slow", "Steps of gpt2 are slow", 1)
+
+
+def test_a_load_that_only_a_far_faster_replica_shares_does_not_make_one_slow():
+    light, heavy = (traffic("distilgpt2", "context", lean) for lean in (-2, 2))
+    mixes = GENERATING, light, heavy
+    fleet = TimedFleet(
+        [TimedWorker(f"w{n}", drawn) for n, drawn in enumerate(mixes)], round_seconds=10
+    )
+    fleet.workers[2].factor = 1 / 1.6
+    assert fleet.run(120).findings == {}
