@@ -99,12 +99,12 @@ def init(
     flush_interval: how long a span waits for its batch. Errors do not wait.
     sample_ratio: the share of ordinary traces to keep. Failed ones are always kept.
     slow_request: a trace that lasts this long is always kept.
-    log_events: also log each event.
+    log_events: also log each event, at `verbose`, in a category such as `Profiler.op`.
     heartbeats: tell the collector that this worker lives.
     live_settings: obey `tensortap set`.
     stuck_step: any step that lasts this long is stuck; 0 for never.
     token: the collector's ingest token.
-    spool_dir: where unsent batches wait; by default in the user's state directory.
+    spool_dir: where unsent batches wait; by default under `XDG_STATE_HOME` or `~/.local/state`.
     spool_bytes: the spool's size for each process; 0 turns off the spool and crash reports.
     redact: regular expressions for text that is never sent, beside common credentials.
     disabled_integrations: hooks into the process to leave out, of `logging`, `excepthook`,

@@ -79,7 +79,8 @@ STATUS_INPUT_NAME = "tensortap.status.input.name"
 STATUS_FUNCTION_STACK = "tensortap.status.function_stack"  # array of strings
 
 # An engine's step
-# The span is `vllm.step` or `sglang.step`.
+# The span is `vllm.step`, over `vllm.execute_model` and `vllm.sample_tokens`, or `sglang.step`,
+# over `sglang.forward` and `sglang.sample`.
 STEP_REQUESTS = "tensortap.step.requests"
 STEP_TOKENS = "tensortap.step.tokens"
 STEP_NEW_REQUEST_IDS = "tensortap.step.new_request_ids"  # array: those whose first step this is
@@ -146,7 +147,7 @@ ANOMALY_REQUESTS_SPAN = "tensor.requests"  # an anomaly's child, with an event f
 PROFILE_RUNTIME = "tensortap.profile.runtime"  # pytorch or onnxruntime
 PROFILE_DROPPED = "tensortap.profile.dropped"  # how many spans a bound cut
 PROFILE_TIMED_OUT = "tensortap.profile.timed_out"  # a capture ended before its block did
-PROFILE_KIND = "tensortap.profile.kind"  # such as operator, kernel, memcpy or memset
+PROFILE_KIND = "tensortap.profile.kind"  # such as operator, annotation, kernel or memcpy
 THREAD_ID = "thread.id"
 PROFILE_DETAILS = {
     name: f"tensortap.profile.{name}"
@@ -170,7 +171,8 @@ PROFILE_DETAILS = {
 }
 
 # Models
-# These are on a `model.load` span, and on an inventory's events.
+# These are on a `model.load` span, and on an inventory's events. A model also has `model.unload`
+# and `onnxruntime.run` spans.
 MODEL_PATH = "tensortap.model.path"
 MODEL_PROVIDERS = "tensortap.model.providers"  # array: execution providers, or a module's devices
 MODEL_OUTPUTS = "tensortap.model.outputs"  # array of names

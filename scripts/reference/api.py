@@ -11,9 +11,12 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from scripts.reference.markdown import code, sentence, table
-from scripts.reference.source import parse
+from scripts.reference.source import ROOT, parse
 from tensortap_collector import query
+from tensortap_collector.export import webhook
 from tensortap_collector.query import params
+from tensortap_proto.gpu_readings import THROTTLE_REASONS
+from tensortap_proto.request_records import Shape
 
 
 def page() -> Iterator[str]:
@@ -29,6 +32,17 @@ def page() -> Iterator[str]:
         taken = _parameters(route)
         yield " ".join(doc.paragraphs) + (f" Takes {code(*taken)}." if taken else "")
         yield table(["field", "holds"], ((code(*e.names), sentence(e.text)) for e in doc.entries))
+    yield "## Values"
+    yield f"An answer's `shape` is one of {code(*(each.name.lower() for each in Shape if each))}."
+    yield f"A GPU's `throttle_reasons` are among {code(*THROTTLE_REASONS)}."
+    yield f"An engine's `checks` include {code(*_engine_checks())}."
+    yield "## Webhooks"
+    yield parse(webhook.__doc__).paragraphs[1]
+
+
+def _engine_checks() -> list[str]:
+    sources = (each.read_text("utf-8") for each in (ROOT / "agent/tensortap/engines").rglob("*.py"))
+    return sorted(set(re.findall(r'Feature\([^,()]+, "(\w+)"', "".join(sources))))
 
 
 def routes() -> list[Route]:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from scripts.reference.markdown import code, table
 from scripts.reference.source import comment_on, members
-from tensortap_proto import attributes
+from tensortap_proto import attributes, request_ids
 from tensortap_proto.issue_kinds import IssueKind
+from tensortap_proto.request_records import USAGE_ATTRIBUTES
 
 
 def page() -> Iterator[str]:
@@ -19,6 +20,10 @@ def page() -> Iterator[str]:
             yield f"## {opening[0]}"
             yield " ".join(opening[1:])
             yield table(["name", "holds"], _rows(lines))
+    yield "## Requests from other SDKs"
+    yield f"A request's id is read from the first of {code(*request_ids.ATTRIBUTES)}."
+    usage = sorted(name for name in USAGE_ATTRIBUTES if name.startswith("gen_ai."))
+    yield f"Its figures are read from {code(*usage)}."
     yield "## Issue kinds"
     yield table(["kind", "is"], ((code(value), text) for value, text in members(IssueKind)))
 

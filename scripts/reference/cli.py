@@ -1,6 +1,6 @@
 """The commands, from the same definitions as their `--help`."""
 
-import argparse
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import Any
 import typer.main
 
 from scripts.reference.markdown import code, sentence, table
-from scripts.reference.source import members, parse
+from scripts.reference.source import ROOT, members, parse
 from tensortap_collector.cli import run
 from tensortap_collector.cli.app import app
 from tensortap_collector.cli.doctor import command as doctor
@@ -34,40 +34,45 @@ def page() -> Iterator[str]:
     group: Any = typer.main.get_command(app)
     options = {name: list(_options(name, command)) for name, command in group.commands.items()}
     uses = Counter(option for each in options.values() for option in each)
-    shared = [option for option, count in uses.items() if count > 1 and option.flags]
     # Those for reaching a collector go together, and are named once.
-    reaching = [each for each in options["status"] if each.flags != ("--json",)]
+    reaching = options["status"]
+    shared = [each for each, count in uses.items() if count > 2 and each.flags]
+    shared = [each for each in shared if each not in reaching]
     yield "# Command line"
     yield (
         "`run` and `doctor` need no extra, `demo` needs the `demo` extra, and the others need"
-        " `collector`. Each command's `--help` has examples, and `tensortap --version` shows the"
-        " version."
+        " `collector`. Each command's `--help` has examples."
     )
     yield "## Shared options"
     yield "Every command that asks a collector takes these:"
     yield table(["option", "meaning"], (each.row for each in reaching))
-    yield "Several commands take these:"
-    yield table(["option", "meaning"], (each.row for each in shared if each not in reaching))
+    yield "Several take these:"
+    yield table(["option", "meaning"], (each.row for each in shared))
     for name, command in group.commands.items():
-        common = [
-            each.flags[0] for each in options[name] if each in shared and each not in reaching
-        ]
-        yield f"## {name}"
-        yield " ".join(parse(command.help).paragraphs) + (
-            f" Takes {code(*common)}." if common else ""
-        )
-        yield table(["option", "meaning"], (e.row for e in options[name] if e not in shared))
+        arguments = [each.metavar for each in options[name] if not each.flags]
+        own = [each for each in options[name] if each.flags and each not in reaching]
+        # A server's flags are its settings, which have their own page.
+        is_server = name in ("collector", "relay")
+        named = [each.flags[0] for each in own if is_server or each in shared]
+        yield f"## {' '.join([name, *arguments])}"
+        text = parse(command.help).paragraphs[0] + (f" Takes {code(*named)}." if named else "")
+        yield text + (" See [the settings](settings.md)." if is_server else "")
+        yield table(["option", "meaning"], (e.row for e in own if e.flags[0] not in named))
     yield "## Checks of doctor"
     yield table(["check", "finds"], ((code(k), sentence(v)) for k, v in doctor.CHECKS.items()))
     yield "## Exit status"
     yield from parse(Exit.__doc__).paragraphs
     yield table(["status", "meaning"], ((value, sentence(text)) for value, text in members(Exit)))
+    yield "## Make targets"
+    makefile = (ROOT / "Makefile").read_text(encoding="utf-8")
+    targets = re.findall(r"^([a-z-]+):.*## (.*)", makefile, re.MULTILINE)
+    yield table(["target", "does"], ((code(name), sentence(text)) for name, text in targets))
 
 
 def _options(name: str, command: Any) -> Iterator[Option]:
     if name in _PARSERS:
         for action in _PARSERS[name]()._actions:
-            if action.dest != "help" and action.help != argparse.SUPPRESS:
+            if action.dest != "help":
                 metavar = "" if action.nargs == 0 else str(action.metavar or action.dest.upper())
                 yield Option(tuple(action.option_strings), metavar, action.help or "")
         return
@@ -81,4 +86,5 @@ def _options(name: str, command: Any) -> Iterator[Option]:
             text += f" [default: {each.default}]"
         if each.envvar:
             text += f" Also {code(each.envvar)}."
+        text = re.sub(r"\[default: (.*?)\]", r"Default `\1`.", text)
         yield Option(tuple(each.opts) if is_option else (), each.metavar or choices, text)

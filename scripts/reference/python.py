@@ -25,6 +25,8 @@ MODULES = (
     "tensortap.testing",
     "tensortap.integrations.tensorrt",
 )
+# These take their options as `**keywords`, so only the second paragraph names them.
+_WITH_KEYWORDS = ("event", "Logger")
 _ELSEWHERE = {"init": "settings.md#agent", "counters": "metrics.md#counters"}
 
 
@@ -79,14 +81,16 @@ def _doc(node: Definition) -> Docstring:
     return parse(ast.get_docstring(node))
 
 
+def _about(node: Definition) -> str:
+    doc = _doc(node)
+    return " ".join(doc.paragraphs[:2]) if node.name in _WITH_KEYWORDS else doc.summary
+
+
 def _function(module: str, node: ast.FunctionDef) -> tuple[str, str]:
-    summary = _doc(node).summary
+    summary = _about(node)
     if node.name in _ELSEWHERE:
         usage = f"{node.name}({'...' if node.args.kwonlyargs else ''})"
         return code(usage), f"{summary} See [the list]({_ELSEWHERE[node.name]})."
-    # `event` takes its options as `**keywords`, so only its docstring has them.
-    if node.name == "event":
-        summary = " ".join(_doc(node).paragraphs)
     return code(f"{node.name}({_parameters(module, node)})"), summary
 
 
@@ -123,7 +127,7 @@ def _class(module: str, node: ast.ClassDef) -> Iterator[tuple[str, str]]:
     # Methods without a docstring share their class's description.
     plain = [name for name, method in methods.items() if not ast.get_docstring(method)]
     has = [name for name in dict.fromkeys(fields) if name[0] != "_"] + [f"{n}()" for n in plain]
-    yield code(usage), _doc(node).summary + (f" Has {code(*has)}." if has else "")
+    yield code(usage), _about(node) + (f" Has {code(*has)}." if has else "")
     for name, method in methods.items():
         if name not in plain:
             yield code(f"{node.name}.{name}({_parameters(module, method)})"), _doc(method).summary

@@ -1,15 +1,17 @@
 """The agent's arguments and variables, and the servers' pydantic fields."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
+import yaml
 from pydantic import BaseModel, ByteSize
 from pydantic.fields import FieldInfo
 
 import tensortap
 from scripts.reference.markdown import code, sentence, table
-from scripts.reference.source import parse
+from scripts.reference.source import ROOT, parse
 from tensortap_collector.analyze.grouping import Rule
 from tensortap_collector.cli.variables import AGENT, Variable
 from tensortap_collector.relay.settings import RelaySettings
@@ -47,6 +49,22 @@ def page() -> Iterator[str]:
     ):
         yield heading
         yield _fields(model)
+    yield "## Helm and Compose"
+    chart = "deploy/helm/tensortap/values.yaml"
+    values = yaml.safe_load((ROOT / chart).read_text(encoding="utf-8"))
+    yield f"[The chart](../../{chart}) explains its values: {code(*_paths(values))}."
+    compose = "deploy/compose/compose.yaml"
+    read = re.findall(r"\$\{(DEMO_\w+)", (ROOT / compose).read_text(encoding="utf-8"))
+    yield f"[The Compose file](../../{compose}) explains {code(*dict.fromkeys(read))}."
+
+
+def _paths(values: dict[str, Any]) -> Iterator[str]:
+    """Two levels deep, and without the insides of Kubernetes' own objects."""
+    for name, value in values.items():
+        is_ours = (
+            isinstance(value, dict) and value and name not in ("resources", "podSecurityContext")
+        )
+        yield from (f"{name}.{inner}" for inner in value) if is_ours else [name]
 
 
 def _arguments() -> Iterator[tuple[str, ...]]:

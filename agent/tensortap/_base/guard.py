@@ -174,7 +174,7 @@ def counters() -> dict[str, int]:
     tensors.weight_changes_unreported: over 8 parameters changed outside `watch.updating`.
     tensors.canary_failures, canaries.skipped: canary runs that gave no result.
     health_checks.failed: an engine's health checks that tensortap failed.
-    ENGINE.mismatches: a hook did not fit this release of `vllm` or `sglang`.
+    vllm.mismatches, sglang.mismatches: a hook did not fit the engine's release.
     captures.busy, captures.interrupted, captures.backlog, captures.cuda_graph, captures.no_torch,
         captures.unsaved, captures.unreadable: why `profiler.capture` recorded nothing.
     profile.spans_dropped, onnxruntime.node_spans_dropped, tensorrt.layers_dropped: spans over a

@@ -78,7 +78,7 @@ class Gate:
         self._logged: dict[tuple[str, str], float] = {}
         self._denials = Counter(
             "tensortap_access_denials",
-            "Requests that were turned away for their token, origin or host name.",
+            "Requests that were turned away: unauthenticated, forbidden, origin or host.",
             ["transport", "reason"],
             registry=registry,
         )

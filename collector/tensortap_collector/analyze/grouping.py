@@ -466,7 +466,9 @@ class Rule(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    fingerprint: _Text = Field(description="Names the issue, with whatever the patterns capture.")
+    fingerprint: _Text = Field(
+        description="Required: names the issue, with what the patterns capture."
+    )
     service: _Text | None = Field(default=None, description="Only this service.")
     type: _Text | None = Field(default=None, description="An RE2 pattern for the error's type.")
     message: _Text | None = Field(default=None, description="One for its message.")

@@ -38,7 +38,7 @@ AGENT = (
     ),
     Variable("TENSORTAP_SPOOL_DIR", argument="spool_dir"),
     Variable("TENSORTAP_SPOOL_BYTES", "256000000", argument="spool_bytes"),
-    Variable("TENSORTAP_REDACT", "", "The variable's, one a line, apply too.", "redact"),
+    Variable("TENSORTAP_REDACT", "", "The variable has one a line, and both apply.", "redact"),
     Variable("TENSORTAP_DISABLED_INTEGRATIONS", argument="disabled_integrations"),
     Variable(
         "TENSORTAP_STUCK_STEP_FLOOR", "5000", "The soonest that an unusually long step is stuck."
@@ -74,7 +74,8 @@ AGENT = (
     Variable(
         "OTEL_TRACES_SAMPLER",
         "parentbased_always_on",
-        "`always_on`, `always_off` or `traceidratio`, with or without `parentbased_`.",
+        "Or `always_on`, `always_off`, `traceidratio`, `parentbased_always_off` or"
+        " `parentbased_traceidratio`.",
     ),
     Variable(
         f"{_OTLP}_PROTOCOL",

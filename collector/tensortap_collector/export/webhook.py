@@ -1,4 +1,8 @@
-"""Tells webhooks about new and regressed issues, in the form of Slack's incoming webhooks."""
+"""Tells webhooks about new and regressed issues, in the form of Slack's incoming webhooks.
+
+A message is a POST with `text` and `issues`. Each of those has `event` (`new` or `regressed`),
+`event_id`, `id`, `title`, `kind`, `service`, `count`, `workers`, `blame` and `url`.
+"""
 
 import asyncio
 import functools

@@ -129,7 +129,7 @@ def of_status(status: Status) -> Iterator[Metric]:
     yield gauge("tensortap_store_limit_bytes", "The store's budget.", [], [((), status.max_bytes)])
     yield gauge(
         "tensortap_destination_items",
-        "Spans, log records and data points by what became of them.",
+        "Spans, log records and data points: backlog, parked, exported, lost or dropped.",
         ["destination", "state"],
         (((d.name, state), getattr(d, state)) for d in status.destinations for state in _STATES),
     )

@@ -66,9 +66,11 @@ def routes(store: Store) -> list[Route]:
 async def _status(store: Store, request: Request) -> Json:
     """What is stored, and each destination's backlog.
 
-    stored, held: `spans`, `logs`, `metric_points` accepted so far, and still in Redis.
-    repeated_batches, issues_evicted, abandoned, index_errors: retries that were recognised, issues
-        removed for room, items of removed destinations, and batches not fully indexed.
+    stored, held: the `spans`, `logs` and `metric_points` accepted so far, and still in Redis.
+    repeated_batches: retries that were not stored again.
+    issues_evicted: issues that were removed to make room.
+    abandoned: items that waited for a destination when it was removed.
+    index_errors: batches that queries miss a part of.
     notices: webhook messages `sent` and `dropped`.
     storage, retention: `format`, `shards`, `bytes`, `max_bytes`; `held_seconds`, `max_seconds`,
         `limited_by_bytes`.
@@ -137,7 +139,10 @@ async def _new_logs(store: Store, request: Request) -> Json:
 
 
 async def _logs(store: Store, request: Request) -> Json:
-    """Log records, the newest first. `severity` is the lowest to show.
+    """Log records, the newest first.
+
+    `severity` is the lowest to show: `verbose`, `debug`, `info`, `warning` (or `warn`), `error`,
+    `fatal`, or OpenTelemetry's number.
 
     logs: `time`, `service`, `worker`, `host`, `severity`, `severity_number`, `logger`, `message`,
         `event_name`, `trace_id`, `span_id`, `attributes`.

@@ -288,8 +288,8 @@ async def _read(store: Store, request: Request) -> Json:
     by_worker: `worker`, `name`, `service`, `rank`, `host`, `gpu`, `state`, `running`, its times
         there, and `timeline` (`phases`, `first_tokens`, `failures`, with `at`, `seconds`,
         `issue_id`).
-    issues, worker_issues: its own failures, each with `request` (`time`, `worker`, `trace_id`,
-        `attributed`); other issues `on_workers` of its.
+    issues: its own failures, each with `request` (`time`, `worker`, `trace_id`, `attributed`).
+    worker_issues: other issues that its workers had then, each with `on_workers`.
     stalls: lost time, with `worker`, `description`, `seconds` and `cause` (`compilation`, `gc`,
         `cpu_starved`, `cpu_throttled`, `gil`, `preempted`).
     """

@@ -170,7 +170,8 @@ class Receiver:
 
         self._requests = Counter(
             "tensortap_receive_requests",
-            "OTLP requests, by whether they were accepted or why not.",
+            "OTLP requests: accepted, malformed, unsupported, too_large, overloaded, rate_limited,"
+            " full or unavailable.",
             ["signal", "transport", "outcome"],
             registry=registry,
         )

@@ -36,7 +36,7 @@ class Ingest:
         self._earlier = EarlierIssues(store)
         self._items = Counter(
             "tensortap_receive_items",
-            "Spans, log records and data points in accepted requests.",
+            "Spans, log records and data points: stored, repeated or rejected.",
             ["signal", "outcome"],
             registry=registry,
         )

@@ -164,11 +164,13 @@ class Outbox(Collector):
         )
         yield GaugeMetricFamily(
             "tensortap_relay_spool_bytes",
-            "What those take of the disk.",
+            "What waiting batches take of the disk.",
             self._spool.used + self._left_bytes,
         )
         yield GaugeMetricFamily(
-            "tensortap_relay_spool_limit_bytes", "The most that they may take.", self._limit
+            "tensortap_relay_spool_limit_bytes",
+            "The most that waiting batches may take.",
+            self._limit,
         )
         yield GaugeMetricFamily(
             "tensortap_relay_upstream_failing",

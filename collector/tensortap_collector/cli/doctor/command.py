@@ -119,7 +119,7 @@ def make_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("checks", nargs="*", metavar="CHECK", help="Run only these checks.")
+    add("checks", nargs="*", metavar="[CHECK]...", help="Run only these checks.")
     add(
         "--endpoint",
         metavar="HOST:PORT",
