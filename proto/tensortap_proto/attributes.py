@@ -5,6 +5,9 @@ line as the heading. A comment beside a name describes it, and one above a name 
 """
 
 # A worker's resource
+# With `nvidia-ml-py`, a worker names the only GPU that it sees or probes, or else that of its
+# `LOCAL_RANK`. Among unlike GPUs that needs `CUDA_DEVICE_ORDER=PCI_BUS_ID`, or UUIDs in
+# `CUDA_VISIBLE_DEVICES`.
 SERVICE_NAME = "service.name"
 SERVICE_VERSION = "service.version"
 SERVICE_INSTANCE_ID = "service.instance.id"  # the worker's id
@@ -13,7 +16,7 @@ PROCESS_PID = "process.pid"
 POD_NAME = "k8s.pod.name"  # K8S_POD_NAME or POD_NAME, else the pod's host name
 RANK = "tensortap.rank"  # RANK, or Slurm's or MPI's
 REPLICA = "tensortap.replica"  # shared by the workers that serve one copy of a model
-ROLE = "tensortap.role"  # frontend, core, rank or child
+ROLE = "tensortap.role"  # frontend, core, rank, child, or SGLang's detokenizer or controller
 GPU_ID = "hw.id"  # the UUID of the worker's GPU; give it if none is found
 GPU_MODEL = "hw.model"
 GPU_DRIVER = "hw.driver_version"

@@ -1,4 +1,10 @@
-"""The web console: pages that the collector renders from the store."""
+"""The web console: pages that the collector renders from the store.
+
+Pages load nothing from other hosts, and need a browser from mid-2024 or later. Links are relative,
+so a proxy may remove a path prefix, if it redirects /PREFIX to /PREFIX/. For one that passes the
+prefix on, put it in `public_url`: every route then answers with and without it, so it must not be
+one of the collector's own paths.
+"""
 
 from starlette.routing import Route
 

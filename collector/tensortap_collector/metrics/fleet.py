@@ -92,7 +92,7 @@ def of_series(rows: Rows) -> Iterator[Metric]:
 
     durations = HistogramMetricFamily(
         "tensortap_event_duration_seconds",
-        "How long events took, those that sampling left out included.",
+        "How long events took, unsampled ones included. Other SDKs' are estimated from tracestate.",
         labels=["service", "model", "event"],
     )
     failures = counter("tensortap_event_errors", "Events that ended with an error.", "event")

@@ -34,7 +34,7 @@ class Destination(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
     endpoint: str = Field(
-        description="Required: `grpc://HOST:PORT` or `http://HOST:PORT`; `grpcs` or `https` for TLS."
+        description="Required: `grpc://HOST:PORT` or `http://HOST:PORT`, or `grpcs` or `https`."
     )
     name: str = Field(
         min_length=1, description="Its backlog is kept under this name, by default the endpoint."

@@ -2,6 +2,8 @@
 
 A torch model is known by its `eval()`, which is called on the whole model once it is built and
 before it is compiled. So nothing is added to the calls of modules that are not watched.
+
+It is off by default, since it adds hooks, costs time in every step and compiles probes in `eval()`.
 """
 
 from __future__ import annotations
