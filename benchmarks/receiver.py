@@ -34,10 +34,11 @@ class Receiver:
 
 
 @contextmanager
-def receiving() -> Iterator[Receiver]:
+def receiving(*, as_collector: bool = False) -> Iterator[Receiver]:
+    """Only `as_collector` does it answer heartbeats, and so get the agent's request records."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs,), daemon=True)
+    process = context.Process(target=_serve, args=(theirs, as_collector), daemon=True)
     process.start()
     theirs.close()  # so that a receiver which dies ends the wait below
     receiver = Receiver(ours.recv())
@@ -47,7 +48,7 @@ def receiving() -> Iterator[Receiver]:
     process.join()
 
 
-def _serve(parent: Connection) -> None:
+def _serve(parent: Connection, as_collector: bool) -> None:
     payloads: dict[str, list[bytes]] = {"trace": [], "logs": []}
 
     def export(signal: str, payload: bytes, context: object) -> bytes:
@@ -61,6 +62,9 @@ def _serve(parent: Connection) -> None:
         )
         for signal in payloads
     ]
+    if as_collector:
+        beat = {"Beat": grpc.unary_unary_rpc_method_handler(lambda heartbeat, context: b"")}
+        handlers.append(grpc.method_handlers_generic_handler("tensortap.fleet.v1.Fleet", beat))
     server = grpc.server(ThreadPoolExecutor(2), handlers)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()

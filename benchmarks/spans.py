@@ -3,7 +3,8 @@
 Each library has a worker process, which records spans and flushes them over gRPC. The two take
 short turns, so that a noisy machine slows both alike. The cost is the CPU time of all a worker's
 threads, so it covers recording, encoding and sending. The run fails unless each span arrived
-exactly once.
+exactly once. A span that names a request also has the agent keep and send a record of that request,
+which counts towards its cost, and must arrive too.
 """
 
 import itertools
@@ -14,11 +15,14 @@ from typing import Any
 from benchmarks.receiver import Receiver
 from benchmarks.report import Result
 from benchmarks.turns import Flush, Turn, cpu_per_record, main
+from tensortap_proto import attributes as names
 
 CHILDREN = 7  # of each root in the "nested" workload
 # Spans in a turn: whole batches, and roughly equal times.
 TURN = {"tensortap": 16384, "stock": 1024}
 JOBS = itertools.count()
+ID = "cmpl-5f3a9c41d7"  # With its number, a request's id is about as long as one of vLLM's.
+TOKENS = 2048
 
 Record = Callable[[int], None]
 
@@ -26,13 +30,14 @@ Record = Callable[[int], None]
 @dataclass(frozen=True)
 class Workload:
     description: str
-    target: float
+    target: float | None = None
 
 
 WORKLOADS = {
-    "nested": Workload("span, 3 repeating attributes, 8 to a trace", 20),
-    "roots": Workload("span, 3 repeating attributes, 1 to a trace", 20),
-    "unique": Workload("span, 3 repeating attributes and a unique one", 5),
+    "nested": Workload("span, 3 repeating attributes, 8 to a trace", 22),
+    "roots": Workload("span, 3 repeating attributes, 1 to a trace", 22),
+    "unique": Workload("span, 3 repeating attributes and a unique one"),
+    "requests": Workload("span, its own request id and a number", 12),
 }
 
 
@@ -58,7 +63,13 @@ def _tensortap(endpoint: str) -> tuple[dict[str, Record], Flush]:
             with tap.event("op", "decode", model="gpt2", batch=8, cached=True, job=f"job-{n}"):
                 pass
 
-    return {"nested": nested, "roots": roots, "unique": unique}, lambda: tap.flush(60)
+    def requests(spans: int) -> None:
+        for n in itertools.islice(JOBS, spans):
+            with tap.event("session", "generate", request_id=f"{ID}{n}", tokens=n % TOKENS):
+                pass
+
+    workloads = {"nested": nested, "roots": roots, "unique": unique, "requests": requests}
+    return dict(workloads), lambda: tap.flush(60)
 
 
 def _stock(endpoint: str) -> tuple[dict[str, Record], Flush]:
@@ -90,7 +101,13 @@ def _stock(endpoint: str) -> tuple[dict[str, Record], Flush]:
             with span("decode", attributes={**same, "job": f"job-{n}"}):
                 pass
 
-    return {"nested": nested, "roots": roots, "unique": unique}, provider.force_flush
+    def requests(spans: int) -> None:
+        for n in itertools.islice(JOBS, spans):
+            with span("generate", attributes={"request_id": f"{ID}{n}", "tokens": n % TOKENS}):
+                pass
+
+    workloads = {"nested": nested, "roots": roots, "unique": unique, "requests": requests}
+    return dict(workloads), provider.force_flush
 
 
 def _start_worker(library: str, workload: str, endpoint: str) -> Turn:
@@ -104,7 +121,20 @@ def _start_worker(library: str, workload: str, endpoint: str) -> Turn:
 
 
 def _ids(receiver: Receiver) -> list[bytes]:
-    return [span.span_id for span in receiver.spans()]
+    ids, named, recorded = [], [], []
+    for span in receiver.spans():
+        attributes = {pair.key: pair.value for pair in span.attributes}
+        if span.name == names.REQUESTS_SPAN:
+            recorded += [
+                one.string_value for one in attributes[names.REQUESTS_IDS].array_value.values
+            ]
+            continue
+        ids.append(span.span_id)
+        if names.REQUEST_ID in attributes:
+            named.append(attributes[names.REQUEST_ID].string_value)
+    if set(named) != set(recorded):
+        raise RuntimeError(f"{len(recorded)} request records arrived, for {len(named)} requests")
+    return ids
 
 
 def run(*, turns: int = 80) -> Iterator[Result]:

@@ -63,7 +63,7 @@ def cpu_per_record(
     """
     clocks: dict[str, list[float]] = {library: [] for library in records_per_turn}
     with ExitStack() as stack:
-        receivers = {library: stack.enter_context(receiving()) for library in clocks}
+        receivers = {name: stack.enter_context(receiving(as_collector=True)) for name in clocks}
         workers = {}
         for library, receiver in receivers.items():
             command = [sys.executable, "-m", module, "--worker", library, workload]
