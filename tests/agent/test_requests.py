@@ -152,6 +152,26 @@ def test_an_event_gives_its_trace_model_usage_and_failure(rig):
     assert rig.flush() == [Row("r1", 1, 5, TRACE, 0, 0, 0, usage, "gpt2", wire.FAILED)]
 
 
+def test_a_plain_event_gives_the_rows_that_one_with_a_record_does(rig):
+    found = []
+    for attributes in ({}, {"gen_ai.usage.input_tokens": "unknown"}):
+        chance = random.Random(1)
+        rig.now = 1000 * SECOND
+        for _ in range(700):
+            request_id = f"r{chance.randrange(900)}" * chance.choice([1, 1, 1, 100])
+            start = rig.now
+            if chance.random() < 0.2:
+                rig.step(request_id)
+            trace_id = chance.choice([b"", chance.randbytes(16)])
+            rig.recorder.add_event(request_id, trace_id, start, rig.now, attributes)
+            if chance.random() < 0.1:
+                rig.recorder.add_failure([request_id])
+        rig.recorder.release(final=True)
+        found.append(sorted(rig.take()))
+    assert len(found[0]) > 500
+    assert found[0] == found[1]
+
+
 def test_a_late_failure_does_not_stretch_a_request(rig):
     rig.step("r1")
     rig.tick(2)

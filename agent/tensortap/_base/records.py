@@ -13,25 +13,34 @@ from tensortap_proto import attributes as names
 _ITEM_BYTES = 32
 
 
-class Shape:
-    """An event's category, name and attributes, which its repeats share and are encoded from.
+# Who encoded a shape, and all that precedes the ids of its root spans and of its child spans.
+Heads: TypeAlias = tuple[object, bytes, bytes]
+NO_HEADS: Heads = (None, b"", b"")
 
-    It is shared between threads, so only the encoder may change it, and only `heads`.
+
+class Shape:
+    """An event's category, name and attributes.
+
+    One with `heads` is shared by an event's repeats, between threads. Only the encoder may change
+    it, and only `heads`. A short one has so little text that a buffer need not weigh it.
     """
 
-    __slots__ = ("_of_model", "_of_request", "attributes", "base", "category", "heads", "name")
+    __slots__ = ("_of_model", "attributes", "category", "heads", "is_short", "name")
+
+    _of_model: tuple[object, Shape | None]  # the latest `under_model` of a shared one
 
     def __init__(
-        self, category: str, name: str, attributes: dict[str, Any], base: Shape | None = None
+        self, category: str, name: str, attributes: dict[str, Any], is_short: bool = False
     ) -> None:
         self.category = category
         self.name = name
         self.attributes = attributes
-        self.base = base  # the shape to which this one only adds a request id
-        # Who encoded it, and all that precedes the ids of a root span and of a child span.
-        self.heads: tuple[object, bytes, bytes] = (None, b"", b"")
-        self._of_model: tuple[object, Shape | None] = (None, None)  # the latest `under_model`
-        self._of_request: Shape | None = None  # the latest `for_request`
+        self.is_short = is_short
+        self.heads: Heads | None = None
+
+    def share(self) -> Shape:
+        self.heads, self._of_model = NO_HEADS, (None, None)
+        return self
 
     @property
     def request_id(self) -> str | None:
@@ -41,19 +50,9 @@ class Shape:
     def with_attributes(self, attributes: dict[str, Any]) -> Shape:
         return Shape(self.category, self.name, {**self.attributes, **attributes})
 
-    def for_request(self, request_id: str) -> Shape:
-        """Add a request id. Only call this on a cached shape, which then refers to the result."""
-        shape = self._of_request
-        if shape is None or shape.attributes[names.REQUEST_ID] != request_id:
-            attributes = {**self.attributes, names.REQUEST_ID: request_id}
-            shape = self._of_request = Shape(self.category, self.name, attributes, self)
-        return shape
-
     def under_model(self, model: tuple[str, str | None]) -> Shape:
         """Add a model's name and version, unless the event names a model itself."""
-        if self.base is not None:
-            return self.base.under_model(model).for_request(self.attributes[names.REQUEST_ID])
-        known, shape = self._of_model
+        known, shape = self._of_model if self.heads else (None, None)
         if shape is None or known != model:
             if names.MODEL_NAME in self.attributes:
                 return self
@@ -61,7 +60,8 @@ class Shape:
             if model[1] is not None:
                 added[names.MODEL_VERSION] = model[1]
             shape = self.with_attributes(added)
-            self._of_model = (model, shape)
+            if self.heads:
+                self._of_model = (model, shape.share())
         return shape
 
 

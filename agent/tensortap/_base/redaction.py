@@ -47,13 +47,15 @@ def read_patterns(given: Iterable[str | re.Pattern[str]] | str | None) -> list[r
     return found
 
 
-def may_need_redaction(text: str) -> bool:
-    """A quick test, which may be given many texts joined."""
-    return bool(patterns) or credentials.may_hold_secret(text)
+def are_harmless(texts: Sequence[str]) -> bool:
+    """True only if `redact` would change none. One look at all costs far less than one at each."""
+    if patterns:
+        return False
+    return credentials.are_plain_words(texts) or not credentials.may_hold_secret(" ".join(texts))
 
 
 def redact(text: str) -> str:
-    if not may_need_redaction(text):
+    if not (patterns or credentials.may_hold_secret(text)):
         return text
     for pattern in patterns:  # First, so that they see the text as the user knows it.
         text = pattern.sub(_mark_unless_empty, text)

@@ -23,14 +23,15 @@ class Outcomes:
         self._tallies: dict[tuple[str, str], _Tally] = {}
         self._only_model: tuple[str, str] | None = None
 
-    def add(self, model: ModelKey | None, *, failed: bool) -> None:
+    def add(self, model: ModelKey | None, *, failed: bool, times: int = 1) -> None:
         """A request that ended before it reached a model counts for the worker's only one."""
-        if key := (model[0], model[1] or "") if model else self._only_model:
+        key = (model[0], model[1] or "") if model else self._only_model
+        if key and times:
             if key not in self._tallies and len(self._tallies) >= _MAX_MODELS:
                 del self._tallies[next(iter(self._tallies))]
             old = self._tallies.get(key, _Tally())
-            recent = (old.recent << 1 | failed) % 2**_RECENT
-            self._tallies[key] = _Tally(old.ended + 1, old.failed + failed, recent)
+            recent = (old.recent << times | (failed << times) - failed) % 2**_RECENT
+            self._tallies[key] = _Tally(old.ended + times, old.failed + failed * times, recent)
 
     def describe(self, models: Iterable[Model]) -> None:
         """`models` are all that the worker has."""

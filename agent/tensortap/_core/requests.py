@@ -1,14 +1,17 @@
 """Keeps one record for each request that this worker serves, and sends many in one span.
 
 The worker's threads only append to an inbox. The background thread folds that into records, and a
-step then costs as much as the requests that joined or left the batch.
+step then costs as much as the requests that joined or left the batch. A request of which nothing is
+known but one plain event needs no record, and goes straight into a row.
 """
 
+import struct
 import threading
 import time
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import repeat, starmap
 from typing import Any, TypeAlias
 
 from tensortap._base import clock
@@ -45,11 +48,13 @@ _READ_FROM_EVENTS = USAGE_ATTRIBUTES | {
     names.MODEL_VERSION,
     names.REQUEST_RECORDED,
 }
-_NO_ATTRIBUTES: Mapping[str, object] = {}
+_says_nothing_more = _READ_FROM_EVENTS.isdisjoint
 _LOCK_PATIENCE = 0.25  # A signal handler may flush while its own thread holds the lock.
 
 # An event or step that is still open: its request's id, its start, and its trace id or b"".
 InProgress: TypeAlias = tuple[str, int, bytes]
+# An event that says nothing but when its request ran: the id, the trace id, the start and the end.
+_Ended: TypeAlias = tuple[str, bytes, int, int]
 # A batch's steps and sum of sizes when a request joined it, and that step's start and span.
 _Mark: TypeAlias = tuple[int, int, int, Parent | None]
 
@@ -120,6 +125,8 @@ class RequestRecorder:
         self.outcomes = Outcomes()
         self._send, self._wake = send, wake
         self._inbox: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._ended: deque[_Ended] = deque()
+        self._ripe = 0  # how many of those ended before the latest fold, so their steps are known
         self._lock = threading.Lock()  # No thread of the worker waits for it, but in a flush.
         self._records: dict[str, _Record] = {}
         self._batches: dict[ModelKey | None, _Batch] = {}
@@ -130,7 +137,8 @@ class RequestRecorder:
 
     def __bool__(self) -> bool:
         """Whether a flush would send anything."""
-        return bool(self._inbox or self._records or self._batches or self._open_work())
+        held = self._inbox or self._ended or self._records or self._batches
+        return bool(held or self._open_work())
 
     def add_step(self, step: Step) -> None:
         """Note a finished step."""
@@ -155,9 +163,19 @@ class RequestRecorder:
         failed: bool = False,
     ) -> None:
         """Note an ended event. Only the attributes that a record needs wait, and no prompt."""
-        kept = _NO_ATTRIBUTES
-        if not _READ_FROM_EVENTS.isdisjoint(attributes):
-            kept = {key: attributes[key] for key in attributes if key in _READ_FROM_EVENTS}
+        if not failed and len(self._ended) < MAX_RECORDS and _says_nothing_more(attributes):
+            self._ended.append((request_id, trace_id, start_ns, end_ns))
+            if not self._ticking:
+                self.expect()
+            return
+        if len(self._ended) >= MAX_RECORDS and self._lock.acquire(blocking=False):
+            try:
+                self._fold()
+                with guard:
+                    self._send_records(flushing=True)
+            finally:
+                self._lock.release()
+        kept = {key: attributes[key] for key in attributes if key in _READ_FROM_EVENTS}
         self._put(self._fold_event, (request_id, trace_id, start_ns, end_ns, kept, failed))
 
     def add_failure(self, request_ids: Sequence[str]) -> None:
@@ -221,12 +239,15 @@ class RequestRecorder:
 
     def _fold(self) -> None:
         take, records = self._inbox.popleft, self._records
+        ended = len(self._ended)
         with guard:
             for _ in range(len(self._inbox)):
                 fold, arguments = take()
                 fold(*arguments)
                 if len(records) > self._room:
+                    ended -= self._ripe
                     self._send_records(flushing=True)
+        self._ripe = ended
 
     def _fold_step(
         self,
@@ -360,6 +381,24 @@ class RequestRecorder:
                 found += source()
         return found
 
+    def _take_lone_events(self) -> list[_Ended]:
+        """Return the ended events that are all there is to their requests, and fold the others."""
+        ripe, self._ripe = self._ripe, 0
+        ended = list(starmap(self._ended.popleft, repeat((), ripe)))
+        ids = [event[0] for event in ended]
+        distinct = set(ids)
+        folded = distinct & self._records.keys()
+        if len(distinct) < len(ids):
+            folded.update(one for one, times in Counter(ids).items() if times > 1)
+        if max(map(len, ids), default=0) >= MAX_LENGTH:  # It may be one that was shortened.
+            folded.update(one for one in ids if len(one) >= MAX_LENGTH)
+        if not folded:
+            return ended
+        for event in ended:
+            if event[0] in folded:
+                self._fold_event(*event, {}, False)
+        return [event for event in ended if event[0] not in folded]
+
     def _send_records(self, *, flushing: bool, final: bool = False) -> None:
         now = clock.now_ns()
         in_batch: set[str] = set()
@@ -375,6 +414,7 @@ class RequestRecorder:
             self._record(request_id, start_ns, start_ns).add_trace(trace_id)
             in_progress.add(shortened(request_id))
 
+        lone = self._take_lone_events()
         patience_ns = 0 if flushing else IDLE_NS
         if self._has_engine and not final and len(self._records) <= MAX_RECORDS:
             patience_ns = ENGINE_IDLE_NS
@@ -398,6 +438,8 @@ class RequestRecorder:
                 rows.add(request_id, record, wire.RUNNING)
                 record.steps = record.batch_sum = record.largest_batch = 0
                 record.quality = NO_QUALITY
+        rows.add_lone(lone)
+        self.outcomes.add(None, failed=False, times=len(lone))
         dropped, since = self._dropped, self._dropped_since
         self._dropped = self._dropped_since = 0
         rows.send(dropped, since)
@@ -408,6 +450,11 @@ def _next_shown(record: _Record) -> int:
     if record.shown_ns:
         return record.shown_ns + SHOWN_AGAIN_NS
     return record.start_ns + FIRST_SHOWN_NS
+
+
+_EMPTY_ROW = wire.ROW.pack(0, 0, b"", 0, 0, 0, *NO_USAGE[:-1], 0, 0, 0, *NO_QUALITY)
+_REST_OF_LONE = _EMPTY_ROW[struct.calcsize("<QQ16s") :]  # after the times and the trace id
+_pack_lone = struct.Struct(f"<QQ16s{len(_REST_OF_LONE)}s").pack
 
 
 class _Rows:
@@ -431,7 +478,9 @@ class _Rows:
         if not traces and record.first_step:
             traces, flags = (record.first_step.trace_id.to_bytes(16),), flags | wire.STEP_TRACE
         if not flags & wire.UNTIMED:
-            self._add_stalls(record)
+            since_ns = max(record.start_ns, record.stalls_until_ns)
+            self._add_stalls(len(self._rows), since_ns, record.end_ns, record.preempted_ns)
+            record.stalls_until_ns, record.preempted_ns = record.end_ns, 0
         for trace_id in traces or (b"",):
             self._ids.append(request_id)
             self._rows.append(
@@ -451,18 +500,30 @@ class _Rows:
         if len(self._ids) >= _ROWS_IN_SPAN:
             self.send()
 
-    def _add_stalls(self, record: _Record) -> None:
+    def add_lone(self, events: Sequence[_Ended]) -> None:
+        """Add the rows that `add` would for the records of these events."""
+        done = 0
+        while some := events[done : done + _ROWS_IN_SPAN - len(self._ids)]:
+            done += len(some)
+            rows = self._rows
+            self._ids += [event[0] for event in some]
+            for _, trace_id, start_ns, end_ns in some:
+                if end_ns - start_ns >= _LEAST_STALL_NS:
+                    self._add_stalls(len(rows), start_ns, end_ns, 0)
+                rows.append(_pack_lone(start_ns, end_ns, trace_id, _REST_OF_LONE))
+            if len(self._ids) >= _ROWS_IN_SPAN:
+                self.send()
+
+    def _add_stalls(self, row: int, since_ns: int, end_ns: int, preempted_ns: int) -> None:
         """Those of the whole process, since the request's last row."""
-        since_ns, end_ns = max(record.start_ns, record.stalls_until_ns), record.end_ns
         lost: dict[Cause, float] = {}
         if self._is_settled and end_ns - since_ns >= _LEAST_STALL_NS:
             lost = monitor.between(since_ns, end_ns)
-        lost[Cause.PREEMPTED] = record.preempted_ns
-        record.stalls_until_ns, record.preempted_ns = end_ns, 0
+        lost[Cause.PREEMPTED] = preempted_ns
         least_ns = max(_LEAST_STALL_NS, _LEAST_STALL_SHARE * (end_ns - since_ns))
         for cause, ns in lost.items():
             if ns >= least_ns:
-                stall = len(self._rows), CAUSES.index(cause), int(ns) // 1000
+                stall = row, CAUSES.index(cause), int(ns) // 1000
                 self._stalls.append(REQUEST_STALL.pack(*stall))
 
     def send(self, dropped: int = 0, dropped_since_ns: int = 0) -> None:

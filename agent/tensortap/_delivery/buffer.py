@@ -67,11 +67,12 @@ class Buffer(Generic[Record]):
         self._wake = wake
 
         self._waiting: deque[Record | bytes] = deque()
-        # Of the waiting records, but for those that came encoded, which are short. Each side
+        # Of the waiting records, but for short ones, such as those that came encoded. Each side
         # writes only its own total, and a race between two writers only misses one record.
         self._bytes_in = self._bytes_out = 0
         self._capacity = batching.capacity if queue else 0
         self._unencoded = unencoded
+        self._plain_room = min(self._capacity, unencoded)
         self._behind_at = min(_WAKE_AT, batching.capacity // 4)
         # How many records are worth encoding before they are due.
         self._plenty = min(_WAKE_AT, batching.size, batching.capacity // 2 + 1)
@@ -104,6 +105,17 @@ class Buffer(Generic[Record]):
                 self._wake_at = 0
         if waiting >= self._wake_at:
             self._wake_at = self._capacity  # Once is enough.
+            self._wake()
+
+    def put_short(self, record: Record) -> None:
+        """As `put`, for a record with so little text that the bound on their number will do."""
+        waiting = len(self._waiting)
+        if waiting >= self._plain_room:
+            self.put(record)
+            return
+        self._waiting.append(record)
+        if waiting >= self._wake_at:
+            self._wake_at = self._capacity
             self._wake()
 
     def put_in_reserve(self, record: Record) -> None:
@@ -157,7 +169,7 @@ class Buffer(Generic[Record]):
 
     def close(self) -> None:
         """Count what is left, and take no more."""
-        self._capacity = 0
+        self._capacity = self._plain_room = 0
         if left := len(self._waiting) + self._encoded_records:
             self._lose(left, "undelivered")
 

@@ -1,11 +1,17 @@
-"""Encodes spans and log records as OTLP, redacted and within limits."""
+"""Encodes spans and log records as OTLP, redacted and within limits.
+
+Records with the same attribute names are encoded together, by column. Each attribute then takes one
+look for secrets and a few loops that run in C, where each value would take several Python calls.
+"""
 
 import json
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import repeat
 from math import isfinite
+from operator import add
 from typing import Any, cast
 
 from tensortap._base import redaction
@@ -19,7 +25,7 @@ from tensortap._base.records import (
     Severity,
     Shape,
 )
-from tensortap._base.redaction import may_need_redaction, redact
+from tensortap._base.redaction import are_harmless, redact
 from tensortap._base.values import clean_value
 from tensortap_proto import __version__
 from tensortap_proto import attributes as names
@@ -34,6 +40,8 @@ from tensortap_proto.wire import delimited, tag, utf8, varint
 
 _KEY, _VALUE = tag(1), tag(2)
 _STRING, _ARRAY, _BYTES, _ITEM = tag(1), tag(5), tag(7), tag(1)
+_INTEGER, _DOUBLE = b"\x18", b"\x21"
+_known_varint = lru_cache(maxsize=4096)(varint)
 _pack_double = struct.Struct("<d").pack
 
 # Counting and grouping errors depends on these, so the count limit spares them.
@@ -49,6 +57,7 @@ _PACKED = (
     names.LAST_STEPS,
 )  # numbers, and text that has been redacted
 _MAX_KEY = 1024
+_FEWEST_IN_COLUMN = 4
 _LONGEST_CACHED = 256
 _MAX_ARRAY_BYTES = 1 << 20
 _OVERLAP = 4096  # Redaction looks this far past a cut, for a secret that the cut would split.
@@ -67,8 +76,8 @@ class AttributeEncoder:
         self._tag = tag(field)
         self._limits = limits
         self._whole_number = lru_cache(maxsize=4096, typed=True)(self._pair)  # True == 1
-        self._before_text = lru_cache(maxsize=4096)(self._text_prefix)
-        self._before_float = lru_cache(maxsize=1024)(self._float_prefix)
+        self._before = lru_cache(maxsize=4096)(self._prefix)
+        self._longest = min(limits.length, _LONGEST_CACHED)
         self._is_harmless = lru_cache(maxsize=1024)(lambda text: redact(text) == text)
         # A word shorter than this needs no redaction.
         self._short = 0 if redaction.patterns else SHORTEST_TOKEN
@@ -76,7 +85,7 @@ class AttributeEncoder:
     def encode(self, attributes: Attributes) -> bytes:
         if len(attributes) > self._limits.count:
             attributes = self._within_count(attributes)
-        longest, short = min(self._limits.length, _LONGEST_CACHED), self._short
+        longest, short = self._longest, self._short
         parts: list[bytes] = []
         value: Any
         for key, value in attributes.items():
@@ -86,12 +95,12 @@ class AttributeEncoder:
                 and (length := len(value)) <= longest
                 and value.isascii()
                 and ((length < short and value.isalnum()) or self._is_harmless(value))
-                and (prefix := self._before_text(key, length))
+                and (prefix := self._before(key, _STRING, length))
             ):
                 parts += prefix, value.encode()
             elif kind is int or kind is bool:
                 parts.append(self._whole_number(key, value))
-            elif kind is float and isfinite(value) and (prefix := self._before_float(key)):
+            elif kind is float and isfinite(value) and (prefix := self._before(key, _DOUBLE, 8)):
                 parts += prefix, _pack_double(value)
             elif kind is bytes and key in _PACKED:
                 parts.append(self._join(key, delimited(_BYTES, value)))
@@ -99,15 +108,66 @@ class AttributeEncoder:
                 parts.append(self._pair(key, clean_value(value)))
         return b"".join(parts)
 
-    def _text_prefix(self, key: str, length: int) -> bytes:
-        """Empty for a key that may name a secret."""
-        if may_name_secret(key):
-            return b""
-        pair = self._join(key, delimited(_STRING, bytes(length)))
-        return pair[: len(pair) - length]
+    def encode_many(self, many: Sequence[Attributes]) -> list[bytes]:
+        """Return what `encode` would for each."""
+        if len(many) < _FEWEST_IN_COLUMN:
+            return list(map(self.encode, many))
+        layouts = list(map(tuple, many))
+        if layouts.count(layouts[0]) == len(many):
+            return list(self._alike(layouts[0], many))
+        groups: dict[tuple[str, ...], list[Attributes]] = {layout: [] for layout in layouts}
+        for layout, attributes in zip(layouts, many, strict=True):
+            groups[layout].append(attributes)
+        encoded = {layout: iter(self._alike(layout, group)) for layout, group in groups.items()}
+        return [next(encoded[layout]) for layout in layouts]
 
-    def _float_prefix(self, key: str) -> bytes:
-        return b"" if may_name_secret(key) else self._pair(key, 0.0)[:-8]
+    def _alike(self, keys: tuple[str, ...], many: Sequence[Attributes]) -> Iterable[bytes]:
+        if len(many) < _FEWEST_IN_COLUMN or not 0 < len(keys) <= self._limits.count:
+            return map(self.encode, many)
+        columns: list[Iterable[bytes]] = []
+        for key in keys:
+            columns += self._columns(key, [attributes[key] for attributes in many])
+        return map(b"".join, zip(*columns, strict=True))
+
+    def _columns(self, key: str, values: list[Any]) -> list[Iterable[bytes]]:
+        """Encode one attribute of many records. Each column has one piece for each record."""
+        first, size = values[0], len(values)
+        kind = type(first) if list(map(type, values)).count(type(first)) == size else None
+        contents: list[bytes] | None = None
+        if kind is bool:
+            return [map(self._whole_number, repeat(key), values)]
+        is_short = kind is int or (kind is str and len(first) <= self._longest)
+        if is_short and first == values[-1] and values.count(first) == size:
+            return [repeat(self.encode({key: first}), size)]
+        if kind is str:
+            field, contents = _STRING, self._plain_texts(values)
+        elif kind is int and min(values) >= 0 and max(values) < 1 << 63:
+            field, contents = _INTEGER, list(map(_known_varint, values))
+        elif kind is float and isfinite(sum(values)):
+            field, contents = _DOUBLE, list(map(_pack_double, values))
+        if contents is not None:
+            lengths = list(map(len, contents))
+            prefixes = {length: self._before(key, field, length) for length in set(lengths)}
+            if all(prefixes.values()):
+                return [map(prefixes.__getitem__, lengths), contents]
+        return [[self.encode({key: value}) for value in values]]
+
+    def _plain_texts(self, texts: Sequence[str]) -> list[bytes] | None:
+        """Encode texts, unless one may need to be cut or redacted."""
+        if max(map(len, texts)) <= self._longest and are_harmless(texts):
+            try:
+                return list(map(str.encode, texts))
+            except UnicodeEncodeError:
+                return None
+        return None
+
+    def _prefix(self, key: str, field: bytes, length: int) -> bytes:
+        """All that precedes a value of `length` bytes. Empty if the key may make it a secret."""
+        if is_secret(key, 0) or (field == _STRING and may_name_secret(key)):
+            return b""
+        value = delimited(field, bytes(length)) if field == _STRING else field + bytes(length)
+        pair = self._join(key, value)
+        return pair[: len(pair) - length]
 
     def _pair(self, key: str, value: Any) -> bytes:
         if key in _NEVER_REDACTED and type(value) is str:
@@ -126,16 +186,18 @@ class AttributeEncoder:
             return delimited(_STRING, utf8(safe_text(value, self._limits.length)))
         if kind is float:
             if isfinite(value):
-                return b"\x21" + _pack_double(value)
+                return _DOUBLE + _pack_double(value)
             # As a number, it would fail Jaeger's answer to every search that finds its trace.
             return delimited(_STRING, json.dumps(value).encode())
         if kind is bool:
             return b"\x10\x01" if value else b"\x10\x00"
         if kind is int:
             if -(1 << 63) <= value < 1 << 63:
-                return b"\x18" + varint(value & (1 << 64) - 1)
+                return _INTEGER + varint(value & (1 << 64) - 1)
             bits = value.bit_length()  # Python refuses to print very long integers.
             return self._any_value(str(value) if bits <= 1024 else f"<integer of {bits} bits>")
+        if (words := self._plain_words(value)) is not None:
+            return delimited(_ARRAY, words)
         items, secret = bytearray(), secret_arguments(value)
         for place, item in enumerate(value):
             if len(items) > _MAX_ARRAY_BYTES:
@@ -144,12 +206,28 @@ class AttributeEncoder:
             items += delimited(_ITEM, self._any_value(MARK if place in secret else item))
         return delimited(_ARRAY, bytes(items))
 
+    def _plain_words(self, items: Sequence[Any]) -> bytes | None:
+        """Encode a long list of ids at once. None for any other list."""
+        if len(items) < _FEWEST_IN_COLUMN or set(map(type, items)) != {str}:
+            return None
+        contents = self._plain_texts(items)
+        if contents is None or secret_arguments(items):
+            return None
+        encoded = b"".join(map(add, map(_before_item, map(len, contents)), contents))
+        return encoded if len(encoded) <= _MAX_ARRAY_BYTES else None
+
     def _within_count(self, attributes: Attributes) -> Attributes:
         surplus = [key for key in attributes if not key.startswith(_PROTECTED)]
         dropped = set(surplus[self._limits.count :])
         if dropped:
             count("attributes.over_limit", len(dropped))
         return {key: value for key, value in attributes.items() if key not in dropped}
+
+
+@lru_cache(maxsize=1024)
+def _before_item(length: int) -> bytes:
+    text_start = _STRING + varint(length)
+    return _ITEM + varint(len(text_start) + length) + text_start
 
 
 def safe_text(text: str, length: int) -> str:
@@ -185,7 +263,7 @@ _time = struct.Struct("<BQ")
 
 # Fields of LogRecord.
 _LOG_TIME, _OBSERVED_TIME, _BODY = 0x09, 0x59, tag(5)
-_LOG_TRACE_ID, _LOG_SPAN_ID = tag(9), tag(10)
+_LOG_TRACE_ID, _LOG_SPAN_ID = tag(9) + varint(16), tag(10) + varint(8)
 _LOG_FLAGS = (b"", b"\x45\x01\x00\x00\x00")  # by whether the trace is sampled
 _SEVERITY = {
     severity: b"\x10" + varint(severity) + delimited(tag(3), severity.name.encode())
@@ -225,37 +303,58 @@ class SpanEncoder:
         self._yield_gil = yield_gil
         self._known_name = lru_cache(maxsize=1024)(_name)
         self.key = object()  # Not self: shapes outlive the agent, and must not keep it alive.
-        self._key_of_long = object()
 
     def encode(self, spans: Sequence[QueuedSpan]) -> list[bytes]:
-        if len(spans) == 1 and not isinstance(only := spans[0], bytes):
-            return [self._span(only)]
         try:
             return [b"".join(cast("Sequence[bytes]", spans))]
         except TypeError:  # Not all have encoded themselves.
-            return [span if isinstance(span, bytes) else self._span(span) for span in spans]
+            pass
+        plain = [span for span in spans if isinstance(span, tuple)]
+        encoded = self._plain(plain) if plain else []
+        if len(plain) == len(spans):
+            return encoded
+        take = iter(encoded).__next__
+        return [
+            span
+            if isinstance(span, bytes)
+            else take()
+            if isinstance(span, tuple)
+            else self._full(span)
+            for span in spans
+        ]
 
-    def _span(self, span: PlainSpan | FullSpan) -> bytes:
-        if not isinstance(span, tuple):
-            return self._full(span)
-        shape, trace_id, span_id, parent_id, start, end = span
-        encoded_by, root_head, child_head = shape.heads
-        if encoded_by is not self.key and encoded_by is not self._key_of_long:
-            _, root_head, child_head = shape.heads = self._heads(shape)
-        if parent_id:
-            return child_head + child_tail(
-                trace_id, SPAN_ID, span_id, PARENT_ID, parent_id, START, start, END, end
+    def _plain(self, spans: Sequence[PlainSpan]) -> list[bytes]:
+        attributes = self._attributes.encode_many([span[0].attributes for span in spans])
+        encoded = []
+        labels: dict[tuple[str, str | None], bytes] = {}
+        for span, own in zip(spans, attributes, strict=True):
+            shape, trace_id, span_id, parent_id, start, end = span
+            named = (shape.name, None if names.CATEGORY in shape.attributes else shape.category)
+            label = labels.get(named) or labels.setdefault(named, self._label(*named))
+            if shape.heads and shape.heads[0] is not self.key:
+                self._give_heads(shape, label + own)
+            if parent_id:
+                tail = child_tail(
+                    trace_id, SPAN_ID, span_id, PARENT_ID, parent_id, START, start, END, end
+                )
+            else:
+                tail = root_tail(trace_id, SPAN_ID, span_id, START, start, END, end)
+            fields = b"".join((label, own, _TRACE_ID, tail))
+            encoded.append(_record_start(len(fields)) + fields)
+        return encoded
+
+    def _label(self, name: str, category: str | None) -> bytes:
+        own = {} if category is None else {names.CATEGORY: category}
+        return self._name_and_kind(name) + self._attributes.encode(own)
+
+    def _give_heads(self, shape: Shape, fields: bytes) -> None:
+        if len(fields) <= _LONGEST_COPIED_HEAD:
+            fields += _TRACE_ID
+            shape.heads = (
+                self.key,
+                _record_start(len(fields) + _root_tail.size) + fields,
+                _record_start(len(fields) + _child_tail.size) + fields,
             )
-        return root_head + root_tail(trace_id, SPAN_ID, span_id, START, start, END, end)
-
-    def _heads(self, shape: Shape) -> tuple[object, bytes, bytes]:
-        attributes = self._attributes.encode({names.CATEGORY: shape.category, **shape.attributes})
-        fields = self._name_and_kind(shape.name) + attributes + _TRACE_ID
-        return (
-            self.key if len(fields) <= _LONGEST_COPIED_HEAD else self._key_of_long,
-            _record_start(len(fields) + _root_tail.size) + fields,
-            _record_start(len(fields) + _child_tail.size) + fields,
-        )
 
     def _full(self, span: FullSpan) -> bytes:
         record = span.record
@@ -296,37 +395,43 @@ class LogEncoder:
         self._observed_ns = 0
 
     def encode(self, records: Sequence[LogRecord | bytes]) -> list[bytes]:
-        if len(records) == 1 and not isinstance(only := records[0], bytes):
-            return [self._record(only, False)]
-        # One look at all the messages costs far less than a look at each.
-        messages = [record.message for record in records if not isinstance(record, bytes)]
-        plain = sum(map(len, messages)) <= _MAX_MESSAGE and not may_need_redaction(
-            " ".join(messages)
-        )
-        return [each if isinstance(each, bytes) else self._record(each, plain) for each in records]
+        waiting = [record for record in records if not isinstance(record, bytes)]
+        encoded = self._records(waiting)
+        if len(waiting) == len(records):
+            return encoded
+        take = iter(encoded).__next__
+        return [record if isinstance(record, bytes) else take() for record in records]
 
-    def _record(self, record: LogRecord, plain: bool) -> bytes:
-        time_ns, severity, message, attributes, parent = record
-        if not plain:
-            message = safe_text(message, _MAX_MESSAGE)
-        # The collector takes identical batches for retries, so no two records may be identical,
-        # however coarse the clock.
-        latest = self._observed_ns
-        observed_ns = self._observed_ns = time_ns if time_ns > latest else latest + 1
-        body = utf8(message)
-        fields = b"".join(
-            (
-                _times.pack(_LOG_TIME, time_ns, _OBSERVED_TIME, observed_ns),
-                _before_body(severity, len(body)),
-                body,
-                self._attributes.encode(attributes),
-            )
-        )
-        if parent is not None:
-            fields += delimited(_LOG_TRACE_ID, parent.trace_id.to_bytes(16))
-            fields += delimited(_LOG_SPAN_ID, parent.span_id.to_bytes(8))
-            fields += _LOG_FLAGS[parent.sampled]
-        return _record_start(len(fields)) + fields
+    def _records(self, records: Sequence[LogRecord]) -> list[bytes]:
+        if not records:
+            return []
+        times, severities, messages, attributes, parents = zip(*records, strict=True)
+        if (
+            len(records) == 1
+            or sum(map(len, messages)) > _MAX_MESSAGE
+            or not are_harmless(messages)
+        ):
+            messages = tuple(map(safe_text, messages, repeat(_MAX_MESSAGE)))
+        encoded = []
+        for time_ns, severity, body, own, parent in zip(
+            times,
+            severities,
+            map(utf8, messages),
+            self._attributes.encode_many(attributes),
+            parents,
+            strict=True,
+        ):
+            # The collector takes identical batches for retries, so no two records may be
+            # identical, however coarse the clock.
+            latest = self._observed_ns
+            observed_ns = self._observed_ns = time_ns if time_ns > latest else latest + 1
+            when = _times.pack(_LOG_TIME, time_ns, _OBSERVED_TIME, observed_ns)
+            fields = b"".join((when, _before_body(severity, len(body)), body, own))
+            if parent is not None:
+                fields += _LOG_TRACE_ID + parent.trace_id.to_bytes(16)
+                fields += _LOG_SPAN_ID + parent.span_id.to_bytes(8) + _LOG_FLAGS[parent.sampled]
+            encoded.append(_record_start(len(fields)) + fields)
+        return encoded
 
 
 @lru_cache(maxsize=1024)

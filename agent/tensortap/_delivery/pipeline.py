@@ -29,8 +29,8 @@ from tensortap_proto.attributes import SERVICE_INSTANCE_ID
 _TICK = 0.5  # Each wake-up finds cold caches and takes the GIL from the worker.
 _SLICE_TIME = 0.0005
 _BACKLOG_BYTES = {Rank.BULK: 6 << 20, Rank.LOGS: 3 << 19, Rank.ERRORS: 2 << 20}
-# About 1.6 MB of spans or logs, and more than a real worker makes before the encoder gets the GIL.
-_UNENCODED = {Rank.BULK: 2560, Rank.LOGS: 4096, Rank.ERRORS: 4096}
+# About 2 MB of spans or logs, and more than a worker makes before the encoder gets the GIL.
+_UNENCODED = 4096
 _LEAST_SPOOLING_TIME = 0.1  # at shutdown, even with no time left
 _URGENT = Batching(capacity=8192, size=256, delay=0)
 _TIGHT = Limits(count=128, length=256)  # for a record that would not fit into a batch
@@ -214,7 +214,7 @@ class Pipeline:
             waiting = SendQueue(name, to, capacity=capacity, spool=self.spool, rank=rank)
             self._senders.append(Sender(waiting, self._transports.get(to.signal)))
         buffer: Buffer[Record] = Buffer(
-            name, batching, encoders, self._envelope, waiting, self.wake, unencoded=_UNENCODED[rank]
+            name, batching, encoders, self._envelope, waiting, self.wake, unencoded=_UNENCODED
         )
         self._buffers.append(buffer)
         return buffer

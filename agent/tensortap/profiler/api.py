@@ -19,9 +19,12 @@ from tensortap.profiler.event import NO_TRACE, Event, Function
 from tensortap_proto import attributes as names
 
 _LONGEST_CACHED_TEXT = 256
+_SHORT = 512  # characters in all the texts of an event
+_NUMBERS = PLAIN_TYPES - {str}
 _OPTIONS = frozenset(
     {"request_id", "parent", "traceparent", "attributes", "device", "fingerprint", names.REQUEST_ID}
 )
+_has_no_options = _OPTIONS.isdisjoint
 
 
 class DeviceEvent(Event):
@@ -113,16 +116,28 @@ def event(category: str, name: str, /, **keywords: Any) -> Event:
     except AttributeError:
         pass
     # The options are not parameters, because Python would compare every attribute's name to them.
-    request_id = keywords.pop("request_id") if "request_id" in keywords else None
-    try:
-        shape = _cached_shape(category, name, **keywords)
-    except _Uncacheable:
-        return _event_with_options(category, name, request_id=request_id, **keywords)
-    except Exception as error:  # noqa: BLE001 - the cache calls the values' __hash__
-        reraise_interruption(error)
-        return _event_with_options(category, name, request_id=request_id, **keywords)
-    if request_id is not None:
-        shape = shape.for_request(_as_id(request_id))
+    if "request_id" in keywords and (request_id := keywords.pop("request_id")) is not None:
+        # It would only push the events that repeat out of the cache.
+        if type(request_id) is not str:
+            request_id = text(request_id)
+        room = -1
+        if type(category) is str and type(name) is str and _has_no_options(keywords):
+            room = _SHORT - len(category) - len(name) - len(request_id)
+            for value in keywords.values():
+                if type(value) not in _NUMBERS:
+                    room = room - len(value) if type(value) is str else -1
+        if room < 0:
+            return _event_with_options(category, name, request_id=request_id, **keywords)
+        keywords[names.REQUEST_ID] = request_id
+        shape = Shape(category, name, keywords, True)
+    else:
+        try:
+            shape = _cached_shape(category, name, **keywords)
+        except _Uncacheable:
+            return _event_with_options(category, name, **keywords)
+        except Exception as error:  # noqa: BLE001 - the cache calls the values' __hash__
+            reraise_interruption(error)
+            return _event_with_options(category, name, **keywords)
     made = Event()  # As _prepare does, without the cost of a call.
     made._shape = shape
     made._parent = made._agent = made._token = None
@@ -148,17 +163,13 @@ class _Uncacheable(Exception):
 @lru_cache(maxsize=2048, typed=True)  # Typed, because 1, 1.0 and True are equal.
 def _cached_shape(category: str, name: str, /, **attributes: Any) -> Shape:
     """Refuses options, and values that need cleaning or must not be kept, such as prompts."""
-    if type(category) is not str or type(name) is not str or not _OPTIONS.isdisjoint(attributes):
+    if type(category) is not str or type(name) is not str or not _has_no_options(attributes):
         raise _Uncacheable
     for value in (category, name, *attributes.values()):
         kind = type(value)
         if kind not in PLAIN_TYPES or (kind is str and len(value) > _LONGEST_CACHED_TEXT):
             raise _Uncacheable
-    return Shape(category, name, attributes)
-
-
-def _as_id(request_id: object) -> str:
-    return cut_message(text(request_id))
+    return Shape(category, name, attributes).share()
 
 
 def _event_with_options(
@@ -182,18 +193,18 @@ def _event_with_options(
         more[names.FINGERPRINT] = fingerprint
     if request_id is None and type(more.get(names.REQUEST_ID)) is str:
         request_id = more.pop(names.REQUEST_ID)
-    try:
-        shape = _cached_shape(category, name, **more)
-    except Exception as error:  # noqa: BLE001 - the cache calls the values' __hash__
-        if not isinstance(error, _Uncacheable):
-            reraise_interruption(error)
+    shape = None
+    if request_id is None:
+        try:
+            shape = _cached_shape(category, name, **more)
+        except Exception as error:  # noqa: BLE001 - the cache calls the values' __hash__
+            if not isinstance(error, _Uncacheable):
+                reraise_interruption(error)
+    if shape is None:
         found = _cleaned(more)
         if request_id is not None:
-            found[names.REQUEST_ID] = _as_id(request_id)
+            found[names.REQUEST_ID] = cut_message(text(request_id))
         shape = Shape(cut_message(text(category)), cut_message(text(name)), found)
-    else:
-        if request_id is not None:
-            shape = shape.for_request(_as_id(request_id))
     made = DeviceEvent() if device is True else Event()
     if parent is None and traceparent is None:
         return made._prepare(shape, None)

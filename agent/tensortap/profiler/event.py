@@ -21,7 +21,7 @@ from tensortap._base.context import (
     take_trace_id,
 )
 from tensortap._base.guard import count, guard
-from tensortap._base.records import EndedEvent, Shape, SpanEvent, SpanRecord
+from tensortap._base.records import NO_HEADS, EndedEvent, Shape, SpanEvent, SpanRecord
 from tensortap._base.values import clean_attributes, cut_message, text
 from tensortap._core import agent as agents
 from tensortap._core import failure
@@ -303,18 +303,23 @@ class Event(OpenSpan):
             ):
                 self._end_request(agent, end_ns)
             span_id, parent_id, start_ns = self._span_id, self._parent_id, self._start_ns
-            encoded_by, root_head, child_head = self._shape.heads
+            shape = self._shape
+            encoded_by, root_head, child_head = shape.heads or NO_HEADS
             # Bytes cost less than a tuple, which the garbage collector and the encoder must visit.
             if encoded_by is not agent.heads_key:
-                agent.spans.put((self._shape, trace_id, span_id, parent_id, start_ns, end_ns))
+                plain = (shape, trace_id, span_id, parent_id, start_ns, end_ns)
+                if shape.is_short:
+                    agent.spans.put_short(plain)
+                else:
+                    agent.spans.put(plain)
             elif parent_id:
                 tail = child_tail(
                     trace_id, SPAN_ID, span_id, PARENT_ID, parent_id, START, start_ns, END, end_ns
                 )
-                agent.spans.put(child_head + tail)
+                agent.spans.put_short(child_head + tail)
             else:
                 tail = root_tail(trace_id, SPAN_ID, span_id, START, start_ns, END, end_ns)
-                agent.spans.put(root_head + tail)
+                agent.spans.put_short(root_head + tail)
         else:
             self._finish(end_ns)
             self._request_id = None  # also if the profiler was stopped

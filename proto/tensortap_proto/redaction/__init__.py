@@ -16,6 +16,7 @@ __all__ = [
     "MARK",
     "SHORTEST_TOKEN",
     "SIGNS",
+    "are_plain_words",
     "is_secret",
     "may_hold_secret",
     "may_name_secret",
@@ -35,6 +36,7 @@ _CLASSES = bytes(
     _PUNCTUATION if char in ":=[<%\"'&\\" else ord("a") if char.isalnum() or char in "_.-" else 0
     for char in map(chr, range(256))
 )
+_IN_WORDS = bytes(code for code in range(128) if _CLASSES[code] == ord("a"))
 _LONG_WORD = b"a" * SHORTEST_TOKEN
 
 
@@ -46,6 +48,13 @@ def may_hold_secret(text: str) -> bool:
         return True
     lowered = text.lower()
     return "bearer " in lowered or "pass" in lowered
+
+
+def are_plain_words(texts: Sequence[str]) -> bool:
+    """Whether all are single words that hold no credential, as most ids are, however long."""
+    lines = "\n" + "\n".join(texts)
+    others = lines.encode("ascii", "replace").translate(None, _IN_WORDS)
+    return len(others) == len(texts) and not shapes.may_be_in_words(lines)
 
 
 def redact(text: str) -> str:

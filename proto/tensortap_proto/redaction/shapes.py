@@ -33,6 +33,8 @@ _START = r"(?:(?<![\w-])|(?<=\\[nrt])|(?<=%[\dA-Fa-f]{2})|(?<=\[\d\dm)|(?<=\[\dm
 _ISSUED_KEY = _START + "(?:{})".format(
     "|".join(f"(?:{prefix})(?:{rest})" for prefix, rest in _ISSUED.items())
 )
+_ISSUED_START = "\n(?:{})".format("|".join(_ISSUED).replace(r"\.", r"\.\n"))
+_PRIVATE_KEY_IN_BASE64 = "LS0tLS1CRUdJTi"
 
 
 class _Rule(NamedTuple):
@@ -69,7 +71,7 @@ _RULES = (
         r"-----BEGIN [A-Z ]{0,24}PRIVATE KEY[A-Z ]{0,8}-----",
         r"(?:[^-]++|-(?!----))++",
     ),
-    _Rule(("ls0tls1crudjti",), "ls0tls1crudjti", "", r"LS0tLS1CRUdJTi[\w+/]++=*+"),  # in base64
+    _Rule(("ls0tls1crudjti",), "ls0tls1crudjti", "", _PRIVATE_KEY_IN_BASE64 + r"[\w+/]++=*+"),
     # On the web, a number after the colon is a port, and an @ after that is in the path.
     _Rule(
         ("@",),
@@ -153,6 +155,12 @@ def find(text: str, lowered: str) -> Iterator[Span]:
 def issued_keys(text: str, start: int, end: int) -> list[Span]:
     """Those in one long word."""
     return [match.span() for match in _compiled(_ISSUED_KEY).finditer(text, start, end)]
+
+
+def may_be_in_words(lines: str) -> bool:
+    """For lines that each follow a line break, and hold only letters, digits and `_.-`."""
+    starts = _compiled(_ISSUED_START).search(lines.replace(".", ".\n"))
+    return starts is not None or _PRIVATE_KEY_IN_BASE64 in lines
 
 
 def passwords_of_tools(arguments: Sequence[str]) -> Iterator[int]:
