@@ -1,4 +1,9 @@
-"""The routes about requests. They add a request's parts up, and say what remains unknown."""
+"""The routes about requests. They add a request's parts up, and say what remains unknown.
+
+Everything under one id is one request, so a client's retry adds to its first attempt. Times are by
+the workers' own clocks. `slowest` searches by the longest single part, so it can miss a request
+that is long only as the sum of several short ones.
+"""
 
 import asyncio
 import enum
