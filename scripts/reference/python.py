@@ -142,7 +142,9 @@ def _body(module: str, node: ast.ClassDef) -> Iterator[ast.stmt]:
     yield from node.body
     for base in node.bases:
         if isinstance(base, ast.Name) and base.id[0] == "_":
-            yield from _body(*definition(module, base.id))
+            home, found = definition(module, base.id)
+            assert isinstance(found, ast.ClassDef)
+            yield from _body(home, found)
 
 
 def _set_in(constructor: ast.FunctionDef, docstring: str) -> list[str]:
