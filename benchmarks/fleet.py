@@ -1,16 +1,23 @@
 """A collector with 2,000 simulated workers, beside one with 200, at the same time.
 
-Every 10 s a worker sends a heartbeat, and a batch with a window of 7 tensors and a request of 2
-spans. Every minute it sends its inventory and an error. Each kind has a gRPC connection of its
-own, and is retried as the agent does. Workers join over the first tenth of the run. Each collector
-runs its private Redis, exports nothing, and is scraped every 15 s.
+Each worker sends what a rank of a busy engine does with every default on, for a model of 32 layers.
+Every 5 s that is a batch with the records of 2 requests a second. Every other batch also has a
+window of 33 tensors and a trace of 2 spans. Every 10 s it sends a heartbeat with step times,
+canaries, layers, answers, the digests of weights and settings, and a GPU's readings. Every minute
+it sends its inventory and an error. 12% of the workers are in replicas of 4 ranks, and a tenth of
+the rest run a newer version. Each kind of message has a gRPC connection of its own, and is retried
+as the agent does. Each collector runs its private Redis, exports nothing and is scraped every 15 s.
 
-No loss: the store counts each record once, the issues count each error, and no worker was taken
-for dead. Batches are kept for a fifth of the run (15 s at least), so Redis is
-in its steady state after two fifths. CPU time is taken from then on, and memory's growth is that of
-its mean from the third fifth to the last.
+Records are kept for an eighth of the run, and the index of requests for twice that, so Redis is in
+its steady state after two fifths. CPU time is taken from then on, and memory's growth is that of
+its mean from the third fifth to the last. Then one fault is planted for each detector, and the load
+goes on for 50 s. Each fault must be one issue on the right workers, and there must be no other.
 
-It takes 10 minutes; `python -m benchmarks.fleet --seconds 60` is a quick look.
+No loss: the store counts each span and log once, the issues count each error, and each row about a
+request is read back from Redis before it expires.
+
+It takes 5 minutes; `python -m benchmarks.fleet --seconds 60 --workers 400` is a quick look, which
+is too short for memory to settle.
 """
 
 import argparse
@@ -22,7 +29,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -31,15 +38,21 @@ import redis
 import uvloop
 
 from benchmarks.report import Result, print_table
+from tensortap_collector.fleet.checks import DETECTORS
+from tensortap_collector.store.requests import _Chunk
 from tests.support.collector import WITH_SLOW, Collector, running_collector
-from tests.support.simulated_load import SteadyLoad
+from tests.support.simulated_engine import FAULTS, REQUEST_PREFIX
+from tests.support.simulated_load import INTERVAL, SteadyLoad
 
-WORKERS, SECONDS = 2000, 600
+WORKERS, SECONDS = 2000, 230
+_FAULT_SECONDS = 50  # A worker is missed after 32.
+_FEWEST = 100  # workers, for each fault to have its own and enough peers
 _SAMPLE_SECONDS, _SCRAPE_SECONDS = 2, 15
 _PATIENCE = 60  # seconds after the end, for what is still being retried
 _SETTLED = 0.4  # of the run
 _FLAT = 0.05  # the most growth that counts as none
 _LINEAR = 1.1  # the most that a worker may cost in the large fleet, against the small
+_ROLLOUT = "fail far more often"  # in the one title of its kind that no worker has sent
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,10 +70,12 @@ class Course:
     """How one fleet's run went."""
 
     size: int
-    seconds: int
+    seconds: int  # before the faults
     samples: list[Sample] = field(default_factory=list)
     sent: Counter[str] = field(default_factory=Counter)
-    lost: int = 0
+    longest_delay: float = 0
+    lost: Mapping[str, int] = field(default_factory=dict)  # or, below 0, counted twice
+    misjudged: list[str] = field(default_factory=list)
 
     def per_worker_second(self, total: Callable[[Sample], float]) -> float:
         first, *_, last = self._between(_SETTLED, 1)
@@ -73,53 +88,111 @@ class Course:
         return [one for one in self.samples if start <= one.at / self.seconds <= end]
 
 
-def observe(course: Course, collector: Collector, load: SteadyLoad) -> None:
-    process = psutil.Process(collector.process.pid)
-    (server,) = (child for child in process.children() if "-server" in child.name())
-    (socket,) = {one.laddr for one in server.net_connections("unix") if one.laddr}
-    start = scraped = time.monotonic()
-    with redis.Redis(unix_socket_path=socket) as client:
-        while (now := time.monotonic()) < start + course.seconds:
-            # With its children's time, since they rewrite the append-only file.
-            cpu = sum(process.cpu_times()[:2]), sum(server.cpu_times()[:4])
-            memory = process.memory_info().rss, client.info("memory")["used_memory"]
-            course.samples.append(Sample(now - start, *cpu, *memory, load.sent["bytes"]))
-            if now - scraped > _SCRAPE_SECONDS:
-                scraped = now
-                collector.client.get("/metrics").raise_for_status()
-            time.sleep(_SAMPLE_SECONDS)
+class StoredRows:
+    """Counts the rows about requests in Redis, reading each chunk once."""
+
+    def __init__(self, client: redis.Redis) -> None:
+        self.count = 0
+        self._client = client
+        self._lists: list[bytes] = []  # of segments, one on each shard
+        self._read: Counter[bytes] = Counter()
+
+    def catch_up(self) -> None:
+        client = self._client
+        self._lists = self._lists or client.keys("*requests:segments")
+        for segments in self._lists:
+            for name in client.hkeys(segments):
+                key = segments.removesuffix(b"segments") + name + b":chunks"
+                if new := range(self._read[key], client.hlen(key)):
+                    self._read[key] = new.stop
+                    for data in filter(None, client.hmget(key, list(new))):
+                        self.count += sum(i.startswith(REQUEST_PREFIX) for i in _Chunk(data).ids)
 
 
-def count_lost(collector: Collector, load: SteadyLoad) -> int:
-    """The records that the store or the issues lack, or have twice."""
-    issues = collector.api("issues")["issues"]
-    if others := [issue["title"] for issue in issues if issue["kind"] != "error"]:
-        raise RuntimeError(f"a healthy fleet was reported: {others}")
-    stored = collector.api("status")["stored"]
-    return int(
-        abs(load.sent["traces"] - stored["spans"])
-        + abs(load.sent["logs"] - stored["logs"])
-        + abs(load.sent["logs"] - sum(issue["count"] for issue in issues))
-    )
+class Observer:
+    """Watches one collector from a thread."""
+
+    def __init__(self, course: Course, collector: Collector, load: SteadyLoad) -> None:
+        self._course, self._collector, self._load = course, collector, load
+        self._process = psutil.Process(collector.process.pid)
+        (self._server,) = (one for one in self._process.children() if "-server" in one.name())
+        (socket,) = {one.laddr for one in self._server.net_connections("unix") if one.laddr}
+        self._client = redis.Redis(unix_socket_path=socket)
+        self._rows = StoredRows(self._client)
+        self._planted: Mapping[str, Set[str]] = {}
+        self.is_over = False
+
+    def watch(self) -> None:
+        course, start = self._course, time.monotonic()
+        with self._client:
+            while not self.is_over:
+                if (at := time.monotonic() - start) < course.seconds:
+                    course.samples.append(self._sample(at))
+                elif not self._planted:
+                    self._planted = self._load.plant_faults()
+                self._rows.catch_up()
+                time.sleep(_SAMPLE_SECONDS)
+            self._rows.catch_up()
+
+    def scrape(self) -> None:
+        for second in range(self._course.seconds + _FAULT_SECONDS + _PATIENCE):
+            if self.is_over:
+                return
+            if second % _SCRAPE_SECONDS == 0:
+                self._collector.client.get("/metrics").raise_for_status()
+            time.sleep(1)
+
+    def conclude(self) -> None:
+        course, api, sent = self._course, self._collector.api, self._load.sent
+        issues, stored = api("issues")["issues"], api("status")["stored"]
+        found = [one for one in issues if one["kind"] != "error" or _ROLLOUT in one["title"]]
+        logs, findings = (sum(one["count"] for one in some) for some in (issues, found))
+        course.sent, course.longest_delay = sent, self._load.longest_delay
+        course.lost = {
+            "spans": sent["spans"] - stored["spans"],
+            "rows": sent["rows"] - self._rows.count,
+            "logs": sent["errors"] + findings - stored["logs"],
+            "occurrences": sent["errors"] + findings - logs,
+        }
+        awaited = dict(self._planted)
+        for issue in found:
+            workers = awaited.get(issue["kind"], set())
+            listed = api(f"issues/{issue['id']}")["breakdowns"]["worker"]["values"]
+            if issue["count"] == len(workers) and {one["value"] for one in listed} <= workers:
+                del awaited[issue["kind"]]
+            else:
+                course.misjudged.append(f"raised {issue['title']!r} {issue['count']} times")
+        course.misjudged += (f"the detector {FAULTS[kind]} missed its fault" for kind in awaited)
+
+    def _sample(self, at: float) -> Sample:
+        # With its children's time, since they rewrite the append-only file.
+        cpu = sum(self._process.cpu_times()[:2]), sum(self._server.cpu_times()[:4])
+        memory = self._process.memory_info().rss, self._client.info("memory")["used_memory"]
+        return Sample(at, *cpu, *memory, self._load.sent["bytes"])
 
 
 async def drive(course: Course, collector: Collector, load: SteadyLoad) -> None:
-    sending = asyncio.wait_for(load.run(course.seconds), course.seconds + _PATIENCE)
+    observer, seconds = Observer(course, collector, load), course.seconds + _FAULT_SECONDS
+    joining = INTERVAL * max(1, course.seconds // (10 * INTERVAL))
+    watching = asyncio.gather(*map(asyncio.to_thread, (observer.watch, observer.scrape)))
     try:
-        await asyncio.gather(sending, asyncio.to_thread(observe, course, collector, load))
+        await asyncio.wait_for(load.run(seconds, joining=joining), seconds + _PATIENCE)
     except TimeoutError:
         raise RuntimeError(
             f"one collector process did not keep up with {course.size} workers: {dict(load.sent)}"
         ) from None
-    course.lost = await asyncio.to_thread(count_lost, collector, load)
-    course.sent = load.sent
+    finally:
+        observer.is_over = True
+    await watching
+    await asyncio.to_thread(observer.conclude)
 
 
 def measure(seconds: int, workers: int) -> list[Course]:
+    assert {one.name for one in DETECTORS} == set(FAULTS.values()), "a detector has no fault"
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # three connections a worker
-    courses = [Course(workers, seconds), Course(workers // 10, seconds)]
-    retention = {"TENSORTAP_RETENTION_SECONDS": str(max(15, seconds // 5))}
+    courses = [Course(max(size, _FEWEST), seconds) for size in (workers, workers // 10)]
+    retention = {"TENSORTAP_RETENTION_SECONDS": str(max(15, seconds // 8))}
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:  # their logs
         drives = []
         for course in courses:
@@ -138,10 +211,25 @@ def results(large: Course, small: Course) -> Iterator[Result]:
     fleet, beside = f"{large.size:,} workers for {large.seconds} s", f"{small.size} workers"
     sent = large.sent
     note = (
-        f"Of {sent['traces']:,} spans and {sent['logs']:,} errors, beside {sent['heartbeats']:,}"
-        f" heartbeats, with {sent['retries']:,} retries."
+        f"Of {sent['rows']:,} rows about requests, {sent['spans']:,} spans and {sent['errors']:,}"
+        f" errors, beside {sent['heartbeats']:,} heartbeats, with {sent['retries']:,} retries."
     )
-    yield Result(f"{fleet}: lost", "records", large.lost, beside, small.lost, limit=0, note=note)
+    ours, peer = (sum(map(abs, one.lost.values())) for one in (large, small))
+    if ours or peer:
+        note += f" Lost: {large.lost}, and beside it {small.lost}."
+    yield Result(f"{fleet}: lost", "records", ours, beside, peer, limit=0, note=note)
+    wrong = [f"With {one.size:,}, {what}." for one in (large, small) for what in one.misjudged]
+    yield Result(
+        f"{fleet}: of {len(FAULTS)} faults, missed, and false issues",
+        "",
+        len(large.misjudged),
+        beside,
+        len(small.misjudged),
+        limit=0,
+        note=" ".join(wrong),
+    )
+    what = f"{fleet}: longest wait for an acknowledgement"
+    yield Result.multiple(what, "s", large.longest_delay, beside, small.longest_delay)
 
     def cost(
         what: str, unit: str, total: Callable[[Sample], float], most: float | None = None
@@ -164,6 +252,6 @@ def run(*, seconds: int = SECONDS, workers: int = WORKERS) -> Iterator[Result]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=SECONDS)
+    parser.add_argument("--seconds", type=int, default=SECONDS, help="before the faults")
     parser.add_argument("--workers", type=int, default=WORKERS, help="in the larger fleet")
     print_table(run(**vars(parser.parse_args())))

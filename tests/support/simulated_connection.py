@@ -13,6 +13,7 @@ _END_HEADERS = 4
 _FRAME = struct.Struct(">IBI")  # the length and the type in one, the flags, and the stream
 _MESSAGE = struct.Struct(">BI")  # whether it is compressed, and its length
 _LARGEST_FRAME = 16384
+_FIRST_WINDOW = 65535  # Within it, a call need not heed flow control.
 
 
 class Connection(asyncio.Protocol):
@@ -35,12 +36,16 @@ class Connection(asyncio.Protocol):
     async def call(self, payload):
         """The reply, or None if it was refused. Statuses are not decoded: only OK has a reply."""
         message = _MESSAGE.pack(0, len(payload)) + payload
-        assert len(message) <= _LARGEST_FRAME
+        assert len(message) <= _FIRST_WINDOW
+        *parts, last = (
+            message[at : at + _LARGEST_FRAME] for at in range(0, len(message), _LARGEST_FRAME)
+        )
         self._stream += 2
         self._reply, self._answer = b"", asyncio.get_running_loop().create_future()
         self._transport.write(
             _frame(_HEADERS, _END_HEADERS, self._stream, self._headers)
-            + _frame(_DATA, _END_STREAM, self._stream, message)
+            + b"".join(_frame(_DATA, 0, self._stream, part) for part in parts)
+            + _frame(_DATA, _END_STREAM, self._stream, last)
         )
         if not await self._answer:
             raise ConnectionResetError("the call was cut off")
