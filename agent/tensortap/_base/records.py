@@ -25,7 +25,7 @@ class Shape:
     it, and only `heads`. A short one has so little text that a buffer need not weigh it.
     """
 
-    __slots__ = ("_of_model", "attributes", "category", "heads", "is_short", "name")
+    __slots__ = ("_of_model", "attributes", "category", "heads", "is_short", "name", "request_id")
 
     _of_model: tuple[object, Shape | None]  # the latest `under_model` of a shared one
 
@@ -37,15 +37,12 @@ class Shape:
         self.attributes = attributes
         self.is_short = is_short
         self.heads: Heads | None = None
+        named = attributes.get(names.REQUEST_ID)
+        self.request_id = named if type(named) is str else None  # not a batch's ids
 
     def share(self) -> Shape:
         self.heads, self._of_model = NO_HEADS, (None, None)
         return self
-
-    @property
-    def request_id(self) -> str | None:
-        found = self.attributes.get(names.REQUEST_ID)
-        return found if type(found) is str else None
 
     def with_attributes(self, attributes: dict[str, Any]) -> Shape:
         return Shape(self.category, self.name, {**self.attributes, **attributes})

@@ -44,6 +44,7 @@ NO_TRACE = (b"", False, "", b"")
 _MAX_OPEN = 16384  # A `begin` whose `end` is forgotten would stay for ever.
 _MAX_ATTRIBUTES = 4096  # The encoder applies the configured limit; this one bounds memory.
 _LABELS = frozenset({names.FINGERPRINT, names.MODEL_NAME, names.MODEL_VERSION})
+_current_model = context.model.get
 _has_no_usage = USAGE_ATTRIBUTES.isdisjoint
 
 
@@ -212,34 +213,29 @@ class Event(OpenSpan):
 
     def __enter__(self, make_current: bool = True) -> Self:
         # One method for `with` and `begin`, to save a call.
-        if self._token is not None and self._agent is not None:
-            # A second token would replace the first, and leave this event current for ever.
-            count("events.reentered")
-            return self
         variable = context.variable
         outer = variable.get()
-        enclosing = outer.get(REQUEST_KEY) if outer else None
-        if enclosing is not None and enclosing._request_id is None:  # Its request has ended.
-            outer = context.current()
+        enclosing = span = None
+        if outer:
             enclosing = outer.get(REQUEST_KEY)
+            if enclosing is not None and enclosing._request_id is None:  # Its request has ended.
+                outer = context.current()
+                enclosing = outer.get(REQUEST_KEY)
+            span = outer.get(context.span_key)
         if self._agent is None:
-            shape = self._shape
-            request_id = shape.attributes.get(names.REQUEST_ID)
-            if request_id is not None and type(request_id) is not str:  # a batch's ids
-                request_id = None
+            request_id = self._shape.request_id
             agent = agents.profiling
             if agent is None:
                 if make_current and request_id is not None:
                     self._only_name_request(request_id, outer)
                 return self
-            if (model := context.model.get()) is not None:
-                self._shape = shape.under_model(model)
+            if (model := _current_model()) is not None:
+                self._shape = self._shape.under_model(model)
             self._request_id, self._outer_request = request_id, enclosing
             try:
                 self._span_id = take_span_id()
             except IndexError:
                 self._span_id = new_span_id()
-            span = outer.get(context.span_key) if outer else None
             if span is None and self._parent is None and agent.keeps_every_root:
                 try:
                     self._trace = (take_trace_id(), True, "", b"")
@@ -256,15 +252,23 @@ class Event(OpenSpan):
                 self._parent_id = span._span_id
             else:
                 self._join_trace(agent, span, own_request=request_id is not None)
+                request_id = self._request_id
             self._events = ()
             self._error = None
             self._agent = agent
             self._start_ns = monotonic_ns() + clock.offset_ns
-            is_held = make_current or len(agent.held_events) < _MAX_OPEN
-            if is_held:
+            if make_current or len(agent.held_events) < _MAX_OPEN:
                 agent.held_events.add(self)
-            if self._request_id is not None:
-                self._begin_request(agent, self._request_id, is_held=is_held)
+                if request_id is not None:
+                    agent.open_events.by_request.setdefault(request_id, self)
+                    agent.requests.expect()
+            # What outlives this event must not fall to another request that happens to enclose it.
+            if request_id is not None and enclosing and enclosing._request_id != request_id:
+                self._outer_request = None
+        elif self._token is not None:
+            # A second token would replace the first, and leave this event current for ever.
+            count("events.reentered")
+            return self
         if make_current:
             inner = outer.copy()
             inner[context.span_key] = self
@@ -352,14 +356,6 @@ class Event(OpenSpan):
         if agents.running is not None and self._token is None:
             self._request_id, self._outer_request = request_id, None
             self._token = context.variable.set({**outer, REQUEST_KEY: self})
-
-    def _begin_request(self, agent: Agent, request_id: str, *, is_held: bool) -> None:
-        # What outlives this event must not fall to another request that happens to enclose it.
-        if self._outer_request is not None and self._outer_request._request_id != request_id:
-            self._outer_request = None
-        if is_held:
-            agent.open_events.by_request.setdefault(request_id, self)
-            agent.requests.expect()
 
     def _end_request(self, agent: Agent, end_ns: int) -> None:
         """Add this event to its request's record. If it named the request, that ends here."""
