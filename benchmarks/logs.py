@@ -4,6 +4,9 @@ A disabled call is timed beside a disabled call of standard `logging`. A deliver
 beside the stock OpenTelemetry SDK's `emit`: each library has a worker process, which logs and
 flushes over gRPC. They take short turns, so that a noisy machine slows all alike. That cost is the
 CPU time of all a worker's threads. The run fails unless each record arrived exactly once.
+
+The SDK's side never goes through `logging`, so ours alone pays for making a standard record. A last
+row shows that part: the same calls, with no agent.
 """
 
 import itertools
@@ -32,14 +35,18 @@ def _tensortap(endpoint: str, level: str) -> tuple[Log, Flush]:
     return lambda message, n: log(message, n, pool="decode", batch=8), lambda: tap.flush(60)
 
 
-def _bridged(endpoint: str, level: str) -> tuple[Log, Flush]:
-    _, flush = _tensortap(endpoint, level)
+def _standard(level: str) -> Log:
     logger = logging.getLogger("scheduler")
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.NullHandler())
-    tap.logs.capture_logging(True, extras=("pool", "batch"))
     log = getattr(logger, level)
-    return lambda message, n: log(message, n, extra={"pool": "decode", "batch": 8}), flush
+    return lambda message, n: log(message, n, extra={"pool": "decode", "batch": 8})
+
+
+def _bridged(endpoint: str, level: str) -> tuple[Log, Flush]:
+    _, flush = _tensortap(endpoint, level)
+    tap.logs.capture_logging(True, extras=("pool", "batch"))
+    return _standard(level), flush
 
 
 def _stock(endpoint: str, level: str) -> tuple[Log, Flush]:
@@ -89,13 +96,22 @@ def _disabled(turns: int) -> Result:
     return Result("disabled log call", "ns", ours, "logging", theirs, 1)
 
 
+def _logging_alone(turns: int) -> float:
+    log, calls = _standard("warning"), TURN["bridged"]
+    began = time.thread_time()
+    for n in range(turns * calls):
+        log("job %d waits for a free block", n)
+    return (time.thread_time() - began) / (turns * calls) * 1e6
+
+
 def run(*, turns: int = 20) -> Iterator[Result]:
     yield _disabled(turns)
     for level in ("info", "warning"):
         cost = cpu_per_record("benchmarks.logs", level, TURN, turns, _messages)
         what, stock = f"{level} record, 2 attributes", cost["stock"]
         yield Result(what, "µs", cost["tensortap"], "OpenTelemetry SDK", stock, 5)
-        yield Result(f"{what}, from logging", "µs", cost["bridged"], "OpenTelemetry SDK", stock)
+        yield Result(f"{what}, from logging", "µs", cost["bridged"], "OpenTelemetry SDK", stock, 3)
+    yield Result("of that, logging itself", "µs", _logging_alone(turns))
 
 
 if __name__ == "__main__":

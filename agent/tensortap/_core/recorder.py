@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from tensortap._delivery.pipeline import Pipeline
     from tensortap._delivery.settings import Settings
 
+_ERROR = Severity.ERROR  # An enum's members are slow to read.
+
 
 class Recorder:
     """Takes records from any thread. Failures go to their own buffers, and keep their traces.
@@ -155,7 +157,7 @@ class Recorder:
         return trace_id
 
     def record_log(self, record: LogRecord) -> None:
-        if record.severity < Severity.ERROR:
+        if record.severity < _ERROR:
             self._pipeline.logs.put(record)
             return
         is_fatal = record.severity >= Severity.FATAL

@@ -63,7 +63,10 @@ def format_message(message: object, arguments: tuple[Any, ...]) -> str:
     if not arguments:
         return template
     try:
-        if PLAIN_TYPES.issuperset(map(type, arguments)):
+        for argument in arguments:
+            if type(argument) not in PLAIN_TYPES:
+                break
+        else:
             return template % arguments
         safe = tuple(map(without_tensors, arguments))
         by_name = len(safe) == 1 and isinstance(safe[0], Mapping) and "%(" in template
@@ -161,7 +164,16 @@ class _Crossing(threading.local):
 
 crossing = _Crossing()
 # The standard records that the collector has had. A handler may pass one on to another logger.
-captured: weakref.WeakSet[logging.LogRecord] = weakref.WeakSet()
+# A WeakSet would run Python code as each one is freed.
+_captured: set[weakref.ref[logging.LogRecord]] = set()
+
+
+def note_captured(record: logging.LogRecord) -> None:
+    _captured.add(weakref.ref(record, _captured.discard))
+
+
+def is_captured(record: logging.LogRecord) -> bool:
+    return weakref.ref(record) in _captured
 
 
 def forward(record: LogRecord, location: Location | None, error: BaseException | None) -> None:
@@ -179,7 +191,7 @@ def forward(record: LogRecord, location: Location | None, error: BaseException |
         for key, value in record.attributes.items():
             if key not in FIELDS and not hasattr(made, key):
                 setattr(made, key, value)
-        captured.add(made)
+        note_captured(made)
         target.handle(made)
     except Exception as raised:  # noqa: BLE001 - the application's handlers may raise anything
         reraise_interruption(raised)
@@ -313,13 +325,15 @@ def _make_record(parts: _Parts, seen: Failure | None) -> LogRecord:
         if model[1] is not None:
             attributes[names.MODEL_VERSION] = model[1]
     if location is not None and (severity >= _WARNING or category.location):
-        attributes[names.CODE_FILE] = short_path(location.file)
-        if location.line:
-            attributes[names.CODE_LINE] = location.line
-        if location.function:
-            attributes[names.CODE_FUNCTION] = location.function
+        attributes |= _code_attributes(location)
     parent = None if span is None else context.identify(span, request_id)
     return _new_tuple(LogRecord, (clock.now_ns(), severity, message or "", attributes, parent))
+
+
+@functools.lru_cache(maxsize=1024)
+def _code_attributes(location: Location) -> dict[str, Any]:
+    known = {names.CODE_LINE: location.line, names.CODE_FUNCTION: location.function}
+    return {names.CODE_FILE: short_path(location.file)} | {k: v for k, v in known.items() if v}
 
 
 def log_native(

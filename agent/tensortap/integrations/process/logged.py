@@ -49,8 +49,8 @@ edited: weakref.WeakSet[logging.LogRecord] = weakref.WeakSet()  # by a filter, a
 def observe_filters(
     earlier: Callable[[Any, logging.LogRecord], Any], owner: Any, record: logging.LogRecord
 ) -> Any:
-    """Goes around `Filterer.filter`."""
-    if not owner.filters or not isinstance(record, logging.LogRecord):
+    """Goes around `Filterer.filter`, of an owner that has filters."""
+    if not isinstance(record, logging.LogRecord):
         return earlier(owner, record)
     before = (record.msg, record.args, record.exc_info)
     verdict = earlier(owner, record)
@@ -74,15 +74,55 @@ def arguments_of(given: object) -> tuple[Any, ...]:
     return given if isinstance(given, tuple) else () if given is None else (given,)
 
 
+def is_message_whole(
+    logger: logging.Logger, record: logging.LogRecord, extras: Sequence[str], *, levels: bool
+) -> bool:
+    """Whether the handlers are known, unasked, to log a record's whole message and no `extras`.
+
+    That is the usual case, in which there is no need for an `Output` or a `Censor`.
+    """
+    is_taken = False
+    for handler in handlers_of(logger):
+        if handler is _PLAIN:
+            return not (extras and _names_any("%(message)s", extras))
+        if getattr(handler, "filters", True) or hasattr(handler, "queue"):
+            return False
+        if not (levels and (record.levelno or 0) < handler.level):
+            layout = _layout_of(handler)
+            if not _is_standard(handler, layout) or (extras and _names_any(layout, extras)):
+                return False
+            is_taken = True
+    return is_taken
+
+
+def _names_any(layout: str, keys: Sequence[str]) -> bool:
+    return any(text(key) in layout for key in keys)
+
+
+def _layout_of(handler: logging.Handler) -> str:
+    return text(getattr(getattr(handler, "formatter", None), "_fmt", "%(message)s"))
+
+
+def _is_standard(handler: logging.Handler, layout: str) -> bool:
+    """The standard formatter prints a whole message, which can be known without running it."""
+    formatter = getattr(handler, "formatter", None)
+    return (
+        (formatter is None or type(formatter) is logging.Formatter)
+        and getattr(getattr(handler, "format", None), "__func__", None) is _STANDARD_FORMAT
+        and "%(message)s" in layout
+    )
+
+
 def handlers_of(logger: logging.Logger) -> list[logging.Handler]:
     found: list[logging.Handler] = []
     at: logging.Logger | None = logger
     while at:
-        found += at.handlers
+        for handler in at.handlers:
+            # A library's NullHandler is no choice of the program's: its errors count, as with none.
+            if not isinstance(handler, logging.NullHandler):
+                found.append(handler)
         at = at.parent if at.propagate else None
-    # A library's NullHandler is no choice of the program's: its errors count, as with no handler.
-    chosen = [handler for handler in found if not isinstance(handler, logging.NullHandler)]
-    return chosen or [_PLAIN]
+    return found or [_PLAIN]
 
 
 def listener_of(handler: logging.Handler) -> Any:
@@ -122,15 +162,8 @@ class Output:
         self.record, self._parts = record, (handler, record, implied, queue)
         self._line: str | None = None
         self._words: Counter[str] | None = None
-        formatter = getattr(handler, "formatter", None)
-        self._layout = text(getattr(formatter, "_fmt", "%(message)s"))
-        # The standard formatter prints a whole message, which can be known without running it.
-        self.is_standard = (
-            (formatter is None or type(formatter) is logging.Formatter)
-            and getattr(getattr(handler, "format", None), "__func__", None) is _STANDARD_FORMAT
-            and "%(message)s" in self._layout
-            and queue is None
-        )
+        self._layout = _layout_of(handler)
+        self.is_standard = queue is None and _is_standard(handler, self._layout)
 
     @property
     def line(self) -> str:

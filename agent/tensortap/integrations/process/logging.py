@@ -16,13 +16,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from types import MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensortap._base import context
 from tensortap._base.guard import count, guard
 from tensortap._base.patch import Patch
 from tensortap._base.records import Severity
-from tensortap._base.values import clean_attributes, text
+from tensortap._base.values import clean_value, text
 from tensortap._core import agent
 from tensortap.integrations.process import captures_logging, logged
 from tensortap.logs import config
@@ -31,15 +31,21 @@ from tensortap.logs.emit import (
     LEVELS,
     ONLY_COLLECTOR,
     Location,
-    captured,
     crossing,
     emit,
     format_message,
+    is_captured,
+    note_captured,
 )
 from tensortap_proto import attributes as names
 from tensortap_proto import request_ids
 
 _MAX_QUEUED = 10_000
+_MAX_LOGGERS = 1024
+_WARNING, _ERROR = Severity.WARNING, Severity.ERROR  # An enum's members are slow to read.
+_new_tuple = tuple.__new__  # A named tuple's own constructor costs twice as much.
+
+_Wanted: TypeAlias = tuple[config.Category, Severity]
 
 
 class Logging:
@@ -55,7 +61,7 @@ class Logging:
         self._by_default: str | None = None  # None unless it is installed
         self._patches = (
             _AfterHandlers(logging.Logger, "callHandlers", _call_handlers),
-            Patch(logging.Filterer, "filter", logged.observe_filters),
+            _AroundFilters(logging.Filterer, "filter", logged.observe_filters),
             Patch(logging.handlers.QueueListener, "handle", _handle_queued),
         )
 
@@ -105,10 +111,33 @@ def _call_handlers(
 
 def _after_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
     """Afterwards, so that what a handler's filter redacts stays redacted."""
-    if agent.running is not None:
+    if (running := agent.running) is None:
+        return
+    try:
+        # A queue's listener replays records that were captured where they were made.
+        if (
+            (record.thread == threading.get_ident() or record.thread is None)
+            and (record.process == running.pid or record.process is None)
+            and (wanted := _wanted(record))
+            and not is_captured(record)
+        ):
+            _capture(logger, record, wanted)
+    except Exception:  # Unlike a `with`, this is free while nothing goes wrong.
         with guard:
-            if record not in captured and _is_wanted(record) and _is_own(record):
-                _capture(logger, record)
+            raise
+
+
+class _AroundFilters(Patch):
+    """Skips the wrapper for loggers and handlers without filters, which each record meets."""
+
+    def _wrap(self, earlier: Callable[..., Any]) -> Any:
+        wrapper = super()._wrap(earlier)
+
+        @functools.wraps(earlier, updated=())
+        def choose(self: logging.Filterer, record: logging.LogRecord) -> Any:
+            return wrapper(self, record) if self.filters else earlier(self, record)
+
+        return choose
 
 
 class _AfterHandlers(Patch):
@@ -129,25 +158,38 @@ class _InTurn:
 
     def __init__(self, call_handlers: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
         self.__wrapped__, self._wrapper = call_handlers, wrapper
+        self._bound: dict[int, MethodType] = {}  # by the id of a logger, which each keeps alive
 
     def __get__(self, logger: logging.Logger | None, owner: type | None = None) -> Any:
         if logger is None:  # Whoever wraps this later gets a function.
             return self._wrapper
+        return self._bound.get(id(logger)) or self._bind(logger)
+
+    def _bind(self, logger: logging.Logger) -> MethodType:
+        if len(self._bound) >= _MAX_LOGGERS:
+            self._bound.clear()
         theirs = SimpleNamespace(level=-sys.maxsize, handle=MethodType(self.__wrapped__, logger))
         ours = SimpleNamespace(level=-sys.maxsize, handle=MethodType(_after_handlers, logger))
         both = SimpleNamespace(handlers=(theirs, ours), propagate=False)
-        return MethodType(self.__wrapped__, both)
+        bound = self._bound[id(logger)] = MethodType(self.__wrapped__, both)
+        return bound
 
 
-def _capture(logger: logging.Logger, record: logging.LogRecord) -> None:
+def _capture(logger: logging.Logger, record: logging.LogRecord, wanted: _Wanted) -> None:
+    category, severity = wanted
     implied = None
-    if record.exc_info is None and _severity(record) >= Severity.ERROR:
+    if record.exc_info is None and severity >= _ERROR:
         implied = _implied_exception(record, logged.arguments_of(record.args))
+    asked, others = _sort_extras(tuple(vars(record)), integration.extras)
     if integration.sends_all:
-        _send(record, implied, None)
+        _send(record, wanted, implied, asked + others, None)
         return
     # A threshold below the default asks for records that the handlers may be too strict for.
-    levels = config.category(text(record.name)).level >= Severity.WARNING
+    levels = category.level >= _WARNING
+    has_exception = implied is not None or record.exc_info is not None
+    if not has_exception and logged.is_message_whole(logger, record, others, levels=levels):
+        _send(record, wanted, None, asked, None)
+        return
     # The program's masks apply to an exception that it did not log, if they can be run on it.
     shown = None if implied is None or record in logged.edited else implied
     outputs, filtering = [], None
@@ -162,7 +204,7 @@ def _capture(logger: logging.Logger, record: logging.LogRecord) -> None:
                 if not (levels and listener.respect_handler_level and seen.levelno < later.level):
                     outputs.append(logged.Output(later, seen, shown, handler))
     if filtering is None:
-        _send(record, implied, outputs)
+        _send_logged(record, wanted, implied, outputs)
         return
 
     # By the time that the listener's filters have run, the request may have ended.
@@ -173,7 +215,7 @@ def _capture(logger: logging.Logger, record: logging.LogRecord) -> None:
         strict = levels and filtering.respect_handler_level
         for later, seen in logged.passed(queued, filtering.handlers, levels=strict):
             outputs.append(logged.Output(later, seen, None if queued in logged.edited else shown))
-        around.run(_send, record, implied, outputs, request_id)
+        around.run(_send_logged, record, wanted, implied, outputs, request_id)
 
     _meet(record, finish)
 
@@ -202,7 +244,7 @@ def _handle_queued(earlier: Callable[..., None], listener: Any, record: logging.
     with guard:
         if isinstance(record, logging.LogRecord) and _has_filters(listener):
             is_awaited = record.process in (None, os.getpid()) and not integration.sends_all
-            if is_awaited and agent.running is not None and _is_wanted(record):
+            if is_awaited and agent.running is not None and _wanted(record):
                 _meet(record, record)
 
 
@@ -210,52 +252,61 @@ def _has_filters(listener: Any) -> bool:
     return any(getattr(handler, "filters", None) for handler in listener.handlers)
 
 
-def _send(
+def _send_logged(
     record: logging.LogRecord,
+    wanted: _Wanted,
     implied: BaseException | None,
-    outputs: list[logged.Output] | None,
+    outputs: list[logged.Output],
     request_id: str | None = None,
 ) -> None:
-    """Send as much as `outputs` show, or with None, everything."""
-    if outputs == [] or record in captured:
-        return
-    captured.add(record)
-    fields = vars(record)
-    extras = {key: fields[key] for key in fields if key not in FIELDS and text(key)[:1] != "_"}
-    message = format_message(record.msg, logged.arguments_of(record.args))
-    censor = None
-    if outputs is not None:
-        censor = logged.Censor(outputs)
+    """Send as much as `outputs` show."""
+    if outputs and not is_captured(record):
+        fields = vars(record)
+        asked, others = _sort_extras(tuple(fields), integration.extras)
+        shown = [key for key in others if any(one.shows(text(key), fields[key]) for one in outputs)]
+        _send(record, wanted, implied, (*asked, *shown), logged.Censor(outputs), request_id)
+
+
+def _send(
+    record: logging.LogRecord,
+    wanted: _Wanted,
+    implied: BaseException | None,
+    extras: tuple[str, ...],
+    censor: logged.Censor | None,
+    request_id: str | None = None,
+) -> None:
+    note_captured(record)
+    arguments = record.args
+    if type(arguments) is not tuple:
+        arguments = logged.arguments_of(arguments)
+    message = format_message(record.msg, arguments)
+    if censor:
         message = censor.message(message, record)
-        extras = {
-            key: value
-            for key, value in extras.items()
-            if _is_asked_for(text(key)) or any(each.shows(text(key), value) for each in outputs)
-        }
-    attributes = clean_attributes(extras)
+    fields, attributes = vars(record), {}
+    for key in extras:
+        if (value := fields[key]) is not None:
+            attributes[key if type(key) is str else text(key)] = clean_value(value)
     if "request_id" in attributes:
         attributes[names.REQUEST_ID] = text(attributes.pop("request_id"))
     if request_id is not None:
         attributes.setdefault(names.REQUEST_ID, request_id)
     error = record.exc_info[1] if isinstance(record.exc_info, tuple) else implied
-    location = Location(text(record.pathname), record.lineno, record.funcName or "")
-    category, severity = config.category(text(record.name)), _severity(record)
+    location = _new_tuple(Location, (text(record.pathname), record.lineno, record.funcName or ""))
+    category, severity = wanted
     edit = censor.failure if censor else None
     # Only to the collector: the application's handlers have printed it as they saw fit.
     emit(category, ONLY_COLLECTOR, severity, message, attributes, location, error, edit)
 
 
-def _is_asked_for(key: str) -> bool:
-    is_ours = key.startswith("tensortap.") or key in request_ids.ATTRIBUTES
-    return is_ours or key in integration.extras
-
-
-def _severity(record: logging.LogRecord) -> Severity:
-    found = _of_level(record.levelno or 0)
-    is_harmless = integration.is_harmless
-    if found >= Severity.ERROR and is_harmless and is_harmless(record):
-        return Severity.WARNING
-    return found
+@functools.lru_cache(maxsize=256)
+def _sort_extras(
+    fields: tuple[str, ...], chosen: frozenset[str]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Of a record's fields, return the extras that are always sent, and the others."""
+    extras = [key for key in fields if key not in FIELDS and text(key)[:1] != "_"]
+    named = chosen.union(request_ids.ATTRIBUTES)
+    asked = tuple(key for key in extras if text(key) in named or text(key).startswith("tensortap."))
+    return asked, tuple(key for key in extras if key not in asked)
 
 
 @functools.lru_cache(maxsize=64)
@@ -263,18 +314,19 @@ def _of_level(level: int) -> Severity:
     return max((each for each in LEVELS if level >= LEVELS[each]), default=Severity.VERBOSE)
 
 
-def _is_wanted(record: logging.LogRecord) -> bool:
-    category = config.category(text(record.name))
-    if _severity(record) < category.level or not category.sinks >= ONLY_COLLECTOR:
-        return False
+def _wanted(record: logging.LogRecord) -> _Wanted | None:
+    """Return a record's category and severity, if it is to be sent."""
+    name = record.name
+    category = config.category(name if type(name) is str else text(name))
+    severity = _of_level(record.levelno or 0)
+    if severity >= _ERROR and (is_harmless := integration.is_harmless) and is_harmless(record):
+        severity = _WARNING
+    if severity < category.level or config.COLLECTOR not in category.sinks:
+        return None
     # The agent sends its own warnings itself, and what its threads log is about sending.
-    is_ours = record.name in ("tensortap", crossing.muted)
-    return not (is_ours or (record.threadName or "").startswith("tensortap"))
-
-
-def _is_own(record: logging.LogRecord) -> bool:
-    """A queue's listener replays records that were captured where they were made."""
-    return record.thread in (None, threading.get_ident()) and record.process in (None, os.getpid())
+    if name in ("tensortap", crossing.muted) or (record.threadName or "").startswith("tensortap"):
+        return None
+    return category, severity
 
 
 def _implied_exception(
