@@ -1,8 +1,9 @@
 """A canary's runs, and their compact form in a heartbeat."""
 
+import functools
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensortap_proto.fleet_pb2 import Canary
@@ -22,6 +23,47 @@ class Run:
     rows: int = 0
     log_probabilities: Sequence[float] = ()
     loss: float | None = None
+
+
+class PackedSketches(Mapping[str, Sequence[float]]):
+    """Sketches as they were sent. As floats, a large fleet's would take ten times the memory."""
+
+    def __init__(self, layers: tuple[str, ...], packed: bytes, form: struct.Struct) -> None:
+        self._places, self._packed, self._form = _places(layers), packed, form
+
+    def __getitem__(self, layer: str) -> Sequence[float]:
+        return self._form.unpack_from(self._packed, self._places[layer] * self._form.size)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def in_order(self) -> Iterator[Sequence[float]]:
+        if len(self._packed) > len(self) * self._form.size:  # A name is there twice.
+            return iter(self.values())
+        return self._form.iter_unpack(self._packed)
+
+
+@functools.lru_cache(maxsize=16)  # A model's replicas all have the same layers.
+def _places(layers: tuple[str, ...]) -> Mapping[str, int]:
+    return {layer: at for at, layer in enumerate(layers)}
+
+
+def distances(
+    ours: Mapping[str, Sequence[float]], theirs: Mapping[str, Sequence[float]]
+) -> dict[str, float]:
+    """The `distance` for each layer that both have, in the order of the first."""
+    if (
+        isinstance(ours, PackedSketches)
+        and isinstance(theirs, PackedSketches)
+        and list(ours) == list(theirs)
+    ):
+        lengths, root = map(math.dist, ours.in_order(), theirs.in_order()), math.sqrt(SKETCH_SIZE)
+        return dict(zip(ours, [length / root for length in lengths], strict=True))
+    pairs = ((layer, one, theirs.get(layer)) for layer, one in ours.items())
+    return {layer: distance(one, other) for layer, one, other in pairs if other}
 
 
 def distance(one: Sequence[float], other: Sequence[float]) -> float:
@@ -55,9 +97,10 @@ def read_runs(canary: Canary) -> list[Run]:
     rows, log_probabilities = 0, tuple[float, ...]()
     for entry, loss in zip(canary.runs, read_losses(canary), strict=True):
         if not entry.same:
-            layers, packed = list(entry.layers or sketches), entry.sketches
-            fits = len(packed) == len(layers) * form.size
-            sketches = dict(zip(layers, form.iter_unpack(packed), strict=True)) if fits else {}
+            layers, packed = tuple(entry.layers or sketches), entry.sketches
+            sketches = {}
+            if len(packed) == len(layers) * form.size:
+                sketches = PackedSketches(layers, packed, form)
             rows, log_probabilities = entry.rows, tuple(entry.log_probabilities)
         runs.append(Run(entry.number, entry.age_millis, sketches, rows, log_probabilities, loss))
     return runs

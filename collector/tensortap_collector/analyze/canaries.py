@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from tensortap_collector.analyze.configuration import Settings
 from tensortap_proto.attributes import OUTPUT_BLOCK
-from tensortap_proto.canaries import Run, distance, read_runs
+from tensortap_proto.canaries import Run, distances, read_runs
 from tensortap_proto.fleet_pb2 import Canary, Model
 
 
@@ -100,9 +100,9 @@ def is_guessing(model: Model, loss: float | None, settings: Settings) -> bool:
     """Whether a model that should know plain English is closer to guessing than to knowing it."""
     if loss is None or model.canary.vocabulary < _LEAST_VOCABULARY:
         return False
-    if 0 < model.weights.bytes < _TINY_BYTES or "dummy" in _values(settings, "load_format"):
+    if is_working(model, loss) or 0 < model.weights.bytes < _TINY_BYTES:
         return False
-    return not is_working(model, loss)
+    return "dummy" not in _values(settings, "load_format")
 
 
 def is_working(model: Model, loss: float) -> bool:
@@ -164,11 +164,12 @@ def _errors(one: Run, other: Run) -> dict[str, float]:
     """Of the layers that both have, in execution order."""
     if one.rows != other.rows:
         return {}
-    pairs = ((name, ours, other.sketches.get(name)) for name, ours in one.sketches.items())
+    errors = distances(one.sketches, other.sketches)
+    if math.isfinite(sum(errors.values())):
+        return errors
     return {
-        name: error if math.isfinite(error := distance(ours, theirs)) else _apart(ours, theirs)
-        for name, ours, theirs in pairs
-        if theirs
+        name: error if math.isfinite(error) else _apart(one.sketches[name], other.sketches[name])
+        for name, error in errors.items()
     }
 
 
@@ -192,4 +193,5 @@ def _is_output(name: str) -> bool:
 
 def _values(settings: Settings, field: str) -> set[str]:
     """By its whole name, since engines also have switches like `allow_deprecated_quantization`."""
-    return {value.lower() for name, value in settings.items() if name.rpartition(".")[2] == field}
+    near = [name for name in settings if field in name]  # a quicker test, among hundreds
+    return {settings[name].lower() for name in near if name.rpartition(".")[2] == field}

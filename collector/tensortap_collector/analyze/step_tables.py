@@ -5,8 +5,10 @@ effect is assumed, and `Figures.margin` allows for the most that load could expl
 `Evidence`: sums, so that windows, phases and successive looks are put together by adding them.
 """
 
+import array
 import enum
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -49,17 +51,17 @@ class Table(NamedTuple):
     @classmethod
     def of(cls, owners: Iterable[Sequence[StepWindow]]) -> Self:
         """Leaves out buckets of unknown load, and those that no agent would send."""
-        places, sizes, codes, numbers = [], [], list[int](), list[float]()
+        # Arrays, since a large fleet has millions of figures.
+        places, sizes, codes, numbers = [], [], array.array("q"), array.array("d")
         for owner, windows in enumerate(owners):
             for age, window in enumerate(reversed(windows[-WINDOWS:])):
                 buckets = window.buckets[:_MAX_BUCKETS]
                 places.append((owner, age))
                 sizes.append(len(buckets))
-                codes += map(_code, map(_key_of, buckets))
-                for figures in map(_figures_of, buckets):
-                    numbers += figures
+                codes.fromlist(list(map(_code, map(_key_of, buckets))))
+                numbers.fromlist(list(itertools.chain.from_iterable(map(_figures_of, buckets))))
         where = np.repeat(np.array(places, np.int64).reshape(-1, 2), sizes, axis=0)
-        bucket, columns = np.array(codes, np.int64), np.array(numbers, float).reshape(-1, 8).T
+        bucket, columns = np.asarray(codes, np.int64), np.asarray(numbers, float).reshape(-1, 8).T
         lows, highs = [1, 1e-9, 1e-9, 0, 0, 0, 0, 0], [2**48, 1e9, 1e9, 100, *[2**62] * 4]
         sound = (bucket >= 0) & ((lows <= columns.T) & (highs >= columns.T)).all(axis=1)
         steps, typical, mean, spread, *load = columns[:, sound]

@@ -11,7 +11,7 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 from tensortap_collector.analyze.resource import origin_of
 from tensortap_collector.analyze.values import clip
-from tensortap_collector.otlp.redaction import read_redacted
+from tensortap_collector.otlp.redaction import read_redacted, redacted
 from tensortap_collector.receive.admission import Full, Malformed, TooLarge, Unavailable
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
 from tensortap_collector.store.fleet import LiveSetting
@@ -46,12 +46,16 @@ class Heartbeats:
 
     async def beat(self, heartbeat: Heartbeat) -> HeartbeatReply:
         worker = _sender(heartbeat)
-        heartbeat = read_redacted(heartbeat.SerializeToString(), Heartbeat)
+        data = heartbeat.SerializeToString()
+        if (clean := redacted(data, Heartbeat)) is not data:
+            heartbeat = Heartbeat.FromString(clean)
         heartbeat.relay = clip(heartbeat.relay)
         for model in heartbeat.models:  # as `analyze` reads them from batches
             model.name, model.version = clip(model.name), clip(model.version)
             model.step_kind = clip(model.step_kind)
-            if model.step_times.ByteSize() > _MAX_STEP_TIMES_BYTES:
+            # To measure a message costs as much as to encode it.
+            is_large = len(clean) > _MAX_STEP_TIMES_BYTES
+            if is_large and model.step_times.ByteSize() > _MAX_STEP_TIMES_BYTES:
                 model.ClearField("step_times")
             elif model.HasField("step_times"):
                 gpus = ", ".join(sorted({gpu.model for gpu in heartbeat.gpus}))
@@ -130,6 +134,9 @@ class Heartbeats:
 def _bound_checks(heartbeat: Heartbeat) -> None:
     """Keep as many as fit, in their order. Those that are on or off are the first to go."""
     given, kept, room = heartbeat.checks, {}, _MAX_CHECK_BYTES
+    # No text is longer than its check, and nearly always all of them are short.
+    if len(given) <= _MAX_CHECKS and all(one.ByteSize() <= _MAX_CHECK_NAME for one in given):
+        return
     chosen = (Check.ON, Check.OFF)
     for at in heapq.nsmallest(_MAX_CHECKS, range(len(given)), lambda at: given[at].state in chosen):
         one = given[at]

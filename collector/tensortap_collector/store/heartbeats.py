@@ -118,9 +118,10 @@ class HeartbeatStore:
         # The status is what every list reads, and all that is left of a worker that has ended.
         for model in () if heartbeat.goodbye else timed:
             _abridge(model.step_times)
-        for model in timed if kept.ByteSize() > MAX_STATUS_BYTES else ():
-            model.ClearField("step_times")
-        status = kept.SerializeToString()
+        if len(status := kept.SerializeToString()) > MAX_STATUS_BYTES:
+            for model in timed:
+                model.ClearField("step_times")
+            status = kept.SerializeToString()
         if len(status) > MAX_STATUS_BYTES:
             raise BatchTooLarge(
                 f"a heartbeat holds at most {MAX_STATUS_BYTES} bytes beside layers and parameters"
