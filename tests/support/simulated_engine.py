@@ -52,6 +52,9 @@ _VARIANTS = 8
 _BEATS_A_CANARY = 4  # which then takes its share of the worker's time
 _FAULTY_LAYER = 20
 _GPU = "NVIDIA H200"
+_SUMMARY = Span(
+    attributes=pairs({names.CATEGORY: "tensortap", names.REQUESTS_LABELS: ["stop", MODEL]})
+).SerializeToString()
 _CAUSES = (
     "CUDA out of memory. Tried to allocate {}.00 MiB",
     "prompt of {} tokens exceeds the context",
@@ -89,8 +92,8 @@ class EngineWorker(SimulatedWorker):
             self.span("decode", parent=self.request())
             spans += (span.SerializeToString() for span in self.spans)
             self.spans.clear()
-            described = self.labels | {names.STEPS: 600, names.STEP_KIND: "decode"}
-            spans.append(self._encoded(names.TENSOR_STATS_SPAN, described) + _window(self._pick()))
+            window = _window(self._pick(), self.version)
+            spans.append(self._encoded(names.TENSOR_STATS_SPAN) + window)
         if seconds % names.INVENTORY_SECONDS == 0:
             loaded = Span.Event(name=MODEL, attributes=pairs(self.labels))
             spans.append(self._encoded(names.INVENTORY_SPAN, events=[loaded]))
@@ -188,17 +191,18 @@ class EngineWorker(SimulatedWorker):
                     *(0 if flags else 1, 2, flags),
                     *(NO_QUALITY if flags else Quality(Shape.VARIED, False, 0, 0, prompt, 2)),
                 )
-        described = {
-            names.CATEGORY: "tensortap",
-            names.REQUESTS_IDS: list(rows),
-            names.REQUESTS_ROWS: b"".join(rows.values()),
-            names.REQUESTS_LABELS: ["stop", MODEL],
-        }
-        return self._encoded(names.REQUESTS_SPAN, described), len(rows)
+        # By hand, since protobuf's constructors would be most of the load's own CPU time.
+        ids = b"".join(delimited(tag(1), delimited(tag(1), one.encode())) for one in rows)
+        described = _attribute(names.REQUESTS_IDS, delimited(tag(5), ids))
+        described += _attribute(names.REQUESTS_ROWS, delimited(tag(7), b"".join(rows.values())))
+        return self._encoded(names.REQUESTS_SPAN) + _SUMMARY + described, len(rows)
 
-    def _encoded(self, name, attributes=None, **fields):
-        self.span(name, attributes, **fields)
-        return self.spans.pop().SerializeToString()
+    def _encoded(self, name, **fields):
+        """A span. More fields are added to it by appending their bytes."""
+        now, ids = time.time_ns(), self.chance.randbytes(24)
+        span = Span(name=name, trace_id=ids[:16], span_id=ids[16:], **fields)
+        span.start_time_unix_nano, span.end_time_unix_nano = now - 10**8, now
+        return span.SerializeToString()
 
     def _pick(self):
         return self.chance.randrange(_VARIANTS)
@@ -217,6 +221,10 @@ FAULTS = {
 }
 
 
+def _attribute(key, value):
+    return delimited(tag(9), delimited(tag(1), key.encode()) + delimited(tag(2), value))
+
+
 @functools.cache
 def _checksums(checkpoint):
     return {name: xxhash.xxh3_64_intdigest(f"{checkpoint} {name}".encode()) for name in _PARAMETERS}
@@ -233,8 +241,7 @@ def _rms(depth, chance):
 
 
 @functools.cache
-def _window(variant):
-    """The events of a span, which its bytes can simply be followed by."""
+def _window(variant, version):
     chance, events = random.Random(variant), []
     for depth, name in enumerate(LAYERS):
         rms, peak = _rms(depth, chance), 20 * _rms(depth, chance)
@@ -242,7 +249,9 @@ def _window(variant):
         figures |= {"l2norm": 190 * rms, "min": -peak, "max": peak, "absmax": peak}
         events.append(tensor(name, typical_rms=rms, **figures | {"mean": rms / 50}))
         events[-1].attributes.extend(pairs({names.TENSOR_DEVICE: "cuda:0"}))
-    return Span(events=events).SerializeToString()
+    described = {names.MODEL_NAME: MODEL, names.MODEL_VERSION: version}
+    described |= {names.STEPS: 600, names.STEP_KIND: "decode"}
+    return Span(attributes=pairs(described), events=events).SerializeToString()
 
 
 @functools.cache
