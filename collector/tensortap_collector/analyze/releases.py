@@ -55,7 +55,7 @@ class Release:
     def seen(self) -> int:
         return max(one.seen for one in self.members)
 
-    @property
+    @functools.cached_property
     def served(self) -> int:
         """When it last took a step or, if it times none, when it was last heard."""
         ends = (

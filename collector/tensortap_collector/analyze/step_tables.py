@@ -5,11 +5,8 @@ effect is assumed, and `Figures.margin` allows for the most that load could expl
 `Evidence`: sums, so that windows, phases and successive looks are put together by adding them.
 """
 
-import array
 import enum
 import functools
-import itertools
-import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias
@@ -17,8 +14,8 @@ from typing import NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tensortap_collector.analyze import step_buckets
 from tensortap_collector.analyze.step_times import USUAL_SLOPES, USUAL_SPREAD
-from tensortap_proto import step_times
 from tensortap_proto.fleet_pb2 import StepWindow
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -26,17 +23,11 @@ Ints: TypeAlias = NDArray[np.int64]
 Mask: TypeAlias = NDArray[np.bool_]
 Evidence: TypeAlias = Floats  # Its first axis is `Sum`, and its last are of worker and phase.
 
-PHASES = ("", *step_times.PHASES)
+PHASES = step_buckets.PHASES
 WINDOWS = 4  # the latest, of each worker
-_MAX_BUCKETS = 64  # of a window, which is more than an agent sends
 _BUCKET_BITS = 36
 _CLIP = 0.6  # of a logarithm, so that one step that hung counts no more than a plainly slow one
 _LEAST_STALL = 0.25  # seconds: lost time counts as no more stalls than fit into it at this length
-
-_key_of = operator.attrgetter("phase", "on_device", "from_shape", "ranges")
-_figures_of = operator.attrgetter(
-    "steps", "typical_seconds", "mean_seconds", "spread", *step_times.Load._fields
-)
 
 
 class Table(NamedTuple):
@@ -51,17 +42,13 @@ class Table(NamedTuple):
     @classmethod
     def of(cls, owners: Iterable[Sequence[StepWindow]]) -> Self:
         """Leaves out buckets of unknown load, and those that no agent would send."""
-        # Arrays, since a large fleet has millions of figures.
-        places, sizes, codes, numbers = [], [], array.array("q"), array.array("d")
+        places, chosen = [], []
         for owner, windows in enumerate(owners):
             for age, window in enumerate(reversed(windows[-WINDOWS:])):
-                buckets = window.buckets[:_MAX_BUCKETS]
                 places.append((owner, age))
-                sizes.append(len(buckets))
-                codes.fromlist(list(map(_code, map(_key_of, buckets))))
-                numbers.fromlist(list(itertools.chain.from_iterable(map(_figures_of, buckets))))
-        where = np.repeat(np.array(places, np.int64).reshape(-1, 2), sizes, axis=0)
-        bucket, columns = np.asarray(codes, np.int64), np.asarray(numbers, float).reshape(-1, 8).T
+                chosen.append(window)
+        of_window, bucket, columns = step_buckets.read(chosen)
+        where = np.array(places, np.int64).reshape(-1, 2)[of_window]
         lows, highs = [1, 1e-9, 1e-9, 0, 0, 0, 0, 0], [2**48, 1e9, 1e9, 100, *[2**62] * 4]
         sound = (bucket >= 0) & ((lows <= columns.T) & (highs >= columns.T)).all(axis=1)
         steps, typical, mean, spread, *load = columns[:, sound]
@@ -75,14 +62,6 @@ class Table(NamedTuple):
 
 
 _STEPS, _LOG, _SECONDS, _SQUARES, _LOAD = 0, 1, 2, 3, slice(4, None)
-
-
-@functools.lru_cache(maxsize=65536)
-def _code(key: tuple[str, bool, bool, bytes]) -> int:
-    phase, on_device, from_shape, ranges = key
-    if phase not in PHASES or len(ranges) != len(USUAL_SLOPES) or not any(ranges):
-        return -1
-    return int.from_bytes(ranges) << 4 | on_device << 3 | from_shape << 2 | PHASES.index(phase)
 
 
 class Sum(enum.IntEnum):

@@ -35,7 +35,8 @@ _ENTRIES = 32  # of a cache in one call
 _MAX_REMEMBERED = 100_000  # digests
 _MAX_DECODED = 4096  # configurations
 
-_compress = zstandard.ZstdCompressor(level=1).compress
+# Most of a heartbeat is floats, which a higher level hardly shrinks.
+_compress = zstandard.ZstdCompressor(level=-1).compress
 
 
 class State(enum.IntEnum):

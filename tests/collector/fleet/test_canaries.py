@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import random
+import struct
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,8 @@ from tensortap_collector.fleet.canaries import detect
 from tensortap_collector.fleet.findings import FleetSummary
 from tensortap_collector.query.canaries import subjects_of
 from tensortap_collector.store.heartbeats import HeartbeatHeader, State, StoredHeartbeat
-from tensortap_proto.canaries import Run, read_runs, write_runs
-from tensortap_proto.fleet_pb2 import Check, Heartbeat, Model, Parameter, Weights
+from tensortap_proto.canaries import SKETCH_SIZE, Run, distances, read_runs, write_runs
+from tensortap_proto.fleet_pb2 import Canary, Check, Heartbeat, Model, Parameter, Weights
 from tensortap_proto.stored_pb2 import Worker
 
 LAYERS = [f"h.{number}" for number in range(16)]
@@ -324,3 +325,18 @@ def test_two_models_are_the_same_or_differ_from_a_layer_on_or_cannot_be_compared
     assert (found.verdict, found.layer, round(found.distance, 4)) == ("differs", "h.11", 0.01)
     for unlike in (other, Model()):
         assert comparing.compare_models(sound, unlike).verdict == "not comparable"
+
+
+@pytest.mark.parametrize("layers", ["abc", "cb", "aab", ""])
+def test_packed_sketches_are_as_far_apart_as_their_floats(layers):
+    chance = random.Random(layers)
+
+    def read(names):
+        canary = Canary(dtype="float32")
+        floats = [chance.random() for _ in range(SKETCH_SIZE * len(names))]
+        canary.runs.add(layers=list(names), sketches=struct.pack(f"<{len(floats)}f", *floats))
+        return read_runs(canary)[0].sketches
+
+    for ours, theirs in (read(layers), read(layers)), (read(layers), read("abc")):
+        assert list(distances(ours, theirs)) == list(dict.fromkeys(layers))
+        assert distances(ours, theirs) == distances(dict(ours), dict(theirs))
