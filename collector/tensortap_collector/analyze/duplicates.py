@@ -14,9 +14,9 @@ parents that did not fail. Of copies that belong to different issues, the first 
 """
 
 import functools
-import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from json.encoder import encode_basestring_ascii as _quote
 from typing import NamedTuple
 
 import xxhash
@@ -43,7 +43,7 @@ class RecordKeys:
 
     def __init__(self) -> None:
         self.all: set[bytes] = set()
-        self._twins: Counter[bytes] = Counter()
+        self._twins: dict[bytes, int] = {}
         self._ambiguous = {b""}
 
     @property
@@ -63,19 +63,18 @@ class RecordKeys:
             return b""
         key = _record_key(origin, record.SerializeToString())
         # Equal records in one batch are separate failures within one tick of a clock.
-        self._twins[key] += 1
-        if self._twins[key] == 1:
+        self._twins[key] = twins = self._twins.get(key, 0) + 1
+        if twins == 1:
             return key
         if record.time_unix_nano % 10**6 or record.observed_time_unix_nano % 10**6:
-            return _record_key(origin, b"%d" % self._twins[key] + key)
+            return _record_key(origin, b"%d" % twins + key)
         # A storm fills a millisecond with equal records, and a batch may end in the middle of one.
         self._ambiguous.add(key)
         return b""
 
 
 def _record_key(origin: Origin, data: bytes) -> bytes:
-    worker = xxhash.xxh3_64_intdigest(origin.worker.SerializeToString())
-    return worker.to_bytes(8)[:4] + xxhash.xxh3_64_digest(data, seed=worker)
+    return (origin.hash >> 32).to_bytes(4) + xxhash.xxh3_64_digest(data, origin.hash)
 
 
 def key_of(finding: Finding, text: str, origin: Origin) -> bytes:
@@ -83,7 +82,8 @@ def key_of(finding: Finding, text: str, origin: Origin) -> bytes:
     trace_id = finding.occurrence.trace_id
     if origin.marks_echoes or not any(trace_id) or not text or finding.count != 1:
         return b""
-    said = json.dumps([origin.worker.service, origin.worker.id, text])
+    # Stored, and what `json.dumps` makes of them, without the encoder that it sets up each time.
+    said = f"[{_quote(origin.source.service)}, {_quote(origin.source.worker)}, {_quote(text)}]"
     return xxhash.xxh3_128_digest(trace_id + said.encode())
 
 

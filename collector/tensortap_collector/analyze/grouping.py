@@ -178,10 +178,29 @@ class Cause(NamedTuple):
 
 @functools.lru_cache(maxsize=512)
 def cause_of(error_type: str, message: str, stack: str = "") -> Cause:
-    listed = _listed_cause(error_type, message, stack)
+    has_shape = not stack and _has_shape(message)
+    if has_shape and (alike := _cause_of_shape(error_type, shape_of(message))):
+        return Cause(error_type, message, message[:MAX_STATEMENT], 0, alike.normalized, alike.place)
+    return _read_cause(error_type, message, stack)
+
+
+def _has_shape(message: str) -> bool:
     # The status that says nothing is the one number that the general rules tell from others.
-    has_shape = len(message) <= _MAX_TEXT and not wrappers.SERVER_ERROR.search(message)
-    if has_shape and _is_plain(error_type, shape_of(message), _has_links(stack)):
+    return len(message) <= _MAX_TEXT and not wrappers.SERVER_ERROR.search(message)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cause_of_shape(error_type: str, shape: str) -> Cause | None:
+    """None unless every message of this shape is its own cause, whatever its digits."""
+    if not (_is_plain(error_type, shape, False) and (normalized := _normalize_shape(shape))):
+        return None
+    bare = Cause(error_type, shape, shape[:MAX_STATEMENT], 0, normalized, "")
+    return bare if _read_cause(error_type, shape, "") == bare else None
+
+
+def _read_cause(error_type: str, message: str, stack: str) -> Cause:
+    listed = _listed_cause(error_type, message, stack)
+    if _has_shape(message) and _is_plain(error_type, shape_of(message), _has_links(stack)):
         normalized = _corrected(listed.message)
         if normalized == listed.normalized:
             return listed

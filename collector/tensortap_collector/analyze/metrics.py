@@ -52,6 +52,9 @@ class Family(enum.StrEnum):
     STEPS = "steps"
 
 
+_EVENTS = Family.EVENTS
+
+
 class Measures:
     """Of one batch."""
 
@@ -109,14 +112,16 @@ class Measures:
         self.row(Series(Family.STEPS, service, model, ""), 1)[0] += max(steps, 0)
 
     def row(self, series: Series, width: int) -> list[float]:
-        if len(self.rows) >= MAX_SERIES and series not in self.rows:
+        if (known := self.rows.get(series)) is not None:
+            return known
+        if len(self.rows) >= MAX_SERIES:
             series = Series(series.family, OTHER, OTHER, OTHER)
         return self.rows.setdefault(series, [0] * width)
 
     def _event_row(self, service: str, model: str | None, name: str) -> list[float]:
         if model is None or name in _NOT_EVENTS:
             return self._unread
-        return self.row(Series(Family.EVENTS, service, model, name), FAILED + 1)
+        return self.row(Series(_EVENTS, service, model, name), FAILED + 1)
 
 
 def _add_few(rows: Sequence[list[float]], places: Sequence[int], scope: ScopeColumns) -> None:
@@ -168,12 +173,14 @@ def _stands_for_repeats(span: Span) -> bool:
 
 
 def of_findings(findings: Iterable[Finding]) -> Rows:
-    counts = Measures()
+    totals: dict[tuple[str, str, str, str], int] = defaultdict(int)
     for finding in findings:
-        if not finding.count:
-            continue
-        service, model = finding.worker.service, finding.model
-        counts.row(Series(Family.ERRORS, service, model, finding.kind), 1)[0] += finding.count
-        if kind := finding.occurrence.anomaly.kind:
-            counts.row(Series(Family.ANOMALIES, service, model, kind), 1)[0] += finding.count
+        if finding.count:
+            anomaly = finding.occurrence.anomaly.kind
+            totals[finding.worker.service, finding.model, finding.kind, anomaly] += finding.count
+    counts = Measures()
+    for (service, model, kind, anomaly), total in totals.items():
+        counts.row(Series(Family.ERRORS, service, model, kind), 1)[0] += total
+        if anomaly:
+            counts.row(Series(Family.ANOMALIES, service, model, anomaly), 1)[0] += total
     return counts.rows

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-import heapq
+import operator
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -38,10 +38,13 @@ _MAX_CHOSEN_TITLE = 1_000  # it has to hold a parameter's full name
 _MAX_FUNCTIONS = 32
 _MAX_FINGERPRINT_PARTS = 16
 _EXCEPTION_NAMES = {names.EXCEPTION_TYPE, names.EXCEPTION_MESSAGE, names.EXCEPTION_STACKTRACE}
+# What `_occurrence` reads. A plain log line has none of them.
+_DETAILS = _EXCEPTION_NAMES | {names.ERROR_TYPE, names.STATUS_CODE, names.LAST_STEPS}
+_ERROR = IssueKind.ERROR.value
 
 
 def is_echo(attributes: Attributes) -> bool:
-    return bool(values.boolean(attributes.get(names.ERROR_ECHO)))
+    return names.ERROR_ECHO in attributes and attributes[names.ERROR_ECHO].bool_value
 
 
 def is_exception(record: LogRecord, severity: int) -> bool:
@@ -62,23 +65,22 @@ def in_log(
         return
     occurrence = _occurrence(attributes, time, record)
     body = text(record.body, MAX_STACK)
-    said = occurrence.message
-    if not (body or said or occurrence.type or occurrence.stack):
+    error_type, said, stack = occurrence.type, occurrence.message, occurrence.stack
+    if not (body or said or error_type or stack):
         body = values.event_name(record, attributes)
-    if not said and not (occurrence.type and occurrence.stack):
+    if not said and not (error_type and stack):
         said, occurrence.message = body, values.clip(body, MAX_MESSAGE)
     elif body != said:
         occurrence.context = values.clip(body, MAX_MESSAGE)
-    occurrence.context = occurrence.context or values.event_name(record, attributes)
-    cause = cause_of(occurrence.type, said, occurrence.stack)
-    if cause.depth and not occurrence.stack:
+    if (event := values.event_name(record, attributes)) and not occurrence.context:
+        occurrence.context = event
+    cause = cause_of(error_type, said, stack)
+    if cause.depth and not stack:
         occurrence.context = values.clip(tracebacks.before(said), MAX_MESSAGE)
         occurrence.type = values.clip(cause.type)
         occurrence.message, occurrence.stack = cause.message, said
     finding = _finding(occurrence, cause, attributes, origin, rules, body=body)
-    if finding.kind == IssueKind.ERROR and (
-        key := duplicates.key_of(finding, cause.origin, origin)
-    ):
+    if finding.kind == _ERROR and (key := duplicates.key_of(finding, cause.origin, origin)):
         finding.failure_key, finding.failure_form = key, duplicates.log_form(cause.depth)
     yield finding
 
@@ -126,6 +128,9 @@ def _in_status(
 
 
 def _occurrence(attributes: Attributes, time: int, record: LogRecord | Span) -> Occurrence:
+    if _DETAILS.isdisjoint(attributes):
+        trace_id, span_id = record.trace_id[:16], record.span_id[:8]
+        return Occurrence(time_unix_micro=time, trace_id=trace_id, span_id=span_id)
     get = attributes.get
     return Occurrence(
         time_unix_micro=time,
@@ -171,10 +176,11 @@ def _finding(
     if gpu := text(get(names.GPU_ID)):  # a worker may have several, and an Xid names one
         worker = copy.copy(worker)
         worker.gpu = gpu
-    occurrence.worker, occurrence.host = worker.id, worker.host
-    kind, title = IssueKind.ERROR.value, _title(occurrence, cause, span_name)
+    occurrence.worker, occurrence.host = origin.source.worker, worker.host
+    kind, title = _ERROR, _title(occurrence, cause, span_name)
     earlier_id = ""
-    if parts := values.texts(get(names.FINGERPRINT))[:_MAX_FINGERPRINT_PARTS]:
+    fingerprint = get(names.FINGERPRINT)
+    if fingerprint and (parts := values.texts(fingerprint)[:_MAX_FINGERPRINT_PARTS]):
         group = grouping.by_fingerprint(worker.service, parts)
         if (chosen := text(get(names.ISSUE_KIND))) in VERDICTS:
             kind, title = chosen, values.clip(_first_line(body), _MAX_CHOSEN_TITLE) or title
@@ -184,7 +190,7 @@ def _finding(
         group = grouping.by_fingerprint(worker.service, parts, source="rule")
         title = rule.title or title
     else:
-        group = _computed_group(worker.service, occurrence, cause, span_name)
+        group = _computed_group(origin.source.service, occurrence, cause, span_name)
         if cause.listed and not occurrence.HasField("error_status"):
             earlier_id = grouping.earlier_id(worker.service, cause, span_name=span_name)
     finding = Finding(
@@ -211,6 +217,8 @@ def add_repeats(finding: Finding, attributes: Attributes, failed: Mapping[str, b
         finding.occurrence.request_ids.extend(islice(failed, values.MAX_ELEMENTS))
     if len(failed) > 1 or names.ERROR_REQUESTS_DROPPED in attributes:
         finding.requests_dropped = min(requests.dropped_in(attributes), MAX_COUNT)
+    if names.ERROR_COUNT not in attributes and names.ERROR_FIRST_TIME not in attributes:
+        return
     if (count := values.integer(attributes.get(names.ERROR_COUNT))) is not None:
         least = 0 if count == 0 and (failed or finding.requests_dropped) else 1
         finding.count = min(max(count, least), MAX_COUNT)
@@ -266,6 +274,7 @@ _OF_ONE_MODEL = frozenset(
 )
 MINUTE = 60_000_000
 RECENT_SAMPLES = 5
+_TIME_OF = operator.attrgetter("occurrence.time_unix_micro")
 MAX_ISSUES_PER_BATCH = 2_000  # bounds the time for which one batch holds Redis
 MAX_FINDINGS = 50_000  # each takes kilobytes, though its record may be a few bytes
 
@@ -302,10 +311,11 @@ def _summarise(group: list[Finding]) -> IssueFacts:
     best = min((f for f, order in zip(group, orders, strict=True) if order == first), key=_rank)
     # The others only repeat what their worker has reported, or add requests.
     counted = [finding for finding in group if finding.count or finding.shared]
-    recent = heapq.nlargest(RECENT_SAMPLES, counted, key=lambda f: f.occurrence.time_unix_micro)
-    minutes: Counter[int] = Counter()
-    for finding in (finding for finding in counted if finding.count):
-        minutes[(finding.occurrence.time_unix_micro + finding.skew) // MINUTE] += finding.count
+    recent = sorted(counted, key=_TIME_OF, reverse=True)[:RECENT_SAMPLES]
+    minutes: dict[int, int] = defaultdict(int)
+    for finding, time in zip(group, times, strict=True):
+        if finding.count:
+            minutes[time // MINUTE] += finding.count
     best_sample = _sample(best)
     return IssueFacts(
         id=best.issue_id,

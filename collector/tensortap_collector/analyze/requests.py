@@ -33,6 +33,7 @@ from tensortap_proto.stored_pb2 import Worker
 MAX_PARTS = 25_000
 _MAX_LOG_KEYS = 16  # A log record that names more requests is about a batch.
 _NO_TRACE = bytes(16)
+_OUTPUT = IssueKind.OUTPUT.value
 
 _RANKS = {name: rank for rank, name in enumerate(request_ids.ATTRIBUTES)}
 _WANTED = AttributeNames(
@@ -47,8 +48,8 @@ def may_name_requests(data: bytes) -> bool:
 
 def ids_in(attributes: Attributes) -> list[str]:
     """The requests that a record belongs to, by the first of its attributes that names any."""
-    for name in sorted(_RANKS.keys() & attributes.keys(), key=_RANKS.__getitem__):
-        if found := _ids(name, attributes[name]):
+    for name in request_ids.ATTRIBUTES:
+        if name in attributes and (found := _ids(name, attributes[name])):
             return found
     return []
 
@@ -211,7 +212,7 @@ class RequestParts:
                 first = finding.first_time or time
                 self._note_gap(RequestGap(sender, first, time, dropped, of_failures=True))
             # Degenerate answers and handled exceptions lead to their issue, but are no failures.
-            has_failed = finding.kind != IssueKind.OUTPUT and not finding.is_handled
+            has_failed = finding.kind != _OUTPUT and not finding.is_handled
             flags, shared = FAILED | UNTIMED if has_failed else UNTIMED, 0
             if len(requests) > 1:
                 shared = STEP_TRACE

@@ -3,10 +3,12 @@
 Reading each span's attributes would double the cost of a batch; searching its bytes does not.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 
+import xxhash
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
@@ -17,6 +19,7 @@ from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import Worker
 
 _SDK_NAME = "telemetry.sdk.name"
+_MAX_KNOWN_BYTES = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,7 @@ class Origin:
     worker: Worker
     source: Source  # with the model that the resource names, if any
     marks_echoes: bool = False  # our agent does, so its other records are all separate failures
+    hash: int = 0  # of the worker's record
 
     def source_of(self, attributes: Attributes) -> Source:
         """The source of a record, which may name a model of its own."""
@@ -38,6 +42,17 @@ def model_in(attributes: Attributes) -> str:
 
 
 def origin_of(resource: Resource) -> Origin:
+    """Callers share the result, so its `worker` must be copied before it is changed."""
+    encoded = resource.SerializeToString()
+    return _known_origin(encoded) if len(encoded) <= _MAX_KNOWN_BYTES else _read_origin(resource)
+
+
+@functools.lru_cache(maxsize=8192)  # a worker sends the same resource with each batch
+def _known_origin(encoded: bytes) -> Origin:
+    return _read_origin(Resource.FromString(encoded))
+
+
+def _read_origin(resource: Resource) -> Origin:
     get = (attributes := by_key(resource.attributes)).get
     service = text(get(names.SERVICE_NAME)) or "unknown_service"
     host, pod, pid = (
@@ -60,7 +75,10 @@ def origin_of(resource: Resource) -> Origin:
     )
     model, version = model_in(attributes), text(get(names.MODEL_VERSION))
     source = Source(service, worker.id, model, version)
-    return Origin(worker, source, marks_echoes=text(get(_SDK_NAME)) == "tensortap")
+    marks_echoes = text(get(_SDK_NAME)) == "tensortap"
+    return Origin(
+        worker, source, marks_echoes, xxhash.xxh3_64_intdigest(worker.SerializeToString())
+    )
 
 
 MAX_MODELS = 1000

@@ -56,7 +56,10 @@ def whole_text(value: AnyValue | None) -> str:
 
 
 def text(value: AnyValue | None, limit: int = MAX_NAME) -> str:
-    return "" if value is None else clip(value.string_value or whole_text(value), limit)
+    if value is None:
+        return ""
+    string = value.string_value or whole_text(value)
+    return string if len(string) <= limit else clip(string, limit)
 
 
 def clip(string: str, limit: int = MAX_NAME) -> str:
@@ -123,7 +126,8 @@ def time_of(record: LogRecord, received: int) -> int:
 
 def event_name(record: LogRecord, attributes: Attributes) -> str:
     """Older SDKs send it as an attribute, and older releases of OTLP's messages lack the field."""
-    return clip(getattr(record, "event_name", "")) or text(attributes.get(names.EVENT_NAME))
+    name = getattr(record, "event_name", "")
+    return clip(name) if name else text(attributes.get(names.EVENT_NAME))
 
 
 def severity_of(record: LogRecord) -> int:

@@ -59,13 +59,19 @@ def can_have_had(started: int, last_seen: int) -> bool:
 
 def pack_shares(findings: Iterable[Finding]) -> dict[str, bytes]:
     """For `add_workers` in lua/issues.lua."""
-    shares: dict[str, Share] = {}
+    reported: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for finding in findings:
         if reports := finding.count + finding.shared:
-            share = Share(finding.occurrence.time_unix_micro + finding.skew, reports, reports)
-            known = shares.get(finding.worker.id)
-            shares[finding.worker.id] = known.plus(share) if known else share
-    return {worker: _SHARE.pack(*share) for worker, share in shares.items() if worker}
+            time = finding.occurrence.time_unix_micro + finding.skew
+            reported[finding.worker.id].append((time, reports))
+    return {worker: _SHARE.pack(*_share_of(own)) for worker, own in reported.items() if worker}
+
+
+def _share_of(reported: Sequence[tuple[int, int]]) -> Share:
+    """The sum of so many reports at each of these times."""
+    last = max(reported)[0]
+    weight = sum([count * math.exp((time - last) / _FADING) for time, count in reported])
+    return Share(last, sum([count for _, count in reported]), weight)
 
 
 class IssueWorkers:
