@@ -167,4 +167,4 @@ TARGETS = {
 def _encode(batch):
     facts = analyze(batch, time.time_ns())
     encoded = ingest.encode(batch, facts, b"", _REQUESTS.encode(facts))
-    scripts.pack(encoded.arguments)
+    scripts.pack(ingest.joined([encoded]))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import cache
 from typing import ClassVar, Protocol
 
 import grpc
@@ -168,19 +169,20 @@ class Receiver:
         self._wait_seconds = wait_seconds
         self._read_seconds = read_seconds
 
-        self._requests = Counter(
+        requests = Counter(
             "tensortap_receive_requests",
             "OTLP requests: accepted, malformed, unsupported, too_large, overloaded, rate_limited,"
             " full or unavailable.",
             ["signal", "transport", "outcome"],
             registry=registry,
         )
-        self._bytes = Counter(
+        sizes = Counter(
             "tensortap_receive_bytes",
             "Size of accepted requests, as uncompressed protobuf.",
             ["signal"],
             registry=registry,
         )
+        self._requests, self._bytes = cache(requests.labels), cache(sizes.labels)
         self._seconds = Histogram(
             "tensortap_receive_duration_seconds",
             "Time from a request's arrival to its acknowledgement.",
@@ -217,12 +219,12 @@ class Receiver:
             finally:
                 self._slots.release()
         except Refusal as refusal:
-            self._requests.labels(signal.value, transport, refusal.reason).inc()
+            self._requests(signal, transport, refusal.reason).inc()
             raise
         finally:
             self._in_progress -= 1
-        self._requests.labels(signal.value, transport, "accepted").inc()
-        self._bytes.labels(signal.value).inc(len(payload))
+        self._requests(signal, transport, "accepted").inc()
+        self._bytes(signal).inc(len(payload))
         self._seconds.observe(time.monotonic() - started)
         return response
 
@@ -231,8 +233,11 @@ class Receiver:
             raise RateLimited(f"the limit is {self._rate.per_second:g} requests a second")
         if self._in_progress > self._max_in_progress:
             raise Overloaded("too many requests are waiting")
+        if not self._slots.locked():
+            await self._slots.acquire()
+            return
         try:
-            async with asyncio.timeout(self._wait_seconds if self._slots.locked() else None):
+            async with asyncio.timeout(self._wait_seconds):
                 await self._slots.acquire()
         except TimeoutError:
             raise Overloaded("too many requests are in progress") from None

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter
@@ -16,12 +16,15 @@ from tensortap_collector.otlp.columns import has_plain_ids
 from tensortap_collector.otlp.redaction import redacted
 from tensortap_collector.receive import validate
 from tensortap_collector.receive.admission import Full, TooLarge, Unavailable
+from tensortap_collector.receive.convoy import Convoy
 from tensortap_collector.receive.earlier_issues import EarlierIssues
 from tensortap_collector.receive.validate import remove_invalid_ids
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
 
 T = TypeVar("T")
 
+_SMALL = 16 << 10  # bytes of a request whose call costs more than its records
+_CONVOY_SECONDS = 0.02
 _ANALYZED_IN_PLACE = 512 << 10  # more, if all errors, would hold up heartbeats and probes
 # Not the decoder's thread, where a batch would wait behind those that came after it.
 _ANALYZER = ThreadPoolExecutor(1, thread_name_prefix="analyze")
@@ -34,14 +37,22 @@ class Ingest:
         self._store = store
         self._rules = rules
         self._earlier = EarlierIssues(store)
-        self._items = Counter(
+        self._convoy = Convoy(_CONVOY_SECONDS)
+        items = Counter(
             "tensortap_receive_items",
             "Spans, log records and data points: stored, repeated or rejected.",
             ["signal", "outcome"],
             registry=registry,
         )
+        self._items = cache(items.labels)
 
     async def keep(self, signal: Signal, payload: bytes) -> Response:
+        if len(payload) > _SMALL:
+            return await self._keep(signal, payload)
+        async with self._convoy:
+            return await self._keep(signal, payload)
+
+    async def _keep(self, signal: Signal, payload: bytes) -> Response:
         parse = partial(Batch.decode, signal)
         batch = await validate.decode_with(parse, payload, signal.request_type, f"OTLP {signal}")
         data = await _study(batch, redacted, batch.data, signal.request_type)
@@ -55,7 +66,7 @@ class Ingest:
             batch = Batch(signal, batch.request.SerializeToString(), batch.request)
         await self._add(batch)
         if rejected := getattr(response.partial_success, SERVICES[signal].rejected_field):
-            self._items.labels(signal, "rejected").inc(rejected)
+            self._items(signal, "rejected").inc(rejected)
         return response
 
     async def check(self) -> None:
@@ -77,7 +88,7 @@ class Ingest:
             raise Full(str(error)) from None
         except StoreError as error:
             raise Unavailable(str(error)) from None
-        self._items.labels(batch.signal, "stored" if is_new else "repeated").inc(facts.items)
+        self._items(batch.signal, "stored" if is_new else "repeated").inc(facts.items)
 
 
 async def _study(batch: Batch, work: Callable[..., T], *arguments: object) -> T:

@@ -7,6 +7,7 @@ import asyncio
 import heapq
 import itertools
 import struct
+from collections import defaultdict
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
@@ -173,6 +174,16 @@ class Arrival:
 def shard_for(shards: Sequence[Shard], digest: bytes) -> Shard:
     """The shard of a batch, or of a dedup key, with this hash."""
     return shards[int.from_bytes(digest[:4]) % len(shards)]
+
+
+def by_shard(shards: Sequence[Shard], keys: Iterable[bytes]) -> list[tuple[Shard, list[bytes]]]:
+    """Each shard that some of the keys belong to, with those keys in their order."""
+    if len(shards) == 1:
+        return [(shards[0], own)] if (own := list(keys)) else []
+    found = defaultdict(list)
+    for key in keys:
+        found[shard_for(shards, key).number].append(key)
+    return [(shards[number], own) for number, own in found.items()]
 
 
 def arrival_position(time: int) -> bytes:

@@ -1,6 +1,7 @@
 """The workers and models that heartbeats and batches have shown, and the live settings for them."""
 
 import asyncio
+import functools
 import json
 import math
 import secrets
@@ -10,12 +11,12 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypedDict
 
 from google.protobuf import json_format
 
 from tensortap_collector.analyze.census import Census, LiveWorker, take_census
-from tensortap_collector.analyze.facts import Facts, HeldModel, Inventory
+from tensortap_collector.analyze.facts import Facts, HeldModel, Inventory, Source
 from tensortap_collector.analyze.shared_settings import ConfiguredWorker
 from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import scripts
@@ -95,16 +96,36 @@ class SeenModel:
     locations: Sequence[Location]
 
 
-def pack_updates(facts: Facts) -> dict[str, object]:
-    """What a batch shows of the fleet, for `record_fleet` in lua/fleet.lua."""
+class Updates(TypedDict):
+    """What batches show of the fleet, for `record_fleet` in lua/fleet.lua."""
+
+    workers: dict[bytes, bytes]
+    models: list[str]
+    inventories: list[dict[str, bytes]]
+
+
+def updates_of(facts: Facts) -> Updates:
     return {
         "workers": {name_of(one.service, one.id): one.SerializeToString() for one in facts.workers},
-        "models": [json.dumps([m.service, m.model, m.version, m.worker]) for m in facts.models],
+        "models": list(map(_model_member, facts.models)),
         "inventories": [
             {"worker": name_of(one.service, one.worker), "record": _pack(one, facts.received)}
             for one in facts.inventories
         ],
     }
+
+
+def joined_updates(updates: Sequence[Updates]) -> Updates:
+    return {
+        "workers": {name: record for one in updates for name, record in one["workers"].items()},
+        "models": list({model for one in updates for model in one["models"]}),
+        "inventories": [inventory for one in updates for inventory in one["inventories"]],
+    }
+
+
+@functools.lru_cache(maxsize=8192)
+def _model_member(source: Source) -> str:
+    return json.dumps([source.service, source.model, source.version, source.worker])
 
 
 def _pack(inventory: Inventory, received: int) -> bytes:

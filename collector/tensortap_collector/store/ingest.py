@@ -8,21 +8,21 @@ answer, whichever of the two calls was lost.
 
 import asyncio
 import dataclasses
+import itertools
 import struct
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import xxhash
 import zstandard
 
-from tensortap_collector.analyze.facts import Facts, Finding, IssueFacts
+from tensortap_collector.analyze.facts import Facts, Finding, IssueFacts, Rows
 from tensortap_collector.analyze.occurrences import fold
 from tensortap_collector.otlp.batch import Batch
 from tensortap_collector.store import batches, fleet, issue_parts, metrics, scripts
 from tensortap_collector.store.issue_workers import pack_shares
-from tensortap_collector.store.requests import EncodedRequests
+from tensortap_collector.store.requests import EncodedRequests, joined_requests
 from tensortap_collector.store.shard import HASH_SIZE, Shard
 from tensortap_proto.stored_pb2 import Occurrence
 
@@ -46,10 +46,17 @@ scripts.define(DEDUP_REQUEST=_DEDUP_REQUEST, DEDUP_ENTRY=_DEDUP_ENTRY)
 _compress = zstandard.ZstdCompressor(level=1).compress
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class EncodedBatch:
+    """A batch's own entry, and the updates that it can share with other batches."""
+
     need: int  # the bytes that it takes if all that it mentions is new
-    arguments: Mapping[str, object]  # for `add_batch` in lua/batches.lua
+    has_errors: bool  # so it may use the reserve
+    entry: Mapping[str, object]
+    issues: Sequence[Mapping[str, object]]
+    fleet: fleet.Updates
+    series: Rows
+    requests: EncodedRequests
 
 
 def digest_of(batch: Batch) -> bytes:
@@ -61,31 +68,35 @@ def digest_of(batch: Batch) -> bytes:
 def encode(batch: Batch, facts: Facts, digest: bytes, requests: EncodedRequests) -> EncodedBatch:
     data = _compress(batch.data)
     rows = [row for listing in facts.listings for row in batches.rows_for(listing)]
-    updates = {
-        "issues": list(map(_issue_update, facts.issues)) or None,
-        "fleet": fleet.pack_updates(facts),
-    }
+    issues, seen = list(map(_issue_update, facts.issues)), fleet.updates_of(facts)
     size = _allocated(len(data)) + _BATCH + _ROW * len(rows)
     need = size + _LOOKUP * len(facts.trace_ids) + _ISSUE * len(facts.issues)
-    need += requests.need
-    need += len(scripts.pack(updates))
-    series_fields, series_rows = metrics.pack(facts)
-    arguments = {
-        "signal": batch.signal.value,
+    need += requests.need + len(scripts.pack([issues, seen]))
+    entry = {
         "digest": digest,
         "items": facts.items,
         "received": str(facts.received),
         "data": data,
         "size": size,
-        "need": need,
         "trace_hashes": b"".join(map(batches.lookup_hash, facts.trace_ids)),
         "rows": b"".join(rows),
+    }
+    return EncodedBatch(need, bool(issues), entry, issues, seen, metrics.rows_of(facts), requests)
+
+
+def joined(group: Sequence[EncodedBatch]) -> dict[str, object]:
+    """Arguments for `add_batches` in lua/batches.lua."""
+    series_fields, series_rows = metrics.pack([one.series for one in group])
+    return {
+        "batches": [one.entry for one in group],
+        "need": sum(one.need for one in group),
+        "has_errors": all(one.has_errors for one in group),
+        "issues": [issue for one in group for issue in one.issues] or None,
+        "requests": joined_requests([one.requests for one in group]),
+        "fleet": fleet.joined_updates([one.fleet for one in group]),
         "series_fields": series_fields,
         "series_rows": series_rows,
-        "requests": requests.records,
-        **updates,
     }
-    return EncodedBatch(need, arguments)
 
 
 def _allocated(size: int) -> int:
@@ -138,13 +149,6 @@ def _pack(occurrence: Occurrence) -> bytes:
     return _compress(occurrence.SerializeToString())
 
 
-class _Failure(NamedTuple):
-    """The hashes of a failure's dedup key and of one of its forms."""
-
-    key: bytes
-    form: bytes
-
-
 async def deduplicate(
     shards: Sequence[Shard], facts: Facts, digest: bytes, limits: Mapping[str, int]
 ) -> Facts:
@@ -153,39 +157,46 @@ async def deduplicate(
     if not any(finding.failure_key for finding in findings):
         return facts
     kept: list[Finding] = []
-    failures: dict[_Failure, list[Finding]] = defaultdict(list)
+    failures: dict[bytes, list[Finding]] = defaultdict(list)  # by the hashes of key and form
     for finding in sorted(findings, key=lambda finding: -finding.specificity):
         if finding.failure_key and len(failures) < _MAX_DEDUP_KEYS:
             # Without a form of their own, each batch's findings are a form.
             form = xxhash.xxh32_digest(finding.failure_form or digest)
-            failures[_Failure(xxhash.xxh3_128_digest(finding.failure_key), form)].append(finding)
+            failures[xxhash.xxh3_128_digest(finding.failure_key) + form].append(finding)
         else:
             kept.append(finding)
-    by_shard: dict[int, list[_Failure]] = defaultdict(list)
-    for failure in failures:
-        by_shard[batches.shard_for(shards, failure.key).number].append(failure)
 
-    def describe(failure: _Failure) -> bytes:
-        first, counts = failures[failure][0], [finding.count for finding in failures[failure]]
-        occurrences = sum(counts) if first.failure_form else max(counts)
-        return _DEDUP_REQUEST.pack(*failure, _issue_hash(first), occurrences)
+    def describe(failure: bytes) -> bytes:
+        own = failures[failure]
+        return _DEDUP_REQUEST.pack(
+            failure[:16], failure[16:], _issue_hash(own[0]), _occurrences(own)
+        )
 
-    async def ask(shard: Shard, asked: list[_Failure]) -> list[Finding]:
+    async def ask(shard: Shard, asked: list[bytes]) -> None:
         described = b"".join(map(describe, asked))
         answers = await shard.call(
             "deduplicate", batch=digest[:HASH_SIZE], failures=described, limits=limits
         )
-        return [
-            finding
-            for failure, answer in zip(asked, answers, strict=True)
-            for finding in _share_out(failures[failure], *answer)
-        ]
+        # A new key has no answer, since it is granted all its occurrences.
+        shared_out = {place: answer for place, *answer in answers}
+        for place, failure in enumerate(asked):
+            own = failures[failure]
+            if answer := shared_out.get(place):
+                own[:] = _share_out(own, *answer)
+            elif len(own) > 1:
+                own[:] = _share_out(own, _occurrences(own), _issue_hash(own[0]))
 
-    for settled in await asyncio.gather(*(ask(shards[n], asked) for n, asked in by_shard.items())):
-        kept += settled
+    await asyncio.gather(*(ask(*part) for part in batches.by_shard(shards, failures)))
+    kept += itertools.chain(*failures.values())
     if sum(finding.count for finding in kept) == sum(issue.count for issue in facts.issues):
         return facts
     return dataclasses.replace(facts, issues=fold(kept))
+
+
+def _occurrences(findings: list[Finding]) -> int:
+    if len(findings) == 1:
+        return findings[0].count
+    return (sum if findings[0].failure_form else max)(finding.count for finding in findings)
 
 
 def _share_out(findings: list[Finding], granted: int, counted_in: bytes) -> list[Finding]:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import operator
 import struct
 import time
 from collections import defaultdict
@@ -21,14 +22,23 @@ _FIGURE = struct.Struct("<d")
 scripts.define(FIGURE=_FIGURE, MAX_SERIES=MAX_SERIES, OTHER=OTHER)
 
 
-def pack(facts: Facts) -> tuple[list[bytes], list[bytes]]:
-    """The hash fields of the series that a batch adds to, and what it adds to each."""
+def rows_of(facts: Facts) -> Rows:
+    """What a batch adds to each series."""
     rows = facts.rows
     if facts.issues:
         found = (finding for issue in facts.issues for finding in issue.findings)
         rows = {**rows, **metrics.of_findings(found)}
     if any(len(series.name) > MAX_LABEL for series in rows):
         rows = _shortened(rows)
+    return rows
+
+
+def pack(batches: Sequence[Rows]) -> tuple[list[bytes], list[bytes]]:
+    """The hash fields of the series that some batches add to, and what they add to each."""
+    rows = dict(batches[0])
+    for more in batches[1:]:
+        for series, row in more.items():
+            _merge(rows, series, row)
     return list(map(_field, rows)), [_layout(len(row)).pack(*row) for row in rows.values()]
 
 
@@ -52,7 +62,7 @@ def _shortened(rows: Rows) -> Rows:
 
 def _merge(rows: dict[Series, Sequence[float]], series: Series, row: Sequence[float]) -> None:
     known = rows.get(series)
-    rows[series] = [a + b for a, b in zip(known, row, strict=True)] if known else row
+    rows[series] = list(map(operator.add, known, row)) if known else row
 
 
 class FleetSeries:

@@ -80,6 +80,7 @@ scripts.define(
 )
 
 _compress = zstandard.ZstdCompressor(level=1).compress
+_pack = msgpack.Packer().pack  # `packb` allocates a large buffer at each call
 _decompress = zstandard.ZstdDecompressor().decompress
 
 
@@ -131,7 +132,18 @@ class RequestFilter:
 
 class EncodedRequests(NamedTuple):
     need: int  # bytes in Redis
-    records: Mapping[str, object] | None  # for `add_request_records` in lua/requests.lua
+    chunks: Mapping[str, Sequence[Mapping[str, object]]]  # by tier
+    gaps: Sequence[Mapping[str, object]]
+
+
+def joined_requests(batches: Sequence[EncodedRequests]) -> dict[str, object] | None:
+    """For `add_request_records` in lua/requests.lua."""
+    chunks: dict[str, list[Mapping[str, object]]] = defaultdict(list)
+    for batch in batches:
+        for tier, own in batch.chunks.items():
+            chunks[tier] += own
+    gaps = [gap for batch in batches for gap in batch.gaps]
+    return {"chunks": chunks, "gaps": gaps} if chunks or gaps else None
 
 
 class SearchLimitReached(Exception):
@@ -153,8 +165,6 @@ class RequestRecords:
         }
 
     def encode(self, facts: Facts) -> EncodedRequests:
-        if not (facts.requests or facts.request_gaps):
-            return EncodedRequests(0, None)
         chunks: dict[str, list[dict[str, Any]]] = defaultdict(list)
         need = 0
         for sender, parts in facts.requests.items():
@@ -165,10 +175,10 @@ class RequestRecords:
                     chunks[tier].append(chunk)
                     need += chunk["size"] + 2 * len(chunk["keys"])
         gaps = [
-            {"time": str(max(gap.end, facts.received)), "member": msgpack.packb(gap)}
+            {"time": str(max(gap.end, facts.received)), "member": _pack(gap)}
             for gap in facts.request_gaps
         ]
-        return EncodedRequests(need, {"chunks": chunks, "gaps": gaps, "limits": self.limits})
+        return EncodedRequests(need, chunks, gaps)
 
     async def history(self, request_id: str) -> RequestHistory:
         return await history_of(self._shards, request_id)
@@ -396,10 +406,10 @@ def _chunk(sender: Sender, parts: Sequence[RequestPart]) -> dict[str, Any]:
     others = [offsets, durations, flags, *rest]
     others += (*zip(*usages, strict=True), *zip(*qualities, strict=True))
     # Apart, since hex digits among random bytes would hardly compress.
-    groups = [_compress(msgpack.packb(group)) for group in (ids, traces, others)]
+    groups = [_compress(_pack(group)) for group in (ids, traces, others)]
     if any(stalls):
-        groups.append(_compress(msgpack.packb(stalls)))
-    data = msgpack.packb([sender, first, *groups])
+        groups.append(_compress(_pack(stalls)))
+    data = _pack([sender, first, *groups])
     keys = {_id_key(_shortest(one)) for one in ids if one}
     keys.update(
         _trace_key(part.trace_id)

@@ -9,16 +9,15 @@ So two collectors that get both copies at the same moment may each count theirs.
 import asyncio
 import contextlib
 import dataclasses
-from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence, Set
 
 from tensortap_collector.analyze.facts import Facts
 from tensortap_collector.analyze.occurrences import fold
 from tensortap_collector.store import scripts
-from tensortap_collector.store.batches import shard_for
+from tensortap_collector.store.batches import by_shard
 from tensortap_collector.store.shard import Shard
 
-_KEYS_AT_ONCE = 2_000  # bounds the time for which one call holds Redis
+_KEYS_AT_ONCE = 2_000  # bounds the time for which one call holds Redis, and what Lua unpacks
 
 scripts.define(RECORD_KEY_SIZE=12)
 
@@ -56,9 +55,6 @@ class ResentRecords:
             done.set()
 
     def _parts(self, keys: Set[bytes]) -> Iterator[tuple[Shard, bytes]]:
-        by_shard = defaultdict(list)
-        for key in keys:
-            by_shard[shard_for(self._shards, key).number].append(key)
-        for number, own in by_shard.items():
+        for shard, own in by_shard(self._shards, keys):
             for start in range(0, len(own), _KEYS_AT_ONCE):
-                yield self._shards[number], b"".join(own[start : start + _KEYS_AT_ONCE])
+                yield shard, b"".join(own[start : start + _KEYS_AT_ONCE])

@@ -65,6 +65,7 @@ _MAX_PACKED_BYTES = 1024
 Constant = int | float | str | bytes | struct.Struct | Sequence["Constant"]
 
 _constants: dict[str, str] = {}
+_packer = msgpack.Packer(use_bin_type=False)  # cmsgpack has no binary type
 
 
 def define(**constants: Constant) -> None:
@@ -80,7 +81,7 @@ def define(**constants: Constant) -> None:
 
 
 def pack(value: object) -> bytes:
-    packed: bytes = msgpack.packb(value, use_bin_type=False)  # cmsgpack has no binary type
+    packed: bytes = _packer.pack(value)
     return packed
 
 

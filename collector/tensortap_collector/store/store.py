@@ -14,6 +14,7 @@ from tensortap_collector.analyze import Facts
 from tensortap_collector.analyze.clocks import Clocks
 from tensortap_collector.otlp.batch import Batch, Signal
 from tensortap_collector.store import connection, directory, ingest
+from tensortap_collector.store.appender import Appender
 from tensortap_collector.store.batches import BatchReader, shard_for
 from tensortap_collector.store.destinations import DestinationStatus, merge_destinations
 from tensortap_collector.store.export import ExportQueue, Parked
@@ -116,6 +117,19 @@ class Store:
         self._resent = ResentRecords(shards, self._dedup_limits)
         self._clocks = Clocks()
         self._next_index_warning = 0.0
+        self._limits = {
+            "max_bytes": int(self._budget * _PUSH_BACK_AT),
+            "max_bytes_for_errors": int(self._budget * _ERRORS_UP_TO),
+            "segment_bytes": self._budget // 32,
+            "segment_ms": int(retention.max_age * 1000 / 16),
+            "series_bytes": int(self._budget * _SERIES),
+        }
+        limits = {**self._limits, "requests": self.requests.limits}
+        self._appenders = {
+            (shard.number, signal): Appender(shard, signal, limits, self._warn_of_index)
+            for shard in shards
+            for signal in Signal
+        }
 
     @classmethod
     async def open(
@@ -162,25 +176,27 @@ class Store:
                 f"the batch needs {encoded.need} bytes in Redis, and the retention budget allows"
                 f" {int(self._budget * _LARGEST_BATCH)} for one: send smaller batches"
             )
-        limit = int(self._budget * (_ERRORS_UP_TO if facts.issues else _PUSH_BACK_AT))
         if facts.issues:
             # Only now: a batch that is refused for good must register no dedup key.
             counted = await ingest.deduplicate(self._shards, facts, digest, self._dedup_limits)
             counted = await count_once(self._shards, counted, digest, self._dedup_limits)
             if counted is not facts:
                 encoded = ingest.encode(batch, counted, digest, requests)
+                encoded.has_errors = True  # even if other batches count them all
+        append = functools.partial(self._appenders[shard.number, batch.signal].add, encoded)
         try:
-            outcome = await self._append(shard, encoded, limit)
+            outcome = await append()
         except StoreFull:
             # Redis's own limit is below the budget: give up some of the window to keep going.
             used = await shard.command("HGET", f"{shard.prefix}state", "bytes")
             await self._trim(shard, int(int(used or 0) * _TRIM_TO))
-            outcome = await self._append(shard, encoded, limit)
+            outcome = await append()
         if outcome == b"full":
             with contextlib.suppress(StoreUnavailable):  # Another shard may be away.
                 await self._trim_issues(shard)
+            limit = self._limits["max_bytes_for_errors" if encoded.has_errors else "max_bytes"]
             await self._trim(shard, min(int(self._budget * _TRIM_TO), limit - encoded.need))
-            outcome = await self._append(shard, encoded, limit)
+            outcome = await append()
         if outcome == b"full":
             raise StoreFull(_FULL)
         return outcome == b"added"
@@ -260,19 +276,10 @@ class Store:
     async def close(self) -> None:
         await connection.close_client(self._shards[0].client)
 
-    async def _append(self, shard: Shard, batch: ingest.EncodedBatch, max_bytes: int) -> bytes:
-        limits = {
-            "max_bytes": max_bytes,
-            "segment_bytes": self._budget // 32,
-            "segment_ms": int(self._retention.max_age * 1000 / 16),
-            "series_bytes": int(self._budget * _SERIES),
-        }
-        reply: list[bytes] = await shard.call("add_batch", **batch.arguments, limits=limits)
-        outcome, *failure = reply
-        if failure and time.monotonic() >= self._next_index_warning:
+    def _warn_of_index(self, error: bytes) -> None:
+        if time.monotonic() >= self._next_index_warning:
             self._next_index_warning = time.monotonic() + _INDEX_WARNING_SECONDS
-            log.warning("A batch was stored, but queries will miss a part of it: %r", failure[0])
-        return outcome
+            log.warning("A batch was stored, but queries will miss a part of it: %r", error)
 
     async def _register(self, shard: Shard) -> None:
         queues = [

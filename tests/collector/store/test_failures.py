@@ -7,6 +7,7 @@ import pytest
 
 from tensortap_collector.analyze.occurrences import fold
 from tensortap_collector.store import StoreUnavailable
+from tensortap_collector.store.appender import Appender
 from tensortap_collector.store.shard import Shard
 from tensortap_proto import attributes as names
 from tests.support.batches import anomaly, batch, error, exception, facts_of, opened, span
@@ -75,7 +76,7 @@ async def test_a_retry_after_a_crash_between_the_dedup_key_and_the_batch_counts_
     first, second, call = keyed(b"k", b"log"), keyed(b"k", b"event"), Shard.call
 
     async def crash_before_adding(shard, script, **arguments):
-        if script == "add_batch":
+        if script == "add_batches":
             raise StoreUnavailable("gone")
         return await call(shard, script, **arguments)
 
@@ -154,7 +155,7 @@ async def test_a_refused_batch_that_comes_again_in_pieces_counts_in_full(api, mo
 
     records = [error(trace=n) for n in range(4)]
     with monkeypatch.context() as patch:
-        patch.setattr(api.store, "_append", refuse)
+        patch.setattr(Appender, "add", refuse)
         with pytest.raises(StoreUnavailable):
             await api.send(*records)
     for record in records:

@@ -48,8 +48,8 @@ def test_arguments_arrive_by_name_with_their_types_and_constants_match_pythons(l
 
 
 def test_a_batch_without_issues_does_not_pay_for_the_functions_that_count_them():
-    assert "count_issue" in scripts.load("add_batch").source
-    assert "count_issue" not in scripts.load("add_batch", ("issues",)).source
+    assert "count_issue" in scripts.load("add_batches").source
+    assert "count_issue" not in scripts.load("add_batches", ("issues",)).source
 
 
 def test_a_mistake_is_refused_before_it_reaches_redis(load):

@@ -1,4 +1,4 @@
--- Batches: adding one with all that it brings, and the indexes that lead back to it.
+-- Batches: adding them with all that they bring, and the indexes that lead back to them.
 --
 -- A lookup segment is a hash from hashed ids to what they lead to. It serves a run of batches, and
 -- is freed with the last of them.
@@ -24,9 +24,8 @@ local function set_aside(segment, hash, entries)
   while call('HSETNX', segment, hash .. number, entries) == 0 do number = number + 1 end
 end
 
--- Appends the entry to what each hashed id leads to.
--- The segment fills by what this takes, and by `batch_size`.
-local function add_lookups(segment, hashes, entry, batch_size)
+-- Appends the entry to what each hashed id leads to. Returns the bytes that this takes.
+local function add_lookups(segment, hashes, entry)
   local grown = 0
   for first = 1, #hashes, HASH_SIZE * LOOKUPS_AT_ONCE do
     local fields, updates = {}, {}
@@ -44,7 +43,16 @@ local function add_lookups(segment, hashes, entry, batch_size)
     end
     call('HSET', segment, unpack(updates))
   end
-  call('HINCRBY', segment, 'filled', batch_size + grown)
+  return grown
+end
+
+-- The segment fills by what the batches' lookups take, and by `size`, which is their own.
+local function index_traces(segment, batches, size)
+  local grown = 0
+  for _, batch in ipairs(batches) do
+    grown = grown + add_lookups(segment, batch.trace_hashes, batch.id)
+  end
+  call('HINCRBY', segment, 'filled', size + grown)
   call('HINCRBY', segment, 'bytes', grown)
   charge(grown)
 end
@@ -55,17 +63,30 @@ local function add_to_timeline(signal, rows, id)
   end
 end
 
--- Drops a repeat, or appends a batch and applies its updates, which ingest.py builds. `size` is
--- what the batch takes, and `need` what it may take with its updates.
+local function has_repeat(batches)
+  local digests, met = {}, {}
+  for i, batch in ipairs(batches) do
+    if met[batch.digest] then return true end
+    digests[i], met[batch.digest] = batch.digest, true
+  end
+  for _, seen in ipairs(call('HMGET', prefix .. 'seen', unpack(digests))) do
+    if seen then return true end
+  end
+  return false
+end
+
+-- Appends all the batches and applies their updates, which ingest.py builds, or changes nothing.
+-- A batch's `size` is what it takes, and `need` is what all may take with their updates.
 -- Returns 'repeat', 'full' or 'added', and with the last the error of an update that failed.
 -- script: writes
-local function add_batch(signal, digest, items, received, data, size, need, trace_hashes, rows,
-                         issues, requests, fleet, series_fields, series_rows, limits)
-  if call('HEXISTS', prefix .. 'seen', digest) == 1 then
-    call('HINCRBY', state, 'repeats', 1)
+local function add_batches(signal, batches, need, has_errors, issues, requests, fleet,
+                           series_fields, series_rows, limits)
+  if has_repeat(batches) then
+    if #batches == 1 then call('HINCRBY', state, 'repeats', 1) end -- a group comes again, apart
     return {'repeat'}
   end
-  if counter('bytes') + need > limits.max_bytes then return {'full'} end
+  local max_bytes = has_errors and limits.max_bytes_for_errors or limits.max_bytes
+  if counter('bytes') + need > max_bytes then return {'full'} end
 
   local now = now_ms()
   local number, is_new = current_segment(signal, limits, now)
@@ -73,29 +94,33 @@ local function add_batch(signal, digest, items, received, data, size, need, trac
   -- None of a segment's own fields has a name as long as a hash, so none can collide with one.
   if is_new then call('HSET', segment, 'started', now, 'filled', 0) end
 
-  local id = call('XADD', stream_key(signal), '*',
-    'items', items, 'received', received, 'data', data)
-  call('XADD', prefix .. 'catalog:' .. signal, id,
-    'items', items, 'size', size, 'digest', digest, 'segment', number, 'rows', rows)
-  call('HSET', prefix .. 'seen', digest, 1)
+  local items, size = 0, 0
+  for _, batch in ipairs(batches) do
+    batch.id = call('XADD', stream_key(signal), '*',
+      'items', batch.items, 'received', batch.received, 'data', batch.data)
+    call('XADD', prefix .. 'catalog:' .. signal, batch.id, 'items', batch.items,
+      'size', batch.size, 'digest', batch.digest, 'segment', number, 'rows', batch.rows)
+    call('HSET', prefix .. 'seen', batch.digest, '1')
+    items, size = items + batch.items, size + batch.size
+  end
   call('HINCRBY', state, 'stored:' .. signal, items)
   charge(size)
 
-  -- Redis does not roll back, and the batch is stored by now: a damaged key must not fail the call.
+  -- Redis does not roll back, and they are stored by now: a damaged key must not fail the call.
   local failure
   local function try(update, ...)
     local succeeded, problem = pcall(update, ...)
     if not succeeded then failure = type(problem) == 'table' and problem.err or problem end
   end
   if issues then for _, issue in ipairs(issues) do try(count_issue, issue, now) end end
-  if requests then try(add_request_records, requests, now) end
+  if requests then try(add_request_records, requests, limits.requests, now) end
   try(record_fleet, fleet, now)
-  try(add_lookups, segment, trace_hashes, id, size)
-  try(add_to_timeline, signal, rows, id)
+  try(index_traces, segment, batches, size)
+  for _, batch in ipairs(batches) do try(add_to_timeline, signal, batch.rows, batch.id) end
   if #series_fields > 0 then
     try(count_series, series_fields, series_rows, limits.series_bytes, now)
   end
-  if failure then call('HINCRBY', state, 'index_errors', 1) end
+  if failure then call('HINCRBY', state, 'index_errors', #batches) end
   return {'added', failure}
 end
 

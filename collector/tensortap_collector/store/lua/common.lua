@@ -25,10 +25,12 @@ local function charge(size, share)
 end
 
 -- For what has a share of its own: the shares are limits, and reserve nothing from batches.
-local function has_room(size)
+local function room_left()
   local budget = counter('budget')
-  return size <= 0 or budget == 0 or counter('bytes') + size <= budget
+  return budget == 0 and math.huge or budget - counter('bytes')
 end
+
+local function has_room(size) return size <= 0 or size <= room_left() end
 
 local function as_table(pairs_list)
   local fields = {}

@@ -257,37 +257,57 @@ local function age_dedup_keys(limits)
   call('HSET', state, 'failures_since', now)
 end
 
+local DEDUP_KEYS_AT_ONCE = 1000 -- unpack fails at 8,000 values
+
+-- The keys that begin the next packed rows from byte `first` on, and what each generation has.
+local function read_dedup_keys(rows, row_size, key_size, first)
+  local keys = {}
+  for at = first, math.min(first + row_size * DEDUP_KEYS_AT_ONCE - 1, #rows), row_size do
+    keys[#keys + 1] = rows:sub(at, at + key_size - 1)
+  end
+  return keys, call('HMGET', dedup_keys, unpack(keys)), call('HMGET', old_dedup_keys, unpack(keys))
+end
+
 -- Decides how many of a batch's occurrences of each failure count, and answers a retry the same.
 -- A key's record is the hash of the first issue to show it, then an entry for each batch and form.
--- Returns, for each failure, that count and that hash.
+-- Returns, for each failure whose key was known, its place from 0, that count and that hash.
 -- script: allow-oom
 local function deduplicate(batch, failures, limits)
   local max_entries, overhead = 64, 100
   age_dedup_keys(limits)
-  local answers, grown = {}, 0
-  for start = 1, #failures, DEDUP_REQUEST_SIZE do
-    local key, form, issue, occurrences = struct.unpack(DEDUP_REQUEST, failures, start)
-    local current = call('HGET', dedup_keys, key)
-    local record = current or call('HGET', old_dedup_keys, key) or issue
-    local counted, in_form, granted = 0, occurrences, nil
-    for at = HASH_SIZE + 1, #record, DEDUP_ENTRY_SIZE do
-      local its_batch, its_form, its_occurrences, its_grant = struct.unpack(DEDUP_ENTRY, record, at)
-      counted = counted + its_grant
-      if its_form == form then
-        in_form = in_form + its_occurrences
-        if its_batch == batch then granted = its_grant end
+  local answers, grown, room = {}, 0, room_left()
+  for first = 1, #failures, DEDUP_REQUEST_SIZE * DEDUP_KEYS_AT_ONCE do
+    local keys, new, old = read_dedup_keys(failures, DEDUP_REQUEST_SIZE, 16, first)
+    local written, updates = {}, {} -- a key comes once for each of its forms
+    for i, key in ipairs(keys) do
+      local start = first + (i - 1) * DEDUP_REQUEST_SIZE
+      local _, form, issue, occurrences = struct.unpack(DEDUP_REQUEST, failures, start)
+      local current = written[key] or new[i]
+      local record = current or old[i] or issue
+      local counted, in_form, granted = 0, occurrences, nil
+      for at = HASH_SIZE + 1, #record, DEDUP_ENTRY_SIZE do
+        local its_batch, its_form, its_count, its_grant = struct.unpack(DEDUP_ENTRY, record, at)
+        counted = counted + its_grant
+        if its_form == form then
+          in_form = in_form + its_count
+          if its_batch == batch then granted = its_grant end
+        end
+      end
+      if not granted then
+        granted = math.max(0, math.min(in_form - counted, occurrences))
+        local size = #record + DEDUP_ENTRY_SIZE + overhead
+        if #record < max_entries * DEDUP_ENTRY_SIZE and grown + size <= room then
+          record = record .. struct.pack(DEDUP_ENTRY, batch, form, occurrences, granted)
+          written[key], updates[#updates + 1], updates[#updates + 2] = record, key, record
+          grown = grown + #record - (current and #current or -overhead)
+        end
+      end
+      if current or old[i] then
+        local place = (start - 1) / DEDUP_REQUEST_SIZE
+        answers[#answers + 1] = {place, granted, record:sub(1, HASH_SIZE)}
       end
     end
-    if not granted then
-      granted = math.max(0, math.min(in_form - counted, occurrences))
-      local size = #record + DEDUP_ENTRY_SIZE + overhead
-      if #record < max_entries * DEDUP_ENTRY_SIZE and has_room(grown + size) then
-        record = record .. struct.pack(DEDUP_ENTRY, batch, form, occurrences, granted)
-        call('HSET', dedup_keys, key, record)
-        grown = grown + #record - (current and #current or -overhead)
-      end
-    end
-    answers[#answers + 1] = {granted, record:sub(1, HASH_SIZE)}
+    if updates[1] then call('HSET', dedup_keys, unpack(updates)) end
   end
   charge(grown, 'failure_bytes:new')
   return answers
@@ -337,10 +357,10 @@ end
 -- script: no-writes
 local function known_records(keys)
   local known = {}
-  for at = 1, #keys, RECORD_KEY_SIZE do
-    local key = keys:sub(at, at + RECORD_KEY_SIZE - 1)
-    if call('HEXISTS', dedup_keys, key) == 1 or call('HEXISTS', old_dedup_keys, key) == 1 then
-      known[#known + 1] = key
+  for first = 1, #keys, RECORD_KEY_SIZE * DEDUP_KEYS_AT_ONCE do
+    local asked, new, old = read_dedup_keys(keys, RECORD_KEY_SIZE, RECORD_KEY_SIZE, first)
+    for i, key in ipairs(asked) do
+      if new[i] or old[i] then known[#known + 1] = key end
     end
   end
   return known
@@ -348,13 +368,13 @@ end
 
 -- script: allow-oom
 local function remember_records(keys, limits)
-  local size, grown = 64, 0
+  local size, updates = 64, {}
   age_dedup_keys(limits)
   if not has_room(size * #keys / RECORD_KEY_SIZE) then return end
   for at = 1, #keys, RECORD_KEY_SIZE do
-    grown = grown + size * call('HSET', dedup_keys, keys:sub(at, at + RECORD_KEY_SIZE - 1), 1)
+    updates[#updates + 1], updates[#updates + 2] = keys:sub(at, at + RECORD_KEY_SIZE - 1), '1'
   end
-  charge(grown, 'failure_bytes:new')
+  charge(size * call('HSET', dedup_keys, unpack(updates)), 'failure_bytes:new')
 end
 
 -- Reading, statuses and eviction ------------------------------------------------------------------

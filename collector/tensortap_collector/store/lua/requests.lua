@@ -84,6 +84,7 @@ local function index_request_chunk(segment, keys, number)
   return grown
 end
 
+-- Returns the bytes that it takes.
 local function add_request_chunk(segment, chunk)
   call('HSET', request_key(segment, 'chunks'), segment.chunks, chunk.data)
   call('APPEND', request_key(segment, 'heads'), chunk.head)
@@ -93,7 +94,7 @@ local function add_request_chunk(segment, chunk)
   segment.longest = math.max(segment.longest, chunk.longest)
   segment.chunk_bytes, segment.index_bytes = segment.chunk_bytes + chunk.size,
     segment.index_bytes + grown
-  charge(chunk.size + grown, 'request_bytes')
+  return chunk.size + grown
 end
 
 local function add_request_gap(gap)
@@ -101,12 +102,13 @@ local function add_request_gap(gap)
   charge(added * (#gap.member + REQUEST_GAP_BYTES), 'request_bytes')
 end
 
--- `records` comes from `RequestRecords.encode`.
-local function add_request_records(records, now)
+-- `records` comes from `joined_requests`.
+local function add_request_records(records, limits, now)
   for _, gap in ipairs(records.gaps) do add_request_gap(gap) end
   for tier, chunks in pairs(records.chunks) do
-    local segment = open_request_segment(tier, records.limits, now)
-    for _, chunk in ipairs(chunks) do add_request_chunk(segment, chunk) end
+    local segment, grown = open_request_segment(tier, limits, now), 0
+    for _, chunk in ipairs(chunks) do grown = grown + add_request_chunk(segment, chunk) end
+    charge(grown, 'request_bytes')
     segment.written = now
     save_request_segment(segment)
   end

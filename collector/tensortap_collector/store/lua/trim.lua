@@ -36,18 +36,31 @@ local function parse_stream_id(id)
   return tonumber(ms), tonumber(sequence)
 end
 
-local function is_earlier(a, b)
-  local a_ms, a_sequence = parse_stream_id(a)
-  local b_ms, b_sequence = parse_stream_id(b)
-  return a_ms < b_ms or (a_ms == b_ms and a_sequence < b_sequence)
+local function position_of(id)
+  local ms, sequence = parse_stream_id(id)
+  return {id = id, ms = ms, sequence = sequence}
 end
 
-local function oldest_batch(signal)
-  local entry = call('XRANGE', prefix .. 'catalog:' .. signal, '-', '+', 'COUNT', 1)[1]
-  if not entry then return nil end
-  local batch = as_table(entry[2])
-  batch.id, batch.signal = entry[1], signal
-  return batch
+local function is_earlier(a, b)
+  return a.ms < b.ms or (a.ms == b.ms and a.sequence < b.sequence)
+end
+
+-- Reads a signal's catalog from its start, in pages that grow, since most calls trim nothing.
+local function catalog_reader(signal)
+  local page, at, count = {}, 0, 1
+  return function()
+    if at == #page then
+      local start = page[at] and '(' .. page[at][1] or '-'
+      page, at = call('XRANGE', prefix .. 'catalog:' .. signal, start, '+', 'COUNT', count), 0
+      count = math.min(2 * count, 32)
+    end
+    at = at + 1
+    if not page[at] then return nil end
+    local batch = as_table(page[at][2])
+    batch.id, batch.signal = page[at][1], signal
+    batch.ms, batch.sequence = parse_stream_id(batch.id)
+    return batch
+  end
 end
 
 local UNNAMED_MS = 15000
@@ -62,15 +75,21 @@ local function readers_of(signal)
       local drops, renewed = unpack(call('HMGET', export_key(signal, name), 'drops', 'renewed'))
       -- Nobody moves the backlog of a destination that has been removed from the settings.
       drops = drops == '1' or counter('clock') - (renewed or 0) > UNNAMED_MS
-      export_progress[signal][name] = {read = read, pending = pending and pending[1], drops = drops}
+      export_progress[signal][name] = {
+        read = position_of(read), pending = pending and position_of(pending[1]), drops = drops,
+      }
     end
   end
   return export_progress[signal]
 end
 
+local function may_be_pending(reader, batch)
+  return reader.pending and not is_earlier(batch, reader.pending)
+end
+
 local function is_awaited(batch)
   for _, reader in pairs(readers_of(batch.signal)) do
-    local unsent = is_earlier(reader.read, batch.id) or reader.pending == batch.id
+    local unsent = is_earlier(reader.read, batch) or reader.pending and reader.pending.id == batch.id
     if unsent and not reader.drops then return true end
   end
   return false
@@ -86,46 +105,63 @@ local function release_segments(signal, keep_from)
   call('HSET', state, 'oldest_segment:' .. signal, keep_from)
 end
 
--- Returns the signal's next batch.
-local function remove_batch(batch)
+-- Undoes all that a batch has of its own, but for its entries in the streams.
+local function unindex_batch(batch)
   local signal, rows = batch.signal, batch.rows
   for name, reader in pairs(readers_of(signal)) do
-    if is_earlier(reader.read, batch.id) or dequeue(signal, name, batch.id) then
+    if is_earlier(reader.read, batch)
+      or may_be_pending(reader, batch) and dequeue(signal, name, batch.id) then
       call('HINCRBY', export_key(signal, name), 'dropped', batch.items)
     end
   end
-  local ms, sequence = parse_stream_id(batch.id)
-  local after = string.format('%d-%d', ms, sequence + 1)
-  call('XTRIM', stream_key(signal), 'MINID', after)
-  call('XTRIM', prefix .. 'catalog:' .. signal, 'MINID', after)
   call('HDEL', prefix .. 'seen', batch.digest)
   for at = 1, #rows, ROW_SIZE do
     call('ZREM', prefix .. 'timeline:' .. signal, rows:sub(at, at + ROW_SIZE - 1) .. batch.id)
   end
-  call('HINCRBY', state, 'trimmed:' .. signal, batch.items)
-  if ms > counter('trimmed_ms') then call('HSET', state, 'trimmed_ms', ms) end
-  charge(-batch.size)
-  work_left = work_left - 10 - #rows / ROW_SIZE
+  work_left = work_left - 4 - #rows / ROW_SIZE
+end
 
-  local following = oldest_batch(signal)
-  local keep_from = following and following.segment
-    or call('HINCRBY', state, 'segment:' .. signal, 1)
-  release_segments(signal, tonumber(keep_from))
-  return following
+-- Removes a run of a signal's oldest batches from the streams and the totals.
+local function remove_run(signal, run)
+  local after = string.format('%d-%d', run.last.ms, run.last.sequence + 1)
+  call('XTRIM', stream_key(signal), 'MINID', after)
+  call('XTRIM', prefix .. 'catalog:' .. signal, 'MINID', after)
+  call('HINCRBY', state, 'trimmed:' .. signal, run.items)
+  if run.last.ms > counter('trimmed_ms') then call('HSET', state, 'trimmed_ms', run.last.ms) end
+  charge(-run.size)
 end
 
 -- Oldest first across the signals. One that a destination holds back does not stop the others.
 local function trim_batches(before_ms, target_bytes)
-  local heads = {}
-  for _, signal in ipairs(SIGNALS) do heads[signal] = oldest_batch(signal) end
+  local readers, heads, runs = {}, {}, {}
+  for _, signal in ipairs(SIGNALS) do
+    readers[signal], runs[signal] = catalog_reader(signal), {items = 0, size = 0}
+    heads[signal] = readers[signal]()
+  end
+  local used, freed = counter('bytes'), 0
   while work_left > 0 do
     local batch
     for _, head in pairs(heads) do
-      if not batch or is_earlier(head.id, batch.id) then batch = head end
+      if not batch or is_earlier(head, batch) then batch = head end
     end
-    if not batch then return end
-    if counter('bytes') <= target_bytes and parse_stream_id(batch.id) >= before_ms then return end
-    heads[batch.signal] = not is_awaited(batch) and remove_batch(batch) or nil
+    if not batch or used - freed <= target_bytes and batch.ms >= before_ms then break end
+    local signal, following = batch.signal, nil
+    if not is_awaited(batch) then
+      unindex_batch(batch)
+      local run = runs[signal]
+      following, freed = readers[signal](), freed + batch.size
+      if not run.last or not following or following.segment ~= batch.segment then
+        local keep_from = following and following.segment
+          or call('HINCRBY', state, 'segment:' .. signal, 1)
+        release_segments(signal, tonumber(keep_from))
+        used = counter('bytes')
+      end
+      run.last, run.items, run.size = batch, run.items + batch.items, run.size + batch.size
+    end
+    heads[signal] = following
+  end
+  for signal, run in pairs(runs) do
+    if run.last then remove_run(signal, run) end
   end
 end
 

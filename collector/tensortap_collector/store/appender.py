@@ -1,0 +1,58 @@
+"""Adds batches to one shard's stream of one signal.
+
+Most of what a small batch costs is for the call, the sync of Redis's log and the counters that it
+adds to. So small batches that arrive together share those. Each keeps its own entry and digest,
+and is acknowledged only once Redis has it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.store import ingest
+from tensortap_collector.store.group_commit import GroupCommit
+from tensortap_collector.store.ingest import EncodedBatch
+from tensortap_collector.store.shard import Shard
+
+# These bound the time for which a group holds Redis, and keep it within what Lua can unpack.
+_SMALL_BYTES = 8 << 10
+_FEW_SERIES = 100
+
+
+class Appender:
+    """`limits` are for `add_batches` in lua/batches.lua. `warn` gets a failed update's error."""
+
+    def __init__(
+        self,
+        shard: Shard,
+        signal: Signal,
+        limits: Mapping[str, object],
+        warn: Callable[[bytes], None],
+    ) -> None:
+        self._shard = shard
+        self._signal = signal
+        self._limits = limits
+        self._warn = warn
+        self._small = GroupCommit(self._add_group)
+
+    async def add(self, batch: EncodedBatch) -> bytes:
+        """Returns b"added", b"repeat" or b"full"."""
+        is_small = batch.need <= _SMALL_BYTES and len(batch.series) <= _FEW_SERIES
+        if is_small and not batch.has_errors:
+            return await self._small.commit(batch)
+        return await self._call([batch])
+
+    async def _add_group(self, group: Sequence[EncodedBatch]) -> list[bytes]:
+        outcome = await self._call(group)
+        if outcome == b"added" or len(group) == 1:
+            return [outcome] * len(group)
+        # Nothing was added, since some batch is a repeat or they do not all fit.
+        return [await self._call([batch]) for batch in group]
+
+    async def _call(self, group: Sequence[EncodedBatch]) -> bytes:
+        reply: list[bytes] = await self._shard.call(
+            "add_batches", signal=self._signal.value, **ingest.joined(group), limits=self._limits
+        )
+        outcome, *failure = reply
+        if failure:
+            self._warn(failure[0])
+        return outcome
