@@ -5,13 +5,14 @@ OTEL_* variables, so it reports to any collector:
 
     echo '{"id": "r1", "prompt": "Hello"}' | python -m tensortap.demo_worker random
 
-A line {"fault": "bit"}, or "weight" or "tokenizer", breaks the server as production would,
-and {"flush": "now"} waits until the collector has everything.
+A line such as {"fault": "bit"} breaks the server in one of the ways in `FAULTS`, and
+{"flush": "now"} waits until the collector has everything.
 """
 
 import json
 import string
 import sys
+import time
 from typing import Any
 
 import tokenizers
@@ -21,8 +22,30 @@ import transformers
 import tensortap as tap
 
 NEW_TOKENS = 10
+STEP_SECONDS = 0.2  # several times what distilgpt2 needs
 
 log = tap.logger("server")
+
+
+class Pace:
+    """Makes each step last STEP_SECONDS, as on a GPU of its own. Only a demo needs that.
+
+    Otherwise whatever else runs on this machine would really slow the workers, and be reported.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._started = 0.0
+        model.get_input_embeddings().register_forward_pre_hook(self._begin)
+        model.get_output_embeddings().register_forward_hook(self._wait)
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def _begin(self, *_: object) -> None:
+        self._started = time.monotonic()
+
+    def _wait(self, *_: object) -> None:
+        time.sleep(max(STEP_SECONDS - self.elapsed(), 0))
 
 
 class Server:
@@ -30,9 +53,14 @@ class Server:
         self.model_name = model_name
         with tap.event("session", "load_model"):
             self.model, self.tokenizer = load(model_name)
-        # From here on, every call of the model is checked, layer by layer, and so are its weights.
-        self.watch = tap.watch(self.model, name=model_name, version="1")
+        self.pace = Pace(self.model)
+        self.start_watching()
         log.info("serving %s", model_name)
+
+    def start_watching(self) -> None:
+        # From here on, every call of the model is timed and checked, layer by layer, and so are
+        # its weights. The canary runs it on a fixed text, to be compared with the other replicas.
+        self.watch = tap.watch(self.model, name=self.model_name, version="1", canary=True)
 
     def answer(self, request_id: str, prompt: str) -> dict[str, str]:
         try:
@@ -107,12 +135,31 @@ def large_matrix(model: Any, depth: float) -> tuple[str, torch.Tensor]:
     return max(matrices, key=lambda item: item[1].numel())
 
 
+def throttle(server: Server) -> str:
+    """Make each step wait, as on an overheated GPU. Waiting takes no CPU from the other workers."""
+
+    def wait_as_if_throttled(*_: object) -> None:
+        time.sleep(1.5 * server.pace.elapsed())  # in proportion, so that it shows with any model
+
+    server.model.get_output_embeddings().register_forward_hook(wait_as_if_throttled)
+    return "it begins to wait in every step, as if its GPU were throttled"
+
+
+def miscompute(server: Server) -> str:
+    """Start afresh with a faulty kernel. The weights are intact and the results are finite."""
+    server.watch.close()
+    layer = large_matrix(server.model, 0.75)[0].rpartition(".")[0]
+    server.model.get_submodule(layer).register_forward_hook(lambda _, __, result: result / 2)
+    server.start_watching()
+    return f"it starts afresh with a kernel that halves the results of {layer}"
+
+
 def flip_a_bit(server: Server) -> str:
     """Start afresh with one weight's lowest bit flipped, which only the replicas can reveal."""
     server.watch.close()
     name, weight = large_matrix(server.model, 0.25)
     weight.view(torch.int32)[(-1,) * weight.dim()] ^= 1
-    server.watch = tap.watch(server.model, name=server.model_name, version="1")
+    server.start_watching()
     return f"it starts afresh with one bit of {name} flipped"
 
 
@@ -124,14 +171,20 @@ def corrupt_a_weight(server: Server) -> str:
 
 
 def outgrow_the_embeddings(server: Server) -> str:
-    """Add a token and forget to resize the model, which then raises on every prompt."""
+    """Add a token and forget to resize the model, which then raises on a prompt that has it."""
     # Many models have spare rows, which have to be used up first.
     spare = server.model.get_input_embeddings().num_embeddings - len(server.tokenizer)
     server.tokenizer.add_tokens([f"<|spare{number}|>" for number in range(spare)] + [" the"])
     return "its tokenizer gets a token that the model does not have"
 
 
-FAULTS = {"bit": flip_a_bit, "weight": corrupt_a_weight, "tokenizer": outgrow_the_embeddings}
+FAULTS = {
+    "slow": throttle,
+    "kernel": miscompute,
+    "bit": flip_a_bit,
+    "weight": corrupt_a_weight,
+    "tokenizer": outgrow_the_embeddings,
+}
 
 
 def reply(message: dict[str, str]) -> None:

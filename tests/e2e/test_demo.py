@@ -78,28 +78,38 @@ def running_demo(*arguments):
 
 
 def assert_names_every_fault(output):
-    heading, tensor, error, bit, *_ = output[output.index("4. ") :].split("\n\n")
-    assert re.search("[34] issues", heading)  # The NaN's checksum may have been read by now.
-    assert re.search(rf"✗ .*{LAYER}.*\n +worker +worker-2, .*\n +request +req-11\n", tensor)
-    assert re.search(r"✗ IndexError.*\n +worker +worker-3, 3 times\n +request +req-12\n", error)
-    assert re.search(rf"✗ .*{FLIPPED} .* replicas\n +worker +worker-1$", bit, re.MULTILINE)
+    """Returns the request that met the NaN. Its number depends on how soon the first two came."""
+    ids = dict(re.findall(r"(worker-\d) +(req-\d+)", output))  # the last that were shown
+    for issue in (
+        r"Steps of .* are slow\n +worker +worker-1\n.*\n +mostly in .*wait_as_if_throttled",
+        r"Canary .* peers, first in transformer.h.4\n +worker +worker-3",
+        rf"Weight {FLIPPED} .* replicas\n +worker +worker-1",
+        rf"NaN in {LAYER}\n +worker +worker-2\n +request +{ids['worker-2']}",
+        rf"IndexError.*\n +worker +worker-3\n +request +{ids['worker-3']}",
+    ):
+        assert re.search(f"✗ {issue}\n", output), output
+    assert "It found 5 of the 5 faults." in output
+    # The NaN's checksum may have been read by now.
+    for other in re.findall("It also reports, (.*)", output):
+        assert other.startswith(f"of worker-2: Weight {LAYER}.weight "), output
+    assert re.search(rf"{ids['worker-2']} +!!!", output)
+    answers = re.findall(r"worker-1 +req-\d+ +(.*)", output)
+    assert answers == answers[:1] * 3  # Nothing else would have shown the bit.
+    return ids["worker-2"]
 
 
 @pytest.mark.slow
-def test_with_a_random_model_it_names_every_fault_and_ends():
-    with running_demo("--model", "random") as demo:
+def test_with_distilgpt2_it_names_every_fault_and_ends():
+    with running_demo() as demo:
         status, output, errors = demo.finish()
     assert (status, errors) == (0, "")
     assert_names_every_fault(output)
 
 
-def test_with_distilgpt2_it_names_every_fault_and_keeps_serving_until_ctrl_c():
-    with running_demo("--keep") as demo:
+def test_with_a_random_model_it_names_every_fault_and_keeps_serving_until_ctrl_c():
+    with running_demo("--model", "random", "--keep") as demo:
         output = demo.read_until("tensortap status")
-        assert_names_every_fault(output)
-        assert re.search(r"worker-2 +req-11 +!!!", output)
-        before, after = re.findall(r"worker-1 +req-\d+ +(.*)", output)
-        assert before == after  # Nothing else would have shown the bit.
+        request = assert_names_every_fault(output)
         url = re.search(r"TENSORTAP_URL=(\S+)", output)[1]
         suggestions = re.findall(r"^ +tensortap (.*)", output, re.MULTILINE)
         for suggestion in suggestions:
@@ -107,7 +117,7 @@ def test_with_distilgpt2_it_names_every_fault_and_keeps_serving_until_ctrl_c():
             assert result.exit_code == 0, result.output
             assert len(result.stdout.splitlines()) > 2
         assert len(demo.descendants()) >= 5  # the collector, its Redis and three workers
-        follow_the_nan(url, layer=LAYER, request="req-11", worker="worker-2")
+        follow_the_nan(url, layer=LAYER, request=request, worker="worker-2")
         os.killpg(demo.process.pid, signal.SIGINT)
         status, _, errors = demo.finish()
     assert (status, errors) == (0, "")

@@ -1,1 +1,1 @@
-"""`tensortap demo`: a small fleet on this machine, three faults, and the issues that find them."""
+"""`tensortap demo`: a small fleet on this machine, five faults, and the issues that find them."""

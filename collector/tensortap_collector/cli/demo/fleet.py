@@ -59,10 +59,7 @@ class Fleet:
         log = self._folder / "collector.log"
         arguments = ["collector", "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0"]
         arguments += ["--data-dir", str(self._folder)]
-        variables = {
-            "TENSORTAP_HEARTBEAT_SECONDS": str(_HEARTBEAT_SECONDS),
-            "TENSORTAP_DISABLED_DETECTORS": "slow",  # Its workers share this machine's cores.
-        }
+        variables = {"TENSORTAP_HEARTBEAT_SECONDS": str(_HEARTBEAT_SECONDS)}
         module = f"{__package__}.collector_process"
         process = self._start(module, arguments, log, variables, piped=False)
         while not (ready := _READY.search(log.read_text(errors="replace"))):
@@ -76,7 +73,7 @@ class Fleet:
         log = self._folder / f"{name}.log"
         variables = {
             "OTEL_SERVICE_NAME": "llm",
-            "OTEL_RESOURCE_ATTRIBUTES": f"service.instance.id={name}",
+            "OTEL_RESOURCE_ATTRIBUTES": f"host.name=localhost,service.instance.id={name}",
             "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{endpoint}",
             "TENSORTAP_SPOOL_DIR": str(self._folder / f"{name}.spool"),
             "no_grpc_proxy": "127.0.0.1",
