@@ -78,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Type", "application/json")
             self.end_headers()
             answer |= {"request_id": request_id, "traceparent": request.traceparent}
-            self.wfile.write(json.dumps(answer).encode())
+            self.wfile.write(json.dumps(answer).encode() + b"\n")
 
     def answer(self) -> tuple[int, dict]:
         try:

@@ -2,7 +2,7 @@
 
 pip install '.[demo]'
 python examples/pytorch_server.py
-curl localhost:8000 -H 'X-Request-Id: r1' -d '{"text": "The harbour froze"}'
+curl localhost:8000 -H 'X-Request-Id: r1' -d '{"text": "Scientists at the university say"}'
 """
 
 import argparse
@@ -64,7 +64,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Type", "application/json")
             self.end_headers()
             answer |= {"request_id": request_id, "traceparent": request.traceparent}
-            self.wfile.write(json.dumps(answer).encode())
+            self.wfile.write(json.dumps(answer).encode() + b"\n")
 
     def answer(self) -> tuple[int, dict]:
         try:

@@ -23,6 +23,7 @@ import tensortap as tap
 
 NEW_TOKENS = 10
 STEP_SECONDS = 0.2  # several times what distilgpt2 needs
+THROTTLING = 2.8  # how many times as long a slow step takes
 
 log = tap.logger("server")
 
@@ -139,9 +140,10 @@ def throttle(server: Server) -> str:
     """Make each step wait, as on an overheated GPU. Waiting takes no CPU from the other workers."""
 
     def wait_as_if_throttled(*_: object) -> None:
-        time.sleep(1.5 * server.pace.elapsed())  # in proportion, so that it shows with any model
+        took = server.pace.elapsed()
+        time.sleep(THROTTLING * max(took, STEP_SECONDS) - took)
 
-    server.model.get_output_embeddings().register_forward_hook(wait_as_if_throttled)
+    server.model.get_output_embeddings().register_forward_hook(wait_as_if_throttled, prepend=True)
     return "it begins to wait in every step, as if its GPU were throttled"
 
 

@@ -211,5 +211,7 @@ def _seconds(seconds: float | None) -> str | None:
 
 
 def _batch_size(found: Document) -> str | None:
-    size = found["batch_size"]
-    return f"{size['mean']:g} on average, at most {size['max']:,}" if size else None
+    if not (size := found["batch_size"]):
+        return None
+    varied = f"{size['mean']:g} on average, at most " if size["mean"] != size["max"] else ""
+    return f"{varied}{size['max']:,}"
