@@ -8,12 +8,15 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from typer.testing import CliRunner
 
 from tensortap_collector.cli.app import app
+from tensortap_collector.cli.demo import command
+from tensortap_collector.cli.output import Terminal
 from tests.console.demo_tour import follow_the_nan
 from tests.support.collector import wait_for
 
@@ -121,6 +124,23 @@ def test_with_a_random_model_it_names_every_fault_and_keeps_serving_until_ctrl_c
         os.killpg(demo.process.pid, signal.SIGINT)
         status, _, errors = demo.finish()
     assert (status, errors) == (0, "")
+
+
+def test_a_fault_counts_as_missed_while_its_issue_names_another_worker(monkeypatch, capsys):
+    issue = {
+        "id": "1",
+        "kind": "slow",
+        "title": "Steps of gpt2 are slow",
+        "breakdowns": {"worker": {"values": [{"value": "worker-2"}]}},
+    }
+    api = SimpleNamespace(get=lambda *path: issue if path[1:] else {"issues": [issue]})
+    monkeypatch.setattr(command, "_PATIENCE_SECONDS", 0)
+    assert command._find(Terminal(), command._Traffic([]), api, command._QUIET_FAULTS) == {}
+    command._show_the_rest(Terminal(), api, [])
+    output = " ".join(capsys.readouterr().out.split())
+    assert "Not found: no slow issue named worker-1" in output
+    assert "Not found: no canary issue named worker-3" in output
+    assert "of worker-2: Steps of gpt2 are slow The demo did not slow worker-2." in output
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)

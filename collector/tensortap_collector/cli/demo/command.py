@@ -84,7 +84,11 @@ def demo(
         bool, typer.Option("--keep", help="Keep serving afterwards, until Ctrl-C.")
     ] = False,
 ) -> None:
-    """Break three local workers in five ways, and find out why."""
+    """Break three local workers in five ways, and find out why.
+
+    The faults are slow steps, a wrong kernel, a flipped bit, a NaN and an exception. It ignores
+    OTEL_* and TENSORTAP_* variables, and leaves no process or data behind.
+    """
     if missing_packages("demo"):
         raise SystemExit(explain_missing("demo"))
     if model.startswith((".", "/", "~")) and not Path(model).is_dir():
