@@ -56,6 +56,7 @@ AGENT = (
         "TENSORTAP_VLLM_CHECKSUMS TENSORTAP_SGLANG_CHECKSUMS", "1", "Check the engine's weights."
     ),
     Variable("TENSORTAP_CANARY", "1", "Run the engine's canary."),
+    Variable("TENSORTAP_CANARY_SHARE", "0.0025", "The share of a worker's time for canaries."),
     Variable(
         "TENSORTAP_FAIL_REQUESTS", "0", "Have the engine fail requests whose output is not finite."
     ),
