@@ -9,7 +9,7 @@ GPU_PYTHON := $(or $(PYTHON),python3)
 JOBS := 4
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-slow test-lowest test-vllm test-sglang test-peers lint format docs bench chaos gpu-check constraints redis
+.PHONY: help demo test test-slow test-lowest test-vllm test-sglang test-peers lint format docs bench chaos drill gpu-check constraints redis
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -76,6 +76,10 @@ bench: .venv/dev.installed redis ## Measure everything beside its peers, or the 
 
 chaos: .venv/dev.installed redis ## Count every record through long faults, beside the stock SDK
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+drill: export ENGINE_ENVIRONMENT := $(VLLM_ENVIRONMENT)
+drill: .venv/dev.installed $(VLLM_ENVIRONMENT)/installed redis ## Plant incidents in real replicas, and score the issues
+	$(BIN)/python -m drill $(ARGS)
 
 # Installs nothing and needs no network or Redis, so that it runs as it is on a GPU node.
 gpu-check: export PYTHONPATH := $(CURDIR)/agent:$(CURDIR)/proto$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -35,6 +35,7 @@ def _zero_blocks(zeroer, block_ids):
 
 
 sampler.gumbel_sample = _sample
+sampler.get_num_nans = lambda logits: logits.isnan().sum(-1).int()  # The interpreter has no isnan.
 KVBlockZeroer.zero_block_ids = _zero_blocks
 truncation.apply_top_k_top_p_cpu = truncation.apply_top_k_top_p_pytorch  # a kernel that is newer
 # Without oneDNN, weights stay in their parameters, as on a GPU.

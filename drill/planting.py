@@ -1,0 +1,93 @@
+"""Puts an incident's fault into its victim, and takes it out again."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import psutil
+
+from drill.fleet import Fleet, Replica
+from drill.issues import Api
+from drill.kinds import Family, Inside, Locked, Neighbours, Restart, Signal
+from drill.schedule import Incident
+from drill.traffic import Traffic
+from tests.support.collector import wait_for
+
+_SPINNER = "import time\nend = time.time() + 300\nwhile time.time() < end: pass"
+
+
+@dataclass(frozen=True)
+class Planted:
+    victim: Replica
+    at: float  # For a replica that starts with its fault, when it began to serve.
+
+
+@contextlib.contextmanager
+def planted(incident: Incident, fleet: Fleet, traffic: Traffic, api: Api) -> Iterator[Planted]:
+    """After an exception in the block, it only lets go, since the fleet is about to be killed."""
+    victim, fault = fleet.replicas[incident.kind.service][incident.victim], incident.fault
+    on_rank = () if incident.rank is None else ("on_rank", incident.rank)
+    with contextlib.ExitStack() as outside:
+        match fault:
+            case Inside(call):
+                victim.server.plant(*on_rank, *call)
+            case Locked(call):
+                lock = outside.enter_context(tempfile.NamedTemporaryFile())
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                victim.server.plant(*on_rank, *call, lock.name)
+            case Signal(name):
+                pid = api.model_process(victim, incident.rank)
+                os.kill(pid, signal.Signals[name])
+                if not incident.kind.is_fatal:
+                    outside.callback(os.kill, pid, signal.SIGCONT)
+            case Neighbours(count):
+                outside.enter_context(_crowded(api.model_process(victim, incident.rank), count))
+            case Restart(call, version):
+                victim = fleet.replace(incident.victim, *call, version=version)
+        yield Planted(victim, time.time())
+    if isinstance(fault, Restart) or (incident.kind.is_fatal and not victim.is_vllm):
+        fleet.replace(incident.victim)
+    elif incident.kind.is_fatal:
+        fleet.stop(victim)
+        fleet.replicas[victim.service].remove(victim)
+    elif isinstance(fault, Inside | Locked):
+        victim.server.plant("remove_hooks")
+        if victim.is_vllm and incident.kind.family in (Family.NON_FINITE, Family.WRONG):
+            _clean_caches(victim, traffic)
+
+
+def _clean_caches(victim: Replica, traffic: Traffic) -> None:
+    """vLLM empties its prefix cache only while it has no requests."""
+    victim.takes_traffic = False
+    wait_for(lambda: not traffic.in_flight(victim), timeout=150)
+    victim.server.plant("clean_caches")
+    victim.server.client.post("/reset_prefix_cache").raise_for_status()
+    victim.takes_traffic = True
+
+
+@contextlib.contextmanager
+def _crowded(pid: int, neighbours: int) -> Iterator[None]:
+    """The scheduler shares a core out by session, so each neighbour has one, like the victim."""
+    cores = os.sched_getaffinity(pid)
+    with contextlib.ExitStack() as stack:
+        for _ in range(neighbours):
+            command = [sys.executable, "-c", _SPINNER]
+            spinner = stack.enter_context(subprocess.Popen(command, start_new_session=True))
+            stack.callback(spinner.kill)
+            _confine(spinner.pid, {max(cores)})
+        stack.callback(_confine, pid, cores)
+        _confine(pid, {max(cores)})
+        yield
+
+
+def _confine(pid: int, cores: set[int]) -> None:
+    for thread in psutil.Process(pid).threads():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores)
