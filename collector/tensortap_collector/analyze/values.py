@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
@@ -21,8 +21,9 @@ MAX_ELEMENTS = 256
 MAX_CLOCK_LEAD = 3600 * 10**6
 
 
-def by_key(attributes: Iterable[KeyValue]) -> Attributes:
-    return {attribute.key: attribute.value for attribute in attributes}
+def by_key(attributes: Sequence[KeyValue]) -> Attributes:
+    # A slice, since protobuf ends each loop over its own list by raising an exception.
+    return {attribute.key: attribute.value for attribute in attributes[:]}
 
 
 def plain(value: AnyValue | None) -> Any:

@@ -28,17 +28,18 @@ end
 local function add_lookups(segment, hashes, entry)
   local grown = 0
   for first = 1, #hashes, HASH_SIZE * LOOKUPS_AT_ONCE do
-    local fields, updates = {}, {}
+    local fields, updates, count = {}, {}, 0
     for at = first, math.min(first + HASH_SIZE * LOOKUPS_AT_ONCE - 1, #hashes), HASH_SIZE do
-      fields[#fields + 1] = hashes:sub(at, at + HASH_SIZE - 1)
+      count = count + 1
+      fields[count] = hashes:sub(at, at + HASH_SIZE - 1)
     end
     for i, known in ipairs(call('HMGET', segment, unpack(fields))) do
       if known and #known >= MAX_LOOKUP then
         set_aside(segment, fields[i], known)
         known = nil
       end
-      updates[#updates + 1] = fields[i]
-      updates[#updates + 1] = known and known .. ' ' .. entry or entry
+      updates[2 * i - 1] = fields[i]
+      updates[2 * i] = known and known .. ' ' .. entry or entry
       grown = grown + #entry + (known and 4 or LOOKUP_OVERHEAD)
     end
     call('HSET', segment, unpack(updates))

@@ -261,9 +261,10 @@ local DEDUP_KEYS_AT_ONCE = 1000 -- unpack fails at 8,000 values
 
 -- The keys that begin the next packed rows from byte `first` on, and what each generation has.
 local function read_dedup_keys(rows, row_size, key_size, first)
-  local keys = {}
+  local keys, count = {}, 0
   for at = first, math.min(first + row_size * DEDUP_KEYS_AT_ONCE - 1, #rows), row_size do
-    keys[#keys + 1] = rows:sub(at, at + key_size - 1)
+    count = count + 1
+    keys[count] = rows:sub(at, at + key_size - 1)
   end
   return keys, call('HMGET', dedup_keys, unpack(keys)), call('HMGET', old_dedup_keys, unpack(keys))
 end
@@ -278,7 +279,7 @@ local function deduplicate(batch, failures, limits)
   local answers, grown, room = {}, 0, room_left()
   for first = 1, #failures, DEDUP_REQUEST_SIZE * DEDUP_KEYS_AT_ONCE do
     local keys, new, old = read_dedup_keys(failures, DEDUP_REQUEST_SIZE, 16, first)
-    local written, updates = {}, {} -- a key comes once for each of its forms
+    local written, updates, count = {}, {}, 0 -- a key comes once for each of its forms
     for i, key in ipairs(keys) do
       local start = first + (i - 1) * DEDUP_REQUEST_SIZE
       local _, form, issue, occurrences = struct.unpack(DEDUP_REQUEST, failures, start)
@@ -298,7 +299,9 @@ local function deduplicate(batch, failures, limits)
         local size = #record + DEDUP_ENTRY_SIZE + overhead
         if #record < max_entries * DEDUP_ENTRY_SIZE and grown + size <= room then
           record = record .. struct.pack(DEDUP_ENTRY, batch, form, occurrences, granted)
-          written[key], updates[#updates + 1], updates[#updates + 2] = record, key, record
+          written[key], count = record, count + 2
+          updates[count - 1] = key
+          updates[count] = record
           grown = grown + #record - (current and #current or -overhead)
         end
       end
@@ -371,8 +374,9 @@ local function remember_records(keys, limits)
   local size, updates = 64, {}
   age_dedup_keys(limits)
   if not has_room(size * #keys / RECORD_KEY_SIZE) then return end
-  for at = 1, #keys, RECORD_KEY_SIZE do
-    updates[#updates + 1], updates[#updates + 2] = keys:sub(at, at + RECORD_KEY_SIZE - 1), '1'
+  for i = 1, #keys / RECORD_KEY_SIZE do
+    updates[2 * i - 1] = keys:sub((i - 1) * RECORD_KEY_SIZE + 1, i * RECORD_KEY_SIZE)
+    updates[2 * i] = '1'
   end
   charge(size * call('HSET', dedup_keys, unpack(updates)), 'failure_bytes:new')
 end

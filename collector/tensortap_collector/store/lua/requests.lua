@@ -60,9 +60,8 @@ end
 local function index_request_chunk(segment, keys, number)
   local index, reference = request_key(segment, 'index'), struct.pack('>I3', number)
   local fields, fingerprints = {}, {}
-  for at = 1, #keys, REQUEST_KEY_SIZE do
-    local i = #fields + 1
-    fields[i], fingerprints[i] = request_bucket(segment, keys, at)
+  for i = 1, #keys / REQUEST_KEY_SIZE do
+    fields[i], fingerprints[i] = request_bucket(segment, keys, (i - 1) * REQUEST_KEY_SIZE + 1)
   end
   local latest, updates, grown = {}, {}, #fields * REQUEST_ENTRY_BYTES
   for i, stored in ipairs(call('HMGET', index, unpack(fields))) do
@@ -78,7 +77,8 @@ local function index_request_chunk(segment, keys, number)
       end
     end
     bucket = bucket .. fingerprints[i] .. reference
-    latest[fields[i]], updates[2 * i - 1], updates[2 * i] = bucket, fields[i], bucket
+    latest[fields[i]], updates[2 * i - 1] = bucket, fields[i]
+    updates[2 * i] = bucket
   end
   call('HSET', index, unpack(updates))
   return grown
