@@ -1,13 +1,18 @@
-"""CPU per record of a collector with its Redis, beside Rotel, and Redis's bytes per span.
+"""CPU per record of a collector with its Redis, beside two peers, and Redis's bytes per span.
 
-Both get the same uncompressed requests from 8 gRPC senders, in alternating turns, and export over
-gRPC. Rotel uses gzip even when told not to, and the collector by default does not. So the first row
-has each at its defaults, and in the others both use gzip; the destinations check it. A turn ends
-when every record has reached the destination. CPU is user and system time from the end of a first,
-uncounted turn to the end of the last, idle time included.
+The peers are Rotel and the OpenTelemetry Collector, with its batch processor and without its own
+metrics. `make bench` builds the latter if Go is installed; without it, its rows are left out.
 
-Rotel only forwards. The collector also indexes, counts, and stores in its private Redis, which
-syncs its log before each acknowledgement. Retention is 2 seconds, so that trimming is paid for too.
+All get the same uncompressed requests from 8 gRPC senders, in rotating turns, and export over
+gRPC. The peers use gzip by default, and the collector does not. So the first workload has each at
+its defaults, and in the others all use gzip; the destinations check it. A turn ends when every
+record has reached the destination. CPU is user and system time from the end of a first, uncounted
+turn to the end of the last, idle time included.
+
+The peers only forward. The collector also redacts, indexes, counts, and stores in its own Redis,
+which syncs its log before each acknowledgement. Retention is 2 seconds, so that trimming is paid
+for too. Small batches that come together share a call to Redis, so they are measured from one
+sender as well.
 
 Bytes are the growth of Redis's `used_memory`, in a collector that trims nothing.
 """
@@ -17,6 +22,7 @@ import gzip
 import random
 import sys
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -31,10 +37,12 @@ import redis
 from benchmarks import traffic
 from benchmarks.report import Result, print_table
 from tensortap_collector.otlp.batch import SERVICES, Signal, records_by_scope
+from tests.peers.servers import PEERS, OtelCollector
 from tests.support.collector import running_collector, wait_for
 from tests.support.rotel import running_rotel
 
 SENDERS, TURNS = 8, 12
+OTEL_COLLECTOR = "OpenTelemetry Collector"
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,15 +54,17 @@ class Workload:
     requests: int  # in a turn
     most: float | None = None  # times Rotel's cost
     uses_gzip: bool = True  # the collector
+    senders: int = SENDERS
 
 
 _FAILING = partial(traffic.spans, failed=0.01)
 WORKLOADS = (
     Workload("span, 512 a batch, defaults", Signal.TRACES, traffic.spans, 512, 200, 2, False),
-    Workload("span, 512 a batch, both with gzip", Signal.TRACES, traffic.spans, 512, 200, 2),
+    Workload("span, 512 a batch, all with gzip", Signal.TRACES, traffic.spans, 512, 200, 2),
     Workload("span, 512 a batch, 1% failed", Signal.TRACES, _FAILING, 512, 60),
-    Workload("span, 10 a batch", Signal.TRACES, traffic.spans, 10, 500),
-    Workload("error log, 512 a batch", Signal.LOGS, traffic.error_logs, 512, 12),
+    Workload("span, 10 a batch", Signal.TRACES, traffic.spans, 10, 500, 5),
+    Workload("span, 10 a batch, one sender", Signal.TRACES, traffic.spans, 10, 200, senders=1),
+    Workload("error log, 512 a batch", Signal.LOGS, traffic.error_logs, 512, 12, 10),
 )
 
 
@@ -86,54 +96,86 @@ class Destination:
         return b""
 
 
-def send(address: str, signal: Signal, requests: Sequence[bytes]) -> None:
-    with grpc.insecure_channel(address) as channel, ThreadPoolExecutor(SENDERS) as senders:
+def send(address: str, signal: Signal, requests: Sequence[bytes], senders: int = SENDERS) -> None:
+    with grpc.insecure_channel(address) as channel, ThreadPoolExecutor(senders) as pool:
         export: Any = channel.unary_unary(f"/{SERVICES[signal].name}/Export")
-        list(senders.map(partial(export, timeout=60), requests))
+        list(pool.map(partial(export, timeout=60), requests))
 
 
 def cpu_seconds(processes: Sequence[Any]) -> float:
     return float(sum(sum(process.cpu_times()[:4]) for process in processes))
 
 
-def cpu(workload: Workload) -> Result:
+@dataclass(frozen=True, slots=True)
+class Side:
+    address: str
+    destination: Destination
+    pid: int
+
+
+def _has_otel_collector() -> bool:
+    return bool((PEERS / "bin/otelcol").exists())
+
+
+def _start_peers(stack: contextlib.ExitStack, signal: Signal) -> dict[str, Side]:
+    destination = _start_destination(stack, signal)
+    rotel = stack.enter_context(
+        running_rotel(destination.address, "--otlp-exporter-compression", "gzip")
+    )
+    peers = {"Rotel": Side(rotel.grpc, destination, rotel.process.pid)}
+    if _has_otel_collector():
+        destination = _start_destination(stack, signal)
+        exporters = {"otlp_grpc": {"endpoint": destination.address, "tls": {"insecure": True}}}
+        otel = stack.enter_context(OtelCollector(exporters, batch={"timeout": "200ms"}))
+        peers[OTEL_COLLECTOR] = Side(otel.grpc, destination, otel.process.pid)
+    return peers
+
+
+def _start_destination(
+    stack: contextlib.ExitStack, signal: Signal, *, uses_gzip: bool = True
+) -> Destination:
+    destination = Destination(signal, uses_gzip=uses_gzip)
+    stack.callback(destination.server.stop, 0)
+    return destination
+
+
+def cpu(workload: Workload) -> list[Result]:
     rng, signal = random.Random(1), workload.signal
     per_turn = workload.requests * workload.records
     with contextlib.ExitStack() as stack:
-        ours, theirs = Destination(signal, uses_gzip=workload.uses_gzip), Destination(signal)
-        for destination in (ours, theirs):
-            stack.callback(destination.server.stop, 0)
+        ours = _start_destination(stack, signal, uses_gzip=workload.uses_gzip)
         export = f'endpoint = "grpc://{ours.address}"'
         export += '\ncompression = "gzip"' if workload.uses_gzip else ""
         config = f"retention_seconds = 2\n[[export]]\n{export}"
         collector = stack.enter_context(running_collector(config=config))
-        rotel = stack.enter_context(
-            running_rotel(theirs.address, "--otlp-exporter-compression", "gzip")
-        )
+        peers = _start_peers(stack, signal)
         process = psutil.Process(collector.process.pid)
-        parts = ([process], process.children(), [psutil.Process(rotel.process.pid)])
-        sides = [(collector.grpc, ours), (rotel.grpc, theirs)]
+        parts = [[process], process.children(), *([psutil.Process(p.pid)] for p in peers.values())]
+        sides = deque([Side(collector.grpc, ours, process.pid), *peers.values()])
         clocks = []
         for turn in range(1, TURNS + 2):
             requests = [workload.build(workload.records, rng) for _ in range(workload.requests)]
-            for address, destination in sides:
-                send(address, signal, requests)
-                destination.wait_for(turn * per_turn)
-            sides.reverse()
+            for side in sides:
+                send(side.address, signal, requests, workload.senders)
+                side.destination.wait_for(turn * per_turn)
+            sides.rotate()
             clocks.append([cpu_seconds(part) for part in parts])
         _check_stored(collector, (TURNS + 1) * per_turn)
         counted = sum(issue["count"] for issue in collector.api("issues")["issues"])
         if signal is Signal.LOGS and counted != (TURNS + 1) * per_turn:
             raise RuntimeError(f"the issues count {counted} errors, of {(TURNS + 1) * per_turn}")
-    own, store, peer = (
+    own, store, *theirs = (
         (last - first) / (TURNS * per_turn) * 1e6
         for first, last in zip(clocks[0], clocks[-1], strict=True)
     )
-    return Result.multiple(
-        *(f"collector and Redis CPU per {workload.what}", "µs", own + store, "Rotel", peer),
-        most=workload.most,
-        note=f"Redis has {store:.1f} µs of it.",
-    )
+    return [
+        Result.multiple(
+            *(f"collector and Redis CPU per {workload.what}", "µs", own + store, name, cost),
+            most=workload.most if name == "Rotel" else None,
+            note=f"Redis has {store:.1f} µs of it.",
+        )
+        for name, cost in zip(peers, theirs, strict=True)
+    ]
 
 
 def memory() -> Result:
@@ -161,11 +203,13 @@ def _check_stored(collector: Any, records: int) -> None:
 
 
 def run() -> Iterator[Result]:
-    measures: list[Callable[[], Result]] = [partial(cpu, workload) for workload in WORKLOADS]
-    for measure in (*measures, memory):
-        with contextlib.redirect_stdout(sys.stderr):  # where the collector's log is printed
-            result = measure()
-        yield result
+    if not _has_otel_collector():
+        print(f"Skipped the {OTEL_COLLECTOR}, which `make bench` builds with Go.", file=sys.stderr)
+    measures: list[Callable[[], list[Result]]] = [partial(cpu, each) for each in WORKLOADS]
+    for measure in (*measures, lambda: [memory()]):
+        with contextlib.redirect_stdout(sys.stderr):  # where the servers' logs are printed
+            results = measure()
+        yield from results
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import httpx
 
 from tests.support.collector import clean_environment, wait_for
 
-PEERS = Path(os.environ["PEERS_DIRECTORY"]).absolute()
+PEERS = Path(os.environ.get("PEERS_DIRECTORY", ".tools/peers")).absolute()
 # By default, the Collector and Jaeger serve their own metrics on port 8888.
 _NO_METRICS = {"metrics": {"level": "none"}}
 
@@ -46,20 +46,20 @@ class Server(contextlib.ExitStack):
         # Jaeger would send traces of its own queries to port 4317.
         env = clean_environment(OTEL_TRACES_SAMPLER="always_off")
         with self._log_path.open("ab") as log:
-            self._process = subprocess.Popen(self.command, stdout=log, stderr=log, env=env)
-        self.callback(self._process.wait)
-        self.callback(self._process.kill)
+            self.process = subprocess.Popen(self.command, stdout=log, stderr=log, env=env)
+        self.callback(self.process.wait)
+        self.callback(self.process.kill)
         wait_for(self._listens, timeout=60)
 
     def stop(self):
-        self._process.terminate()
-        self._process.wait(60)
+        self.process.terminate()
+        self.process.wait(60)
 
     def output(self):
         return self._log_path.read_text()
 
     def _listens(self):
-        assert self._process.poll() is None, "it exited"
+        assert self.process.poll() is None, "it exited"
         with contextlib.suppress(ConnectionRefusedError):
             for address in self._addresses:
                 socket.create_connection(address.split(":")).close()
