@@ -72,6 +72,9 @@ docs: .venv/dev.installed ## Write docs/reference from the code
 	$(BIN)/python -m scripts.reference
 
 bench: .venv/dev.installed redis ## Measure everything beside its peers, or the benchmarks in ARGS
+ifneq ($(filter ingest,$(or $(ARGS),ingest)),)
+	@$(MAKE) -s .tools/peers/go/installed || echo "Could not build the OpenTelemetry Collector, so its rows will be left out."
+endif
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: .venv/dev.installed redis ## Count every record through long faults, beside the stock SDK

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Builds one of the programs that `make test-peers` talks to. Usage: install-peers.sh DIRECTORY PEER
+# Builds one of the programs that `make test-peers` and `make bench` talk to.
+# Usage: install-peers.sh DIRECTORY PEER
 set -eu
 
 peer=$2
@@ -8,7 +9,7 @@ mkdir -p "$1/bin"
 top=$(cd "$1" && pwd)
 
 need() {
-    command -v "$1" >/dev/null 2>&1 || { echo "make test-peers needs $2 on PATH." >&2; exit 1; }
+    command -v "$1" >/dev/null 2>&1 || { echo "Installing $peer needs $2 on PATH." >&2; exit 1; }
 }
 
 # Each in a module of its own, so that it gets the dependencies that its makers chose.
