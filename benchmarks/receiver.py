@@ -55,6 +55,9 @@ def _serve(parent: Connection, as_collector: bool) -> None:
         payloads[signal].append(payload)
         return b""
 
+    def answer_heartbeat(heartbeat: bytes, context: object) -> bytes:
+        return b""  # a reply that asks for nothing
+
     handlers = [
         grpc.method_handlers_generic_handler(
             f"opentelemetry.proto.collector.{signal}.v1.{signal.title()}Service",
@@ -63,7 +66,7 @@ def _serve(parent: Connection, as_collector: bool) -> None:
         for signal in payloads
     ]
     if as_collector:
-        beat = {"Beat": grpc.unary_unary_rpc_method_handler(lambda heartbeat, context: b"")}
+        beat = {"Beat": grpc.unary_unary_rpc_method_handler(answer_heartbeat)}
         handlers.append(grpc.method_handlers_generic_handler("tensortap.fleet.v1.Fleet", beat))
     server = grpc.server(ThreadPoolExecutor(2), handlers)
     port = server.add_insecure_port("127.0.0.1:0")

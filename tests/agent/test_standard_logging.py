@@ -1,15 +1,19 @@
+import contextlib
 import io
 import json
 import logging
 import logging.handlers
 import queue
+import random
 import subprocess
 import sys
 
 import pytest
 
 import tensortap as tap
+from tensortap import testing
 from tensortap._base import guard
+from tensortap.integrations.process import logging as bridge
 from tensortap.integrations.process.logging import integration
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
@@ -299,3 +303,42 @@ def test_the_agents_own_warnings_are_not_sent_twice(agent):
     guard.warn_once("forwarded", "forwarded")
     guard.warn_once("local", "local", forward=False)
     assert messages(agent) == ["forwarded"]
+
+
+def _log_variously(log, chance):
+    layouts = ["%(message)s", "%(message)s %(user)s", "%(name)s", "%(message).5s"]
+    values = [1, 2.5, "text", "x" * 600, None, [1, 2]]
+    for number in range(400):
+        log.handlers = [logging.NullHandler()]
+        for _ in range(chance.randrange(3)):
+            handler = logging.StreamHandler(io.StringIO())
+            handler.setLevel(chance.choice([logging.DEBUG, logging.DEBUG, logging.ERROR]))
+            layout = chance.choices(layouts, [6, 1, 1, 1])[0]
+            handler.setFormatter(logging.Formatter(layout, defaults={"user": ""}))
+            if chance.random() < 0.1:
+                handler.addFilter(lambda record: record.args[0] % 2)
+            log.addHandler(handler)
+        keys = chance.sample(["pool", "user", "request_id", "_own"], chance.randrange(3))
+        extra = {key: chance.choice(values) for key in keys}
+        level = chance.choice([logging.INFO, logging.WARNING])
+        inside = chance.random() < 0.2
+        with tap.event("op", "step", request_id="r1") if inside else contextlib.nullcontext():
+            log.log(level, "job %d has %s", number, chance.choice(values), extra=extra)
+
+
+@pytest.mark.parametrize("level", ["info", "warning"])
+def test_the_short_way_sends_what_the_whole_way_does(log, monkeypatch, level):
+    tap.logs.capture_logging(True, extras="pool")
+    found, taken, short_way = [], [], bridge._send_if_usual
+
+    def counted(*arguments):
+        taken.append(short_way(*arguments))
+        return taken[-1]
+
+    for way in (counted, lambda *arguments: False):
+        monkeypatch.setattr(bridge, "_send_if_usual", way)
+        with testing.record(log_level=level) as seen:
+            _log_variously(log, random.Random(1))
+        found.append([(one.message, one.severity, one.attributes) for one in seen.logs])
+    assert min(taken.count(True), taken.count(False)) > 50
+    assert found[0] == found[1]

@@ -280,6 +280,26 @@ def emit(
         forward(record, location, error)
 
 
+def emit_short(
+    category: Category,
+    severity: Severity,
+    message: str,
+    attributes: dict[str, Any],
+    location: Location,
+) -> None:
+    """As `emit` to the collector alone, for a record below error that has little text."""
+    agent = agents.running
+    if agent is None or context.variable.get() or context.model.get():
+        emit(category, ONLY_COLLECTOR, severity, message, attributes, location)
+        return
+    if category.name is not None:
+        attributes[names.CATEGORY] = category.name
+    if severity >= _WARNING or category.location:
+        attributes |= _code_attributes(location)
+    record = _new_tuple(LogRecord, (clock.now_ns(), severity, message, attributes, None))
+    agent.pipeline.logs.put_short(record)
+
+
 # A call's category, severity, message, attributes and location, its open span and request id,
 # and its censor.
 _Parts: TypeAlias = tuple[

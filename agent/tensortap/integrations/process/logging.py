@@ -22,7 +22,7 @@ from tensortap._base import context
 from tensortap._base.guard import count, guard
 from tensortap._base.patch import Patch
 from tensortap._base.records import Severity
-from tensortap._base.values import clean_value, text
+from tensortap._base.values import PLAIN_TYPES, clean_attributes, text
 from tensortap._core import agent
 from tensortap.integrations.process import captures_logging, logged
 from tensortap.logs import config
@@ -33,6 +33,7 @@ from tensortap.logs.emit import (
     Location,
     crossing,
     emit,
+    emit_short,
     format_message,
     is_captured,
     note_captured,
@@ -42,8 +43,8 @@ from tensortap_proto import request_ids
 
 _MAX_QUEUED = 10_000
 _MAX_LOGGERS = 1024
+_SHORT = 512  # characters in a message and its extras
 _WARNING, _ERROR = Severity.WARNING, Severity.ERROR  # An enum's members are slow to read.
-_new_tuple = tuple.__new__  # A named tuple's own constructor costs twice as much.
 
 _Wanted: TypeAlias = tuple[config.Category, Severity]
 
@@ -120,6 +121,7 @@ def _after_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
             and (record.process == running.pid or record.process is None)
             and (wanted := _wanted(record))
             and not is_captured(record)
+            and not _send_if_usual(logger, record, wanted)
         ):
             _capture(logger, record, wanted)
     except Exception:  # Unlike a `with`, this is free while nothing goes wrong.
@@ -175,21 +177,46 @@ class _InTurn:
         return bound
 
 
+def _send_if_usual(logger: logging.Logger, record: logging.LogRecord, wanted: _Wanted) -> bool:
+    """Do as `_capture` would, if the record is short and plain, no error, and logged whole."""
+    category, severity = wanted
+    arguments, fields = record.args, vars(record)
+    if severity >= _ERROR or record.exc_info is not None or type(arguments) is not tuple:
+        return False
+    location, asked, others = _call_site(
+        record.pathname, record.lineno, record.funcName, tuple(fields), integration.extras
+    )
+    levels = category.level >= _WARNING
+    if integration.sends_all or not logged.is_message_whole(logger, record, others, levels=levels):
+        return False
+    attributes, size = {}, 0
+    for key in asked:
+        attributes[key if type(key) is str else text(key)] = value = fields[key]
+        if type(value) is str:
+            size += len(value)
+        elif type(value) not in PLAIN_TYPES:
+            return False
+    note_captured(record)
+    if "request_id" in attributes:
+        attributes[names.REQUEST_ID] = text(attributes.pop("request_id"))
+    message = format_message(record.msg, arguments)
+    if size + len(message) <= _SHORT:
+        emit_short(category, severity, message, attributes, location)
+    else:
+        emit(category, ONLY_COLLECTOR, severity, message, clean_attributes(attributes), location)
+    return True
+
+
 def _capture(logger: logging.Logger, record: logging.LogRecord, wanted: _Wanted) -> None:
     category, severity = wanted
     implied = None
     if record.exc_info is None and severity >= _ERROR:
         implied = _implied_exception(record, logged.arguments_of(record.args))
-    asked, others = _sort_extras(tuple(vars(record)), integration.extras)
     if integration.sends_all:
-        _send(record, wanted, implied, asked + others, None)
+        _send(record, wanted, implied, None)
         return
     # A threshold below the default asks for records that the handlers may be too strict for.
     levels = category.level >= _WARNING
-    has_exception = implied is not None or record.exc_info is not None
-    if not has_exception and logged.is_message_whole(logger, record, others, levels=levels):
-        _send(record, wanted, None, asked, None)
-        return
     # The program's masks apply to an exception that it did not log, if they can be run on it.
     shown = None if implied is None or record in logged.edited else implied
     outputs, filtering = [], None
@@ -204,7 +231,7 @@ def _capture(logger: logging.Logger, record: logging.LogRecord, wanted: _Wanted)
                 if not (levels and listener.respect_handler_level and seen.levelno < later.level):
                     outputs.append(logged.Output(later, seen, shown, handler))
     if filtering is None:
-        _send_logged(record, wanted, implied, outputs)
+        _send(record, wanted, implied, outputs)
         return
 
     # By the time that the listener's filters have run, the request may have ended.
@@ -215,7 +242,7 @@ def _capture(logger: logging.Logger, record: logging.LogRecord, wanted: _Wanted)
         strict = levels and filtering.respect_handler_level
         for later, seen in logged.passed(queued, filtering.handlers, levels=strict):
             outputs.append(logged.Output(later, seen, None if queued in logged.edited else shown))
-        around.run(_send_logged, record, wanted, implied, outputs, request_id)
+        around.run(_send, record, wanted, implied, outputs, request_id)
 
     _meet(record, finish)
 
@@ -252,61 +279,52 @@ def _has_filters(listener: Any) -> bool:
     return any(getattr(handler, "filters", None) for handler in listener.handlers)
 
 
-def _send_logged(
-    record: logging.LogRecord,
-    wanted: _Wanted,
-    implied: BaseException | None,
-    outputs: list[logged.Output],
-    request_id: str | None = None,
-) -> None:
-    """Send as much as `outputs` show."""
-    if outputs and not is_captured(record):
-        fields = vars(record)
-        asked, others = _sort_extras(tuple(fields), integration.extras)
-        shown = [key for key in others if any(one.shows(text(key), fields[key]) for one in outputs)]
-        _send(record, wanted, implied, (*asked, *shown), logged.Censor(outputs), request_id)
-
-
 def _send(
     record: logging.LogRecord,
     wanted: _Wanted,
     implied: BaseException | None,
-    extras: tuple[str, ...],
-    censor: logged.Censor | None,
+    outputs: list[logged.Output] | None,
     request_id: str | None = None,
 ) -> None:
+    """Send as much as `outputs` show, or with None, everything."""
+    if outputs == [] or is_captured(record):
+        return
     note_captured(record)
-    arguments = record.args
-    if type(arguments) is not tuple:
-        arguments = logged.arguments_of(arguments)
-    message = format_message(record.msg, arguments)
-    if censor:
+    fields = vars(record)
+    location, asked, others = _call_site(
+        record.pathname, record.lineno, record.funcName, tuple(fields), integration.extras
+    )
+    message = format_message(record.msg, logged.arguments_of(record.args))
+    censor = None
+    if outputs is not None:
+        censor = logged.Censor(outputs)
         message = censor.message(message, record)
-    fields, attributes = vars(record), {}
-    for key in extras:
-        if (value := fields[key]) is not None:
-            attributes[key if type(key) is str else text(key)] = clean_value(value)
+        others = tuple(k for k in others if any(one.shows(text(k), fields[k]) for one in outputs))
+    attributes = clean_attributes({key: fields[key] for key in asked + others})
     if "request_id" in attributes:
         attributes[names.REQUEST_ID] = text(attributes.pop("request_id"))
     if request_id is not None:
         attributes.setdefault(names.REQUEST_ID, request_id)
     error = record.exc_info[1] if isinstance(record.exc_info, tuple) else implied
-    location = _new_tuple(Location, (text(record.pathname), record.lineno, record.funcName or ""))
     category, severity = wanted
     edit = censor.failure if censor else None
     # Only to the collector: the application's handlers have printed it as they saw fit.
     emit(category, ONLY_COLLECTOR, severity, message, attributes, location, error, edit)
 
 
-@functools.lru_cache(maxsize=256)
-def _sort_extras(
-    fields: tuple[str, ...], chosen: frozenset[str]
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Of a record's fields, return the extras that are always sent, and the others."""
+@functools.lru_cache(maxsize=1024)
+def _call_site(
+    file: str, line: int, function: str | None, fields: tuple[str, ...], chosen: frozenset[str]
+) -> tuple[Location, tuple[str, ...], tuple[str, ...]]:
+    """Return a record's location, its extras that are always sent, and its other extras."""
     extras = [key for key in fields if key not in FIELDS and text(key)[:1] != "_"]
-    named = chosen.union(request_ids.ATTRIBUTES)
-    asked = tuple(key for key in extras if text(key) in named or text(key).startswith("tensortap."))
-    return asked, tuple(key for key in extras if key not in asked)
+    asked = tuple(key for key in extras if _is_asked_for(text(key), chosen))
+    others = tuple(key for key in extras if key not in asked)
+    return Location(text(file), line, function or ""), asked, others
+
+
+def _is_asked_for(key: str, chosen: frozenset[str]) -> bool:
+    return key.startswith("tensortap.") or key in request_ids.ATTRIBUTES or key in chosen
 
 
 @functools.lru_cache(maxsize=64)
