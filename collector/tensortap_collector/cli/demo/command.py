@@ -176,7 +176,7 @@ def _find(
 ) -> dict[_Fault, Document]:
     """Serve on, and show each fault's issue as it comes. The collector is told of none."""
     _flush(traffic.workers.values())
-    started, found = time.monotonic(), {}
+    started, found = time.monotonic(), dict[_Fault, Document]()
     while True:
         for issue, fault in itertools.product(_issues(api), faults):
             if issue["kind"] == fault.kind and fault.worker in _culprits(issue):
