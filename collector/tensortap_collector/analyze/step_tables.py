@@ -25,6 +25,7 @@ Evidence: TypeAlias = Floats  # Its first axis is `Sum`, and its last are of wor
 
 PHASES = step_buckets.PHASES
 WINDOWS = 4  # the latest, of each worker
+_AT_ONCE = 512  # windows, whose reading takes several times the memory of their rows
 _BUCKET_BITS = 36
 _CLIP = 0.6  # of a logarithm, so that one step that hung counts no more than a plainly slow one
 _LEAST_STALL = 0.25  # seconds: lost time counts as no more stalls than fit into it at this length
@@ -47,7 +48,15 @@ class Table(NamedTuple):
             for age, window in enumerate(reversed(windows[-WINDOWS:])):
                 places.append((owner, age))
                 chosen.append(window)
-        of_window, bucket, columns = step_buckets.read(chosen)
+        parts = [
+            cls._of_windows(chosen[at : at + _AT_ONCE], places[at : at + _AT_ONCE])
+            for at in range(0, len(chosen) or 1, _AT_ONCE)
+        ]
+        return cls._make(np.concatenate(each, axis=-1) for each in zip(*parts, strict=True))
+
+    @classmethod
+    def _of_windows(cls, windows: Sequence[StepWindow], places: Sequence[tuple[int, int]]) -> Self:
+        of_window, bucket, columns = step_buckets.read(windows)
         where = np.array(places, np.int64).reshape(-1, 2)[of_window]
         lows, highs = [1, 1e-9, 1e-9, 0, 0, 0, 0, 0], [2**48, 1e9, 1e9, 100, *[2**62] * 4]
         sound = (bucket >= 0) & ((lows <= columns.T) & (highs >= columns.T)).all(axis=1)

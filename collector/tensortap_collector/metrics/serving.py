@@ -109,7 +109,8 @@ class Reporter:
 
     async def _workers(self) -> Iterable[Metric]:
         heartbeats = self._store.fleet.heartbeats
-        headers, live = await heartbeats.headers(), await heartbeats.live(layers=True)
+        headers = await heartbeats.headers()
+        live = await heartbeats.live(layers=True, step_times=False)
         # An Xid often ends its worker before the next scrape.
         still_live = {stored.header.member for stored in live}
         ended = (header for header in headers if header.member not in still_live)

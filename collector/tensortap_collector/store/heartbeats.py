@@ -155,11 +155,16 @@ class HeartbeatStore:
         return [header for header in headers if header.worker == worker] if worker else headers
 
     async def live(
-        self, service: str | None = None, *, layers: bool = False, only: str | None = None
+        self,
+        service: str | None = None,
+        *,
+        layers: bool = False,
+        step_times: bool = True,
+        only: str | None = None,
     ) -> list[StoredHeartbeat]:
         """The latest process of each worker, if it is live. `only` is one worker of `service`.
 
-        Whole step times come with the layers.
+        Whole step times come with the layers. They are most of a heartbeat's memory.
         """
         start = name_of(service, only)[:-1] if service and only else members_of(service)
         fields = ("worker", "status", "whole") if layers else ("worker", "status")
@@ -169,9 +174,10 @@ class HeartbeatStore:
             if values:
                 worker, status, *whole = values
                 data = zstandard.decompress(whole[0]) if any(whole) else status
-                live[header] = StoredHeartbeat(
-                    header, read_redacted(worker, Worker), Heartbeat.FromString(data)
-                )
+                heartbeat = Heartbeat.FromString(data)
+                if not step_times:
+                    heartbeat = _without_step_times(heartbeat)
+                live[header] = StoredHeartbeat(header, read_redacted(worker, Worker), heartbeat)
         found = [live[header] for header in latest(headers).values() if header in live]
         return await self._configured(found)
 
@@ -232,6 +238,13 @@ class HeartbeatStore:
                     if row[1]:  # unless Redis has evicted it
                         yield row
                 await asyncio.sleep(0)
+
+
+def _without_step_times(heartbeat: Heartbeat) -> Heartbeat:
+    """A copy, since a message keeps the memory of a field that is cleared."""
+    for model in heartbeat.models:
+        model.ClearField("step_times")
+    return Heartbeat.FromString(heartbeat.SerializeToString())
 
 
 def _abridge(times: StepTimes) -> None:
