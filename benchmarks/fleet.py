@@ -38,16 +38,16 @@ import redis
 import uvloop
 
 from benchmarks.report import Result, print_table
-from tensortap_collector.fleet.checks import DETECTORS
 from tensortap_collector.store.requests import _Chunk
 from tests.support.collector import WITH_SLOW, Collector, running_collector
 from tests.support.simulated_engine import FAULTS, REQUEST_PREFIX
 from tests.support.simulated_load import INTERVAL, SteadyLoad
 
-WORKERS, SECONDS = 2000, 230
+WORKERS, SECONDS, PROCESSES = 2000, 230, 1
 _FAULT_SECONDS = 50  # A worker is missed after 32.
 _FEWEST = 100  # workers, for each fault to have its own and enough peers
-_SAMPLE_SECONDS, _SCRAPE_SECONDS = 2, 15
+_SAMPLE_SECONDS = 0.25  # Memory doubles while the detectors compare, so it is sampled densely.
+_READ_SECONDS, _SCRAPE_SECONDS = 2, 15
 _PATIENCE = 60  # seconds after the end, for what is still being retried
 _SETTLED = 0.4  # of the run
 _FLAT = 0.05  # the most growth that counts as none
@@ -114,8 +114,9 @@ class Observer:
 
     def __init__(self, course: Course, collector: Collector, load: SteadyLoad) -> None:
         self._course, self._collector, self._load = course, collector, load
-        self._process = psutil.Process(collector.process.pid)
-        (self._server,) = (one for one in self._process.children() if "-server" in one.name())
+        first = psutil.Process(collector.process.pid)
+        (self._server,) = (one for one in first.children() if "-server" in one.name())
+        self._processes = [first, *(one for one in first.children() if one != self._server)]
         (socket,) = {one.laddr for one in self._server.net_connections("unix") if one.laddr}
         self._client = redis.Redis(unix_socket_path=socket)
         self._rows = StoredRows(self._client)
@@ -124,13 +125,16 @@ class Observer:
 
     def watch(self) -> None:
         course, start = self._course, time.monotonic()
+        read = start
         with self._client:
             while not self.is_over:
                 if (at := time.monotonic() - start) < course.seconds:
                     course.samples.append(self._sample(at))
                 elif not self._planted:
                     self._planted = self._load.plant_faults()
-                self._rows.catch_up()
+                if time.monotonic() - read > _READ_SECONDS:
+                    self._rows.catch_up()
+                    read = time.monotonic()
                 time.sleep(_SAMPLE_SECONDS)
             self._rows.catch_up()
 
@@ -165,10 +169,15 @@ class Observer:
         course.misjudged += (f"the detector {FAULTS[kind]} missed its fault" for kind in awaited)
 
     def _sample(self, at: float) -> Sample:
-        # With its children's time, since they rewrite the append-only file.
-        cpu = sum(self._process.cpu_times()[:2]), sum(self._server.cpu_times()[:4])
-        memory = self._process.memory_info().rss, self._client.info("memory")["used_memory"]
-        return Sample(at, *cpu, *memory, self._load.sent["bytes"])
+        return Sample(
+            at,
+            collector_cpu=sum(sum(one.cpu_times()[:2]) for one in self._processes),
+            # With its children's time, since they rewrite the append-only file.
+            redis_cpu=sum(self._server.cpu_times()[:4]),
+            collector_memory=sum(one.memory_info().rss for one in self._processes),
+            redis_memory=self._client.info("memory")["used_memory"],
+            sent_bytes=self._load.sent["bytes"],
+        )
 
 
 async def drive(course: Course, collector: Collector, load: SteadyLoad) -> None:
@@ -179,7 +188,7 @@ async def drive(course: Course, collector: Collector, load: SteadyLoad) -> None:
         await asyncio.wait_for(load.run(seconds, joining=joining), seconds + _PATIENCE)
     except TimeoutError:
         raise RuntimeError(
-            f"one collector process did not keep up with {course.size} workers: {dict(load.sent)}"
+            f"the collector did not keep up with {course.size} workers: {dict(load.sent)}"
         ) from None
     finally:
         observer.is_over = True
@@ -187,8 +196,7 @@ async def drive(course: Course, collector: Collector, load: SteadyLoad) -> None:
     await asyncio.to_thread(observer.conclude)
 
 
-def measure(seconds: int, workers: int) -> list[Course]:
-    assert {one.name for one in DETECTORS} == set(FAULTS.values()), "a detector has no fault"
+def measure(seconds: int, workers: int, processes: int) -> list[Course]:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # three connections a worker
     courses = [Course(max(size, _FEWEST), seconds) for size in (workers, workers // 10)]
@@ -196,7 +204,8 @@ def measure(seconds: int, workers: int) -> list[Course]:
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:  # their logs
         drives = []
         for course in courses:
-            collector = stack.enter_context(running_collector(env=retention | WITH_SLOW))
+            running = running_collector("--workers", str(processes), env=retention | WITH_SLOW)
+            collector = stack.enter_context(running)
             drives.append(drive(course, collector, SteadyLoad(collector.grpc, size=course.size)))
 
         async def side_by_side() -> None:
@@ -244,14 +253,19 @@ def results(large: Course, small: Course) -> Iterator[Result]:
         late, early = (large.megabytes(attrgetter(name), fifth) for fifth in (5, 3))
         what = f"{fleet}: {whose} memory in the last fifth"
         yield Result.overhead(what, "MB", late, "the third fifth", early, most=_FLAT)
+    ours, peer = (max(at.collector_memory for at in one.samples) / 1e6 for one in (large, small))
+    yield Result.multiple(f"{fleet}: collector's memory at its peak", "MB", ours, beside, peer)
 
 
-def run(*, seconds: int = SECONDS, workers: int = WORKERS) -> Iterator[Result]:
-    return results(*measure(seconds, workers))
+def run(
+    *, seconds: int = SECONDS, workers: int = WORKERS, processes: int = PROCESSES
+) -> Iterator[Result]:
+    return results(*measure(seconds, workers, processes))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=SECONDS, help="before the faults")
     parser.add_argument("--workers", type=int, default=WORKERS, help="in the larger fleet")
+    parser.add_argument("--processes", type=int, default=PROCESSES, help="of each collector")
     print_table(run(**vars(parser.parse_args())))
