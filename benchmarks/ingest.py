@@ -178,7 +178,7 @@ def cpu(workload: Workload) -> list[Result]:
     ]
 
 
-def memory() -> Result:
+def memory() -> list[Result]:
     rng, count = random.Random(2), 400 * 512
     requests = [traffic.spans(512, rng) for _ in range(count // 512)]
     with tempfile.TemporaryDirectory() as folder, running_collector(data_dir=folder) as collector:
@@ -192,7 +192,8 @@ def memory() -> Result:
         collector.api(f"traces/{records_by_scope(Signal.TRACES, last)[0][0].trace_id.hex()}")
     sent = sum(map(len, requests))
     what = "Redis memory per span, indexes included"
-    return Result.multiple(what, "bytes", grown / count, "its OTLP size", sent / count, most=1 / 3)
+    ours, theirs = grown / count, sent / count
+    return [Result.multiple(what, "bytes", ours, "its OTLP size", theirs, most=1 / 3)]
 
 
 def _check_stored(collector: Any, records: int) -> None:
@@ -206,7 +207,7 @@ def run() -> Iterator[Result]:
     if not _has_otel_collector():
         print(f"Skipped the {OTEL_COLLECTOR}, which `make bench` builds with Go.", file=sys.stderr)
     measures: list[Callable[[], list[Result]]] = [partial(cpu, each) for each in WORKLOADS]
-    for measure in (*measures, lambda: [memory()]):
+    for measure in (*measures, memory):
         with contextlib.redirect_stdout(sys.stderr):  # where the servers' logs are printed
             results = measure()
         yield from results
