@@ -1,4 +1,7 @@
-"""How figures, sizes and times are written, in the CLI and in the console."""
+"""How figures, sizes, times and untrusted text are written, in the CLI and in the console.
+
+It needs only the standard library, since `tensortap doctor` uses it without any extra.
+"""
 
 import math
 import re
@@ -212,3 +215,16 @@ _STEP_COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
     ("GPU memory", "gpu_bytes", size),
     ("Requests", "requests", number),
 ]
+
+
+# C0 and C1 controls, line separators, the marks that reorder text, and lone surrogates.
+_UNSAFE = re.compile(
+    "[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def printable(value: object, *, lines: bool = False) -> str:
+    """`value` with its control characters spelled out. `lines` keeps line breaks and tabs."""
+    if lines:
+        return "\n".join(printable(line.expandtabs()) for line in re.split("\r?\n", str(value)))
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value))

@@ -1,4 +1,4 @@
-from tensortap_collector.console.issue import runs
+from tensortap_collector.console.stack import runs
 
 
 def frame(path):

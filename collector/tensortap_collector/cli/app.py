@@ -10,18 +10,20 @@ import typer
 from tensortap_collector.cli import (
     compare,
     find,
-    fleet,
     issues,
+    live_settings,
+    logs,
+    models,
     replicas,
     requests,
     run,
     serve,
     status,
-    telemetry,
     tensors,
     trace,
+    workers,
 )
-from tensortap_collector.cli.client import with_credentials
+from tensortap_collector.cli.credentials import with_credentials
 from tensortap_collector.cli.demo import command as demo
 from tensortap_collector.cli.doctor import command as doctor
 from tensortap_collector.cli.failure import reporting
@@ -73,16 +75,16 @@ for command, examples in (
     (find.find, find.EXAMPLES),
     (requests.request, requests.REQUEST_EXAMPLES),
     (requests.requests, requests.REQUESTS_EXAMPLES),
-    (telemetry.logs, telemetry.LOGS_EXAMPLES),
-    (trace.trace, trace.TRACE_EXAMPLES),
+    (logs.logs, logs.EXAMPLES),
+    (trace.trace, trace.EXAMPLES),
     (tensors.tensors, tensors.EXAMPLES),
     (replicas.replicas, replicas.EXAMPLES),
-    (fleet.workers, fleet.WORKERS_EXAMPLES),
-    (fleet.models, fleet.MODELS_EXAMPLES),
+    (workers.workers, workers.EXAMPLES),
+    (models.models, models.EXAMPLES),
     (compare.compare, compare.EXAMPLES),
-    (fleet.settings, fleet.SETTINGS_EXAMPLES),
-    (fleet.set_, fleet.SET_EXAMPLES),
-    (fleet.unset, fleet.UNSET_EXAMPLES),
+    (live_settings.settings, live_settings.SETTINGS_EXAMPLES),
+    (live_settings.set_, live_settings.SET_EXAMPLES),
+    (live_settings.unset, live_settings.UNSET_EXAMPLES),
     (files.export, files.EXPORT_EXAMPLES),
     (files.import_, files.IMPORT_EXAMPLES),
 ):

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from tensortap_collector.cli.environment import printable
+from tensortap_collector.formats import printable
 
 
 class Exit(IntEnum):

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from tensortap_collector import formats
 from tensortap_collector.cli.client import Document
-from tensortap_collector.cli.environment import printable as printable
+from tensortap_collector.formats import printable
 
 _UNLIMITED = 1_000_000
 _GAP = 2

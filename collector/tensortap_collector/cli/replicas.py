@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from tensortap_collector import formats
-from tensortap_collector.cli import fleet, options, output
+from tensortap_collector.cli import options, output
 from tensortap_collector.cli.client import Api, Document
 from tensortap_collector.cli.output import Cell, Column, Terminal, text
+from tensortap_collector.cli.workers import check_state, check_summary, present, worker_state
 
 EXAMPLES = """\
 tensortap replicas --service llm
@@ -81,7 +82,7 @@ def replicas(
         q=search,
         sort=sort,
     )
-    fleet.present("replica", replica, answer, as_json=as_json, show=_show, table=_table)
+    present("replica", replica, answer, as_json=as_json, show=_show, table=_table)
 
 
 def _table(terminal: Terminal, listed: list[Document]) -> None:
@@ -94,7 +95,7 @@ def _row(replica: Document) -> list[Cell]:
     return [
         *(replica["id"], replica["service"], _health(replica)),
         *(replica.get("open_issues") or None, ", ".join(workers)),
-        *(fleet.check_summary(replica), output.age(replica["last_seen"])),
+        *(check_summary(replica), output.age(replica["last_seen"])),
         "; ".join(reason["text"] for reason in replica["reasons"]) or None,
     ]
 
@@ -127,12 +128,12 @@ def _show(terminal: Terminal, replica: Document) -> None:
     if checks := replica["checks"]:
         terminal.heading("Checks")
         columns = [Column("CHECK"), Column("STATE"), Column("REASON", prose=True)]
-        rows = ([one["name"], fleet.check_state(one), one["reason"]] for one in checks)
+        rows = ([one["name"], check_state(one), one["reason"]] for one in checks)
         terminal.table(columns, rows)
 
 
 def _member_row(member: Document) -> list[Cell]:
-    state = fleet.worker_state(member["state"], crashed=member["crashed"])
+    state = worker_state(member["state"], crashed=member["crashed"])
     return [member["id"], member["role"], member["rank"], state, member["host"], member["pid"]]
 
 

@@ -9,8 +9,8 @@ from tensortap_collector import formats
 from tensortap_collector.cli import options, output
 from tensortap_collector.cli.client import Api, Document
 from tensortap_collector.cli.issues import show_failures
+from tensortap_collector.cli.logs import show_logs
 from tensortap_collector.cli.output import Column, Terminal, text
-from tensortap_collector.cli.telemetry import show_logs
 
 REQUEST_EXAMPLES = """\
 tensortap request r-81f2
@@ -125,7 +125,7 @@ def requests(
     terminal.table([*columns, Column("ISSUE"), Column("WORKERS", prose=True)], rows)
     terminal.footer("requests", {**answer, "next_cursor": answer["more"]})
     for note in answer["notes"]:
-        typer.echo(f"{output.printable(note)}.", err=True)
+        typer.echo(f"{formats.printable(note)}.", err=True)
 
 
 def _show_timeline(terminal: Terminal, found: Document) -> None:

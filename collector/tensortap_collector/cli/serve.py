@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from tensortap_collector.cli import options
-from tensortap_collector.cli.environment import unknown_variables
 from tensortap_collector.cli.failure import Exit, fail, note
+from tensortap_collector.cli.variables import unknown_variables
 
 if TYPE_CHECKING:
     from tensortap_collector.settings import ListenerSettings

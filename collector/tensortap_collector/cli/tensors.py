@@ -9,9 +9,9 @@ from rich.text import Text
 from tensortap_collector import formats
 from tensortap_collector.cli import options, output
 from tensortap_collector.cli.client import Api, Document
-from tensortap_collector.cli.environment import printable
 from tensortap_collector.cli.failure import note
 from tensortap_collector.cli.output import Cell, Column, Terminal, text
+from tensortap_collector.formats import printable
 from tensortap_proto.issue_kinds import IssueKind
 
 EXAMPLES = """\

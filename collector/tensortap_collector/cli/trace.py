@@ -12,11 +12,11 @@ from tensortap_collector import formats
 from tensortap_collector.cli import options
 from tensortap_collector.cli.client import Api, Document
 from tensortap_collector.cli.failure import note
+from tensortap_collector.cli.logs import show_logs
 from tensortap_collector.cli.output import Column, Terminal, text
-from tensortap_collector.cli.telemetry import show_logs
 from tensortap_proto import attributes
 
-TRACE_EXAMPLES = """\
+EXAMPLES = """\
 tensortap trace 5b8efff798038103d269b633813fc60c
 tensortap trace 5b8efff798038103d269b633813fc60c --summary
 tensortap trace 5b8efff798038103d269b633813fc60c --json > trace.json

@@ -11,9 +11,10 @@ from tensortap_collector.console.fleet_overview import Overview, Snapshot
 from tensortap_collector.console.pages import Site, View, page, page_of
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import canaries, fleet, records, replica_list, replicas, shapes
-from tensortap_collector.query.fleet import FleetWorker, WorkerList, full_worker_shape
+from tensortap_collector.query.fleet import FleetWorker, WorkerList
 from tensortap_collector.query.params import NotFound, Parameters
 from tensortap_collector.query.replicas import FleetReplica
+from tensortap_collector.query.workers import full_worker_shape
 from tensortap_collector.store.batches import Selector
 from tensortap_proto.issue_kinds import VERDICTS
 

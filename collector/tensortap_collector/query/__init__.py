@@ -8,17 +8,19 @@ from starlette.routing import Route
 
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import (
+    batches,
     compare,
-    export,
     find,
-    fleet,
     issues,
+    live_settings,
+    parked,
     records,
     replica_list,
     requests,
     shapes,
     tensor_faults,
     traces,
+    workers,
 )
 from tensortap_collector.query.params import (
     PAGING,
@@ -54,11 +56,12 @@ def routes(store: Store) -> list[Route]:
         route(store, "logs/new", _new_logs),
         route(store, "tensors", _tensors),
         *tensor_faults.routes(store),
-        *export.batch_routes(store),
-        *fleet.routes(store),
+        *batches.routes(store),
+        *workers.routes(store),
+        *live_settings.routes(store),
         *replica_list.routes(store),
         *compare.routes(store),
-        *export.parked_routes(store),
+        *parked.routes(store),
     ]
     return [*known, fallback(known)]
 

@@ -14,11 +14,11 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from tensortap_collector.cli import telemetry
 from tensortap_collector.cli.app import app
 from tensortap_collector.cli.client import Api
 from tensortap_collector.cli.environment import missing_packages
 from tensortap_collector.cli.failure import Exit, Failure
+from tensortap_collector.cli.logs import Follower
 from tensortap_proto import __version__
 from tests.collector.cli.telemetry import (
     HOSTILE,
@@ -177,7 +177,7 @@ def test_following_shows_each_record_once_even_late_ones_and_twins(collector):
         return [one["message"] for one in records]
 
     send(collector, "tail", "w", logs=[fresh("before", age=30)])
-    follower = telemetry.Follower(Busy(collector.url), {"service": "tail"})
+    follower = Follower(Busy(collector.url), {"service": "tail"})
     assert messages(follower.start(limit=2, since=None)) == ["old", "meanwhile"]
     twin = fresh("twin")
     send(collector, "tail", "w", logs=[fresh("late", age=86_400), twin, twin, fresh("new")])
@@ -195,8 +195,8 @@ def test_following_outlasts_an_outage_but_not_a_denial(collector, monkeypatch, c
                 raise Failure("it is down", failures.pop())
             return super().get(*path, **filters)
 
-    monkeypatch.setattr(telemetry, "_POLL_SECONDS", 0)
-    follower = telemetry.Follower(Flaky(collector.url), {"service": "outage"})
+    monkeypatch.setattr("tensortap_collector.cli.logs._POLL_SECONDS", 0)
+    follower = Follower(Flaky(collector.url), {"service": "outage"})
     follower.poll()
     failures += [Exit.UNREACHABLE, Exit.UNREACHABLE]
     polls = iter(follower)

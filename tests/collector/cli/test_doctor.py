@@ -20,7 +20,7 @@ import tensortap
 from tensortap._delivery.spool import files
 from tensortap_collector.cli.app import app
 from tensortap_collector.cli.doctor import gpu
-from tensortap_collector.cli.environment import unknown_variables
+from tensortap_collector.cli.variables import unknown_variables
 from tensortap_proto.fleet_pb2 import Check
 from tests.support import nvml
 from tests.support.certificates import Certificates

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from tensortap_collector.otlp.batch import Batch, Signal
-from tensortap_collector.query import export
+from tensortap_collector.query import batches as batch_routes
 from tensortap_collector.query.params import cursor_for
 from tests.support.batches import SECOND, START, batch, log, span
 
@@ -39,7 +39,7 @@ async def test_paging_ends_although_data_keeps_arriving(api):
 
 
 async def test_the_range_is_of_the_records_own_times_and_keeps_batches_whole(api, monkeypatch):
-    monkeypatch.setattr(export, "_PAGE_BATCHES", 2)  # So that some pages are empty.
+    monkeypatch.setattr(batch_routes, "_PAGE_BATCHES", 2)  # So that some pages are empty.
     straddling = batch(log(at=START), log(at=START + 10 * SECOND))
     overlapping = batch(span(at=START + 20 * SECOND + SECOND // 2))
     outside = [batch(log(at=START + n * SECOND)) for n in (1, 2, 9, 20, 21)]
@@ -65,7 +65,7 @@ async def test_a_batch_is_known_by_its_id(api):
 
 async def test_bad_parameters_are_explained(api):
     await api.send(span())
-    nowhere = export._CURSOR.pack(0, 1, b"\xff" * 19, b"\xff" * 19)
+    nowhere = batch_routes._CURSOR.pack(0, 1, b"\xff" * 19, b"\xff" * 19)
     assert (await api.get("batches", cursor=cursor_for(nowhere)))["batches"] == []
     for path, message in {
         "batches?until=soon": "until must be an age",

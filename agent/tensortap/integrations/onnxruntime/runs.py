@@ -27,9 +27,8 @@ from tensortap._core.models import registry
 from tensortap._core.step import Step
 from tensortap.integrations.onnxruntime import logs
 from tensortap.integrations.onnxruntime.logs import Explained, error_from
+from tensortap.integrations.onnxruntime.node_profile import MOST_RUNS, NodeProfile
 from tensortap.integrations.onnxruntime.session import (
-    MOST_RUNS,
-    NodeProfile,
     source_of,
     warn_of_fallback,
 )

@@ -14,7 +14,7 @@ from tensortap._delivery.spool.directory import Root
 from tensortap.integrations.process import check_environment
 from tensortap_collector.cli.doctor import Finding, failed, ok, skipped, warning
 from tensortap_collector.cli.doctor import endpoint as endpoint_checks
-from tensortap_collector.cli.environment import unknown_variables
+from tensortap_collector.cli.variables import unknown_variables
 
 _STALE_SECONDS = 300
 _MIB = 1 << 20
@@ -102,7 +102,6 @@ def check(wanted: Collection[str], *, endpoint: str | None, timeout: float) -> I
 
 def _read(endpoint: str | None) -> Settings:
     settings = read_settings(endpoint=endpoint)
-    env.flag("TENSORTAP_FAULTHANDLER", default=True)
     redaction.read_patterns(None)
     check_environment()
     return settings

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tensortap_collector import formats
-from tensortap_collector.cli import client as credentials
-from tensortap_collector.cli import options
+from tensortap_collector.cli import credentials, options
 from tensortap_collector.cli.client import Api
 from tensortap_collector.cli.doctor import Finding, failed, ok, skipped, warning
 from tensortap_collector.cli.failure import Exit, Failure
-from tensortap_collector.cli.fleet import impaired
+from tensortap_collector.cli.workers import impaired
 from tensortap_collector.settings import StartupError, load_settings
 from tensortap_collector.store import StoreError, StoreIncompatible
 from tensortap_collector.store.connection import close_client, open_client

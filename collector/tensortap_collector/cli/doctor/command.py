@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from tensortap_collector.cli.doctor import Finding, Verdict, skipped
-from tensortap_collector.cli.environment import missing_packages, printable
+from tensortap_collector.cli.environment import missing_packages
+from tensortap_collector.formats import printable
 
 SUMMARY = "Check this machine's setup, and say how to fix what is wrong."
 _EXAMPLES = """\

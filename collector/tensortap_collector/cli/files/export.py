@@ -23,8 +23,9 @@ from tensortap_collector.cli.client import Api
 from tensortap_collector.cli.failure import Exit, fail
 from tensortap_collector.cli.files.otlp_file import line_for
 from tensortap_collector.cli.files.tally import Tally, progress
-from tensortap_collector.cli.output import Terminal, printable
+from tensortap_collector.cli.output import Terminal
 from tensortap_collector.export.client import Transport, delivery_of, transport_to
+from tensortap_collector.formats import printable
 from tensortap_collector.otlp.batch import Batch, Signal, items_in
 from tensortap_collector.secret_file import read_secret
 from tensortap_collector.settings import Destination

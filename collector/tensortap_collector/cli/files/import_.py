@@ -28,8 +28,8 @@ from tensortap_collector.cli.client import Api, Document
 from tensortap_collector.cli.files import otlp_file
 from tensortap_collector.cli.files.otlp_file import Entry, Problem, Source
 from tensortap_collector.cli.files.tally import Show, Tally, progress
-from tensortap_collector.cli.output import printable
 from tensortap_collector.export.client import halve
+from tensortap_collector.formats import printable
 from tensortap_collector.otlp.batch import SERVICES, Batch, Signal, items_in
 from tensortap_collector.store.ingest import digest_of
 from tensortap_proto import attributes as names

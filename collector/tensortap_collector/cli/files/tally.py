@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from tensortap_collector.cli.output import printable
-from tensortap_collector.formats import counted
+from tensortap_collector.formats import counted, printable
 from tensortap_collector.otlp.batch import Signal
 
 Show = Callable[[str, int, int | None], None]  # a note, how much is done, and of how much if known

@@ -1,8 +1,7 @@
-"""The routes for stored OTLP requests: those that `tensortap export` reads, and parked ones."""
+"""The routes that give stored OTLP requests, for `tensortap export` and `tensortap import`."""
 
 import base64
 import contextlib
-import functools
 import re
 import struct
 from collections.abc import Iterator
@@ -15,21 +14,16 @@ from starlette.routing import Route
 from tensortap_collector.analyze.resource import origin_of
 from tensortap_collector.analyze.values import MAX_CLOCK_LEAD, believable_time
 from tensortap_collector.otlp.batch import SERVICES, Signal
-from tensortap_collector.query import shapes
 from tensortap_collector.query.params import (
     PAGING,
     BadParameter,
     Json,
-    NotFound,
     Parameters,
     cursor_for,
-    json_body,
-    listed,
     route,
 )
 from tensortap_collector.store import Store
 from tensortap_collector.store.batches import END_OF_TIME, Arrival, arrival_position
-from tensortap_collector.store.export import ParkedBatch, Release
 
 _PAGE_BYTES = 2 << 20  # looked at, whether or not they match
 _PAGE_BATCHES = 1000
@@ -46,7 +40,7 @@ class _Wanted:
     service: str | None
 
 
-def batch_routes(store: Store) -> list[Route]:
+def routes(store: Store) -> list[Route]:
     return [route(store, "batches", _batches), route(store, "batches/{id}", _is_held)]
 
 
@@ -131,77 +125,3 @@ def _times(signal: Signal, resource: Any) -> Iterator[tuple[int, int]]:
                 yield 0, record.time_unix_nano or record.observed_time_unix_nano
             elif kind := record.WhichOneof("data"):
                 yield from ((0, each.time_unix_nano) for each in getattr(record, kind).data_points)
-
-
-_CHOICES = ("id", "destination", "signal")
-
-
-def parked_routes(store: Store) -> list[Route]:
-    return [
-        route(store, "parked", _list),
-        route(store, "parked/retry", functools.partial(_release, "retry"), method="POST"),
-        route(store, "parked/discard", functools.partial(_release, "discard"), method="POST"),
-    ]
-
-
-async def _list(store: Store, request: Request) -> Json:
-    """The batches that destinations refused: `parked`, with `id`, `destination`, `signal`, `items`,
-    `bytes`, `reason`, `parked_at`.
-    """
-    given = Parameters(request, "destination", "signal", *PAGING)
-    page = await store.parked.page(
-        destination=given.text("destination"),
-        signal=_signal(given.text("signal")),
-        limit=given.limit(),
-        after=given.cursor(),
-    )
-    return listed("parked", page, _shape)
-
-
-async def _release(action: Release, store: Store, request: Request) -> Json:
-    """Act on the parked batches that the body chooses by `id`, `destination`, `signal` or `"all":
-    true`, and count the `batches` and `items`.
-    """
-    Parameters(request)
-    body = await json_body(request)
-    # A misspelt or empty filter must not widen a discard to everything.
-    if unknown := sorted(body.keys() - {*_CHOICES, "all"}):
-        raise BadParameter(
-            f"unknown field {unknown[0]!r}; this route takes id, destination, signal, all"
-        )
-    chosen = {name: body.get(name) for name in _CHOICES}
-    for name, value in chosen.items():
-        if value is not None and not (isinstance(value, str) and value and value.isprintable()):
-            raise BadParameter(f"{name} must be printable text, and not empty")
-    if any(chosen.values()) == (body.get("all") is True):
-        raise BadParameter("give either an id, a destination or a signal, or else all")
-    if chosen["id"] and not re.fullmatch("[0-9a-f]{16}", chosen["id"]):
-        raise BadParameter("a parked batch's id is 16 hex digits")
-    batches, items = await store.parked.release(
-        action,
-        batch_id=chosen["id"],
-        destination=chosen["destination"],
-        signal=_signal(chosen["signal"]),
-    )
-    if chosen["id"] and not batches:
-        raise NotFound("there is no such parked batch")
-    return {**chosen, "batches": batches, "items": items}
-
-
-def _signal(name: str | None) -> Signal | None:
-    try:
-        return Signal(name) if name else None
-    except ValueError:
-        raise BadParameter(f"signal must be one of {', '.join(Signal)}") from None
-
-
-def _shape(batch: ParkedBatch) -> Json:
-    return {
-        "id": batch.id,
-        "destination": batch.destination,
-        "signal": batch.signal,
-        "items": batch.items,
-        "bytes": batch.bytes,
-        "reason": batch.reason,
-        "parked_at": shapes.timestamp(batch.parked_at * 1000),
-    }

@@ -72,7 +72,7 @@ class Follower:
         return True
 
 
-LOGS_EXAMPLES = """\
+EXAMPLES = """\
 tensortap logs --severity warning --since 15m
 tensortap logs --worker gpu-17:4242 --text "out of memory"
 tensortap logs --follow --service llm
