@@ -18,8 +18,8 @@ from tensortap_collector.console.fleet_overview import Overview
 def test_a_snapshot_is_served_only_within_its_lifetime(monkeypatch, size, age, shown, readings):
     read = []
 
-    async def members(*, max_age):
-        read.append(max_age)
+    async def members():
+        read.append(size)
         return [len(read)] * size
 
     async def nothing(*_):

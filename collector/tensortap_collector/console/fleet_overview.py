@@ -16,7 +16,7 @@ from tensortap_collector.query.fleet import FleetWorker, WorkerList
 from tensortap_collector.query.replicas import FleetReplica
 from tensortap_collector.store import Store, StoreError
 
-_KEPT = ((1000, 60), (250, 6))  # from so many workers on, for so many seconds
+_LIFETIMES: fleet.Lifetimes = ((250, 6), (1000, 60))
 
 
 class Totals(NamedTuple):
@@ -46,7 +46,7 @@ class Snapshot:
 
     @property
     def lifetime(self) -> float:
-        return next((seconds for size, seconds in _KEPT if len(self.everyone) >= size), 0)
+        return fleet.lifetime_of(len(self.everyone), _LIFETIMES)
 
 
 class Overview:
@@ -81,7 +81,7 @@ class Overview:
     async def _renew(self) -> None:
         async with self._reading:
             if self._is_due():
-                started, everyone = time.monotonic(), await self._workers.members(max_age=0)
+                started, everyone = time.monotonic(), await self._workers.members()
                 self._kept = Snapshot(
                     everyone, await replicas.read(self._store, everyone, None), started
                 )

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +16,7 @@ from tensortap_collector.analyze.replicas import runs_model
 from tensortap_collector.console.heat_map import JUMP, SHADES, Fault, lay_out
 from tensortap_collector.console.pages import Site, View, page
 from tensortap_collector.query import shapes, tensor_faults, tensors
-from tensortap_collector.query.fleet import UNKNOWN_STATE, FleetWorker, WorkerList
+from tensortap_collector.query.fleet import UNKNOWN_STATE, FleetWorker, Lifetimes, WorkerList
 from tensortap_collector.query.params import BadParameter, Json, Parameters
 from tensortap_collector.query.tensor_faults import TensorFault
 from tensortap_collector.query.tensors import Standing, TensorReport
@@ -28,8 +27,8 @@ from tensortap_collector.store.issue_parts import IssueStatus
 _RANGES = {"1m": 60, "10m": 600, "1h": 3600}
 _DEFAULT_RANGE = "10m"
 _AFTERMATH = 30 * 10**6  # shown after the time that a link names
-_CHOICES_SECONDS = 300  # the lists of models and replicas to choose from may be so old
-_MANY_WORKERS, _KEPT_SECONDS = 200, 20
+# The fleet only fills the pickers, and reading a large one takes as long as all the rest.
+_LIFETIMES: Lifetimes = ((200, 20), (1000, 300))
 _SERIES = 60
 _TRIED = 5  # workers that differ, in the search for one that has reports
 _STRIP_DOUBLINGS = 2  # from a strip's middle to each of its ends
@@ -47,26 +46,11 @@ class _Strip:
     far: bool
 
 
-class _Choices:
-    """The fleet, for the pickers. With many workers, reading it takes as long as all the rest."""
-
-    def __init__(self, workers: WorkerList) -> None:
-        self._workers = workers
-        self._members: Sequence[FleetWorker] = ()
-        self._read_at = 0.0
-
-    async def members(self) -> Sequence[FleetWorker]:
-        if len(self._members) < _MANY_WORKERS or time.monotonic() - self._read_at > _KEPT_SECONDS:
-            self._members = await self._workers.members(max_age=_CHOICES_SECONDS)
-            self._read_at = time.monotonic()
-        return self._members
-
-
 def routes(site: Site, workers: WorkerList) -> list[Route]:
-    return [page(site, "/tensors", functools.partial(_tensors, _Choices(workers)))]
+    return [page(site, "/tensors", functools.partial(_tensors, workers))]
 
 
-async def _tensors(choices: _Choices, site: Site, request: Request) -> View:
+async def _tensors(workers: WorkerList, site: Site, request: Request) -> View:
     view = ("statistic", "range", "name", "layer", "at", "until")
     given = Parameters(request, *Source._fields, *view)
     statistic = _choice(given, "statistic", list(tensors.STATISTICS))
@@ -80,7 +64,7 @@ async def _tensors(choices: _Choices, site: Site, request: Request) -> View:
         model=given.text("model"),
         version=given.text("version"),
     )
-    store, members = site.store, await choices.members()
+    store, members = site.store, await workers.members(_LIFETIMES)
     shared = {"models": _models(members)}
     if (last := await _last(store, wanted, until)) is None:
         return View("tensors_empty.html", shared)

@@ -118,7 +118,7 @@ class Reporter:
         return itertools.chain(fleet.of_workers(headers, live), fleet.of_xids([*live, *last]))
 
     async def _replicas(self) -> Iterable[Metric]:
-        everyone = await WorkerList(self._store).members(max_age=0)
+        everyone = await WorkerList(self._store).members()
         return of_replicas(await replicas.read(self._store, everyone, None))
 
 

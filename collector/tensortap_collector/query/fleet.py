@@ -21,9 +21,11 @@ UNKNOWN_STATE = "unknown"  # of a worker that sends no heartbeats
 STATES = ("live", "vanished", "unreachable", "left", UNKNOWN_STATE)
 LOST_STATES = ("vanished", "unreachable")
 
-_LARGE = 1000
 _SILENCE = 5 * 60 * 10**6  # after which one that sends no heartbeats is taken to have ended
 _NO_HEARTBEAT = Heartbeat()
+
+# How long a reading of the fleet may be reused: from so many workers on, for so many seconds.
+Lifetimes = Sequence[tuple[int, float]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +78,13 @@ class GpuTotal:
     faulty: int
 
 
+def lifetime_of(size: int, lifetimes: Lifetimes) -> float:
+    """In seconds, for a fleet of `size` workers."""
+    return max((seconds for least, seconds in lifetimes if size >= least), default=0)
+
+
 class WorkerList:
-    """Reads the fleet. A large one takes seconds, so it is kept; a small one is never stale."""
+    """Reads all workers, and caches them for callers that allow it: a large fleet takes seconds."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -85,17 +92,17 @@ class WorkerList:
         self._members: Sequence[FleetWorker] = ()
         self._read_at = 0.0
 
-    async def members(self, *, max_age: float) -> Sequence[FleetWorker]:
-        """The most urgent first, and then by service and id. `max_age` is in seconds."""
-        if self._is_stale(max_age):  # Or else another's reading is not worth waiting for.
+    async def members(self, lifetimes: Lifetimes = ()) -> Sequence[FleetWorker]:
+        """The most urgent first, and then by service and id."""
+        if self._is_stale(lifetimes):  # Or else another's reading is not worth waiting for.
             async with self._reading:
-                if self._is_stale(max_age):
+                if self._is_stale(lifetimes):
                     self._members = await self._read()
                     self._read_at = time.monotonic()
         return self._members
 
-    def _is_stale(self, max_age: float) -> bool:
-        return len(self._members) < _LARGE or time.monotonic() - self._read_at > max_age
+    def _is_stale(self, lifetimes: Lifetimes) -> bool:
+        return time.monotonic() - self._read_at >= lifetime_of(len(self._members), lifetimes)
 
     async def _read(self) -> list[FleetWorker]:
         members = (

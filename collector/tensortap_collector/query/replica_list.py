@@ -11,14 +11,14 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from tensortap_collector.query import replicas
-from tensortap_collector.query.fleet import FleetWorker, WorkerList
+from tensortap_collector.query.fleet import FleetWorker, Lifetimes, WorkerList
 from tensortap_collector.query.params import PAGING, BadParameter, Json, Parameters, listed, route
 from tensortap_collector.query.replicas import HEALTHS, MARKS, FleetReplica
 from tensortap_collector.store import Store
 from tensortap_collector.store.shard import Page
 from tensortap_proto.issue_kinds import IssueKind
 
-_MAX_AGE_SECONDS = 5
+_LIFETIMES: Lifetimes = ((1000, 5),)
 _MOST = 2**31  # from which a figure is taken, so that the largest sorts first
 _XID = re.compile(r"\bxid[\s:=-]*(\d+)\b")
 
@@ -54,7 +54,7 @@ class ReplicaList:
 
     async def read(self) -> tuple[Sequence[FleetWorker], Sequence[FleetReplica]]:
         async with self._judging:
-            everyone = await self._workers.members(max_age=_MAX_AGE_SECONDS)
+            everyone = await self._workers.members(_LIFETIMES)
             if everyone is not self._everyone:
                 self._replicas = await replicas.read(self._store, everyone, None)
                 self._everyone = everyone
