@@ -3,11 +3,12 @@
 import asyncio
 import dataclasses
 import functools
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 
 from starlette.requests import Request
 from starlette.routing import Route
 
+from tensortap_collector.analyze.occurrences import RECENT_SAMPLES
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import last_steps, records, shapes
 from tensortap_collector.query.occurrences import Meeting, gpus_of, meeting_of
@@ -105,9 +106,11 @@ async def _read(store: Store, request: Request) -> Json:
     """
     given = Parameters(request, "trend", "request_id")
     details = await details_of(store, request, given)
-    samples = await asyncio.gather(*(sample_shape(store, details, one) for one in details.samples))
     asked = given.text("request_id")
     meeting = await meeting_of(store, details, asked) if asked else None
+    featured = featured_of(details, meeting)
+    listed = _listed_samples(details.samples, featured)
+    samples = await asyncio.gather(*(sample_shape(store, details, one) for one in listed))
     culprit = details.blame.culprit
     return {
         **issue_shape(details.issue),
@@ -125,7 +128,7 @@ async def _read(store: Store, request: Request) -> Json:
         "live_workers": details.fleet.workers.total,
         "live_replicas": details.fleet.replicas.total,
         "samples": samples,
-        "featured_sample": details.samples.index(featured_of(details, meeting)),
+        "featured_sample": listed.index(featured),
         **({"request": meeting_shape(meeting)} if meeting else {}),
         "breakdowns": _breakdowns(details, add_up(details.whole_life)),
     }
@@ -192,6 +195,12 @@ async def details_of(store: Store, request: Request, given: Parameters) -> Issue
 
 def featured_of(details: IssueDetails, meeting: Meeting | None) -> Occurrence:
     return meeting.sample if meeting and meeting.sample else details.featured
+
+
+def _listed_samples(samples: Sequence[Occurrence], featured: Occurrence) -> list[Occurrence]:
+    """The title's and at most five more. A featured one from earlier replaces the last of those."""
+    listed = list(samples[: 1 + RECENT_SAMPLES])
+    return listed if featured in listed else [*listed[:-1], featured]
 
 
 def window_shape(details: IssueDetails) -> Json:

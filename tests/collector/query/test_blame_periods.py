@@ -95,6 +95,7 @@ async def test_an_issue_opens_on_a_culprit_that_has_neither_its_first_nor_its_la
         await fail(api, host)
     issue = await read(api)
     assert issue["culprit"]["values"] == [featured(issue)["host"]] == ["b"]
+    assert [one["host"] for one in issue["samples"]] == list("ajihgb")  # six at most
 
 
 @pytest.mark.usefixtures("fleet")
