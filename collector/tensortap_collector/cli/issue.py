@@ -19,7 +19,7 @@ _STATUS_STYLES = {"regressed": "red", "resolved": "green", "muted": "dim"}
 
 
 def status_of(issue: Document) -> Text:
-    recovered = ", recovered" if issue.get("recovered_at") else ""
+    recovered = ", recovered" if issue["recovered_at"] else ""
     return text(issue["status"] + recovered, _STATUS_STYLES.get(issue["status"], ""))
 
 
@@ -37,17 +37,17 @@ def show_issue(terminal: Terminal, issue: Document, period: str | None = None) -
         formats.counted(issue["workers"], "worker"),
     )
     counts = issue["trend"]["counts"]
-    requests = issue.get("requests")  # An older collector does not count them.
+    requests = issue["requests"]
     terminal.fields(
         [
             ("issue", f"{issue['id']} ({issue['status']})"),
             ("service", issue["service"]),
             ("seen", f"{times} on {workers}"),
-            ("per minute", formats.rate(issue["rate"]) if issue.get("rate") else None),
+            ("per minute", formats.rate(issue["rate"]) if issue["rate"] else None),
             ("affected", formats.counted(requests, "request") if requests else None),
             ("first seen", _when(issue["first_seen"])),
             ("last seen", _when(issue["last_seen"])),
-            ("recovered", _when(issue["recovered_at"]) if issue.get("recovered_at") else None),
+            ("recovered", _when(issue["recovered_at"]) if issue["recovered_at"] else None),
             (
                 _TRENDS[issue["trend"]["step_seconds"]],
                 sparkline(terminal, counts, min(len(counts), 30)),
@@ -55,23 +55,22 @@ def show_issue(terminal: Terminal, issue: Document, period: str | None = None) -
             ("grouped by", issue["grouped_by"]),
         ]
     )
-    covers = issue.get("blame_covers")  # An older collector's blame covers all occurrences.
+    covers = issue["blame_covers"]
     terminal.heading("Where")
     terminal.fields(
         (name.replace("_", " "), _breakdown(breakdown))
-        for name, breakdown in (covers or issue)["breakdowns"].items()
+        for name, breakdown in covers["breakdowns"].items()
     )
     terminal.write(text(issue["blame"], "bold" if issue["culprit"] else ""))
-    if covers:
-        terminal.write(text(issue_words.coverage(covers, period), "dim"))
-    if shared := issue.get("shared_settings"):  # An older collector names none.
+    terminal.write(text(issue_words.coverage(covers, period), "dim"))
+    if shared := issue["shared_settings"]:
         rows = [(one["name"], one["value"], ", ".join(one["others"])) for one in shared]
         terminal.heading("Settings that set them apart")
         terminal.table([Column(name) for name in ("SETTING", "WITH THE ISSUE", "OTHERS")], rows)
     if (request := issue.get("request")) and not request["kept"]:
         _show_not_kept(terminal, request)
     if others := list(issue["samples"]):
-        featured = others.pop(issue.get("featured_sample", 0))
+        featured = others.pop(issue["featured_sample"])
         _show_occurrence(terminal, featured, issue)
         # Another worker's steps and logs would pass for those of this occurrence.
         related = [featured, *(one for one in others if one["worker"] == featured["worker"])]
@@ -97,8 +96,7 @@ def _folded(values: Sequence[object], few: int = _SHOWN_IDS) -> str:
 
 
 def _show_last_steps(terminal: Terminal, samples: list[Document]) -> None:
-    # An older collector gives neither.
-    told = (one for one in samples if one.get("last_steps") or one.get("out_of_memory"))
+    told = (one for one in samples if one["last_steps"] or one["out_of_memory"])
     if (sample := next(told, None)) is None:
         return
     if oom := sample["out_of_memory"]:
@@ -151,20 +149,20 @@ def _show_occurrence(terminal: Terminal, sample: Document, issue: Document) -> N
     message = (sample["error_status"] or {}).get("description") or sample["message"]
     asked = issue["request"]["id"] if issue.get("request", {}).get("kept") else None
     requests = _folded(sorted(sample["request_ids"], key=lambda name: name != asked))
-    gpus = [issue_words.gpu_name(gpu) for gpu in sample.get("gpus", ())]
+    gpus = [issue_words.gpu_name(gpu) for gpu in sample["gpus"]]
     if len(sample["request_ids"]) > 1 and anomaly and not anomaly["attributed"]:
         requests += " (all of the step's)"
     terminal.heading(f"The occurrence of request {asked}" if asked else "An occurrence")
     terminal.fields(
         [
             ("time", _when(sample["time"], timespec="milliseconds")),
-            ("replica", sample.get("replica")),
+            ("replica", sample["replica"]),
             ("worker", sample["worker"]),
             ("host", sample["host"]),
-            ("rank", sample.get("rank")),
+            ("rank", sample["rank"]),
             ("gpu", ("one of " if len(gpus) > 1 else "") + ", ".join(gpus)),
-            ("model", sample.get("model") or anomaly.get("model")),
-            ("version", sample.get("model_version") or anomaly.get("version")),
+            ("model", sample["model"]),
+            ("version", sample["model_version"]),
             ("layer" if anomaly or issue["kind"] in _OF_A_LAYER else "tensor", sample["tensor"]),
             ("dtype", (anomaly.get("statistics") or {}).get("dtype")),
             *_status_fields(sample["error_status"]),

@@ -27,10 +27,10 @@ def show_list(terminal: Terminal, found: list[Document], period: str) -> None:
         (
             text(issue["id"], "cyan"),
             issue["service"],
-            status_of(issue) + text(", ongoing" if issue.get("ongoing") else "", "red"),
+            status_of(issue) + text(", ongoing" if issue["ongoing"] else "", "red"),
             issue["count"],
             issue["workers"],
-            formats.rate(issue["rate"]) if "rate" in issue else None,  # not of an older collector
+            formats.rate(issue["rate"]),
             sum(issue["trend"]["counts"]),
             sparkline(terminal, issue["trend"]["counts"], 12 if period == "24h" else 10),
             output.age(issue["last_seen"]),
@@ -152,7 +152,7 @@ def issues(
             show_failures(terminal, answer["issues"])
         else:
             show_list(terminal, answer["issues"], period or _Period.HOUR)
-        if (shown := len(answer["issues"])) < answer.get("total", 0):
+        if (shown := len(answer["issues"])) < answer["total"]:
             hint = "" if sort else " --sort worst puts the worst now first."
             typer.echo(
                 f"{shown:,} of {answer['total']:,} issues: filter them, or raise --limit.{hint}",

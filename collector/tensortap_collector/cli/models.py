@@ -55,7 +55,7 @@ def models(
         )
     terminal.footer("models", answer)
     for one in answer["models"]:
-        if count := one.get("uncompared"):
+        if count := one["uncompared"]:
             note(
                 f"the layers of {one['name']} are not compared among {count:,} workers of"
                 f" {one['service']}, since no three have equal weights. Give each checkpoint"

@@ -94,7 +94,7 @@ def _row(replica: Document) -> list[Cell]:
     workers = (role if n == 1 else formats.counted(n, role) for role, n in roles.items())
     return [
         *(replica["id"], replica["service"], _health(replica)),
-        *(replica.get("open_issues") or None, ", ".join(workers)),
+        *(replica["open_issues"] or None, ", ".join(workers)),
         *(check_summary(replica), output.age(replica["last_seen"])),
         "; ".join(reason["text"] for reason in replica["reasons"]) or None,
     ]
@@ -102,7 +102,7 @@ def _row(replica: Document) -> list[Cell]:
 
 def _show(terminal: Terminal, replica: Document) -> None:
     models = (":".join(filter(None, (m["name"], m["version"]))) for m in replica["models"])
-    culprits, ratio = replica.get("culprits", ()), replica.get("step_time_ratio")
+    culprits, ratio = replica["culprits"], replica["step_time_ratio"]
     terminal.write(text(replica["id"], "bold"))
     terminal.fields(
         [
@@ -110,14 +110,14 @@ def _show(terminal: Terminal, replica: Document) -> None:
             *(("why", _reason(reason)) for reason in replica["reasons"]),
             *(("drain" if one["drain"] else "culprit", _culprit(one)) for one in culprits),
             ("step time", ratio and f"{ratio:.2f} times its peers'"),
-            ("hottest GPU", (degrees := replica.get("hottest_celsius")) and f"{degrees} °C"),
+            ("hottest GPU", (degrees := replica["hottest_celsius"]) and f"{degrees} °C"),
             ("seen", output.age(replica["last_seen"])),
             ("service", replica["service"]),
             ("pods", ", ".join(replica["pods"])),
             ("models", ", ".join(models)),
         ]
     )
-    if issues := replica.get("issues"):
+    if issues := replica["issues"]:
         cut = f", the latest {len(issues)}" if replica["open_issues"] > len(issues) else ""
         terminal.heading(f"{formats.counted(replica['open_issues'], 'open issue')}{cut}")
         columns = [*map(Column, ("ID", "KIND", "SEEN")), Column("TITLE", prose=True)]
@@ -150,5 +150,5 @@ def _culprit(culprit: Document) -> str:
 
 
 def _health(replica: Document) -> Cell:
-    is_doubtful = replica["health"] == "healthy" and replica.get("open_issues")
+    is_doubtful = replica["health"] == "healthy" and replica["open_issues"]
     return text(replica["health"], "" if is_doubtful else _STYLES.get(replica["health"], ""))

@@ -79,21 +79,21 @@ def status(url: options.Url = options.DEFAULT_URL, as_json: options.Json = False
 
 
 def _state(destination: Document) -> Cell:
-    if destination.get("down"):
+    if destination["down"]:
         return text("down", "red")
     return text("up", "green") if destination["exported"] else text("nothing taken", "dim")
 
 
 def _explain(terminal: Terminal, destination: Document) -> None:
     name, facts = destination["name"], list[tuple[str, Cell]]()
-    if down := destination.get("down"):
+    if down := destination["down"]:
         since = f"{formats.stamp(down['since'])} ({formats.age(down['since'])})"
         facts += [("down since", f"{since}, for {', '.join(down['signals'])}")]
         facts += [("reason", down["reason"])]
     if destination["parked"]:
         facts += [
             ("parked", formats.counted(destination["parked"], "item")),
-            ("refused with", destination.get("parked_reason")),
+            ("refused with", destination["parked_reason"]),
             ("to retry", f"tensortap parked retry --destination {shlex.quote(name)}"),
         ]
     if facts:

@@ -98,7 +98,7 @@ def present(
 
 def _table(terminal: Terminal, listed: list[Document]) -> None:
     columns, rows = _COLUMNS, list(map(_row, listed))
-    if any(one.get("role") for one in listed):
+    if any(one["role"] for one in listed):
         columns = [*columns, Column("ROLE"), Column("REPLICA")]
         for row, one in zip(rows, listed, strict=True):
             row += (one["role"], one["replica"])
@@ -118,14 +118,14 @@ def _row(worker: Document) -> list[Cell]:
 
 
 def impaired(worker: Document) -> list[Document]:
-    """Its checks that are wanted, but do not run in full. An older collector names no checks."""
-    return [one for one in worker.get("checks", ()) if one["state"] not in ("on", "off")]
+    """Its checks that are wanted, but do not run in full."""
+    return [one for one in worker["checks"] if one["state"] not in ("on", "off")]
 
 
 def check_summary(worker: Document) -> Cell:
     if found := dict.fromkeys(f"{one['name']} {one['state']}" for one in impaired(worker)):
         return text(", ".join(found), "yellow")
-    states = Counter(one["state"] for one in worker.get("checks", ()))
+    states = Counter(one["state"] for one in worker["checks"])
     return ", ".join(f"{states[one]} {one}" for one in ("on", "off") if states[one]) or None
 
 
@@ -154,8 +154,8 @@ def _show(terminal: Terminal, worker: Document) -> None:
         ("state", _state(worker) or "unknown: it sends no heartbeats"),
         ("seen", output.age(worker["last_seen"])),
         *((name.replace("_", " "), worker[name]) for name in plain),
-        ("role", worker.get("role")),  # An older collector knows neither.
-        ("replica", worker.get("replica") if worker.get("replica") != worker["id"] else None),
+        ("role", worker["role"]),
+        ("replica", worker["replica"] if worker["replica"] != worker["id"] else None),
         ("GPU", " ".join(filter(None, (worker["gpu"], worker["gpu_model"])))),
         ("driver", worker["gpu_driver"]),
     ]
@@ -174,16 +174,16 @@ def _show(terminal: Terminal, worker: Document) -> None:
     if heartbeat["models"]:
         terminal.heading("Models")
         terminal.table(_MODEL_COLUMNS, map(_model_row, heartbeat["models"]))
-    if tested := [model for model in heartbeat["models"] if model.get("canary")]:
+    if tested := [model for model in heartbeat["models"] if model["canary"]]:
         terminal.heading("Canaries")
         terminal.table(_CANARY_COLUMNS, map(_canary_row, tested))
     for model in heartbeat["models"]:
         if times := model.get("step_times"):
             terminal.heading(f"Step times of {model['name']} on {times['hardware'] or 'unknown'}")
             terminal.table(_TIME_COLUMNS, map(_time_row, _busiest(times["all"])))
-            if (share := times.get("waiting_share")) is not None:
+            if (share := times["waiting_share"]) is not None:
                 terminal.fields([("In collectives", f"{share:.0%} of a recent step")], indent=2)
-    if checks := worker.get("checks"):
+    if checks := worker["checks"]:
         terminal.heading("Checks")
         terminal.table(_CHECK_COLUMNS, map(_check_row, checks))
     for gpu in heartbeat["gpus"]:
@@ -199,8 +199,8 @@ def _show(terminal: Terminal, worker: Document) -> None:
 
 def _model_row(model: Document) -> list[Cell]:
     named = [model[field] for field in ("name", "version", "shard", "revision", "digest")]
-    covers = formats.size(model["bytes"]) if model.get("bytes") else None
-    return [*named, covers, model["steps"], model.get("step_kind")]
+    covers = formats.size(model["bytes"]) if model["bytes"] else None
+    return [*named, covers, model["steps"], model["step_kind"]]
 
 
 def _canary_row(model: Document) -> list[Cell]:
@@ -236,13 +236,13 @@ def _gpu_fields(gpu: Document) -> list[tuple[str, Cell]]:
     temperature, uncorrected = gpu["temperature_celsius"], gpu["ecc_uncorrected"]
     xids = (f"{xid['code']} at {output.clock(xid['time'])}" for xid in gpu["xids"])
     return [
-        ("index", gpu.get("index")),
+        ("index", gpu["index"]),
         ("memory", " of ".join(formats.size(size) for size in memory if size is not None)),
         ("temperature", None if temperature is None else f"{temperature} °C"),
         ("ECC corrected", gpu["ecc_corrected"]),
         ("ECC uncorrected", None if uncorrected is None else _alarming(uncorrected)),
         ("Xid", text(", ".join(xids), "red") if gpu["xids"] else None),
-        *formats.gpu_reading(gpu.get("reading"), gpu.get("usual")).items(),
+        *formats.gpu_reading(gpu["reading"], gpu["usual"]).items(),
     ]
 
 

@@ -25,7 +25,7 @@ _MOST_FINDINGS = 10
 def check_workers(api: Api) -> list[Finding]:
     """One warning for each service, check and state, the most widespread first."""
     live = api.collect("workers", limit=_MOST_WORKERS, state="live")["workers"]
-    if not (reporting := [worker for worker in live if worker.get("checks")]):
+    if not (reporting := [worker for worker in live if worker["checks"]]):
         return [skipped("workers", "no live worker reports its checks")]
     reasons: defaultdict[tuple[str, str, str], dict[str, str | None]] = defaultdict(dict)
     for worker in reporting:
