@@ -60,7 +60,7 @@ class Span(_Record):
     start_ns: int
     end_ns: int
     events: tuple[SpanEvent, ...]
-    error: str | None  # None unless it failed
+    error: str | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -93,6 +93,8 @@ def stop_with_first_process(assignment: Assignment) -> None:
 
 
 class _Process:
+    """One extra process, as the first starts, restarts and stops it."""
+
     def __init__(self, assignment: Assignment) -> None:
         self.number = assignment.number
         self._assignment = assignment

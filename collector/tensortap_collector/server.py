@@ -223,6 +223,8 @@ class _Process:
 
 
 class _NoIngest(Ingest):
+    """Stands in for `Ingest` in the readiness check of a collector without that role."""
+
     async def check(self) -> None:
         """Ready while Redis answers: a full store is when people most need to look at it."""
         try:

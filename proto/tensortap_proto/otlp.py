@@ -267,6 +267,8 @@ Split: TypeAlias = Callable[[Batch], tuple[Batch, Batch] | None]
 
 @dataclass(slots=True)
 class _Part:
+    """A batch or a piece of one that is still to be sent, with its failures so far."""
+
     batch: Batch
     failures: int = 0  # that may have been its own fault
     strikes: int = 0  # those of them that came after it was overtaken

@@ -8,7 +8,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 
 from tensortap._delivery.encode import Envelope
 from tensortap._delivery.spool import crash
-from tensortap._delivery.spool.crash import LastWords, last_words, note_child_exit
+from tensortap._delivery.spool.crash import CrashReport, note_child_exit, read_report
 from tensortap_proto.fleet_pb2 import Heartbeat, Model
 from tests.support.otlp_sink import attributes
 
@@ -36,7 +36,7 @@ def left(tmp_path):
 
 
 def record_of(directory):
-    request = ExportLogsServiceRequest.FromString(last_words(directory).record)
+    request = ExportLogsServiceRequest.FromString(read_report(directory).record)
     (record,) = request.resource_logs[0].scope_logs[0].log_records
     return record
 
@@ -55,9 +55,9 @@ def test_a_fault_is_blamed_on_the_thread_that_had_it_whatever_the_line(left):
 
 def test_a_kill_is_dated_by_the_last_sign_of_life_and_is_the_same_each_time(left):
     os.utime(left / crash.WORKER, ns=(10**18, 10**18))
-    first = last_words(left)
+    first = read_report(left)
     note_child_exit(left.parent, 7, -6)
-    assert last_words(left) == first
+    assert read_report(left) == first
     assert record_of(left).time_unix_nano == 10**18
     goodbye = Heartbeat.FromString(first.goodbye)
     assert (goodbye.goodbye, goodbye.sequence, goodbye.steps) == (True, 6, 40)
@@ -79,7 +79,7 @@ def test_a_parent_names_how_its_own_child_ended(pid, status, title, left):
 
 def test_a_successful_exit_is_only_a_goodbye(left):
     note_child_exit(left.parent, 7, 0)
-    words = last_words(left)
+    words = read_report(left)
     assert words.record is None
     assert words.goodbye
     assert not Heartbeat.FromString(words.goodbye).crashed
@@ -88,4 +88,4 @@ def test_a_successful_exit_is_only_a_goodbye(left):
 @pytest.mark.parametrize("content", [b"", b"\xff" * 9, b"\x0a\x02\xff\xff"])
 def test_a_damaged_identity_gives_no_report(content, left):
     (left / crash.WORKER).write_bytes(content)
-    assert last_words(left) == LastWords(None, None)
+    assert read_report(left) == CrashReport(None, None)

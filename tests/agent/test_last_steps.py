@@ -62,7 +62,7 @@ def carried(record):
 
 
 def crash_in(directory):
-    request = ExportLogsServiceRequest.FromString(crash.last_words(directory).record)
+    request = ExportLogsServiceRequest.FromString(crash.read_report(directory).record)
     return request.resource_logs[0].scope_logs[0].log_records[0]
 
 

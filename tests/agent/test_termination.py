@@ -11,7 +11,7 @@ import pytest
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 import tensortap as tap
-from tensortap._delivery.spool.crash import last_words
+from tensortap._delivery.spool.crash import read_report
 from tensortap_proto.fleet_pb2 import Heartbeat, HeartbeatReply
 from tests.agent.scripts import IMPORTS, TERMINATED, finish
 from tests.support.otlp_sink import attributes
@@ -259,7 +259,7 @@ tap.shutdown()
 """
     assert finish(launch(code))[0] == -signal.SIGKILL
     (left,) = (tmp_path / "spool").rglob("crash.worker")
-    assert last_words(left.parent).record is None
+    assert read_report(left.parent).record is None
 
 
 def test_sigterm_amid_a_shutdown_lets_that_finish(launch, sink):

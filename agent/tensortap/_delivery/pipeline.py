@@ -21,14 +21,14 @@ from tensortap._delivery.queue import SendQueue
 from tensortap._delivery.sender import Sender
 from tensortap._delivery.settings import Settings, SignalSettings
 from tensortap._delivery.spool.directory import owner_of, route_of
-from tensortap._delivery.spool.files import Rank
+from tensortap._delivery.spool.files import Priority
 from tensortap._delivery.spool.journal import Journal, Spool, warn_unusable
 from tensortap._delivery.transport import Transport
 from tensortap_proto.attributes import SERVICE_INSTANCE_ID
 
 _TICK = 0.5  # Each wake-up finds cold caches and takes the GIL from the worker.
 _SLICE_TIME = 0.0005
-_BACKLOG_BYTES = {Rank.BULK: 6 << 20, Rank.LOGS: 3 << 19, Rank.ERRORS: 2 << 20}
+_BACKLOG_BYTES = {Priority.BULK: 6 << 20, Priority.LOGS: 3 << 19, Priority.ERRORS: 2 << 20}
 # About 2 MB of spans or logs, and more than a worker makes before the encoder gets the GIL.
 _UNENCODED = 4096
 _LEAST_SPOOLING_TIME = 0.1  # at shutdown, even with no time left
@@ -73,8 +73,8 @@ class Pipeline:
         error_encoders = [LogEncoder(logs.limits).encode, LogEncoder(_TIGHT).encode]
         self.error_logs = self._error_buffer("error_logs", logs, error_encoders)
         self.failed_spans = self._error_buffer("failed_spans", traces, at_once)
-        self.logs = self._buffer("logs", logs, logs.batching, log_encoders, Rank.LOGS)
-        self.spans = self._buffer("spans", traces, traces.batching, span_encoders, Rank.BULK)
+        self.logs = self._buffer("logs", logs, logs.batching, log_encoders, Priority.LOGS)
+        self.spans = self._buffer("spans", traces, traces.batching, span_encoders, Priority.BULK)
         self._error_buffers: list[ErrorBuffer[Any]] = [self.error_logs, self.failed_spans]
         self._journals = [buffer.journal for buffer in self._error_buffers if buffer.journal]
         self._queues = [sender.queue for sender in self._senders]
@@ -206,12 +206,12 @@ class Pipeline:
         signal: SignalSettings,
         batching: Batching,
         encoders: Sequence[Encode[Record]],
-        rank: Rank,
+        priority: Priority,
     ) -> Buffer[Record]:
         waiting = None
         if to := signal.destination:
-            capacity = _BACKLOG_BYTES[rank]
-            waiting = SendQueue(name, to, capacity=capacity, spool=self.spool, rank=rank)
+            capacity = _BACKLOG_BYTES[priority]
+            waiting = SendQueue(name, to, capacity=capacity, spool=self.spool, priority=priority)
             self._senders.append(Sender(waiting, self._transports.get(to.signal)))
         buffer: Buffer[Record] = Buffer(
             name, batching, encoders, self._envelope, waiting, self.wake, unencoded=_UNENCODED
@@ -225,7 +225,7 @@ class Pipeline:
         journal = None
         if self.spool and (to := signal.destination):
             journal = Journal(self.spool, to.signal, self._envelope.wrap([], 0), self.wake)
-        buffer: Buffer[Record] = self._buffer(name, signal, _URGENT, encoders, Rank.ERRORS)
+        buffer: Buffer[Record] = self._buffer(name, signal, _URGENT, encoders, Priority.ERRORS)
         return ErrorBuffer(buffer, journal, encoders, self.wake)
 
     def _run(self) -> None:

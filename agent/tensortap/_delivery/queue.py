@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tensortap._base.guard import report_dropped
 from tensortap._delivery.destination import Destination
 from tensortap._delivery.spool import files
-from tensortap._delivery.spool.files import Rank
+from tensortap._delivery.spool.files import Priority
 from tensortap._delivery.spool.journal import Spool, Stored
 from tensortap_proto.wire import Batch
 
@@ -57,15 +57,15 @@ class SendQueue:
         *,
         capacity: int = 0,
         spool: Spool | None = None,
-        rank: Rank = Rank.BULK,
+        priority: Priority = Priority.BULK,
     ) -> None:
         self.name, self.destination = name, destination
         self.lost = 0  # records
         self.queued = 0  # batches so far, which is also a mark for `wait`
         self.is_failing = False  # whether the latest attempt has to be repeated
-        self._capacity, self._spool, self._rank = capacity, spool, rank
+        self._capacity, self._spool, self._priority = capacity, spool, priority
         # Up to here batches stay as they are, so a worker whose receiver keeps up pays nothing.
-        self._plain_bytes = 0 if rank == Rank.ERRORS else capacity // 3
+        self._plain_bytes = 0 if priority == Priority.ERRORS else capacity // 3
 
         self._changed = threading.Condition()
         self._persisting = threading.Lock()
@@ -75,7 +75,7 @@ class SendQueue:
         self._stopped = False
         self._on_idle: Callable[[], None] | None = None
         if spool:
-            spool.add_yielder(rank, self._drop_oldest)
+            spool.add_evictor(priority, self._drop_oldest)
 
     def __contains__(self, entry: Entry) -> bool:
         return entry.number in self._entries
@@ -98,7 +98,7 @@ class SendQueue:
         """Queue a batch, or count it as dropped."""
         entry = Entry(batch.records, batch)
         is_behind = not self._fits(entry, self._plain_bytes)
-        if is_behind or self.is_failing or self._rank == Rank.ERRORS:
+        if is_behind or self.is_failing or self._priority == Priority.ERRORS:
             self.persist()
             if self.store(batch):
                 return
@@ -224,7 +224,7 @@ class SendQueue:
 
     def _write(self, batch: Batch) -> Stored | None:
         spool = self._spool
-        return spool.write(batch, self._rank, self.destination.signal) if spool else None
+        return spool.write(batch, self._priority, self.destination.signal) if spool else None
 
     def _oldest(self) -> Entry | None:
         return next(iter(self._entries.values()), None)

@@ -1,4 +1,4 @@
-"""`capture_exception`."""
+"""Reports an exception that the program has caught."""
 
 import sys
 from collections.abc import Mapping, Sequence

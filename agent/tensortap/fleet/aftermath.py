@@ -37,13 +37,13 @@ class Aftermath:
         self._deaths = Deaths(root, self._server)
         self._looks = TokenBucket(_LOOKS, _LOOKS_PER_SECOND, is_crowded=lambda: False)
         self._death: Death | None = None
-        self._mourned: Death | None = None  # the last that got the requests in flight
+        self._attributed: Death | None = None  # the last that got the requests in flight
 
     def look(self) -> None:
         """Call it before the requests in flight fail, if that may happen with no error reported."""
         self._death = death = self._deaths.recent()
-        if death and death != self._mourned:
-            self._mourned = death
+        if death and death != self._attributed:
+            self._attributed = death
             sources = self._agent.requests.in_progress
             self._name([(one, trace) for source in sources for one, _, trace in source()])
 

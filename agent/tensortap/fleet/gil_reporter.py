@@ -1,4 +1,4 @@
-"""Speaks for a worker in which one thread holds the GIL, from a process that `gil_watchdog` starts.
+"""Reports for a worker in which one thread holds the GIL, from a process of `gil_watchdog`.
 
 It sends the worker's heartbeats, reports the hang when that is due, and ends as soon as the worker
 runs Python again or has died.
@@ -61,11 +61,13 @@ class _Worker:
 
 
 class _Reporter:
+    """Sends the worker's heartbeats, and its hang once that is due."""
+
     def __init__(self, worker: _Worker, pulse: Pulse) -> None:
-        self._worker, self._pulse, self._orders = worker, pulse, pulse.orders
+        self._worker, self._pulse, self._config = worker, pulse, pulse.config
         use_patterns(pulse.patterns)
         self._heartbeat = Heartbeat.FromString(pulse.heartbeat)
-        self._transports = list(map(NetworkTransport, self._orders.heartbeats))
+        self._transports = list(map(NetworkTransport, self._config.heartbeats))
         self._last = self._read_steps()
         self._step = next((s for s in self._last.steps.steps if s.state == LastStep.OPEN), None)
         self._position = self._locate()
@@ -92,10 +94,10 @@ class _Reporter:
             self._beat_due = 0
         if time.monotonic() < self._beat_due:
             return
-        if self._hang and not (self._is_settled or self._orders.is_rank):
+        if self._hang and not (self._is_settled or self._config.is_rank):
             self._report(self._hang)
         interval, compares_ranks = self._beat(now_ns)
-        if self._hang and not self._is_settled and self._orders.is_rank:
+        if self._hang and not self._is_settled and self._config.is_rank:
             self._is_settled = compares_ranks
             if not compares_ranks:
                 self._report(self._hang)
@@ -104,17 +106,17 @@ class _Reporter:
 
     def _stacks_due(self) -> float:
         """For the report, or earlier if other ranks may be waiting for this one."""
-        may_be_awaited = self._orders.is_rank and not (self._usual or self._pulse.is_habit)
+        may_be_awaited = self._config.is_rank and not (self._usual or self._pulse.is_habit)
         if may_be_awaited and self._position.steps:
-            return min(self._orders.floor, self._limit())
+            return min(self._config.floor, self._limit())
         return self._limit()
 
     def _limit(self) -> float:
-        orders = self._orders
+        config = self._config
         if self._position.compiling or not self._position.steps:  # It may be loading its model.
-            return COMPILING_PATIENCE * orders.stuck_step
-        usual = max(orders.floor, hangs.FAR_LONGER * self._usual) if self._usual else math.inf
-        return min(usual, orders.stuck_step)
+            return COMPILING_PATIENCE * config.stuck_step
+        usual = max(config.floor, hangs.FAR_LONGER * self._usual) if self._usual else math.inf
+        return min(usual, config.stuck_step)
 
     def _beat(self, now_ns: int) -> tuple[float, bool]:
         """Return the seconds until the next, and whether the collector compares ranks."""
@@ -132,7 +134,7 @@ class _Reporter:
         return _RETRY, False
 
     def _report(self, hang: Hang) -> None:
-        if (destination := self._orders.logs) is None:
+        if (destination := self._config.logs) is None:
             self._is_settled = True
             return
         at = hang.position
@@ -152,9 +154,9 @@ class _Reporter:
 
     def _read_steps(self) -> step_ring.Read:
         ring = b""
-        if self._orders.spool:
+        if self._config.spool:
             with contextlib.suppress(OSError):
-                ring = (self._orders.spool / crash.STEPS).read_bytes()
+                ring = (self._config.spool / crash.STEPS).read_bytes()
         return step_ring.read(ring)
 
     def _locate(self) -> Position:

@@ -1,6 +1,6 @@
 """Starts `gil_reporter` in a process of its own once no thread has had the GIL for some seconds.
 
-A thread keeps winding up a POSIX timer, whose action is libc's `system` and so needs no GIL. While
+A thread keeps re-arming a POSIX timer, whose action is libc's `system` and so needs no GIL. While
 the worker is sound there is no other process. The timer also fires as a stopped worker resumes.
 Until its shell has forked, the worker ignores SIGINT and SIGQUIT. It then gets a SIGCHLD, and an
 `os.wait()` may return that shell.
@@ -48,8 +48,8 @@ _PROGRAM = (
 
 
 @dataclass(frozen=True, slots=True)
-class Orders:
-    """What the reporter is to do."""
+class ReporterConfig:
+    """When the reporter calls a step stuck, and where it sends."""
 
     stuck_step: float
     floor: float
@@ -61,9 +61,9 @@ class Orders:
 
 @dataclass(frozen=True, slots=True)
 class Pulse:
-    """What the worker last said. It is rewritten for as long as Python threads run."""
+    """The worker's state, for the reporter. It is rewritten for as long as Python threads run."""
 
-    orders: Orders
+    config: ReporterConfig
     delay: float  # seconds, after which the timer fires
     monotonic_ns: int
     clock_offset_ns: int
@@ -86,7 +86,7 @@ class _Event(ctypes.Structure):
 
 
 class _Timer:
-    """Runs a shell command unless it is wound up again in time. Raises OSError."""
+    """Runs a shell command unless it is armed again in time. Raises OSError."""
 
     def __init__(self, command: str) -> None:
         libc = ctypes.CDLL(None, use_errno=True)
@@ -100,8 +100,8 @@ class _Timer:
         ):
             raise OSError(ctypes.get_errno(), "timer_create failed")
 
-    def wind_up(self, seconds: float) -> None:
-        """0 holds it."""
+    def arm(self, seconds: float) -> None:
+        """0 disarms it."""
         once = (ctypes.c_long * 4)(0, 0, int(seconds), int(seconds % 1 * 1e9))
         self._library.timer_settime(self._id, 0, once, None)
 
@@ -109,7 +109,7 @@ class _Timer:
         self._library.timer_delete(self._id)
 
 
-class Holds:
+class GilHolds:
     """Makes the timer wait longer in a program that keeps holding the GIL, as in each step."""
 
     def __init__(self, soonest: float) -> None:
@@ -118,7 +118,7 @@ class Holds:
         self.delay, self.is_habit = soonest, False
 
     def note(self, now: float, gap: float) -> None:
-        """`gap` is the time since the timer was last wound up."""
+        """`gap` is the time since the timer was last armed."""
         if gap > self._soonest:
             self._latest.append((now, gap))
         recent = [length for end, length in self._latest if now - end < _HABIT_SECONDS]
@@ -127,16 +127,21 @@ class Holds:
 
 
 class GilWatchdog:
-    """`on_hang` gets what the reporter has found, once the GIL is free again."""
+    """The thread that re-arms the timer and writes the `Pulse`.
 
-    def __init__(self, orders: Orders, resource: bytes, on_hang: Callable[[Hang], None]) -> None:
-        self._orders, self._on_hang = orders, on_hang
-        soonest = max(0.6 * min(orders.floor, orders.stuck_step), _SOONEST)
-        self._holds, self._pause = Holds(soonest), min(soonest / 3, 1)
+    `on_hang` gets what the reporter has found, once the GIL is free again.
+    """
+
+    def __init__(
+        self, config: ReporterConfig, resource: bytes, on_hang: Callable[[Hang], None]
+    ) -> None:
+        self._config, self._on_hang = config, on_hang
+        soonest = max(0.6 * min(config.floor, config.stuck_step), _SOONEST)
+        self._holds, self._pause = GilHolds(soonest), min(soonest / 3, 1)
         self._timer: _Timer | None = None
         self._heartbeat = Heartbeat(resource=resource).SerializeToString()
         self._files: dict[str, Descriptor] = {}
-        self._writing, self._winding = threading.Lock(), threading.RLock()
+        self._writing, self._arming = threading.Lock(), threading.RLock()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tensortap-watchdog", daemon=True)
 
@@ -171,7 +176,7 @@ class GilWatchdog:
 
     def abandon(self) -> None:
         """In a forked child, which has neither the thread nor the timer."""
-        self._timer, self._winding, self._stopped = None, threading.RLock(), threading.Event()
+        self._timer, self._arming, self._stopped = None, threading.RLock(), threading.Event()
         self._stopped.set()
         self._close()
 
@@ -183,21 +188,21 @@ class GilWatchdog:
             self._files = {name: Descriptor(os.memfd_create(name)) for name in FILES}
             self._timer = _Timer(self._command())
             cleanup.callback(self._delete_timer)
-            wound = time.monotonic()
+            armed = time.monotonic()
             while all(file.is_ours for file in self._files.values()):  # A daemon closes them.
-                earlier, wound = wound, time.monotonic()
-                self._holds.note(wound, wound - earlier)
+                earlier, armed = armed, time.monotonic()
+                self._holds.note(armed, armed - earlier)
                 self._write_pulse()
                 seconds = self._holds.delay if has_room() else 0
-                with self._winding:
+                with self._arming:
                     if self._timer and not self._stopped.is_set():
-                        self._timer.wind_up(seconds)
+                        self._timer.arm(seconds)
                 self._take_hang()
                 if self._stopped.wait(self._pause):
                     return
 
     def _delete_timer(self) -> None:
-        with self._winding:
+        with self._arming:
             timer, self._timer = self._timer, None
             if timer:
                 timer.delete()
@@ -216,7 +221,7 @@ class GilWatchdog:
                 return
             watches = registry.watches()
             pulse = Pulse(
-                self._orders,
+                self._config,
                 self._holds.delay,
                 time.monotonic_ns(),
                 clock.offset_ns,

@@ -22,6 +22,8 @@ _ERRORS_OF_ALL_LINKS = (52, 59)  # REPLAY_ERROR_COUNT_TOTAL, RECOVERY_ERROR_COUN
 
 
 class ReadingHistory:
+    """A GPU's latest readings, and busy ones from the last hour, whose median is the usual one."""
+
     def __init__(self) -> None:
         self._recent: deque[GpuReading] = deque()
         self._past: deque[GpuReading] = deque(maxlen=_PAST)

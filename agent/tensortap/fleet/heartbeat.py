@@ -31,7 +31,9 @@ from tensortap_proto.wire import utf8
 _sequence = itertools.count(1)
 
 
-class State:
+class HeartbeatBuilder:
+    """Builds heartbeats, and leaves out the parameters and settings that the collector has."""
+
     def __init__(
         self,
         pipeline: Pipeline,
@@ -136,7 +138,7 @@ _GOODBYE_TIME, _DOUBTFUL_GOODBYE_TIME = 1.0, 0.25
 
 
 class Heartbeats:
-    """They go to the first of `destinations` that has the Fleet service.
+    """The thread that sends heartbeats, to the first of `destinations` with the Fleet service.
 
     None is sent until `is_worker` returns True or `wanted` is set, which asks for one at once.
     """
@@ -144,7 +146,7 @@ class Heartbeats:
     def __init__(
         self,
         destinations: Iterable[Destination],
-        state: State,
+        builder: HeartbeatBuilder,
         *,
         is_worker: Callable[[], bool],
         on_settings: Callable[[Sequence[Setting]], None],
@@ -155,7 +157,7 @@ class Heartbeats:
         self.compares_ranks = False  # the collector has said so
         self.taken_hang = 0  # the latest that such a collector has acknowledged
         self._tried = threading.Event()
-        self._state, self._is_worker, self._on_settings = state, is_worker, on_settings
+        self._builder, self._is_worker, self._on_settings = builder, is_worker, on_settings
         self._transports = list(map(NetworkTransport, destinations))
         self._before_sending = before_sending
         self._has_left = False
@@ -194,7 +196,7 @@ class Heartbeats:
         """After `stop`, return the goodbye that a collector may still be waiting for."""
         if self._has_left or self._absent or not self.began.is_set():
             return None
-        return self._state.heartbeat(goodbye=True).SerializeToString()
+        return self._builder.heartbeat(goodbye=True).SerializeToString()
 
     def _run(self) -> None:
         while not (self._is_worker() or self.wanted.wait(_ASKED_GAP)):
@@ -226,7 +228,7 @@ class Heartbeats:
         return seconds * self._jitter.uniform(0.9, 1)  # Workers that began together drift apart.
 
     def _beat(self, goodbye: bool) -> float:
-        heartbeat = self._state.heartbeat(goodbye=goodbye)
+        heartbeat = self._builder.heartbeat(goodbye=goodbye)
         payload = heartbeat.SerializeToString()
         if not goodbye:
             self._before_sending(heartbeat)
@@ -239,7 +241,7 @@ class Heartbeats:
                 if not goodbye:
                     self.compares_ranks = reply.compares_ranks
                     self.taken_hang = heartbeat.hang.noticed_unix_micro * reply.compares_ranks
-                if self._state.acknowledge(heartbeat, wanted=reply.wanted_digests):
+                if self._builder.acknowledge(heartbeat, wanted=reply.wanted_digests):
                     self.wanted.set()
                 if not goodbye:
                     self._on_settings(reply.settings)
@@ -250,7 +252,7 @@ class Heartbeats:
             unknown = isinstance(outcome, Accepted) or (
                 isinstance(outcome, Refused) and outcome.unknown_method
             )
-            if self._state.acknowledged or not unknown:
+            if self._builder.acknowledged or not unknown:
                 backoff, self._backoff = self._backoff, min(2 * self._backoff, _LONGEST_BACKOFF)
                 self._absent, self.is_failing = False, True
                 self._transports = [*self._transports[1:], self._transports[0]]

@@ -12,9 +12,9 @@ from tensortap._core.models import Watched, registry
 from tensortap._delivery.spool.crash import CrashFiles, expect_end
 from tensortap._delivery.spool.recovery import SpoolRecovery
 from tensortap.fleet.aftermath import Aftermath
-from tensortap.fleet.gil_watchdog import GilWatchdog, Orders
+from tensortap.fleet.gil_watchdog import GilWatchdog, ReporterConfig
 from tensortap.fleet.gpu_health import Gpus
-from tensortap.fleet.heartbeat import Heartbeats, State
+from tensortap.fleet.heartbeat import HeartbeatBuilder, Heartbeats
 from tensortap.fleet.live_settings import LiveSettings, StepProfile
 from tensortap.fleet.stuck_steps import StuckSteps
 from tensortap_proto import attributes as names
@@ -70,7 +70,7 @@ class FleetServices:
             if replica := agent.config.identity.shared.get(names.REPLICA):
                 self._aftermath = Aftermath(agent, str(replica), spool.root, spool.directory)
                 agent.recorder.errors.explains = self._aftermath.explains
-        self._state = State(
+        self._builder = HeartbeatBuilder(
             pipeline,
             self._recovery,
             self._gpus,
@@ -81,7 +81,7 @@ class FleetServices:
         if settings.heartbeats and settings.destinations:
             self._heartbeats = Heartbeats(
                 settings.heartbeat_destinations,
-                self._state,
+                self._builder,
                 before_sending=self._note,
                 is_worker=self._is_worker,
                 on_settings=self._live.replace if settings.live_settings else lambda ignored: None,
@@ -89,7 +89,7 @@ class FleetServices:
             self._stuck.collector = self._heartbeats
         self._watchdog = None
         if watchdog and self._sends and settings.stuck_step < math.inf and GilWatchdog.can_run():
-            orders = Orders(
+            config = ReporterConfig(
                 stuck_step=settings.stuck_step,
                 floor=settings.stuck_step_floor,
                 logs=settings.logs.destination,
@@ -97,7 +97,7 @@ class FleetServices:
                 is_rank=is_rank,
                 spool=spool.directory.path if spool else None,
             )
-            self._watchdog = GilWatchdog(orders, pipeline.resource, self._stuck.adopt)
+            self._watchdog = GilWatchdog(config, pipeline.resource, self._stuck.adopt)
 
     def start(self) -> None:
         if self._heartbeats:
@@ -129,7 +129,7 @@ class FleetServices:
             return False
         if self._heartbeats and self._heartbeats.is_failing:
             return True
-        has_answered = self._state.acknowledged or self._agent.has_delivered
+        has_answered = self._builder.acknowledged or self._agent.has_delivered
         return self._parent_pid == os.getppid() and not has_answered
 
     def look_for_deaths(self) -> None:

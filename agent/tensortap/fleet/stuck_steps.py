@@ -50,7 +50,7 @@ class _Open:
 
 @dataclass(slots=True)
 class _Episode:
-    """One hang."""
+    """A hang, from when it is noticed until heartbeats stop carrying it."""
 
     hang: Hang
     watch: int  # by its id
@@ -62,7 +62,7 @@ class _Episode:
 class StuckSteps:
     """Reports each hang once. `tick` is for one thread, and `describe` and `adopt` for any.
 
-    A step is stuck after `seconds`, or as soon as after `floor` if its like take far less.
+    A step is stuck after `seconds`, or from `floor` on if comparable steps take far less.
     """
 
     def __init__(

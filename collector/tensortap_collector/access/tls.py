@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Loaded:
+    """One version of the certificates, in the form that each server takes."""
+
     for_http: ssl.SSLContext
     for_grpc: grpc.ServerCertificateConfiguration
 

@@ -32,6 +32,8 @@ _HEALTH = "/grpc.health.v1.Health/"
 
 
 class Permission(enum.StrEnum):
+    """What a token allows."""
+
     INGEST = "ingest"
     READ = "read"
     ADMIN = "admin"  # includes the other two

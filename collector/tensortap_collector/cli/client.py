@@ -20,6 +20,8 @@ _STATUSES = {400: Exit.USAGE, 404: Exit.NOT_FOUND, 503: Exit.UNREACHABLE}
 
 
 class Api:
+    """A client of one collector. Any failure ends the command, with a message and a status."""
+
     def __init__(self, url: str, *, timeout: float = 60, denial: str | None = None) -> None:
         """`denial` says which token the command needs, if that is more than a request does."""
         self._denial = denial

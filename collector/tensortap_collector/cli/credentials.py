@@ -19,6 +19,8 @@ from tensortap_collector.secret_file import read_secret
 
 @dataclass(frozen=True)
 class Credentials:
+    """What a command shows the collector, and whom it trusts. Its repr hides the token."""
+
     token: str = ""
     tls: ssl.SSLContext | None = None
 

@@ -23,6 +23,8 @@ class Exit(IntEnum):
 
 
 class Failure(typer.Exit):
+    """Ends a command with a message and an exit status."""
+
     def __init__(self, message: str, status: Exit) -> None:
         super().__init__(status)
         self.message = message

@@ -30,6 +30,8 @@ def text(value: object, style: str = "", *, lines: bool = False) -> Text:
 
 @dataclass(frozen=True)
 class Column:
+    """A table's column. Only the last may hold `prose`, which wraps."""
+
     title: str
     justify: Literal["left", "right"] = "left"
     prose: bool = False

@@ -45,7 +45,10 @@ except OSError: pass
 
 
 class Program:
-    """Starts a command, or raises OSError. No other thread may be running."""
+    """A child process that gets the signals sent to this one.
+
+    Making one starts it, or raises OSError. No other thread may be running.
+    """
 
     def __init__(self, command: Sequence[str]) -> None:
         signal.signal(signal.SIGCHLD, lambda *_: None)  # An ignored one would never be pending.

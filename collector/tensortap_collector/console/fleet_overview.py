@@ -1,4 +1,4 @@
-"""The judged fleet and its totals, which a large fleet's pages share for a while."""
+"""The fleet page's data, which is cached when the fleet is large."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,8 @@ _LIFETIMES: fleet.Lifetimes = ((250, 6), (1000, 60))
 
 
 class Totals(NamedTuple):
+    """The figures above and below the list of replicas, for one service or for all."""
+
     in_state: Counter[str]
     crashed: int
     dropped: Sequence[int]  # by each worker that has
@@ -35,6 +37,8 @@ class Totals(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
+    """All workers and replicas, as read at one time."""
+
     everyone: Sequence[FleetWorker] = ()
     replicas: Sequence[FleetReplica] = ()
     taken_at: float = 0  # by the monotonic clock
@@ -50,7 +54,11 @@ class Snapshot:
 
 
 class Overview:
-    """Renews a snapshot behind a visit once a third of its life is over, and before one after."""
+    """Caches a `Snapshot`.
+
+    Once a third of its lifetime has passed, a visit starts a renewal in the background. Once all
+    of it has, the visit waits for one.
+    """
 
     def __init__(self, store: Store, workers: WorkerList) -> None:
         self._store, self._workers = store, workers

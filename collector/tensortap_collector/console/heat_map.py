@@ -21,6 +21,8 @@ JUMP = 2.5
 
 @dataclass(frozen=True, slots=True)
 class Cell:
+    """One layer in one column of time. It is empty where no report covers that."""
+
     value: float | None = None
     shade: int | None = None
     jump: str = ""  # up or down

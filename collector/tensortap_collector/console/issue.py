@@ -14,7 +14,7 @@ from tensortap_collector.console.pages import Site, View, form_of, go_to, page
 from tensortap_collector.console.stack import runs
 from tensortap_collector.console.trend import TrendChart
 from tensortap_collector.query import issues
-from tensortap_collector.query.occurrences import meeting_of
+from tensortap_collector.query.occurrences import match_request
 from tensortap_collector.query.params import BadParameter, NotFound, Parameters
 from tensortap_collector.store.breakdowns import WHOLE_LIFE
 from tensortap_collector.store.issue_parts import PERIODS, IssueStatus
@@ -39,6 +39,8 @@ _DIMENSIONS = {
 
 @dataclass(frozen=True, slots=True)
 class Share:
+    """A value's share of an issue's occurrences, beside its share of the fleet."""
+
     value: str
     count: int
     of_issue: float
@@ -48,6 +50,8 @@ class Share:
 
 @dataclass(frozen=True, slots=True)
 class Dimension:
+    """An issue's breakdown by one thing, such as the host."""
+
     name: str
     label: str
     shares: Sequence[Share]
@@ -58,12 +62,12 @@ async def show(site: Site, request: Request) -> View:
     given = Parameters(request, "trend", "sample", "worker", "request", "unchanged")
     details = await issues.details_of(site.store, request, given)
     request_id = given.text("request")
-    meeting = await meeting_of(site.store, details, request_id) if request_id else None
+    match = await match_request(site.store, details, request_id) if request_id else None
     # By its time, since each new occurrence moves the others along. Ranks may share a time.
     asked, worker = given.text("sample"), given.text("worker")
     alike = (one for one in details.samples if str(one.time_unix_micro) == asked)
     found = next((one for one in alike if worker in (None, one.worker)), None)
-    shown = found or issues.featured_of(details, meeting)
+    shown = found or issues.featured_of(details, match)
     sample = await issues.sample_shape(site.store, details, shown)
     issue, covers = issues.issue_shape(details.issue), issues.window_shape(details)
     trend = details.issue.trend
@@ -93,7 +97,7 @@ async def show(site: Site, request: Request) -> View:
             "sample": sample,
             "evidence": issue_words.evidence(issue, sample),
             "sample_gone": bool(asked) and found is None,
-            "request": meeting and issues.meeting_shape(meeting),
+            "request": match and issues.match_shape(match),
             "unchanged": given.text("unchanged"),
         },
     )

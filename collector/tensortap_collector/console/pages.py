@@ -34,32 +34,32 @@ _HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u
 
 
 def assets_route() -> Route:
-    return Route(STATIC + "{name}", _serve)
+    return Route(STATIC + "{name}", _serve_asset)
 
 
-def path(name: str) -> str:
+def _asset_path(name: str) -> str:
     return f"{STATIC[1:]}{name}?v={_version(name)}"
 
 
-async def _serve(request: Request) -> Response:
+async def _serve_asset(request: Request) -> Response:
     name = request.path_params["name"]
-    if name not in _files():
+    if name not in _assets():
         return Response(status_code=404)
     # During an upgrade, another collector's page may ask for another version.
     current = request.query_params.get("v") == _version(name)
     headers = {"cache-control": "max-age=31536000, immutable"} if current else {}
-    return Response(_files()[name], headers=headers, media_type=_TYPES[PurePath(name).suffix])
+    return Response(_assets()[name], headers=headers, media_type=_TYPES[PurePath(name).suffix])
 
 
 @functools.cache
-def _files() -> dict[str, bytes]:
+def _assets() -> dict[str, bytes]:
     folder = resources.files(__package__) / "static"
     return {f.name: f.read_bytes() for f in folder.iterdir() if PurePath(f.name).suffix in _TYPES}
 
 
 @functools.cache
 def _version(name: str) -> str:
-    return xxhash.xxh32_hexdigest(_files()[name])
+    return xxhash.xxh32_hexdigest(_assets()[name])
 
 
 T = TypeVar("T")
@@ -67,6 +67,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class NumberedPage(Generic[T]):
+    """One page of a list that is held in memory."""
+
     items: Sequence[T]
     number: int
     pages: int
@@ -89,6 +91,8 @@ def page_of(
 
 @dataclass(frozen=True, slots=True)
 class Site:
+    """What a page's handler gets of the collector."""
+
     store: Store
     settings: Settings
     gate: Gate
@@ -96,6 +100,8 @@ class Site:
 
 @dataclass(frozen=True, slots=True)
 class View:
+    """What a handler returns: a template, and the values to render it with."""
+
     template: str
     values: Mapping[str, Any] = field(default_factory=dict)
     status: int = 200
@@ -162,7 +168,7 @@ def _shared(site: Site, request: Request) -> dict[str, Any]:
         "misspelt": _misspelt([one for one in request.query_params if one not in known], known),
         "url": url,
         "here": here,
-        "static": lambda name: visit.root + path(name),
+        "static": lambda name: visit.root + _asset_path(name),
         "endpoint": _endpoint(site.settings, site.settings.grpc, request),
         "http_endpoint": _http_endpoint(site.settings, request),
         "sending_needs_token": site.gate.guards(Permission.INGEST),

@@ -29,7 +29,7 @@ _LOG_PARAMETERS = ("severity", "logs_from", "logs_in", "text", "logs_page")
 
 @dataclass(frozen=True, slots=True)
 class _Axis:
-    """In nanoseconds."""
+    """The waterfall's time axis, in nanoseconds."""
 
     start: int
     length: int

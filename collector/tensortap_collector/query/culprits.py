@@ -16,6 +16,8 @@ _GRAVE_XIDS = frozenset({48, 64, 74, 79, 95, 119, 120})
 
 
 class Reason(NamedTuple):
+    """One reason why a replica is not healthy."""
+
     health: str  # that it leads to
     code: str  # for programs; the kind of issue, where there is one
     text: str
@@ -26,6 +28,8 @@ class Reason(NamedTuple):
 
 
 class Culprit(NamedTuple):
+    """A worker that causes its replica's trouble."""
+
     member: FleetWorker
     gpu: Gpu | None  # None if it has none, or several of which none stands out
     reason: str  # a code
@@ -33,9 +37,10 @@ class Culprit(NamedTuple):
 
 
 class DrainLimit:
-    """Trouble that many replicas of a version share lies in the version or its traffic.
+    """Decides whether a troubled replica may be drained, by how many others are troubled too.
 
-    Draining them would take the service down and cure nothing. So would draining its only replica.
+    Trouble that many replicas of a version share lies in the version or its traffic. Draining them
+    would take the service down and cure nothing. So would draining its only replica.
     """
 
     def __init__(self) -> None:

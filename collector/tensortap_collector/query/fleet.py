@@ -30,6 +30,8 @@ Lifetimes = Sequence[tuple[int, float]]
 
 @dataclass(frozen=True, slots=True)
 class FleetWorker:
+    """A worker with its latest heartbeat, and what lists sort and search it by."""
+
     worker: Worker
     state: str
     last_seen: int
@@ -58,6 +60,8 @@ class FleetWorker:
 
 @dataclass(frozen=True, slots=True)
 class ModelTotal:
+    """One version of a model, added up over a service's running workers."""
+
     service: str
     name: str
     version: str
@@ -68,7 +72,7 @@ class ModelTotal:
 
 @dataclass(frozen=True, slots=True)
 class GpuTotal:
-    """Of one GPU model."""
+    """The GPUs of one type, added up."""
 
     model: str
     count: int

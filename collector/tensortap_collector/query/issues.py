@@ -11,7 +11,7 @@ from starlette.routing import Route
 from tensortap_collector.analyze.occurrences import RECENT_SAMPLES
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import last_steps, records, shapes
-from tensortap_collector.query.occurrences import Meeting, gpus_of, meeting_of
+from tensortap_collector.query.occurrences import RequestMatch, gpus_of, match_request
 from tensortap_collector.query.params import (
     PAGING,
     BadParameter,
@@ -107,8 +107,8 @@ async def _read(store: Store, request: Request) -> Json:
     given = Parameters(request, "trend", "request_id")
     details = await details_of(store, request, given)
     asked = given.text("request_id")
-    meeting = await meeting_of(store, details, asked) if asked else None
-    featured = featured_of(details, meeting)
+    match = await match_request(store, details, asked) if asked else None
+    featured = featured_of(details, match)
     listed = _listed_samples(details.samples, featured)
     samples = await asyncio.gather(*(sample_shape(store, details, one) for one in listed))
     culprit = details.blame.culprit
@@ -129,7 +129,7 @@ async def _read(store: Store, request: Request) -> Json:
         "live_replicas": details.fleet.replicas.total,
         "samples": samples,
         "featured_sample": listed.index(featured),
-        **({"request": meeting_shape(meeting)} if meeting else {}),
+        **({"request": match_shape(match)} if match else {}),
         "breakdowns": _breakdowns(details, add_up(details.whole_life)),
     }
 
@@ -193,8 +193,8 @@ async def details_of(store: Store, request: Request, given: Parameters) -> Issue
     return details
 
 
-def featured_of(details: IssueDetails, meeting: Meeting | None) -> Occurrence:
-    return meeting.sample if meeting and meeting.sample else details.featured
+def featured_of(details: IssueDetails, match: RequestMatch | None) -> Occurrence:
+    return match.sample if match and match.sample else details.featured
 
 
 def _listed_samples(samples: Sequence[Occurrence], featured: Occurrence) -> list[Occurrence]:
@@ -213,10 +213,10 @@ def window_shape(details: IssueDetails) -> Json:
     }
 
 
-def meeting_shape(meeting: Meeting) -> Json:
-    found = meeting.failure or meeting.sample
+def match_shape(match: RequestMatch) -> Json:
+    found = match.failure or match.sample
     place = _request(found) if found else dict.fromkeys(("time", "worker", "trace_id"))
-    return {"id": meeting.request_id, "kept": meeting.sample is not None, **place}
+    return {"id": match.request_id, "kept": match.sample is not None, **place}
 
 
 async def sample_shape(store: Store, details: IssueDetails, sample: Occurrence) -> Json:

@@ -10,20 +10,20 @@ from tensortap_proto.stored_pb2 import FailedRequest, Occurrence
 
 
 @dataclass(frozen=True, slots=True)
-class Meeting:
-    """What is known of how one request met an issue."""
+class RequestMatch:
+    """A request's part in an issue: its failure and its occurrence, as far as they are kept."""
 
     request_id: str
     failure: FailedRequest | None  # from the request's own record
     sample: Occurrence | None  # None if its occurrence was not kept
 
 
-async def meeting_of(store: Store, details: IssueDetails, request_id: str) -> Meeting:
+async def match_request(store: Store, details: IssueDetails, request_id: str) -> RequestMatch:
     failure = await store.issues.failure(details.issue.id, request_id)
     found = [one for one in details.samples if request_id in one.request_ids]
     if failure and not found:  # It has several ids, or only a trace, or is past a sample's limit.
         found = [one for one in details.samples if _shows(one, failure)]
-    return Meeting(request_id, failure, min(found, key=_time, default=None))
+    return RequestMatch(request_id, failure, min(found, key=_time, default=None))
 
 
 def _shows(sample: Occurrence, failure: FailedRequest) -> bool:

@@ -37,11 +37,13 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class BadParameter(ValueError):
+    """A mistake in a request, which is answered with status 400."""
+
     pass
 
 
 class Parameters:
-    """An empty value is the same as none."""
+    """Reads and checks a request's query parameters. An empty value is the same as none."""
 
     def __init__(self, request: Request, *known: str) -> None:
         self._values = request.query_params
@@ -143,7 +145,7 @@ _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
 class NotFound(LookupError):
-    """`details` become fields of the answer."""
+    """Is answered with status 404. `details` become fields of the answer."""
 
     def __init__(self, message: str, **details: str) -> None:
         super().__init__(message)

@@ -33,6 +33,8 @@ class FoundLog:
 
 @dataclass(frozen=True, slots=True)
 class Window:
+    """A `tensor.stats` span of healthy steps, without its tensors."""
+
     start: int
     end: int
     source: Source

@@ -44,7 +44,7 @@ SORTS: Mapping[str, Callable[[FleetReplica], tuple[int, ...]]] = {
 
 
 class ReplicaList:
-    """Judges the fleet once for each reading of it, so a large one's is kept as long as that."""
+    """Works out the replicas' health, again only when `WorkerList` has read the fleet again."""
 
     def __init__(self, store: Store, workers: WorkerList) -> None:
         self._store, self._workers = store, workers

@@ -57,6 +57,8 @@ _SPREADING = {*_LASTING, IssueKind.STUCK, IssueKind.SLOW, _SLOW_VERSION}  # as a
 
 @dataclass(frozen=True, slots=True)
 class FleetReplica:
+    """A replica with its workers, its health and its open issues."""
+
     service: str
     id: str
     members: Sequence[FleetWorker]

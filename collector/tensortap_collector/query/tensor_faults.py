@@ -23,6 +23,8 @@ _READ_SINGLY = 20  # workers; for more, all of a service's processes are read
 
 @dataclass(frozen=True, slots=True)
 class TensorFault:
+    """An issue about a layer or a parameter."""
+
     issue: Issue
     model: str  # empty in an issue that an earlier version stored
     layer: str  # or parameter; empty if it names none

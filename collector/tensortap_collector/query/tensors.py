@@ -98,7 +98,7 @@ class TensorHistory:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Anomalies(Selector):
-    """Keeps to their own index: a large fleet's windows would use up a search of the model's."""
+    """Selects anomalies by their own index: a large fleet's windows would use up the search."""
 
     severity: int = values.ERROR
 
@@ -159,7 +159,10 @@ _BEFORE, _AFTER = 120 * 10**6, 15 * 10**6
 
 @dataclass(frozen=True, slots=True)
 class Standing:
-    """`low` and `high` enclose all the peers, or the middle 80% when there are ten or more."""
+    """A layer's typical rms on one replica, beside the range of its peers'.
+
+    `low` and `high` enclose all the peers, or the middle 80% when there are ten or more.
+    """
 
     own: float
     low: float
@@ -169,6 +172,8 @@ class Standing:
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
+    """How each layer of a replica compares with the same layer of its `peers`."""
+
     peers: Sequence[str]
     layers: Mapping[str, Standing]
 

@@ -41,7 +41,9 @@ _OFFSET = struct.Struct(">I")  # ends a cursor: the trace's spans in its batch t
 
 
 @dataclass(slots=True)
-class _Room:
+class _Budget:
+    """How many more records, and bytes, an answer may take."""
+
     items: int
     bytes: int
 
@@ -98,7 +100,7 @@ async def page(store: Store, trace_id: bytes, cursor: bytes | None) -> Json:
     """As OTLP/JSON, with a `next_cursor` if there is more."""
     if cursor is not None and len(cursor) <= _OFFSET.size:
         raise BadParameter("cursor must be the next_cursor of an earlier answer")
-    reader, room = _Reader(trace_id), _Room(PAGE_SPANS, _PAGE_BYTES)
+    reader, room = _Reader(trace_id), _Budget(PAGE_SPANS, _PAGE_BYTES)
     start, position, following = cursor or b"", b"", None
 
     def keeps(number: int, span: Span) -> bool:
@@ -124,6 +126,8 @@ async def page(store: Store, trace_id: bytes, cursor: bytes | None) -> Json:
 
 @dataclass(frozen=True, slots=True)
 class Tree:
+    """A trace's spans, as far as they fit."""
+
     nodes: Sequence[Node]  # depth first
     left_out: int  # spans that were read, and for which there was no room
     failures_left_out: int  # among those
@@ -133,7 +137,7 @@ class Tree:
 async def tree(store: Store, trace_id: bytes) -> Tree:
     """The spans that arrived first, and beyond those the ones that failed."""
     reader, is_read = _Reader(trace_id), True
-    room, reserve = _Room(MAX_SPANS, _MAX_BYTES), _Room(_MORE_FAILURES, _MORE_BYTES)
+    room, reserve = _Budget(MAX_SPANS, _MAX_BYTES), _Budget(_MORE_FAILURES, _MORE_BYTES)
     left_out = failures_left_out = 0
 
     def keeps(_: int, span: Span) -> bool:
@@ -168,6 +172,8 @@ class Log:
 
 @dataclass(frozen=True, slots=True)
 class Logs:
+    """A trace's log records, as far as they fit."""
+
     records: Sequence[Log]  # the oldest first
     left_out: int  # records that were read, and for which there was no room
     errors_left_out: int  # among those
@@ -180,7 +186,7 @@ class Logs:
 
 async def logs(store: Store, trace_id: bytes) -> Logs:
     """The records that arrived first, and beyond those the errors."""
-    room, reserve = _Room(MAX_LOGS, _MAX_BYTES), _Room(_MORE_FAILURES, _MORE_BYTES)
+    room, reserve = _Budget(MAX_LOGS, _MAX_BYTES), _Budget(_MORE_FAILURES, _MORE_BYTES)
     kept: list[Log] = []
     read = left_out = errors_left_out = 0
 

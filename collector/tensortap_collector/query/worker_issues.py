@@ -25,6 +25,8 @@ _FEWEST = 10  # recent occurrences; fewer may be one bad request and its retries
 
 
 class OpenIssue(NamedTuple):
+    """An unresolved issue, as one worker has it."""
+
     id: str
     kind: str
     title: str

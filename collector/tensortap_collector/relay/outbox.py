@@ -1,4 +1,4 @@
-"""The relay's spool, and the threads that empty it and dead processes' towards the collector."""
+"""The relay's spool, and the threads that forward it and the spools of dead workers."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from tensortap._delivery.queue import SendQueue
 from tensortap._delivery.sender import Sender
 from tensortap._delivery.spool import files
 from tensortap._delivery.spool.directory import Directory, Found, route_of
-from tensortap._delivery.spool.files import Rank
+from tensortap._delivery.spool.files import Priority
 from tensortap._delivery.spool.journal import Spool
 from tensortap._delivery.spool.recovery import SpoolRecovery
 from tensortap_collector.receive.admission import Full, TooLarge, Unavailable
@@ -28,13 +28,13 @@ from tensortap_proto.wire import Batch
 log = logging.getLogger(__name__)
 
 # Errors have their own, so that they pass while the collector pushes back on the rest.
-_QUEUES: dict[tuple[Signal, bool], Rank] = {
-    ("logs", True): Rank.ERRORS,
-    ("traces", True): Rank.ERRORS,
-    ("heartbeat", True): Rank.ERRORS,
-    ("logs", False): Rank.LOGS,
-    ("traces", False): Rank.BULK,
-    ("metrics", False): Rank.BULK,
+_QUEUES: dict[tuple[Signal, bool], Priority] = {
+    ("logs", True): Priority.ERRORS,
+    ("traces", True): Priority.ERRORS,
+    ("heartbeat", True): Priority.ERRORS,
+    ("logs", False): Priority.LOGS,
+    ("traces", False): Priority.BULK,
+    ("metrics", False): Priority.BULK,
 }
 _STOP_SECONDS = 2
 
@@ -100,9 +100,9 @@ class Outbox(Collector):
         self._look_after_disk()
         self._queues = {
             (signal, is_urgent): SendQueue(
-                signal, self._upstreams[signal], spool=self._spool, rank=rank
+                signal, self._upstreams[signal], spool=self._spool, priority=priority
             )
-            for (signal, is_urgent), rank in _QUEUES.items()
+            for (signal, is_urgent), priority in _QUEUES.items()
         }
         self._senders = [Sender(queue) for queue in self._queues.values()]
         for sender in self._senders:

@@ -39,4 +39,4 @@ def test_a_frozen_child_has_crashed_only_if_it_died_before_its_parent_gave_up(
             child.kill()
     assert child.returncode == -signal.SIGKILL
     (worker,) = spool_dir.glob(f"*/{crash.WORKER}")
-    assert (crash.last_words(worker.parent).record is not None) == dies_meanwhile
+    assert (crash.read_report(worker.parent).record is not None) == dies_meanwhile

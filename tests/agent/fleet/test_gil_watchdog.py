@@ -10,7 +10,7 @@ import pytest
 from tensortap._base import memory
 from tensortap._core.models import registry
 from tensortap.fleet import py_spy
-from tensortap.fleet.gil_watchdog import PULSE, GilWatchdog, Holds, Orders, has_room
+from tensortap.fleet.gil_watchdog import PULSE, GilHolds, GilWatchdog, ReporterConfig, has_room
 from tensortap_proto import attributes as names
 from tests.support.collector import clean_environment, wait_for
 from tests.support.otlp_sink import Sink, attributes
@@ -65,7 +65,7 @@ def test_a_held_gil_is_reported_redacted_and_the_worker_goes_on(tmp_path):
 
 
 def test_a_program_that_holds_the_gil_in_each_step_soon_starts_no_more_reporters():
-    holds, fired = Holds(3), 0
+    holds, fired = GilHolds(3), 0
     for now in range(0, 3000, 5):
         fired += holds.delay < 5
         holds.note(now, 5)
@@ -75,7 +75,7 @@ def test_a_program_that_holds_the_gil_in_each_step_soon_starts_no_more_reporters
 
 
 def test_one_long_hold_does_not_delay_the_next_report():
-    holds = Holds(3)
+    holds = GilHolds(3)
     holds.note(50, 40)
     assert holds.delay == 3
 
@@ -88,8 +88,8 @@ def test_no_reporter_starts_near_the_limit_of_memory(monkeypatch, limit, expecte
 
 
 def test_the_timer_is_gone_as_soon_as_the_watchdog_is_stopped():
-    orders = Orders(600, 600, None, (), is_rank=False, spool=None)
-    watchdog = GilWatchdog(orders, b"", print)
+    config = ReporterConfig(600, 600, None, (), is_rank=False, spool=None)
+    watchdog = GilWatchdog(config, b"", print)
     watchdog.start()
     wait_for(lambda: watchdog._timer)
     watchdog.stop(0)
@@ -99,7 +99,9 @@ def test_the_timer_is_gone_as_soon_as_the_watchdog_is_stopped():
 def test_the_pulse_says_that_a_stepping_thread_compiles(monkeypatch):
     watch = SimpleNamespace(model=("m", None), steps=1, thread=threading.get_ident())
     monkeypatch.setattr(registry, "watches", lambda: [watch])
-    watchdog = GilWatchdog(Orders(600, 600, None, (), is_rank=False, spool=None), b"", print)
+    watchdog = GilWatchdog(
+        ReporterConfig(600, 600, None, (), is_rank=False, spool=None), b"", print
+    )
 
     def is_compiling():
         return pickle.loads(os.pread(watchdog._files[PULSE].number, 1 << 16, 0)).is_compiling

@@ -10,7 +10,7 @@ from tensortap._core import agent
 from tensortap._delivery.settings import read_settings
 from tensortap._delivery.spool import directory, files
 from tensortap._delivery.spool.directory import Root
-from tensortap._delivery.spool.files import Rank
+from tensortap._delivery.spool.files import Priority
 from tensortap._delivery.spool.journal import Spool
 from tensortap._delivery.spool.recovery import SpoolRecovery
 from tensortap_proto import attributes as names
@@ -202,31 +202,31 @@ def test_a_dead_process_batch_that_always_fails_holds_up_no_other(sink):
     assert sorted(span.name for span in sink.spans) == ["a", "b"]
 
 
-def _dead(spool_dir, *ranks, durable=False):
+def _dead(spool_dir, *priorities, durable=False):
     spool = Spool(Root(spool_dir), "0" * 12, durable=durable)
-    for rank in ranks:
-        spool.write(Batch(b"", 3), rank, "logs")
+    for priority in priorities:
+        spool.write(Batch(b"", 3), priority, "logs")
     spool.close()
     return spool.directory.path
 
 
 def test_a_crash_loop_in_an_outage_is_bounded_with_errors_kept(sink, adopt, spool_dir, monkeypatch):
     monkeypatch.setenv("TENSORTAP_SPOOL_BYTES", str(20 * 4096))
-    relay = _dead(spool_dir, Rank.BULK, durable=True)
-    dead = [_dead(spool_dir, Rank.ERRORS, Rank.BULK) for _ in range(15)]
+    relay = _dead(spool_dir, Priority.BULK, durable=True)
+    dead = [_dead(spool_dir, Priority.ERRORS, Priority.BULK) for _ in range(15)]
     sink.refuse()
     while not tap.counters():
         assert not adopt(sink, 0.5)
-    left = [[file.rank for file in files.listed(path)] for path in dead]
-    assert left == [[Rank.ERRORS]] * 10 + [[Rank.ERRORS, Rank.BULK]] * 5
+    left = [[file.priority for file in files.listed(path)] for path in dead]
+    assert left == [[Priority.ERRORS]] * 10 + [[Priority.ERRORS, Priority.BULK]] * 5
     assert (len(files.listed(relay)), tap.counters()) == (1, {"adopted.spool_full": 30})
 
 
 def test_what_no_one_delivers_goes_after_a_week_unless_it_was_acknowledged(
     sink, adopt, default_spool
 ):
-    old, recent = _dead(default_spool, Rank.ERRORS), _dead(default_spool, Rank.BULK)
-    relay = _dead(default_spool, Rank.BULK, durable=True)
+    old, recent = _dead(default_spool, Priority.ERRORS), _dead(default_spool, Priority.BULK)
+    relay = _dead(default_spool, Priority.BULK, durable=True)
     for path in (old, relay):
         os.utime(path, (time.time() - 8 * 86400,) * 2)
     assert adopt(sink)

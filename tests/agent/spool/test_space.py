@@ -11,7 +11,7 @@ import tensortap as tap
 from tensortap._core import agent as _agent
 from tensortap._delivery.spool import files
 from tensortap._delivery.spool.directory import Root
-from tensortap._delivery.spool.files import Rank
+from tensortap._delivery.spool.files import Priority
 from tensortap._delivery.spool.journal import Spool
 from tensortap_proto.wire import Batch
 
@@ -80,14 +80,14 @@ def test_errors_alone_stay_within_the_bound(sink, spool_dir, monkeypatch):
 
 def test_a_durable_spool_refuses_instead_of_dropping_and_keeps_room_for_errors(spool_dir):
     spool = Spool(Root(spool_dir), "0" * 12, limit=100 * 4096, durable=True)
-    spool.add_yielder(Rank.BULK, lambda: pytest.fail("asked to drop a batch"))
+    spool.add_evictor(Priority.BULK, lambda: pytest.fail("asked to drop a batch"))
 
-    def fill(rank):
+    def fill(priority):
         with ThreadPoolExecutor(4) as pool:
-            written = pool.map(lambda _: spool.write(Batch(b"x", 1), rank, "logs"), range(120))
+            written = pool.map(lambda _: spool.write(Batch(b"x", 1), priority, "logs"), range(120))
             return len(list(filter(None, written)))
 
-    assert (fill(Rank.BULK), fill(Rank.ERRORS)) == (90, 10)
+    assert (fill(Priority.BULK), fill(Priority.ERRORS)) == (90, 10)
     spool.close()
     assert len(files.listed(spool.directory.path)) == 100
 

@@ -51,7 +51,7 @@ _WHO_KILLS = "It left no stack. SIGKILL does this, often from the kernel when me
 
 
 class _Output:
-    """Only faulthandler holds this, so it is freed when the application enables its own."""
+    """faulthandler's file. Nothing else holds it, so it closes when the program sets another."""
 
     def __init__(self, path: Path) -> None:
         # faulthandler cannot check its descriptor. If a daemon closes it, a high number is the
@@ -78,8 +78,9 @@ _current: "CrashFiles | None" = None
 
 
 class CrashFiles:
-    """The files by which, until `close`, this process's death is a crash. It raises no OSError.
+    """Writes the files that, until `close`, mark this process's death as a crash.
 
+    No method raises OSError.
     `resource` is an encoded Resource. A `forked` child, such as a data loader's, is often killed
     on purpose, so only its faults count until it has been given a heartbeat to `note`.
     """
@@ -207,8 +208,8 @@ reset_in_child(_part_from_parent)
 
 
 @dataclass(frozen=True, slots=True)
-class LastWords:
-    """What a dead process still has to say.
+class CrashReport:
+    """The error record and the last heartbeat that are sent for a dead process.
 
     Send `record` first, and then `goodbye`, so that a crash is not also a vanished worker.
     """
@@ -217,7 +218,7 @@ class LastWords:
     goodbye: bytes | None  # a Heartbeat; None if it never sent one
 
 
-def last_words(directory: Path) -> LastWords:
+def read_report(directory: Path) -> CrashReport:
     """Read the spool directory of a dead process. The caller must hold its lock.
 
     Whoever asks again gets the same bytes, so the collector counts the crash once. Damaged or
@@ -225,13 +226,13 @@ def last_words(directory: Path) -> LastWords:
     """
     worker, resource = read_worker(directory)
     if worker is None:
-        return LastWords(None, None)
+        return CrashReport(None, None)
     record = _read(directory / REPORT) or _record(directory, worker, resource)
     if not worker.sequence:
-        return LastWords(record, None)
+        return CrashReport(record, None)
     worker.sequence, worker.goodbye = min(worker.sequence + 1, 2**63), True
     worker.crashed = record is not None
-    return LastWords(record, worker.SerializeToString(deterministic=True))
+    return CrashReport(record, worker.SerializeToString(deterministic=True))
 
 
 def note_child_exit(spool: Path, pid: int, status: int) -> None:

@@ -21,6 +21,8 @@ _NOTE = "death-"
 
 
 class Death(NamedTuple):
+    """The end of one process of a server."""
+
     directory: str  # of the process, by name
     title: str = ""
     fingerprint: tuple[str, ...] = ()  # of its crash; empty if it reported an exception itself
@@ -51,7 +53,7 @@ def expire_notes(root: Root) -> None:
 
 
 class Deaths:
-    """Those in `server` from now on. An earlier one may be of a server that had the same name."""
+    """Finds new deaths in `server`. An earlier one may be of a server that had the same name."""
 
     def __init__(self, root: Root, server: str) -> None:
         self._root, self._server = root, server

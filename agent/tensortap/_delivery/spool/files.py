@@ -1,4 +1,4 @@
-"""A batch as a file, named RANK-NUMBER.SIGNAL so that names sort in the order of delivery.
+"""A batch as a file, named PRIORITY-NUMBER.SIGNAL so that names sort in the order of delivery.
 
 A file is `MAGIC` and then frames: a CRC-32 of the rest, a length, a count of records, and content.
 The first frame holds an export request, and any others hold records to add to it. So a file can
@@ -28,8 +28,8 @@ _LARGEST = 256 << 20
 _PASSING = {errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
 
-class Rank(enum.IntEnum):
-    """The lowest is delivered first and dropped last."""
+class Priority(enum.IntEnum):
+    """How much a batch matters. The lowest number is delivered first and dropped last."""
 
     ERRORS = 0
     LOGS = 1
@@ -40,18 +40,18 @@ class BatchFile(NamedTuple):
     """A batch's file, and what its name says."""
 
     path: Path
-    rank: Rank
+    priority: Priority
     signal: str
 
 
-def name(rank: Rank, number: int, signal: str) -> str:
-    return f"{rank:d}-{number:012d}.{signal}"
+def name(priority: Priority, number: int, signal: str) -> str:
+    return f"{priority:d}-{number:012d}.{signal}"
 
 
 def listed(directory: Path) -> list[BatchFile]:
     """In the order of delivery. Raises OSError."""
     matches = filter(None, map(_NAME.fullmatch, sorted(os.listdir(directory))))
-    return [BatchFile(directory / each[0], Rank(int(each[1])), each[2]) for each in matches]
+    return [BatchFile(directory / each[0], Priority(int(each[1])), each[2]) for each in matches]
 
 
 def footprint(size: int) -> int:

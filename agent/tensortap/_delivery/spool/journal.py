@@ -19,7 +19,7 @@ from tensortap._base.guard import count, reraise_interruption, warn_once
 from tensortap._base.isolation import Descriptor
 from tensortap._delivery.spool import files
 from tensortap._delivery.spool.directory import Directory, Root
-from tensortap._delivery.spool.files import Rank
+from tensortap._delivery.spool.files import Priority
 from tensortap_proto.wire import Batch
 
 DEFAULT_BYTES = 256_000_000
@@ -40,7 +40,7 @@ class Stored(NamedTuple):
 class Spool:
     """One process's batches on disk, within `limit` bytes. Any thread may write.
 
-    When it is full, older batches of the same or a higher rank give way.
+    When it is full, older batches of the same priority, or that matter less, are dropped.
     A `durable` spool is for batches that were acknowledged to someone else: it syncs each, and
     refuses new ones instead of dropping any. Raises OSError if its directory cannot be made.
     """
@@ -61,26 +61,26 @@ class Spool:
         self._durable = durable
         self._lock = threading.RLock()
         self._numbers = itertools.count(1)
-        self._yielders: list[tuple[Rank, Callable[[], bool]]] = []
+        self._evictors: list[tuple[Priority, Callable[[], bool]]] = []
         self._closed = False
 
-    def add_yielder(self, rank: Rank, drop_oldest: Callable[[], bool]) -> None:
-        """`drop_oldest` discards one batch of this rank, and returns whether it had any."""
-        self._yielders.append((rank, drop_oldest))
-        self._yielders.sort(key=lambda yielder: -yielder[0])
+    def add_evictor(self, priority: Priority, drop_oldest: Callable[[], bool]) -> None:
+        """`drop_oldest` discards one batch of this priority, and returns whether it had any."""
+        self._evictors.append((priority, drop_oldest))
+        self._evictors.sort(key=lambda evictor: -evictor[0])
 
-    def has_room(self, rank: Rank, size: int = 0) -> bool:
-        return self.used + size <= self._limit_of(rank)
+    def has_room(self, priority: Priority, size: int = 0) -> bool:
+        return self.used + size <= self._limit_of(priority)
 
-    def write(self, batch: Batch, rank: Rank, signal: str) -> Stored | None:
+    def write(self, batch: Batch, priority: Priority, signal: str) -> Stored | None:
         """Return None if there is no room, or the disk fails."""
         content = files.MAGIC + files.frame(batch.payload, batch.records)
         size = files.footprint(len(content))
-        while not self._closed and size <= self._limit_of(rank):
-            if self._reserve(rank, size):
-                stored = Stored(self.new_path(rank, signal), size)
+        while not self._closed and size <= self._limit_of(priority):
+            if self._reserve(priority, size):
+                stored = Stored(self.new_path(priority, signal), size)
                 try:
-                    if rank != Rank.ERRORS:
+                    if priority != Priority.ERRORS:
                         self._spare_the_disk(size)
                     files.write(stored.path, content, fsync=self._durable)
                 except OSError as error:
@@ -88,31 +88,31 @@ class Spool:
                     self.note_failure(error)
                     # What we give up is ours to take again, unless another writer fills the disk.
                     is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-                    if is_full and self._make_way(rank + 1):
+                    if is_full and self._evict(priority + 1):
                         continue
                     return None
                 self.is_broken = False
                 return stored
-            if not self._make_way(rank):
+            if not self._evict(priority):
                 break
         return None
 
     def write_goodbye(self, heartbeat: bytes) -> None:
         """It sorts first, since the collector waits for it only briefly after an outage."""
-        path = self.directory.path / files.name(Rank.ERRORS, 0, "heartbeat")
+        path = self.directory.path / files.name(Priority.ERRORS, 0, "heartbeat")
         try:
             files.write(path, files.MAGIC + files.frame(heartbeat, 0), fsync=self._durable)
         except OSError as error:
             self.note_failure(error)
 
-    def new_path(self, rank: Rank, signal: str) -> Path:
+    def new_path(self, priority: Priority, signal: str) -> Path:
         """This takes no lock."""
-        return self.directory.path / files.name(rank, next(self._numbers), signal)
+        return self.directory.path / files.name(priority, next(self._numbers), signal)
 
     def admit(self, stored: Stored) -> None:
         """Count a file of errors that was written at a `new_path`."""
         needed = stored.size + self.limit // 16  # for the files that are still growing
-        while not self.has_room(Rank.ERRORS, needed) and self._make_way(Rank.ERRORS):
+        while not self.has_room(Priority.ERRORS, needed) and self._evict(Priority.ERRORS):
             pass
         self._charge(stored.size)
 
@@ -133,12 +133,12 @@ class Spool:
             is_empty = False
         self.directory.release(remove=is_empty)
 
-    def _limit_of(self, rank: Rank) -> float:
-        return self.limit if rank == Rank.ERRORS else self.limit * _SHARE_OF_OTHERS
+    def _limit_of(self, priority: Priority) -> float:
+        return self.limit if priority == Priority.ERRORS else self.limit * _SHARE_OF_OTHERS
 
-    def _reserve(self, rank: Rank, size: int) -> bool:
+    def _reserve(self, priority: Priority, size: int) -> bool:
         with self._lock:
-            if fits := self.has_room(rank, size):
+            if fits := self.has_room(priority, size):
                 self.used += size
             return fits
 
@@ -146,9 +146,10 @@ class Spool:
         with self._lock:
             self.used += size
 
-    def _make_way(self, lowest: int) -> bool:
-        yielders = () if self._durable else self._yielders
-        return any(drop_oldest() for rank, drop_oldest in yielders if rank >= lowest)
+    def _evict(self, lowest: int) -> bool:
+        """Drop one batch with that priority number or a greater one, if there is any."""
+        evictors = () if self._durable else self._evictors
+        return any(drop_oldest() for priority, drop_oldest in evictors if priority >= lowest)
 
     def _spare_the_disk(self, size: int) -> None:
         disk = os.statvfs(self.directory.path)
@@ -165,6 +166,8 @@ def warn_unusable(root: Root, error: OSError) -> None:
 
 @dataclass(slots=True, eq=False)
 class _Page:
+    """One open file of the journal."""
+
     number: int
     path: Path
     descriptor: Descriptor
@@ -271,7 +274,7 @@ class Journal:
     def _begin(self) -> _Page | None:
         if len(self._untaken) >= _MAX_FILES:
             return None
-        path = self._spool.new_path(Rank.ERRORS, self._signal)
+        path = self._spool.new_path(Priority.ERRORS, self._signal)
         try:
             page = _Page(next(self._numbers), path, Descriptor(files.create(path)))
         except OSError as error:

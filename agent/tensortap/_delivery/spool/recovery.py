@@ -22,7 +22,7 @@ from tensortap._delivery.destination import Destination
 from tensortap._delivery.settings import Settings
 from tensortap._delivery.spool import crash, deaths, files
 from tensortap._delivery.spool.directory import Directory, Found, Root, owner_of, route_of
-from tensortap._delivery.spool.files import BatchFile, Rank
+from tensortap._delivery.spool.files import BatchFile, Priority
 from tensortap._delivery.spool.journal import DEFAULT_BYTES
 from tensortap._delivery.transport import Client
 from tensortap_proto.otlp import LONGEST_REQUESTED_DELAY, Delivery, Refused, TryAgain
@@ -112,10 +112,12 @@ class SpoolRecovery:
         self._passed_over.clear()
         self._is_idling = True
         while True:
-            left = [found for found in self._ours() if self._visit(found, Rank.ERRORS, math.inf)]
+            left = [
+                found for found in self._ours() if self._visit(found, Priority.ERRORS, math.inf)
+            ]
             until = time.monotonic() + _TURN
             for found in left:
-                self._visit(found, Rank.BULK, until)
+                self._visit(found, Priority.BULK, until)
             if time.monotonic() < until or self._failed or self._stopped.is_set():
                 break
         for client in self._clients:
@@ -159,8 +161,8 @@ class SpoolRecovery:
     def _ours(self) -> list[Found]:
         return list(filter(self.is_ours, self._root.directories()))
 
-    def _visit(self, found: Found, last: Rank, until: float) -> bool:
-        """Deliver up to the rank `last`. Returns whether it is dead, and has more."""
+    def _visit(self, found: Found, last: Priority, until: float) -> bool:
+        """Deliver from errors down to `last`. Returns whether it is dead, and has more."""
 
         def is_over() -> bool:
             return self._stopped.is_set() or time.monotonic() >= until
@@ -174,7 +176,7 @@ class SpoolRecovery:
             with contextlib.suppress(OSError):
                 is_reported = self._report_crash(found.path)
                 for file in files.listed(found.path):
-                    if file.rank <= last and not is_over() and self._can_send(file.signal):
+                    if file.priority <= last and not is_over() and self._can_send(file.signal):
                         self._deliver_file(file)
                 is_empty = is_reported and not files.listed(found.path)
         finally:
@@ -189,15 +191,15 @@ class SpoolRecovery:
             return False
         if not (path / crash.REPORT).exists() and (found := deaths.of_directory(path)):
             deaths.leave_note(path.parent, *found)
-        words, reported = crash.last_words(path), path / "crash.reported"
+        report, reported = crash.read_report(path), path / "crash.reported"
         # Without an exporter for logs, the collector learns of it as of a vanished worker.
-        if words.record and not self._can_send("logs"):
+        if report.record and not self._can_send("logs"):
             return not self._root.chosen
-        if words.record and not reported.exists():
-            if not self._deliver("logs", path / crash.REPORT, Batch(words.record, 1)):
+        if report.record and not reported.exists():
+            if not self._deliver("logs", path / crash.REPORT, Batch(report.record, 1)):
                 return False
             crash.write(reported, b"")
-        if words.goodbye and not self._say_goodbye(words.goodbye):
+        if report.goodbye and not self._say_goodbye(report.goodbye):
             return False
         return self._remove(path / crash.WORKER, "logs")
 
@@ -296,7 +298,7 @@ def _expire(everyone: Iterable[Found]) -> int:
 
 
 def _trim(ours: Iterable[Found], limit: int) -> int:
-    """Drop the oldest of the highest rank first. Returns the records dropped."""
+    """Drop the oldest of those that matter least first. Returns the records dropped."""
     sizes: dict[BatchFile, int] = {}
     for found in ours:
         if found.keep:
@@ -305,7 +307,7 @@ def _trim(ours: Iterable[Found], limit: int) -> int:
             listed = files.listed(found.path) if is_dead else []
             sizes |= {file: files.footprint(file.path.lstat().st_size) for file in listed}
     dropped, left = 0, sum(sizes.values())
-    in_order = sorted(sizes, key=lambda file: -file.rank)
+    in_order = sorted(sizes, key=lambda file: -file.priority)
     for path, group in itertools.groupby(in_order, lambda file: file.path.parent):
         if left <= limit:
             break

@@ -60,7 +60,7 @@ def deliver_what_is_left(pid: int, status: int, *, timeout: float) -> None:
 
         settings = read_settings()
         if settings.spool_root is not None and settings.destinations:
-            redaction.patterns = redaction.read_patterns(None)
+            redaction.use_patterns(redaction.read_patterns(None))
             note_child_exit(settings.spool_root.path, pid, status)
             SpoolRecovery.of(settings).sweep_until(time.monotonic() + timeout)
 

@@ -33,6 +33,8 @@ _MOST_HELD = 16
 
 
 class Line(NamedTuple):
+    """One line of ONNX Runtime's log."""
+
     severity: Severity
     message: str
     category: str

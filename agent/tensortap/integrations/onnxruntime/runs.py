@@ -89,7 +89,7 @@ class Method(NamedTuple):
 
 
 class RunSteps:
-    """Opens a step for each watch whose user has not."""
+    """The steps of one run, one for each watch. It opens those that the program has not."""
 
     def __init__(
         self,

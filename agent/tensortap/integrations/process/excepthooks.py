@@ -30,11 +30,15 @@ _NOT_ERRORS = (KeyboardInterrupt, SystemExit)
 
 
 class Excepthook(Patching):
+    """Reports the exception that ends the main thread."""
+
     def __init__(self) -> None:
         super().__init__("excepthook", lambda: [(sys, "excepthook", _in_main_thread)])
 
 
 class Threading(Patching):
+    """Reports the exception that ends any other thread."""
+
     def __init__(self) -> None:
         super().__init__("threading", lambda: [(threading, "excepthook", _in_thread)])
 

@@ -13,7 +13,7 @@ class Verdict(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """No text holds a secret: people paste the report into tickets."""
+    """The result of a check. No text holds a secret, since people paste it into tickets."""
 
     check: str
     status: Verdict

@@ -1,4 +1,4 @@
-"""The options and the report. It runs in a worker's environment, so it needs no extra."""
+"""`tensortap doctor`. It runs in a worker's environment, so it needs no extra."""
 
 import argparse
 import dataclasses

@@ -1,4 +1,4 @@
-"""The way to the receiver: its endpoint, TLS and the token.
+"""Checks the endpoint, TLS and the token with which a worker would send.
 
 An empty export goes through the agent's own transport, so the answer is the one that a worker
 would get, and nothing is stored. Only when there is none do plain sockets look for the cause.

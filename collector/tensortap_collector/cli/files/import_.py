@@ -41,6 +41,8 @@ _TOP = 1  # The other spans' ids count on from it.
 
 @dataclass(frozen=True, slots=True)
 class ProfileTrace:
+    """A PyTorch or ONNX Runtime profile, as the spans of one trace."""
+
     id: str
     resource: Attributes
     spans: Sequence[FullSpan]
@@ -97,6 +99,8 @@ _MOST_NOTES = 10
 
 @dataclass(slots=True)
 class Imported:
+    """The counts of one file's import."""
+
     path: Path
     read: Tally = field(default_factory=Tally)
     sent: int = 0  # records that the collector lacked, and took

@@ -34,6 +34,8 @@ _TOO_BIG = f"too big: one request may take {MAX_BYTES >> 20} MiB; put several on
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """One request of a file, and the line on which it begins."""
+
     line: int
     batch: Batch
     origin: str | None  # the id of the stored batch that it was exported from
@@ -41,6 +43,8 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """Why a line could not be read."""
+
     line: int
     reason: str
 
