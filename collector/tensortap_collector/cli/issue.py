@@ -14,7 +14,6 @@ _SHOWN_LOGS = 10
 _SHOWN_IDS = 5
 _TRENDS = {60: "last hour", 3600: "last day", 86400: "last 30 days"}
 _OF_A_LAYER = ("canary", "divergence")
-_BARS = "▁▂▃▄▅▆▇█"
 _STATUS_STYLES = {"regressed": "red", "resolved": "green", "muted": "dim"}
 
 
@@ -26,7 +25,7 @@ def status_of(issue: Document) -> Text:
 def sparkline(terminal: Terminal, counts: list[int], width: int) -> str:
     size = len(counts) // width
     sums = [sum(counts[at : at + size]) for at in range(0, len(counts), size)]
-    bars, empty = (":-=+*#", ".") if terminal.options.ascii_only else (_BARS, "·")
+    bars, empty = terminal.bars
     return "".join(bars[(n * len(bars) - 1) // max(sums)] if n else empty for n in sums)
 
 

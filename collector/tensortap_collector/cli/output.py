@@ -56,6 +56,11 @@ class Terminal(Console):
         """One line, which the terminal wraps itself, so that a copied name stays whole."""
         self.print(Text.assemble(*map(_cell, parts)), soft_wrap=True)
 
+    @property
+    def bars(self) -> tuple[str, str]:
+        """The characters of a sparkline, from the lowest bar up, and the one for no value."""
+        return (":-=+*#", ".") if self.options.ascii_only else ("▁▂▃▄▅▆▇█", "·")
+
     def heading(self, title: str) -> None:
         self.line()
         self.write(text(title, "bold"))

@@ -19,7 +19,6 @@ tensortap tensors --model gpt2 --since 15m
 tensortap tensors --worker worker-1 --name 'transformer.h.3*' --history
 """
 
-_BARS = "▁▂▃▄▅▆▇█"
 _TREND_WINDOWS = 12
 _ISSUES_NAMED = 10
 _WORKERS_NAMED = 3
@@ -110,7 +109,7 @@ def _by_worker(rows: list[Document]) -> dict[str, _Layers]:
 def _show_latest(terminal: Terminal, layers: _Layers) -> None:
     rows: list[list[Cell]] = []
     for name, windows in layers.items():
-        trend = _trend(windows[-_TREND_WINDOWS:])
+        trend = _trend(terminal, windows[-_TREND_WINDOWS:])
         if bad := output.non_finite(*windows):
             trend += text(" ") + bad
         rows.append([name, *output.statistics(windows[-1]), trend])
@@ -135,10 +134,11 @@ def _show_history(terminal: Terminal, layers: _Layers) -> None:
     )
 
 
-def _trend(windows: list[Document]) -> Text:
+def _trend(terminal: Terminal, windows: list[Document]) -> Text:
     """A bar for each window. They rise from zero, so that noise does not look like a change."""
     values = [window["absmax"] for window in windows]
     sizes = [abs(value) if isinstance(value, int | float) else None for value in values]
     top = max(filter(None, sizes), default=1)
-    bars = ("·" if size is None else _BARS[round(size / top * (len(_BARS) - 1))] for size in sizes)
-    return Text.assemble(("".join(bars), "cyan"))
+    bars, empty = terminal.bars
+    line = (empty if size is None else bars[round(size / top * (len(bars) - 1))] for size in sizes)
+    return Text.assemble(("".join(line), "cyan"))
