@@ -92,9 +92,9 @@ async def _read(store: Store, request: Request) -> Json:
         `service_version`, `tensor`, `node`.
     featured_sample, request: the index of the sample to show first; whether that of `request_id`
         was `kept`.
-    samples: occurrences, with `time`, `worker`, `host`, `replica`, `role`, `rank`, `model`,
-        `model_version`, `gpus`, `type`, `message`, `count`, `tensor`, `logs`, `stack`, `context`,
-        `trace_id`, `span_id`, `request_ids`, and `error_status` (a `tap.Status`).
+    samples: up to six occurrences, with `time`, `worker`, `host`, `replica`, `role`, `rank`,
+        `model`, `model_version`, `gpus`, `type`, `message`, `count`, `tensor`, `logs`, `stack`,
+        `context`, `trace_id`, `span_id`, `request_ids`, and `error_status` (a `tap.Status`).
     samples.anomaly: as `tap.Anomaly`, with `model`, `version`, `statistics`.
     samples.last_steps: `start`, `seconds`, `state`, `model`, `phase`, `shape`, `load`, `sequences`,
         `context`, `queued`, `kv_cache_usage`, `host_bytes`, `gpu_bytes`, `requests`, `request_ids`.
