@@ -170,7 +170,7 @@ def test_the_spool_must_be_writable_roomy_and_moving(tmp_path, spool_dir):
     assert spool(DIR=tmp_path / "file" / "spool").startswith("failed")
     assert "may need" in spool(BYTES=10**17)
     assert "switched off" in spool(BYTES=0)
-    batch = spool_dir / f"v1-{'0' * 12}-{'0' * 24}" / files.name(files.Rank.LOGS, 1, "logs")
+    batch = spool_dir / f"v1-{'0' * 12}-{'0' * 24}" / files.name(files.Priority.LOGS, 1, "logs")
     batch.parent.mkdir()
     batch.touch()
     assert spool().startswith("ok")
