@@ -45,7 +45,7 @@ from tests.support.simulated_load import INTERVAL, SteadyLoad
 
 WORKERS, SECONDS, PROCESSES = 2000, 230, 1
 _FAULT_SECONDS = 50  # A worker is missed after 32.
-_FEWEST = 100  # workers, for each fault to have its own and enough peers
+_FEWEST = 50  # workers, for each fault to have its own and enough peers
 _SAMPLE_SECONDS = 0.25  # Memory doubles while the detectors compare, so it is sampled densely.
 _READ_SECONDS, _SCRAPE_SECONDS = 2, 15
 _PATIENCE = 60  # seconds after the end, for what is still being retried

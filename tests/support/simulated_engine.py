@@ -292,7 +292,8 @@ def _outputs(variant, garbled):
         if n > count - 60 * REQUESTS_A_SECOND and chance.random() < garbled:
             shape = Shape.GARBLED
         answer = Answer(token_ids=[n], temperature=chance.choice((0, 0.8)))
-        request_id = f"{REQUEST_PREFIX}{chance.getrandbits(128):032x}"
+        # Another prefix, since a finding stores rows for its examples, which no worker has sent.
+        request_id = f"answered-{chance.getrandbits(128):032x}"
         tally.add_answer(request_id, answer, Quality(shape), "stop", n / REQUESTS_A_SECOND)
     tally.describe(outputs := Outputs())
     return outputs.SerializeToString()

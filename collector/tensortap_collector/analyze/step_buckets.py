@@ -73,7 +73,8 @@ def at_once(windows: Sequence[StepWindow]) -> Buckets:
     reader = _Reader(data, start, start + lengths[window, place])
 
     values: dict[str, Any] = {}
-    for field in sorted(StepBucket.DESCRIPTOR.fields, key=operator.attrgetter("number")):
+    fields: list[Any] = list(StepBucket.DESCRIPTOR.fields)
+    for field in sorted(fields, key=lambda one: one.number):
         if field.type in (field.TYPE_STRING, field.TYPE_BYTES):
             values[field.name] = reader.part(field.number)
         else:
