@@ -1,15 +1,17 @@
 """The host's side of a GPU, against a fake one. tests/gpu has the real thing."""
 
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import tensortap as tap
 from tensortap.tensors import runner
+from tensortap.tensors.baseline import LEARNING_STEPS
 from tensortap.tensors.probes import cuda, layout, record
 from tensortap.tensors.probes.cuda import Ring
-from tensortap.tensors.probes.devices import Devices
+from tensortap.tensors.probes.devices import ANALYZED_TOGETHER, Devices, gather, gather_heads
 from tensortap_proto import attributes as names
 from tests.tensors.fake_gpu import FakeGpu
 from tests.tensors.models import batch, net, summaries, titles
@@ -122,6 +124,83 @@ def test_nothing_compiles_after_warm_up_or_runs_after_a_cuda_error(
     assert caplog.text.count("after a CUDA error") == 1
     assert tap.counters()["tensors.skipped"] == 10
     assert titles(agent) == []
+
+
+def replaying(gpu, watch, model, **spoiled):
+    """What takes an engine's step: a graph, a probe outside it, and the GPU one step behind."""
+    with watch.warmup():
+        model(batch())  # which opens the GPU, as no capture may
+    with watch.warmup(), gpu.capture() as replay:
+        model(batch(**spoiled))
+
+    def step(request_ids="abcd", logits=None):
+        gpu.run()
+        with watch.step(list(request_ids)):
+            replay()
+            tap.observe("logits", batch() if logits is None else logits)
+
+    return step
+
+
+@pytest.mark.parametrize("row", [0, 3])
+@pytest.mark.parametrize("where", ["graph", "logits"])
+def test_a_nan_among_quiet_steps_is_reported_by_the_end_of_the_next(agent, gpu, model, where, row):
+    with tap.watch(model) as watch:
+        sound, bad = replaying(gpu, watch, model), replaying(gpu, watch, model, nan_rows=[row])
+        for _ in range(LEARNING_STEPS + 8):
+            sound()
+        bad("wxyz") if where == "graph" else sound("wxyz", batch(nan_rows=[row]))
+        reported = watch._runner._analyzer._reporter.anomaly = Mock()
+        sound()
+        assert reported.call_args.args[0].request_ids == ("wxyz"[row],)
+        gpu.run()
+
+
+@pytest.mark.parametrize("ring", [0, 8192])
+def test_quiet_steps_all_count_and_zeros_among_them_are_found(agent, gpu, model, monkeypatch, ring):
+    monkeypatch.setattr(cuda, "_RING_RECORDS", ring)
+    monkeypatch.setattr("tensortap.integrations.pytorch.plan._SPARE_SLOTS", 1)
+    monkeypatch.setattr("tensortap.integrations.pytorch.plan._MOST_LIVE_LEAVES", 0)
+    steps = LEARNING_STEPS + ANALYZED_TOGETHER + 8
+    with tap.watch(model) as watch:
+        step = replaying(gpu, watch, model)
+        with model.register_forward_hook(lambda *given: given[-1] * 0, prepend=True):
+            blank = replaying(gpu, watch, model)
+        for number in range(steps + 1):
+            blank("wxyz") if number == steps - 3 else step()
+        gpu.run()
+    (anomaly,) = summaries(agent, anomalous=True)
+    assert anomaly.attributes[names.ANOMALY_REQUEST_IDS] == list("wxyz")
+    assert sum(one.attributes[names.STEPS] for one in summaries(agent)) == steps
+    assert tap.counters() == {}
+
+
+def test_heads_taken_together_are_those_of_records_taken_one_by_one():
+    def arrive(tables):
+        ring, steps = Ring(np.zeros(200 * record.WORDS, np.uint64), 1), []
+        for step in tables:
+            steps.append([])
+            for table in step:
+                readback, address, seal = ring.reserve(len(table))
+                start = (address - ring.records.ctypes.data) // record.BYTES
+                sealed = ring.records[start : start + len(table)]
+                sealed[:] = table
+                sealed[:, record.SEAL] = np.uint64(seal) - table.sum(axis=1)
+                steps[-1].append(readback)
+        return ring, steps
+
+    chance = np.random.default_rng(0)
+    tables = np.zeros((5, 2, 3, record.WORDS), np.uint64)
+    tables.view(np.float64)[..., record.ADDED] = chance.random((5, 2, 3, 12))
+    tables[..., record.LOW : record.FIRST_FLAGGED] = chance.integers(2**63, size=(5, 2, 3, 4))
+    ring, steps = arrive(tables)
+    assert all(one.glance() for step in steps for one in step)
+    ring.records[7, record.SUM] += 1  # half written
+    assert (gather_heads(steps), sum(ring.busy)) == (None, 30)
+    ring.records[7, record.SUM] -= 1
+    together = [record.from_heads(heads) for heads in gather_heads(steps)]
+    assert np.array_equal(together, [gather(step) for step in arrive(tables)[1]])
+    assert not any(ring.busy)
 
 
 def test_half_written_and_old_records_have_not_arrived():

@@ -1,7 +1,7 @@
 """Analyses each step's records: healthy steps join a window, and the others are reported."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from tensortap.tensors.baseline import Thresholds
 from tensortap.tensors.carried import CarriedBlame
 from tensortap.tensors.detect import Detector
 from tensortap.tensors.probes import record
+from tensortap.tensors.probes.devices import ANALYZED_TOGETHER
 from tensortap.tensors.probes.record import Records
 from tensortap.tensors.report import StatsReporter
 from tensortap.tensors.slots import Role, Slots
@@ -63,9 +64,6 @@ class Drilldown:
 
 
 _UNDELIVERED = 1024
-# A model's step leaves the caches cold, which makes analysis ten times dearer than in a loop. So
-# steps in which no probe flagged a row wait for others, for a few ticks at most.
-ANALYZED_TOGETHER = 32
 
 
 class StepAnalyzer:
@@ -103,9 +101,18 @@ class StepAnalyzer:
         if urgent or len(self._waiting) >= ANALYZED_TOGETHER:
             self.catch_up()
 
+    def add_quiet(self, steps: Sequence[Step], heads: Records) -> None:
+        """Steps with no flagged row. `heads` has the heads of a table for each."""
+        self.catch_up()
+        if not self._pass_together(steps, heads):
+            for step, table in zip(steps, heads, strict=True):
+                self._analyze(step, record.from_heads(table))
+
     def catch_up(self) -> None:
         if len(self._waiting) > 1:
-            self._pass_together()
+            steps, tables = zip(*self._waiting, strict=True)
+            if len(set(map(len, tables))) == 1 and self._pass_together(steps, np.array(tables)):
+                self._waiting.clear()
         while self._waiting:
             self._analyze(*self._waiting.popleft())
 
@@ -120,18 +127,15 @@ class StepAnalyzer:
         self.window.reset()
         self.window.history.clear()
 
-    def _pass_together(self) -> None:
-        """Settle all the waiting steps as one, if none of them holds anything new."""
-        steps, tables = zip(*self._waiting, strict=True)
-        if len(set(map(len, tables))) > 1:
-            return
-        stacked = np.array(tables)
-        if self.detector.passes(stacked):
-            self._waiting.clear()
-            self.window.add(stacked, steps)
-            for step in steps:
-                self._drilldown.note(step)
-                self._note_healthy(step)
+    def _pass_together(self, steps: Sequence[Step], stacked: Records) -> bool:
+        """Settle steps as one if none of them holds anything new, and return whether so."""
+        if not self.detector.passes(stacked):
+            return False
+        self.window.add(stacked, steps)
+        for step in steps:
+            self._drilldown.note(step)
+            self._note_healthy(step)
+        return True
 
     def _analyze(self, step: Step, records: Records) -> None:
         self._drilldown.note(step)

@@ -56,7 +56,8 @@ class Detector:
 
     def passes(self, steps: Records) -> bool:
         """Whether these steps, stacked, hold nothing new, so that none needs `examine`."""
-        if self.learning or (steps.max(0) > self._familiar[: steps.shape[1]]).any():
+        _, slots, words = steps.shape
+        if self.learning or (steps.max(0) > self._familiar[:slots, :words]).any():
             return False
         return not self._newly_blank(steps).any()
 

@@ -5,8 +5,9 @@ watch's step.
 """
 
 import functools
+import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ from tensortap.tensors.slots import Point, Role, Slot, Slots
 from tensortap.tensors.stats import Stats, decode, read
 
 
-class _Observations(ReadbackQueue):
+class _Observations(ReadbackQueue[Callable[[Records], None]]):
     """The tensors observed outside any step whose GPU has yet to finish, as the agent's source."""
 
     def tick(self) -> None:
@@ -40,7 +41,7 @@ class _Observations(ReadbackQueue):
 
 
 devices = Devices(Slots(1))
-_observations = _Observations()
+_observations = _Observations(operator.call)
 reset_in_child(_observations.after_fork)
 
 

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias, cast
 
+import numpy as np
+
 from tensortap._base.clock import now_ns
 from tensortap._base.context import model as model_in_use
 from tensortap._base.guard import count, guard, warn_once
@@ -12,7 +14,7 @@ from tensortap._core import agent
 from tensortap._core.checks import check
 from tensortap._core.step import ModelKey, Step, StepObserver, UsualTime, innermost
 from tensortap.errors.capture import capture_exception
-from tensortap.tensors.analyzer import ANALYZED_TOGETHER, Drilldown, StepAnalyzer
+from tensortap.tensors.analyzer import Drilldown, StepAnalyzer
 from tensortap.tensors.anomaly import Anomaly
 from tensortap.tensors.baseline import Thresholds
 from tensortap.tensors.canary.history import History
@@ -83,11 +85,10 @@ class StepRunner:
         )
         self.trunk = self._analyzer.detector.trunk
         self._row_order = RowOrder()
-        self._readbacks = ReadbackQueue()
+        self._readbacks = ReadbackQueue(self._receive, self._receive_quiet)
         self._steps = self._steps_at_tick = self._ticks = 0
         # A thread has one plain call at a time, so its next replaces one that was interrupted.
         self._open: dict[Hashable, Step] = {}
-        self._unread: set[Step] = set()  # ended, but a device has yet to finish them
         self._first_call: Step | None = None  # the open step that may rewrite weights by design
         self._observer: StepObserver | None = None
         self._awaiting_step_since: float | None = time.monotonic()
@@ -171,7 +172,7 @@ class StepRunner:
 
     def observe(self, step: Step, name: str, tensor: object) -> None:
         """Probe a tensor as one more of the step's layers."""
-        self.probe(step, Point(name, name, name, Role.OBSERVED), tensor)
+        self.probe(step, _observed(name), tensor)
 
     def probe(self, step: Step, point: Point, tensor: object) -> Probed | None:
         """For a tensor in host memory, return what it takes to probe the like of it again."""
@@ -233,13 +234,16 @@ class StepRunner:
         if running and step.request_ids and not (step.is_sequel or step.continues):
             running.requests.add_step(step)
         if self._on_anomaly is None:
-            if self._submit(step, readbacks):
+            if readbacks or step.checked:
+                self._readbacks.add(readbacks, step)
+            if not self._can_wait(step, readbacks):
                 self.poll(all_steps=False)
         else:
             # One hold of the lock, or another thread could take this step's anomaly, and the step
             # would return before the callback has run.
             with self._readbacks.lock:
-                self._submit(step, readbacks)
+                if readbacks or step.checked:
+                    self._readbacks.add(readbacks, step)
                 anomalies = self._take_anomalies(all_steps=False)
             self._call_back(anomalies)
         if running and step.end_ns > self.checksums.due_ns and not (failed or step.captured):
@@ -278,7 +282,8 @@ class StepRunner:
         self.times.stacks.sample(tuple(self._open.values()))
         self.canary.poll()
         # Quiet steps are the cheaper to analyse the more they are, and more are coming.
-        if idle or self._unread or self._analyzer.window.due or self._ticks % self._patience == 0:
+        is_due = idle or self._analyzer.window.due or self._ticks % self._patience == 0
+        if is_due or self._readbacks.coming():
             with self._readbacks.lock:
                 self._readbacks.poll()
                 self._analyzer.catch_up()
@@ -317,7 +322,7 @@ class StepRunner:
         return [probes, layers, self.times.check(), self.checksums.check(), *self.canary.checks()]
 
     def open_steps(self) -> list[Step]:
-        return [*tuple(self._open.values()), *tuple(self._unread)]
+        return [*tuple(self._open.values()), *self._readbacks.coming()]
 
     def usual_time(self, step: Step) -> UsualTime | None:
         return self.times.usual_time(step)
@@ -354,7 +359,6 @@ class StepRunner:
         self.times.forget()
         self._analyzer.forget()
         self._open.clear()
-        self._unread.clear()
 
     def _probes_more(self) -> bool:
         return bool(self.drilldown.probed_suspect or self.drilldown.probed_leaves)
@@ -367,18 +371,19 @@ class StepRunner:
             return False
         return True if step.timer and not self._layers_are_silent else None
 
-    def _submit(self, step: Step, readbacks: list[Readback]) -> bool:
-        """Queue an ended step's records, and return whether to analyse them without delay."""
-        quiet = len(readbacks) == 1 and readbacks[0].quiet
-        if readbacks or step.checked:
-            if not quiet:
-                self._unread.add(step)
-            excused = step.failed or step.captured or not (step.checked and self._has_layers)
-            doubtful = not (step.reached_layers or excused or step.part_of)
-            receive = functools.partial(self._receive, step, doubtful)
-            waiting = self._readbacks.add(readbacks, receive)
-            quiet = quiet and waiting < ANALYZED_TOGETHER and not doubtful
-        return not quiet or bool(self.drilldown.suspect) or self._analyzer.detector.learning
+    def _can_wait(self, step: Step, readbacks: list[Readback]) -> bool:
+        """Whether the analysis of the steps that have ended can be put off."""
+        if self.drilldown.suspect or self._analyzer.detector.learning:
+            return False
+        # The host replays no graph, so there a step that has reached no layer is news.
+        if not step.reached_layers and "cpu" in self.devices.opened and self._is_doubtful(step):
+            return False
+        return self._readbacks.can_wait(readbacks)
+
+    def _is_doubtful(self, step: Step) -> bool:
+        """Whether only its records can show that its layers' probes fired."""
+        excused = step.failed or step.captured or not (step.checked and self._has_layers)
+        return not (step.reached_layers or excused or step.part_of)
 
     def _take_anomalies(self, *, all_steps: bool) -> list[Anomaly]:
         self._readbacks.poll()
@@ -394,19 +399,35 @@ class StepRunner:
                 assert self._on_anomaly
                 self._on_anomaly(anomaly)
 
-    def _receive(self, step: Step, doubtful: bool, records: Records) -> None:
-        self._unread.discard(step)
-        if doubtful and not self._any_layer_fired(records):
-            self._layers_are_silent = True
-            self._warn_of_no_probes()
-        elif doubtful or step.reached_layers:
-            self._layers_are_silent = False
+    def _receive(self, step: Step, records: Records) -> None:
+        self._note_layers([step], records[None])
         if len(records):
             self._analyzer.add(step, records)
 
-    def _any_layer_fired(self, records: Records) -> bool:
-        fired = zip(self.slots.by_index, records[:, record.FIRST], strict=False)
-        return any(first and slot and slot.point.in_layer for slot, first in fired)
+    def _receive_quiet(self, steps: Sequence[Step], heads: Records) -> None:
+        self._note_layers(steps, heads)
+        self._analyzer.add_quiet(steps, heads)
+
+    def _note_layers(self, steps: Sequence[Step], stacked: Records) -> None:
+        fired: list[bool] = []
+        for index, step in enumerate(steps):
+            if step.reached_layers:
+                self._layers_are_silent = False
+            elif self._is_doubtful(step):
+                fired = fired or self._any_layer_fired(stacked)
+                self._layers_are_silent = not fired[index]
+                if self._layers_are_silent:
+                    self._warn_of_no_probes()
+
+    def _any_layer_fired(self, stacked: Records) -> list[bool]:
+        """In each of some steps."""
+        fired = np.zeros(len(stacked), np.bool_)
+        for slot in self.slots.by_index[: stacked.shape[1]]:
+            if slot and slot.point.in_layer:
+                fired |= stacked[:, slot.index, record.FIRST] != 0
+                if fired.all():
+                    break
+        return list(fired)
 
     def _move_drilldown(self) -> None:
         with self._readbacks.lock:
@@ -438,6 +459,11 @@ class StepRunner:
                 f"the watch on {self.name!r} has seen no step. If the model has run, call watch() "
                 "before it is compiled or captured, and replay graphs inside watch.step().",
             )
+
+
+@functools.lru_cache(maxsize=256)
+def _observed(name: str) -> Point:
+    return Point(name, name, name, Role.OBSERVED)
 
 
 def is_packed(step: Step, shape: Sequence[int]) -> bool:

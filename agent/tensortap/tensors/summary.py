@@ -157,7 +157,7 @@ class Window:
         self._steps += sum(not step.continues for step in steps) or self._steps == 0
         self._end_ns = steps[-1].end_ns
         records = record.merged(stacked) if len(steps) > 1 else stacked[0]
-        record.merge(self._total[: len(records)], records)
+        record.merge(self._total[: len(records), : records.shape[1]], records)
         self.history.add(stacked, steps)
 
     def discard(self, indexes: list[int]) -> None:

@@ -7,18 +7,19 @@ pinned memory through NumPy.
 import contextlib
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensortap._base.guard import count, reraise_interruption
 from tensortap._core.step import Step
+from tensortap.tensors.probes import record
 from tensortap.tensors.probes.known_answers import last_line
 from tensortap.tensors.probes.layout import DTYPES, DType, UnsupportedError, View
-from tensortap.tensors.probes.record import SEAL, WORDS, Records
+from tensortap.tensors.probes.record import BYTES, HEAD, ONES, SEAL, WORDS, Records
 from tensortap.tensors.slots import Role, Slot, Slots
 
 if TYPE_CHECKING:
@@ -51,32 +52,62 @@ _SEAL_STEP = 0x2545F4914F6CDD1D
 class Readback:
     """Records on their way. They have arrived once each one's words add up to the seal."""
 
-    quiet = False
+    __slots__ = ("_records", "_ring", "_seal", "_start", "_stop", "arrived", "form", "may_wait")
 
-    def __init__(self, pinned: Records, busy: NDArray[np.bool_], seal: int) -> None:
-        self._pinned, self._busy, self._seal = pinned, busy, seal
+    def __init__(self, ring: "Ring", start: int, stop: int, seal: int, *, may_wait: bool) -> None:
+        self._ring, self._start, self._stop, self._seal = ring, start, stop, seal
         self._records: Records | None = None
+        self.form, self.may_wait, self.arrived = (ring, stop - start), may_wait, False
 
-    @property
-    def arrived(self) -> bool:
-        return self._records is not None
+    def glance(self) -> bool | None:
+        """One launch writes all the records, so the last one's seal stands for the others'."""
+        ring, last = self._ring, self._stop - 1
+        if self.arrived or not self.may_wait:
+            return False
+        if sum(ring.words[last * WORDS : last * WORDS + HEAD]) & ONES == self._seal:
+            return not record.any_flagged(ring.bytes[self._start * BYTES : self._stop * BYTES])
+        # The head of a record with flagged rows does not add up either.
+        return False if ring.words[last * WORDS + record.FIRST_FLAGGED] else None
 
     def records(self) -> Records | None:
-        if self._records is None:
-            copy = self._pinned.copy()  # first, so that what we check is what we keep
+        if not self.arrived:
+            # First the copy, so that what we check is what we keep.
+            copy = self._ring.records[self._start : self._stop].copy()
             if (copy.sum(axis=1) == self._seal).all():
                 copy[:, SEAL] = 0
                 self._records = copy
-                self._busy[:] = False
+                self.release()
         return self._records
+
+    def heads(self, alike: Sequence[Self]) -> Records | None:
+        starts = [one._start for one in alike]
+        stride = starts[1] - starts[0]
+        if stride <= 0 or starts != list(range(starts[0], starts[-1] + 1, stride)):
+            return None
+        shape, strides = (len(alike), self._stop - self._start, HEAD), (stride * BYTES, BYTES, 8)
+        heads = np.ndarray(shape, np.uint64, self._ring.records, starts[0] * BYTES, strides).copy()
+        seals = np.array([one._seal for one in alike], np.uint64)
+        if (heads.sum(axis=2) != seals[:, None]).any() or heads[..., record.FIRST_FLAGGED].any():
+            return None
+        heads[..., SEAL] = 0
+        return heads
+
+    def release(self) -> None:
+        self.arrived = True
+        self._ring.busy[self._start : self._stop] = bytes(self._stop - self._start)
 
 
 class Ring:
+    """Pinned memory for readbacks. A step's own work on it needs no NumPy, whose code is cold."""
+
     def __init__(self, pinned: NDArray[np.uint64], capacity: int) -> None:
         records = pinned.reshape(-1, WORDS)
-        self._waste, self._records = records[:capacity], records[capacity:]
-        self._address = self._records.ctypes.data
-        self._busy = np.zeros(len(self._records), np.bool_)
+        self._waste, self.records = records[:capacity], records[capacity:]
+        self._address = self.records.ctypes.data
+        self.bytes = self.records.data.cast("B")
+        self.words = self.bytes.cast("Q")
+        self.busy = bytearray(len(self.records))
+        self._quarter = max(len(self.records) // 4, 1)
         self._next = self._seal = 0
 
     def reserve(self, size: int) -> tuple[Readback | None, int, int]:
@@ -85,15 +116,17 @@ class Ring:
         When the GPU is a whole ring behind the host there is no readback, and the records go
         to waste: the worker never waits for us.
         """
-        self._seal = (self._seal + _SEAL_STEP) % 2**63
-        start = self._next if self._next + size <= len(self._records) else 0
-        place = slice(start, start + size)
-        if self._busy[place].any():
-            return None, self._waste.ctypes.data, self._seal
-        self._busy[place] = True
-        self._next = place.stop
-        readback = Readback(self._records[place], self._busy[place], self._seal)
-        return readback, self._address + start * WORDS * 8, self._seal
+        seal = self._seal = (self._seal + _SEAL_STEP) % 2**63
+        start = self._next if self._next + size <= len(self.busy) else 0
+        stop = start + size
+        if self.busy.find(1, start, stop) >= 0:
+            return None, self._waste.ctypes.data, seal
+        self.busy[start:stop] = b"\1" * size
+        # So records that have arrived never take more than a quarter of the room.
+        may_wait = size > 0 and self._next // self._quarter == stop // self._quarter
+        self._next = stop
+        readback = Readback(self, start, stop, seal, may_wait=may_wait)
+        return readback, self._address + start * BYTES, seal
 
 
 _TABLES = 16  # how many (step, stream) pairs can be open at once
@@ -130,6 +163,7 @@ class CudaDevice:
         # Graphs are captured on one stream and replayed on another, so they have their own table.
         self._graph_table, *self._free = (_Table(at, at + records * 8) for at in starts)
         self._has_graphs = False
+        self._stream: int | None = None  # of the latest table that was read
         self._bounds = driver.allocate_pinned(slots.capacity * 2).view(np.float64)
         ring_records = max(_RING_RECORDS, 8 * slots.capacity)
         self._ring = Ring(driver.allocate_pinned(ring_records * WORDS), slots.capacity)
@@ -151,6 +185,8 @@ class CudaDevice:
             raise refusal
 
     def begin(self, step: Step) -> None:
+        if not step.checked and self._graph_table.live_rows == _OFF:
+            return
         if self._has_graphs and not self._driver.failed and not self._driver.capturing():
             live_rows = step.live_rows if step.checked else _OFF
             self._configure(self._graph_table, live_rows, self._driver.stream())
@@ -187,7 +223,9 @@ class CudaDevice:
 
     def end(self, step: Step, used: int) -> list[Any]:
         readbacks = []
-        for key in [key for key in step.tables if isinstance(key, tuple) and key[0] is self]:
+        for key in tuple(step.tables):
+            if type(key) is not tuple or key[0] is not self:
+                continue
             table, stream = step.tables.pop(key), key[1]
             if self._driver.failed:
                 continue
@@ -201,6 +239,8 @@ class CudaDevice:
                 else:
                     self._driver.collect(table.address, address, seal, 0, used, stream)
                     self._free.append(table)
+                    if readback and stream != self._stream:  # It may need another's table.
+                        self._stream, readback.may_wait = stream, False
             if readback:
                 readbacks.append(readback)
             else:
@@ -213,8 +253,10 @@ class CudaDevice:
 
     def _lease(self, step: Step, stream: int) -> _Table:
         with self._lock:
-            table = next((table for table in self._free[::-1] if table.usable_on(stream)), None)
-            if table is None:
+            for table in reversed(self._free):
+                if table.usable_on(stream):
+                    break
+            else:
                 raise UnsupportedError(f"more than {_TABLES} steps and streams are open on one GPU")
             self._free.remove(table)
         table.stream = stream

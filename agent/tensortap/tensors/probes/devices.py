@@ -4,8 +4,8 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Protocol
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Generic, Protocol, Self, TypeVar
 
 from tensortap._core.step import Step
 from tensortap.tensors.probes import record
@@ -18,12 +18,34 @@ from tensortap.tensors.slots import Slot, Slots
 # Stamps every probe, so that a record itself says when it ran, even under graph replay.
 ticks = itertools.count(1)
 
+# A model's step leaves the caches cold, which makes analysis ten times dearer than in a loop. So
+# steps in which no probe flagged a row wait for others, for a few ticks at most.
+ANALYZED_TOGETHER = 32
+
+Owner = TypeVar("Owner")
+
 
 class Readback(Protocol):
-    quiet: bool  # already known to hold no flagged row
+    """One table's records, on their way to the host. No method calls CUDA."""
+
+    @property
+    def form(self) -> Hashable:
+        """Equal for those that `heads` can stack."""
+
+    def glance(self) -> bool | None:
+        """True if they seem to have arrived with no flagged row, and can wait. None if not yet.
+
+        It is cheap and may err, so only `records` and `heads` give anything to analyse.
+        """
 
     def records(self) -> Records | None:
-        """None until they have arrived. Never calls CUDA, so any thread may ask."""
+        """None until they have arrived."""
+
+    def heads(self, alike: Sequence[Self]) -> Records | None:
+        """Those of several readbacks, stacked. None unless all have come with no flagged row."""
+
+    def release(self) -> None:
+        """Give up their memory, once `heads` has read them."""
 
 
 class Device(Protocol):
@@ -75,7 +97,10 @@ class Devices:
         return device
 
     def end(self, step: Step, used: int) -> list[Readback]:
-        return [readback for device in self.opened.values() for readback in device.end(step, used)]
+        readbacks: list[Readback] = []
+        for device in self.opened.values():
+            readbacks += device.end(step, used)
+        return readbacks
 
 
 def gather(readbacks: list[Readback]) -> Records | None:
@@ -90,28 +115,76 @@ def gather(readbacks: list[Readback]) -> Records | None:
     return tables[0] if tables else record.empty(0)
 
 
-class ReadbackQueue:
+def gather_heads(steps: Sequence[list[Readback]]) -> Records | None:
+    """The heads of what `gather` gives for each of several like steps, stacked.
+
+    None, with nothing taken, unless all have arrived with no flagged row.
+    """
+    stacks: list[Records] = []
+    for alike in zip(*steps, strict=True):
+        if (stack := alike[0].heads(alike)) is None:
+            return None
+        stacks.append(stack)
+    for readback in itertools.chain(*steps):
+        readback.release()
+    for stack in stacks[1:]:
+        record.merge(stacks[0], stack)
+    return stacks[0]
+
+
+class ReadbackQueue(Generic[Owner]):
     """The steps whose records are on their way from a device, in order.
 
     Whichever thread finds that a step's records have arrived passes them on, and holds `lock`
-    meanwhile. Nothing here calls CUDA.
+    meanwhile. Those that `can_wait` has found quiet go to `receive_quiet` together, as a stack of
+    their heads. Nothing here calls CUDA.
     """
 
-    def __init__(self) -> None:
-        self._waiting: deque[tuple[list[Readback], Callable[[Records], None]]] = deque()
+    def __init__(
+        self,
+        receive: Callable[[Owner, Records], object],
+        receive_quiet: Callable[[Sequence[Owner], Records], object] | None = None,
+    ) -> None:
+        self._receive, self._receive_quiet = receive, receive_quiet
+        self._quiet: deque[tuple[list[Readback], Owner]] = deque()
+        self._coming: deque[tuple[list[Readback], Owner]] = deque()  # all later than those
         self.lock = threading.RLock()
 
-    def add(self, readbacks: list[Readback], receive: Callable[[Records], None]) -> int:
-        """Return how many steps are waiting."""
-        self._waiting.append((readbacks, receive))
-        return len(self._waiting)
+    def add(self, readbacks: list[Readback], owner: Owner) -> None:
+        self._coming.append((readbacks, owner))
+
+    def coming(self) -> list[Owner]:
+        """Those whose records have not been seen to arrive."""
+        return [owner for _, owner in tuple(self._coming)]
+
+    def can_wait(self, latest: list[Readback]) -> bool:
+        """Whether `poll` can be put off: what has arrived is not much, and has no flagged row."""
+        if not self.lock.acquire(blocking=False):  # Another thread is at it.
+            return bool(latest) and all(readback.glance() for readback in latest)
+        try:
+            coming = self._coming
+            while coming:
+                if not (readbacks := coming[0][0]):
+                    return False
+                for readback in readbacks:
+                    if not (is_quiet := readback.glance()):
+                        return is_quiet is None and len(self._quiet) < ANALYZED_TOGETHER
+                self._quiet.append(coming.popleft())
+            return len(self._quiet) < ANALYZED_TOGETHER
+        finally:
+            self.lock.release()
 
     def poll(self) -> bool:
         """Return whether nothing is left."""
         with self.lock:
-            while self._waiting and (records := gather(self._waiting[0][0])) is not None:
-                self._waiting.popleft()[1](records)
-            return not self._waiting
+            for waiting in (self._quiet, self._coming):
+                while waiting:
+                    if waiting is self._quiet and self._take_together():
+                        continue
+                    if (records := gather(waiting[0][0])) is None:
+                        return False
+                    self._receive(waiting.popleft()[1], records)
+            return True
 
     def wait(self, deadline: float) -> bool:
         while not self.poll():
@@ -122,5 +195,17 @@ class ReadbackQueue:
 
     def after_fork(self) -> None:
         """The parent will send what is waiting."""
-        self._waiting.clear()
+        self._quiet.clear()
+        self._coming.clear()
         self.lock = threading.RLock()
+
+    def _take_together(self) -> bool:
+        """Pass on the first quiet steps, if several are alike, and return whether they were."""
+        runs = itertools.groupby(self._quiet, lambda step: [one.form for one in step[0]])
+        steps, owners = zip(*next(runs)[1], strict=True)
+        if len(steps) < 2 or not self._receive_quiet or (heads := gather_heads(steps)) is None:
+            return False
+        for _ in steps:
+            self._quiet.popleft()
+        self._receive_quiet(owners, heads)
+        return True

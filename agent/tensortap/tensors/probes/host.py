@@ -2,8 +2,8 @@
 
 import importlib.util
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -14,8 +14,6 @@ from tensortap.tensors.probes import record, reference
 from tensortap.tensors.probes.layout import DType, View
 from tensortap.tensors.probes.record import Probe, Records
 from tensortap.tensors.slots import Slot, Slots
-
-_RECORD_BYTES = record.WORDS * 8
 
 Repeat: TypeAlias = Callable[[Step, int, int], None]  # takes a step, an address and a tick
 
@@ -53,17 +51,30 @@ class _Table:
     """Records that can be copied and cleared without NumPy, whose code is cold after a step."""
 
     def __init__(self, capacity: int) -> None:
-        self.memory = bytearray(capacity * _RECORD_BYTES)
+        self.memory = bytearray(capacity * record.BYTES)
         self.records = _as_records(self.memory)
 
 
 class _Ready:
+    """A readback that has arrived from the start."""
+
+    __slots__ = ("_memory", "form")
+
     def __init__(self, memory: bytearray) -> None:
-        self._memory = memory
-        self.quiet = not record.any_flagged(memory)
+        self._memory, self.form = memory, len(memory)
+
+    def glance(self) -> bool:
+        return not record.any_flagged(self._memory)
 
     def records(self) -> Records:
         return _as_records(self._memory)
+
+    def heads(self, alike: Sequence[Self]) -> Records:
+        whole = _as_records(bytearray().join([one._memory for one in alike]))
+        return whole.reshape(len(alike), -1, record.WORDS)[..., : record.HEAD].copy()
+
+    def release(self) -> None:
+        pass
 
 
 def _as_records(memory: bytearray) -> Records:
@@ -109,7 +120,7 @@ class HostDevice:
         table = step.tables.pop(self, None)
         if table is None:
             return []
-        size = used * _RECORD_BYTES
+        size = used * record.BYTES
         filled = table.memory[:size]
         table.memory[:size] = bytes(size)
         self._free.append(table)

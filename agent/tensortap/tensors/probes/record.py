@@ -16,6 +16,7 @@ from tensortap.tensors.probes.layout import DType, Layout
 Records: TypeAlias = NDArray[np.uint64]  # shape (slots, WORDS)
 
 WORDS = 128
+BYTES = WORDS * 8
 
 # float64 words, merged by adding. Counts are exact up to 2**53. All but PADDING cover live rows.
 COUNT = 0
@@ -47,6 +48,7 @@ SEAL = 17  # set on the way from a device to the host, so that the host can tell
 
 # One bit a row, merged by or: a live row is flagged unless `low <= x <= high` holds for all of it.
 FLAGS = 18
+HEAD = FLAGS  # A record with no flagged row is all zeros after so many words.
 LAST_ROW = (WORDS - FLAGS) * 64 - 1  # its bit also stands for every later row
 
 ONES = 2**64 - 1
@@ -80,10 +82,17 @@ def empty(slots: int) -> Records:
     return np.zeros((slots, WORDS), np.uint64)
 
 
+def from_heads(heads: Records) -> Records:
+    whole = empty(len(heads))
+    whole[:, :HEAD] = heads
+    return whole
+
+
 def merge(into: Records, other: Records) -> None:
-    into.view(np.float64)[:, ADDED] += other.view(np.float64)[:, ADDED]
-    np.maximum(into[:, MAXED], other[:, MAXED], out=into[:, MAXED])
-    into[:, FLAGS:] |= other[:, FLAGS:]
+    """Of tables or of stacks of them, whole or only their heads."""
+    into.view(np.float64)[..., ADDED] += other.view(np.float64)[..., ADDED]
+    np.maximum(into[..., MAXED], other[..., MAXED], out=into[..., MAXED])
+    into[..., FLAGS:] |= other[..., FLAGS:]
 
 
 def merged(stacked: Records) -> Records:
