@@ -227,10 +227,16 @@ class OutputRecorder:
     ) -> bool:
         if (entropies := _arrived(copy)) is None:
             return False
-        for request_id, entropy in zip(request_ids, entropies, strict=True):
-            if request_id and 0 <= entropy < _MAX_ENTROPY:  # A NaN is for the probes to report.
-                numbers = Quality(entropy_millis=round(entropy * 1000), entropy_samples=1)
-                self._fold_numbers(model, request_id, numbers)
+        samples = [
+            (request_id, round(entropy * 1000))
+            for request_id, entropy in zip(request_ids, entropies, strict=True)
+            if request_id and 0 <= entropy < _MAX_ENTROPY  # A NaN is for the probes to report.
+        ]
+        if tally := self._tallies.get(model):
+            millis = sum(map(operator.itemgetter(1), samples))
+            tally.add_numbers(Quality(entropy_millis=millis, entropy_samples=len(samples)))
+        if samples and (running := agent.running):
+            running.requests.add_entropies(samples)
         return True
 
     def _fold_numbers(self, model: ModelKey | None, request_id: str, numbers: Quality) -> bool:

@@ -67,6 +67,7 @@ class _Record:
     closed_ns = 0  # when an event or the engine last ended it
     shown_ns = 0  # when it was last sent as running
     stalls_until_ns = preempted_ns = 0
+    entropy_millis = entropy_samples = 0  # which are yet to be added to its quality
     model: ModelKey | None = None
     traces: tuple[bytes, ...] = ()
     first_step: Parent | None = None  # whose trace stands in if it has none of its own
@@ -190,6 +191,10 @@ class RequestRecorder:
     def add_quality(self, request_id: str, quality: Quality, usage: Usage = NO_USAGE) -> None:
         """Note numbers about an answer. With a `usage`, the request has ended."""
         self._put(self._fold_quality, (request_id, quality, usage, clock.now_ns()))
+
+    def add_entropies(self, samples: Sequence[tuple[str, int]]) -> None:
+        """Note samples of entropy: each a request, and thousandths of a nat."""
+        self._put(self._fold_entropies, (samples, clock.now_ns()))
 
     def expect(self) -> None:
         """Have `tick` look at `in_progress`. Call it as a request's event or step begins."""
@@ -322,6 +327,12 @@ class RequestRecorder:
         record.quality = record.quality.plus(quality)
         if usage is not NO_USAGE:
             record.closed_ns, record.usage = time_ns, usage.updated(record.usage)
+
+    def _fold_entropies(self, samples: Sequence[tuple[str, int]], time_ns: int) -> None:
+        for request_id, millis in samples:
+            record = self._records.get(request_id) or self._known_record(request_id, time_ns)
+            record.entropy_millis += millis
+            record.entropy_samples += 1
 
     def _record(self, request_id: str, start_ns: int, end_ns: int) -> _Record:
         """The request's record, stretched to cover these times."""
@@ -474,6 +485,10 @@ class _Rows:
         model = labels.setdefault(record.model[0] if record.model else "", len(labels))
         steps = (record.steps, record.batch_sum, record.largest_batch)
         flags, quality = flags | record.flags, record.quality
+        if record.entropy_samples:
+            millis, samples = record.entropy_millis, record.entropy_samples
+            quality = quality.plus(Quality(entropy_millis=millis, entropy_samples=samples))
+            record.entropy_millis = record.entropy_samples = 0
         traces = record.traces
         if not traces and record.first_step:
             traces, flags = (record.first_step.trace_id.to_bytes(16),), flags | wire.STEP_TRACE
