@@ -4,11 +4,22 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from tensortap._base.guard import Guard, guard
 
 _INHERITED = object()
+
+
+class Observer(NamedTuple):
+    """What `observing` returns."""
+
+    before: Callable[..., object] | None
+    after: Callable[[Any, BaseException | None], object] | None
+    guard: Guard
+
+
+Around: TypeAlias = Callable[..., Any] | Observer
 
 
 class Patch:
@@ -18,7 +29,7 @@ class Patch:
     A static or class method stays one.
     """
 
-    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+    def __init__(self, owner: object, name: str, around: Around) -> None:
         self._owner, self._name, self._around = owner, name, around
         self._installed: object = None
         self._replaced: object = None
@@ -51,15 +62,54 @@ class Patch:
 
     def _wrap(self, earlier: Callable[..., Any]) -> Any:
         token = self._token = object()
+        around = self._around
 
-        @functools.wraps(earlier, updated=())
         def wrapper(*arguments: Any, **keywords: Any) -> Any:
             if self._token is not token:
                 return earlier(*arguments, **keywords)
-            return self._around(earlier, *arguments, **keywords)
+            return around(earlier, *arguments, **keywords)  # type: ignore[operator]
 
+        if isinstance(around, Observer):
+            wrapper = self._observed(earlier, token, *around)
+        functools.update_wrapper(wrapper, earlier, updated=())
         if isinstance(self._owner, ModuleType):  # `os._exit` is `posix._exit`, which is not ours.
             wrapper.__module__ = self._owner.__name__  # Pickle must find this very function.
+        return wrapper
+
+    def _observed(
+        self,
+        earlier: Callable[..., Any],
+        token: object,
+        before: Callable[..., object] | None,
+        after: Callable[[Any, BaseException | None], object] | None,
+        guard: Guard,
+    ) -> Any:
+        """An engine runs ten of these in each step, so they enter the guard only on an error."""
+
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            if self._token is not token:
+                return earlier(*arguments, **keywords)
+            if before:
+                try:
+                    before(*arguments, **keywords)
+                except Exception:
+                    with guard:
+                        raise
+            try:
+                result = earlier(*arguments, **keywords)
+            except BaseException as error:
+                if after:
+                    with guard:
+                        after(None, error)
+                raise
+            if after:
+                try:
+                    after(result, None)
+                except Exception:
+                    with guard:
+                        raise
+            return result
+
         return wrapper
 
 
@@ -85,26 +135,9 @@ def observing(
     before: Callable[..., object] | None = None,
     after: Callable[[Any, BaseException | None], object] | None = None,
     guard: Guard = guard,
-) -> Callable[..., Any]:
+) -> Observer:
     """Return an `around` that leaves the call alone.
 
     `before` gets the call's arguments, and `after` its result and exception. Both run in `guard`.
     """
-
-    def around(earlier: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        if before:
-            with guard:
-                before(*arguments, **keywords)
-        try:
-            result = earlier(*arguments, **keywords)
-        except BaseException as error:
-            if after:
-                with guard:
-                    after(None, error)
-            raise
-        if after:
-            with guard:
-                after(result, None)
-        return result
-
-    return around
+    return Observer(before, after, guard)

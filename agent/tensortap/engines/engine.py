@@ -21,12 +21,10 @@ from tensortap._base.guard import Guard, count, guard, warn_once
 from tensortap._base.imports import after_import
 from tensortap._base.patch import Patch, observing
 from tensortap._core import agent, checks, failure
-from tensortap._core.models import labels
 from tensortap._core.step import ModelKey, Step
 from tensortap.engines import membership
 from tensortap.engines.canary import EngineCanary
-from tensortap.profiler.api import begin, event
-from tensortap.profiler.event import Event
+from tensortap.engines.step_trace import StepTrace
 from tensortap.tensors.runner import StepRunner
 from tensortap.tensors.watch import Options, Watch, runner_of
 from tensortap_proto import attributes as names
@@ -37,7 +35,6 @@ if TYPE_CHECKING:
 
 _PROMPT_TAIL = 64  # tokens
 _FATAL_FLUSH_SECONDS = 2.0  # vLLM leaves 4 s between SIGTERM and SIGKILL.
-_LATE = (names.STEP_PHASE, names.STEP_QUEUED, names.STEP_KV_CACHE_USAGE)
 
 _own_settings: object = None  # those of the agent that the plugin started, which a fork keeps
 _inherited_span: object = None
@@ -127,19 +124,11 @@ class Engine:
         self.canary = EngineCanary(self._runner)
         self._name, self._model = name, model
         self._watch: Watch | None = None
-        self._span: Event | None = None
-        self._call: Event | None = None
+        self._trace = StepTrace(name)
+        self._step_runner: StepRunner  # of the open step
         self._warmups: list[Step] = []
-        self._updating = False
+        self.warming_up = self.updating = False  # Only the engine's methods change these.
         self._revision: str | None = None  # that the update under way leads to
-
-    @property
-    def warming_up(self) -> bool:
-        return bool(self._warmups)
-
-    @property
-    def updating(self) -> bool:
-        return self._updating
 
     def model_loaded(
         self,
@@ -168,7 +157,7 @@ class Engine:
 
     def close(self) -> None:
         self.end_step()
-        watch, self._watch, self._updating = self._watch, None, False
+        watch, self._watch, self.updating = self._watch, None, False
         if watch:
             watch.close()
 
@@ -178,73 +167,62 @@ class Engine:
         With `can_hang` it is as short as any step, and is reported if it is stuck.
         """
         self._warmups.append(step := Step(warmup=True, thread=get_ident() if can_hang else None))
+        self.warming_up = True
         if self._watch:
             runner_of(self._watch).begin(step)
 
     def end_warmup(self) -> None:
         self.canary.step_ended()
         step = self._warmups.pop()
+        self.warming_up = bool(self._warmups)
         if isinstance(step.runner, StepRunner):
             step.runner.end(step)
 
-    def begin_step(self, step: Step, *, new_requests: Iterable[str] = ()) -> None:
+    def begin_step(self, step: Step, *, new_requests: Sequence[str] = ()) -> None:
         """Open a step. No probe of it runs until `start_checking`."""
-        self.end_step()
+        if self.step:
+            self.end_step()
         if _inherited_span is not None and context.current_span() is _inherited_span:
             context.variable.set({})
-        runner = self._runner()
-        attributes: dict[str, object] = {**labels(runner.model)}
-        if step.load is not None:
-            attributes[names.STEP_REQUESTS] = len(step.request_ids)
-            attributes[names.STEP_TOKENS] = step.load
-        # Listing every request in every step would dwarf all other telemetry.
-        if new := list(dict.fromkeys(new_requests)):
-            attributes[names.STEP_NEW_REQUEST_IDS] = new
-        self._span = begin("session", f"{self._name}.step", attributes=attributes)
-        step.parent, step.checked = context.identify(self._span, None), False
-        self.step, step.shared_cache = step, True
+        runner = self._step_runner = self._runner()
+        self._trace.begin(step, runner.model, new_requests)
+        self.step, step.shared_cache, step.checked = step, True, False
         runner.begin(step)
 
     def start_checking(self) -> None:
         """Say that the open step's rows are described, so that padding can be told from a fault."""
         if self.step:
-            self._runner().start_checking(self.step)
+            self._step_runner.start_checking(self.step)
 
     def observe(self, name: str, tensor: object) -> None:
         """Probe a tensor of the open step, as it is now."""
         if (step := self.step) and step.checked and tensor is not None and not self._warmups:
-            self._runner().observe(step, name, tensor)
+            self._step_runner.observe(step, name, tensor)
 
     def begin_call(self, method: str) -> None:
         """The open step runs on this thread until `end_call`. Only in a call can it be stuck."""
-        if self.step:
-            self.step.thread = get_ident()
-            self._call = event("op", f"{self._name}.{method}", parent=self._span)
-            self._call.__enter__()
+        if step := self.step:
+            step.thread = get_ident()
+            self._trace.begin_call(step, method)
 
     def end_call(self, error: BaseException | None = None) -> None:
-        call, self._call = self._call, None
-        if self.step:
-            self.step.thread = None
-            self._runner().report_error(self.step, error)
-        if call:
-            call.__exit__(None if error is None else type(error), error, None)
+        if step := self.step:
+            step.thread = None
+            if error is not None:
+                self._step_runner.report_error(step, error)
+        self._trace.end_call(error)
 
     def end_step(self, error: BaseException | None = None) -> None:
         """This also ends its call."""
-        step, span = self.step, self._span
-        if step is None or span is None:
+        if (step := self.step) is None:
             return
         self.canary.step_ended()
         self.end_call(error)
-        self.step = self._span = None
+        self.step = None
         try:
-            self._runner().end(step, failed=error is not None)
-            # Only now, since an engine may learn these during the step.
-            late = zip(_LATE, (step.phase, step.queued, step.kv_cache_usage), strict=True)
-            span.set_attributes({name: value for name, value in late if value is not None})
+            self._step_runner.end(step, failed=error is not None)
         finally:
-            span.end(error=error)
+            self._trace.end(step, error)
 
     def requests_finished(self, request_ids: Iterable[str]) -> None:
         if running := agent.running:
@@ -253,15 +231,15 @@ class Engine:
 
     def weights_changing(self, revision: str | None = None) -> None:
         """Read no weight until `weights_settled`: they may change, or even be unmapped."""
-        if self._watch and not self._updating:
-            self._updating, self._revision = True, revision
+        if self._watch and not self.updating:
+            self.updating, self._revision = True, revision
             self.canary.abandon()
             runner_of(self._watch).checksums.begin_update()
 
     def weights_settled(self) -> None:
         """Read all weights, and take them to be right."""
-        if self._watch and self._updating:
-            self._updating = False
+        if self._watch and self.updating:
+            self.updating = False
             runner_of(self._watch).end_update(self._revision)
 
     def fault(self) -> str:

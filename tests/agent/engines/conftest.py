@@ -21,4 +21,3 @@ def vllm_settings(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm.distributed.parallel_state", state)
     yield envs
     worker.client_id.cache_clear()
-    worker._client_ids.cache_clear()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
-from tensortap._base.patch import Patch, observing
+from tensortap._base.patch import Around, Patch, observing
 from tensortap._core import agent
 from tensortap.engines import membership, stopping
 from tensortap.engines.engine import FatalLogs, Feature, start_agent
@@ -97,7 +97,7 @@ def enable(*, layers: bool) -> None:
         _fail_health.after_import("sglang.srt.entrypoints.http_server", fail)
 
 
-def _patch_function(function: Any, around: Callable[..., Any]) -> None:
+def _patch_function(function: Any, around: Around) -> None:
     """In every module that has imported it by name, which SGLang's do before they load plugins."""
     name = function.__name__
     for path, module in tuple(sys.modules.items()):

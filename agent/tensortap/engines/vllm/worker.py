@@ -10,7 +10,9 @@ phase. Pooling models and batch-sharded sampling have only their hidden states p
 """
 
 import functools
+import operator
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from tensortap._base.patch import Patch
@@ -42,6 +44,7 @@ class WorkerAdapter:
         self._worker, self._engine = worker, engine
         self._repetitive: set[str] = set()  # requests, by vLLM's own ids
         self._preempted: set[str] = set()
+        self._ids = _ClientIds()
         self._probing = self._with_layers = False
         self._follows_weights = False  # whether every way of disturbing the weights is hooked
         self._entropy: EntropySampler | None = None  # in one of the ranks that have logits
@@ -121,7 +124,8 @@ class WorkerAdapter:
         engine = self._engine
         if engine.warming_up:
             return
-        engine.end_step()
+        if engine.step:
+            engine.end_step()
         new: list[str] = []
         canary = turn_of(scheduler_output)
         with _request_ids:
@@ -129,17 +133,19 @@ class WorkerAdapter:
                 self._repetitive -= finished
                 self._preempted -= finished
                 clients = finished - {canary.request_id} if canary else finished
-                engine.requests_finished(map(client_id, clients))
-            self._preempted.update(getattr(scheduler_output, "preempted_req_ids", None) or ())
+                engine.requests_finished(map(self._ids.take, clients))
+            if preempted := getattr(scheduler_output, "preempted_req_ids", None):
+                self._preempted.update(preempted)
             if canary:
                 return
             for request in scheduler_output.scheduled_new_reqs:
-                new.append(client_id(request.req_id))
+                new.append(self._ids[request.req_id])
                 if repeats_itself(request.prompt_token_ids):
                     self._repetitive.add(request.req_id)
         if not canary and (tokens := scheduler_output.num_scheduled_tokens):
-            self._settle_weights()  # A real step is the only sure sign that they are back.
-            step = Step(request_ids=_client_ids(tuple(tokens)), load=sum(tokens.values()))
+            if engine.updating:
+                self._settle_weights()  # A real step is the only sure sign that they are back.
+            step = Step(self._ids.of(list(tokens)), load=sum(tokens.values()))
             step.queued, step.kv_cache_usage = load_of(scheduler_output)
             if self._preempted and (resumed := self._preempted.intersection(tokens)):
                 self._preempted -= resumed
@@ -169,10 +175,15 @@ class WorkerAdapter:
         A step that is not timed needs its load too, to be found stuck within seconds.
         """
         if error is None and (step := self._engine.step):
-            tokens = batch.num_scheduled_tokens.astype("int64")
-            lengths = batch.num_computed_tokens_np + tokens
-            step.sequences, step.context = len(tokens), int(lengths.sum())
-            step.attended = int(tokens @ lengths)
+            # As lists, since NumPy's arithmetic costs more when its code is cold.
+            known = batch.num_computed_tokens_np.tolist()
+            step.sequences = len(known)
+            if step.load == len(known):  # Each has one token.
+                step.context = step.attended = sum(known) + len(known)
+            else:
+                tokens = batch.num_scheduled_tokens.tolist()
+                lengths = list(map(operator.add, known, tokens))
+                step.context, step.attended = sum(lengths), sum(map(operator.mul, tokens, lengths))
 
     def inputs_prepared(self, batch: Any, error: BaseException | None) -> None:
         if self._with_layers and error is None:
@@ -192,7 +203,7 @@ class WorkerAdapter:
         batch, self._batch = self._batch, None
         if self._entropy and self._engine.step and batch and not error and self._entropy.is_due():
             with _entropy:
-                self._entropy.sample(logits, _owners_of_logits(batch))
+                self._entropy.sample(logits, _owners_of_logits(batch, self._ids.of(batch.req_ids)))
 
     def _start_checking(self, batch: Any) -> None:
         engine = self._engine
@@ -208,16 +219,19 @@ class WorkerAdapter:
         """Fill in the rows, whose order only the model runner's batch knows."""
         step.request_ids, step.phase, step.typical = (), "mixed", False
         with _request_ids:
-            step.request_ids = _client_ids(tuple(batch.req_ids))
+            step.request_ids = self._ids.of(batch.req_ids)
+            requests = len(step.request_ids)
+            if step.load == requests:
+                step.row_ends = _one_row_each(requests)
             # Adaptive verification shares out the draft tokens on the GPU, unseen by the host.
-            adaptive = self._worker.model_runner.adaptive_verification is not None
-            if not (adaptive and batch.num_draft_tokens):
-                ends = batch.query_start_loc_np[1 : len(step.request_ids) + 1]
-                step.row_ends = tuple(ends.tolist())
+            elif self._worker.model_runner.adaptive_verification is None or (
+                not batch.num_draft_tokens
+            ):
+                step.row_ends = tuple(batch.query_start_loc_np[1 : requests + 1].tolist())
             step.typical = not self._repetitive or self._repetitive.isdisjoint(batch.req_ids)
             if not batch.has_prefill:
                 step.phase = "decode"
-            elif batch.is_prefilling_np.all():
+            elif all(batch.is_prefilling_np.tolist()):
                 step.phase = "prefill"
         step.live_rows = int(batch.num_tokens)
 
@@ -265,16 +279,27 @@ def model_key(config: Any) -> ModelKey:
     return config.served_model_name, getattr(config.revision, "resolved", config.revision)
 
 
-def _owners_of_logits(batch: Any) -> list[str | None]:
+@functools.lru_cache(maxsize=64)
+def _one_row_each(requests: int) -> tuple[int, ...]:
+    return tuple(range(1, requests + 1))
+
+
+def _owners_of_logits(batch: Any, request_ids: Sequence[str]) -> Sequence[str | None]:
     """By row, the request whose next token comes from it. Rows that follow a draft have none."""
     if batch.num_admitted_draft_tokens is not None:  # Only the GPU knows the rows.
         return []
-    computed = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
     starts = batch.cu_num_logits_np.tolist()
+    has_one_each = tuple(starts[1:]) == _one_row_each(len(request_ids))
+    if has_one_each and not batch.has_prefill:
+        return request_ids
+    computed = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
+    are_ready = (computed >= batch.prefill_len_np).tolist()
+    if has_one_each and all(are_ready):
+        return request_ids
     owners: list[str | None] = [None] * starts[-1]
-    for index in (computed >= batch.prefill_len_np).nonzero()[0].tolist():
-        if starts[index] < starts[index + 1]:
-            owners[starts[index]] = client_id(batch.req_ids[index])
+    for index, is_ready in enumerate(are_ready):
+        if is_ready and starts[index] < starts[index + 1]:
+            owners[starts[index]] = request_ids[index]
     return owners
 
 
@@ -358,9 +383,32 @@ def is_beam(request_id: str) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=4)  # Most steps have the batch of the one before, in two orders.
-def _client_ids(request_ids: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(map(client_id, request_ids))
+_MAX_KNOWN_IDS = 65536  # in case the end of some is never announced
+
+
+class _ClientIds(dict[str, str]):
+    """The `client_id` of each request that a worker runs."""
+
+    def __init__(self) -> None:
+        # Most steps have the batch of the one before, in the scheduler's order and the runner's.
+        self._latest: list[tuple[list[str], tuple[str, ...]]] = []
+
+    def __missing__(self, own_id: str) -> str:
+        if len(self) >= _MAX_KNOWN_IDS:
+            self.clear()
+        return self.setdefault(own_id, client_id(own_id))
+
+    def of(self, own_ids: list[str]) -> tuple[str, ...]:
+        for known, found in self._latest:
+            if own_ids == known:
+                return found
+        found = tuple(map(self.__getitem__, own_ids))
+        self._latest = [(list(own_ids), found), *self._latest[:1]]
+        return found
+
+    def take(self, own_id: str) -> str:
+        """For a request that has ended."""
+        return self.pop(own_id, None) or client_id(own_id)
 
 
 @functools.lru_cache(maxsize=8192)
