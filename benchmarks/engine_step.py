@@ -61,7 +61,8 @@ def take_steps(
         spent[1] += scheduled - served
         spent[0] += served - began
         engine.gpu.run()
-    return np.array([*spent, time.process_time_ns() - clock() - others]) / steps / 1000
+    spent.append(time.process_time_ns() - clock() - others)
+    return np.array([ns / steps / 1000 for ns in spent])
 
 
 def _measure(requests: int, mode: str, steps: int, endpoint: str) -> NDArray[np.float64]:

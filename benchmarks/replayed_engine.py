@@ -10,6 +10,7 @@ import itertools
 import random
 import sys
 import time
+from collections.abc import Hashable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -31,7 +32,8 @@ BLOCKS = 32
 _WIDTH, _VOCABULARY = 16, 32000
 _PROMPT_TOKENS, _ANSWER_TOKENS = (100, 500), (50, 350)
 _CHECKSUM_SECONDS = 0.008  # for all weights, as for 16 GB at 2 TB/s
-_GRAPH = SimpleNamespace(cg_mode=enum.Enum("GraphMode", "NONE FULL")["FULL"])
+GraphMode = enum.Enum("GraphMode", "NONE FULL")
+_GRAPH = SimpleNamespace(cg_mode=GraphMode.FULL)
 
 
 class Settings(SimpleNamespace):
@@ -42,7 +44,7 @@ class Settings(SimpleNamespace):
             raise AttributeError(name)
 
 
-class ReplayingGpu(FakeGpu):
+class ReplayingGpu(FakeGpu):  # type: ignore[misc]
     """Once `freeze` has been called, it launches nothing and repeats its last sound table."""
 
     def __init__(self) -> None:
@@ -52,8 +54,8 @@ class ReplayingGpu(FakeGpu):
 
     def freeze(self) -> None:
         self._frozen = []
-        vars(self).update(stream=int, capturing=bool)
-        vars(self).update(dict.fromkeys(("probe", "configure", "checksum"), _nothing))
+        self.stream, self.capturing = int, bool
+        self.probe = self.configure = self.checksum = _nothing
 
     def collect(self, table: int, host: int, seal: int, control: int, count: int, on: int) -> None:
         if self._frozen is not None:
@@ -77,7 +79,7 @@ class ReplayingGpu(FakeGpu):
 
 
 class _Timer:
-    stream = 0
+    stream: Hashable = 0
 
     def stop(self) -> bool:
         return True
@@ -172,7 +174,7 @@ class Scheduler:
         return 0, 0
 
     def get_kv_cache_usage(self) -> float:
-        return self.next_batch.cache_usage
+        return float(self.next_batch.cache_usage)
 
 
 class OutputProcessor:
