@@ -32,6 +32,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Any
 
 import psutil
 import redis
@@ -93,7 +94,7 @@ class StoredRows:
 
     def __init__(self, client: redis.Redis) -> None:
         self.count = 0
-        self._client = client
+        self._client: Any = client  # whose replies may be text, by its types
         self._lists: list[bytes] = []  # of segments, one on each shard
         self._read: Counter[bytes] = Counter()
 
@@ -253,8 +254,8 @@ def results(large: Course, small: Course) -> Iterator[Result]:
         late, early = (large.megabytes(attrgetter(name), fifth) for fifth in (5, 3))
         what = f"{fleet}: {whose} memory in the last fifth"
         yield Result.overhead(what, "MB", late, "the third fifth", early, most=_FLAT)
-    ours, peer = (max(at.collector_memory for at in one.samples) / 1e6 for one in (large, small))
-    yield Result.multiple(f"{fleet}: collector's memory at its peak", "MB", ours, beside, peer)
+    high, low = (max(at.collector_memory for at in one.samples) / 1e6 for one in (large, small))
+    yield Result.multiple(f"{fleet}: collector's memory at its peak", "MB", high, beside, low)
 
 
 def run(
