@@ -25,6 +25,8 @@ def _persist():
 
 
 def test_an_outage_is_spooled_privately_and_replayed_in_order(fleet, spool_dir, monkeypatch):
+    # A sender tries another batch beside one that keeps failing, and the outage may end on that.
+    monkeypatch.setattr("tensortap_proto.otlp._STUCK_AFTER", 10**6)
     monkeypatch.setenv("TENSORTAP_TOKEN", "the-ingest-token")
     fleet.refuse()
     tap.init(endpoint=fleet.endpoint, batch_size=100, flush_interval=0.01)
