@@ -5,8 +5,9 @@ Every 5 s that is a batch with the records of 2 requests a second. Every other b
 window of 33 tensors and a trace of 2 spans. Every 10 s it sends a heartbeat with step times,
 canaries, layers, answers, the digests of weights and settings, and a GPU's readings. Every minute
 it sends its inventory and an error. 12% of the workers are in replicas of 4 ranks, and a tenth of
-the rest run a newer version. Each kind of message has a gRPC connection of its own, and is retried
-as the agent does. Each collector runs its private Redis, exports nothing and is scraped every 15 s.
+the rest run a newer version, which has no errors. Each kind of message has a gRPC connection of its
+own, and is retried as the agent does. Each collector runs its private Redis, exports nothing, and
+is scraped every 15 s.
 
 Records are kept for an eighth of the run, and the index of requests for twice that, so Redis is in
 its steady state after two fifths. CPU time is taken from then on, and memory's growth is that of

@@ -102,8 +102,9 @@ class EngineWorker(SimulatedWorker):
         return batch, {"spans": len(spans), "rows": sum(rows for _, rows in summaries)}
 
     def error(self):
-        """A batch of one, with its count."""
-        self.log(self.chance.choice(_CAUSES).format(self.chance.randrange(1000, 9000)))
+        """A batch of one, with its count. Without a request of its own, ranks would share one."""
+        message = self.chance.choice(_CAUSES).format(self.chance.randrange(1000, 9000))
+        self.log(message, attributes={names.REQUEST_ID: f"failed-{self.chance.getrandbits(64):x}"})
         record = self.logs[-1]
         record.trace_id, record.span_id = self.chance.randbytes(16), self.chance.randbytes(8)
         return dict(self.take_batches())[Signal.LOGS].SerializeToString(), {"errors": 1}

@@ -56,6 +56,8 @@ class SteadyLoad:
                 joined = start + phase * joining
                 batches = _times(start, seconds, BATCH_SECONDS, phase * joining)
                 errors = _times(start, seconds, ERROR_SECONDS, phase * max(joining, ERROR_SECONDS))
+                if worker.version == NEXT.version:
+                    errors = ()  # Their issues would explain the failures that are planted there.
                 group.create_task(self._export(Signal.TRACES, worker.traces, joined, batches))
                 group.create_task(self._export(Signal.LOGS, worker.error, joined, errors))
                 group.create_task(self._beat(worker, joined, start + seconds))
