@@ -33,6 +33,12 @@ _WIDTH, _VOCABULARY = 16, 32000
 _PROMPT_TOKENS, _ANSWER_TOKENS = (100, 500), (50, 350)
 _CHECKSUM_SECONDS = 0.008  # for all weights, as for 16 GB at 2 TB/s
 GraphMode = enum.Enum("GraphMode", "NONE FULL")
+_PARAMS = SimpleNamespace(
+    temperature=0.7,
+    top_k=0,
+    **dict.fromkeys(("ignore_eos", "min_tokens", "logit_bias", "allowed_token_ids")),
+    **dict.fromkeys(("structured_outputs", "trace_decode_token_ids")),
+)
 _GRAPH = SimpleNamespace(cg_mode=GraphMode.FULL)
 
 
@@ -261,7 +267,7 @@ class Traffic:
             last_step=self._steps + len(answer) - 1,
             prompt_token_ids=prompt,
             prompt_len=len(prompt),
-            sampling_params=Settings(temperature=0.7, top_k=0),
+            sampling_params=_PARAMS,
             stats=SimpleNamespace(arrival_time=time.time(), num_preemptions=0, **times),
             detokenizer=SimpleNamespace(
                 output_token_ids=answer,

@@ -115,13 +115,14 @@ _SOURCES = (
     ("gen_ai.usage.cache_read.input_tokens",),
     (REQUEST_PREEMPTIONS,),
 )
+# The preferred name last, so that its value replaces the others'.
+_PLACES = [(name, place) for place, source in enumerate(_SOURCES) for name in reversed(source)]
 USAGE_ATTRIBUTES = frozenset(name for source in _SOURCES for name in source)
 
 
 def usage_in(attributes: Mapping[str, object]) -> Usage:
-    return Usage.of(
-        *(next((attributes[n] for n in source if n in attributes), None) for source in _SOURCES)
-    )
+    found = {place: attributes[name] for name, place in _PLACES if name in attributes}
+    return Usage.of(*map(found.get, range(len(_SOURCES))))
 
 
 def attributes_of(usage: Usage) -> dict[str, object]:
@@ -134,6 +135,6 @@ def attributes_of(usage: Usage) -> dict[str, object]:
 
 
 def _whole(value: object, scale: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e9:
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value < 1e9:
         return UNKNOWN
     return round(value * scale)

@@ -259,6 +259,8 @@ def _generators() -> dict[ModelKey | None, list[object]]:
 
 def _ends(ids: Any, name: str) -> tuple[HostCopy | list[Any], int]:
     """A copy of a sequence's first and last tokens, and its length."""
+    if type(ids) is list:
+        return ids[:HEAD] + ids[max(HEAD, len(ids) - TAIL) :], len(ids)
     if isinstance(ids, str | bytes | dict) or not hasattr(ids, "__getitem__"):
         raise TypeError(f"{name} must be a list, array or tensor of ints, not {type(ids).__name__}")
     shape = tuple(getattr(ids, "shape", (0,)))

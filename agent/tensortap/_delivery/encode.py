@@ -76,6 +76,8 @@ class AttributeEncoder:
         self._tag = tag(field)
         self._limits = limits
         self._whole_number = lru_cache(maxsize=4096, typed=True)(self._pair)  # True == 1
+        self._one_text = lru_cache(maxsize=256)(self._pair)  # such as a list of finish reasons
+        self._key = lru_cache(maxsize=1024)(_key)
         self._before = lru_cache(maxsize=4096)(self._prefix)
         self._longest = min(limits.length, _LONGEST_CACHED)
         self._is_harmless = lru_cache(maxsize=1024)(lambda text: redact(text) == text)
@@ -102,6 +104,13 @@ class AttributeEncoder:
                 parts.append(self._whole_number(key, value))
             elif kind is float and isfinite(value) and (prefix := self._before(key, _DOUBLE, 8)):
                 parts += prefix, _pack_double(value)
+            elif (
+                kind is tuple
+                and len(value) == 1
+                and type(value[0]) is str
+                and len(value[0]) <= longest
+            ):
+                parts.append(self._one_text(key, value))
             elif kind is bytes and key in _PACKED:
                 parts.append(self._join(key, delimited(_BYTES, value)))
             else:
@@ -177,8 +186,8 @@ class AttributeEncoder:
         return self._join(key, self._any_value(value))
 
     def _join(self, key: str, any_value: bytes) -> bytes:
-        key = key[:_MAX_KEY] if key.startswith(_STANDARD) else safe_text(key, _MAX_KEY)
-        return delimited(self._tag, delimited(_KEY, utf8(key)) + delimited(_VALUE, any_value))
+        encoded = self._key(key) if len(key) <= _LONGEST_CACHED else _key(key)
+        return delimited(self._tag, encoded + delimited(_VALUE, any_value))
 
     def _any_value(self, value: Any) -> bytes:
         kind = type(value)
@@ -228,6 +237,11 @@ class AttributeEncoder:
 def _before_item(length: int) -> bytes:
     text_start = _STRING + varint(length)
     return _ITEM + varint(len(text_start) + length) + text_start
+
+
+def _key(key: str) -> bytes:
+    safe = key[:_MAX_KEY] if key.startswith(_STANDARD) else safe_text(key, _MAX_KEY)
+    return delimited(_KEY, utf8(safe))
 
 
 def safe_text(text: str, length: int) -> str:

@@ -10,6 +10,7 @@ event, so it drops the connection and logs two errors.
 """
 
 import functools
+import operator
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
@@ -92,14 +93,19 @@ class RequestFollower:
             self._served.end(request_id, usage, answer)
 
 
+_bends = operator.attrgetter(
+    *("ignore_eos", "min_tokens", "logit_bias", "allowed_token_ids", "structured_outputs"),
+    "trace_decode_token_ids",
+)
+
+
 def _answer(state: Any, params: Any) -> Answer:
-    bends = ("ignore_eos", "min_tokens", "logit_bias", "allowed_token_ids", "structured_outputs")
     return Answer(
         state.detokenizer.output_token_ids,
         prompt=state.prompt_token_ids,
         text=getattr(state.detokenizer, "output_text", None),
         temperature=0.0 if params.top_k == 1 else params.temperature,
-        forced=any(getattr(params, name) for name in (*bends, "trace_decode_token_ids")),
+        forced=any(_bends(params)),
     )
 
 

@@ -167,7 +167,7 @@ class WorkerAdapter:
 
     def preparing(self, scheduler_output: Any, state: Any, batch_desc: Any, *_: Any) -> None:
         if step := self._engine.step:
-            step.graph = batch_desc.cg_mode.name != "NONE"
+            step.graph = batch_desc.cg_mode._name_ != "NONE"  # `name` takes two calls.
 
     def prepared(self, batch: Any, error: BaseException | None) -> None:
         """Every stage of a pipeline comes here, though only the last one samples.

@@ -165,6 +165,7 @@ class CudaDevice:
         self._has_graphs = False
         self._stream: int | None = None  # of the latest table that was read
         self._bounds = driver.allocate_pinned(slots.capacity * 2).view(np.float64)
+        self._bounds_address = self._bounds.ctypes.data
         ring_records = max(_RING_RECORDS, 8 * slots.capacity)
         self._ring = Ring(driver.allocate_pinned(ring_records * WORDS), slots.capacity)
         self._lock = threading.RLock()
@@ -271,5 +272,5 @@ class CudaDevice:
             words = 2 * max(self._slots.used, 1)
         elif table.live_rows == live_rows:
             return
-        self._driver.configure(table.control, live_rows, self._bounds.ctypes.data, words, stream)
+        self._driver.configure(table.control, live_rows, self._bounds_address, words, stream)
         table.live_rows, table.bounds_version = live_rows, version
