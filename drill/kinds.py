@@ -134,7 +134,7 @@ def rank_killed(draw: Draw) -> Plan:
 @_kind(Family.FAILED, Service.WRITER)
 def unknown_token(draw: Draw) -> Plan:
     """The tokenizer gains a token that the model lacks."""
-    return _inside("add_token", " that the"), Answer(("error",), cause="index out of range")
+    return _inside("add_token", " the"), Answer(("error",), cause="index out of range")
 
 
 @_kind(Family.FAILED, Service.WRITER)
