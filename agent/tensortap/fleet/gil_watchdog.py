@@ -19,7 +19,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -127,15 +127,10 @@ class GilHolds:
 
 
 class GilWatchdog:
-    """The thread that re-arms the timer and writes the `Pulse`.
+    """The thread that re-arms the timer and writes the `Pulse`."""
 
-    `on_hang` gets what the reporter has found, once the GIL is free again.
-    """
-
-    def __init__(
-        self, config: ReporterConfig, resource: bytes, on_hang: Callable[[Hang], None]
-    ) -> None:
-        self._config, self._on_hang = config, on_hang
+    def __init__(self, config: ReporterConfig, resource: bytes) -> None:
+        self._config = config
         soonest = max(0.6 * min(config.floor, config.stuck_step), _SOONEST)
         self._holds, self._pause = GilHolds(soonest), min(soonest / 3, 1)
         self._timer: _Timer | None = None
@@ -168,6 +163,15 @@ class GilWatchdog:
         self._heartbeat = kept.SerializeToString()
         self._write_pulse()
 
+    def take_hang(self) -> Hang | None:
+        """What the reporter has found while the GIL was held. It is given once."""
+        with contextlib.suppress(OSError):
+            if (file := self._files.get(HANG)) and os.fstat(file.number).st_size and file.is_ours:
+                found = os.pread(file.number, _MAX_HANG, 0)
+                os.ftruncate(file.number, 0)
+                return Hang.FromString(found)
+        return None
+
     def stop(self, deadline: float) -> None:
         self._stopped.set()
         self._delete_timer()  # The interpreter may end before the thread has run again.
@@ -197,7 +201,6 @@ class GilWatchdog:
                 with self._arming:
                     if self._timer and not self._stopped.is_set():
                         self._timer.arm(seconds)
-                self._take_hang()
                 if self._stopped.wait(self._pause):
                     return
 
@@ -233,13 +236,6 @@ class GilWatchdog:
                 self._holds.is_habit,
             )
             os.pwrite(file.number, pickle.dumps(pulse), 0)
-
-    def _take_hang(self) -> None:
-        number = self._files[HANG].number
-        if os.fstat(number).st_size:
-            found = os.pread(number, _MAX_HANG, 0)
-            os.ftruncate(number, 0)
-            self._on_hang(Hang.FromString(found))
 
     def _close(self) -> None:
         files, self._files = self._files, {}

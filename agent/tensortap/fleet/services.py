@@ -97,7 +97,8 @@ class FleetServices:
                 is_rank=is_rank,
                 spool=spool.directory.path if spool else None,
             )
-            self._watchdog = GilWatchdog(config, pipeline.resource, self._stuck.adopt)
+            self._watchdog = GilWatchdog(config, pipeline.resource)
+            self._stuck.take_hang = self._watchdog.take_hang
 
     def start(self) -> None:
         if self._heartbeats:

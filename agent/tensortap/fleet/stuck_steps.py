@@ -60,7 +60,7 @@ class _Episode:
 
 
 class StuckSteps:
-    """Reports each hang once. `tick` is for one thread, and `describe` and `adopt` for any.
+    """Reports each hang once. `tick` is for one thread, and `describe` for any.
 
     A step is stuck after `seconds`, or from `floor` on if comparable steps take far less.
     """
@@ -77,10 +77,12 @@ class StuckSteps:
         self._limit_ns, self._floor_ns = seconds * _SECOND, min(floor, seconds) * _SECOND
         self._report, self._is_rank, self._last_steps = report, is_rank, last_steps
         self.collector: Heartbeats | None = None
+        # A hang that another process has reported, while this one's GIL was held. Each tick asks
+        # for it first, or it would find the same step stuck once more.
+        self.take_hang: Callable[[], Hang | None] = lambda: None
         self._open: dict[int, _Open] = {}  # by the step's id
         self._quiet_until: dict[int, float] = {}  # by the watch's
         self._episode: _Episode | None = None
-        self._adopted: Hang | None = None
         self._ticked_ns = clock.now_ns()
         self._progress: dict[int, object] = {}  # of each watch
         self._moved_ns, self._mover = self._ticked_ns, 0
@@ -124,10 +126,6 @@ class StuckSteps:
         if self._stands_still and not heartbeat.goodbye and self._progress == _progress():
             for watch in (one for one in registry.watches() if id(one) == self._mover):
                 heartbeat.standstill.CopyFrom(self._standstill(watch, now))
-
-    def adopt(self, hang: Hang) -> None:
-        """Take over a hang that another process has reported, while this one's GIL was held."""
-        self._adopted = hang
 
     def close(self) -> None:
         """Send what no collector has taken yet."""
@@ -207,9 +205,9 @@ class StuckSteps:
             self._report(record)
 
     def _take_adopted(self, steps: Sequence[tuple[Watched, Step]], now: int) -> None:
-        if (hang := self._adopted) is None:
+        if (hang := self.take_hang()) is None:
             return
-        self._adopted, key = None, 0
+        key = 0
         for watch, step in steps:
             if step.start_ns < 1000 * hang.noticed_unix_micro:
                 self._open[step.id].is_stuck, key = True, id(watch)

@@ -89,7 +89,7 @@ def test_no_reporter_starts_near_the_limit_of_memory(monkeypatch, limit, expecte
 
 def test_the_timer_is_gone_as_soon_as_the_watchdog_is_stopped():
     config = ReporterConfig(600, 600, None, (), is_rank=False, spool=None)
-    watchdog = GilWatchdog(config, b"", print)
+    watchdog = GilWatchdog(config, b"")
     watchdog.start()
     wait_for(lambda: watchdog._timer)
     watchdog.stop(0)
@@ -99,9 +99,7 @@ def test_the_timer_is_gone_as_soon_as_the_watchdog_is_stopped():
 def test_the_pulse_says_that_a_stepping_thread_compiles(monkeypatch):
     watch = SimpleNamespace(model=("m", None), steps=1, thread=threading.get_ident())
     monkeypatch.setattr(registry, "watches", lambda: [watch])
-    watchdog = GilWatchdog(
-        ReporterConfig(600, 600, None, (), is_rank=False, spool=None), b"", print
-    )
+    watchdog = GilWatchdog(ReporterConfig(600, 600, None, (), is_rank=False, spool=None), b"")
 
     def is_compiling():
         return pickle.loads(os.pread(watchdog._files[PULSE].number, 1 << 16, 0)).is_compiling

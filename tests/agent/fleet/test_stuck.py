@@ -15,7 +15,7 @@ from tensortap.engines.vllm.worker import WorkerAdapter
 from tensortap.fleet.stuck_steps import StuckSteps
 from tensortap.tensors.step_times import Row, StepHistory, load_of
 from tensortap_proto import attributes as names
-from tensortap_proto.fleet_pb2 import Heartbeat, Position
+from tensortap_proto.fleet_pb2 import Hang, Heartbeat, Position
 from tensortap_proto.step_times import Load
 from tests.support.otlp_sink import attributes
 
@@ -134,6 +134,17 @@ def rank(watch_stub, monkeypatch):
         wanted=threading.Event(), compares_ranks=True, taken_hang=0
     )
     return made
+
+
+def test_a_hang_that_was_reported_while_the_gil_was_held_is_not_found_again(worker):
+    worker.open()
+    worker.run(0.5)
+    worker.now += 63 * 10**9
+    noticed = worker.now // 1000 - 3 * 10**6
+    left = [Hang(noticed_unix_micro=noticed, reported=True)]
+    worker.stuck.take_hang = lambda: left.pop() if left else None
+    assert worker.run(2).hang.noticed_unix_micro == noticed
+    assert not worker.records
 
 
 def test_a_step_far_longer_than_its_like_is_stuck_in_5_s_and_unfit_in_60(worker):
