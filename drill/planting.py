@@ -20,6 +20,7 @@ from drill.schedule import Incident
 from drill.traffic import Traffic
 from tests.support.collector import wait_for
 
+_UNDER_WAY = 0.4  # seconds, after which a request has reached the model
 _SPINNER = "import time\nend = time.time() + 300\nwhile time.time() < end: pass"
 
 
@@ -44,6 +45,7 @@ def planted(incident: Incident, fleet: Fleet, traffic: Traffic, api: Api) -> Ite
                 victim.server.plant(*on_rank, *call, lock.name)
             case Signal(name):
                 pid = api.model_process(victim, incident.rank)
+                _await_request(victim, traffic)
                 os.kill(pid, signal.Signals[name])
                 if not incident.kind.is_fatal:
                     outside.callback(os.kill, pid, signal.SIGCONT)
@@ -61,6 +63,15 @@ def planted(incident: Incident, fleet: Fleet, traffic: Traffic, api: Api) -> Ite
         victim.server.plant("remove_hooks")
         if victim.is_vllm and incident.kind.family in (Family.NON_FINITE, Family.WRONG):
             _clean_caches(victim, traffic)
+
+
+def _await_request(victim: Replica, traffic: Traffic) -> None:
+    """So that a signal meets a step, as the faults inside the model do."""
+
+    def is_under_way() -> bool:
+        return any(time.time() - one.sent > _UNDER_WAY for one in traffic.in_flight(victim))
+
+    wait_for(is_under_way, timeout=150)
 
 
 def _clean_caches(victim: Replica, traffic: Traffic) -> None:
