@@ -9,7 +9,8 @@ from tensortap.integrations.process.logging import integration
 from tests.docs import scenes
 from tests.docs.pages import ROOT, examples
 
-EXAMPLES = examples("python")
+README = ROOT / "README.md"
+EXAMPLES = [each for each in examples("python") if each.page != README]
 # By a word in the example.
 SCENES = {"taptrt": scenes.with_tensorrt, "model.onnx": scenes.with_onnxruntime}
 
@@ -54,9 +55,10 @@ def test_the_example_runs(example, telemetry, monkeypatch):
     assert [name for name in tap.counters() if name.startswith(("tensors.", "captures."))] == []
 
 
-def test_the_readmes_example_names_the_layer_that_its_comment_promises(telemetry, monkeypatch):
-    example = next(each for each in EXAMPLES if each.page == ROOT / "README.md")
-    names = scenes.with_pytorch(monkeypatch)
-    names["model"].get_parameter("transformer.h.3.mlp.c_fc.weight")[0, 0] = torch.nan
-    run(example, names)
-    assert f'"{telemetry.anomalies[-1].title}"' in example.source
+def test_the_readmes_example_runs_as_it_is_and_names_the_promised_layer(telemetry):
+    (example,) = (each for each in examples("python") if each.page == README)
+    run(example, {})
+    assert tap.flush(20)
+    anomaly = telemetry.anomalies[-1]
+    assert f'"{anomaly.title}"' in README.read_text(encoding="utf-8")
+    assert list(anomaly.request_ids) == ["r1"]

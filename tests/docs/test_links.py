@@ -35,7 +35,9 @@ def anchors_by_page():
     return {page.resolve(): anchors(page) for page in PAGES}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_every_link_and_anchor_resolves(page, anchors_by_page):
     broken = [
         f"{target}#{anchor}"
