@@ -1,7 +1,6 @@
 """Every Python example runs, against an agent that sends to memory."""
 
 import pytest
-import torch
 
 import tensortap as tap
 from tensortap import testing
