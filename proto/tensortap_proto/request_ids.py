@@ -1,4 +1,8 @@
-"""Request ids: the attributes that hold one, and the spellings that vLLM's server gives it."""
+"""Request ids: the attributes that hold one, and the spellings that vLLM's server gives it.
+
+vLLM's `/v1/responses` ignores the client's X-Request-Id, and so does all of SGLang. Such a request
+is found only by the id of its response, or by SGLang's `rid`.
+"""
 
 import re
 

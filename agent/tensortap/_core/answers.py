@@ -1,4 +1,7 @@
-"""A finished answer, and the numbers that say whether it is degenerate."""
+"""A finished answer, and the numbers that say whether it is degenerate.
+
+The measures are for text. The sound tokens of an audio or image codec can look garbled.
+"""
 
 import math
 from array import array

@@ -3,6 +3,8 @@
 The rule has to hold for flags that nobody here has seen. So text, lists and mappings are withheld,
 unless both the name and the value look like a choice from a fixed list. What differs between sound
 workers is left out altogether: it could be blamed, and no two workers would have one digest.
+
+A withheld value is sent as "(set)", so two replicas with different chat templates look alike.
 """
 
 import dataclasses

@@ -3,6 +3,10 @@
 A weight on the kept ones could only estimate that, since failed and slow traces are always kept.
 
 Each worker decides for its own part of a trace.
+
+Only tensortap's collector reads the counts, so they are left out for a receiver that takes no
+heartbeats. Behind another receiver that forwards to a collector, turn heartbeats off, and they are
+always sent.
 """
 
 import math

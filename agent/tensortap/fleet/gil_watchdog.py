@@ -7,6 +7,10 @@ Until its shell has forked, the worker ignores SIGINT and SIGQUIT. It then gets 
 
 faulthandler would not do. A process has one of its timers, which the program may use, and it reads
 stacks without the GIL, which can crash a worker whose threads start to run just then.
+
+It needs Linux, a /proc that counts context switches, /bin/sh, glibc 2.29 or later and a
+`sys.executable` that is Python. Like any orphan, an ended reporter stays a zombie in a container
+whose first process reaps none.
 """
 
 import contextlib

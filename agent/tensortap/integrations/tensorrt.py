@@ -1,4 +1,7 @@
-"""Adapters for TensorRT's logger, error recorder, profiler and ONNX parser."""
+"""Adapters for TensorRT's logger, error recorder, profiler and ONNX parser.
+
+A profiler slows TensorRT down, so it should be attached only while it is needed.
+"""
 
 import importlib
 import importlib.util

@@ -1,4 +1,8 @@
-"""`event` and `begin`, and the event that also times the GPU work queued inside it."""
+"""`event` and `begin`, and the event that also times the GPU work queued inside it.
+
+Before `init`, after `shutdown` and in code that torch.compile traces, an event only runs its body.
+GPU work is not timed during a graph's capture, so the event belongs around the replay.
+"""
 
 import functools
 import sys

@@ -1,4 +1,8 @@
-"""Which token or console session allows what, and the check before gRPC's services."""
+"""Which token or console session allows what, and the check before gRPC's services.
+
+Sending needs a token once `ingest_token` is set. Everything else needs one once any token is set,
+so with only `ingest_token` nobody can read. `insecure` switches no token off.
+"""
 
 import enum
 import hashlib

@@ -1,4 +1,9 @@
-"""Finds the errors in log records and spans, and adds a batch's up for each issue."""
+"""Finds the errors in log records and spans, and adds a batch's up for each issue.
+
+Another SDK's warning that holds an exception is an occurrence, since OpenTelemetry sends a handled
+exception that way. The agent's warnings never are. An exception on a span with status OK is one
+too, but fails neither the span nor its request, unless it has `exception.escaped`.
+"""
 
 import copy
 import dataclasses

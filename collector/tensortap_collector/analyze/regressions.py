@@ -1,6 +1,9 @@
 """The tests by which one release is plainly worse than another.
 
 Each takes two sets of workers, and returns the evidence if the first is the worse one.
+
+They are wide enough for a fine-tune, or another dtype or tokenizer, to pass. They were tried on
+simulated fleets only.
 """
 
 import math

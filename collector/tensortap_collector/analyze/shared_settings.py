@@ -1,4 +1,7 @@
-"""Finds the settings that set the replicas which have an issue apart from those which do not."""
+"""Finds the settings that set the replicas which have an issue apart from those which do not.
+
+What it finds is a lead, and no proof of a cause.
+"""
 
 import math
 from collections import Counter, defaultdict

@@ -1,4 +1,8 @@
-"""Wires a relay together: it keeps batches on disk, and passes heartbeats on at once."""
+"""Wires a relay together: it keeps batches on disk, and passes heartbeats on at once.
+
+A worker's token and other headers are not passed upstream. Readiness ignores upstream and a full
+spool, so that an outage of the collectors takes no GPU pod out of service.
+"""
 
 import asyncio
 import contextlib

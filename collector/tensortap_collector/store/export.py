@@ -1,4 +1,8 @@
-"""What each destination has yet to receive, and the batches that it refused for good."""
+"""What each destination has yet to receive, and the batches that it refused for good.
+
+A new or renamed destination gets everything that is still held. One that no running collector names
+soon stops holding back trimming, and is later forgotten, with its items counted as abandoned.
+"""
 
 import asyncio
 import enum

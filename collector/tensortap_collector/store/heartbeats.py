@@ -1,4 +1,8 @@
-"""Each process's latest heartbeat, its checksums and settings, and what fleet checks share."""
+"""Each process's latest heartbeat, its checksums and settings, and what fleet checks share.
+
+Heartbeats have a share of `retention_bytes`. If that is too small for the fleet, they first lose
+their layers, so that those are not compared, and then new workers are refused.
+"""
 
 import asyncio
 import dataclasses

@@ -1,4 +1,8 @@
-"""The environment through which `tensortap run` reaches a program and its children."""
+"""The environment through which `tensortap run` reaches a program and its children.
+
+That goes by PYTHONPATH. So `python -I`, `-E` and `-S`, and a child that is given another
+PYTHONPATH, run without the agent.
+"""
 
 import functools
 import os

@@ -5,6 +5,8 @@ This hooks `Logger.callHandlers` and adds no handler. A handler on the root woul
 removed by `dictConfig`. So there is also nothing to attach again after an engine sets up logging.
 
 Unless more is asked for, only what the program's own handlers log is sent.
+
+A record chooses its issue with `extra={"tensortap.fingerprint": ...}`.
 """
 
 import contextvars

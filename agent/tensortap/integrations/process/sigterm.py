@@ -7,6 +7,9 @@ A handler that is set after `init` replaces the agent's. Nothing is lost if it e
 handler that it found, or sets SIG_DFL and calls `os.kill`. Before SIG_DFL and `raise_signal` it
 must call `shutdown`. A program that sets its handler only if `getsignal` gives SIG_DFL must do so
 before `init`. Native code that keeps the GIL delays the signal until it returns.
+
+A container's first process ignores a SIGTERM that it does not handle, with or without the agent.
+Start such a program with `tensortap run` or an init process.
 """
 
 import contextlib

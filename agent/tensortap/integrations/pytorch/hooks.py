@@ -1,4 +1,9 @@
-"""Watches a torch module, through forward hooks on it and on its layers."""
+"""Watches a torch module, through forward hooks on it and on its layers.
+
+Copies and pickles of the model are not watched, and nor is what `torch.jit.trace` makes of it. A
+call such as `vae.decode(z)` skips the hooks on the model itself, but its blocks are checked all the
+same.
+"""
 
 import functools
 import itertools

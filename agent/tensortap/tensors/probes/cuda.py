@@ -2,6 +2,9 @@
 
 Only the model's own threads call CUDA here. The background thread sees a `Readback`, which reads
 pinned memory through NumPy.
+
+A watch's tables grow with its number of modules. Its ring of readbacks takes about 9 MB of pinned
+memory.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""The GPUs as the agent sees them through NVML, and whether the probes can be built and run."""
+"""The GPUs as the agent sees them through NVML, and whether the probes can be built and run.
+
+The probe runs in a child process, which holds a CUDA context on the first GPU meanwhile.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,8 @@
-"""What `canary=True` runs: a Transformers text model on the built-in text."""
+"""What `canary=True` runs: a Transformers text model on the built-in text.
+
+It runs uncompiled, so that it adds no shape to the program's graphs. That setting is the process's,
+so other threads run uncompiled meanwhile too.
+"""
 
 import contextlib
 import sys

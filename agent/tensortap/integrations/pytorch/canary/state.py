@@ -1,4 +1,8 @@
-"""Puts back what a run of a model changes."""
+"""Puts back what a run of a model changes.
+
+Random generators are the process's. Putting one back repeats what other threads drew from it during
+the round.
+"""
 
 import contextlib
 import pickle
