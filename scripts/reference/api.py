@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -23,12 +24,13 @@ def page() -> Iterator[str]:
     yield "# JSON API"
     yield "A collector serves these routes on its HTTP port."
     yield from parse(params.__doc__).paragraphs[1:]
-    for route in routes():
+    for handler, run in itertools.groupby(routes(), key=_handler):
+        alike = list(run)
+        route, doc = alike[0], parse(handler.__doc__)
         (method,) = (route.methods or set()) - {"HEAD"}
-        doc = parse(_handler(route).__doc__)
         if not doc.paragraphs:
             raise ValueError(f"the handler of {route.path} needs a docstring")
-        yield f"## {method} {re.sub(r':[a-z_]+', '', route.path)}"
+        yield f"## {method} {', '.join(re.sub(r':[a-z_]+', '', each.path) for each in alike)}"
         taken = _parameters(route)
         yield " ".join(doc.paragraphs) + (f" Takes {code(*taken)}." if taken else "")
         yield table(["field", "holds"], ((code(*e.names), sentence(e.text)) for e in doc.entries))

@@ -5,10 +5,13 @@ import itertools
 from collections.abc import Iterator
 
 from scripts.reference.markdown import code, table
-from scripts.reference.source import comment_on, members
+from scripts.reference.source import comment_on
 from tensortap_proto import attributes, request_ids
 from tensortap_proto.issue_kinds import IssueKind
 from tensortap_proto.request_records import USAGE_ATTRIBUTES
+
+# Users meet these sections' names in other tools, but have no use for their contents.
+_PACKED = ("Request records", "Unsent events")
 
 
 def page() -> Iterator[str]:
@@ -19,13 +22,16 @@ def page() -> Iterator[str]:
         if opening := [line[2:] for line in itertools.takewhile(_is_comment, lines)]:
             yield f"## {opening[0]}"
             yield " ".join(opening[1:])
-            yield table(["name", "holds"], _rows(lines))
+            if opening[0] in _PACKED:
+                yield f"Only a collector reads {code(*(name for name, _ in _described(lines)))}."
+            else:
+                yield table(["name", "holds"], _rows(lines))
     yield "## Requests from other SDKs"
     yield f"A request's id is read from the first of {code(*request_ids.ATTRIBUTES)}."
     usage = sorted(name for name in USAGE_ATTRIBUTES if name.startswith("gen_ai."))
     yield f"Its figures are read from {code(*usage)}."
     yield "## Issue kinds"
-    yield table(["kind", "is"], ((code(value), text) for value, text in members(IssueKind)))
+    yield f"[Concepts](../concepts.md#the-checks) explains {code(*IssueKind)}."
 
 
 def _is_comment(line: str) -> bool:

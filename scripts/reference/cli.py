@@ -58,15 +58,16 @@ def page() -> Iterator[str]:
         text = parse(command.help).paragraphs[0] + (f" Takes {code(*named)}." if named else "")
         yield text + (" See [the settings](settings.md)." if is_server else "")
         yield table(["option", "meaning"], (e.row for e in own if e.flags[0] not in named))
-    yield "## Checks of doctor"
-    yield table(["check", "finds"], ((code(k), sentence(v)) for k, v in doctor.CHECKS.items()))
+        if name == "doctor":
+            yield f"Its `--help` explains the checks: {code(*doctor.CHECKS)}."
     yield "## Exit status"
     yield from parse(Exit.__doc__).paragraphs
     yield table(["status", "meaning"], ((value, sentence(text)) for value, text in members(Exit)))
     yield "## Make targets"
     makefile = (ROOT / "Makefile").read_text(encoding="utf-8")
-    targets = re.findall(r"^([a-z-]+):.*## (.*)", makefile, re.MULTILINE)
-    yield table(["target", "does"], ((code(name), sentence(text)) for name, text in targets))
+    targets = re.findall(r"^([a-z-]+):.*## ", makefile, re.MULTILINE)
+    targets.remove("help")
+    yield f"`make help` explains {code(*targets)}."
 
 
 def _options(name: str, command: Any) -> Iterator[Option]:

@@ -13,6 +13,7 @@ from scripts.reference.source import ROOT, comment_on, parse, tree
 from tensortap_collector.metrics import fleet, replicas
 
 _KINDS = re.compile("(Counter|Gauge|Histogram)(MetricFamily)?")
+_OF_GPU = ("gpu", "gpu_model", "host")  # The names of the gauges with these labels say it all.
 
 
 class Series(NamedTuple):
@@ -36,7 +37,9 @@ def page() -> Iterator[str]:
         "One collector at a time reports these, so a plain `sum` is right. Past the limit on label"
         " sets, totals count under `(other)`, so keep ids out of event names."
     )
-    yield table(columns, (each.row for each in _of_fleet()))
+    yield table(columns, (each.row for each in _of_fleet() if each.labels != _OF_GPU))
+    of_gpu = (each.name for each in _of_fleet() if each.labels == _OF_GPU)
+    yield f"Each GPU has these gauges, with the labels {code(*_OF_GPU)}: {code(*of_gpu)}."
     yield "## Each collector and relay"
     yield table(columns, (each.row for each in sorted(_declared())))
     yield "## Alerts"

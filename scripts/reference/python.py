@@ -26,7 +26,10 @@ MODULES = (
     "tensortap.integrations.tensorrt",
 )
 # These take their options as `**keywords`, so only the second paragraph names them.
-_WITH_KEYWORDS = ("event", "Logger")
+_WITH_KEYWORDS = {
+    "tensortap.profiler.api.event": "Its keywords",
+    "tensortap.logs.logger.Logger": "Its methods' keywords",
+}
 _ELSEWHERE = {"init": "settings.md#agent", "counters": "metrics.md#counters"}
 
 
@@ -81,13 +84,17 @@ def _doc(node: Definition) -> Docstring:
     return parse(ast.get_docstring(node))
 
 
-def _about(node: Definition) -> str:
+def _about(module: str, node: Definition) -> str:
     doc = _doc(node)
-    return " ".join(doc.paragraphs[:2]) if node.name in _WITH_KEYWORDS else doc.summary
+    if not (subject := _WITH_KEYWORDS.get(f"{module}.{node.name}")):
+        return doc.summary
+    named = re.findall(r"`(\w+)[`=]", doc.paragraphs[1])
+    keywords = code(*(name for name in named if name not in ("category", "logging")))
+    return f"{doc.summary} {subject} are {keywords}, and any attribute."
 
 
 def _function(module: str, node: ast.FunctionDef) -> tuple[str, str]:
-    summary = _about(node)
+    summary = _about(module, node)
     if node.name in _ELSEWHERE:
         usage = f"{node.name}({'...' if node.args.kwonlyargs else ''})"
         return code(usage), f"{summary} See [the list]({_ELSEWHERE[node.name]})."
@@ -126,8 +133,9 @@ def _class(module: str, node: ast.ClassDef) -> Iterator[tuple[str, str]]:
                 methods[each.name] = each
     # Methods without a docstring share their class's description.
     plain = [name for name, method in methods.items() if not ast.get_docstring(method)]
-    has = [name for name in dict.fromkeys(fields) if name[0] != "_"] + [f"{n}()" for n in plain]
-    yield code(usage), _about(node) + (f" Has {code(*has)}." if has else "")
+    has = [name for name in dict.fromkeys(fields) if name[0] != "_" and name not in methods]
+    has += [f"{name}()" for name in plain]
+    yield code(usage), _about(module, node) + (f" Has {code(*has)}." if has else "")
     for name, method in methods.items():
         if name not in plain:
             yield code(f"{node.name}.{name}({_parameters(module, method)})"), _doc(method).summary

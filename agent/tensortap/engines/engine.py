@@ -53,6 +53,11 @@ class Feature(Guard):
     """A part of a plugin that relies on the engine's private names, and has a check of its name.
 
     As a guard, it takes an error that a changed name would cause for just that, and says so once.
+
+    `requests` and `request_ids` tie findings to requests. `outputs`, `entropy` and `drafts`
+    describe the answers, and `step_load` and `waits` serve the check for slow replicas. Without
+    `errors` a failure may count twice, without `clean_stop` a stop may look like a crash, and
+    without `identity` a worker may lack its rank.
     """
 
     def __init__(self, engine: str, name: str) -> None:

@@ -2,6 +2,8 @@
 
 A worker's token and other headers are not passed upstream. Readiness ignores upstream and a full
 spool, so that an outage of the collectors takes no GPU pod out of service.
+
+A full spool drops nothing. Workers are told to retry, and keep their batches meanwhile.
 """
 
 import asyncio

@@ -136,5 +136,5 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="How long to wait for each answer. [default: 5]",
     )
-    add("--json", action="store_true", help="Print the findings as JSON.")
+    add("--json", action="store_true", help="Print JSON: ok, and checks with detail and fix.")
     return parser

@@ -95,7 +95,7 @@ def import_(
         int,
         typer.Option(min=1, max=400_000, metavar="N", help="Keep a profile's N longest spans."),
     ] = 50_000,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the imports as JSON.")] = False,
 ) -> None:
     """Store OTLP JSON, or PyTorch and ONNX Runtime profiles.
 
