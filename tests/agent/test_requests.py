@@ -13,6 +13,7 @@ from tensortap._core.requests import RequestRecorder
 from tensortap._core.step import Step
 from tensortap_proto import attributes as names
 from tensortap_proto import request_records as wire
+from tensortap_proto.fleet_pb2 import Model
 
 SECOND = 10**9
 TRACE = bytes(range(16))
@@ -170,6 +171,20 @@ def test_a_plain_event_gives_the_rows_that_one_with_a_record_does(rig):
         found.append(sorted(rig.take()))
     assert len(found[0]) > 500
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(
+    ("failing", "recent_failed"), [(range(0, 400, 4), 25), (range(100), 0), (range(300, 400), 100)]
+)
+def test_a_models_recent_requests_are_the_last_to_end(rig, failing, recent_failed):
+    model = Model(name="m")
+    rig.recorder.outcomes.describe([model])
+    for number in range(400):
+        rig.recorder.add_event(f"r{number}", TRACE, 1, 2 + number, {}, failed=number in failing)
+    rig.flush()
+    rig.recorder.outcomes.describe([model])
+    counts = model.requests
+    assert (counts.ended, counts.failed, counts.recent_failed) == (400, 100, recent_failed)
 
 
 def test_a_late_failure_does_not_stretch_a_request(rig):

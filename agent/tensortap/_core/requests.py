@@ -11,7 +11,8 @@ import time
 from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import repeat, starmap
+from itertools import groupby, repeat, starmap
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 from tensortap._base import clock
@@ -55,6 +56,8 @@ _LOCK_PATIENCE = 0.25  # A signal handler may flush while its own thread holds t
 InProgress: TypeAlias = tuple[str, int, bytes]
 # An event that says nothing but when its request ran: the id, the trace id, the start and the end.
 _Ended: TypeAlias = tuple[str, bytes, int, int]
+# A request's end, its model, and whether it failed.
+_Outcome: TypeAlias = tuple[int, ModelKey | None, bool]
 # A batch's steps and sum of sizes when a request joined it, and that step's start and span.
 _Mark: TypeAlias = tuple[int, int, int, Parent | None]
 
@@ -429,7 +432,7 @@ class RequestRecorder:
         patience_ns = 0 if flushing else IDLE_NS
         if self._has_engine and not final and len(self._records) <= MAX_RECORDS:
             patience_ns = ENGINE_IDLE_NS
-        rows = _Rows(self._send, now)
+        rows, outcomes = _Rows(self._send, now), []
         for request_id, record in tuple(self._records.items()):
             if request_id in in_progress:
                 is_running = True
@@ -441,7 +444,7 @@ class RequestRecorder:
                 del self._records[request_id]
                 rows.add(request_id, record, 0)
                 if not record.flags & wire.UNTIMED:  # Such a one is late news, and no new request.
-                    self.outcomes.add(record.model, failed=bool(record.flags & wire.FAILED))
+                    outcomes.append((record.end_ns, record.model, bool(record.flags & wire.FAILED)))
             elif flushing or now >= _next_shown(record):
                 record.shown_ns = now
                 if request_id in in_progress:  # Its last row must not end before this one.
@@ -450,11 +453,21 @@ class RequestRecorder:
                 record.steps = record.batch_sum = record.largest_batch = 0
                 record.quality = NO_QUALITY
         rows.add_lone(lone)
-        self.outcomes.add(None, failed=False, times=len(lone))
+        self._count_outcomes(outcomes, lone)
         dropped, since = self._dropped, self._dropped_since
         self._dropped = self._dropped_since = 0
         rows.send(dropped, since)
         self._room = len(self._records) + MAX_RECORDS  # Those left are in steps or open events.
+
+    def _count_outcomes(self, outcomes: list[_Outcome], lone: Sequence[_Ended]) -> None:
+        """In the order of their ends if any failed, since a model's latest are judged apart."""
+        if any(map(itemgetter(2), outcomes)):
+            outcomes += [(event[3], None, False) for event in lone]
+            outcomes.sort(key=itemgetter(0))
+        else:
+            self.outcomes.add(None, failed=False, times=len(lone))
+        for (model, failed), alike in groupby(outcomes, itemgetter(1, 2)):
+            self.outcomes.add(model, failed=failed, times=len(list(alike)))
 
 
 def _next_shown(record: _Record) -> int:
