@@ -51,6 +51,8 @@ class Quality(NamedTuple):
     accepted_tokens: int = 0
 
     def plus(self, other: "Quality") -> "Quality":
+        if self is NO_QUALITY:
+            return other
         sums = map(int.__add__, self[4:], other[4:])
         return Quality._make([*max(self[:4], other[:4]), *sums])
 
@@ -95,6 +97,8 @@ class Usage(NamedTuple):
 
     def updated(self, later: "Usage") -> "Usage":
         """These values, but for those that `later` knows."""
+        if self is NO_USAGE:
+            return later
         fields = zip(self, later, NO_USAGE, strict=True)
         return Usage._make(old if new == unknown else new for old, new, unknown in fields)
 
@@ -127,14 +131,23 @@ def usage_in(attributes: Mapping[str, object]) -> Usage:
 
 def attributes_of(usage: Usage) -> dict[str, object]:
     """What `usage_in` reads back."""
-    seconds = (UNKNOWN if micros == UNKNOWN else micros / 1e6 for micros in usage[:2])
-    reasons = (usage.finish_reason,) if usage.finish_reason else UNKNOWN
-    values = (*seconds, *usage[2:4], reasons, usage.cached_tokens, usage.preemptions)
+    queue, first_token, input_tokens, output_tokens, cached, preemptions, reason = usage
+    values = (
+        UNKNOWN if queue == UNKNOWN else queue / 1e6,
+        UNKNOWN if first_token == UNKNOWN else first_token / 1e6,
+        input_tokens,
+        output_tokens,
+        (reason,) if reason else UNKNOWN,
+        cached,
+        preemptions,
+    )
     pairs = zip(_SOURCES, values, strict=True)
     return {source[0]: value for source, value in pairs if value != UNKNOWN}
 
 
 def _whole(value: object, scale: int) -> int:
+    if type(value) is int and 0 <= value < 10**9:
+        return value * scale
     if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value < 1e9:
         return UNKNOWN
     return round(value * scale)

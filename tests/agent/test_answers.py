@@ -12,6 +12,7 @@ import tensortap as tap
 from tensortap import testing
 from tensortap._base.guard import counters
 from tensortap._base.host_copy import HostCopy
+from tensortap._core import answers
 from tensortap._core.answers import Answer, measure
 from tensortap._core.outputs import outputs
 from tensortap.engines.entropy import EntropySampler
@@ -66,6 +67,19 @@ def test_a_loop_has_its_length_and_period(period):
     length = max(3 * period, 50)
     run = (list(range(1000, 1000 + period)) * length)[:length]
     assert measure(Answer([5, 6, *run]))[2:4] == (length, period)
+
+
+def test_the_quick_look_for_a_loop_misses_none(monkeypatch):
+    chance, given = random.Random(1), []
+    for _ in range(1500):
+        period = chance.choice([1, 2, 3, 10, 11, 40, 128])
+        run = chance.choices(range(chance.choice([2, 50])), k=period) * 400
+        length = max(3 * period, 32) + chance.randint(-2, 2)
+        given.append(Answer(prose(chance, chance.choice([0, 0, 1, 50])) + run[:length]))
+    quick = list(map(measure, given))
+    monkeypatch.setattr(answers, "_ends_as_before", lambda _: True)
+    assert quick == list(map(measure, given))
+    assert 500 < sum(bool(one.loop_period) for one in quick) < 1400
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import random
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import pytest
@@ -89,6 +89,18 @@ def test_rows_add_up_to_each_requests_steps_however_they_are_cut(rig, seed):
         assert max(row.largest for row in own) == max(expected)
         assert not own[-1].flags & wire.RUNNING
     assert not rig.recorder
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_batch_may_take_new_requests_in_any_place_and_any_number_of_times(rig, seed):
+    chance, ids, steps = random.Random(seed), [], Counter()
+    for _ in range(500):
+        ids = [one for one in ids if chance.random() < 0.8]
+        for _ in range(chance.randint(0, 3)):
+            ids.insert(chance.choice([0, 1, 99, 99, 99]), f"r{chance.randrange(20)}")
+        rig.step(*ids)
+        steps.update(set(ids))
+    assert {row.id: row.steps for row in rig.flush(final=True)} == steps
 
 
 def test_a_request_is_sent_once_soon_after_its_last_step(rig):

@@ -34,17 +34,23 @@ class Answer(NamedTuple):
     forced: bool = False
 
 
+def ends_of(tokens: Sequence[int]) -> list[int]:
+    """A copy of the tokens that are read."""
+    return [*tokens] if len(tokens) <= HEAD + TAIL else [*tokens[:HEAD], *tokens[-TAIL:]]
+
+
 def measure(answer: Answer, finish_reason: str = "") -> Quality:
     """Its token ids must be plain ints, and are cut to their ends already."""
     tokens, temperature = answer.token_ids, answer.temperature or 0
-    loop_tokens, period = _loop(tokens[-TAIL:])
+    tail = tokens[-TAIL:] if len(tokens) > TAIL else tokens
+    loop_tokens, period = _loop(tail)
     shape = Shape.LOOPED if period else Shape.VARIED
     if len(tokens) < SHORTEST:
         shape = Shape.LOOPED if period else Shape.SHORT
     elif _has_collapsed(tokens):
         # A sound base model that has nothing to add writes line breaks until it is stopped.
         shape = Shape.LOOPED if _ends_blank(answer) else Shape.COLLAPSED
-    elif not period and _looks_random(tokens[-TAIL:]):
+    elif not period and _looks_random(set(tail), len(tail)):
         shape = Shape.GARBLED
     is_excused = answer.forced or temperature > _HOTTEST or _is_odd(answer.prompt)
     # A loop that the model leaves by itself was asked for, as in a row of zeros.
@@ -56,6 +62,8 @@ def measure(answer: Answer, finish_reason: str = "") -> Quality:
 
 def _loop(tokens: Sequence[int]) -> tuple[int, int]:
     """How many of the last tokens are one run of tokens again and again, and that run's length."""
+    if not _ends_as_before(tokens):
+        return 0, 0
     packed = array("q", tokens[::-1])
     data, size = packed.tobytes(), packed.itemsize
     anchor, at = data[: _ANCHOR * size], 0
@@ -73,8 +81,23 @@ def _loop(tokens: Sequence[int]) -> tuple[int, int]:
     return 0, 0
 
 
+def _ends_as_before(tokens: Sequence[int]) -> bool:
+    """Whether the last three tokens also stand where a loop would have them. It is seldom so."""
+    if len(tokens) < _LEAST_LOOP:
+        return False
+    last = [*tokens[-(len(tokens) // _LEAST_TURNS + 3) :]]
+    at, ending = 2, last[-3:]
+    while (at := last.index(ending[-1], at) + 1) < len(last):
+        if last[at - 3 : at] == ending:
+            return True
+    return False
+
+
 def _has_collapsed(tokens: Sequence[int]) -> bool:
-    return len(set(tokens[-_LEAST_LOOP:])) <= _FEW_AT_THE_END or len(set(tokens)) <= _FEW_IN_ALL
+    distinct = len(set(tokens[-_LEAST_LOOP:]))
+    return distinct <= _FEW_AT_THE_END or (
+        distinct <= _FEW_IN_ALL and len(set(tokens)) <= _FEW_IN_ALL
+    )
 
 
 def _ends_blank(answer: Answer) -> bool:
@@ -83,13 +106,12 @@ def _ends_blank(answer: Answer) -> bool:
     return _BLANKS.issuperset(answer.token_ids[-_LEAST_LOOP:])
 
 
-def _looks_random(tokens: Sequence[int]) -> bool:
+def _looks_random(distinct: set[int], length: int) -> bool:
     """Any language reuses its separators and small words, and the more so the longer it runs."""
-    distinct = set(tokens)
     if (vocabulary := max(distinct) + 1) < _LEAST_VOCABULARY:
         return False
-    by_chance = vocabulary * -math.expm1(-len(tokens) / vocabulary)
-    return len(distinct) >= by_chance * (1 - len(tokens) / 2000)
+    by_chance = vocabulary * -math.expm1(-length / vocabulary)
+    return len(distinct) >= by_chance * (1 - length / 2000)
 
 
 def _is_odd(prompt: Sequence[int] | str | None) -> bool:
@@ -99,5 +121,6 @@ def _is_odd(prompt: Sequence[int] | str | None) -> bool:
         return False
     # A chat template adds a few tokens at each end.
     middle = tokens[len(tokens) // 8 : -len(tokens) // 8] if len(tokens) > HEAD else tokens
-    is_random = not isinstance(prompt, str) and _looks_random(middle)
-    return is_random or 8 * len(set(middle)) <= len(middle) or bool(_loop(tokens)[1])
+    distinct = set(middle)
+    is_random = not isinstance(prompt, str) and _looks_random(distinct, len(middle))
+    return is_random or 8 * len(distinct) <= len(middle) or bool(_loop(tokens)[1])

@@ -54,12 +54,14 @@ class OutputTally:
         key, recent = _question(request_id, answer, quality), self._recent
         recent[key] = _Judged((_decoding(answer), quality.shape), shortened(request_id), now)
         recent.move_to_end(key)
-        most = min(max(self._earlier.total() // 3, _FEWEST_RECENT), _MOST_RECENT)
+        earlier = self._earlier.total()
+        most = min(max(earlier // 3, _FEWEST_RECENT), _MOST_RECENT)
         while len(recent) > _FEWEST_RECENT and (
             len(recent) > most or now - next(iter(recent.values())).time > _RECENT_SECONDS
         ):
             self._earlier[recent.popitem(last=False)[1].kind] += 1
-        if self._earlier.total() > _MOST_EARLIER:
+            earlier += 1
+        if earlier > _MOST_EARLIER:
             self._earlier = Counter({kind: count // 2 for kind, count in self._earlier.items()})
 
     def describe(self, outputs: Outputs) -> None:

@@ -104,6 +104,18 @@ class _Batch:
         self._peak_steps: list[int] = []
         self._peak_sizes: list[int] = []
 
+    def change_to(self, request_ids: Sequence[str]) -> tuple[set[str], Iterable[str]]:
+        """Return the requests that have left, and those that are new."""
+        self.request_ids, ids, present = request_ids, request_ids[:MAX_IN_STEP], self.present
+        left = present.difference(ids)
+        present -= left
+        # Engines put new requests last. If none of those that stay is there, they fill the rest.
+        new: Iterable[str] = ids[len(present) :]
+        if not present.isdisjoint(new):
+            new = set(ids) - present
+        present.update(new)
+        return left, new
+
     def count_step(self, size: int, end_ns: int) -> None:
         while self._peak_sizes and self._peak_sizes[-1] <= size:
             del self._peak_sizes[-1], self._peak_steps[-1]
@@ -271,13 +283,12 @@ class RequestRecorder:
                 self._close(next(iter(self._batches.values())))
             batch = self._batches[model] = _Batch(model)
         if request_ids is not batch.request_ids and request_ids != batch.request_ids:
-            present = set(request_ids[:MAX_IN_STEP])
-            for request_id in batch.present - present:
+            left, new = batch.change_to(request_ids)
+            for request_id in left:
                 self._settle(batch, request_id, batch.joined.pop(request_id))
             mark = (batch.steps, batch.batch_sum, start_ns, parent)
-            for request_id in present - batch.present:
+            for request_id in new:
                 batch.joined[request_id] = mark
-            batch.request_ids, batch.present = request_ids, present
         if len(request_ids) > MAX_IN_STEP:
             self._drop(len(request_ids) - MAX_IN_STEP, start_ns)
         batch.count_step(len(batch.present), end_ns)
