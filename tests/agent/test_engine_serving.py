@@ -8,8 +8,10 @@ import torch
 
 import tensortap as tap
 from tensortap import testing
+from tensortap._base import clock
 from tensortap._core import agent as agents
 from tensortap._core import checks
+from tensortap._core.backlog import backlog
 from tensortap._core.step import Step
 from tensortap.engines import health, serving
 from tensortap.engines.engine import Engine, Feature
@@ -58,10 +60,12 @@ def test_a_long_queue_holds_few_spans_open_and_loses_nothing(monkeypatch):
         with tap.event("session", "job"):
             for one in ids:
                 served.begin(one, waited=5)
+        backlog.catch_up()
         assert len(agents.running.open_events.requests()) == 2
         for tokens, one in enumerate(ids):
             served.end(one, Usage.of(output_tokens=tokens))
         served.begin("next")
+        backlog.catch_up()
         assert [one[0] for one in agents.running.open_events.requests()] == ["next"]
         spans = {span.request_id: span for span in telemetry.spans}
         job = telemetry.span("job")
@@ -69,6 +73,71 @@ def test_a_long_queue_holds_few_spans_open_and_loses_nothing(monkeypatch):
         assert usage_in(span.attributes).output_tokens == tokens
         assert span.trace_id == job.trace_id
         assert span.end_ns - span.start_ns >= 5e9
+
+
+@pytest.fixture
+def no_ticks(monkeypatch):
+    """Leaves the backlog to whatever needs its results."""
+    monkeypatch.setattr(backlog, "tick", bool)
+
+
+def test_a_request_has_the_times_of_the_engines_calls(no_ticks):
+    with testing.record() as telemetry:
+        served, before = ServedRequests("engine", str.upper), clock.now_ns()
+        served.begin("r")
+        between = clock.now_ns()
+        served.end("r", lambda: Usage(output_tokens=3))
+        after = clock.now_ns()
+        span = telemetry.span("engine.request")
+    assert before <= span.start_ns <= between <= span.end_ns <= after
+    assert (span.request_id, usage_in(span.attributes).output_tokens) == ("R", 3)
+
+
+def test_a_request_is_sent_without_a_flush(sink, monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "1")
+    tap.init(service="test", endpoint=sink.endpoint)
+    served = ServedRequests("engine")
+    served.begin("r")
+    served.end("r")
+    assert wait_for(lambda: [span for span in sink.spans if span.name == "engine.request"])
+    tap.shutdown()
+
+
+def test_an_error_keeps_the_unsampled_trace_of_a_request_that_has_just_come(no_ticks):
+    with testing.record(sample_ratio=0) as telemetry:
+        served = ServedRequests("engine")
+        served.begin("sound")
+        served.begin("failed")
+        tap.logger("engine").error("no luck", request_id="failed")
+        served.end("sound")
+        served.end("failed")
+        assert [span.request_id for span in telemetry.spans] == ["failed"]
+
+
+def test_a_request_stays_under_a_callers_event_that_names_a_request_too(no_ticks, monkeypatch):
+    monkeypatch.setattr(serving, "_MAX_SPANS", 1)
+    with testing.record() as telemetry:
+        served = ServedRequests("engine")
+        with tap.event("session", "job", request_id="job"):
+            for call in (served.begin, served.end):
+                call("a")
+                call("b")
+        parents = [span.parent_id for span in telemetry.spans if span.name == "engine.request"]
+        assert parents == [telemetry.span("job").span_id] * 2
+
+
+def test_a_shutdown_ends_a_request_that_has_just_come_and_a_stopped_profiler_loses_none(no_ticks):
+    with testing.record() as telemetry:
+        served = ServedRequests("engine")
+        served.begin("ended")
+        served.end("ended")
+        tap.profiler.stop()
+        served.begin("unseen")
+        tap.profiler.start()
+        served.begin("open")
+        tap.shutdown()
+    found = {span.request_id: names.UNFINISHED in span.attributes for span in telemetry.spans}
+    assert found == {"ended": False, "open": True}
 
 
 def test_a_step_carries_what_the_engine_learns_while_it_runs():

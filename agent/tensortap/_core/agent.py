@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from tensortap._base.context import OwnSpan, Sampler
 from tensortap._base.guard import forward_warnings, guard
 from tensortap._base.records import SpanRecord
+from tensortap._core.backlog import backlog
 from tensortap._core.recorder import Recorder
 from tensortap._core.requests import InProgress, RequestRecorder
 from tensortap._core.stalls import monitor
@@ -106,6 +107,7 @@ class OpenEvents:
             del self.by_request[event._request_id]
 
     def trace_of(self, request_id: str) -> bytes:
+        backlog.catch_up()
         event = self.by_request.get(request_id)
         return b"" if event is None else event._trace[0]
 
@@ -115,6 +117,7 @@ class OpenEvents:
 
     def end_all(self) -> None:
         """End them as unfinished, innermost first."""
+        backlog.catch_up()
         for event in sorted(self._all(), key=lambda event: -event._start_ns):
             event._cut_short()
 
@@ -186,9 +189,9 @@ class Agent:
     def tick(self) -> bool:
         """Do the background thread's periodic work, and return whether there will be more."""
         self._ticking = False
-        more = bool(_sources)
         with guard:
             monitor.tick()
+        more = backlog.tick() | bool(_sources)
         for source in tuple(_sources):
             with guard:
                 source.tick()
@@ -222,6 +225,7 @@ class Agent:
         """Queue all that is held back, and return whether that worked."""
         began = time.monotonic()
         drained = True
+        backlog.catch_up()
         for source in tuple(_sources):
             finished = False
             with guard:
@@ -298,11 +302,13 @@ def use(agent: Agent | None) -> None:
     """Make `agent` the running one, with its profiler started."""
     global running, profiling
     running = profiling = agent
+    backlog.tick_after(agent.pipeline.wake if agent else None)
     forward_warnings(agent.recorder.record_warning if agent else None)
 
 
 def set_profiling(started: bool) -> None:
     global profiling
+    backlog.catch_up()
     profiling = running if started else None
     if profiling is not None and profiling is not running:  # Another thread has just changed it.
         profiling = running

@@ -19,7 +19,7 @@ from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import Guard, count, guard, warn_once
 from tensortap._base.host_copy import HostCopy
 from tensortap._core import agent
-from tensortap._core.answers import HEAD, TAIL, Answer, measure
+from tensortap._core.answers import HEAD, TAIL, Answer, ends_of, measure
 from tensortap._core.checks import check
 from tensortap._core.models import registry
 from tensortap._core.output_tally import OutputTally
@@ -31,7 +31,7 @@ _MAX_WAITING = 2048
 _MAX_MODELS = 64
 _TICK_SECONDS = 0.02  # of CPU, which bounds this work's share of the GIL
 _ARRIVAL_SECONDS = 60  # for a copy from a GPU, which may have hung
-_AT_ONCE = 8
+_SLICE_SECONDS = 0.0005
 _POLL_SECONDS = 0.002
 _TEXT = 2048  # characters, at each end
 _MAX_ENTROPY = 100
@@ -77,15 +77,9 @@ class OutputRecorder:
         self._tallies.pop(model, None)
 
     def add_answer(
-        self,
-        model: ModelKey | None,
-        request_id: str,
-        answer: Answer,
-        finish_reason: str = "",
-        *,
-        ends_request: bool = False,
+        self, model: ModelKey | None, request_id: str, answer: Answer, finish_reason: str
     ) -> None:
-        """With `ends_request`, the request's record takes its tokens and reason from here too."""
+        """A user's answer, whose request ends with it and takes its tokens and reason from here."""
         if not self._admits(model):
             return
         with guard, bad_input:
@@ -93,7 +87,7 @@ class OutputRecorder:
             prompt, prompt_length = answer.prompt, None
             prompt_ids = None
             if isinstance(prompt, str):
-                prompt = prompt if len(prompt) <= 2 * _TEXT else prompt[:_TEXT] + prompt[-_TEXT:]
+                prompt = _ends_of_text(prompt)
             elif prompt is not None:
                 prompt, (prompt_ids, prompt_length) = None, _ends(prompt, "prompt")
             text = answer.text[-_TEXT:] if answer.text else None
@@ -102,8 +96,17 @@ class OutputRecorder:
             )
             rest = Answer((), prompt, text, heat, bool(answer.forced))
             usage = Usage.of(None, None, prompt_length, length, finish_reason)
-            known = model, request_id, tokens, prompt_ids, rest, usage, ends_request
+            known = model, request_id, tokens, prompt_ids, rest, usage
             self._put(partial(self._fold_answer, *known))
+
+    def add_served(
+        self, model: ModelKey | None, request_id: str, answer: Answer, finish_reason: str
+    ) -> None:
+        """An engine's answer, whose tokens are plain ints and copies from `ends_of`."""
+        if self._admits(model):
+            if isinstance(answer.prompt, str):
+                answer = answer._replace(prompt=_ends_of_text(answer.prompt))
+            self._put(partial(self._measure, model, request_id, answer, finish_reason, NO_USAGE))
 
     def add_entropies(
         self, model: ModelKey, request_ids: Sequence[str | None], entropies: HostCopy | list[float]
@@ -139,13 +142,14 @@ class OutputRecorder:
         return described
 
     def tick(self) -> None:
-        until = time.thread_time() + _TICK_SECONDS
-        self._fold(lambda: time.thread_time() < until)
-        if not self._inbox:  # An idle agent's thread sleeps.
-            agent.remove_source(self)
-            self._ticked_by = None
-            if self._inbox:  # Another thread has just added to it.
-                self._ask_for_ticks()
+        if self._inbox:
+            until = time.thread_time() + _TICK_SECONDS
+            self._fold(lambda: time.thread_time() < until)
+            return
+        agent.remove_source(self)  # An idle agent's thread sleeps.
+        self._ticked_by = None
+        if self._inbox:  # Another thread has just added to it.
+            self._ask_for_ticks()
 
     def drain(self, deadline: float) -> bool:
         """What other threads add meanwhile is not waited for."""
@@ -177,15 +181,22 @@ class OutputRecorder:
 
     def _fold(self, has_time: Callable[[], bool]) -> None:
         with self._lock:
-            for done in range(1, len(self._inbox) + 1):
-                if not done % _AT_ONCE:
+            slice_end = time.monotonic() + _SLICE_SECONDS
+            for _ in range(len(self._inbox)):
+                if time.monotonic() > slice_end:
                     time.sleep(0)  # It lets the model's thread have the GIL.
-                if not (self._inbox and has_time()):
+                    if not has_time():
+                        break
+                    slice_end = time.monotonic() + _SLICE_SECONDS
+                if not self._inbox:
                     break
                 work, patience = waiting = self._inbox.popleft()
-                with guard, bad_input:
+                try:
                     if not work() and time.monotonic() < patience:
                         self._inbox.append(waiting)
+                except Exception:  # Unlike a `with`, this is free while nothing goes wrong.
+                    with guard, bad_input:
+                        raise
 
     def _fold_answer(
         self,
@@ -195,7 +206,6 @@ class OutputRecorder:
         prompt_ids: HostCopy | list[Any] | None,
         answer: Answer,
         usage: Usage,
-        ends_request: bool,
     ) -> bool:
         if (ids := _arrived(tokens)) is None:
             return False
@@ -204,7 +214,7 @@ class OutputRecorder:
                 return False
             answer = answer._replace(prompt=_whole_numbers(prompt, "prompt"))
         ids = _whole_numbers(ids, "token_ids")
-        fillers = _generators().get(model, ()) if ends_request else ()
+        fillers = _generators().get(model, ())
         padding = sum(1 for _ in takewhile(fillers.__contains__, reversed(ids)))
         if padding == len(ids) and set(ids).isdisjoint(fillers[1:]):
             padding = 0  # With no answer and no end before them, the model wrote the pad tokens.
@@ -215,11 +225,16 @@ class OutputRecorder:
             length = usage.output_tokens - padding + 1 if is_known else UNKNOWN
             ids, usage = ids[:-padding], usage._replace(output_tokens=length)
         answer = answer._replace(token_ids=ids)
-        quality = measure(answer, usage.finish_reason)
+        return self._measure(model, request_id, answer, usage.finish_reason, usage)
+
+    def _measure(
+        self, model: ModelKey | None, request_id: str, answer: Answer, reason: str, usage: Usage
+    ) -> bool:
+        quality = measure(answer, reason)
         if model and (tally := self._tallies.get(model)):
-            tally.add_answer(request_id, answer, quality, usage.finish_reason, time.monotonic())
+            tally.add_answer(request_id, answer, quality, reason, time.monotonic())
         if running := agent.running:
-            running.requests.add_quality(request_id, quality, usage if ends_request else NO_USAGE)
+            running.requests.add_quality(request_id, quality, usage)
         return True
 
     def _fold_entropies(
@@ -260,7 +275,7 @@ def _generators() -> dict[ModelKey | None, list[object]]:
 def _ends(ids: Any, name: str) -> tuple[HostCopy | list[Any], int]:
     """A copy of a sequence's first and last tokens, and its length."""
     if type(ids) is list:
-        return ids[:HEAD] + ids[max(HEAD, len(ids) - TAIL) :], len(ids)
+        return ends_of(ids), len(ids)
     if isinstance(ids, str | bytes | dict) or not hasattr(ids, "__getitem__"):
         raise TypeError(f"{name} must be a list, array or tensor of ints, not {type(ids).__name__}")
     shape = tuple(getattr(ids, "shape", (0,)))
@@ -275,6 +290,10 @@ def _ends(ids: Any, name: str) -> tuple[HostCopy | list[Any], int]:
     if ids.is_floating_point():
         raise TypeError(f"{name} must be ints, not {ids.dtype}")
     return HostCopy(sys.modules["torch"].cat((head, tail)).long()), len(ids)
+
+
+def _ends_of_text(text: str) -> str:
+    return text if len(text) <= 2 * _TEXT else text[:_TEXT] + text[-_TEXT:]
 
 
 def _arrived(values: HostCopy | list[Any]) -> list[Any] | None:

@@ -1,22 +1,24 @@
 """What an engine's front end knows of its requests, and which of them must fail."""
 
-import contextvars
-import functools
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from contextvars import Context, copy_context
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
-from tensortap._base import context, env
+from tensortap._base import clock, context, env
+from tensortap._base.context import REQUEST_KEY
 from tensortap._base.guard import count
+from tensortap._base.records import Shape
+from tensortap._base.values import clean_attributes, cut_message
 from tensortap._core import agent
 from tensortap._core.answers import Answer
+from tensortap._core.backlog import backlog
 from tensortap._core.models import labels
 from tensortap._core.outputs import outputs
 from tensortap._core.step import ModelKey
-from tensortap.profiler.api import begin
-from tensortap.profiler.event import Event, backdate
+from tensortap.profiler.event import Event
 from tensortap_proto import attributes as names
 from tensortap_proto.request_records import NO_USAGE, UNKNOWN, Usage, attributes_of
 
@@ -70,45 +72,75 @@ class _Request:
 class ServedRequests:
     """The requests in flight in a front end. Each is a span, `NAME.request`, and so a record.
 
-    A request has a sequence for each prompt and sample, and ends with the last of them.
+    A request has a sequence for each prompt and sample, and ends with the last of them. The
+    engine's thread only notes the time and leaves the rest in the backlog. `client_id` turns the id
+    that a sequence is given by into that of its request.
     """
 
-    def __init__(self, name: str) -> None:
-        self._span_name = f"{name}.request"
+    def __init__(self, name: str, client_id: Callable[[str], str] = str) -> None:
+        self._span_name, self._client_id = f"{name}.request", client_id
         self._open: OrderedDict[str, _Request] = OrderedDict()
         self._spans = 0  # that are open
+        self._labels: tuple[ModelKey | None, dict[str, Any]] = None, {}
 
     def begin(
         self,
-        request_id: str,
+        own_id: str,
         *,
         traceparent: object = None,
         model: ModelKey | None = None,
         waited: float = 0.0,
     ) -> None:
         """A sequence arrived `waited` seconds ago. `traceparent` is a header, valid or not."""
+        backlog.put(self._begin, own_id, traceparent, model, clock.now_ns(), waited, copy_context())
+        if REQUEST_KEY in context.variable.get():  # The caller's event is a parent only while open.
+            backlog.catch_up()
+
+    def end(
+        self,
+        own_id: str,
+        usage: Usage | Callable[[], Usage] = NO_USAGE,
+        answer: Answer | None = None,
+    ) -> None:
+        """A sequence has ended. Of a prompt's samples, one gives its input and cached tokens.
+
+        The finish reason "error" makes the request a failed one, and raises no issue. `usage` may
+        be a function that returns it later. The answer's tokens must be copies from `ends_of`.
+        """
+        backlog.put(self._end, own_id, usage, answer, clock.now_ns())
+        if REQUEST_KEY in context.variable.get():
+            backlog.catch_up()
+
+    def _begin(
+        self,
+        own_id: str,
+        traceparent: object,
+        model: ModelKey | None,
+        time_ns: int,
+        waited: float,
+        callers: Context,
+    ) -> None:
+        request_id = self._client_id(own_id)
         if (request := self._open.get(request_id)) is None:
             outputs.expect(model)
             if len(self._open) >= _MAX_OPEN:
                 self._forget_oldest()
-            known = request_id, traceparent, model, time.monotonic() - waited
-            if self._spans < _MAX_SPANS:
-                request = _Request(self._begin_span(*known), model)
-            else:
-                later = functools.partial(contextvars.copy_context().run, self._begin_span, *known)
-                request = _Request(later, model)
+            if 0 < waited * 1e9 < time_ns:
+                time_ns -= round(waited * 1e9)
+            span = partial(callers.run, self._begin_span, request_id, traceparent, model, time_ns)
+            request = _Request(span() if self._spans < _MAX_SPANS else span, model)
             self._open[request_id] = request
         request.sequences += 1
 
-    def end(self, request_id: str, usage: Usage = NO_USAGE, answer: Answer | None = None) -> None:
-        """A sequence has ended. Of a prompt's samples, one gives its input and cached tokens.
-
-        The finish reason "error" makes the request a failed one, and raises no issue.
-        """
+    def _end(
+        self, own_id: str, given: Usage | Callable[[], Usage], answer: Answer | None, end_ns: int
+    ) -> None:
+        request_id = self._client_id(own_id)
         if (request := self._open.get(request_id)) is None:
             return
+        usage = given() if callable(given) else given
         if answer is not None:
-            outputs.add_answer(request.model, request_id, answer, usage.finish_reason)
+            outputs.add_served(request.model, request_id, answer, usage.finish_reason)
         request.sequences -= 1
         usage = request.usage = usage if request.usage is None else _together(request.usage, usage)
         if not request.sequences:
@@ -118,22 +150,21 @@ class ServedRequests:
                 attributes[names.REQUEST_RECORDED] = True
             span = request.span if isinstance(request.span, Event) else request.span()
             self._spans -= 1
-            span.set_attributes(attributes)
-            span.end()
+            span._shape = span._shape.with_attributes(attributes)  # They need no cleaning.
+            span.end(end_ns)
             if usage.finish_reason == "error" and running:
                 running.requests.add_failure((request_id,))
 
     def _begin_span(
-        self, request_id: str, traceparent: object, model: ModelKey | None, arrival: float
+        self, request_id: str, traceparent: object, model: ModelKey | None, arrival_ns: int
     ) -> Event:
-        span = begin(
-            "session",
-            self._span_name,
-            request_id=request_id,
-            parent=context.parse_traceparent(traceparent),
-            attributes=labels(model),
-        )
-        backdate(span, time.monotonic() - arrival)
+        """As `tap.begin` would, without its checks of the arguments."""
+        if model != self._labels[0]:
+            self._labels = model, clean_attributes(labels(model))
+        attributes = {**self._labels[1], names.REQUEST_ID: cut_message(request_id)}
+        parent = None if traceparent is None else context.parse_traceparent(traceparent)
+        span = Event()._prepare(Shape("session", self._span_name, attributes), parent)
+        span.__enter__(False)._start_ns = arrival_ns
         self._spans += 1
         return span
 

@@ -12,6 +12,7 @@ from tensortap._base.guard import guard
 from tensortap._base.records import Attributes, LogRecord, Severity
 from tensortap._core import failure
 from tensortap._core.agent import Agent
+from tensortap._core.backlog import backlog
 from tensortap._core.rate_limiter import FailedRequest, Identity, TokenBucket
 from tensortap._delivery.spool import deaths
 from tensortap._delivery.spool.deaths import Death, Deaths
@@ -44,6 +45,7 @@ class Aftermath:
         self._death = death = self._deaths.recent()
         if death and death != self._attributed:
             self._attributed = death
+            backlog.catch_up()
             sources = self._agent.requests.in_progress
             self._name([(one, trace) for source in sources for one, _, trace in source()])
 

@@ -470,12 +470,6 @@ class Event(OpenSpan):
             self._finish(clock.now_ns())
 
 
-def backdate(event: Event, seconds: float) -> None:
-    """Move an open event's start back, for work that began before anything could time it."""
-    if event.is_recording() and 0 < seconds * 1e9 < event._start_ns:
-        event._start_ns -= round(seconds * 1e9)
-
-
 def _time_or_now(time_ns: object) -> int:
     return time_ns if type(time_ns) is int and 0 <= time_ns < 1 << 64 else clock.now_ns()
 

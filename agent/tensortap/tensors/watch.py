@@ -202,7 +202,7 @@ class Watch:
                 outputs.add_entropy(model, name, entropy)
             outputs.add_drafts(model, name, drafted=drafted, accepted=accepted)
             answer = Answer(token_ids, prompt, None, temperature, forced)
-            outputs.add_answer(model, name, answer, finish_reason or "", ends_request=True)
+            outputs.add_answer(model, name, answer, finish_reason or "")
 
     def warmup(self) -> _Scope:
         """Ignore the dummy data that runs in a `with` block. Graphs captured there get probes."""

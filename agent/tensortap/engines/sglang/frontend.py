@@ -18,7 +18,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from tensortap._base.patch import Patch
-from tensortap._core.answers import HEAD, TAIL, Answer
+from tensortap._core.answers import Answer, ends_of
 from tensortap._core.outputs import outputs
 from tensortap._core.step import ModelKey
 from tensortap.engines.engine import Feature, Hook
@@ -189,7 +189,7 @@ class FrontEndAdapter:
         )
         prompt = state.obj.text
         if (ids := state.obj.input_ids) is not None:  # SGLang frees these once it has sent them.
-            prompt = [*ids[:HEAD], *ids[max(HEAD, len(ids) - TAIL) :]]
+            prompt = ends_of(ids)
         setattr(state, _OPEN, _Sequence(request_id, counts or is_first, prompt))
         waited = time.time() - request.arrival
         self._served.begin(
@@ -254,7 +254,7 @@ def _answer(manager: Any, state: Any, prompt: Sequence[int] | str | None) -> Ans
         return None
     asked = {**(manager.preferred_sampling_params or {}), **state.obj.sampling_params}
     return Answer(
-        state.output_ids,
+        ends_of(state.output_ids),
         prompt,
         text=state.get_text() or None,
         temperature=0 if asked.get("top_k") == 1 else asked.get("temperature", 1.0),

@@ -18,7 +18,7 @@ from typing import Any
 
 from tensortap._base.patch import Patch
 from tensortap._core import failure
-from tensortap._core.answers import Answer
+from tensortap._core.answers import Answer, ends_of
 from tensortap._core.step import ModelKey
 from tensortap.engines.engine import Feature, Hook
 from tensortap.engines.health import ReplicaHealth
@@ -44,7 +44,7 @@ class RequestFollower:
     """The callbacks of `REQUEST_HOOKS`."""
 
     def __init__(self) -> None:
-        self._served = ServedRequests("vllm")
+        self._served = ServedRequests("vllm", client_id)
         self._states: dict[str, tuple[Any, Any]] = {}  # with their parameters, by vLLM's own ids
         self._adding: tuple[Any, Any] | None = None
 
@@ -63,9 +63,7 @@ class RequestFollower:
             traceparent, model = _caller.get()
             waited = time.time() - state.stats.arrival_time if state.stats else 0.0
             self._states[own_id] = state, request.sampling_params
-            self._served.begin(
-                client_id(own_id), traceparent=traceparent, model=model, waited=waited
-            )
+            self._served.begin(own_id, traceparent=traceparent, model=model, waited=waited)
 
     def releasing(self, processor: Any, req_state: Any, *_: Any, **__: Any) -> None:
         """One that ends with an exception may get no finish reason from vLLM."""
@@ -83,47 +81,63 @@ class RequestFollower:
             self._end(own_id, "abort")
 
     def _end(self, own_id: str, reason: str) -> None:
-        if (found := self._states.pop(own_id, None)) is not None:
-            (state, params), answer = found, None
-            request_id, usage = client_id(own_id), NO_USAGE._replace(finish_reason=reason)
+        if (found := self._states.pop(own_id, None)) is None:
+            return
+        state, params = found
+        figures = tokens = answer = None
+        try:
+            detokenizer = state.detokenizer
+            figures, tokens = _figures(state), detokenizer and detokenizer.num_output_tokens()
+        except Exception:  # Unlike a `with`, this is free while nothing goes wrong.
             with _requests:
-                usage = _usage(state, reason, shares_id=is_of_server(request_id))
+                raise
+        try:
+            answer = _answer(state, params) if state.detokenizer and params else None
+        except Exception:
             with _outputs:
-                answer = _answer(state, params) if state.detokenizer and params else None
-            self._served.end(request_id, usage, answer)
+                raise
+        self._served.end(own_id, functools.partial(_usage, own_id, reason, figures, tokens), answer)
 
 
 _bends = operator.attrgetter(
     *("ignore_eos", "min_tokens", "logit_bias", "allowed_token_ids", "structured_outputs"),
     "trace_decode_token_ids",
 )
+_figures = operator.attrgetter(
+    "stats", "is_prefilling", "request_index", "prompt_len", "num_cached_tokens"
+)
 
 
 def _answer(state: Any, params: Any) -> Answer:
+    """With copies of the tokens, since vLLM hands its lists on to the caller."""
+    detokenizer, prompt = state.detokenizer, state.prompt_token_ids
     return Answer(
-        state.detokenizer.output_token_ids,
-        prompt=state.prompt_token_ids,
-        text=getattr(state.detokenizer, "output_text", None),
-        temperature=0.0 if params.top_k == 1 else params.temperature,
-        forced=any(_bends(params)),
+        ends_of(detokenizer.output_token_ids),
+        prompt and ends_of(prompt),
+        getattr(detokenizer, "output_text", None),
+        0.0 if params.top_k == 1 else params.temperature,
+        any(_bends(params)),
     )
 
 
-def _usage(state: Any, reason: str, *, shares_id: bool) -> Usage:
+def _usage(own_id: str, reason: str, figures: Any, output_tokens: int | None) -> Usage:
     """`stats` is None with `--disable-log-stats`, and learns nothing before the first output."""
-    stats, has_output = state.stats, not state.is_prefilling
-    owns_prompt = state.request_index == 0 or not shares_id
-    is_timed = stats and has_output
-    was_scheduled = stats and stats.scheduled_ts and stats.queued_ts
-    return Usage.of(
-        queue_seconds=stats.scheduled_ts - stats.queued_ts if was_scheduled else None,
-        first_token_seconds=stats.first_token_latency if is_timed else None,
-        input_tokens=state.prompt_len if owns_prompt else None,
-        output_tokens=state.detokenizer.num_output_tokens() if state.detokenizer else None,
-        cached_tokens=state.num_cached_tokens if owns_prompt and has_output else None,
-        preemptions=stats.num_preemptions if is_timed else None,
-        finish_reason=reason,
-    )
+    if figures:
+        stats, is_prefilling, index, prompt_tokens, cached_tokens = figures
+        owns_prompt = index == 0 or not is_of_server(client_id(own_id))
+        is_timed = stats and not is_prefilling
+        with _requests:
+            was_scheduled = stats and stats.scheduled_ts and stats.queued_ts
+            return Usage.of(
+                queue_seconds=stats.scheduled_ts - stats.queued_ts if was_scheduled else None,
+                first_token_seconds=stats.first_token_latency if is_timed else None,
+                input_tokens=prompt_tokens if owns_prompt else None,
+                output_tokens=output_tokens,
+                cached_tokens=cached_tokens if owns_prompt and not is_prefilling else None,
+                preemptions=stats.num_preemptions if is_timed else None,
+                finish_reason=reason,
+            )
+    return NO_USAGE._replace(finish_reason=reason)
 
 
 class VerdictReader:
@@ -224,10 +238,13 @@ def _list(features: list[Feature], result: Any, error: BaseException | None) -> 
 
 
 def _add_request(original: Callable[..., Any], llm: Any, /, *arguments: Any, **named: Any) -> Any:
-    with _traces:
-        _caller.set((None, None))
+    try:
         headers: Mapping[str, str] = named.get("trace_headers") or {}
         _caller.set((headers.get("traceparent"), model_key(llm.model_config)))
+    except Exception:  # Unlike a `with`, this is free while nothing goes wrong.
+        _caller.set((None, None))
+        with _traces:
+            raise
     return original(llm, *arguments, **named)
 
 
