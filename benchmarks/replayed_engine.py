@@ -211,12 +211,14 @@ class Traffic:
         self._chance = random.Random(size)
         self._running: dict[str, Any] = {}
         self._size, self._steps = size, 0
+        self.ended = 0  # requests
 
     def next_batch(self) -> Any:
         """A scheduler's output, which also brings the runner's batch and the ended requests."""
         self._steps += 1
         running = self._running
         ended = [one for one in running.values() if one.last_step < self._steps]
+        self.ended += len(ended)
         for request in ended:
             del running[request.req_id]
         new = [self._request() for _ in range(self._size - len(running))]
@@ -284,15 +286,18 @@ class Traffic:
 
 
 class ReplayedEngine:
-    """Front end, scheduler and worker in one process. `mode` is that of `TENSORTAP_VLLM`."""
+    """Front end, scheduler and worker. `mode` is that of `TENSORTAP_VLLM`.
 
-    def __init__(self, requests: int, mode: str) -> None:
+    As in one of vLLM's processes, the plugin follows either the front end or the other two.
+    """
+
+    def __init__(self, requests: int, mode: str, *, front_end: bool = False) -> None:
         self.gpu, self.traffic, config = ReplayingGpu(), Traffic(requests), _config()
         self._scheduler, self._processor = Scheduler(), OutputProcessor()
         self._worker = Worker(config, Runner(self.gpu, requests))
         self._core = SimpleNamespace(vllm_config=config, step_fn=lambda: (None, True))
         if mode != "0":
-            self._attach_plugin(layers=mode == "layers")
+            self._attach_plugin(layers=mode == "layers", front_end=front_end)
         self._llm = AsyncLLM(config, self._processor)
         self._worker.load_model()  # type: ignore[attr-defined]
         self._worker.model_runner.capture_model()
@@ -325,7 +330,7 @@ class ReplayedEngine:
         self._worker.execute_model(batch)
         self._worker.sample_tokens(None)
 
-    def _attach_plugin(self, *, layers: bool) -> None:
+    def _attach_plugin(self, *, layers: bool, front_end: bool) -> None:
         """As `plugin.enable` does, but for the hooks that run only as vLLM starts and stops."""
         envs = Settings(VLLM_DISABLE_COMPILE_CACHE=True)
         _add_module("vllm", envs=envs)
@@ -334,8 +339,10 @@ class ReplayedEngine:
         _add_module(frontend.PROCESSOR, OutputProcessor=OutputProcessor)
         _add_module(frontend.LLM, AsyncLLM=AsyncLLM)
         _add_module(frontend._OFFLINE, LLMEngine=type("LLMEngine", (), {"add_request": _nothing}))
+        if front_end:
+            frontend.attach(Enforcement(), None)
+            return
         self._put_on_gpu()
-        frontend.attach(Enforcement(), None)
         scheduler.attach(clears_blocks=False)
         drafts.attach()
         vars(self._core).update({hook.method: _nothing for hook in canary_core.CORE_HOOKS})
