@@ -1,5 +1,6 @@
 """Starts, replaces and stops the drill's replicas."""
 
+import contextlib
 import itertools
 import shutil
 import sys
@@ -68,9 +69,10 @@ class Fleet:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for replica in self._started:
-            replica.server.close()
-        shutil.rmtree(self._scratch)
+        with contextlib.ExitStack() as stack:
+            stack.callback(shutil.rmtree, self._scratch)
+            for replica in self._started:
+                stack.callback(replica.server.close)
 
     def __iter__(self) -> Iterator[Replica]:
         return iter([one for service in Service for one in self.replicas[service]])

@@ -34,6 +34,10 @@ class Api:
         copy.write_text(json.dumps(pages, indent=1))
         return [_issue(page, since) for page in pages]
 
+    def names(self, issue_id: str, replica: Replica) -> bool:
+        """Whether the issue has blamed one of its workers since it was last resolved."""
+        return bool(_workers(self._collector.api(f"issues/{issue_id}")) & self.workers(replica))
+
     def is_calm(self) -> bool:
         """Whether no replica is still taken for slow or stuck."""
         replicas = self._collector.api("replicas")["replicas"]
@@ -62,6 +66,11 @@ class Api:
         return list(wait_for(find))
 
 
+def _workers(page: dict[str, Any]) -> frozenset[str]:
+    counted = page["blame_covers"]["breakdowns"].get("worker", {"values": []})["values"]
+    return frozenset(one["value"] for one in counted)
+
+
 def _issue(page: dict[str, Any], since: float) -> Issue:
     """An issue that has regressed counts only with what came after it was resolved."""
     samples = [
@@ -72,13 +81,12 @@ def _issue(page: dict[str, Any], since: float) -> Issue:
     ]
     featured = page["samples"][page["featured_sample"]]
     shown = featured if featured in samples or not samples else samples[0]
-    counted = page["blame_covers"]["breakdowns"].get("worker", {"values": []})["values"]
     return Issue(
         id=page["id"],
         service=page["service"],
         kind=page["kind"],
         title=page["title"],
-        workers=frozenset(one["value"] for one in counted),
+        workers=_workers(page),
         layer=shown["tensor"] or "",
         text="\n".join(filter(None, (page["title"], shown["message"], shown["stack"]))),
         request_ids=frozenset(each for one in samples for each in one["request_ids"]),

@@ -12,7 +12,7 @@ from typing import Any
 from drill.engine_signals import EngineSignals
 from drill.fleet import Fleet, Replica
 from drill.issues import Api
-from drill.kinds import Service
+from drill.kinds import Family, Service
 from drill.planting import Planted, planted
 from drill.report import Report, Row
 from drill.schedule import REPLICAS, Incident, Interlude
@@ -22,10 +22,11 @@ from tests.support.collector import WITH_SLOW, running_collector
 
 # All in seconds.
 _PATIENCE = 120  # after which an incident is missed
-_LEAST_FAULT = 8  # so that further issues, and vLLM's own signals, have time to show
+_AFTER_ISSUE = 8  # for which a fault goes on, so that further issues and vLLM's signals can show
 _QUIET = 4  # in which no issue may grow before they are read: two rounds of the fleet's checks
 _LONGEST_RECOVERY = 90
-_WARM_UP = 45  # A replica's first 20 s of steps are not judged, and it needs a past.
+_WARM_UP = 30  # A replica's first 20 s of steps are not judged.
+_LEAD_IN = 20  # in which a CPU takes enough steps for later ones to be timed against
 _SOUND = 25
 _AFTER_STOP = 36  # A worker that left without a goodbye would have vanished by then.
 _POLL, _ENGINE_POLL = 0.5, 1
@@ -47,7 +48,9 @@ def play(steps: Sequence[Incident | Interlude], seed: int, directory: Path, repo
         run.sound("start", lambda: fleet.start(counts), _WARM_UP)
         for step in steps:
             match step:
-                case Incident():
+                case Incident(kind=kind):
+                    if kind.family in (Family.SLOW, Family.HUNG):
+                        run.sound("rush hour", lambda: None, _LEAD_IN, rush=kind.service)
                     run.incident(step)
                 case Interlude.SOUND:
                     run.sound(step, lambda: None, _SOUND)
@@ -115,16 +118,18 @@ class _Run:
     def _watch(
         self, incident: Incident, fault: Planted, signals: EngineSignals | None
     ) -> dict[str, float]:
-        """The seconds until the API listed each issue, by its id."""
+        """The seconds until each issue named the victim, by its id."""
         seconds: dict[str, float] = {}
-        found, polled = False, 0.0
+        end, polled = float(_PATIENCE), 0.0
         # vLLM may be slow to answer, which must not delay the look at the issues.
         with ThreadPoolExecutor(1) as pool:
             polling = pool.submit(lambda: None)
-            while (age := time.time() - fault.at) < (_LEAST_FAULT if found else _PATIENCE):
+            while (age := time.time() - fault.at) < end:
                 for issue in self._api.listed():
-                    seconds.setdefault(issue["id"], time.time() - fault.at)
-                    found |= is_expected(incident, issue["service"], issue["kind"])
+                    if issue["id"] not in seconds and self._api.names(issue["id"], fault.victim):
+                        seconds[issue["id"]] = took = time.time() - fault.at
+                        if is_expected(incident, issue["service"], issue["kind"]):
+                            end = min(end, took + _AFTER_ISSUE)
                 if signals and polling.done() and age - polled >= _ENGINE_POLL:
                     polling.result()
                     waiting = bool(self._traffic.in_flight(fault.victim))

@@ -1,8 +1,8 @@
 """Seeded clients, and the record of what they sent.
 
-Each replica's client sends a burst of requests and then rests in proportion, which keeps the
-fleet to about one core. The service that has the rush hour gets most of that, alike for all of its
-replicas, and the others have a lull.
+A real replica has a GPU of its own. These share two cores, where any two that work at once really
+slow each other down, so they take turns, each with a burst of requests. The service that has the
+rush hour gets most of the turns, alike for all of its replicas, and the others have a lull.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import math
 import random
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,8 +21,10 @@ from drill.kinds import Service
 from drill.schedule import RANKS
 from tests.engines import traffic
 
-_RUSH_CORES, _LULL_CORES = 0.8, 0.08  # for a whole service
-_LONGEST_BURST = 1.5  # seconds that count. A slow replica's clients do not go away.
+_LULL_SHARE = 0.12  # of the turns
+# All in seconds.
+_LONGEST_TURN = 10  # after which the others go on beside a replica that hangs
+_SPINNING = 1.1  # for which vLLM's ranks keep their cores busy after a step
 _TICK = 0.05
 _OPENINGS = (
     "Der Zug nach Hamburg hatte Verspätung, und",
@@ -49,13 +51,14 @@ class Traffic:
     """A context manager. It follows the fleet as replicas come and go."""
 
     def __init__(self, fleet: Fleet, seed: int) -> None:
-        self.rush: Service | None = None  # or all services have an equal share
+        self.rush: Service | None = None  # or all replicas have an equal share
         self.requests: list[Request] = []
         self._fleet, self._seed = fleet, seed
         self._ended = threading.Event()
+        self._served: dict[Replica, float] = {}  # when last
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self._follow_fleet, daemon=True).start()
+        threading.Thread(target=self._take_turns, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -67,31 +70,34 @@ class Traffic:
     def in_flight(self, replica: Replica) -> list[Request]:
         return [one for one in self.of(replica) if one.ended == math.inf]
 
-    def _follow_fleet(self) -> None:
-        known = set[Replica]()
-        while not self._ended.wait(_TICK):
-            for replica in set(self._fleet) - known:
-                known.add(replica)
-                threading.Thread(target=self._be_client, args=[replica], daemon=True).start()
+    def _take_turns(self) -> None:
+        rng, last = random.Random(self._seed), None
+        clients: dict[Replica, random.Random] = {}
+        with ThreadPoolExecutor(64) as pool:
+            while not self._ended.wait(_TICK):
+                if not (replica := self._next(in_lull=rng.random() < _LULL_SHARE)):
+                    continue
+                if last and last is not replica and RANKS[last.service] > 1:
+                    time.sleep(_SPINNING)
+                last, self._served[replica] = replica, time.monotonic()
+                own = clients.setdefault(replica, random.Random(f"{self._seed} {replica.name}"))
+                size = own.choice([1, 1, 2, 2, 4] if replica.is_vllm else [1, 4, 8, 8])
+                seeds = [own.getrandbits(48) for _ in range(size * replica.takes_traffic)]
+                wait([pool.submit(self._send, replica, seed) for seed in seeds], _LONGEST_TURN)
 
-    def _be_client(self, replica: Replica) -> None:
-        rng, rested, took = random.Random(f"{self._seed} {replica.name}"), 0.0, 0.0
-        with ThreadPoolExecutor(4) as pool:
-            while not self._ended.wait(_TICK) and replica.server.process.poll() is None:
-                began = time.monotonic()
-                if replica.takes_traffic and began - rested >= took * self._rest(replica.service):
-                    size = rng.choice([1, 1, 2, 2, 4] if replica.is_vllm else [1, 4, 4, 4])
-                    seeds = [rng.getrandbits(48) for _ in range(size)]
-                    list(pool.map(self._send, [replica] * size, seeds))
-                    rested = time.monotonic()
-                    took = min(rested - began, _LONGEST_BURST) * rng.uniform(0.6, 1.4)
-
-    def _rest(self, service: Service) -> float:
-        """How many times as long as it has worked a replica's client waits."""
-        cores = _RUSH_CORES if service is self.rush else _LULL_CORES
-        if self.rush is None:
-            cores = (_RUSH_CORES + 2 * _LULL_CORES) / len(Service)
-        return max(len(self._fleet.replicas[service]) * RANKS[service] / cores - 1, 0)
+    def _next(self, *, in_lull: bool) -> Replica | None:
+        """A replica with several ranks needs both cores, so it has no turn in another's rush."""
+        ready = [
+            one
+            for one in self._fleet
+            if one.takes_traffic and one.server.process.poll() is None and not self.in_flight(one)
+        ]
+        if self.rush:
+            others = [one for one in ready if one.service is not self.rush]
+            rushed = [one for one in ready if one not in others]
+            lulled = [one for one in others if RANKS[one.service] == 1]
+            ready = lulled if in_lull or not rushed else rushed
+        return min(ready, key=lambda one: self._served.get(one, 0), default=None)
 
     def _send(self, replica: Replica, seed: int) -> None:
         rng, server = random.Random(seed), replica.server
