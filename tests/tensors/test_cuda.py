@@ -156,6 +156,19 @@ def test_a_nan_among_quiet_steps_is_reported_by_the_end_of_the_next(agent, gpu, 
         gpu.run()
 
 
+def test_a_nan_in_the_last_step_before_a_pause_is_reported_at_the_next_tick(agent, gpu, model):
+    with tap.watch(model) as watch:
+        step = replaying(gpu, watch, model)
+        for _ in range(LEARNING_STEPS + 8):
+            step()
+        reported = watch._runner._analyzer._reporter.anomaly = Mock()
+        step("wxyz", batch(nan_rows=[2]))
+        gpu.run()
+        watch._runner.tick()
+        with watch._runner._readbacks.lock:  # The agent's own thread may have been first.
+            assert [call.args[0].request_ids for call in reported.call_args_list] == [("y",)]
+
+
 @pytest.mark.parametrize("ring", [0, 8192])
 def test_quiet_steps_all_count_and_zeros_among_them_are_found(agent, gpu, model, monkeypatch, ring):
     monkeypatch.setattr(cuda, "_RING_RECORDS", ring)
@@ -201,6 +214,31 @@ def test_heads_taken_together_are_those_of_records_taken_one_by_one():
     together = [record.from_heads(heads) for heads in gather_heads(steps)]
     assert np.array_equal(together, [gather(step) for step in arrive(tables)[1]])
     assert not any(ring.busy)
+
+
+def test_a_step_is_not_taken_for_quiet_before_its_every_record_has_arrived():
+    ring = Ring(np.zeros(4 * record.WORDS, np.uint64), 1)
+    for _ in range(2):  # The second time, the ring holds the records of the first.
+        readback, _, seal = ring.reserve(3)
+        for index, flagged in [(2, 0), (1, 0), (0, record.ONES - 7)]:
+            assert readback.glance() is None
+            ring.records[index] = 0
+            ring.records[index, record.FIRST_FLAGGED] = flagged
+            ring.records[index, record.SEAL] = (seal - flagged) & record.ONES
+        assert readback.glance() is False
+        assert readback.records()[:, record.FIRST_FLAGGED].any()
+
+
+def test_records_that_were_taken_alone_are_not_taken_again_with_others():
+    ring, steps = Ring(np.zeros(3 * record.WORDS, np.uint64), 1), []
+    for index in range(2):
+        readback, _, seal = ring.reserve(1)
+        ring.records[index] = 0
+        ring.records[index, record.SEAL] = seal
+        steps.append([readback])
+    assert gather(steps[0]) is not None
+    assert ring.reserve(1)[0]  # in the first one's place, which a second release would give away
+    assert (gather_heads(steps), sum(ring.busy)) == (None, 2)
 
 
 def test_half_written_and_old_records_have_not_arrived():

@@ -22,7 +22,7 @@ from tensortap._core.step import Step
 from tensortap.tensors.probes import record
 from tensortap.tensors.probes.known_answers import last_line
 from tensortap.tensors.probes.layout import DTYPES, DType, UnsupportedError, View
-from tensortap.tensors.probes.record import BYTES, HEAD, ONES, SEAL, WORDS, Records
+from tensortap.tensors.probes.record import BYTES, FLAGGED, HEAD, SEAL, WORDS, Records
 from tensortap.tensors.slots import Role, Slot, Slots
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ def open_driver(device: str) -> "Driver":
 
 # Odd and irregular, so that neither an old record nor a half-written one adds up to a new seal.
 _SEAL_STEP = 0x2545F4914F6CDD1D
+_UNWRITTEN = b"\1"  # the mark of a free record in the ring, which no device writes
 
 
 class Readback:
@@ -63,17 +64,14 @@ class Readback:
         self.form, self.may_wait, self.arrived = (ring, stop - start), may_wait, False
 
     def glance(self) -> bool | None:
-        """One launch writes all the records, so the last one's seal stands for the others'."""
-        ring, last = self._ring, self._stop - 1
-        if self.arrived or not self.may_wait:
+        """Each record has a program of its own, so they arrive in any order."""
+        if self.arrived or self._start == self._stop:
             return False
-        if sum(ring.words[last * WORDS : last * WORDS + HEAD]) & ONES == self._seal:
-            return not record.any_flagged(ring.bytes[self._start * BYTES : self._stop * BYTES])
-        # The head of a record with flagged rows does not add up either.
-        return False if ring.words[last * WORDS + record.FIRST_FLAGGED] else None
+        marks = self._ring.marks[self._start : self._stop].tobytes()
+        return None if _UNWRITTEN in marks else FLAGGED not in marks
 
     def records(self) -> Records | None:
-        if not self.arrived:
+        if not self.arrived and self.glance() is not None:
             # First the copy, so that what we check is what we keep.
             copy = self._ring.records[self._start : self._stop].copy()
             if (copy.sum(axis=1) == self._seal).all():
@@ -83,12 +81,8 @@ class Readback:
         return self._records
 
     def heads(self, alike: Sequence[Self]) -> Records | None:
-        starts = [one._start for one in alike]
-        stride = starts[1] - starts[0]
-        if stride <= 0 or starts != list(range(starts[0], starts[-1] + 1, stride)):
-            return None
-        shape, strides = (len(alike), self._stop - self._start, HEAD), (stride * BYTES, BYTES, 8)
-        heads = np.ndarray(shape, np.uint64, self._ring.records, starts[0] * BYTES, strides).copy()
+        starts = np.array([one._start for one in alike])
+        heads = self._ring.records[starts[:, None] + np.arange(self._stop - self._start), :HEAD]
         seals = np.array([one._seal for one in alike], np.uint64)
         if (heads.sum(axis=2) != seals[:, None]).any() or heads[..., record.FIRST_FLAGGED].any():
             return None
@@ -97,7 +91,7 @@ class Readback:
 
     def release(self) -> None:
         self.arrived = True
-        self._ring.busy[self._start : self._stop] = bytes(self._stop - self._start)
+        self._ring.free(self._start, self._stop)
 
 
 class Ring:
@@ -107,11 +101,15 @@ class Ring:
         records = pinned.reshape(-1, WORDS)
         self._waste, self.records = records[:capacity], records[capacity:]
         self._address = self.records.ctypes.data
-        self.bytes = self.records.data.cast("B")
-        self.words = self.bytes.cast("Q")
+        self.marks = self.records.data.cast("B")[record.MARKS]
         self.busy = bytearray(len(self.records))
         self._quarter = max(len(self.records) // 4, 1)
         self._next = self._seal = 0
+        self.free(0, len(self.records))
+
+    def free(self, start: int, stop: int) -> None:
+        self.marks[start:stop] = _UNWRITTEN * (stop - start)
+        self.busy[start:stop] = bytes(stop - start)  # last, since another thread may then take them
 
     def reserve(self, size: int) -> tuple[Readback | None, int, int]:
         """A readback of `size` records, the address to write them to, and their seal.
@@ -126,7 +124,7 @@ class Ring:
             return None, self._waste.ctypes.data, seal
         self.busy[start:stop] = b"\1" * size
         # So records that have arrived never take more than a quarter of the room.
-        may_wait = size > 0 and self._next // self._quarter == stop // self._quarter
+        may_wait = self._next // self._quarter == stop // self._quarter
         self._next = stop
         readback = Readback(self, start, stop, seal, may_wait=may_wait)
         return readback, self._address + start * BYTES, seal

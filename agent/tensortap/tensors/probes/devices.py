@@ -32,8 +32,12 @@ class Readback(Protocol):
     def form(self) -> Hashable:
         """Equal for those that `heads` can stack."""
 
+    @property
+    def may_wait(self) -> bool:
+        """False if their device needs its memory back as soon as they have arrived."""
+
     def glance(self) -> bool | None:
-        """True if they seem to have arrived with no flagged row, and can wait. None if not yet.
+        """True if they seem to have arrived with no flagged row. None if not yet.
 
         It is cheap and may err, so only `records` and `heads` give anything to analyse.
         """
@@ -160,17 +164,19 @@ class ReadbackQueue(Generic[Owner]):
     def can_wait(self, latest: list[Readback]) -> bool:
         """Whether `poll` can be put off: what has arrived is not much, and has no flagged row."""
         if not self.lock.acquire(blocking=False):  # Another thread is at it.
-            return bool(latest) and all(readback.glance() for readback in latest)
+            return bool(latest) and all(one.may_wait and one.glance() for one in latest)
         try:
-            coming = self._coming
+            coming, may_wait = self._coming, True
             while coming:
                 if not (readbacks := coming[0][0]):
                     return False
                 for readback in readbacks:
                     if not (is_quiet := readback.glance()):
-                        return is_quiet is None and len(self._quiet) < ANALYZED_TOGETHER
+                        return may_wait and is_quiet is None
+                    may_wait &= readback.may_wait
                 self._quiet.append(coming.popleft())
-            return len(self._quiet) < ANALYZED_TOGETHER
+                may_wait &= len(self._quiet) < ANALYZED_TOGETHER
+            return may_wait
         finally:
             self.lock.release()
 

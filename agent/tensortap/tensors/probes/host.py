@@ -59,6 +59,7 @@ class _Ready:
     """A readback that has arrived from the start."""
 
     __slots__ = ("_memory", "form")
+    may_wait = True
 
     def __init__(self, memory: bytearray) -> None:
         self._memory, self.form = memory, len(memory)

@@ -54,8 +54,9 @@ LAST_ROW = (WORDS - FLAGS) * 64 - 1  # its bit also stands for every later row
 ONES = 2**64 - 1
 SIGN = 2**63
 
-# The top byte of each FIRST_FLAGGED, which is all ones in an inverted tick.
-_FLAGGED = slice(FIRST_FLAGGED * 8 + 7 * (sys.byteorder == "little"), None, WORDS * 8)
+# A record's mark is the top byte of FIRST_FLAGGED: 0, or all ones as in any inverted tick.
+MARKS = slice(FIRST_FLAGGED * 8 + 7 * (sys.byteorder == "little"), None, WORDS * 8)
+FLAGGED = 0xFF
 
 
 class Probe(Protocol):
@@ -120,7 +121,7 @@ def value_of(key: int, dtype: DType) -> float:
 
 def any_flagged(memory: bytearray | memoryview) -> bool:
     """Given the bytes of some records, since NumPy costs more when it runs cold."""
-    return 0xFF in memory[_FLAGGED]
+    return FLAGGED in memory[MARKS]
 
 
 def flagged_rows(record: NDArray[np.uint64]) -> list[int]:
