@@ -10,12 +10,14 @@ import logging
 import pkgutil
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextvars import Token
 from importlib.util import find_spec
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensortap._api import flush, identify, init
 from tensortap._base import context, env
+from tensortap._base.clock import now_ns
 from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import Guard, count, guard, warn_once
 from tensortap._base.imports import after_import
@@ -24,8 +26,10 @@ from tensortap._core import agent, checks, failure
 from tensortap._core.step import ModelKey, Step
 from tensortap.engines import membership
 from tensortap.engines.canary import EngineCanary
-from tensortap.engines.step_trace import StepTrace
-from tensortap.tensors.runner import StepRunner
+from tensortap.engines.step_trace import Call, StepTrace
+from tensortap.profiler.event import Event
+from tensortap.tensors.canary.history import sketching
+from tensortap.tensors.runner import StepRunner, observed
 from tensortap.tensors.watch import Options, Watch, runner_of
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Check
@@ -129,8 +133,13 @@ class Engine:
         self.canary = EngineCanary(self._runner)
         self._name, self._model = name, model
         self._watch: Watch | None = None
-        self._trace = StepTrace(name)
-        self._step_runner: StepRunner  # of the open step
+        self._step_runner: StepRunner  # These two are set with the watch,
+        self._trace: StepTrace
+        self._span: Event  # and these with the step.
+        self._new_requests: Sequence[str]
+        self._calls: list[Call]
+        # The open call's method and start, and what restores the context after it.
+        self._call: tuple[str, int, Token[dict[str, Any]]] | None = None
         self._warmups: list[Step] = []
         self.warming_up = self.updating = False  # Only the engine's methods change these.
         self._revision: str | None = None  # that the update under way leads to
@@ -152,9 +161,10 @@ class Engine:
 
         self.close()
         options = self._options(shard)
-        self._watch = watch_module(
+        watch = watch_module(
             model, options, checksums=checksums, engine_layers=layers, layer_outputs=outputs
         )
+        self._use(watch)
 
     def waits_for(self, ranks: Sequence[int]) -> None:
         """Name the loaded model's tensor-parallel group, which a replayed graph does not show."""
@@ -174,7 +184,7 @@ class Engine:
         self._warmups.append(step := Step(warmup=True, thread=get_ident() if can_hang else None))
         self.warming_up = True
         if self._watch:
-            runner_of(self._watch).begin(step)
+            self._step_runner.begin(step)
 
     def end_warmup(self) -> None:
         self.canary.step_ended()
@@ -189,8 +199,8 @@ class Engine:
             self.end_step()
         if _inherited_span is not None and context.current_span() is _inherited_span:
             context.variable.set({})
-        runner = self._step_runner = self._runner()
-        self._trace.begin(step, runner.model, new_requests)
+        runner = self._step_runner if self._watch else self._runner()
+        self._span, self._new_requests, self._calls = self._trace.begin(step), new_requests, []
         self.step, step.shared_cache, step.checked = step, True, False
         runner.begin(step)
 
@@ -202,32 +212,45 @@ class Engine:
     def observe(self, name: str, tensor: object) -> None:
         """Probe a tensor of the open step, as it is now."""
         if (step := self.step) and step.checked and tensor is not None and not self._warmups:
-            self._step_runner.observe(step, name, tensor)
+            self._step_runner.probe(step, observed(name), tensor)
 
     def begin_call(self, method: str) -> None:
         """The open step runs on this thread until `end_call`. Only in a call can it be stuck."""
         if step := self.step:
-            step.thread = get_ident()
-            self._trace.begin_call(step, method)
+            if self._call:
+                self.end_call()
+            step.thread, variable = get_ident(), context.variable
+            inner = variable.get()
+            if self._span._agent:
+                inner = {**inner, context.span_key: self._span}
+            self._call = method, now_ns(), variable.set(inner)
 
-    def end_call(self, error: BaseException | None = None) -> None:
+    def end_call(self) -> None:
         if step := self.step:
             step.thread = None
-            if error is not None:
-                self._step_runner.report_error(step, error)
-        self._trace.end_call(error)
+        if self._call:
+            (method, start_ns, token), self._call = self._call, None
+            self._calls.append((method, start_ns, now_ns()))
+            try:  # noqa: SIM105 - `suppress` would be three more calls
+                context.variable.reset(token)
+            except ValueError:  # Another thread is closing the engine.
+                pass
 
     def end_step(self, error: BaseException | None = None) -> None:
         """This also ends its call."""
         if (step := self.step) is None:
             return
-        self.canary.step_ended()
-        self.end_call(error)
+        if sketching.get():
+            self.canary.step_ended()
+        if error is not None:
+            self._step_runner.report_error(step, error)
+        in_call = self._call is not None
+        self.end_call()
         self.step = None
         try:
             self._step_runner.end(step, failed=error is not None)
         finally:
-            self._trace.end(step, error)
+            self._trace.end(self._span, step, self._calls, self._new_requests, error, in_call)
 
     def requests_finished(self, request_ids: Iterable[str]) -> None:
         if running := agent.running:
@@ -239,13 +262,13 @@ class Engine:
         if self._watch and not self.updating:
             self.updating, self._revision = True, revision
             self.canary.abandon()
-            runner_of(self._watch).checksums.begin_update()
+            self._step_runner.checksums.begin_update()
 
     def weights_settled(self) -> None:
         """Read all weights, and take them to be right."""
         if self._watch and self.updating:
             self.updating = False
-            runner_of(self._watch).end_update(self._revision)
+            self._step_runner.end_update(self._revision)
 
     def fault(self) -> str:
         """What makes this worker unfit to serve now, or "". Any thread may ask."""
@@ -262,8 +285,13 @@ class Engine:
             runner = self._options(None).new_runner(
                 self, default_name=self._name, capacity=1, has_layers=False
             )
-            self._watch = Watch(self, runner, detach=lambda: None)
-        return runner_of(self._watch)
+            self._use(Watch(self, runner, detach=lambda: None))
+        return self._step_runner
+
+    def _use(self, watch: Watch) -> None:
+        runner = runner_of(watch)
+        self._step_runner, self._trace = runner, StepTrace(self._name, runner.model)
+        self._watch = watch
 
     def _options(self, shard: str | None) -> Options:
         name, version = self._model or (None, None)

@@ -31,11 +31,13 @@ class EntropySampler:
         Row i is that of `request_ids[i]`. None, as for a canary or an unfinished prefill, and rows
         beyond the ids are left out.
         """
-        rows = min(len(request_ids), len(logits))
+        height = logits.shape[0]
+        rows = min(len(request_ids), height)
         start = self._next_row if self._next_row < rows else 0
         stop = self._next_row = min(start + (_MAX_CPU_ROWS if logits.is_cpu else _MAX_ROWS), rows)
         if any(chosen := tuple(request_ids[start:stop])):
-            outputs.add_entropies(self._model, chosen, HostCopy(entropy_of(logits[start:stop])))
+            some = logits if len(chosen) == height else logits[start:stop]
+            outputs.add_entropies(self._model, chosen, HostCopy(entropy_of(some)))
 
 
 def entropy_of(logits: Any) -> Any:

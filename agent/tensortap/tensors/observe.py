@@ -25,7 +25,7 @@ from tensortap.tensors.probes.devices import Devices, ReadbackQueue, gather, tic
 from tensortap.tensors.probes.layout import UnsupportedError, View, view_of
 from tensortap.tensors.probes.record import Records
 from tensortap.tensors.report import StatsReporter
-from tensortap.tensors.runner import StepRunner
+from tensortap.tensors.runner import StepRunner, observed
 from tensortap.tensors.slots import Point, Role, Slot, Slots
 from tensortap.tensors.stats import Stats, decode, read
 
@@ -72,7 +72,7 @@ def observe_now(name: str, tensor: Any, statistics: Iterable[str] | None = None)
             name, tensor, latest = str(name), _as_array(tensor), innermost.get()
             runner = latest and latest.runner
             if isinstance(runner, StepRunner) and (step := runner.current_step()):
-                runner.observe(step, name, tensor)
+                runner.probe(step, observed(name), tensor)
                 return
             try:
                 _observe_alone(name, view_of(tensor), StatsReporter(model.get(), statistics))

@@ -36,6 +36,9 @@ _SILENCE_SECONDS = 60.0
 _PATIENT_TICKS = 3  # less than an unsampled trace is held for an anomaly
 _SHORT_WINDOW = 3.0  # seconds; that wait would stretch a shorter one too far
 
+# An enum's members are slow to read.
+_LAYER, _PART, _EXTRA, _GIVEN = Role.LAYER, Role.PART, Role.EXTRA, Role.GIVEN
+
 Probed: TypeAlias = tuple[HostDevice, View, Slot]
 
 
@@ -125,15 +128,16 @@ class StepRunner:
                 step.observer = observer
                 observer.before_step(step)
                 step.start_ns = now_ns()  # A profiler may take seconds to start.
-            elif running and not (step.part_of or step.is_sequel):
+            elif running and step.start_ns >= self.times.due_ns:
                 self.times.begin(step)
-            if running and not step.is_sequel:
-                running.recorder.steps.begin(step)
-            if running and step.request_ids:
-                running.requests.expect()
-            if running and step.resumed:
-                running.requests.add_resumed(step)
-                self.times.add_resumed(step)
+            if running:
+                if not step.is_sequel:
+                    running.recorder.steps.begin(step)
+                if step.request_ids:
+                    running.requests.expect()
+                if step.resumed:
+                    running.requests.add_resumed(step)
+                    self.times.add_resumed(step)
             # A step that a layer opened stays open if the call never reaches the last one.
             if step.owner in (None, MODEL):
                 self._open[step.thread if step.owner else step] = step
@@ -170,21 +174,18 @@ class StepRunner:
             self._skipped = str(error)
             error.skip()
 
-    def observe(self, step: Step, name: str, tensor: object) -> None:
-        """Probe a tensor as one more of the step's layers."""
-        self.probe(step, _observed(name), tensor)
-
     def probe(self, step: Step, point: Point, tensor: object) -> Probed | None:
         """For a tensor in host memory, return what it takes to probe the like of it again."""
-        step.reached_layers = step.reached_layers or point.in_layer
+        if (role := point.role) == _LAYER and point.in_layer:
+            step.reached_layers = True
         try:
             view, tick = view_of(tensor), next(ticks)
             opened = self.devices.opened
-            if point.role == Role.GIVEN and opened and view.device not in opened:
+            if role == _GIVEN and opened and view.device not in opened:
                 return None  # Opening a device compiles and waits, which no input is worth.
-            if is_packed(step, view.shape) and point.role != Role.EXTRA:
+            if len(view.shape) > 2 and role != _EXTRA and is_packed(step, view.shape):
                 view = view_of(cast(Any, tensor)[0])
-            if step.openers and point.role in (Role.LAYER, Role.PART):
+            if step.openers and role in (_LAYER, _PART):
                 self._row_order.check(step, view.shape)
             slot = self.slots.by_key.get((point, view.dtype))
             if slot is None:
@@ -194,7 +195,7 @@ class StepRunner:
             device = opened.get(view.device) or self.devices.open(view.device)
             device.probe(step, view, slot, tick)
         except UnsupportedError as error:
-            if point.role != Role.GIVEN:  # Nothing goes unchecked for want of an input.
+            if role != _GIVEN:  # Nothing goes unchecked for want of an input.
                 self._skipped = str(error)
                 error.skip()
             return None
@@ -216,7 +217,11 @@ class StepRunner:
             _unlink(step)
         if step.timed and not (failed or step.captured or self._probes_more()):
             self.times.end(step, graph=self._ran_as_graph(step))
-        readbacks = self.devices.end(step, self.slots.used) if step.tables else []
+        readbacks: list[Readback] = []
+        if step.tables:
+            used = len(self.slots.by_index)
+            for device in self.devices.opened.values():
+                readbacks += device.end(step, used)
         if step.captured:
             self._awaiting_step_since = time.monotonic()
         elif step.checked:
@@ -236,7 +241,17 @@ class StepRunner:
         if self._on_anomaly is None:
             if readbacks or step.checked:
                 self._readbacks.add(readbacks, step)
-            if not self._can_wait(step, readbacks):
+            is_urgent = (
+                self.drilldown.suspect
+                or self._analyzer.detector.learning
+                # The host replays no graph, so there a step that has reached no layer is news.
+                or (
+                    not step.reached_layers
+                    and "cpu" in self.devices.opened
+                    and self._is_doubtful(step)
+                )
+            )
+            if is_urgent or not self._readbacks.can_wait(readbacks):
                 self.poll(all_steps=False)
         else:
             # One hold of the lock, or another thread could take this step's anomaly, and the step
@@ -371,15 +386,6 @@ class StepRunner:
             return False
         return True if step.timer and not self._layers_are_silent else None
 
-    def _can_wait(self, step: Step, readbacks: list[Readback]) -> bool:
-        """Whether the analysis of the steps that have ended can be put off."""
-        if self.drilldown.suspect or self._analyzer.detector.learning:
-            return False
-        # The host replays no graph, so there a step that has reached no layer is news.
-        if not step.reached_layers and "cpu" in self.devices.opened and self._is_doubtful(step):
-            return False
-        return self._readbacks.can_wait(readbacks)
-
     def _is_doubtful(self, step: Step) -> bool:
         """Whether only its records can show that its layers' probes fired."""
         excused = step.failed or step.captured or not (step.checked and self._has_layers)
@@ -462,7 +468,8 @@ class StepRunner:
 
 
 @functools.lru_cache(maxsize=256)
-def _observed(name: str) -> Point:
+def observed(name: str) -> Point:
+    """The point of a tensor that is probed as one more of a step's layers."""
     return Point(name, name, name, Role.OBSERVED)
 
 

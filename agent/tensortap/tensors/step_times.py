@@ -58,6 +58,25 @@ class Row(NamedTuple):
     stretch: float | None = None  # by its collectives, as `StepWaits` defines it
 
 
+@dataclass(slots=True)
+class _Timed:
+    """What the model's thread notes of a timed step. The agent's thread makes a `Row` of it."""
+
+    step: Step
+    end_ns: int
+    seconds: float
+    graph: bool | None
+    on_device: bool
+    stalls: StepStalls | None = None
+    stretch: float | None = None
+
+    def row(self) -> Row:
+        step = self.step
+        from_shape = step.load is None and step.input_size is not None
+        work = step.phase or "", load_of(step), self.graph, self.on_device, from_shape
+        return Row(self.end_ns, self.seconds, *work, self.stalls, self.stretch)
+
+
 class _Tier(NamedTuple):
     length_ns: int  # of a window
     windows: int
@@ -222,26 +241,27 @@ class StepTimer:
         """Also for a forked child, which must not share a lock."""
         self._lock = threading.Lock()
         self._history = StepHistory()
-        self._rows: deque[Row] = deque(maxlen=_MAX_ROWS)
-        self._timers: deque[tuple[Timer, Row, Waits | None]] = deque(maxlen=_MAX_TIMERS)
+        self._timed: deque[_Timed] = deque(maxlen=_MAX_ROWS)
+        self._timers: deque[tuple[Timer, _Timed, Waits | None]] = deque(maxlen=_MAX_TIMERS)
         self._resumed: deque[tuple[int, int]] = deque(maxlen=_MAX_ROWS)
         self.stacks = StepStacks()
         self._device: str | None = None
         self._gpu: Gpu | None = None
-        self._due_ns = self._waits_due_ns = 0
+        self.due_ns = 0  # A step that starts from then on calls `begin`.
+        self._waits_due_ns = 0
         self._has_rows = self._has_loads = False
 
     def begin(self, step: Step) -> None:
-        """Decide whether to time a step."""
-        if step.start_ns < self._due_ns or is_profiled():
+        """Time a step, if its work can be."""
+        if step.part_of or step.is_sequel or is_profiled():
             return
         device = self.find_device()
         gap = _GPU_GAP if device else _HOST_GAP
-        self._due_ns = max(self._due_ns, step.start_ns - _BURST * gap) + gap
+        self.due_ns = max(self.due_ns, step.start_ns - _BURST * gap) + gap
         if device != self._device:
             self._device, self._gpu = device, self.find_gpu(device) if device else None
             with self._lock:  # Its times so far were those of other hardware.
-                self._rows.clear()
+                self._timed.clear()
                 self._history = StepHistory()
                 self.hardware = self._gpu.name if self._gpu else cpu_name()
         if self._gpu:
@@ -264,26 +284,26 @@ class StepTimer:
         if is_profiled():
             return
         seconds, on_device = (end_ns - step.start_ns) / _SECOND, timer is not None
-        from_shape = step.load is None and step.input_size is not None
-        row = Row(end_ns, seconds, step.phase or "", load_of(step), graph, on_device, from_shape)
+        timed = _Timed(step, end_ns, seconds, graph, on_device)
         if step.thread_times:
             with guard:
-                row = row._replace(stalls=monitor.end_step(step.thread_times))
+                timed.stalls = monitor.end_step(step.thread_times)
         waits = step.waits if step.waits and step.waits.calls else None
         step.waits = None
         if waits:
             self.rank_group, self._waits_due_ns = waits.group, end_ns + waits.gap_ns
         if timer is None:
-            self._rows.append(row._replace(stretch=waits.stretch(seconds)) if waits else row)
+            timed.stretch = waits.stretch(seconds) if waits else None
+            self._timed.append(timed)
         elif timer.stop():
-            self._timers.append((timer, row, waits))
+            self._timers.append((timer, timed, waits))
 
     def tick(self) -> None:
         with self._lock:
-            if rows := len(self._rows):
+            if rows := len(self._timed):
                 monitor.settle()
             for _ in range(rows):
-                if (row := self._rows.popleft()).seconds > 0:
+                if (row := self._timed.popleft().row()).seconds > 0:
                     self._history.add(row)
                     self._has_rows = True
                     self._has_loads |= any(row.load)
@@ -319,15 +339,15 @@ class StepTimer:
     def _read_timers(self) -> None:
         while True:
             try:
-                timer, row, waits = waiting = self._timers.popleft()
+                timer, timed, waits = waiting = self._timers.popleft()
             except IndexError:  # There may be several model threads, so looking first would not do.
                 return
             if (elapsed_ns := timer.read()) is None:
                 self._timers.appendleft(waiting)
                 return
-            seconds = elapsed_ns / _SECOND
-            stretch = waits.stretch(seconds) if waits else None
-            self._rows.append(row._replace(seconds=seconds, stretch=stretch))
+            timed.seconds = elapsed_ns / _SECOND
+            timed.stretch = waits.stretch(timed.seconds) if waits else None
+            self._timed.append(timed)
 
 
 def load_of(step: Step) -> Load:

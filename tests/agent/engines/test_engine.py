@@ -6,9 +6,12 @@ import pytest
 import torch
 
 import tensortap as tap
+from tensortap import testing
 from tensortap._base import clock
+from tensortap._core import agent as agents
 from tensortap._core.models import registry
 from tensortap._core.step import Step
+from tensortap.engines import step_trace
 from tensortap.engines.engine import Engine, start_agent, worker_resource
 from tensortap.fleet.stuck_steps import StuckSteps
 from tensortap.integrations.pytorch.profiler import StepProfiler
@@ -65,6 +68,71 @@ def test_a_profile_covers_all_calls_of_a_step_in_its_trace(engine, agent):
     assert agent.span("torch.profiler").parent_span_id == agent.span("some.step").span_id
     assert agent.named("aten::linear")
     assert agent.named("aten::argmax")
+
+
+def take_step(engine, *, inside=lambda: None, error=None):
+    engine.begin_step(step := Step(("a", "b"), load=5, queued=3), new_requests=["b", "b"])
+    engine.begin_call("forward")
+    inside()
+    engine.end_call()
+    engine.begin_call("sample")
+    step.phase = "mixed"
+    engine.end_step(error)
+
+
+@pytest.mark.parametrize("waiting", [0, 8], ids=["at once", "later"])
+def test_a_steps_spans_are_the_same_whenever_they_are_made(monkeypatch, waiting):
+    def inside():
+        with tap.event("op", "inner"):
+            tap.logger("engine").warning("within a call")
+
+    monkeypatch.setattr(step_trace, "_MAX_WAITING", waiting)
+    with testing.record() as telemetry:
+        take_step(engine := Engine("some", ("tiny", "v1")), inside=inside)
+        assert tap.traceparent() is None
+        engine.close()
+    step, *under = (telemetry.span(name) for name in ("some.step", "some.forward", "some.sample"))
+    forward, sample, inner = *under, telemetry.span("inner")
+    model = {names.MODEL_NAME: "tiny", names.MODEL_VERSION: "v1"}
+    assert {key: step.attributes[key] for key in step.attributes.keys() - {names.CATEGORY}} == {
+        **model,
+        names.STEP_REQUESTS: 2,
+        names.STEP_TOKENS: 5,
+        names.STEP_PHASE: "mixed",
+        names.STEP_QUEUED: 3,
+        names.STEP_NEW_REQUEST_IDS: ("b",),
+    }
+    assert all(model.items() <= call.attributes.items() for call in under)
+    assert {(one.trace_id, one.parent_id) for one in (*under, inner)} == {
+        (step.trace_id, step.span_id)
+    }
+    times = [step.start_ns, forward.start_ns, inner.start_ns, forward.end_ns, sample.start_ns]
+    times += [sample.end_ns, step.end_ns]
+    assert times == sorted(times)
+    assert [log.trace_id for log in telemetry.logs] == [step.trace_id]
+
+
+def test_a_steps_spans_arrive_without_a_flush_and_a_shutdown_finds_none_open(engine, agent):
+    take_step(engine)
+    agent.wait_for(lambda: agent.named("some.step"))
+    take_step(engine)
+    assert not agents.running.held_events
+    assert tap.flush()
+    assert [len(agent.named(f"some.{name}")) for name in ("step", "forward", "sample")] == [2] * 3
+
+
+def test_sampling_keeps_whole_only_the_steps_that_failed_or_logged_an_error():
+    with testing.record() as telemetry:
+        agents.running.set_sample_ratio(0)
+        take_step(engine := Engine("some", ("tiny", None)))
+        take_step(engine, inside=lambda: tap.logger("engine").error("it goes on"))
+        take_step(engine, error=ValueError("no token"))
+        engine.close()
+        assert tap.flush()
+        assert tap.counters() == {"spans.sampled_out": 3}
+    found = [(one.name, bool(one.error)) for one in telemetry.spans if one.name.startswith("some.")]
+    sound = [(f"some.{name}", False) for name in ("step", "forward", "sample", "forward")]
+    assert sorted(found) == sorted([*sound, ("some.sample", True), ("some.step", True)])
 
 
 def test_a_rank_names_its_own_gpu(monkeypatch):

@@ -14,7 +14,8 @@ MODULE = "vllm.v1.core.sched.scheduler"
 EXECUTOR = "vllm.v1.executor.abstract"
 METHODS = ("schedule", "get_request_counts", "get_kv_cache_usage")
 
-_FIELD = "tensortap_load"  # vLLM pickles the batch, and so this too.
+# Of a batch, which vLLM pickles: the sequences left waiting, and the share of the cache in use.
+LOAD_FIELD = "tensortap_load"
 
 _step_load, _clearing = Feature("vLLM", "step_load"), Feature("vLLM", "cache_clearing")
 
@@ -67,11 +68,6 @@ def attach(*, clears_blocks: bool) -> None:
         )
 
 
-def load_of(scheduler_output: Any) -> tuple[int | None, float | None]:
-    """The sequences left waiting and the share of the cache in use, with this batch scheduled."""
-    return getattr(scheduler_output, _FIELD, (None, None))
-
-
 def _hook(module: Any) -> None:
     for method in METHODS:
         getattr(module.Scheduler, method)
@@ -82,7 +78,10 @@ def _schedule(
     original: Callable[..., Any], scheduler: Any, /, *arguments: Any, **named: Any
 ) -> Any:
     output = original(scheduler, *arguments, **named)
-    with _step_load:
+    try:  # Unlike a `with`, this is free while nothing goes wrong.
         _, waiting = scheduler.get_request_counts()
-        setattr(output, _FIELD, (int(waiting), float(scheduler.get_kv_cache_usage())))
+        setattr(output, LOAD_FIELD, (int(waiting), float(scheduler.get_kv_cache_usage())))
+    except Exception:
+        with _step_load:
+            raise
     return output

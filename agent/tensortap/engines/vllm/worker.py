@@ -20,8 +20,8 @@ from tensortap._core.step import ModelKey, Step
 from tensortap.engines.engine import Engine, Feature, Hook, repeats_itself
 from tensortap.engines.entropy import EntropySampler
 from tensortap.engines.vllm import configuration
-from tensortap.engines.vllm.canary_core import turn_of
-from tensortap.engines.vllm.scheduler import load_of
+from tensortap.engines.vllm.canary_core import Turn, turn_of
+from tensortap.engines.vllm.scheduler import LOAD_FIELD
 from tensortap.integrations import collectives
 from tensortap_proto.request_ids import is_of_server, without_prompt_number
 
@@ -126,27 +126,24 @@ class WorkerAdapter:
             return
         if engine.step:
             engine.end_step()
-        new: list[str] = []
+        new: Sequence[str] = ()
         canary = turn_of(scheduler_output)
-        with _request_ids:
-            if finished := scheduler_output.finished_req_ids:
-                self._repetitive -= finished
-                self._preempted -= finished
-                clients = finished - {canary.request_id} if canary else finished
-                engine.requests_finished(map(self._ids.take, clients))
-            if preempted := getattr(scheduler_output, "preempted_req_ids", None):
-                self._preempted.update(preempted)
-            if canary:
-                return
-            for request in scheduler_output.scheduled_new_reqs:
-                new.append(self._ids[request.req_id])
-                if repeats_itself(request.prompt_token_ids):
-                    self._repetitive.add(request.req_id)
+        try:  # Unlike a `with`, this is free while nothing goes wrong.
+            if (
+                scheduler_output.finished_req_ids
+                or scheduler_output.scheduled_new_reqs
+                or getattr(scheduler_output, "preempted_req_ids", None)
+            ):
+                new = self._note_changes(scheduler_output, canary)
+        except Exception:
+            with _request_ids:
+                raise
         if not canary and (tokens := scheduler_output.num_scheduled_tokens):
             if engine.updating:
                 self._settle_weights()  # A real step is the only sure sign that they are back.
-            step = Step(self._ids.of(list(tokens)), load=sum(tokens.values()))
-            step.queued, step.kv_cache_usage = load_of(scheduler_output)
+            step = Step(self._ids.of(list(tokens)))
+            step.load = sum(tokens.values())
+            step.queued, step.kv_cache_usage = getattr(scheduler_output, LOAD_FIELD, (None, None))
             if self._preempted and (resumed := self._preempted.intersection(tokens)):
                 self._preempted -= resumed
                 step.resumed = [*map(client_id, resumed)]
@@ -174,20 +171,23 @@ class WorkerAdapter:
 
         A step that is not timed needs its load too, to be found stuck within seconds.
         """
-        if error is None and (step := self._engine.step):
-            # As lists, since NumPy's arithmetic costs more when its code is cold.
-            known = batch.num_computed_tokens_np.tolist()
-            step.sequences = len(known)
-            if step.load == len(known):  # Each has one token.
-                step.context = step.attended = sum(known) + len(known)
-            else:
-                tokens = batch.num_scheduled_tokens.tolist()
-                lengths = list(map(operator.add, known, tokens))
-                step.context, step.attended = sum(lengths), sum(map(operator.mul, tokens, lengths))
-
-    def inputs_prepared(self, batch: Any, error: BaseException | None) -> None:
-        if self._with_layers and error is None:
-            self._start_checking(batch)
+        if error is not None:
+            return
+        try:
+            if step := self._engine.step:
+                # As lists, since NumPy's arithmetic costs more when its code is cold.
+                known = batch.num_computed_tokens_np.tolist()
+                step.sequences = len(known)
+                if step.load == len(known):  # Each has one token.
+                    step.context = step.attended = sum(known) + len(known)
+                else:
+                    tokens = batch.num_scheduled_tokens.tolist()
+                    lengths = list(map(operator.add, known, tokens))
+                    step.context = sum(lengths)
+                    step.attended = sum(map(operator.mul, tokens, lengths))
+        finally:
+            if self._with_layers:
+                self._start_checking(batch)
 
     def sampling(self, hidden_states: Any, input_batch: Any, *_: Any, **__: Any) -> None:
         self._batch = input_batch
@@ -205,20 +205,31 @@ class WorkerAdapter:
             with _entropy:
                 self._entropy.sample(logits, _owners_of_logits(batch, self._ids.of(batch.req_ids)))
 
+    def _note_changes(self, scheduler_output: Any, canary: Turn | None) -> list[str]:
+        """Follow the requests that have ended, been preempted or come. Return the last."""
+        if finished := scheduler_output.finished_req_ids:
+            self._repetitive -= finished
+            self._preempted -= finished
+            clients = finished - {canary.request_id} if canary else finished
+            self._engine.requests_finished(map(self._ids.take, clients))
+        if preempted := getattr(scheduler_output, "preempted_req_ids", None):
+            self._preempted.update(preempted)
+        new = []
+        for request in () if canary else scheduler_output.scheduled_new_reqs:
+            new.append(self._ids[request.req_id])
+            if repeats_itself(request.prompt_token_ids):
+                self._repetitive.add(request.req_id)
+        return new
+
     def _start_checking(self, batch: Any) -> None:
+        """Fill in the step's rows, whose order only the model runner's batch knows."""
         engine = self._engine
         if engine.warming_up or (engine.step and engine.step.checked):
             return
         if (step := engine.step) is None:  # The scheduler's output could not be read.
             engine.begin_step(step := Step())
-        with _probes:
-            self._describe(step, batch)
-            engine.start_checking()
-
-    def _describe(self, step: Step, batch: Any) -> None:
-        """Fill in the rows, whose order only the model runner's batch knows."""
         step.request_ids, step.phase, step.typical = (), "mixed", False
-        with _request_ids:
+        try:
             step.request_ids = self._ids.of(batch.req_ids)
             requests = len(step.request_ids)
             if step.load == requests:
@@ -233,7 +244,15 @@ class WorkerAdapter:
                 step.phase = "decode"
             elif all(batch.is_prefilling_np.tolist()):
                 step.phase = "prefill"
-        step.live_rows = int(batch.num_tokens)
+        except Exception:
+            with _request_ids:
+                raise
+        try:
+            step.live_rows = int(batch.num_tokens)
+            engine.start_checking()
+        except Exception:
+            with _probes:
+                raise
 
     def _settle_weights(self) -> None:
         if self._engine.updating:
@@ -260,7 +279,7 @@ LAYER_HOOKS = (
     Hook("worker", "determine_available_memory", _on.warming_up, _on.dummy_run_ended),
     Hook("runner", "_dummy_run", _on.warming_up, _on.dummy_run_ended),
     Hook("runner", "capture_model", _on.warming_up, _on.dummy_run_ended),
-    Hook("runner", "prepare_inputs", after=_on.inputs_prepared),
+    Hook("runner", "prepare_inputs"),  # whose hook above then turns the probes on
 )
 WEIGHT_HOOKS = (
     Hook("worker", "sleep", _on.weights_changing),

@@ -148,10 +148,6 @@ class _Table:
     stream: int | None = None
     last_read: Readback | None = None
 
-    def usable_on(self, stream: int) -> bool:
-        """Stream order protects a table on its own stream; elsewhere it must have been cleared."""
-        return self.stream in (stream, None) or bool(self.last_read and self.last_read.arrived)
-
 
 class CudaDevice:
     def __init__(self, driver: "Driver", slots: Slots) -> None:
@@ -256,7 +252,8 @@ class CudaDevice:
     def _lease(self, step: Step, stream: int) -> _Table:
         with self._lock:
             for table in reversed(self._free):
-                if table.usable_on(stream):
+                # Stream order protects it on its own stream; elsewhere it must have been cleared.
+                if table.stream in (stream, None) or (table.last_read and table.last_read.arrived):
                     break
             else:
                 raise UnsupportedError(f"more than {_TABLES} steps and streams are open on one GPU")

@@ -100,12 +100,6 @@ class Devices:
             raise UnsupportedError(f"cannot start reading tensors on {name} during graph capture")
         return device
 
-    def end(self, step: Step, used: int) -> list[Readback]:
-        readbacks: list[Readback] = []
-        for device in self.opened.values():
-            readbacks += device.end(step, used)
-        return readbacks
-
 
 def gather(readbacks: list[Readback]) -> Records | None:
     """All tables of a step as one, once all have arrived. Call it no more after that."""
