@@ -33,4 +33,5 @@ def test_a_request_has_the_id_of_its_response(vllm_settings, internal, known):
 
 def test_an_id_that_vllm_left_alone_keeps_its_end(vllm_settings):
     vllm_settings.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION = True
-    assert client_id("job-0123abcd") == "job-0123abcd"
+    for whole in ("job-0123abcd", f"chatcmpl-{X}-0123abcd"):
+        assert client_id(whole) == whole

@@ -381,6 +381,8 @@ def _wants_checksums(config: Any) -> bool:
 
 
 _RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")
+# What the rules below come to for nearly every id, in one look.
+_USUAL = re.compile(r"(?:(chatcmpl-[0-9a-f]{16})|(cmpl-[0-9a-f]{16})-\d+)-[0-9a-f]{8}")
 _SAMPLE = re.compile(r"\A\d+_")  # with n > 1
 _BEAM = re.compile(r"-[0-9a-f]{16,}-beam-\d+\Z")
 # These routes number every prompt, even a lone one, so the last number is never the client's.
@@ -434,11 +436,16 @@ class _ClientIds(dict[str, str]):
 def client_id(request_id: str) -> str:
     """Turn the id that vLLM's workers see into the one that its client knows."""
     randomized = True
-    with _request_ids:
+    try:
         from vllm import envs
 
         randomized = not envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION
+    except Exception:
+        with _request_ids:
+            raise
     if randomized:
+        if usual := _USUAL.fullmatch(request_id):
+            return usual[1] or usual[2]
         request_id = _RANDOM_SUFFIX.sub("", request_id)
     # Only in the server's own ids is a number known to be one that it added.
     if not is_of_server(bare := _SAMPLE.sub("", request_id)):
