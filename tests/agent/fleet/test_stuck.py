@@ -276,5 +276,5 @@ def test_a_step_of_vllm_that_is_not_timed_has_its_load():
     batch = SimpleNamespace(
         num_scheduled_tokens=np.array([1, 2]), num_computed_tokens_np=np.array([9, 0])
     )
-    WorkerAdapter.prepared(SimpleNamespace(_engine=SimpleNamespace(step=step)), batch, None)
+    WorkerAdapter(None, SimpleNamespace(step=step)).prepared(batch, None)
     assert load_of(step) == Load(3, 2, 12, 14)
