@@ -5,8 +5,10 @@ beside the stock OpenTelemetry SDK's `emit`: each library has a worker process, 
 flushes over gRPC. They take short turns, so that a noisy machine slows all alike. That cost is the
 CPU time of all a worker's threads. The run fails unless each record arrived exactly once.
 
-The SDK's side never goes through `logging`, so ours alone pays for making a standard record. A last
-row shows that part: the same calls, with no agent.
+A record from standard `logging` is timed beside two peers. The SDK's `emit` makes no standard
+record, so it does less than we do. For the same work, the SDK is put behind `logging` with the
+least handler that passes on the message, the attributes and the location. A last row shows what
+`logging` costs alone.
 """
 
 import itertools
@@ -23,7 +25,7 @@ from benchmarks.turns import Flush, Turn, cpu_per_record, main, stock_logger
 from tensortap_proto import attributes as names
 
 # Records in a turn: whole batches, and roughly equal times.
-TURN = {"tensortap": 8192, "bridged": 4096, "stock": 1024}
+TURN = {"tensortap": 8192, "bridged": 4096, "stock": 1024, "stock bridged": 1024}
 JOBS = itertools.count()
 
 Log = Callable[[str, int], object]
@@ -35,10 +37,10 @@ def _tensortap(endpoint: str, level: str) -> tuple[Log, Flush]:
     return lambda message, n: log(message, n, pool="decode", batch=8), lambda: tap.flush(60)
 
 
-def _standard(level: str) -> Log:
+def _standard(level: str, handler: logging.Handler) -> Log:
     logger = logging.getLogger("scheduler")
     logger.setLevel(logging.INFO)
-    logger.addHandler(logging.NullHandler())
+    logger.addHandler(handler)
     log = getattr(logger, level)
     return lambda message, n: log(message, n, extra={"pool": "decode", "batch": 8})
 
@@ -46,7 +48,7 @@ def _standard(level: str) -> Log:
 def _bridged(endpoint: str, level: str) -> tuple[Log, Flush]:
     _, flush = _tensortap(endpoint, level)
     tap.logs.capture_logging(True, extras=("pool", "batch"))
-    return _standard(level), flush
+    return _standard(level, logging.NullHandler()), flush
 
 
 def _stock(endpoint: str, level: str) -> tuple[Log, Flush]:
@@ -65,8 +67,35 @@ def _stock(endpoint: str, level: str) -> tuple[Log, Flush]:
     return log, flush
 
 
+def _stock_bridged(endpoint: str, level: str) -> tuple[Log, Flush]:
+    from opentelemetry.logs import SeverityNumber
+
+    logger, flush = stock_logger(endpoint)
+    severity = SeverityNumber.INFO if level == "info" else SeverityNumber.WARN
+
+    class Bridge(logging.NullHandler):  # which takes no lock and runs no filters
+        def handle(self, record: Any) -> bool:
+            attributes = {"pool": record.pool, "batch": record.batch}
+            if level == "warning":
+                attributes[names.CODE_FILE] = record.filename
+                attributes[names.CODE_LINE] = record.lineno
+                attributes[names.CODE_FUNCTION] = record.funcName
+            body = record.getMessage()
+            logger.emit(
+                body=body, severity_number=severity, severity_text=level, attributes=attributes
+            )
+            return True
+
+    return _standard(level, Bridge()), flush
+
+
 def _start_worker(library: str, level: str, endpoint: str) -> Turn:
-    start = {"tensortap": _tensortap, "bridged": _bridged, "stock": _stock}[library]
+    start = {
+        "tensortap": _tensortap,
+        "bridged": _bridged,
+        "stock": _stock,
+        "stock bridged": _stock_bridged,
+    }[library]
     log, flush = start(endpoint, level)
 
     def take_turn() -> None:
@@ -97,7 +126,7 @@ def _disabled(turns: int) -> Result:
 
 
 def _logging_alone(turns: int) -> float:
-    log, calls = _standard("warning"), TURN["bridged"]
+    log, calls = _standard("warning", logging.NullHandler()), TURN["bridged"]
     began = time.thread_time()
     for n in range(turns * calls):
         log("job %d waits for a free block", n)
@@ -110,7 +139,9 @@ def run(*, turns: int = 20) -> Iterator[Result]:
         cost = cpu_per_record("benchmarks.logs", level, TURN, turns, _messages)
         what, stock = f"{level} record, 2 attributes", cost["stock"]
         yield Result(what, "µs", cost["tensortap"], "OpenTelemetry SDK", stock, 5)
-        yield Result(f"{what}, from logging", "µs", cost["bridged"], "OpenTelemetry SDK", stock, 3)
+        what, ours = f"{what}, from logging", cost["bridged"]
+        yield Result(what, "µs", ours, "OpenTelemetry SDK", stock, 3)
+        yield Result(what, "µs", ours, "OpenTelemetry SDK behind logging", cost["stock bridged"])
     yield Result("of that, logging itself", "µs", _logging_alone(turns))
 
 

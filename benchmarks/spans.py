@@ -4,7 +4,8 @@ Each library has a worker process, which records spans and flushes them over gRP
 short turns, so that a noisy machine slows both alike. The cost is the CPU time of all a worker's
 threads, so it covers recording, encoding and sending. The run fails unless each span arrived
 exactly once. A span that names a request also has the agent keep and send a record of that request,
-which counts towards its cost, and must arrive too.
+which counts towards its cost, and must arrive too. Each of our spans also has its category as one
+more attribute. The SDK is spared both.
 """
 
 import itertools
