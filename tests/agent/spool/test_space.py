@@ -16,6 +16,12 @@ from tensortap._delivery.spool.journal import Spool
 from tensortap_proto.wire import Batch
 
 
+@pytest.fixture(autouse=True)
+def _no_timeout(monkeypatch):
+    """A stalled request that timed out would be sent again, and the sink would keep both."""
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "600000")
+
+
 def _on_disk(spool_dir):
     return b"".join(path.read_bytes() for path in spool_dir.glob("*/[0-2]-*"))
 
