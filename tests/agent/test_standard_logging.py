@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import io
 import json
 import logging
@@ -7,6 +8,7 @@ import queue
 import random
 import subprocess
 import sys
+import weakref
 
 import pytest
 
@@ -196,6 +198,39 @@ def test_what_a_handler_masks_stays_masked_in_messages_and_exceptions(agent, log
     assert found[names.REQUEST_ID] == "r1"
     assert f'File "{__file__}"' in found[names.EXCEPTION_STACKTRACE]
     assert found[names.EXCEPTION_STACKTRACE].endswith("ValueError: cannot parse [REDACTED]\n")
+
+
+class MaskingRecord(logging.LogRecord):
+    def getMessage(self):
+        return super().getMessage().replace(PROMPT, "***")
+
+
+def test_a_mask_in_a_record_class_a_patch_or_a_buffers_target_holds(agent, log, monkeypatch):
+    handler = logging.StreamHandler(printed := io.StringIO())
+    log.handlers = [handler]
+    with monkeypatch.context() as patch:
+        patch.setattr(logging, "_logRecordFactory", MaskingRecord)
+        log.warning("record %s", PROMPT)
+        log.error("error %s", PROMPT)
+    handler.setFormatter(logging.Formatter())
+    handler.formatter.format = Masking().format
+    log.warning("patch %s", PROMPT)
+    handler.setFormatter(Masking())
+    log.handlers = [logging.handlers.MemoryHandler(1, target=handler)]
+    log.warning("buffer %s", PROMPT)
+    assert printed.getvalue() == "record ***\nerror ***\npatch ***\nbuffer ***\n"
+    assert messages(agent) == printed.getvalue().replace("***", "[REDACTED]").splitlines()
+
+
+def test_a_logger_that_the_program_drops_is_freed_with_its_handlers(agent):
+    own = logging.Logger("one job")
+    own.addHandler(logging.StreamHandler(io.StringIO()))
+    own.warning("sent")
+    handler = weakref.ref(own.handlers[0])
+    del own
+    gc.collect()
+    assert handler() is None
+    assert messages(agent) == ["sent"]
 
 
 @pytest.mark.parametrize("queued", [False, True])

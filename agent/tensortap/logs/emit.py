@@ -101,6 +101,7 @@ _SHOWN_ELSEWHERE = (
 
 
 def write(record: LogRecord, *, timestamp: bool) -> None:
+    """Print a record on standard error."""
     try:
         stream = sys.stderr
         coloured = stream.isatty() and not os.environ.get("NO_COLOR")
@@ -173,10 +174,11 @@ def note_captured(record: logging.LogRecord) -> None:
 
 
 def is_captured(record: logging.LogRecord) -> bool:
-    return weakref.ref(record) in _captured
+    return weakref.ref(record) in _captured if _captured else False
 
 
 def forward(record: LogRecord, location: Location | None, error: BaseException | None) -> None:
+    """Hand a record to the standard logger that has its category's name."""
     target = logging.getLogger(str(record.attributes.get(names.CATEGORY, "tensortap")))
     level = LEVELS[record.severity]
     if crossing.to_logging or not target.isEnabledFor(level):
@@ -202,7 +204,7 @@ def forward(record: LogRecord, location: Location | None, error: BaseException |
 
 ONLY_COLLECTOR = frozenset({COLLECTOR})
 
-Censor: TypeAlias = Callable[[Failure], Failure]
+EditFailure: TypeAlias = Callable[[Failure], Failure]
 
 _MAX_EVENT_NAME = 1024
 _SHORT = 4096  # No message of this length needs cutting.
@@ -237,7 +239,7 @@ def emit(
     attributes: dict[str, Any],
     location: Location | None,
     error: BaseException | None = None,
-    censor: Censor | None = None,
+    censor: EditFailure | None = None,
 ) -> None:
     """Record, whatever the threshold. Without a `message`, the record is just about `error`.
 
@@ -300,10 +302,16 @@ def emit_short(
     agent.pipeline.logs.put_short(record)
 
 
-# A call's category, severity, message, attributes and location, its open span and request id,
-# and its censor.
+# What a record is made from. A named tuple would cost more.
 _Parts: TypeAlias = tuple[
-    Category, Severity, str | None, dict[str, Any], Location | None, Any, str | None, Censor | None
+    Category,
+    Severity,
+    str | None,  # the message
+    dict[str, Any],  # the attributes
+    Location | None,
+    Any,  # the open span
+    str | None,  # the open request's id
+    EditFailure | None,
 ]
 
 

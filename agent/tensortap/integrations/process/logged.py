@@ -4,15 +4,16 @@ A formatter can do anything, so nothing is assumed of its layout: a word counts 
 in the formatter's output.
 
 What another process masks cannot be seen from here, and nor can what a handler's own `emit` or
-`filter` method does. That takes a logger's filter or a `redact` pattern.
+`filter` method does, or the filters of a `MemoryHandler`'s target, which run later. That takes a
+logger's filter or a `redact` pattern.
 """
 
 import copy
 import functools
 import logging
+import logging.handlers
 import operator
 import re
-import sys
 import threading
 import weakref
 from collections import Counter
@@ -37,8 +38,9 @@ _CODE_IN_STACK = re.compile(
     r"|[\w.<>]{0,200}(?:Error|Exception|ExceptionGroup)(?:: |$))?"
 )
 
-_STANDARD_FORMAT = logging.Handler.format
+_LOGGING = vars(logging)
 _PLAIN = logging.NullHandler()  # formats as the last resort does
+_FORWARDING = (logging.handlers.QueueHandler, logging.handlers.MemoryHandler)  # to other handlers
 
 # By record, what each handler's filters answered. They run once: a filter may count or remember.
 _verdicts: weakref.WeakKeyDictionary[logging.LogRecord, dict[int, Any]]
@@ -84,36 +86,42 @@ def is_message_whole(
     is_taken = False
     for handler in handlers_of(logger):
         if handler is _PLAIN:
-            return not (extras and _names_any("%(message)s", extras))
-        if getattr(handler, "filters", True) or hasattr(handler, "queue"):
+            return not extras and is_stock(record.getMessage)
+        if getattr(handler, "filters", True) or isinstance(handler, _FORWARDING):
             return False
         if not (levels and (record.levelno or 0) < handler.level):
             layout = _layout_of(handler)
-            if not _is_standard(handler, layout) or (extras and _names_any(layout, extras)):
+            if not _prints_whole_message(handler, layout, record):
                 return False
+            for key in extras:
+                if text(key) in layout:
+                    return False
             is_taken = True
     return is_taken
 
 
-def _names_any(layout: str, keys: Sequence[str]) -> bool:
-    return any(text(key) in layout for key in keys)
+def is_stock(function: object) -> bool:
+    """Whether a function or method is that of `logging`, and so not overridden or patched."""
+    return getattr(function, "__globals__", None) is _LOGGING
 
 
 def _layout_of(handler: logging.Handler) -> str:
     return text(getattr(getattr(handler, "formatter", None), "_fmt", "%(message)s"))
 
 
-def _is_standard(handler: logging.Handler, layout: str) -> bool:
-    """The standard formatter prints a whole message, which can be known without running it."""
+def _prints_whole_message(handler: logging.Handler, layout: str, record: logging.LogRecord) -> bool:
+    """True only where `logging` does all the formatting, so that it need not be run to know."""
     formatter = getattr(handler, "formatter", None)
     return (
-        (formatter is None or type(formatter) is logging.Formatter)
-        and getattr(getattr(handler, "format", None), "__func__", None) is _STANDARD_FORMAT
+        (formatter is None or (type(formatter) is logging.Formatter and is_stock(formatter.format)))
+        and is_stock(getattr(handler, "format", None))
+        and is_stock(record.getMessage)
         and "%(message)s" in layout
     )
 
 
 def handlers_of(logger: logging.Logger) -> list[logging.Handler]:
+    """The handlers that a logger's records are offered to."""
     found: list[logging.Handler] = []
     at: logging.Logger | None = logger
     while at:
@@ -127,11 +135,10 @@ def handlers_of(logger: logging.Logger) -> list[logging.Handler]:
 
 def listener_of(handler: logging.Handler) -> Any:
     """The running `QueueListener` that this handler feeds, if it is in this process."""
-    module = sys.modules.get("logging.handlers")
-    if module and isinstance(handler, module.QueueHandler):
+    if isinstance(handler, logging.handlers.QueueHandler):
         for thread in threading.enumerate():
             owner = getattr(getattr(thread, "_target", None), "__self__", None)
-            if isinstance(owner, module.QueueListener) and owner.queue is handler.queue:
+            if isinstance(owner, logging.handlers.QueueListener) and owner.queue is handler.queue:
                 return owner
     return None
 
@@ -159,11 +166,13 @@ class Output:
         queue: Any = None,
     ) -> None:
         """`implied` is formatted as the record's exception. `queue` is the handler on the way."""
+        while isinstance(handler, logging.handlers.MemoryHandler) and handler.target:
+            handler = handler.target
         self.record, self._parts = record, (handler, record, implied, queue)
         self._line: str | None = None
         self._words: Counter[str] | None = None
         self._layout = _layout_of(handler)
-        self.is_standard = queue is None and _is_standard(handler, self._layout)
+        self.is_standard = queue is None and _prints_whole_message(handler, self._layout, record)
 
     @property
     def line(self) -> str:

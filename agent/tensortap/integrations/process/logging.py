@@ -153,12 +153,15 @@ class _AfterHandlers(Patch):
 
     def _wrap(self, earlier: Callable[..., Any]) -> Any:
         wrapper = super()._wrap(earlier)
-        is_plain = getattr(earlier, "__globals__", None) is vars(logging)
-        return _InTurn(earlier, wrapper) if is_plain else wrapper
+        return _TheirsThenOurs(earlier, wrapper) if logged.is_stock(earlier) else wrapper
 
 
-class _InTurn:
-    """A method that has `callHandlers` itself call two handlers: the logger's own, and ours."""
+class _TheirsThenOurs:
+    """A descriptor for `Logger.callHandlers` that puts no frame of ours around the handlers.
+
+    It binds the stock method to a stand-in logger with two handlers. The first is the stock method
+    on the real logger, and the second is `_after_handlers`.
+    """
 
     def __init__(self, call_handlers: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
         self.__wrapped__, self._wrapper = call_handlers, wrapper
@@ -170,17 +173,23 @@ class _InTurn:
         return self._bound.get(id(logger)) or self._bind(logger)
 
     def _bind(self, logger: logging.Logger) -> MethodType:
-        if len(self._bound) >= _MAX_LOGGERS:
-            self._bound.clear()
         theirs = SimpleNamespace(level=-sys.maxsize, handle=MethodType(self.__wrapped__, logger))
         ours = SimpleNamespace(level=-sys.maxsize, handle=MethodType(_after_handlers, logger))
         both = SimpleNamespace(handlers=(theirs, ours), propagate=False)
-        bound = self._bound[id(logger)] = MethodType(self.__wrapped__, both)
+        bound = MethodType(self.__wrapped__, both)
+        # Only those that live for ever anyway. Another may be made for one job, with an open file.
+        if logger is logging.root or logging.root.manager.loggerDict.get(logger.name) is logger:
+            if len(self._bound) >= _MAX_LOGGERS:
+                self._bound.clear()
+            self._bound[id(logger)] = bound
         return bound
 
 
 def _send_if_usual(logger: logging.Logger, record: logging.LogRecord, wanted: _Wanted) -> bool:
-    """Do as `_capture` would, if the record is short and plain, no error, and logged whole."""
+    """Send a record as `_capture` would, but faster, and return whether it was of the usual kind.
+
+    That is no error, has only plain values, and is logged whole by the program's handlers.
+    """
     category, severity = wanted
     arguments, fields = record.args, vars(record)
     if severity >= _ERROR or record.exc_info is not None or type(arguments) is not tuple:
@@ -210,6 +219,7 @@ def _send_if_usual(logger: logging.Logger, record: logging.LogRecord, wanted: _W
 
 
 def _capture(logger: logging.Logger, record: logging.LogRecord, wanted: _Wanted) -> None:
+    """Find out what each handler printed of a record, and send no more than that."""
     category, severity = wanted
     implied = None
     if record.exc_info is None and severity >= _ERROR:
@@ -256,6 +266,7 @@ _queued: dict[tuple[object, ...], logging.LogRecord | _Finish] = {}
 
 
 def _meet(record: logging.LogRecord, mine: logging.LogRecord | _Finish) -> None:
+    """Leave this thread's part, or finish the record if the other thread has left its own."""
     key = (record.created, record.thread, record.name, record.lineno)
     if (theirs := _queued.setdefault(key, mine)) is mine:
         if len(_queued) > _MAX_QUEUED:
