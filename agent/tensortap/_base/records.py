@@ -21,8 +21,8 @@ NO_HEADS: Heads = (None, b"", b"")
 class Shape:
     """An event's category, name and attributes.
 
-    One with `heads` is shared by an event's repeats, between threads. Only the encoder may change
-    it, and only `heads`. A short one has so little text that a buffer need not weigh it.
+    After `share`, an event's repeats use the same one, on any thread. Only the encoder may then
+    change it, and only its `heads`. One that `is_short` has too little text to be worth weighing.
     """
 
     __slots__ = ("_of_model", "attributes", "category", "heads", "is_short", "name", "request_id")
@@ -41,6 +41,7 @@ class Shape:
         self.request_id = named if type(named) is str else None  # not a batch's ids
 
     def share(self) -> Shape:
+        """Mark this shape as one that repeats, so that the encoder gives it heads."""
         self.heads, self._of_model = NO_HEADS, (None, None)
         return self
 
@@ -149,6 +150,8 @@ class Severity(IntEnum):
 
 
 class LogRecord(NamedTuple):
+    """A finished log record. `parent` is the span that was open."""
+
     time_ns: int
     severity: Severity
     message: str

@@ -35,6 +35,8 @@ _REMEMBERED = 16384  # kept traces
 
 
 class _Trace:
+    """The spans of a trace that is neither kept nor dropped yet."""
+
     __slots__ = ("due", "id", "requests", "roots", "spans", "weight")
 
     def __init__(self, trace_id: bytes) -> None:
@@ -47,7 +49,9 @@ class _Trace:
 
 
 class TailSampler:
-    """A trace is open, then ended, then dropped. Until then, `keep` passes its spans to `send`.
+    """Holds the spans of unsampled traces, in case one fails or turns out slow.
+
+    A trace is open, then ended, then dropped. Until then, `keep` passes its spans to `send`.
 
     It holds at most `capacity` spans and open roots, and MAX_HELD_BYTES of their text. `wake` asks
     for `tick` to be called, and `tally` gets the spans that are dropped.
@@ -204,7 +208,10 @@ _FAILED = _SUM + 1
 
 
 class DroppedSpanCounts:
-    """`wake` asks for `tick` to be called."""
+    """Counts the spans that are not sent, by name, model and duration, and sends the counts.
+
+    `wake` asks for `tick` to be called.
+    """
 
     def __init__(self, *, send: Callable[[SpanRecord], None], wake: Callable[[], None]) -> None:
         self._send, self._wake = send, wake

@@ -51,11 +51,8 @@ _STANDARD = (*_PROTECTED, "service.", "host.", "process.", "hw.", "k8s.", "threa
 _NEVER_REDACTED = frozenset(
     {names.SERVICE_INSTANCE_ID, names.GPU_ID, names.ISSUE_KIND, names.ANOMALY_KIND}
 )
-_PACKED = (
-    names.REQUESTS_ROWS,
-    names.REQUESTS_STALLS,
-    names.LAST_STEPS,
-)  # numbers, and text that has been redacted
+# These are sent as bytes: numbers, and text that has been redacted.
+_PACKED = (names.REQUESTS_ROWS, names.REQUESTS_STALLS, names.LAST_STEPS)
 _MAX_KEY = 1024
 _FEWEST_IN_COLUMN = 4
 _LONGEST_CACHED = 256
@@ -65,6 +62,8 @@ _OVERLAP = 4096  # Redaction looks this far past a cut, for a secret that the cu
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The most that a record's attributes may be."""
+
     count: int
     length: int  # of a text value, in characters
 
@@ -75,10 +74,11 @@ class AttributeEncoder:
     def __init__(self, field: int, limits: Limits) -> None:
         self._tag = tag(field)
         self._limits = limits
+        # Each of these remembers the latest results of a function below.
         self._whole_number = lru_cache(maxsize=4096, typed=True)(self._pair)  # True == 1
         self._one_text = lru_cache(maxsize=256)(self._pair)  # such as a list of finish reasons
         self._key = lru_cache(maxsize=1024)(_key)
-        self._before = lru_cache(maxsize=4096)(self._prefix)
+        self._known_prefix = lru_cache(maxsize=4096)(self._prefix)
         self._longest = min(limits.length, _LONGEST_CACHED)
         self._is_harmless = lru_cache(maxsize=1024)(lambda text: redact(text) == text)
         # A word shorter than this needs no redaction.
@@ -97,12 +97,16 @@ class AttributeEncoder:
                 and (length := len(value)) <= longest
                 and value.isascii()
                 and ((length < short and value.isalnum()) or self._is_harmless(value))
-                and (prefix := self._before(key, _STRING, length))
+                and (prefix := self._known_prefix(key, _STRING, length))
             ):
                 parts += prefix, value.encode()
             elif kind is int or kind is bool:
                 parts.append(self._whole_number(key, value))
-            elif kind is float and isfinite(value) and (prefix := self._before(key, _DOUBLE, 8)):
+            elif (
+                kind is float
+                and isfinite(value)
+                and (prefix := self._known_prefix(key, _DOUBLE, 8))
+            ):
                 parts += prefix, _pack_double(value)
             elif (
                 kind is tuple
@@ -123,14 +127,15 @@ class AttributeEncoder:
             return list(map(self.encode, many))
         layouts = list(map(tuple, many))
         if layouts.count(layouts[0]) == len(many):
-            return list(self._alike(layouts[0], many))
+            return list(self._by_column(layouts[0], many))
         groups: dict[tuple[str, ...], list[Attributes]] = {layout: [] for layout in layouts}
         for layout, attributes in zip(layouts, many, strict=True):
             groups[layout].append(attributes)
-        encoded = {layout: iter(self._alike(layout, group)) for layout, group in groups.items()}
+        encoded = {layout: iter(self._by_column(layout, group)) for layout, group in groups.items()}
         return [next(encoded[layout]) for layout in layouts]
 
-    def _alike(self, keys: tuple[str, ...], many: Sequence[Attributes]) -> Iterable[bytes]:
+    def _by_column(self, keys: tuple[str, ...], many: Sequence[Attributes]) -> Iterable[bytes]:
+        """Encode records that all have these `keys`, in this order."""
         if len(many) < _FEWEST_IN_COLUMN or not 0 < len(keys) <= self._limits.count:
             return map(self.encode, many)
         columns: list[Iterable[bytes]] = []
@@ -156,7 +161,7 @@ class AttributeEncoder:
             field, contents = _DOUBLE, list(map(_pack_double, values))
         if contents is not None:
             lengths = list(map(len, contents))
-            prefixes = {length: self._before(key, field, length) for length in set(lengths)}
+            prefixes = {length: self._known_prefix(key, field, length) for length in set(lengths)}
             if all(prefixes.values()):
                 return [map(prefixes.__getitem__, lengths), contents]
         return [[self.encode({key: value}) for value in values]]
@@ -179,6 +184,7 @@ class AttributeEncoder:
         return pair[: len(pair) - length]
 
     def _pair(self, key: str, value: Any) -> bytes:
+        """Encode any attribute. Every faster way must give the same bytes as this one."""
         if key in _NEVER_REDACTED and type(value) is str:
             return self._join(key, delimited(_STRING, utf8(value[: self._limits.length])))
         if not key.startswith(_PROTECTED) and is_secret(key, value):
@@ -235,6 +241,7 @@ class AttributeEncoder:
 
 @lru_cache(maxsize=1024)
 def _before_item(length: int) -> bytes:
+    """All that precedes a text of `length` bytes in a list."""
     text_start = _STRING + varint(length)
     return _ITEM + varint(len(text_start) + length) + text_start
 
@@ -309,7 +316,11 @@ class Envelope:
 
 
 class SpanEncoder:
-    """An event whose shape has heads under `key` encodes itself: a head, and then a tail."""
+    """Encodes queued spans, and lets the events that repeat encode themselves from then on.
+
+    A span is a head, with its name and attributes, and a tail, with its ids and times. The encoder
+    leaves the heads on a shared shape, marked with its `key`, so the next event adds only a tail.
+    """
 
     def __init__(self, limits: Limits, event_limits: Limits, yield_gil: Callable[[], None]) -> None:
         self._attributes = AttributeEncoder(9, limits)
@@ -404,6 +415,8 @@ class SpanEncoder:
 
 
 class LogEncoder:
+    """Encodes queued log records. Those that are bytes are encoded already."""
+
     def __init__(self, limits: Limits) -> None:
         self._attributes = AttributeEncoder(6, limits)
         self._observed_ns = 0

@@ -121,10 +121,10 @@ def event(category: str, name: str, /, **keywords: Any) -> Event:
         pass
     # The options are not parameters, because Python would compare every attribute's name to them.
     if "request_id" in keywords and (request_id := keywords.pop("request_id")) is not None:
-        # It would only push the events that repeat out of the cache.
+        # Such an event is not cached: it would only push out those that repeat.
         if type(request_id) is not str:
             request_id = text(request_id)
-        room = -1
+        room = -1  # characters left; below zero, the event needs cleaning or weighing
         if type(category) is str and type(name) is str and _has_no_options(keywords):
             room = _SHORT - len(category) - len(name) - len(request_id)
             for value in keywords.values():

@@ -33,6 +33,8 @@ _START = r"(?:(?<![\w-])|(?<=\\[nrt])|(?<=%[\dA-Fa-f]{2})|(?<=\[\d\dm)|(?<=\[\dm
 _ISSUED_KEY = _START + "(?:{})".format(
     "|".join(f"(?:{prefix})(?:{rest})" for prefix, rest in _ISSUED.items())
 )
+# A key's prefix at the start of a line, in a text whose dots are each followed by a line break.
+# A search for one literal character is far quicker than one for _START.
 _ISSUED_START = "\n(?:{})".format("|".join(_ISSUED).replace(r"\.", r"\.\n"))
 _PRIVATE_KEY_IN_BASE64 = "LS0tLS1CRUdJTi"
 
@@ -158,7 +160,10 @@ def issued_keys(text: str, start: int, end: int) -> list[Span]:
 
 
 def may_be_in_words(lines: str) -> bool:
-    """For lines that each follow a line break, and hold only letters, digits and `_.-`."""
+    """Whether one of these lines may hold a credential.
+
+    Each follows a line break, and holds only letters, digits and `_.-`.
+    """
     starts = _compiled(_ISSUED_START).search(lines.replace(".", ".\n"))
     return starts is not None or _PRIVATE_KEY_IN_BASE64 in lines
 
