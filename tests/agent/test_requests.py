@@ -2,6 +2,7 @@
 
 import random
 import threading
+import tracemalloc
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -197,6 +198,20 @@ def test_a_models_recent_requests_are_the_last_to_end(rig, failing, recent_faile
     rig.recorder.outcomes.describe([model])
     counts = model.requests
     assert (counts.ended, counts.failed, counts.recent_failed) == (400, 100, recent_failed)
+
+
+def test_long_ids_do_not_wait_whole_to_be_sent(rig, monkeypatch):
+    monkeypatch.setattr(requests, "PERIOD", 1000)
+    tracemalloc.start()
+    try:
+        for number in range(100):
+            rig.recorder.add_event(f"{number:060000}", TRACE, 1, 2, {})
+        rig.tick()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 1_000_000
+    assert len(rig.flush()) == 100
 
 
 def test_a_late_failure_does_not_stretch_a_request(rig):

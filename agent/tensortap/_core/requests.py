@@ -179,7 +179,12 @@ class RequestRecorder:
         failed: bool = False,
     ) -> None:
         """Note an ended event. Only the attributes that a record needs wait, and no prompt."""
-        if not failed and len(self._ended) < MAX_RECORDS and _says_nothing_more(attributes):
+        if (
+            not failed
+            and len(request_id) < MAX_LENGTH  # A record shortens a long one, which saves memory.
+            and len(self._ended) < MAX_RECORDS
+            and _says_nothing_more(attributes)
+        ):
             self._ended.append((request_id, trace_id, start_ns, end_ns))
             if not self._ticking:
                 self.expect()
@@ -415,8 +420,6 @@ class RequestRecorder:
         folded = distinct & self._records.keys()
         if len(distinct) < len(ids):
             folded.update(one for one, times in Counter(ids).items() if times > 1)
-        if max(map(len, ids), default=0) >= MAX_LENGTH:  # It may be one that was shortened.
-            folded.update(one for one in ids if len(one) >= MAX_LENGTH)
         if not folded:
             return ended
         for event in ended:
