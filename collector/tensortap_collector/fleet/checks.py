@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import functools
 import logging
-import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Set
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from tensortap_collector.fleet import (
 )
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
 from tensortap_collector.fleet.incidents import Incidents
+from tensortap_collector.fleet.recorder import FindingRecorder
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query.canaries import subjects_of
 from tensortap_collector.receive.admission import Keeper, Refusal
@@ -68,7 +68,6 @@ _ROUNDS_PER_HEARTBEAT = 5
 _SHORTEST_PAUSE = 0.1
 _REST = 4  # times what a round took, so that a large fleet leaves the collector time to receive
 _COMPARISON_REST = 50  # times what it took, but at most until every worker has been heard again
-_RENEW_SECONDS = 60  # how often Redis is told that a finding still holds
 
 
 class FleetChecks:
@@ -87,7 +86,6 @@ class FleetChecks:
         """`misses` counts the heartbeats that this collector has had to turn away."""
         self._store = store
         self._fleet = store.fleet
-        self._send = functools.partial(keeper.keep, Signal.LOGS)
         self._collector = collector
         self._pause = max(interval_seconds / _ROUNDS_PER_HEARTBEAT, _SHORTEST_PAUSE)
         self._lapse = round(interval_seconds * 1000) + 1000
@@ -97,7 +95,8 @@ class FleetChecks:
         self._misses_told = -1  # a start is a disturbance too, however quick
         self._overdue: dict[HeartbeatHeader, StoredHeartbeat] = {}
         self._hung = hangs.HungReplicas(store)
-        self._recorded: dict[str, dict[str, float]] = {}  # when, by detector and finding
+        send = functools.partial(keeper.keep, Signal.LOGS)
+        self._recorder = FindingRecorder(store, send, handover=2 * self._lapse)
         self._broken: set[str] = set()
         self._detectors = [one for one in DETECTORS if one.name not in disabled]
         self._paces: PaceMemory | None = None  # while it holds the lease
@@ -159,6 +158,7 @@ class FleetChecks:
             return None
         if not check_in.leads:
             self._paces = None
+            self._recorder.forget()
             return None
         await self._fleet.trim()
         summary = await self._summarise(check_in)
@@ -228,27 +228,14 @@ class FleetChecks:
                 self._broken.add(detector.name)
             else:
                 self._broken.discard(detector.name)
-                await self._record(detector, findings, summary.now, incidents)
-
-    async def _record(
-        self, detector: Detector, findings: list[FleetFinding], now: int, incidents: Incidents
-    ) -> None:
-        earlier, recorded = self._recorded.get(detector.name, {}), {}
-        for finding in (one for one in findings if not one.is_early):
-            recorded[finding.key] = earlier.get(finding.key, -math.inf)
-            if time.monotonic() - recorded[finding.key] > _RENEW_SECONDS:
-                is_new = finding.key not in earlier
-                # An empty report counts as made, so the finding stays quiet while it holds.
-                is_known = is_new and await incidents.explain(finding, detector.yields_to)
-                is_known |= finding.is_explained
-                request = b"" if is_known else finding.as_log_request(now)
-                await self._fleet.coordination.report_once(finding.key, request, self._send)
-                recorded[finding.key] = time.monotonic()
-            # Last, so that a crash in between leaves the finding to be made again.
-            for header, state in finding.new_states.items():
-                await self._fleet.heartbeats.mark(header, state)
-        self._recorded[detector.name] = recorded
-        incidents.add(findings)
+                await self._recorder.record(
+                    detector.name,
+                    findings,
+                    now=summary.now,
+                    incidents=incidents,
+                    yields_to=detector.yields_to,
+                )
+                incidents.add(findings)
 
     async def _try(self, work: Callable[[], Awaitable[object]]) -> Exception | None:
         try:

@@ -10,9 +10,11 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyVa
 from opentelemetry.proto.logs.v1.logs_pb2 import SEVERITY_NUMBER_ERROR
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
+from tensortap_collector.analyze import grouping
 from tensortap_collector.analyze.paces import PaceMemory
 from tensortap_collector.analyze.peers import Replica
 from tensortap_collector.analyze.releases import Release
+from tensortap_collector.analyze.values import clip
 from tensortap_collector.store.heartbeats import HeartbeatHeader, State, StoredHeartbeat
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Model, Parameter
@@ -64,12 +66,14 @@ class FleetFinding:
     stack: str = ""
     span: tuple[bytes, bytes] = (b"", b"")  # the ids of the trace and the span that it is in
     last_steps: bytes = b""
-    is_explained: bool = False  # by another issue, so it only changes states
+    is_explained: bool = False  # by another finding, so it makes no record
     tensor: str = ""
     # All the workers that show the fault, as of a whole version. It yields to another issue that
     # names more than half of their replicas.
     workers: Sequence[Worker] = ()
     is_early: bool = False  # It is not recorded yet, but less exact findings yield to it already.
+    # It rests on totals, which outlast the fault. So if it goes and comes back, that is no news.
+    is_cumulative: bool = False
     request_ids: Sequence[str] = ()  # examples, whose pages then lead to the issue
     failed_requests: int = 0  # It also yields to errors on its workers that account for these.
     # The states that processes take once the finding is recorded.
@@ -134,6 +138,11 @@ class Outlier:
             tensor=self.tensor,
             workers=[worker],
         )
+
+
+def issue_id_of(service: str, fingerprint: Sequence[str]) -> str:
+    """Of the issue that a finding's record joins."""
+    return grouping.by_fingerprint(service, [clip(part) for part in fingerprint if part]).issue_id
 
 
 def resource_of(service: str, instance: str) -> bytes:

@@ -7,9 +7,8 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from tensortap_collector.analyze import grouping
 from tensortap_collector.analyze.replicas import replica_of
-from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
+from tensortap_collector.fleet.findings import FleetFinding, FleetSummary, issue_id_of
 from tensortap_collector.query.hangs import (
     JUST_ENDED,
     SLACK,
@@ -98,8 +97,7 @@ def recoveries(fleet: FleetSummary) -> dict[str, int]:
     going_on = set()
     for one in (one for one in fleet.hung if one.heartbeat.HasField("hang")):
         hang = one.heartbeat.hang
-        fingerprint = hangs.fingerprint(hang.position.model)
-        issue = grouping.by_fingerprint(one.header.service, fingerprint).issue_id
+        issue = issue_id_of(one.header.service, hangs.fingerprint(hang.position.model))
         if not is_open(one):
             over[issue] = max(over.get(issue, 0), ended(one, fleet.now))
         elif one.header.state is State.LIVE:

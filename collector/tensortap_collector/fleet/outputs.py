@@ -4,6 +4,7 @@ It works by replica, since an engine's front ends have the answers and its ranks
 Versions are compared in `rollouts`.
 """
 
+import dataclasses
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,6 +28,7 @@ MAX_EXAMPLES = 5
 class Culprit(NamedTuple):
     members: Sequence[Replica]  # the replica's workers that have answers
     evidence: str
+    is_recent: bool  # Its recent answers are enough to show it.
 
 
 class _Answers:
@@ -41,7 +43,7 @@ class _Answers:
 
 
 def detect(fleet: FleetSummary) -> list[FleetFinding]:
-    return [_finding(fleet, one) for one in culprits(fleet.replicas)]
+    return [finding for one in culprits(fleet.replicas) for finding in _findings(fleet, one)]
 
 
 def culprits(workers: Iterable[Replica]) -> Iterator[Culprit]:
@@ -64,7 +66,6 @@ def _among(peers: Sequence[_Answers]) -> Iterator[Culprit]:
         comparisons = (
             (one.recent, usual, "Its recent answers stand out from its peers'."),
             (one.recent, past, "Its recent answers stand out from its earlier ones."),
-            (one.all, usual, "Its answers stand out from its peers'."),
         )
         found = (
             f"{sentence} {figures}"
@@ -72,10 +73,14 @@ def _among(peers: Sequence[_Answers]) -> Iterator[Culprit]:
             if (figures := plainly_worse(own, other, among=len(peers)))
         )
         if evidence := nearly_all_broken(one.recent) or next(found, None):
-            yield Culprit(one.members, evidence)
+            yield Culprit(one.members, evidence, is_recent=True)
+        elif figures := plainly_worse(one.all, usual, among=len(peers)):
+            evidence = f"Its answers stand out from its peers'. {figures}"
+            yield Culprit(one.members, evidence, is_recent=False)
 
 
-def _finding(fleet: FleetSummary, culprit: Culprit) -> FleetFinding:
+def _findings(fleet: FleetSummary, culprit: Culprit) -> Iterator[FleetFinding]:
+    """The totals stay high after a repair, and would hide a relapse if they shared its key."""
     # The oldest process, so that the finding's key stays as others come and go.
     beats = [fleet.live[one.worker.service, one.worker.id] for one in culprit.members]
     stored, model = min(beats, key=lambda one: one.header.started), culprit.members[0].model
@@ -83,8 +88,9 @@ def _finding(fleet: FleetSummary, culprit: Culprit) -> FleetFinding:
     own = (one.model.outputs for one in culprit.members if one.worker.id == stored.worker.id)
     examples = [clip(example) for outputs in own for example in outputs.examples]
     fingerprint = IssueKind.OUTPUT, model.name, ""
-    return FleetFinding(
-        key=json.dumps([*fingerprint, model.version, stored.header.member.decode()]),
+    key = [*fingerprint, model.version, stored.header.member.decode()]
+    finding = FleetFinding(
+        key=json.dumps(key),
         kind=IssueKind.OUTPUT,
         fingerprint=fingerprint,
         title=f"Answers of {clip(model.name)} are loops or garbage",
@@ -94,3 +100,6 @@ def _finding(fleet: FleetSummary, culprit: Culprit) -> FleetFinding:
         workers=[one.worker for one in culprit.members],
         request_ids=examples[-MAX_EXAMPLES:],
     )
+    if culprit.is_recent:
+        yield dataclasses.replace(finding, key=json.dumps([*key, "recent"]))
+    yield dataclasses.replace(finding, is_cumulative=True, is_explained=culprit.is_recent)

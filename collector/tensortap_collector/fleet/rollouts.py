@@ -113,5 +113,6 @@ def _findings(
                 workers=workers,
                 request_ids=[clip(one) for one in examples[-MAX_EXAMPLES:]],
                 failed_requests=failed if is_error else 0,
+                is_cumulative=symptom.kind is IssueKind.OUTPUT,
             )
         return

@@ -447,16 +447,22 @@ class Coordination:
         return CheckIn(now=now, leads=bool(leads), up_since=up_since)
 
     async def report_once(
-        self, key: str, payload: bytes, send: Callable[[bytes], Awaitable[object]]
+        self,
+        key: str,
+        payload: bytes,
+        send: Callable[[bytes], Awaitable[object]],
+        *,
+        again_after: int | None = None,
     ) -> None:
         """Sends the first payload that any collector gave for `key`, unless that has been done.
 
+        A report that no collector has given for `again_after` ms is forgotten first.
         After a crash half-way the same bytes are sent again, and the store drops the repeat.
         """
         field = xxhash.xxh3_128_hexdigest(key.encode()).encode()
         shard = shard_of(self._shards, field)
         size = await shard.call(
-            "keep_cache_entry", cache="reports", field=field, value=payload, max_bytes=self._limit
+            "keep_report", field=field, value=payload, unused_ms=again_after, max_bytes=self._limit
         )
         if size == b"full":
             raise StoreFull("there is no room for another report: raise retention_bytes")

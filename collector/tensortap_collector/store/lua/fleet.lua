@@ -189,6 +189,16 @@ local function remove_cache_entry(cache, field)
   return call('HDEL', prefix .. cache, field) * size
 end
 
+-- As `keep_cache_entry`, but a report that was sent and then unused for so long is made anew.
+-- script: allow-oom
+local function keep_report(field, value, unused_ms, max_bytes)
+  local used = unused_ms and call('ZSCORE', prefix .. 'reports:used', field)
+  if used and now_ms() - used >= unused_ms and call('HSTRLEN', prefix .. 'reports', field) == 0 then
+    charge(-remove_cache_entry('reports', field), 'reports_bytes')
+  end
+  return keep_cache_entry('reports', field, value, max_bytes)
+end
+
 -- Collectors --------------------------------------------------------------------------------------
 
 -- Notes that a collector can take heartbeats, and gives it the fleet checks' lease if that is free.
