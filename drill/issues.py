@@ -13,6 +13,8 @@ _PASSING = {"slow", "slow_version", "stuck"}  # the reasons for ill health that 
 
 
 class Api:
+    """Reads the collector's issues and replicas."""
+
     def __init__(self, collector: Any) -> None:
         self._collector = collector
 

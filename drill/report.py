@@ -15,10 +15,20 @@ _COLUMNS = (
     *("incident", "family", "victim", "found", "culprit", "layer or cause", "requests"),
     *("seconds", "beyond one", "vLLM /health", "vLLM /metrics", "vLLM NaN counter"),
 )
+_METHOD = (
+    "- A fault lasts until shortly after its issue has come, and is missed after two minutes. "
+    "vLLM's signals are read for just as long.",
+    "- `seconds` counts from the planting, or from when a replica that starts with its fault began "
+    "to serve. Meanwhile its whole service gets most of the traffic.",
+    "- `requests` is how many of those named in the issue's samples were on the victim while the "
+    "fault lasted, and held its word if it has one.",
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
+    """One incident: what was planted, and what tensortap and vLLM said of it."""
+
     incident: str
     family: Family
     victim: str
@@ -29,6 +39,8 @@ class Row:
 
 
 class Report:
+    """Collects the rows and the sound periods, and keeps the files in `directory` up to date."""
+
     def __init__(
         self, directory: Path, seed: int, planned: int, settings: Mapping[str, str]
     ) -> None:
@@ -63,6 +75,7 @@ class Report:
     def markdown(self) -> str:
         scores = [row.score for row in self._rows]
         times = [one.seconds for one in scores if one.seconds is not None]
+        median = f"{statistics.median(times):.0f} s" if times else "not measured"
         on_vllm = [(row.score, row.vllm) for row in self._rows if row.vllm]
         minutes = (time.monotonic() - self._began) / 60
         length = f"{self._requests:,} requests" if self._requests is not None else "not complete"
@@ -73,12 +86,15 @@ class Report:
             "",
             *map(_line, (_COLUMNS, ["---"] * len(_COLUMNS), *map(_cells, self._rows))),
             "",
-            "`requests` is how many of those named in the issue's samples the fault had touched.",
-            "",
             f"- Of {self._planned} incidents, {len(times)} were found, "
             f"{sum(one.right_culprit for one in scores)} with the right culprit and "
             f"{sum(one.right_cause for one in scores)} with the right layer or cause.",
-            f"- The median time to the issue was {statistics.median(times or [0]):.0f} s.",
+            *(
+                f"  - Missed {row.incident}, but late or less exactly raised {row.score.instead}"
+                for row in self._rows
+                if row.score.instead
+            ),
+            f"- The median time to the issue was {median}.",
             f"- Of {len(on_vllm)} on vLLM, tensortap found {sum(one.found for one, _ in on_vllm)}. "
             f"While they lasted, vLLM's health check showed "
             f"{sum(bool(one.health) for _, one in on_vllm)}, its metrics "
@@ -91,6 +107,10 @@ class Report:
             *(f"  - {row.incident}: {one}" for row in self._rows for one in row.score.extra),
             f"- False issues: {len(self._false)}.",
             *(f"  - {one}" for one in self._false),
+            "",
+            "## Method",
+            "",
+            *_METHOD,
         ]
         return "\n".join(lines) + "\n"
 

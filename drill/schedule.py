@@ -2,11 +2,10 @@
 
 import enum
 import random
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from drill.kinds import Answer, Draw, Family, Fault, Kind, Service
+from drill.kinds import Answer, Draw, Fault, Kind, Service
 
 REPLICAS = {Service.CHAT: 3, Service.SHARDED: 1, Service.WRITER: 3}  # that can be victims
 RANKS = {Service.CHAT: 1, Service.SHARDED: 2, Service.WRITER: 1}
@@ -43,24 +42,21 @@ class _Deck:
 
 
 def schedule(kinds: Iterable[Kind], seed: int) -> list[Incident | Interlude]:
-    """A process is reported once an hour for being slow, and once for each wrong layer. So the
-    incidents of a family take turns among the victims, and a victim's among its layers.
-    """
+    """The incidents take turns among the victims and the layers, so that a run tries them all."""
     rng = random.Random(seed)
     order = sorted(kinds, key=lambda kind: kind.name)
     rng.shuffle(order)
-    victims: dict[tuple[Service, Family], _Deck] = {}
-    layers: dict[tuple[Service, int], _Deck] = defaultdict(lambda: _Deck(_LAYERS, rng))
+    victims = {service: _Deck(count, rng) for service, count in REPLICAS.items()}
+    layers = _Deck(_LAYERS, rng)
     steps: list[Incident | Interlude] = []
     interludes = [Interlude.SCALE_DOWN, Interlude.SOUND, Interlude.ROLLOUT]
     for number, kind in enumerate(_fatal_last(order)):
         if number and number % _INCIDENTS_BETWEEN_INTERLUDES == 0:
             steps.append(interludes.pop(0) if interludes else Interlude.SOUND)
         service = kind.service
-        victim = victims.setdefault((service, kind.family), _Deck(REPLICAS[service], rng)).deal()
         rank = rng.randrange(RANKS[service]) if RANKS[service] > 1 else None
-        plan = kind.plan(Draw(layers[service, victim].deal(), rng))
-        steps.append(Incident(kind, victim, rank, *plan))
+        plan = kind.plan(Draw(layers.deal(), rng))
+        steps.append(Incident(kind, victims[service].deal(), rank, *plan))
     return steps
 
 

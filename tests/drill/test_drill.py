@@ -52,8 +52,7 @@ def test_a_run_has_each_kind_once_and_needs_no_vllm_that_it_has_ended(seed):
     for service in (Service.CHAT, Service.SHARDED):
         fatal = [one.kind.is_fatal for one in drawn if one.kind.service is service]
         assert fatal == [False] * (len(fatal) - 1) + [True]
-    slow = [(one.kind.service, one.victim) for one in drawn if one.kind.family is Family.SLOW]
-    assert len(slow) == len(set(slow))
+    assert {one.victim for one in drawn if one.kind.service is Service.CHAT} == {0, 1, 2}
 
 
 def test_the_right_issue_scores_in_full_with_its_touched_requests():
@@ -90,7 +89,25 @@ def test_a_second_true_issue_is_one_too_many():
 
 
 def test_an_issue_that_comes_after_the_repair_is_a_miss():
-    assert not scored(seconds={}).found
+    assert scored(seconds={}) == Score(instead="canary in sharded: Canary differs")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "is_true"),
+    [
+        ("segfault", "error", True),
+        ("unknown-token", "crash", False),
+        ("attention-scale", "divergence", True),
+        ("broken-sampler", "canary", False),
+        ("bit-flip", "output", False),
+        ("rank-stopped", "vanished", True),
+        ("deadlock", "vanished", False),
+    ],
+)
+def test_another_issue_of_the_victim_is_false_unless_the_fault_explains_it(name, kind, is_true):
+    (incident,) = schedule([KINDS[name]], 1)
+    result = score(incident, TRUTH, [dataclasses.replace(RIGHT, kind=kind)], {"a": 7})
+    assert (result.found, bool(result.instead), bool(result.false)) == (False, is_true, not is_true)
 
 
 @pytest.mark.parametrize(
@@ -123,3 +140,16 @@ def test_vllm_gets_credit_for_errors_and_for_latency_above_its_peers():
         "2 errors",
         "token latency 2.0x",
     ]
+
+
+def test_an_earlier_hang_does_not_cost_vllm_the_credit_for_a_slowdown():
+    def counts(seconds, *buckets):
+        name = "vllm:inter_token_latency_seconds"
+        bounds = (f"{name}_bucket{bound}" for bound in ("0.1", "0.2", "0.3", "+Inf"))
+        totals = {f"{name}_sum": seconds, f"{name}_count": buckets[-1]}
+        return totals | dict(zip(bounds, buckets, strict=True))
+
+    with_hang = counts(15 + 60, 0, 100, 100, 101)
+    assert metric_signs(counts(25, 0, 0, 100, 100), [with_hang]) == ["token latency 1.7x"]
+    assert metric_signs(counts(15, 0, 100, 100, 100), [with_hang]) == []
+    assert metric_signs(counts(0, 0, 0, 0, 0), [with_hang]) == []
