@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from tensortap_collector.analyze import causes, gpu_causes, grouping, slowness
+from tensortap_collector.analyze import causes, gpu_causes, slowness
 from tensortap_collector.analyze.configuration import Settings
 from tensortap_collector.analyze.late_rank import RankSteps, late_rank
 from tensortap_collector.analyze.paces import Baseline, Pace, PaceMemory, Slowdown
@@ -33,7 +33,7 @@ from tensortap_collector.analyze.slowness import ALL_PHASES, BASES, PAST, PEERS,
 from tensortap_collector.analyze.step_tables import PHASES, WINDOWS, Figures, Ints, Table
 from tensortap_collector.analyze.step_times import all_windows
 from tensortap_collector.analyze.values import clip
-from tensortap_collector.fleet.findings import FleetFinding, FleetSummary
+from tensortap_collector.fleet.findings import FleetFinding, FleetSummary, issue_id_of
 from tensortap_collector.fleet.rollouts import predecessor
 from tensortap_collector.formats import counted, short_version
 from tensortap_collector.query import hangs
@@ -129,9 +129,7 @@ async def resolutions(store: Store, memory: PaceMemory) -> dict[tuple[str, str],
     """The next round's `memory.resolved`. It reads nothing while no replica has slowed down."""
     found = {}
     for service, model in memory.awaited:
-        parts = [clip(part) for part in _fingerprint(model) if part]  # as a record's are read
-        key = grouping.by_fingerprint(service, parts)
-        issue = await store.issues.get(key.issue_id)
+        issue = await store.issues.get(issue_id_of(service, _fingerprint(model)))
         if issue and issue.state.status in (IssueStatus.RESOLVED, IssueStatus.REGRESSED):
             found[service, model] = issue.state.status_at // 1000
     return found
@@ -462,7 +460,7 @@ class _Round:
         oldest = min(
             (one.stored.header for one in ranks), key=lambda one: (one.started, one.worker)
         )
-        # To slow down again after the issue was resolved is news.
+        # To slow down further, from a speed that a resolve has accepted, is another fault.
         kept = (self._baselines.get(one.key) for one in ranks if verdict.basis == PAST)
         resolved = max((one.resolved for one in kept if one), default=0)
         fingerprint = _fingerprint(key.model, version)
