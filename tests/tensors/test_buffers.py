@@ -40,6 +40,18 @@ def test_an_update_that_loses_the_rotary_tables_is_reported(agent):
     assert changed_weights(agent) == ["blocks.1.inv_freq"]
 
 
+def test_damage_after_a_reload_is_reported_in_another_buffer_too(agent):
+    model = holding("inv_freq")
+    with tap.watch(model) as watch:
+        for block in model.blocks[:2]:
+            run(model)
+            block.inv_freq.zero_()
+            run(model, 6)
+            with watch.updating():
+                block.inv_freq.copy_(torch.arange(1.0, 9))
+    assert changed_weights(agent) == ["blocks.0.inv_freq", "blocks.1.inv_freq"]
+
+
 def test_a_switch_may_be_turned_off(agent):
     model = net()
     model.register_buffer("enabled", torch.tensor(True))

@@ -170,6 +170,7 @@ class ChecksumSchedule:
         """Take the weights as they are now to be right. Waits for their devices."""
         with self._lock:
             self._expected, self._reported = ExpectedChecksums(self._report), set()
+            self._damaged_buffer = ""
             if scan := self._scan:
                 self.due_ns = 0
                 scan.restart()
@@ -360,7 +361,7 @@ class ChecksumSchedule:
             self._buffers.enter(buffers, announced=announced)
 
     def _report_buffer(self, damaged: Checksum) -> None:
-        """Only the first, since a model may have one table in every layer, and lose all at once."""
+        """Only the first since a load: a model may have one table in every layer, and lose all."""
         if self._damaged_buffer in ("", damaged.name):
             self._damaged_buffer = damaged.name
             self._report(damaged)
