@@ -14,7 +14,7 @@ from tensortap_collector.store.ingest import EncodedBatch
 from tensortap_collector.store.shard import Shard
 
 # These bound the time for which a group holds Redis, and keep it within what Lua can unpack.
-_SMALL_BYTES = 8 << 10
+_SMALL_BYTES = 16 << 10
 _FEW_SERIES = 100
 
 
@@ -39,20 +39,25 @@ class Appender:
         is_small = batch.need <= _SMALL_BYTES and len(batch.series) <= _FEW_SERIES
         if is_small and not batch.has_errors:
             return await self._small.commit(batch)
-        return await self._call([batch])
+        (outcome,) = await self._add_group([batch])
+        return outcome
 
     async def _add_group(self, group: Sequence[EncodedBatch]) -> list[bytes]:
-        outcome = await self._call(group)
-        if outcome == b"added" or len(group) == 1:
-            return [outcome] * len(group)
-        # Nothing was added, since some batch is a repeat or they do not all fit.
-        return [await self._call([batch]) for batch in group]
-
-    async def _call(self, group: Sequence[EncodedBatch]) -> bytes:
-        reply: list[bytes] = await self._shard.call(
+        if len({batch.digest for batch in group}) < len(group):
+            return await self._add_apart(group)  # A twin is a repeat only once the first is added.
+        outcome, *details = await self._shard.call(
             "add_batches", signal=self._signal.value, **ingest.joined(group), limits=self._limits
         )
-        outcome, *failure = reply
-        if failure:
-            self._warn(failure[0])
-        return outcome
+        if outcome == b"repeat":
+            # Retries come when the collector is overloaded, so the others stay together.
+            new = [batch for place, batch in enumerate(group) if place not in details]
+            others = iter(await self._add_group(new) if new else ())
+            return [outcome if place in details else next(others) for place in range(len(group))]
+        if outcome == b"full" and len(group) > 1:
+            return await self._add_apart(group)  # Some of them may fit.
+        if details:
+            self._warn(details[0])
+        return [outcome] * len(group)
+
+    async def _add_apart(self, group: Sequence[EncodedBatch]) -> list[bytes]:
+        return [outcome for batch in group for outcome in await self._add_group([batch])]

@@ -50,6 +50,7 @@ _compress = zstandard.ZstdCompressor(level=1).compress
 class EncodedBatch:
     """A batch's own entry, and the updates that it can share with other batches."""
 
+    digest: bytes
     need: int  # the bytes that it takes if all that it mentions is new
     has_errors: bool  # so it may use the reserve
     entry: Mapping[str, object]
@@ -81,7 +82,8 @@ def encode(batch: Batch, facts: Facts, digest: bytes, requests: EncodedRequests)
         "trace_hashes": b"".join(map(batches.lookup_hash, facts.trace_ids)),
         "rows": b"".join(rows),
     }
-    return EncodedBatch(need, bool(issues), entry, issues, seen, metrics.rows_of(facts), requests)
+    series = metrics.rows_of(facts)
+    return EncodedBatch(digest, need, bool(issues), entry, issues, seen, series, requests)
 
 
 def joined(group: Sequence[EncodedBatch]) -> dict[str, object]:

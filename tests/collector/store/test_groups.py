@@ -1,11 +1,13 @@
 """Small batches that arrive together share a call, and each still has its own outcome."""
 
 import asyncio
+import contextlib
 
 import pytest
 
 from tensortap_collector.store import Destination, StoreFull, StoreUnavailable
 from tensortap_collector.store.group_commit import MAX_GROUP, GroupCommit
+from tensortap_collector.store.shard import Shard
 from tensortap_proto import attributes as names
 from tests.support.batches import batch, bulky_span, log, opened, span, trace_id
 
@@ -55,6 +57,48 @@ async def test_repeats_in_a_group_are_dropped_and_the_others_added(server):
         assert (status["stored"]["spans"], status["repeated_batches"]) == (3, 2)
         (row,) = (await api.store.series.read()).values()
         assert sum(row[:-2]) == 3
+
+
+async def test_the_batches_beside_a_retry_still_share_a_call(server):
+    sent = [batch(span(trace=n + 1)) for n in range(12)]
+    async with opened(server.url) as api:
+        await asyncio.gather(*map(api.add, sent[::3]))
+        before = scripts_run(server)
+        assert await asyncio.gather(*map(api.add, sent)) == [False, True, True] * 4
+        assert scripts_run(server) - before == 2
+        status = await api.get("status")
+        assert (status["stored"]["spans"], status["repeated_batches"]) == (12, 4)
+
+
+async def test_a_group_whose_answer_is_lost_counts_once_in_whatever_groups_it_comes_again(
+    server, monkeypatch
+):
+    sent, call = [batch(span(trace=n + 1)) for n in range(9)], Shard.call
+
+    async def lose_the_answer(shard, script, **arguments):
+        await call(shard, script, **arguments)
+        raise StoreUnavailable("gone")
+
+    async with opened(server.url) as api:
+        with monkeypatch.context() as patch:
+            patch.setattr(Shard, "call", lose_the_answer)
+            outcomes = await asyncio.gather(*map(api.add, sent[:6]), return_exceptions=True)
+        assert list(map(type, outcomes)) == [StoreUnavailable] * 6
+        for again in (sent[0::2], sent[1::2]):
+            added = await asyncio.gather(*map(api.add, again))
+            assert added == [each in sent[6:] for each in again]
+        (row,) = (await api.store.series.read()).values()
+        assert (await api.get("status"))["stored"]["spans"] == sum(row[:-2]) == 9
+
+
+async def test_a_twin_of_a_batch_that_does_not_fit_is_no_repeat(server):
+    async with opened(server.url, Destination(name="d"), max_bytes=50_000) as api:
+        with contextlib.suppress(StoreFull):
+            for _ in range(20):
+                await api.send(bulky_span(3_000))
+        twin = batch(bulky_span(3_000))
+        outcomes = await asyncio.gather(api.add(twin), api.add(twin), return_exceptions=True)
+        assert list(map(type, outcomes)) == [StoreFull] * 2
 
 
 async def test_of_a_group_that_does_not_fit_some_are_added_and_the_rest_refused(server):

@@ -64,27 +64,27 @@ local function add_to_timeline(signal, rows, id)
   end
 end
 
-local function has_repeat(batches)
-  local digests, met = {}, {}
-  for i, batch in ipairs(batches) do
-    if met[batch.digest] then return true end
-    digests[i], met[batch.digest] = batch.digest, true
+-- The places, from 0, of the batches that are stored already.
+local function find_repeats(batches)
+  local digests, places = {}, {}
+  for i, batch in ipairs(batches) do digests[i] = batch.digest end
+  for i, seen in ipairs(call('HMGET', prefix .. 'seen', unpack(digests))) do
+    if seen then places[#places + 1] = i - 1 end
   end
-  for _, seen in ipairs(call('HMGET', prefix .. 'seen', unpack(digests))) do
-    if seen then return true end
-  end
-  return false
+  return places
 end
 
--- Appends all the batches and applies their updates, which ingest.py builds, or changes nothing.
--- A batch's `size` is what it takes, and `need` is what all may take with their updates.
--- Returns 'repeat', 'full' or 'added', and with the last the error of an update that failed.
+-- Appends all the batches and applies their updates, which ingest.py builds, or adds nothing.
+-- No two may be equal. A batch's `size` is what it takes, and `need` is what all may take with
+-- their updates. Returns 'full', or 'repeat' and the repeats' places, or 'added' and the error of
+-- any update that failed.
 -- script: writes
 local function add_batches(signal, batches, need, has_errors, issues, requests, fleet,
                            series_fields, series_rows, limits)
-  if has_repeat(batches) then
-    if #batches == 1 then call('HINCRBY', state, 'repeats', 1) end -- a group comes again, apart
-    return {'repeat'}
+  local repeats = find_repeats(batches)
+  if repeats[1] then
+    call('HINCRBY', state, 'repeats', #repeats)
+    return {'repeat', unpack(repeats)}
   end
   local max_bytes = has_errors and limits.max_bytes_for_errors or limits.max_bytes
   if counter('bytes') + need > max_bytes then return {'full'} end
