@@ -1,6 +1,7 @@
 """The Fleet service, over gRPC and HTTP."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol
@@ -21,6 +22,7 @@ _NAME = fleet_pb2.DESCRIPTOR.services_by_name["Fleet"].full_name
 _MAX_CONCURRENT = 32
 _MAX_IN_PROGRESS = 4096
 _SECONDS = 10
+_FROZEN_SECONDS = 2  # A sender whose body takes longer is at fault itself.
 _DECODED_AT_ONCE = 4 << 20
 
 
@@ -31,7 +33,7 @@ class Listener(Protocol):
         """Return the reply, or raise `Refusal`."""
 
     def missed(self) -> None:
-        """A heartbeat was turned away unread, so some worker's silence is not its own."""
+        """A heartbeat was turned away or answered too late, so a silence may not be a worker's."""
 
 
 class FleetService:
@@ -91,10 +93,7 @@ class FleetService:
         try:
             await self._take_slot()
             try:
-                body = await _in_time(read)
-                async with self._room.holding(len(body)):
-                    heartbeat = await validate.decode(body, Heartbeat, "a heartbeat")
-                    reply = await self._listener.beat(heartbeat)
+                reply = await self._answer(await self._read_in_time(read))
             finally:
                 self._slots.release()
         except Refusal as refusal:
@@ -116,10 +115,24 @@ class FleetService:
             if not admitted:  # also when the sender gave up first
                 self._listener.missed()
 
+    async def _read_in_time(self, read: Callable[[], Awaitable[bytes]]) -> bytes:
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(_SECONDS):
+                return await read()
+        except TimeoutError:
+            raise Overloaded(f"the body did not arrive in {_SECONDS} s") from None
+        except asyncio.CancelledError:
+            # It has spent its time in gRPC's own queue, where others expire without being seen.
+            if time.monotonic() - began < _FROZEN_SECONDS:
+                self._listener.missed()
+            raise
 
-async def _in_time(read: Callable[[], Awaitable[bytes]]) -> bytes:
-    try:
-        async with asyncio.timeout(_SECONDS):
-            return await read()
-    except TimeoutError:
-        raise Overloaded(f"the body did not arrive in {_SECONDS} s") from None
+    async def _answer(self, body: bytes) -> HeartbeatReply:
+        try:
+            async with self._room.holding(len(body)):
+                heartbeat = await validate.decode(body, Heartbeat, "a heartbeat")
+                return await self._listener.beat(heartbeat)
+        except asyncio.CancelledError:  # The sender has given up.
+            self._listener.missed()
+            raise

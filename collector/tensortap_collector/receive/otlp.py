@@ -25,6 +25,8 @@ from tensortap_collector.receive.admission import (
     Unsupported,
 )
 
+_MAX_PENDING = 8192  # calls that wait for the event loop, each with at most 64 KiB of its body
+
 
 def grpc_server(
     receiver: Receiver,
@@ -45,6 +47,9 @@ def grpc_server(
             # Otherwise senders that probe idle connections are cut off for "too many pings".
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+            # Otherwise gRPC refuses calls beyond 1,000, unseen, and their workers seem to vanish.
+            ("grpc.server.max_pending_requests", _MAX_PENDING),
+            ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING),
             # A load balancer spreads connections, so unless they end a new collector gets none.
             ("grpc.max_connection_age_ms", 300_000),
             ("grpc.max_connection_age_grace_ms", 60_000),
