@@ -196,6 +196,7 @@ class _Process:
             max_request_bytes=settings.max_request_bytes,
             max_concurrent=settings.max_concurrent_requests,
             max_per_second=settings.max_requests_per_second,
+            in_convoys=True,
         )
         # The same after a restart, so that its workers are known to have somewhere to return to.
         name = f"{socket.gethostname()}:{settings.grpc.rpartition(':')[2]}"

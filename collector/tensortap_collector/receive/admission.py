@@ -13,6 +13,7 @@ from google.rpc import error_details_pb2, status_pb2
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from tensortap_collector.otlp.batch import Signal
+from tensortap_collector.receive.convoy import Convoy
 
 
 class Refusal(Exception):
@@ -129,6 +130,7 @@ class ByteSemaphore:
 
 # Decoded and analyzed, a batch takes 5 to 30 times its size.
 _DECODED_AT_ONCE = 4 << 20
+_SMALL = 32 << 10  # bytes of a request whose call costs more than its records
 
 
 class Keeper(Protocol):
@@ -145,6 +147,7 @@ class Receiver:
     """Bounds memory by reading at most `max_concurrent` bodies at once, and keeping fewer if large.
 
     Other requests wait, unread, for `wait_seconds`; then they are told to come back.
+    With `in_convoys`, concurrent small requests go to the keeper together.
     """
 
     def __init__(
@@ -158,6 +161,7 @@ class Receiver:
         max_waiting: int = 512,
         wait_seconds: float = 3,
         read_seconds: float = 15,
+        in_convoys: bool = False,
     ) -> None:
         self.max_request_bytes = max_request_bytes
         self._keeper = keeper
@@ -168,6 +172,8 @@ class Receiver:
         self._in_progress = 0
         self._wait_seconds = wait_seconds
         self._read_seconds = read_seconds
+        convoy = Convoy(is_crowded=lambda: self._in_progress > max_concurrent)
+        self._convoy = convoy if in_convoys else None
 
         requests = Counter(
             "tensortap_receive_requests",
@@ -215,7 +221,7 @@ class Receiver:
                 if decode:
                     payload = await decode(payload)
                 async with self._room.holding(len(payload)):
-                    response = await self._keeper.keep(signal, payload)
+                    response = await self._keep(signal, payload)
             finally:
                 self._slots.release()
         except Refusal as refusal:
@@ -227,6 +233,12 @@ class Receiver:
         self._bytes(signal).inc(len(payload))
         self._seconds.observe(time.monotonic() - started)
         return response
+
+    async def _keep(self, signal: Signal, payload: bytes) -> Message:
+        if self._convoy is None or len(payload) > _SMALL:
+            return await self._keeper.keep(signal, payload)
+        async with self._convoy:
+            return await self._keeper.keep(signal, payload)
 
     async def _take_slot(self) -> None:
         if self._rate and not self._rate.admit():

@@ -5,6 +5,7 @@ the processor's caches.
 """
 
 import asyncio
+from collections.abc import Callable
 
 
 class Convoy:
@@ -12,11 +13,13 @@ class Convoy:
 
     A convoy leaves once it has as many requests as have been in progress together since the last
     one left, or after `seconds`. So a lone sender is never held, and steady senders wait only for
-    each other.
+    each other. Nor is anyone held while `is_crowded`, which says that other requests are waiting
+    for these to end.
     """
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float = 0.02, *, is_crowded: Callable[[], bool]) -> None:
         self._seconds = seconds
+        self._is_crowded = is_crowded
         self._held: list[asyncio.Future[None]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._in_progress = self._expected = 0
@@ -26,7 +29,7 @@ class Convoy:
         self._in_progress += 1
         self._expected = max(self._expected, self._in_progress)
         self._held.append(released := loop.create_future())
-        if len(self._held) >= self._expected:
+        if len(self._held) >= self._expected or self._is_crowded():
             self._release()
         elif self._timer is None:
             self._timer = loop.call_later(self._seconds, self._release)

@@ -16,15 +16,12 @@ from tensortap_collector.otlp.columns import has_plain_ids
 from tensortap_collector.otlp.redaction import redacted
 from tensortap_collector.receive import validate
 from tensortap_collector.receive.admission import Full, TooLarge, Unavailable
-from tensortap_collector.receive.convoy import Convoy
 from tensortap_collector.receive.earlier_issues import EarlierIssues
 from tensortap_collector.receive.validate import remove_invalid_ids
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
 
 T = TypeVar("T")
 
-_SMALL = 16 << 10  # bytes of a request whose call costs more than its records
-_CONVOY_SECONDS = 0.02
 _ANALYZED_IN_PLACE = 512 << 10  # more, if all errors, would hold up heartbeats and probes
 # Not the decoder's thread, where a batch would wait behind those that came after it.
 _ANALYZER = ThreadPoolExecutor(1, thread_name_prefix="analyze")
@@ -37,7 +34,6 @@ class Ingest:
         self._store = store
         self._rules = rules
         self._earlier = EarlierIssues(store)
-        self._convoy = Convoy(_CONVOY_SECONDS)
         items = Counter(
             "tensortap_receive_items",
             "Spans, log records and data points: stored, repeated or rejected.",
@@ -47,12 +43,6 @@ class Ingest:
         self._items = cache(items.labels)
 
     async def keep(self, signal: Signal, payload: bytes) -> Response:
-        if len(payload) > _SMALL:
-            return await self._keep(signal, payload)
-        async with self._convoy:
-            return await self._keep(signal, payload)
-
-    async def _keep(self, signal: Signal, payload: bytes) -> Response:
         parse = partial(Batch.decode, signal)
         batch = await validate.decode_with(parse, payload, signal.request_type, f"OTLP {signal}")
         data = await _study(batch, redacted, batch.data, signal.request_type)
