@@ -35,6 +35,11 @@ _MAX_LOG_KEYS = 16  # A log record that names more requests is about a batch.
 _NO_TRACE = bytes(16)
 _OUTPUT = IssueKind.OUTPUT.value
 
+# The parts of a row, as `request_records.ROW` describes them.
+_TIMES_AND_STEPS, _USAGE = slice(0, 6), slice(6, 12)
+_LABELS_AND_FLAGS, _QUALITY = slice(12, 15), slice(15, None)
+_make = tuple.__new__  # A NamedTuple's own constructors took half the time of reading a row.
+
 _RANKS = {name: rank for rank, name in enumerate(request_ids.ATTRIBUTES)}
 _WANTED = AttributeNames(
     [*_RANKS, *wire.USAGE_ATTRIBUTES, names.REQUESTED_MODEL, names.REQUEST_RECORDED]
@@ -117,24 +122,18 @@ class RequestParts:
             self._note_gap(RequestGap(sender, start, end, dropped, of_failures=False))
         found, stalls = [], _stalls((get(names.REQUESTS_STALLS) or AnyValue()).bytes_value)
         for at, (value, row) in enumerate(zip(ids, wire.ROW.iter_unpack(rows), strict=True)):
-            rest, quality = row[: -len(Quality._fields)], row[-len(Quality._fields) :]
-            start, end, trace_id, steps, batch_sum, largest, *usage, reason, model, flags = rest
+            reason, model, flags = row[_LABELS_AND_FLAGS]
             if (request_id := values.text(value)) and max(reason, model) < len(labels):
-                found.append(
-                    RequestPart(
-                        request_id,
-                        *self._times(start, end),
-                        flags,
-                        _trace(trace_id),
-                        steps=steps,
-                        batch_sum=batch_sum,
-                        largest_batch=largest,
-                        model=labels[model],
-                        usage=Usage._make([*usage, labels[reason]]),
-                        quality=Quality._make(quality),
-                        stalls=tuple(stalls[at].items()) if at in stalls else (),
-                    )
+                start, end, trace_id, steps, batch_sum, largest = row[_TIMES_AND_STEPS]
+                start, end = self._times(start, end)
+                part = (
+                    *(request_id, start, end, flags, _trace(trace_id), ""),
+                    *(steps, batch_sum, largest, labels[model]),
+                    _make(Usage, (*row[_USAGE], labels[reason])),
+                    _make(Quality, row[_QUALITY]),
+                    tuple(stalls[at].items()) if at in stalls else (),
                 )
+                found.append(_make(RequestPart, part))
         self._add(sender, found)
 
     def read_spans(self, scope: ScopeColumns, failed: set[int], worker: Worker) -> None:

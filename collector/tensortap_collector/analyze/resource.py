@@ -19,7 +19,9 @@ from tensortap_proto import attributes as names
 from tensortap_proto.stored_pb2 import Worker
 
 _SDK_NAME = "telemetry.sdk.name"
-_MAX_KNOWN_BYTES = 2048
+
+# A worker sends the same resource with each message, so those that are small are remembered.
+MAX_KNOWN_RESOURCES, MAX_KNOWN_BYTES = 8192, 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +46,10 @@ def model_in(attributes: Attributes) -> str:
 def origin_of(resource: Resource) -> Origin:
     """Callers share the result, so its `worker` must be copied before it is changed."""
     encoded = resource.SerializeToString()
-    return _known_origin(encoded) if len(encoded) <= _MAX_KNOWN_BYTES else _read_origin(resource)
+    return _known_origin(encoded) if len(encoded) <= MAX_KNOWN_BYTES else _read_origin(resource)
 
 
-@functools.lru_cache(maxsize=8192)  # a worker sends the same resource with each batch
+@functools.lru_cache(MAX_KNOWN_RESOURCES)
 def _known_origin(encoded: bytes) -> Origin:
     return _read_origin(Resource.FromString(encoded))
 

@@ -1,6 +1,7 @@
 """Stores a heartbeat, and answers with the worker's live settings."""
 
 import asyncio
+import functools
 import heapq
 import logging
 import math
@@ -9,7 +10,7 @@ import time
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
-from tensortap_collector.analyze.resource import origin_of
+from tensortap_collector.analyze.resource import MAX_KNOWN_BYTES, MAX_KNOWN_RESOURCES, origin_of
 from tensortap_collector.analyze.values import clip
 from tensortap_collector.otlp.redaction import read_redacted, redacted
 from tensortap_collector.receive.admission import Full, Malformed, TooLarge, Unavailable
@@ -163,13 +164,23 @@ def _bound_settings(configuration: Configuration) -> None:
 
 
 def _sender(heartbeat: Heartbeat) -> Worker:
-    if len(heartbeat.resource) > MAX_STATUS_BYTES:  # before it is decoded to many times that
+    """Also redacts the heartbeat's resource."""
+    given = heartbeat.resource
+    if len(given) > MAX_STATUS_BYTES:  # before it is decoded to many times that
         raise TooLarge(f"a heartbeat's resource holds at most {MAX_STATUS_BYTES} bytes")
+    read = _known_resource if len(given) <= MAX_KNOWN_BYTES else _read_resource
+    heartbeat.resource, worker = read(given)
+    return worker
+
+
+def _read_resource(encoded: bytes) -> tuple[bytes, Worker]:
     try:
-        resource = read_redacted(heartbeat.resource, Resource)
+        resource = read_redacted(encoded, Resource)
     except DecodeError as error:
         raise Malformed(f"a heartbeat's resource is not OTLP: {error}") from None
     if not resource.attributes:
         raise Malformed("a heartbeat needs the worker's resource")
-    heartbeat.resource = resource.SerializeToString()
-    return origin_of(resource).worker
+    return resource.SerializeToString(), origin_of(resource).worker
+
+
+_known_resource = functools.lru_cache(MAX_KNOWN_RESOURCES)(_read_resource)

@@ -95,6 +95,7 @@ class _Server:
             "appendonly": "yes",
             "appendfsync": "always",  # so that an acknowledgement survives a crash
             "save": "",
+            "rdbcompression": "no",  # of a rewrite. Nearly all the bytes are compressed already.
             # By default it would wait for 64 MB, however little it holds.
             "auto-aof-rewrite-min-size": min(retention_bytes, 64 * MIB),
             # The retention budget does the bounding; this is a backstop with room for buffers.
