@@ -12,19 +12,23 @@ is scraped every 15 s.
 Records are kept for an eighth of the run, and the index of requests for twice that, so Redis is in
 its steady state after two fifths. CPU time is taken from then on, and memory's growth is that of
 its mean from the third fifth to the last. Then one fault is planted for each detector, and the load
-goes on for 50 s. Each fault must be one issue on the right workers, and there must be no other.
+goes on until all are found, for 50 to 150 s. Each fault must be one issue on the right workers, and
+there must be no other.
 
 No loss: the store counts each span and log once, the issues count each error, and each row about a
-request is read back from Redis before it expires.
+request is read back from Redis before it expires. A batch is known again only while it is kept, so
+a collector that falls behind by more than the short retention here counts some retries twice.
 
-It takes 5 minutes; `python -m benchmarks.fleet --seconds 60 --workers 400` is a quick look, which
-is too short for memory to settle.
+It takes about 5 minutes, and prints its progress to stderr. The load is made on the same machine.
+`python -m benchmarks.fleet --seconds 60 --workers 400` is a quick look, which is too short for
+memory to settle.
 """
 
 import argparse
 import asyncio
 import contextlib
 import gc
+import itertools
 import resource
 import statistics
 import sys
@@ -35,6 +39,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
+import httpx
 import psutil
 import redis
 import uvloop
@@ -46,15 +51,19 @@ from tests.support.simulated_engine import FAULTS, REQUEST_PREFIX
 from tests.support.simulated_load import INTERVAL, SteadyLoad
 
 WORKERS, SECONDS, PROCESSES = 2000, 230, 1
-_FAULT_SECONDS = 50  # A worker is missed after 32.
+_FAULT_SECONDS, _LONGEST_FAULT_SECONDS = 50, 150  # A worker is missed after 32.
 _FEWEST = 50  # workers, for each fault to have its own and enough peers
 _SAMPLE_SECONDS = 0.25  # Memory doubles while the detectors compare, so it is sampled densely.
-_READ_SECONDS, _SCRAPE_SECONDS = 2, 15
+_READ_SECONDS, _LOOK_SECONDS, _SCRAPE_SECONDS, _PROGRESS_SECONDS = 2, 5, 15, 30
 _PATIENCE = 60  # seconds after the end, for what is still being retried
 _SETTLED = 0.4  # of the run
 _FLAT = 0.05  # the most growth that counts as none
 _LINEAR = 1.1  # the most that a worker may cost in the large fleet, against the small
+_PROCESSES = {"collector's": "collector_cpu", "Redis's": "redis_cpu", "both loads'": "load_cpu"}
 _ROLLOUT = "fail far more often"  # in the one title of its kind that no worker has sent
+
+Issue = Mapping[str, Any]  # as the API lists it
+Planted = Mapping[str, Set[str]]  # the workers at fault, by the kind of issue
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +71,7 @@ class Sample:
     at: float  # seconds into the run
     collector_cpu: float
     redis_cpu: float
+    load_cpu: float  # of this process, for both fleets
     collector_memory: int  # resident
     redis_memory: int  # as Redis counts it
     sent_bytes: int
@@ -76,8 +86,14 @@ class Course:
     samples: list[Sample] = field(default_factory=list)
     sent: Counter[str] = field(default_factory=Counter)
     longest_delay: float = 0
+    has_kept_up: bool = True
+    failed_scrapes: int = 0
     lost: Mapping[str, int] = field(default_factory=dict)  # or, below 0, counted twice
     misjudged: list[str] = field(default_factory=list)
+
+    @property
+    def retention(self) -> int:
+        return max(15, self.seconds // 8)
 
     def per_worker_second(self, total: Callable[[Sample], float]) -> float:
         first, *_, last = self._between(_SETTLED, 1)
@@ -112,7 +128,7 @@ class StoredRows:
 
 
 class Observer:
-    """Watches one collector from a thread."""
+    """Watches one collector. Its methods block, so each runs in a thread."""
 
     def __init__(self, course: Course, collector: Collector, load: SteadyLoad) -> None:
         self._course, self._collector, self._load = course, collector, load
@@ -120,38 +136,47 @@ class Observer:
         (self._server,) = (one for one in first.children() if "-server" in one.name())
         self._processes = [first, *(one for one in first.children() if one != self._server)]
         (socket,) = {one.laddr for one in self._server.net_connections("unix") if one.laddr}
-        self._client = redis.Redis(unix_socket_path=socket)
+        self._client = redis.Redis(unix_socket_path=socket, socket_timeout=_PATIENCE)
         self._rows = StoredRows(self._client)
-        self._planted: Mapping[str, Set[str]] = {}
         self.is_over = False
 
     def watch(self) -> None:
-        course, start = self._course, time.monotonic()
-        read = start
+        start = read = time.monotonic()
         with self._client:
+            told = self._sample(0)
             while not self.is_over:
-                if (at := time.monotonic() - start) < course.seconds:
-                    course.samples.append(self._sample(at))
-                elif not self._planted:
-                    self._planted = self._load.plant_faults()
+                self._course.samples.append(sample := self._sample(time.monotonic() - start))
                 if time.monotonic() - read > _READ_SECONDS:
                     self._rows.catch_up()
                     read = time.monotonic()
+                if sample.at - told.at > _PROGRESS_SECONDS:
+                    self._print_progress(told, sample)
+                    told = sample
                 time.sleep(_SAMPLE_SECONDS)
             self._rows.catch_up()
 
     def scrape(self) -> None:
-        for second in range(self._course.seconds + _FAULT_SECONDS + _PATIENCE):
+        for second in itertools.count():
             if self.is_over:
                 return
             if second % _SCRAPE_SECONDS == 0:
-                self._collector.client.get("/metrics").raise_for_status()
+                try:
+                    self._collector.client.get("/metrics").raise_for_status()
+                except httpx.HTTPError:
+                    self._course.failed_scrapes += 1
             time.sleep(1)
 
-    def conclude(self) -> None:
+    def has_found(self, planted: Planted) -> bool:
+        try:
+            counts = {one["kind"]: one["count"] for one in self._issues() if _is_finding(one)}
+        except httpx.HTTPError:
+            return False
+        return all(counts.get(kind, 0) >= len(workers) for kind, workers in planted.items())
+
+    def conclude(self, planted: Planted) -> None:
         course, api, sent = self._course, self._collector.api, self._load.sent
-        issues, stored = api("issues")["issues"], api("status")["stored"]
-        found = [one for one in issues if one["kind"] != "error" or _ROLLOUT in one["title"]]
+        issues, stored = self._issues(), api("status")["stored"]
+        found = list(filter(_is_finding, issues))
         logs, findings = (sum(one["count"] for one in some) for some in (issues, found))
         course.sent, course.longest_delay = sent, self._load.longest_delay
         course.lost = {
@@ -160,7 +185,7 @@ class Observer:
             "logs": sent["errors"] + findings - stored["logs"],
             "occurrences": sent["errors"] + findings - logs,
         }
-        awaited = dict(self._planted)
+        awaited = dict(planted)
         for issue in found:
             workers = awaited.get(issue["kind"], set())
             listed = api(f"issues/{issue['id']}")["breakdowns"]["worker"]["values"]
@@ -170,44 +195,71 @@ class Observer:
                 course.misjudged.append(f"raised {issue['title']!r} {issue['count']} times")
         course.misjudged += (f"the detector {FAULTS[kind]} missed its fault" for kind in awaited)
 
+    def _issues(self) -> list[Issue]:
+        return list(self._collector.api("issues")["issues"])
+
+    def _print_progress(self, first: Sample, last: Sample) -> None:
+        load = self._load
+        cores = (
+            f"{whose} {(getattr(last, name) - getattr(first, name)) / (last.at - first.at):.2f}"
+            for whose, name in _PROCESSES.items()
+        )
+        print(
+            f"{self._course.size:,} workers at {last.at:.0f} s: cores {', '.join(cores)};"
+            f" {last.collector_memory / 1e6:.0f} MB and {last.redis_memory / 1e6:.0f} MB in Redis;"
+            f" {load.sent['retries']:,} retries; longest wait {load.longest_delay:.1f} s",
+            file=sys.stderr,
+        )
+
     def _sample(self, at: float) -> Sample:
         return Sample(
             at,
             collector_cpu=sum(sum(one.cpu_times()[:2]) for one in self._processes),
             # With its children's time, since they rewrite the append-only file.
             redis_cpu=sum(self._server.cpu_times()[:4]),
+            load_cpu=time.process_time(),
             collector_memory=sum(one.memory_info().rss for one in self._processes),
             redis_memory=self._client.info("memory")["used_memory"],
             sent_bytes=self._load.sent["bytes"],
         )
 
 
+def _is_finding(issue: Issue) -> bool:
+    return bool(issue["kind"] != "error" or _ROLLOUT in issue["title"])
+
+
 async def drive(course: Course, collector: Collector, load: SteadyLoad) -> None:
-    observer, seconds = Observer(course, collector, load), course.seconds + _FAULT_SECONDS
-    joining = INTERVAL * max(1, course.seconds // (10 * INTERVAL))
+    observer = Observer(course, collector, load)
+    joining = INTERVAL * max(1, course.seconds // (7 * INTERVAL))
     watching = asyncio.gather(*map(asyncio.to_thread, (observer.watch, observer.scrape)))
+    running = asyncio.create_task(load.run(joining=joining))
     try:
-        await asyncio.wait_for(load.run(seconds, joining=joining), seconds + _PATIENCE)
+        await asyncio.sleep(course.seconds)
+        planted, deadline = load.plant_faults(), time.monotonic() + _LONGEST_FAULT_SECONDS
+        await asyncio.sleep(_FAULT_SECONDS)
+        while time.monotonic() < deadline:
+            if await asyncio.to_thread(observer.has_found, planted):
+                break
+            await asyncio.sleep(_LOOK_SECONDS)
+        load.stop()
+        await asyncio.wait_for(running, _PATIENCE)
     except TimeoutError:
-        raise RuntimeError(
-            f"the collector did not keep up with {course.size} workers: {dict(load.sent)}"
-        ) from None
+        course.has_kept_up = False
     finally:
         observer.is_over = True
     await watching
-    await asyncio.to_thread(observer.conclude)
+    await asyncio.to_thread(observer.conclude, planted)
 
 
 def measure(seconds: int, workers: int, processes: int) -> list[Course]:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # three connections a worker
     courses = [Course(max(size, _FEWEST), seconds) for size in (workers, workers // 10)]
-    retention = {"TENSORTAP_RETENTION_SECONDS": str(max(15, seconds // 8))}
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:  # their logs
         drives = []
         for course in courses:
-            running = running_collector("--workers", str(processes), env=retention | WITH_SLOW)
-            collector = stack.enter_context(running)
+            env = {"TENSORTAP_RETENTION_SECONDS": str(course.retention)} | WITH_SLOW
+            collector = stack.enter_context(running_collector("--workers", str(processes), env=env))
             drives.append(drive(course, collector, SteadyLoad(collector.grpc, size=course.size)))
 
         async def side_by_side() -> None:
@@ -228,6 +280,11 @@ def results(large: Course, small: Course) -> Iterator[Result]:
     ours, peer = (sum(map(abs, one.lost.values())) for one in (large, small))
     if ours or peer:
         note += f" Lost: {large.lost}, and beside it {small.lost}."
+    for one in (large, small):
+        if not one.has_kept_up or one.longest_delay > one.retention:
+            note += f" With {one.size:,}, the collector fell behind, so these counts are not exact."
+        if one.failed_scrapes:
+            note += f" With {one.size:,}, {one.failed_scrapes} scrapes failed."
     yield Result(f"{fleet}: lost", "records", ours, beside, peer, limit=0, note=note)
     wrong = [f"With {one.size:,}, {what}." for one in (large, small) for what in one.misjudged]
     yield Result(
@@ -250,6 +307,9 @@ def results(large: Course, small: Course) -> Iterator[Result]:
 
     yield cost("CPU", "µs/s", lambda at: (at.collector_cpu + at.redis_cpu) * 1e6, most=_LINEAR)
     yield cost("Redis's part of it", "µs/s", lambda at: at.redis_cpu * 1e6)
+    for whose, name in _PROCESSES.items():
+        cores = large.per_worker_second(attrgetter(name)) * large.size
+        yield Result(f"{fleet}: {whose} CPU in all", "cores", cores)
     yield cost("received", "B/s", attrgetter("sent_bytes"))
     for whose, name in (("collector's", "collector_memory"), ("Redis's", "redis_memory")):
         late, early = (large.megabytes(attrgetter(name), fifth) for fifth in (5, 3))

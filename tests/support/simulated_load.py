@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import random
 import time
 from collections import Counter
@@ -17,6 +18,7 @@ INTERVAL = 10  # seconds between heartbeats, by default
 ERROR_SECONDS = 60
 _CALL_SECONDS = 10
 _BATCH_BACKOFF, _BEAT_BACKOFF = (0.1, 5.0), (0.5, 4.0)  # the first and the longest
+_EARLY = 0.002  # uvloop's timers count whole milliseconds
 _ASKED_DELAY = 1  # the collector's, when it is overloaded
 
 
@@ -29,7 +31,7 @@ class SteadyLoad:
 
     def __init__(self, address, *, size, seed=0):
         self.sent, self.longest_delay = Counter(), 0.0
-        self._address = address
+        self._address, self._end = address, math.inf
         self.workers = [EngineWorker(n, deployment_of(n, size), seed) for n in range(size)]
 
     def plant_faults(self):
@@ -44,8 +46,8 @@ class SteadyLoad:
                 worker.fault = kind
         return {kind: {one.id for one in workers} for kind, workers in planted.items()}
 
-    async def run(self, seconds, *, joining=INTERVAL):
-        """Returns when all is acknowledged. Every refusal is retried, so give it a timeout.
+    async def run(self, *, joining=INTERVAL):
+        """Returns after `stop`, once all is acknowledged. Every refusal is retried until then.
 
         The workers join one by one, over the first `joining` seconds.
         """
@@ -54,36 +56,44 @@ class SteadyLoad:
             for number, worker in enumerate(self.workers):
                 phase = number / len(self.workers)
                 joined = start + phase * joining
-                batches = _times(start, seconds, BATCH_SECONDS, phase * joining)
-                errors = _times(start, seconds, ERROR_SECONDS, phase * max(joining, ERROR_SECONDS))
+                batches = itertools.count(joined, BATCH_SECONDS)
+                errors = itertools.count(start + phase * max(joining, ERROR_SECONDS), ERROR_SECONDS)
                 if worker.version == NEXT.version:
                     errors = ()  # Their issues would explain the failures that are planted there.
                 group.create_task(self._export(Signal.TRACES, worker.traces, joined, batches))
                 group.create_task(self._export(Signal.LOGS, worker.error, joined, errors))
-                group.create_task(self._beat(worker, joined, start + seconds))
+                group.create_task(self._beat(worker, joined))
+
+    def stop(self):
+        """What was due before now is still sent."""
+        self._end = time.monotonic()
 
     async def _export(self, signal, build, joined, times):
         path = f"/{SERVICES[signal].name}/Export"
         with contextlib.closing(_Line(self._address, path, self.sent)) as line:
             # Not at its first error, or a short run's memory would grow with new connections.
-            await asyncio.sleep(joined - time.monotonic())
+            await self._reaches(joined)
             with contextlib.suppress(OSError):
                 await line.connect()
             for due in times:
-                await asyncio.sleep(due - time.monotonic())
+                if not await self._reaches(due):
+                    return
                 payload, records = build()
                 await line.deliver(payload, _BATCH_BACKOFF)
                 self._note(records, due)
 
-    async def _beat(self, worker, due, end):
+    async def _beat(self, worker, due):
         with contextlib.closing(_Line(self._address, BEAT, self.sent)) as line:
-            while due < end:
-                await asyncio.sleep(due - time.monotonic())
-                if worker.fault == "vanished":
-                    return
+            while await self._reaches(due) and worker.fault != "vanished":
                 reply = await line.deliver(worker.heartbeat().SerializeToString(), _BEAT_BACKOFF)
                 self._note({"heartbeats": 1}, due)
                 due += HeartbeatReply.FromString(reply).interval_millis / 1000
+
+    async def _reaches(self, due):
+        """Waits for that time, and returns False if the load stops before it."""
+        while due < self._end and (left := due - time.monotonic()) > _EARLY:
+            await asyncio.sleep(min(left, INTERVAL))
+        return due < self._end
 
     def _note(self, records, due):
         self.sent.update(records)
@@ -125,8 +135,3 @@ class _Line:
         async with asyncio.timeout(_CALL_SECONDS):
             await self.connect()
             return await self._connection.call(payload)
-
-
-def _times(start, seconds, period, first):
-    offsets = itertools.count(first, period)
-    return (start + at for at in itertools.takewhile(lambda at: at < seconds, offsets))
