@@ -62,6 +62,12 @@ def test_the_users_patterns_apply_to_columns_and_lists(monkeypatch):
     assert b"user" not in b"".join(encoded)
 
 
+def test_one_requests_id_does_not_hide_the_next():
+    encoder, ids = AttributeEncoder(9, Limits(128, 4096)), ("--token", "cmpl-5f3a9c41d7e2b6a0")
+    assert ids[1].encode() in encoder.encode({names.REQUESTS_IDS: ids})
+    assert ids[1].encode() not in encoder.encode({"command": ids})
+
+
 @pytest.mark.parametrize("last", ["plain", "é", "", "x" * 200, "hf_" + "aB3" * 12])
 def test_a_list_of_ids_arrives_with_each_redacted(last):
     items = (*(f"cmpl-{number:016x}" for number in range(5)), last)

@@ -162,3 +162,15 @@ def test_what_an_earlier_version_stored_is_redacted_as_it_is_read():
             (record,) = collector.api("logs")["logs"]
             assert MARK in str(record)
             assert BODY not in str(record)
+
+
+def test_one_requests_id_does_not_hide_the_next():
+    ids = ["--token", "cmpl-5f3a9c41d7e2b6a0", f"hf_{BODY}"]
+    sent = logs("failed", attributes={"tensortap.request.id": ids, "command": ids})
+    (kept,) = (
+        read_redacted(sent, ExportLogsServiceRequest).resource_logs[0].scope_logs[0].log_records
+    )
+    found = [
+        [item.string_value for item in one.value.array_value.values] for one in kept.attributes
+    ]
+    assert found == [[*ids[:2], MARK], [ids[0], MARK, MARK]]

@@ -30,6 +30,7 @@ from tensortap._base.values import clean_value
 from tensortap_proto import __version__
 from tensortap_proto import attributes as names
 from tensortap_proto.redaction import (
+    LISTS_OF_IDS,
     MARK,
     SHORTEST_TOKEN,
     is_secret,
@@ -189,13 +190,13 @@ class AttributeEncoder:
             return self._join(key, delimited(_STRING, utf8(value[: self._limits.length])))
         if not key.startswith(_PROTECTED) and is_secret(key, value):
             value = MARK
-        return self._join(key, self._any_value(value))
+        return self._join(key, self._any_value(value, are_ids=key in LISTS_OF_IDS))
 
     def _join(self, key: str, any_value: bytes) -> bytes:
         encoded = self._key(key) if len(key) <= _LONGEST_CACHED else _key(key)
         return delimited(self._tag, encoded + delimited(_VALUE, any_value))
 
-    def _any_value(self, value: Any) -> bytes:
+    def _any_value(self, value: Any, *, are_ids: bool = False) -> bytes:
         kind = type(value)
         if kind is str:
             return delimited(_STRING, utf8(safe_text(value, self._limits.length)))
@@ -211,9 +212,10 @@ class AttributeEncoder:
                 return _INTEGER + varint(value & (1 << 64) - 1)
             bits = value.bit_length()  # Python refuses to print very long integers.
             return self._any_value(str(value) if bits <= 1024 else f"<integer of {bits} bits>")
-        if (words := self._plain_words(value)) is not None:
+        secret = () if are_ids else secret_arguments(value)
+        if not secret and (words := self._plain_words(value)) is not None:
             return delimited(_ARRAY, words)
-        items, secret = bytearray(), secret_arguments(value)
+        items = bytearray()
         for place, item in enumerate(value):
             if len(items) > _MAX_ARRAY_BYTES:
                 count("attributes.truncated")
@@ -222,11 +224,11 @@ class AttributeEncoder:
         return delimited(_ARRAY, bytes(items))
 
     def _plain_words(self, items: Sequence[Any]) -> bytes | None:
-        """Encode a long list of ids at once. None for any other list."""
+        """Encode a long list of texts at once. None if it is not one, or needs a closer look."""
         if len(items) < _FEWEST_IN_COLUMN or set(map(type, items)) != {str}:
             return None
         contents = self._plain_texts(items)
-        if contents is None or secret_arguments(items):
+        if contents is None:
             return None
         encoded = b"".join(map(add, map(_before_item, map(len, contents)), contents))
         return encoded if len(encoded) <= _MAX_ARRAY_BYTES else None

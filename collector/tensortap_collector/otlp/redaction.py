@@ -105,7 +105,7 @@ def _redact_pair(pair: KeyValue) -> bool:
         changed = _hide(value)
     else:
         before = value.string_value
-        changed = _redact_value(value)
+        changed = _redact_value(value, are_ids=key in redaction.LISTS_OF_IDS)
         if changed and before and key in _IDENTITIES:
             digest = xxhash.xxh32_hexdigest(before.encode())
             value.string_value = f"{digest} {value.string_value}"
@@ -113,7 +113,7 @@ def _redact_pair(pair: KeyValue) -> bool:
     return changed or pair.key != key
 
 
-def _redact_value(value: AnyValue) -> bool:
+def _redact_value(value: AnyValue, *, are_ids: bool = False) -> bool:
     match value.WhichOneof("value"):
         case "string_value":
             text = value.string_value
@@ -125,7 +125,7 @@ def _redact_value(value: AnyValue) -> bool:
             return value.bytes_value != data
         case "array_value":
             items = value.array_value.values
-            secret = redaction.secret_arguments([item.string_value for item in items])
+            secret = () if are_ids else redaction.secret_arguments([i.string_value for i in items])
             changes = [
                 _hide(item) if place in secret else _redact_value(item)
                 for place, item in enumerate(items)

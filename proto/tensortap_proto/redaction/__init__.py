@@ -9,10 +9,12 @@ password found if it holds a space, or in an `http` URL if it begins like a port
 
 from collections.abc import Iterator, Sequence
 
+from tensortap_proto import attributes
 from tensortap_proto.redaction import named, shapes
 from tensortap_proto.redaction.named import MARK, Span, Strength, strength_of
 
 __all__ = [
+    "LISTS_OF_IDS",
     "MARK",
     "SHORTEST_TOKEN",
     "SIGNS",
@@ -25,6 +27,16 @@ __all__ = [
 ]
 
 SHORTEST_TOKEN = 16  # Without punctuation or spaces, no shorter text holds a credential.
+
+# These are not a command's arguments: a client's id, such as `--token`, must not hide the next.
+LISTS_OF_IDS = frozenset(
+    {
+        attributes.REQUEST_ID,
+        attributes.REQUESTS_IDS,
+        attributes.ANOMALY_REQUEST_IDS,
+        attributes.STEP_NEW_REQUEST_IDS,
+    }
+)
 
 # For RE2, ignoring case. It is found in every text that `redact` changes, and in every encoded
 # attribute that `is_secret`.
