@@ -12,8 +12,7 @@ import tensortap as tap
 from tensortap import testing
 from tensortap._base.guard import counters
 from tensortap._base.host_copy import HostCopy
-from tensortap._core import answers
-from tensortap._core.answers import Answer, measure
+from tensortap._core.answers import Answer, ends_of, measure, spreads_of
 from tensortap._core.outputs import outputs
 from tensortap.engines.entropy import EntropySampler
 from tensortap.engines.serving import ServedRequests
@@ -53,6 +52,7 @@ def health():
         (Answer([13] * 300, text="\n" * 300), Shape.LOOPED),
         (Answer([13] * 300, text="." * 300), Shape.COLLAPSED),
         (Answer(AND_AND), Shape.COLLAPSED),
+        (Answer([-100, 2**40] * 50), Shape.COLLAPSED),
         (Answer(CHANCE.choices([5, 6, 7], k=100)), Shape.COLLAPSED),
         (Answer(garbage(CHANCE, 64)), Shape.GARBLED),
         (Answer(garbage(CHANCE, 300, vocabulary=1000)), Shape.GARBLED),
@@ -69,17 +69,21 @@ def test_a_loop_has_its_length_and_period(period):
     assert measure(Answer([5, 6, *run]))[2:4] == (length, period)
 
 
-def test_the_quick_look_for_a_loop_misses_none(monkeypatch):
-    chance, given = random.Random(1), []
-    for _ in range(1500):
-        period = chance.choice([1, 2, 3, 10, 11, 40, 128])
-        run = chance.choices(range(chance.choice([2, 50])), k=period) * 400
-        length = max(3 * period, 32) + chance.randint(-2, 2)
-        given.append(Answer(prose(chance, chance.choice([0, 0, 1, 50])) + run[:length]))
-    quick = list(map(measure, given))
-    monkeypatch.setattr(answers, "_ends_as_before", lambda _: True)
-    assert quick == list(map(measure, given))
-    assert 500 < sum(bool(one.loop_period) for one in quick) < 1400
+def test_answers_measure_the_same_together_as_alone():
+    chance = random.Random(1)
+
+    def tokens():
+        length = chance.choice([0, 1, 31, 32, 48, 65, 200, 448, 1000])
+        vocabulary = chance.choice([1, 5, 30, 199, 250, 32000, 2**32])
+        return ends_of(chance.choice([prose(chance, length), garbage(chance, length, vocabulary)]))
+
+    found = set()
+    for size in [1, 2, 32] * 12:
+        given = [Answer(tokens(), chance.choice([None, "a b", tokens()])) for _ in range(size)]
+        together = list(map(measure, given, [""] * size, spreads_of(given)))
+        assert together == list(map(measure, given))
+        found.update(one.shape for one in together)
+    assert found == set(Shape) - {Shape.UNKNOWN}
 
 
 @pytest.mark.parametrize(

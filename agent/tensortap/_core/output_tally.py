@@ -1,7 +1,8 @@
 """Counts one model's answers for heartbeats: the recent ones, and those before them."""
 
+from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tensortap._base.redaction import redact
@@ -18,6 +19,7 @@ _MOST_EARLIER = 16384  # Beyond it, they count half.
 _EXAMPLES = 5
 _NEARLY_GREEDY = 0.5
 _DEGENERATE = (Shape.LOOPED, Shape.COLLAPSED, Shape.GARBLED)
+_GREEDY, _SAMPLED = AnswerCounts.GREEDY, AnswerCounts.SAMPLED  # A message's names are slow to read.
 _CUT_SHORT = ("length", "abort", "error")
 
 _Kind = tuple[AnswerCounts.Decoding, int]  # and a shape
@@ -46,7 +48,8 @@ class OutputTally:
         self, request_id: str, answer: Answer, quality: Quality, reason: str, now: float
     ) -> None:
         self._totals.answers += 1
-        self._totals.cut_off += reason == "length"
+        if reason == "length":
+            self._totals.cut_off += 1
         # A short answer that ended by itself is sound. Or else, among many of those, a few that
         # run away would be all that is judged.
         if quality.is_excused or (quality.shape == Shape.SHORT and reason in _CUT_SHORT):
@@ -78,16 +81,20 @@ class OutputTally:
 def _question(request_id: str, answer: Answer, quality: Quality) -> Hashable:
     """Equal for a client's retries, of which only the last counts among the recent answers."""
     if prompt := answer.prompt:
-        return hash(prompt if isinstance(prompt, str) else tuple(prompt))
+        return hash(prompt) if isinstance(prompt, str) else _hash(prompt)
     if quality.shape == Shape.LOOPED:  # A collapsed model writes the same for any prompt.
-        return hash(tuple(answer.token_ids))
+        return _hash(answer.token_ids)
     return hash(request_id)
+
+
+def _hash(tokens: Sequence[int]) -> int:
+    return hash(tokens.tobytes() if isinstance(tokens, array) else tuple(tokens))
 
 
 def _decoding(answer: Answer) -> AnswerCounts.Decoding:
     if answer.temperature is None:
         return AnswerCounts.UNKNOWN
-    return AnswerCounts.GREEDY if answer.temperature <= _NEARLY_GREEDY else AnswerCounts.SAMPLED
+    return _GREEDY if answer.temperature <= _NEARLY_GREEDY else _SAMPLED
 
 
 def _counts(kinds: Counter[_Kind]) -> list[AnswerCounts]:

@@ -13,13 +13,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, takewhile
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensortap._base.forks import reset_in_child
 from tensortap._base.guard import Guard, count, guard, warn_once
 from tensortap._base.host_copy import HostCopy
 from tensortap._core import agent
-from tensortap._core.answers import HEAD, TAIL, Answer, ends_of, measure
+from tensortap._core.answers import HEAD, TAIL, Answer, ends_of, measure, spreads_of
 from tensortap._core.checks import check
 from tensortap._core.models import registry
 from tensortap._core.output_tally import OutputTally
@@ -31,10 +31,13 @@ _MAX_WAITING = 2048
 _MAX_MODELS = 64
 _TICK_SECONDS = 0.02  # of CPU, which bounds this work's share of the GIL
 _ARRIVAL_SECONDS = 60  # for a copy from a GPU, which may have hung
-_SLICE_SECONDS = 0.0005
+_AT_ONCE = 32  # between two offers to give up the GIL, about half a millisecond's
 _POLL_SECONDS = 0.002
 _TEXT = 2048  # characters, at each end
 _MAX_ENTROPY = 100
+
+# An answer's model and request, itself, its finish reason, and the usage that ends its request.
+_Taken: TypeAlias = tuple[ModelKey | None, str, Answer, str, Usage]
 
 
 def _refuse(error: Exception) -> None:
@@ -55,6 +58,7 @@ class OutputRecorder:
     def reset(self) -> None:
         # Work that returns False while it waits for a device, and when to give up on that.
         self._inbox: deque[tuple[Callable[[], bool], float]] = deque()
+        self._taken: list[_Taken] = []  # from the inbox, to be measured together
         self._tallies: dict[ModelKey, OutputTally] = {}
         self._ticked_by: agent.Agent | None = None
         self._lock = threading.RLock()  # No thread of the worker waits for it, but in a flush.
@@ -102,11 +106,11 @@ class OutputRecorder:
     def add_served(
         self, model: ModelKey | None, request_id: str, answer: Answer, finish_reason: str
     ) -> None:
-        """An engine's answer, whose tokens are plain ints and copies from `ends_of`."""
+        """An engine's answer, whose tokens are copies from `ends_of`."""
         if self._admits(model):
             if isinstance(answer.prompt, str):
                 answer = answer._replace(prompt=_ends_of_text(answer.prompt))
-            self._put(partial(self._measure, model, request_id, answer, finish_reason, NO_USAGE))
+            self._put(partial(self._take, model, request_id, answer, finish_reason, NO_USAGE))
 
     def add_entropies(
         self, model: ModelKey, request_ids: Sequence[str | None], entropies: HostCopy | list[float]
@@ -181,22 +185,28 @@ class OutputRecorder:
 
     def _fold(self, has_time: Callable[[], bool]) -> None:
         with self._lock:
-            slice_end = time.monotonic() + _SLICE_SECONDS
-            for _ in range(len(self._inbox)):
-                if time.monotonic() > slice_end:
+            waiting = len(self._inbox)
+            for done in range(0, waiting, _AT_ONCE):
+                if done:
                     time.sleep(0)  # It lets the model's thread have the GIL.
                     if not has_time():
                         break
-                    slice_end = time.monotonic() + _SLICE_SECONDS
-                if not self._inbox:
-                    break
-                work, patience = waiting = self._inbox.popleft()
-                try:
-                    if not work() and time.monotonic() < patience:
-                        self._inbox.append(waiting)
-                except Exception:  # Unlike a `with`, this is free while nothing goes wrong.
-                    with guard, bad_input:
-                        raise
+                self._fold_some(min(_AT_ONCE, waiting - done))
+                if self._taken:
+                    with guard:
+                        self._measure_taken()
+
+    def _fold_some(self, most: int) -> None:
+        for _ in range(most):
+            if not self._inbox:  # A signal handler has flushed.
+                return
+            work, patience = waiting = self._inbox.popleft()
+            try:
+                if not work() and time.monotonic() < patience:
+                    self._inbox.append(waiting)
+            except Exception:  # Unlike a `with`, this is free while nothing goes wrong.
+                with guard, bad_input:
+                    raise
 
     def _fold_answer(
         self,
@@ -212,7 +222,7 @@ class OutputRecorder:
         if prompt_ids is not None:
             if (prompt := _arrived(prompt_ids)) is None:
                 return False
-            answer = answer._replace(prompt=_whole_numbers(prompt, "prompt"))
+            answer = answer._replace(prompt=ends_of(_whole_numbers(prompt, "prompt")))
         ids = _whole_numbers(ids, "token_ids")
         fillers = _generators().get(model, ())
         padding = sum(1 for _ in takewhile(fillers.__contains__, reversed(ids)))
@@ -224,18 +234,26 @@ class OutputRecorder:
             is_known = padding < TAIL or len(ids) == usage.output_tokens
             length = usage.output_tokens - padding + 1 if is_known else UNKNOWN
             ids, usage = ids[:-padding], usage._replace(output_tokens=length)
-        answer = answer._replace(token_ids=ids)
-        return self._measure(model, request_id, answer, usage.finish_reason, usage)
+        answer = answer._replace(token_ids=ends_of(ids))
+        return self._take(model, request_id, answer, usage.finish_reason, usage)
 
-    def _measure(
-        self, model: ModelKey | None, request_id: str, answer: Answer, reason: str, usage: Usage
-    ) -> bool:
-        quality = measure(answer, reason)
-        if model and (tally := self._tallies.get(model)):
-            tally.add_answer(request_id, answer, quality, reason, time.monotonic())
-        if running := agent.running:
-            running.requests.add_quality(request_id, quality, usage)
+    def _take(self, *taken: *_Taken) -> bool:
+        self._taken.append(taken)
         return True
+
+    def _measure_taken(self) -> None:
+        taken, self._taken = self._taken, []
+        running, now, found = agent.running, time.monotonic(), spreads_of([one[2] for one in taken])
+        for (model, request_id, answer, reason, usage), spreads in zip(taken, found, strict=True):
+            try:
+                quality = measure(answer, reason, spreads)
+                if model and (tally := self._tallies.get(model)):
+                    tally.add_answer(request_id, answer, quality, reason, now)
+                if running:
+                    running.requests.add_quality(request_id, quality, usage)
+            except Exception:
+                with guard, bad_input:
+                    raise
 
     def _fold_entropies(
         self, model: ModelKey, request_ids: Sequence[str | None], copy: HostCopy | list[float]
@@ -275,7 +293,7 @@ def _generators() -> dict[ModelKey | None, list[object]]:
 def _ends(ids: Any, name: str) -> tuple[HostCopy | list[Any], int]:
     """A copy of a sequence's first and last tokens, and its length."""
     if type(ids) is list:
-        return ends_of(ids), len(ids)
+        return ids[:HEAD] + ids[max(HEAD, len(ids) - TAIL) :], len(ids)
     if isinstance(ids, str | bytes | dict) or not hasattr(ids, "__getitem__"):
         raise TypeError(f"{name} must be a list, array or tensor of ints, not {type(ids).__name__}")
     shape = tuple(getattr(ids, "shape", (0,)))

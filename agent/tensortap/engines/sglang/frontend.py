@@ -18,7 +18,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from tensortap._base.patch import Patch
-from tensortap._core.answers import Answer, ends_of
+from tensortap._core.answers import HEAD, TAIL, Answer, ends_of
 from tensortap._core.outputs import outputs
 from tensortap._core.step import ModelKey
 from tensortap.engines.engine import Feature, Hook
@@ -189,7 +189,7 @@ class FrontEndAdapter:
         )
         prompt = state.obj.text
         if (ids := state.obj.input_ids) is not None:  # SGLang frees these once it has sent them.
-            prompt = ends_of(ids)
+            prompt = [*ids[:HEAD], *ids[max(HEAD, len(ids) - TAIL) :]]
         setattr(state, _OPEN, _Sequence(request_id, counts or is_first, prompt))
         waited = time.time() - request.arrival
         self._served.begin(
@@ -255,7 +255,7 @@ def _answer(manager: Any, state: Any, prompt: Sequence[int] | str | None) -> Ans
     asked = {**(manager.preferred_sampling_params or {}), **state.obj.sampling_params}
     return Answer(
         ends_of(state.output_ids),
-        prompt,
+        prompt if prompt is None or isinstance(prompt, str) else ends_of(prompt),
         text=state.get_text() or None,
         temperature=0 if asked.get("top_k") == 1 else asked.get("temperature", 1.0),
         forced=any(map(asked.get, _FORCING)) or bool(state.obj.custom_logit_processor),
