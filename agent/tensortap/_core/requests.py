@@ -106,15 +106,12 @@ class _Batch:
 
     def change_to(self, request_ids: Sequence[str]) -> tuple[set[str], Iterable[str]]:
         """Return the requests that have left, and those that are new."""
-        self.request_ids, ids, present = request_ids, request_ids[:MAX_IN_STEP], self.present
-        left = present.difference(ids)
-        present -= left
+        ids, earlier = request_ids[:MAX_IN_STEP], self.present
+        self.request_ids, self.present = request_ids, set(ids)
+        left = earlier - self.present
         # Engines put new requests last. If none of those that stay is there, they fill the rest.
-        new: Iterable[str] = ids[len(present) :]
-        if not present.isdisjoint(new):
-            new = set(ids) - present
-        present.update(new)
-        return left, new
+        last = ids[len(earlier) - len(left) :]
+        return left, last if earlier.isdisjoint(last) else self.present - earlier
 
     def count_step(self, size: int, end_ns: int) -> None:
         while self._peak_sizes and self._peak_sizes[-1] <= size:
