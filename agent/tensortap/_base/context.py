@@ -164,8 +164,8 @@ def identify(span: Any, request_id: str | None) -> Parent | None:
         trace_id, sampled, state, _ = span._trace
         if not trace_id:
             return None
-        span_id = int.from_bytes(span._span_id)
-        return Parent(int.from_bytes(trace_id), span_id, sampled, state, request_id)
+        fields = int.from_bytes(trace_id), int.from_bytes(span._span_id), sampled, state, request_id
+        return tuple.__new__(Parent, fields)  # skips a Python call on the hot path
     ids = span.get_span_context()
     if not ids.is_valid:
         return None
