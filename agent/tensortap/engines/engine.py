@@ -94,16 +94,21 @@ class Feature(Guard):
         with self:
             for hook in hooks:
                 getattr(owners[hook.owner], hook.method)
-            for owner, method, before, after in hooks:
-                if before or after:
-                    around = observing(
-                        before=before and before.__get__(adapter),
-                        after=after and after.__get__(adapter),
-                        guard=self,
-                    )
-                    Patch(owners[owner], method, around).apply()
+            for hook in hooks:
+                if hook.before or hook.after:
+                    self.patch(hook, owners, adapter).apply()
             return True
         return False
+
+    def patch(self, hook: Hook, owners: Mapping[str, object], adapter: object) -> Patch:
+        """A hook that is yet to be applied."""
+        owner, method, before, after = hook
+        around = observing(
+            before=before and before.__get__(adapter),
+            after=after and after.__get__(adapter),
+            guard=self,
+        )
+        return Patch(owners[owner], method, around)
 
     def after_import(self, module: str, react: Callable[[Any], object]) -> None:
         """Call `react` with one of the engine's modules, if and when the process imports it."""

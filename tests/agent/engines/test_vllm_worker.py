@@ -18,6 +18,8 @@ import tensortap as tap
 from tensortap._core import checks, configuration
 from tensortap._core.models import registry
 from tensortap.engines.engine import Engine
+from tensortap.engines.vllm import canary_rank
+from tensortap.engines.vllm.canary_core import Turn
 from tensortap.engines.vllm.worker import (
     LAYER_HOOKS,
     OLD_RUNNER,
@@ -141,6 +143,40 @@ def test_a_preempted_request_is_counted_once_as_it_resumes(start):
         worker.sample_tokens("sample", batch(len(tokens)))
     registry.watches()[0].describe(model := fleet_pb2.Model(), sent=())
     assert sum(one.preemptions for one in (*model.step_times.past, *model.step_times.recent)) == 1
+
+
+def test_a_canarys_batches_are_read_between_steps_and_count_as_none(
+    agent, vllm_settings, monkeypatch
+):
+    def ask(**canary):
+        scheduled = SimpleNamespace(scheduled_new_reqs=[], finished_req_ids=set(), **canary)
+        scheduled.num_scheduled_tokens = {"a": 2}
+        worker.execute_model(scheduled, 0, ())
+        worker.sample_tokens("sample", batch(1))
+        return drawn.sampled_token_ids.item()
+
+    def sample(*_):
+        drawn.sampled_token_ids.zero_()
+        return (drawn,)
+
+    def attach(adapter, **options):
+        canary_rank.CanaryReader(adapter._worker, adapter._engine).attach(layers=False)
+        attach_adapter(adapter, **options)
+
+    attach_adapter, drawn = WorkerAdapter.attach, SimpleNamespace(sampled_token_ids=torch.ones(1))
+    monkeypatch.setattr(WorkerAdapter, "attach", attach)
+    monkeypatch.setattr(canary_rank, "is_possible", lambda config: True)
+    monkeypatch.setattr(canary_rank, "_coarsest", lambda config: "float32")
+    runner = type("OnGpu", (Runner,), {"__module__": canary_rank.RUNNER})()
+    runner.sample, runner.model = sample, SimpleNamespace(compute_logits=lambda rows: rows)
+    worker = Worker(runner=runner)
+    hooked = worker.sample_tokens, runner.sample
+    turn = Turn("canary", [1, 2, 3, 4], is_text=False, rows=2)
+    for _ in range(2):
+        assert [ask(tensortap_canary=turn), ask()] == [3, 0]  # Only the canary's token is forced.
+        assert (worker.sample_tokens, runner.sample) == hooked
+    assert (registry.watches()[0].steps, unavailable()) == (2, set())
+    worker.shutdown()
 
 
 def test_the_chosen_back_end_is_reported_and_a_block_size_that_may_yet_change_is_not(start):

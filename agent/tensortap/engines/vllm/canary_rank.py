@@ -13,12 +13,13 @@ RUNNER = "vllm.v1.worker.gpu.model_runner"
 
 
 class CanaryReader:
-    """The callbacks of `HOOKS`, for one worker."""
+    """The callbacks of the hooks below, for one worker."""
 
     def __init__(self, worker: Any, engine: Engine) -> None:
         self._worker, self._engine = worker, engine
         self._turn: Turn | None = None  # of the batch under way
         self._finite = True
+        self._patches: list[Patch] = []  # of `_TURN_HOOKS`, while they are applied
 
     def attach(self, *, layers: bool) -> None:
         with CANARY:
@@ -27,7 +28,7 @@ class CanaryReader:
                 return
             if not any(kind.__module__ == RUNNER for kind in type(runner).__mro__):
                 CANARY.is_unavailable("the model runner is not the one that GPUs use")
-            elif CANARY.attach(HOOKS, {"worker": self._worker, "runner": runner}, self):
+            elif CANARY.attach(HOOKS, self._owners(), self):
                 if layers:
                     Patch(sys.modules[RUNNER], "dispatch_cg_and_sync_dp", self._dispatch).apply()
                 CANARY.works()
@@ -37,11 +38,17 @@ class CanaryReader:
         self._turn = turn if turn and turn.rows else None
         if turn := self._turn:
             self._engine.begin_warmup(can_hang=True)
+            if not self._patches:
+                owners = self._owners()
+                self._patches = [CANARY.patch(one, owners, self).apply() for one in _TURN_HOOKS]
             if turn.position == 0:
                 self._finite, dtype = True, _coarsest(self._worker.vllm_config)
                 text = len(turn.tokens) if turn.is_text else 0
                 self._engine.canary.begin(turn.tokens, text=text, dtype=dtype)
             self._engine.canary.rows(0, turn.position, turn.rows)
+        else:
+            while self._patches:
+                self._patches.pop().remove()
 
     def executed(self, result: Any, error: BaseException | None) -> None:
         if self._turn:
@@ -81,6 +88,9 @@ class CanaryReader:
                 count("canaries.skipped")
                 self._engine.canary.abandon()
 
+    def _owners(self) -> dict[str, Any]:
+        return {"worker": self._worker, "runner": self._worker.model_runner}
+
     def _dispatch(self, original: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
         """A CUDA graph calls no hook, so the prompt runs without one, as a long prompt does."""
         if self._turn and self._turn.rows > 1 and "need_eager" in named:
@@ -96,8 +106,12 @@ def _coarsest(config: Any) -> str:
 
 
 _on = CanaryReader
-HOOKS = (
-    Hook("worker", "execute_model", _on.executing, _on.executed),
+# Applied only for a canary's batches, so that the clients' steps do not pay for them.
+_TURN_HOOKS = (
     Hook("worker", "sample_tokens", _on.sampling_tokens, _on.sampled_tokens),
     Hook("runner", "sample", _on.sampling, _on.sampled),
+)
+HOOKS = (
+    Hook("worker", "execute_model", _on.executing, _on.executed),
+    *(Hook(one.owner, one.method) for one in _TURN_HOOKS),
 )

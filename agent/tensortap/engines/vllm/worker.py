@@ -12,6 +12,7 @@ phase. Pooling models and batch-sharded sampling have only their hidden states p
 import functools
 import operator
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -437,9 +438,8 @@ def client_id(request_id: str) -> str:
     """Turn the id that vLLM's workers see into the one that its client knows."""
     randomized = True
     try:
-        from vllm import envs
-
-        randomized = not envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION
+        vllm: Any = sys.modules.get("vllm")  # An `import` would run importlib's code each time.
+        randomized = not vllm.envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION
     except Exception:
         with _request_ids:
             raise
