@@ -50,7 +50,7 @@ def open_driver(device: str) -> "Driver":
 
 # Odd and irregular, so that neither an old record nor a half-written one adds up to a new seal.
 _SEAL_STEP = 0x2545F4914F6CDD1D
-_UNWRITTEN = b"\1"  # the mark of a free record in the ring, which no device writes
+_UNWRITTEN = 1  # the mark of a free record in the ring, which no device writes
 
 
 class Readback:
@@ -108,7 +108,7 @@ class Ring:
         self.free(0, len(self.records))
 
     def free(self, start: int, stop: int) -> None:
-        self.marks[start:stop] = _UNWRITTEN * (stop - start)
+        self.marks[start:stop] = bytes((_UNWRITTEN,)) * (stop - start)
         self.busy[start:stop] = bytes(stop - start)  # last, since another thread may then take them
 
     def reserve(self, size: int) -> tuple[Readback | None, int, int]:
