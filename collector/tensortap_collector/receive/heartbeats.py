@@ -14,6 +14,7 @@ from tensortap_collector.analyze.resource import MAX_KNOWN_BYTES, MAX_KNOWN_RESO
 from tensortap_collector.analyze.values import clip
 from tensortap_collector.otlp.redaction import read_redacted, redacted
 from tensortap_collector.receive.admission import Full, Malformed, TooLarge, Unavailable
+from tensortap_collector.receive.convoy import Convoy
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
 from tensortap_collector.store.fleet import LiveSetting
 from tensortap_collector.store.heartbeats import MAX_STATUS_BYTES, configurations_in
@@ -43,9 +44,14 @@ class Heartbeats:
         self._settings_read = -math.inf
         self._reading = asyncio.Lock()
         self._warned = -math.inf
+        self._convoy = Convoy(is_crowded=lambda: False)  # Heartbeats have slots to spare.
         self.misses = 0  # heartbeats that were lost through no fault of their senders
 
     async def beat(self, heartbeat: Heartbeat) -> HeartbeatReply:
+        async with self._convoy:
+            return await self._beat(heartbeat)
+
+    async def _beat(self, heartbeat: Heartbeat) -> HeartbeatReply:
         worker = _sender(heartbeat)
         data = heartbeat.SerializeToString()
         if (clean := redacted(data, Heartbeat)) is not data:

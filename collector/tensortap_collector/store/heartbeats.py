@@ -23,7 +23,8 @@ import zstandard
 from tensortap_collector.analyze.configuration import Settings, combined
 from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import scripts
-from tensortap_collector.store.shard import BatchTooLarge, Shard, StoreFull
+from tensortap_collector.store.group_commit import GroupCommit
+from tensortap_collector.store.shard import BatchTooLarge, Shard, StoreFull, StoreUnavailable
 from tensortap_proto.fleet_pb2 import Configuration, Heartbeat, Model, Parameter, StepTimes, Weights
 from tensortap_proto.stored_pb2 import Worker
 
@@ -103,6 +104,7 @@ class HeartbeatStore:
         self._shards = shards
         self._limit = limit
         self._configurations = configurations
+        self._writers = [GroupCommit(functools.partial(self._write, shard)) for shard in shards]
 
     async def add(
         self, worker: Worker, heartbeat: Heartbeat, *, interval: int, collector: str
@@ -133,23 +135,28 @@ class HeartbeatStore:
             )
         fits = len(whole) <= MAX_LAYER_BYTES
         member = _member(worker.service, worker.id, heartbeat.started_unix_micro)
-        outcome = await shard_of(self._shards, member).call(
-            "add_heartbeat",
-            process=member,
-            sequence=min(heartbeat.sequence, 2**53),
-            goodbye=heartbeat.goodbye,
-            interval_ms=interval,
-            lapse_ms=2 * interval + 1000,
-            stands_in=heartbeat.standstill.holds_gil,
-            route=json.dumps([collector, heartbeat.relay, *[True] * _may_hang(heartbeat)]),
-            worker=worker.SerializeToString(),
-            status=status,
-            whole=_compress(whole) if whole and fits else b"",
-            max_bytes=self._limit,
-        )
+        beat = {
+            "process": member,
+            "sequence": min(heartbeat.sequence, 2**53),
+            "goodbye": heartbeat.goodbye,
+            "interval_ms": interval,
+            "lapse_ms": 2 * interval + 1000,
+            "stands_in": heartbeat.standstill.holds_gil,
+            "route": json.dumps([collector, heartbeat.relay, *[True] * _may_hang(heartbeat)]),
+            "worker": worker.SerializeToString(),
+            "status": status,
+            "whole": _compress(whole) if whole and fits else b"",
+        }
+        outcome = await self._writers[shard_of(self._shards, member).number].commit(beat)
         if outcome == b"full":
             raise StoreFull("there is no room for another worker: raise retention_bytes")
+        if outcome not in (b"kept", b"late", b"without layers"):
+            raise StoreUnavailable(f"Redis is unavailable: {outcome.decode(errors='replace')}")
         return not layered or (fits and outcome != b"without layers")
+
+    async def _write(self, shard: Shard, beats: Sequence[Mapping[str, object]]) -> list[bytes]:
+        """Those that arrive together share a call."""
+        return list(await shard.call("add_heartbeats", beats=beats, max_bytes=self._limit))
 
     async def headers(
         self, service: str | None = None, worker: str | None = None

@@ -9,7 +9,9 @@ from tensortap_collector.store import Destination, StoreFull, StoreUnavailable
 from tensortap_collector.store.group_commit import MAX_GROUP, GroupCommit
 from tensortap_collector.store.shard import Shard
 from tensortap_proto import attributes as names
+from tensortap_proto.stored_pb2 import Worker
 from tests.support.batches import batch, bulky_span, log, opened, span, trace_id
+from tests.support.heartbeats import heartbeat
 
 pytestmark = pytest.mark.anyio
 
@@ -108,6 +110,22 @@ async def test_of_a_group_that_does_not_fit_some_are_added_and_the_rest_refused(
         added = outcomes.count(True)
         assert 0 < added == 20 - sum(isinstance(each, StoreFull) for each in outcomes) < 20
         assert (await api.get("status"))["stored"]["spans"] == added
+
+
+async def test_heartbeats_share_a_call_and_a_damaged_one_fails_alone(server):
+    async with opened(server.url) as api:
+        heartbeats = api.store.fleet.heartbeats
+
+        def add(name):
+            worker = Worker(service="llm", id=name)
+            return heartbeats.add(worker, heartbeat(name), interval=1000, collector="c")
+
+        await add("b")
+        server.client.set(*server.client.keys("*:beat:*"), "no hash")
+        before = scripts_run(server)
+        a, b, c = await asyncio.gather(*map(add, "abc"), return_exceptions=True)
+        assert (a, type(b), c, scripts_run(server) - before) == (True, StoreUnavailable, True, 1)
+        assert [len(await heartbeats.headers("llm", name)) for name in "ac"] == [1, 1]
 
 
 async def test_nobody_is_answered_before_the_write_and_a_cancellation_spares_the_others():

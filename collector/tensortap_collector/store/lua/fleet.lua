@@ -54,23 +54,21 @@ end
 local function process_key(process) return prefix .. 'beat:' .. process end
 
 -- Keeps a process's latest heartbeat: its `status`, and with its layers the `whole` of it.
--- Heartbeats have a bound of their own, and a full Redis must not make the fleet look dead.
--- script: allow-oom
-local function add_heartbeat(process, sequence, goodbye, interval_ms, lapse_ms, stands_in, route,
-                             worker, status, whole, max_bytes)
-  local key, now = process_key(process), now_ms()
+local function add_heartbeat(beat, max_bytes, now)
+  local process, sequence, goodbye, route = beat.process, beat.sequence, beat.goodbye, beat.route
+  local key, worker, status, whole = process_key(process), beat.worker, beat.status, beat.whole
   local header, old_size = unpack(call('HMGET', key, 'pulse', 'bytes'))
   local since = now
   if header then
     local old_sequence, seen, old_since, _, _, route_at = struct.unpack(HEADER, header)
     -- A process that stands in for the worker repeats its last sequence.
-    local may_repeat = goodbye or stands_in
+    local may_repeat = goodbye or beat.stands_in
     if sequence < old_sequence or (sequence == old_sequence and not may_repeat) then
       return 'late'
     end
     -- The collector does not count: a load balancer may pick another for each heartbeat.
     local same_relay = cjson.decode(header:sub(route_at))[2] == cjson.decode(route)[2]
-    if same_relay and now - seen <= lapse_ms then since = old_since end
+    if same_relay and now - seen <= beat.lapse_ms then since = old_since end
   end
 
   local outcome, others = 'kept', counter('beat_bytes') - (old_size or 0)
@@ -82,7 +80,7 @@ local function add_heartbeat(process, sequence, goodbye, interval_ms, lapse_ms, 
   end
   size = size + #whole
 
-  header = struct.pack(HEADER, sequence, now, since, interval_ms, goodbye and LEFT or LIVE)
+  header = struct.pack(HEADER, sequence, now, since, beat.interval_ms, goodbye and LEFT or LIVE)
   call('HSET', key,
     'pulse', header .. route, 'worker', worker, 'status', status, 'whole', whole, 'bytes', size)
   call('ZADD', prefix .. 'beats', 0, process)
@@ -93,6 +91,18 @@ local function add_heartbeat(process, sequence, goodbye, interval_ms, lapse_ms, 
   end
   charge(size - (old_size or 0), 'beat_bytes')
   return outcome
+end
+
+-- Returns each one's outcome, or the error that it met, which must not fail the others.
+-- Heartbeats have a bound of their own, and a full Redis must not make the fleet look dead.
+-- script: allow-oom
+local function add_heartbeats(beats, max_bytes)
+  local outcomes, now = {}, now_ms()
+  for i, beat in ipairs(beats) do
+    local _, outcome = pcall(add_heartbeat, beat, max_bytes, now)
+    outcomes[i] = type(outcome) == 'table' and outcome.err or outcome
+  end
+  return outcomes
 end
 
 -- A run of processes in order, each with its header and, if it is live, the fields asked for.
