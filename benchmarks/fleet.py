@@ -1,4 +1,4 @@
-"""A collector with 2,000 simulated workers, beside one with 200, at the same time.
+"""A collector with 2,000 simulated workers, and then one with 200 for a quarter of the time.
 
 Each worker sends what a rank of a busy engine does with every default on, for a model of 32 layers.
 Every 5 s that is a batch with the records of 2 requests a second. Every other batch also has a
@@ -6,8 +6,8 @@ window of 33 tensors and a trace of 2 spans. Every 10 s it sends a heartbeat wit
 canaries, layers, answers, the digests of weights and settings, and a GPU's readings. Every minute
 it sends its inventory and an error. 12% of the workers are in replicas of 4 ranks, and a tenth of
 the rest run a newer version, which has no errors. Each kind of message has a gRPC connection of its
-own, and is retried as the agent does. Each collector runs its private Redis, exports nothing, and
-is scraped every 15 s.
+own, and is retried as the agent does. A collector has two processes, runs its private Redis,
+exports nothing, and is scraped every 15 s.
 
 Records are kept for an eighth of the run, and the index of requests for twice that, so Redis is in
 its steady state after two fifths. CPU time is taken from then on, and memory's growth is that of
@@ -16,10 +16,12 @@ goes on until all are found, for 50 to 150 s. Each fault must be one issue on th
 there must be no other.
 
 No loss: the store counts each span and log once, the issues count each error, and each row about a
-request is read back from Redis before it expires. A batch is known again only while it is kept, so
-a collector that falls behind by more than the short retention here counts some retries twice.
+request is read back from Redis before it expires.
 
-It takes about 5 minutes, and prints its progress to stderr. The load is made on the same machine.
+A batch is known again only while it is kept. So if a message waits for longer than the short
+retention here, the run counts as a miss and begins again with three quarters of the workers.
+
+It takes about 7 minutes, and prints its progress to stderr. The load is made on the same machine.
 `python -m benchmarks.fleet --seconds 60 --workers 400` is a quick look, which is too short for
 memory to settle.
 """
@@ -50,16 +52,17 @@ from tests.support.collector import WITH_SLOW, Collector, running_collector
 from tests.support.simulated_engine import FAULTS, REQUEST_PREFIX
 from tests.support.simulated_load import INTERVAL, SteadyLoad
 
-WORKERS, SECONDS, PROCESSES = 2000, 230, 1
+WORKERS, SECONDS, PROCESSES = 2000, 230, 2
 _FAULT_SECONDS, _LONGEST_FAULT_SECONDS = 50, 150  # A worker is missed after 32.
 _FEWEST = 50  # workers, for each fault to have its own and enough peers
+_SHORTEST = 20  # seconds, for all to have joined and sent
 _SAMPLE_SECONDS = 0.25  # Memory doubles while the detectors compare, so it is sampled densely.
 _READ_SECONDS, _LOOK_SECONDS, _SCRAPE_SECONDS, _PROGRESS_SECONDS = 2, 5, 15, 30
-_PATIENCE = 60  # seconds after the end, for what is still being retried
+_REDIS_SECONDS = 60  # for an answer
 _SETTLED = 0.4  # of the run
 _FLAT = 0.05  # the most growth that counts as none
 _LINEAR = 1.1  # the most that a worker may cost in the large fleet, against the small
-_PROCESSES = {"collector's": "collector_cpu", "Redis's": "redis_cpu", "both loads'": "load_cpu"}
+_PROCESSES = {"collector's": "collector_cpu", "Redis's": "redis_cpu", "load's": "load_cpu"}
 _ROLLOUT = "fail far more often"  # in the one title of its kind that no worker has sent
 
 Issue = Mapping[str, Any]  # as the API lists it
@@ -71,7 +74,7 @@ class Sample:
     at: float  # seconds into the run
     collector_cpu: float
     redis_cpu: float
-    load_cpu: float  # of this process, for both fleets
+    load_cpu: float  # of this process
     collector_memory: int  # resident
     redis_memory: int  # as Redis counts it
     sent_bytes: int
@@ -86,7 +89,6 @@ class Course:
     samples: list[Sample] = field(default_factory=list)
     sent: Counter[str] = field(default_factory=Counter)
     longest_delay: float = 0
-    has_kept_up: bool = True
     failed_scrapes: int = 0
     lost: Mapping[str, int] = field(default_factory=dict)  # or, below 0, counted twice
     misjudged: list[str] = field(default_factory=list)
@@ -136,7 +138,7 @@ class Observer:
         (self._server,) = (one for one in first.children() if "-server" in one.name())
         self._processes = [first, *(one for one in first.children() if one != self._server)]
         (socket,) = {one.laddr for one in self._server.net_connections("unix") if one.laddr}
-        self._client = redis.Redis(unix_socket_path=socket, socket_timeout=_PATIENCE)
+        self._client = redis.Redis(unix_socket_path=socket, socket_timeout=_REDIS_SECONDS)
         self._rows = StoredRows(self._client)
         self.is_over = False
 
@@ -228,46 +230,50 @@ def _is_finding(issue: Issue) -> bool:
     return bool(issue["kind"] != "error" or _ROLLOUT in issue["title"])
 
 
+class FellBehind(Exception):
+    """A message has waited for longer than batches are kept, so a retry may count twice."""
+
+
 async def drive(course: Course, collector: Collector, load: SteadyLoad) -> None:
+    async def keep_up(seconds: float) -> None:
+        for _ in range(round(seconds)):
+            await asyncio.sleep(1)
+            if load.longest_delay > course.retention:
+                raise FellBehind
+
     observer = Observer(course, collector, load)
     joining = INTERVAL * max(1, course.seconds // (7 * INTERVAL))
     watching = asyncio.gather(*map(asyncio.to_thread, (observer.watch, observer.scrape)))
     running = asyncio.create_task(load.run(joining=joining))
     try:
-        await asyncio.sleep(course.seconds)
+        await keep_up(course.seconds + 1)
         planted, deadline = load.plant_faults(), time.monotonic() + _LONGEST_FAULT_SECONDS
-        await asyncio.sleep(_FAULT_SECONDS)
+        await keep_up(_FAULT_SECONDS)
         while time.monotonic() < deadline:
             if await asyncio.to_thread(observer.has_found, planted):
                 break
-            await asyncio.sleep(_LOOK_SECONDS)
+            await keep_up(_LOOK_SECONDS)
         load.stop()
-        await asyncio.wait_for(running, _PATIENCE)
+        await asyncio.wait_for(running, course.retention)
     except TimeoutError:
-        course.has_kept_up = False
+        raise FellBehind from None
     finally:
         observer.is_over = True
-    await watching
+        running.cancel()
+        await watching
     await asyncio.to_thread(observer.conclude, planted)
 
 
-def measure(seconds: int, workers: int, processes: int) -> list[Course]:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # three connections a worker
-    courses = [Course(max(size, _FEWEST), seconds) for size in (workers, workers // 10)]
-    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:  # their logs
-        drives = []
-        for course in courses:
-            env = {"TENSORTAP_RETENTION_SECONDS": str(course.retention)} | WITH_SLOW
-            collector = stack.enter_context(running_collector("--workers", str(processes), env=env))
-            drives.append(drive(course, collector, SteadyLoad(collector.grpc, size=course.size)))
-
-        async def side_by_side() -> None:
-            await asyncio.gather(*drives)
-
+def measure(size: int, seconds: int, processes: int) -> Course:
+    """Raises FellBehind."""
+    course = Course(max(size, _FEWEST), seconds)
+    env = {"TENSORTAP_RETENTION_SECONDS": str(course.retention)} | WITH_SLOW
+    running = running_collector("--workers", str(processes), env=env)
+    with contextlib.redirect_stdout(sys.stderr), running as collector:  # It prints its log.
+        load = SteadyLoad(collector.grpc, size=course.size)
         gc.freeze()
-        uvloop.run(side_by_side())
-    return courses
+        uvloop.run(drive(course, collector, load))
+    return course
 
 
 def results(large: Course, small: Course) -> Iterator[Result]:
@@ -280,11 +286,8 @@ def results(large: Course, small: Course) -> Iterator[Result]:
     ours, peer = (sum(map(abs, one.lost.values())) for one in (large, small))
     if ours or peer:
         note += f" Lost: {large.lost}, and beside it {small.lost}."
-    for one in (large, small):
-        if not one.has_kept_up or one.longest_delay > one.retention:
-            note += f" With {one.size:,}, the collector fell behind, so these counts are not exact."
-        if one.failed_scrapes:
-            note += f" With {one.size:,}, {one.failed_scrapes} scrapes failed."
+    if failed := large.failed_scrapes + small.failed_scrapes:
+        note += f" {failed} scrapes failed."
     yield Result(f"{fleet}: lost", "records", ours, beside, peer, limit=0, note=note)
     wrong = [f"With {one.size:,}, {what}." for one in (large, small) for what in one.misjudged]
     yield Result(
@@ -322,7 +325,20 @@ def results(large: Course, small: Course) -> Iterator[Result]:
 def run(
     *, seconds: int = SECONDS, workers: int = WORKERS, processes: int = PROCESSES
 ) -> Iterator[Result]:
-    return results(*measure(seconds, workers, processes))
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # three connections a worker
+    while True:
+        try:
+            large = measure(workers, seconds, processes)
+            break
+        except FellBehind:
+            if workers <= _FEWEST:
+                raise
+            print(f"The collector fell behind with {workers:,} workers.", file=sys.stderr)
+            yield Result(f"{workers:,} workers: runs that fell behind", "", 1, limit=0)
+            workers = workers * 3 // 4
+    # Not at the same time, since the large fleet and its load may need all of a small machine.
+    yield from results(large, measure(workers // 10, max(seconds // 4, _SHORTEST), processes))
 
 
 if __name__ == "__main__":
