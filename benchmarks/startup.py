@@ -79,8 +79,7 @@ bare, bare_files = size(), size("RssFile")
 sys.modules["pynvml"] = None
 import itertools, logging, threading
 import tensortap as tap
-from tensortap._core import agent, error_reporter
-error_reporter._DUPLICATE_BURST = 10**9  # Its limit could stop the errors short of full backlogs.
+from tensortap._core import agent
 logging.getLogger("tensortap").disabled = True
 tap.init(service="benchmark", endpoint=sys.argv[1], log_level="info", spool_bytes=0)
 log, jobs = tap.logger("scheduler"), itertools.count()
@@ -113,6 +112,7 @@ def fill(make, counter, at_once, patience=None):
             make(n)
         if patience:
             tap.flush(patience)
+            agent.running.pipeline.persist(deadline)  # A busy machine may not have encoded them.
 
 class Stall:
     def tick(self):
