@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import argparse
 import faulthandler
+import gc
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator
@@ -59,7 +60,10 @@ def take_steps(engine: ReplayedEngine, steps: int, also: Callable[[], None] = la
     spent, clock = [0, 0, 0], time.thread_time_ns
     others, due = time.process_time_ns() - clock(), time.monotonic()
     for _ in range(steps):
+        gc.disable()  # A collection that the agent's objects bring on must fall where it is timed.
+        engine.gpu.run()
         batch = engine.traffic.next_batch()
+        gc.enable()
         due = max(due + STEP_SECONDS, time.monotonic())
         time.sleep(max(due - time.monotonic(), 0))
         began = clock()
@@ -72,8 +76,8 @@ def take_steps(engine: ReplayedEngine, steps: int, also: Callable[[], None] = la
         spent[2] += clock() - scheduled
         spent[1] += scheduled - served
         spent[0] += served - began
-        engine.gpu.run()
     spent.append(time.process_time_ns() - clock() - others)
+    engine.gpu.run()
     return np.array([ns / steps / 1000 for ns in spent])
 
 
@@ -141,7 +145,7 @@ def run(*, seconds: float = 30) -> Iterator[Result]:
             followed = partial(_followed, mode=mode, endpoint=collector.grpc)
             both = partial(followed, front_end=True), partial(followed, front_end=False)
             front, core = _added(partial(ReplayedEngine, requests), steps, *both)
-            parts = np.array([front[0], front[3], *core[1:]])
+            parts = np.array([front[:3].sum(), front[3], core[:2].sum(), *core[2:]])
             probed = f"{BLOCKS} blocks" if mode == "layers" else "outputs only"
             what, total = f"engine step, {requests} requests, {probed}", float(parts.sum())
             note = ", ".join(f"{name} {us:.0f} µs" for name, us in zip(PARTS, parts, strict=True))
