@@ -188,7 +188,7 @@ class Heartbeats:
 
     def may_reach_collector(self, deadline: float) -> bool:
         """False once the receiver is known to be another. Waits for the first attempt's answer."""
-        if self.began.is_set() or self._is_worker():
+        if not self._tried.is_set() and (self.began.is_set() or self._is_worker()):
             self._tried.wait(max(deadline - time.monotonic(), 0))
         return not self._absent
 
