@@ -4,7 +4,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextvars import Context, copy_context
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from tensortap._base import clock, context, env
@@ -127,7 +126,10 @@ class ServedRequests:
                 self._forget_oldest()
             if 0 < waited * 1e9 < time_ns:
                 time_ns -= round(waited * 1e9)
-            span = partial(callers.run, self._begin_span, request_id, traceparent, model, time_ns)
+
+            def span() -> Event:
+                return callers.run(self._begin_span, request_id, traceparent, model, time_ns)
+
             request = _Request(span() if self._spans < _MAX_SPANS else span, model)
             self._open[request_id] = request
         request.sequences += 1
