@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 
 class Convoy:
-    """Use it as `async with` around a request's work.
+    """A gate that lets concurrent requests through together. Use `async with` around their work.
 
     A convoy leaves once it has as many requests as have been in progress together since the last
     one left, or after `seconds`. So a lone sender is never held, and steady senders wait only for

@@ -13,7 +13,8 @@ MAX_GROUP = 32
 class GroupCommit(Generic[Item, Outcome]):
     """Runs one `write` at a time, of all the items that have come since the last.
 
-    `write` returns an outcome for each item.
+    `write` returns an outcome for each item. If it raises, that error goes to all who wait, whose
+    items may or may not have been written.
     """
 
     def __init__(self, write: Callable[[Sequence[Item]], Awaitable[Sequence[Outcome]]]) -> None:
