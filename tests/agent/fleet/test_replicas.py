@@ -1,5 +1,6 @@
 """Which replica a process joins, and what it makes of a death there."""
 
+import contextvars
 import multiprocessing
 import os
 import signal
@@ -11,8 +12,10 @@ import pytest
 import tensortap as tap
 from tensortap._base.resource import detect_identity, place
 from tensortap._core import agent as agents
+from tensortap._core.backlog import backlog
 from tensortap.engines import membership
 from tensortap.engines.engine import start_agent
+from tensortap.engines.serving import ServedRequests
 from tensortap_proto import attributes as names
 from tests.support.otlp_sink import attributes
 
@@ -114,13 +117,15 @@ def die(replica):
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
 
 
-def test_only_a_death_in_its_own_server_and_lifetime_explains_an_error(sink):
+def test_only_a_death_in_its_own_server_and_lifetime_explains_an_error(sink, monkeypatch):
+    monkeypatch.setattr(backlog, "tick", bool)
     die("s")
     tap.init(resource={names.REPLICA: "s"})
     die("other")
     tap.capture_exception(ValueError("its own"))
     with tap.event("session", "generate", request_id="in-flight"):
         die("s/dp1")
+        contextvars.Context().run(ServedRequests("engine").begin, "just-come")
         tap.capture_exception(ValueError("a consequence"))
     assert tap.flush(20)
     sent = [attributes(record) for record in sink.logs]
@@ -128,4 +133,4 @@ def test_only_a_death_in_its_own_server_and_lifetime_explains_an_error(sink):
     assert (echoes["its own"], echoes["a consequence"]) == (False, True)
     (joined,) = (one for one in sent if one.get(names.ERROR_COUNT) == 0)
     assert list(joined[names.FINGERPRINT]) == ["crash", "killed"]
-    assert list(joined[names.REQUEST_ID]) == ["in-flight"]
+    assert sorted(joined[names.REQUEST_ID]) == ["in-flight", "just-come"]
