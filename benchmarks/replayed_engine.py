@@ -6,6 +6,7 @@ do next to nothing, so that what the hooks add is not lost in noise.
 
 import enum
 import functools
+import gc
 import itertools
 import random
 import sys
@@ -309,6 +310,7 @@ class ReplayedEngine:
             self.gpu.run()
         self.gpu.freeze()
         self._worker.model_runner.replay = _nothing
+        gc.freeze()  # As vLLM does, or only some runs would include a pass over all of torch.
 
     def serve(self, batch: Any) -> None:
         for request in batch.ended:
