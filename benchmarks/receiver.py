@@ -66,8 +66,12 @@ def _serve(parent: Connection, as_collector: bool) -> None:
         for signal in payloads
     ]
     if as_collector:
-        beat = {"Beat": grpc.unary_unary_rpc_method_handler(answer_heartbeat)}
-        handlers.append(grpc.method_handlers_generic_handler("tensortap.fleet.v1.Fleet", beat))
+        handlers.append(
+            grpc.method_handlers_generic_handler(
+                "tensortap.fleet.v1.Fleet",
+                {"Beat": grpc.unary_unary_rpc_method_handler(answer_heartbeat)},
+            )
+        )
     server = grpc.server(ThreadPoolExecutor(2), handlers)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
