@@ -7,8 +7,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import psutil
@@ -21,6 +23,7 @@ from drill.traffic import Traffic
 from tests.support.collector import wait_for
 
 _UNDER_WAY = 0.4  # seconds, after which a request has reached the model
+_TICK = 0.02  # seconds
 _SPINNER = "import time\nend = time.time() + 300\nwhile time.time() < end: pass"
 
 
@@ -50,7 +53,8 @@ def planted(incident: Incident, fleet: Fleet, traffic: Traffic, api: Api) -> Ite
                 if not incident.kind.is_fatal:
                     outside.callback(os.kill, pid, signal.SIGCONT)
             case Neighbours(count):
-                outside.enter_context(_crowded(api.model_process(victim, incident.rank), count))
+                pid = api.model_process(victim, incident.rank)
+                outside.enter_context(_crowded(pid, count, lambda: bool(traffic.in_flight(victim))))
             case Restart(call, version):
                 victim = fleet.replace(incident.victim, *call, version=version)
         yield Planted(victim, time.time())
@@ -84,15 +88,27 @@ def _clean_caches(victim: Replica, traffic: Traffic) -> None:
 
 
 @contextlib.contextmanager
-def _crowded(pid: int, neighbours: int) -> Iterator[None]:
-    """The scheduler shares a core out by session, so each neighbour has one, like the victim."""
-    cores = os.sched_getaffinity(pid)
+def _crowded(pid: int, neighbours: int, has_turn: Callable[[], bool]) -> Iterator[None]:
+    """The neighbours run only in the victim's turns, or they would really slow its peers too.
+
+    The scheduler shares a core out by session, so each neighbour has one, like the victim.
+    """
+    cores, ended = os.sched_getaffinity(pid), threading.Event()
+    spinners: list[subprocess.Popen[bytes]] = []
+
+    def follow_turns() -> None:
+        while not ended.wait(_TICK):
+            for spinner in spinners:
+                spinner.send_signal(signal.SIGCONT if has_turn() else signal.SIGSTOP)
+
     with contextlib.ExitStack() as stack:
         for _ in range(neighbours):
             command = [sys.executable, "-c", _SPINNER]
-            spinner = stack.enter_context(subprocess.Popen(command, start_new_session=True))
-            stack.callback(spinner.kill)
-            _confine(spinner.pid, {max(cores)})
+            spinners.append(stack.enter_context(subprocess.Popen(command, start_new_session=True)))
+            stack.callback(spinners[-1].kill)
+            _confine(spinners[-1].pid, {max(cores)})
+        stack.enter_context(ThreadPoolExecutor(1)).submit(follow_turns)
+        stack.callback(ended.set)
         stack.callback(_confine, pid, cores)
         _confine(pid, {max(cores)})
         yield

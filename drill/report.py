@@ -19,7 +19,7 @@ _METHOD = (
     "- The replicas take turns to serve, since they share a few cores. The victim's service gets "
     "most turns during an incident, and for a short rush hour before a slow or a hung one.",
     "- The rollout and the scale-down are of the PyTorch replicas.",
-    "- A fault lasts until shortly after its issue has come, and is missed after two minutes. "
+    "- A fault lasts until shortly after its issue has come, and is missed after four minutes. "
     "vLLM's signals are read for just as long.",
     "- `seconds` counts from the planting, or from when a replica that starts with its fault began "
     "to serve.",

@@ -21,7 +21,7 @@ from drill.traffic import Traffic
 from tests.support.collector import WITH_SLOW, running_collector
 
 # All in seconds.
-_PATIENCE = 120  # after which an incident is missed
+_PATIENCE = 240  # after which an incident is missed. Two ranks on a CPU run a canary every 110.
 _AFTER_ISSUE = 8  # for which a fault goes on, so that further issues and vLLM's signals can show
 _QUIET = 4  # in which no issue may grow before they are read: two rounds of the fleet's checks
 _LONGEST_RECOVERY = 90
