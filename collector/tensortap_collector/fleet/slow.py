@@ -53,6 +53,10 @@ _MAX_TOLD_APART = 128  # likewise, the ranks among which it looks for late ones
 _CHOSEN = re.compile(
     r"dtype|quant|parallel_size|\b[a-z]*_?(tp|pp|dp|ep|cp)_size|speculative|provider|num_threads"
 )
+# A CPU's speed depends on its host's other tenants. Sound replicas in a virtual machine have taken
+# 1.3 times as long as earlier for minutes, so below this factor only a cause shows a fault.
+_CPU_DRIFT = 1.5
+_CPU = re.compile(r"(x86_64|AMD64|aarch64|arm64|ppc64le|s390x) ")  # as the agent begins its name
 
 
 class _Build(NamedTuple):
@@ -166,7 +170,7 @@ class _Round:
     def __init__(self, fleet: FleetSummary) -> None:
         self._fleet = fleet
         self._were_slow = {one.replica for one in fleet.paces.paces if one.slow}
-        self._explained, self._told_apart = Counter[bool](), Counter[bool]()
+        self._explained, self._told_apart = Counter[object](), Counter[bool]()
         self._sound_rows: dict[int, list[int]] = {}  # by the first row of a group
         self._chosen: dict[int, str] = {}
         self._releases: dict[tuple[str, str], list[Release]] = defaultdict(list)
@@ -407,7 +411,7 @@ class _Round:
         verdict: "_Verdict",
         spread: tuple[int, int],
         shared: bool,
-    ) -> tuple[Pace, FleetFinding]:
+    ) -> tuple[Pace, FleetFinding | None]:
         was_slow, late, lateness = pace.replica in self._were_slow, None, ""
         if len(rows) > 1 and not shared:
             lateness = "Too many replicas are slow to look for each one's late rank."
@@ -448,11 +452,16 @@ class _Round:
         usual = {row: self._usual(row, verdict.basis) for row in (rows if late is None else [late])}
         suspects = [(self.ranks[row], windows) for row, windows in usual.items()]
         unknown = "The cause is not known."
-        if self._explained[was_slow] >= _MAX_EXPLAINED:
+        is_mild = verdict.basis == PAST and factor < _CPU_DRIFT and not was_slow
+        may_be_drift = is_mild and bool(_CPU.match(rank.build.hardware))
+        if self._explained[was_slow, may_be_drift] >= _MAX_EXPLAINED:
             unknown, suspects = "Too many replicas are slow to look for each one's cause.", []
-        self._explained[was_slow] += len(suspects)
+        self._explained[was_slow, may_be_drift] += len(suspects)
         slow = SlowReplica(ranks, rank, verdict.basis, factor, peers, suspects)
-        sentences += _causes(slow) or [unknown]
+        found = _causes(slow)
+        if may_be_drift and not found and late is None:
+            return pace, None
+        sentences += found or [unknown]
         if preempted := causes.preemptions(rank.times.recent, usual[verdict.row]):
             sentences.append(preempted)
 

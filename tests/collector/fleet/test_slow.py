@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tensortap.tensors.step_times import cpu_name
 from tensortap_collector.analyze.paces import PaceMemory
 from tensortap_collector.fleet import slow
 from tensortap_collector.fleet.checks import FleetChecks
@@ -71,6 +72,40 @@ def test_the_finding_has_the_cause_the_preemptions_and_the_stacks():
         "31 of 40 samples of its steps (most recent call last):\n"
         "  a.py:9 in outer\n  a.py:3 in inner"
     )
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_cpus_drift_is_no_fault_but_a_larger_slowdown_is(count):
+    fleet = fleet_of(count)
+    for one in fleet.workers:
+        one.hardware = cpu_name()
+    for factor, expected in ((1, 0), (1.3, 0), (2, count)):
+        for one in fleet.workers:
+            one.factor = factor
+        assert len(fleet.run(70).findings) == len(fleet.slow_now) == expected
+
+
+def test_a_mild_slowdown_on_a_cpu_is_found_by_peers_or_by_its_cause():
+    among_peers, alone = fleet_of(3), fleet_of(1)
+    for one in (*among_peers.workers, *alone.workers):
+        one.hardware = cpu_name()
+    among_peers.run(60).workers[0].factor = 1.3
+    assert "peers" in said(among_peers.run(30))[1]
+
+    (worker,) = alone.workers
+    plain = worker.times
+
+    def times(now, into):
+        share = 1 - 1 / worker.factor
+        for window in (*plain(now, into).recent, *into.past):
+            window.examined_seconds = 1
+        for window in into.recent:
+            log = -(1 - share) * math.log(1 - share)
+            window.stalls.add(cause="gc", seconds=share, log_seconds=log)
+
+    worker.times = times
+    alone.run(60).workers[0].factor = 1.35
+    assert "garbage collection" in said(alone.run(40))[1]
 
 
 def test_a_round_looks_for_few_causes_but_has_room_for_a_new_replica(monkeypatch):
