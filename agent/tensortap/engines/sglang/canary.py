@@ -34,21 +34,21 @@ NEEDED = (
 _MARKER = "tensortap.canary"  # What clients send arrives as SGLang's own types, and never as a str.
 _DECODES = 2  # steps. The canary's last token is only what the last of them should predict.
 _RETRY_SECONDS = 1.0
-_RANKS_PATIENCE = 30  # retries
-_AGREEMENT = timedelta(seconds=10)
+_READY_RETRIES = 30  # for the other ranks to attach their canaries
+_FAILURE_TIMEOUT = timedelta(seconds=10)  # for the other ranks to say that they have failed too
 
 feature = Feature("SGLang", "canary")
 
 
 def attach(scheduler: Any, engine: Engine, *, layers: bool) -> None:
-    if reason := _obstacle(scheduler):
+    if reason := _unsupported_reason(scheduler):
         feature.is_unavailable(reason)
     else:
         SchedulerCanary(scheduler, engine, layers=layers).attach()
 
 
 class SchedulerCanary:
-    """One rank's part. Only the first rank of a replica decides when it runs."""
+    """Runs the canary on one rank. Only the first rank of a replica decides when."""
 
     def __init__(self, scheduler: Any, engine: Engine, *, layers: bool) -> None:
         from sglang.srt.runtime_context import get_parallel
@@ -104,12 +104,12 @@ class SchedulerCanary:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             self._all_are_ready = self._store.check(self._keys("ready"))
             self._waits += 1
-            if self._waits == _RANKS_PATIENCE and not self._all_are_ready:
-                _stop("another rank has it off or unavailable")
+            if self._waits == _READY_RETRIES and not self._all_are_ready:
+                _disable("another rank has it off or unavailable")
         return self._all_are_ready
 
     def _round(self) -> None:
-        """It raises only if this rank has left the others waiting, as a failed step would."""
+        """Run one round. It raises, as a failed step would, only if other ranks are waiting."""
         scheduler, began = self._scheduler, time.monotonic()
         self._retry_at = began + _RETRY_SECONDS
         try:
@@ -129,19 +129,20 @@ class SchedulerCanary:
             if not self._all_have_failed():
                 raise
             self._engine.canary.abandon()
-            _stop(f"it has failed: {type(error).__name__}: {error}")
+            _disable(f"it has failed: {type(error).__name__}: {error}")
         now = time.monotonic()
         self._pace.charge(now - began, now)
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
+        """Keep the canary's steps apart from the batch under way, and out of SGLang's metrics."""
         scheduler, runner = self._scheduler, self._runner
         # With overlap a batch is under way, and may still use memory that has been freed.
         scheduler.device_module.synchronize()
         scheduler.feed_watchdog()
         batch, timer = scheduler.cur_batch_for_debug, runner.device_timer
         graphs = runner.prefill_cuda_graph_runner
-        runner.device_timer = None  # It feeds SGLang's metrics.
+        runner.device_timer = None
         if self._with_layers:
             runner.prefill_cuda_graph_runner = None  # A graph's replay calls no hook of a layer.
         try:
@@ -226,17 +227,17 @@ class SchedulerCanary:
             return True
         with contextlib.suppress(RuntimeError):  # The wait has timed out, or a rank is gone.
             self._store.set(self._keys("failed")[self._rank], "1")
-            self._store.wait(self._keys("failed"), _AGREEMENT)
+            self._store.wait(self._keys("failed"), _FAILURE_TIMEOUT)
             return True
         return False
 
     def _keys(self, state: str) -> list[str]:
-        """In the ranks' store. They differ for ranks whose canaries would."""
+        """Each rank's key in their shared store. Ranks whose canaries differ share none."""
         kind = hash((*self._tokens, _DECODES, RUNS, self._with_layers))
         return [f"{_MARKER}/{kind}/{state}/{rank}" for rank in range(self._ranks)]
 
 
-def _stop(reason: str) -> None:
+def _disable(reason: str) -> None:
     feature.failed = True
     feature.is_unavailable(reason)
 
@@ -248,7 +249,7 @@ def _coarser_dtype(runner: Any) -> str | None:
     return runner.model_config.quantization or narrower
 
 
-def _obstacle(scheduler: Any) -> str:
+def _unsupported_reason(scheduler: Any) -> str:
     """Why a batch of its own may not be safe in this server, or ""."""
     from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel
 

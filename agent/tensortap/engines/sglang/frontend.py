@@ -46,10 +46,10 @@ _requests, _outputs = Feature("SGLang", "requests"), Feature("SGLang", "outputs"
 
 
 class _Sequence(NamedTuple):
-    """One that is open."""
+    """A sequence that has begun and not yet finished."""
 
     request_id: str
-    counts: bool  # whether its prompt does, in its request's usage
+    counts_prompt: bool  # in its request's usage, which has each prompt's tokens once
     prompt: Sequence[int] | str | None
 
 
@@ -76,7 +76,10 @@ _current: ContextVar[_Request | None] = ContextVar("tensortap.sglang.request", d
 
 
 class FrontEndAdapter:
-    """The callbacks of the hooks below. Nothing is awaited between the first three."""
+    """Records requests, as the callbacks of `REQUEST_HOOKS`.
+
+    SGLang awaits nothing between `arriving` and `registered`, so one request at a time is there.
+    """
 
     def __init__(self) -> None:
         self._served = ServedRequests("sglang")
@@ -102,7 +105,9 @@ class FrontEndAdapter:
         elif (request := _current.get()) and (place := request.latest_sample()):
             prompt, sample = place
             request_id = request.ids[prompt] if request.is_joined else given.rid
-            self._open(request, manager.rid_to_state[given.rid], request_id, counts=not sample)
+            self._open(
+                request, manager.rid_to_state[given.rid], request_id, counts_prompt=not sample
+            )
 
     def renaming(self, original: Callable[[Any], Any], given: Any) -> Any:
         """A first sample takes the random id that was drawn early, for its prompt's own run."""
@@ -118,24 +123,24 @@ class FrontEndAdapter:
 
     def finished(self, manager: Any, out: Mapping[str, Any], state: Any, *_: Any) -> None:
         if opened := vars(state).pop(_OPEN, None):
-            request_id, counts, prompt = opened
-            said = out["meta_info"].get
-            finish = said("finish_reason") or {}
+            request_id, counts_prompt, prompt = opened
+            meta = out["meta_info"].get
+            finish = meta("finish_reason") or {}
             if finish.get("status_code") == HTTPStatus.BAD_REQUEST:
-                said = {}.get  # SGLang ran a stub of one token in its place.
+                meta = {}.get  # SGLang ran a stub of one token in its place.
             usage = Usage.of(
-                input_tokens=said("prompt_tokens") if counts else None,
-                output_tokens=said("completion_tokens"),
-                cached_tokens=said("cached_tokens") if counts else None,
-                preemptions=said("num_retractions"),
+                input_tokens=meta("prompt_tokens") if counts_prompt else None,
+                output_tokens=meta("completion_tokens"),
+                cached_tokens=meta("cached_tokens") if counts_prompt else None,
+                preemptions=meta("num_retractions"),
                 finish_reason=_reason(finish),
             )
             answer = None
             with _outputs:
-                if drafted := said("spec_num_proposed_drafts"):
-                    accepted = said("spec_num_correct_drafts")
+                if drafted := meta("spec_num_proposed_drafts"):
+                    accepted = meta("spec_num_correct_drafts")
                     outputs.add_drafts(self._model, request_id, drafted=drafted, accepted=accepted)
-                if said("completion_tokens"):
+                if meta("completion_tokens"):
                     answer = _answer(manager, state, prompt)
             self._served.end(request_id, usage, answer)
 
@@ -175,13 +180,13 @@ class FrontEndAdapter:
         )
         for prompt, request_id in zip(prompts, ids, strict=True):
             if samples == 1:
-                self._open(request, states[prompt], request_id, counts=True)
+                self._open(request, states[prompt], request_id, counts_prompt=True)
             else:
                 labels.put(states[prompt].time_stats, labels.Label(request_id))
         if samples > 1:
             _current.set(request)
 
-    def _open(self, request: _Request, state: Any, request_id: str, *, counts: bool) -> None:
+    def _open(self, request: _Request, state: Any, request_id: str, *, counts_prompt: bool) -> None:
         is_first = request_id not in request.timed
         request.timed.add(request_id)
         labels.put(
@@ -190,7 +195,7 @@ class FrontEndAdapter:
         prompt = state.obj.text
         if (ids := state.obj.input_ids) is not None:  # SGLang frees these once it has sent them.
             prompt = [*ids[:HEAD], *ids[max(HEAD, len(ids) - TAIL) :]]
-        setattr(state, _OPEN, _Sequence(request_id, counts or is_first, prompt))
+        setattr(state, _OPEN, _Sequence(request_id, counts_prompt or is_first, prompt))
         waited = time.time() - request.arrival
         self._served.begin(
             request_id, traceparent=request.traceparent, model=self._model, waited=waited
@@ -232,7 +237,10 @@ def _follow_requests(module: Any) -> None:
 
 
 def fail_health_checks(health: ReplicaHealth, feature: Feature, module: Any) -> None:
-    """On the routes, since with several front ends the app runs before plugins are loaded."""
+    """Make the health routes answer 503 while `health` has a fault.
+
+    It patches the routes, since with several front ends the app runs before plugins are loaded.
+    """
 
     async def answer(original: Any, scope: Any, receive: Any, send: Any) -> None:
         from starlette.responses import PlainTextResponse

@@ -69,7 +69,7 @@ def enable(*, layers: bool) -> None:
     health = ReplicaHealth(_fail_health) if enforcement.fail_health else None
     FATAL_LOGS.attach()
     DUMP_LOGS.attach()
-    downgrade_errors(_is_no_fault)
+    downgrade_errors(_is_harmless)
     labels.install()
     with _identity:
         from sglang.srt import runtime_context
@@ -98,7 +98,7 @@ def enable(*, layers: bool) -> None:
 
 
 def _patch_function(function: Any, around: Around) -> None:
-    """In every module that has imported it by name, which SGLang's do before they load plugins."""
+    """Patch it in each module that has imported it by name, as SGLang's do before plugins load."""
     name = function.__name__
     for path, module in tuple(sys.modules.items()):
         is_sglangs = path.partition(".")[0] in ("sglang", "__main__")
@@ -155,8 +155,9 @@ def _children(pid: int | None) -> list[int]:
         return []
 
 
-# SGLang logs these as errors. By how they start, the messages of what it answers with a 400,
-_NO_FAULTS = (
+# The starts of messages that SGLang logs as errors, though the server is not at fault.
+_HARMLESS_MESSAGES = (
+    # Requests that it answers with a 400.
     "[http_server] Error: ",
     "Error converting Anthropic request",
     "Error converting count_tokens request",
@@ -165,16 +166,16 @@ _NO_FAULTS = (
     "Grammar compilation raised an exception",
     "Hit invalid ",
     "Rejecting ",
-    # of an answer that is sent in another form, as when `max_tokens` cuts a tool call short,
+    # Answers that are sent in another form, as when `max_tokens` cuts a tool call short.
     "Falling back to nested",
     "Required tool JSON parse error",
     "Tool call parsing error",
-    # and of what the operator has asked for.
+    # What the operator has asked for.
     "Signal SIGTERM received while force shutdown flag set",
     "Using custom SIGQUIT handler",
 )
 # The functions that log only why they refuse a request, or ignore a header of it.
-_REFUSING = (
+_REFUSING_FUNCTIONS = (
     "_handle_generate_request",
     "_reject_bad_request",
     "extract_custom_labels",
@@ -182,7 +183,7 @@ _REFUSING = (
 )
 
 
-def _is_no_fault(record: logging.LogRecord) -> bool:
+def _is_harmless(record: logging.LogRecord) -> bool:
     if not record.name.startswith("sglang."):
         return False
     if isinstance(sys.exception(), BrokenPipeError) and (
@@ -195,4 +196,4 @@ def _is_no_fault(record: logging.LogRecord) -> bool:
             frame = frame.f_back
         status = frame.f_locals.get("status_code") if frame else None
         return not isinstance(status, int) or status < HTTPStatus.INTERNAL_SERVER_ERROR
-    return record.funcName in _REFUSING or str(record.msg).startswith(_NO_FAULTS)
+    return record.funcName in _REFUSING_FUNCTIONS or str(record.msg).startswith(_HARMLESS_MESSAGES)

@@ -42,7 +42,7 @@ _identity, _entropy = Feature("SGLang", "identity"), Feature("SGLang", "entropy"
 
 
 class SchedulerAdapter:
-    """The callbacks of the hooks below, for one scheduler."""
+    """Turns one scheduler's batches into steps, as the callbacks of the hook tables below."""
 
     def __init__(
         self, scheduler: Any, enforcement: Enforcement, health: ReplicaHealth | None
@@ -66,7 +66,7 @@ class SchedulerAdapter:
     def attach(self, *, layers: bool) -> None:
         self._with_layers = layers
         if not _steps.attach(START_HOOKS, {"scheduler": self._scheduler}, self):
-            self._lack_steps()
+            self._disable_step_checks()
 
     def loaded(self, result: Any, error: BaseException | None) -> None:
         """Memory is yet to be measured, and graphs to be captured. Draft models come later."""
@@ -84,7 +84,7 @@ class SchedulerAdapter:
             device = torch.device(runner.device, runner.gpu_id)
             start_agent("sglang", worker_resource(world_rank(), device), role=replicas.RANK)
         if not _steps.attach(STEP_HOOKS, owners, self):
-            self._lack_steps()
+            self._disable_step_checks()
             return
         _steps.works()
         _logits.works()
@@ -210,7 +210,7 @@ class SchedulerAdapter:
         else:
             canary.feature.is_unavailable("changes of the weights cannot be followed")
 
-    def _lack_steps(self) -> None:
+    def _disable_step_checks(self) -> None:
         verdicts = [self._verdicts.feature] if self._verdicts else []
         for feature in (_probes, canary.feature, *verdicts):
             feature.is_unavailable("steps cannot be followed")
@@ -321,7 +321,8 @@ WEIGHT_HOOKS = (
     Hook("updater", "update_weights_from_ipc", _on.weights_changing),
     Hook("updater", "update_weights_from_tensor", _on.weights_changing),
 )
-NEWER_WEIGHT_HOOKS = (Hook("updater", "plugin_weight_update", _on.weights_changing),)  # than 0.5
+# SGLang 0.5 lacks these.
+NEWER_WEIGHT_HOOKS = (Hook("updater", "plugin_weight_update", _on.weights_changing),)
 
 
 def served_model(config: Any) -> ModelKey:
@@ -353,7 +354,7 @@ def _leads_its_ranks() -> bool:
 
 
 def _times(sequence: Any, label: labels.Label) -> Usage:
-    """The front end learns these only if SGLang's metrics are on."""
+    """The times in queue and to the first token, which the front end knows only with metrics on."""
     stats = sequence.time_stats
     if label.arrival is None:
         return NO_USAGE

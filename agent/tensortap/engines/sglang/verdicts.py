@@ -17,7 +17,7 @@ _fail_requests, _fail_health = Feature("SGLang", "fail_requests"), Feature("SGLa
 
 
 class Verdicts:
-    """The callbacks of the hooks below, for one scheduler.
+    """Finds one scheduler's sequences with bad logits, as the callbacks of `VERDICT_HOOKS`.
 
     All ranks must end a request in the same step. They do, since each has the same whole logits.
     """
@@ -70,7 +70,7 @@ class Verdicts:
                 continue
             if is_spoiled:
                 self._spoiled(sequence)
-            elif self._health and self._health.spoiled and _says_enough(sequence):
+            elif self._health and self._health.spoiled and _shows_health(sequence):
                 self._health.spoiled.clear()
 
     def _spoiled(self, sequence: Any) -> None:
@@ -83,7 +83,7 @@ class Verdicts:
             sequence.to_finish = FINISH_ABORT(NON_FINITE, HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
-def _says_enough(sequence: Any) -> bool:
+def _shows_health(sequence: Any) -> bool:
     """A finite first token says too little of a replica, unless it is also the last."""
     return bool(sequence.output_ids) or sequence.sampling_params.max_new_tokens == 1
 
