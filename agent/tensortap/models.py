@@ -105,9 +105,9 @@ def _span(name: str, key: ModelKey) -> Iterator[Event]:
 
 
 def _call(loader: Callable[[], Any]) -> Any:
-    from tensortap.integrations.onnxruntime.logs import Explained  # It imports no runtime.
+    from tensortap.integrations.onnxruntime.errors import ErrorScope  # It imports no runtime.
 
-    with Explained():
+    with ErrorScope():
         instance = loader()
     if instance is None:
         raise TypeError("the loader returned None, not a model")

@@ -26,12 +26,9 @@ from tensortap._core import agent
 from tensortap._core.models import registry
 from tensortap._core.step import Step
 from tensortap.integrations.onnxruntime import logs
-from tensortap.integrations.onnxruntime.logs import Explained, error_from
+from tensortap.integrations.onnxruntime.errors import ErrorScope, error_from
 from tensortap.integrations.onnxruntime.node_profile import MOST_RUNS, NodeProfile
-from tensortap.integrations.onnxruntime.session import (
-    source_of,
-    warn_of_fallback,
-)
+from tensortap.integrations.onnxruntime.session import source_of, warn_of_fallback
 from tensortap.profiler.api import begin, event
 from tensortap.tensors.input_size import note_input, note_shape
 from tensortap.tensors.probes.layout import DTYPES, DType, UnsupportedError
@@ -45,6 +42,18 @@ FLOATING = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(do
 _OTHERS = {f"tensor({name})": name for name in ("bool", "uint8", "int8", "int16", "int32", "int64")}
 _MOST_INPUTS = 4
 _SPARE_SLOTS = 128  # for `observe`
+_SPAN = "session", "onnxruntime.run"
+_CLOSE_SECONDS = 2.0
+# Each method's required parameters.
+PARAMETERS = {
+    "run": ("output_names", "input_feed"),
+    "run_with_ort_values": ("output_names", "input_dict_ort_values"),
+    "run_with_iobinding": ("iobinding",),
+    "run_async": ("output_names", "input_feed", "callback", "user_data"),
+}
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 
 class Plan:
@@ -69,15 +78,6 @@ class Plan:
         }
         self.input_names: list[str] = [one.name for one in session.get_inputs()]
         self.capacity = len(self.points) + len(self.inputs) + _SPARE_SLOTS
-
-
-# Each method's required parameters.
-PARAMETERS = {
-    "run": ("output_names", "input_feed"),
-    "run_with_ort_values": ("output_names", "input_dict_ort_values"),
-    "run_with_iobinding": ("iobinding",),
-    "run_async": ("output_names", "input_feed", "callback", "user_data"),
-}
 
 
 class Method(NamedTuple):
@@ -174,14 +174,8 @@ def _array(value: Any) -> Any:
     return None
 
 
-_SPAN = "session", "onnxruntime.run"
-_CLOSE_SECONDS = 2.0
-
 _lock = threading.RLock()
-_watched: "weakref.WeakKeyDictionary[Any, Runs]" = weakref.WeakKeyDictionary()
-
-Arguments = tuple[Any, ...]
-Keywords = dict[str, Any]
+_watched: "weakref.WeakKeyDictionary[Any, WatchedSession]" = weakref.WeakKeyDictionary()
 
 
 def watch_session(
@@ -193,10 +187,10 @@ def watch_session(
     )
     runner.times.hardware = _hardware(session.get_providers())
     with _lock:
-        runs = _watched[session] = _watched.get(session) or Runs(session)
-    with runs.lock:  # its own, since a shadow session may be slow to load
-        runs.add(session, plan, runner)
-    return Watch(session, runner, functools.partial(runs.detach, runner), runs.profile)
+        watched = _watched[session] = _watched.get(session) or WatchedSession(session)
+    with watched.lock:  # its own, since a shadow session may be slow to load
+        watched.add(session, plan, runner)
+    return Watch(session, runner, functools.partial(watched.detach, runner), watched.profile)
 
 
 def _hardware(providers: Sequence[str]) -> str:
@@ -205,7 +199,7 @@ def _hardware(providers: Sequence[str]) -> str:
     return cpu_name() if on_cpu else ""
 
 
-class Runs:
+class WatchedSession:
     """The watches of one session, which share a span for each run and one shadow session."""
 
     def __init__(self, session: Any) -> None:
@@ -287,7 +281,7 @@ class Runs:
         try:
             if method.name == "run_async":
                 return self._start(method, plans, arguments, keywords)
-            with event(*_SPAN), RunSteps(plans) as steps, Explained():
+            with event(*_SPAN), RunSteps(plans) as steps, ErrorScope():
                 if method.name != "run_with_iobinding":
                     return self._fetch(method, steps, arguments, keywords)
                 result = method.original(*arguments, **keywords)
@@ -360,7 +354,7 @@ class Runs:
             return callback(results, user_data, message)
 
         try:
-            with Explained():
+            with ErrorScope():
                 return method.original(wanted, feed, finish, *rest, **keywords)
         except BaseException as error:
             span.end(error=error)

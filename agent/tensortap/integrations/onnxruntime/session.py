@@ -22,7 +22,7 @@ from typing import Any
 import onnxruntime
 
 from tensortap.integrations.onnxruntime import logs
-from tensortap.integrations.onnxruntime.logs import Explained
+from tensortap.integrations.onnxruntime.errors import ErrorScope
 from tensortap.logs.logger import logger
 
 # True while tensortap itself opens a session, which `tensortap run --watch` then leaves alone.
@@ -77,7 +77,7 @@ class SessionSource:
         }
         chosen = session.get_provider_options()
         providers = [(name, chosen.get(name, {})) for name in session.get_providers()]
-        with _options_lock, contextlib.ExitStack() as undo, Explained():
+        with _options_lock, contextlib.ExitStack() as undo, ErrorScope():
             for name, value in changes.items():
                 undo.callback(setattr, options, name, getattr(options, name))
                 setattr(options, name, value)
@@ -139,7 +139,7 @@ def open_session(path: str | os.PathLike[str], providers: Any, options: Any) -> 
         raise TypeError(f"providers must be a list of names or (name, dict), not {providers!r}")
     stop_following = logs.follow()
     try:
-        with Explained():
+        with ErrorScope():
             # Absolute, so that a shadow session can be loaded from any working directory.
             session = _new_session(os.path.abspath(path), options, providers)
     finally:
