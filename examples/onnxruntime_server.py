@@ -41,7 +41,7 @@ class Embedder:
         self.request = threading.local()  # `on_anomaly` is called on the thread of the run.
 
     def note(self, anomaly: tap.Anomaly) -> None:
-        # An overflow is only near: the results are still right.
+        # "overflow" warns of values near the dtype's limit, so the results are still right.
         self.request.spoiled = anomaly.kind != "overflow"
 
     def __call__(self, text: str) -> list[float] | None:

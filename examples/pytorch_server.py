@@ -32,7 +32,7 @@ class Generator:
         self.lock = threading.Lock()  # One request at a time, so an anomaly is that request's.
 
     def note(self, anomaly: tap.Anomaly) -> None:
-        # An overflow is only near: the results are still right.
+        # "overflow" warns of values near the dtype's limit, so the results are still right.
         self.spoiled |= anomaly.kind != "overflow"
 
     def __call__(self, text: str) -> str | None:

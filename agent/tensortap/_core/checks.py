@@ -9,22 +9,23 @@ from tensortap_proto.wire import utf8
 
 _MAX_REASON = 300
 
-# What an engine's plugin knows. It beats what a watch says under the same name.
-_noted: dict[str, Check] = {}
+_noted: dict[str, Check] = {}  # by an engine's plugin
 
 
 def check(name: str, state: Check.State = Check.ON, reason: str = "") -> Check:
+    """Build a heartbeat's `Check`, with its reason redacted and cut short."""
     return Check(name=name, state=state, reason=utf8(redact(reason)[:_MAX_REASON]).decode())
 
 
 def note(name: str, state: Check.State = Check.ON, reason: str = "") -> None:
     """Record a check of this process. The first reason why it is not on stays."""
-    if name not in _noted or _noted[name].state == Check.ON != state:
+    if name not in _noted or (_noted[name].state == Check.ON and state != Check.ON):
         _noted[name] = check(name, state, reason)
         beat_soon()
 
 
 def with_noted(of_watches: Iterable[Check]) -> list[Check]:
+    """The watches' checks and the noted ones. A noted check that is not on overrides a watch's."""
     noted, found = dict(_noted), []
     for own in of_watches:
         if (other := noted.pop(own.name, None)) and other.state != Check.ON:

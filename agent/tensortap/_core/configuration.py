@@ -41,9 +41,8 @@ _CHOICE = re.compile(
     r"|quantization|reduction|role|runner|scheme|search|strategy|transport|type)$"
     r"|\bbackend (?:decode|prefill)$|^activation function$"
 )
-_WORD = re.compile(
-    r"(?=(?:\D*\d){0,6}\D*$)[A-Za-z][\w+-]{0,47}", re.ASCII
-)  # A key has more digits.
+# A value that looks like a choice: one word with at most six digits, since an API key has more.
+_WORD = re.compile(r"(?=(?:\D*\d){0,6}\D*$)[A-Za-z][\w+-]{0,47}", re.ASCII)
 
 noted: Mapping[str, str] = {}  # Replaced, never changed, so reading it takes no lock.
 

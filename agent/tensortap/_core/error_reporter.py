@@ -202,7 +202,10 @@ class ErrorReporter:
     def _report_consequence(
         self, error: BaseException | None, build: Build[Record]
     ) -> Record | None:
-        """Of another process's death, whose issue has been given its requests."""
+        """Report as a duplicate an error that another process's death has caused.
+
+        The issue of that death has been given its requests already.
+        """
         if error is not None and not failure.mark_of(error):
             failure.mark_reported(error)
         if not self._admits_duplicate(aggregated=False):

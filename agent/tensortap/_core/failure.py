@@ -105,7 +105,7 @@ def _wrapped(error: BaseException) -> BaseException | None:
 
 
 def _uncounted(error: BaseException) -> BaseException:
-    """A group without the members that have been reported, lest one count again for the rest."""
+    """A group without its reported members, which would otherwise be counted again."""
     if not isinstance(error, BaseExceptionGroup):
         return error
     counted, rest = error.split(lambda member: mark_of(member) is not None)
@@ -196,10 +196,12 @@ def _stand_in(error: BaseException, made: dict[int, BaseException]) -> BaseExcep
     return made[id(error)]
 
 
-# `raise B from A` is the same failure as A, and a group is the same as its members. An exception
-# that was merely raised while handling another is a failure of its own.
 def mark_of(error: BaseException, depth: int = _MAX_DEPTH) -> str | None:
-    """Return SENT or AGGREGATED, or None for a failure that has not been counted."""
+    """Return SENT or AGGREGATED, or None for a failure that has not been counted.
+
+    `raise B from A` is the same failure as A, and a group is the same as its members. An exception
+    that was merely raised while handling another is a failure of its own.
+    """
     mark: str | None = vars(error).get(_MARK)
     if mark or depth == 0:
         return mark

@@ -32,12 +32,12 @@ class Wait(NamedTuple):
 
 
 def most_waited_ns(slept_ns: float, sleeps: int) -> float:
-    """One long sleep, as for a socket or a device, is no wait for the GIL."""
+    """The most of `slept_ns` that can have been for the GIL: a switch interval for each sleep."""
     return min(slept_ns, sleeps * (sys.getswitchinterval() * 1.1e9))
 
 
 class GilContention:
-    """For one thread at a time. Threads are known by their native ids."""
+    """Tracks which threads have lately waited for the GIL, by their native ids. Not thread-safe."""
 
     def __init__(self) -> None:
         self.holder: threading.Thread | None = None  # the busiest, while there is contention
@@ -48,7 +48,7 @@ class GilContention:
         self._busy_ns: dict[int, int] = {}
 
     def tick(self) -> None:
-        """On the agent's thread, as soon as it wakes."""
+        """Look for contention. The agent's thread calls this as soon as it wakes."""
         before, now = self._woke, scheduling.own_times()
         self._woke, suspect, self._suspect = now, self._suspect, None
         worked_ns = now.cpu_ns - before.cpu_ns if before else 0

@@ -34,10 +34,14 @@ _MAX_TEXT = 4000
 
 
 def in_error(summary: str, stack: str) -> OutOfMemory | None:
-    """`stack` has the messages of what the error wraps. Its indented lines are source code."""
+    """The failed allocation that an error describes, or None if it is of another kind.
+
+    `stack` has the messages of what the error wraps. Its indented lines are source code.
+    """
     said = [line for line in stack.splitlines() if not line.startswith(" ")]
     text = "\n".join([summary[:_MAX_TEXT], *(line[:_MAX_TEXT] for line in said)])
-    if "emory" not in text and "alloc" not in text.lower() and "MEMORY" not in text:
+    lowered = text.lower()
+    if "memory" not in lowered and "alloc" not in lowered:  # Most errors are spared the patterns.
         return None
     if _ON_GPU.search(text):
         found = OutOfMemory(source=OutOfMemory.GPU)

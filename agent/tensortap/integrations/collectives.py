@@ -87,7 +87,10 @@ class TorchCollectives:
 
 
 def _caller(name: str) -> Callable[..., Any]:
-    """pybind11 tells a subclass's `super()` call by the caller's name, and else recurses."""
+    """Return a function called `name` that calls the original method.
+
+    pybind11 recognises a subclass's `super()` call by the caller's name, and otherwise recurses.
+    """
 
     def call(self: Any, earlier: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
         return earlier(self, *arguments, **keywords)

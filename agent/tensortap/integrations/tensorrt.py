@@ -30,7 +30,10 @@ from tensortap_proto import attributes as names
 
 __all__ = ["ErrorRecorder", "Logger", "Profiler", "parse", "parser_errors", "recording"]
 
+_PACKAGES = ("tensorrt", "tensorrt_lean", "tensorrt_bindings", "tensorrt_lean_bindings")
 _CATEGORY = "tensorrt"
+_BELOW_ERROR = {"WARNING": Severity.WARNING, "INFO": Severity.INFO, "VERBOSE": Severity.VERBOSE}
+_MOST_LAYERS = 16_384
 
 _CODE = re.compile(r"Error Code (\d{1,2}):")
 _PLACE = re.compile(r"\bIn (\S{1,200}) at (\S{1,400}):(\d{1,9})")
@@ -38,13 +41,15 @@ _SAME_ERROR_SECONDS = 1.0
 
 
 class _Arrival(NamedTuple):
-    route: str
+    """An error that has come by one route, and may yet come by the other."""
+
+    route: str  # "logger" or "recorder"
     text: str
     time: float
 
 
 class _Thread(threading.local):
-    """TensorRT calls back on the thread that failed."""
+    """Each thread's recent errors, since TensorRT calls back on the thread that failed."""
 
     def __init__(self) -> None:
         self.unpaired: deque[_Arrival] = deque(maxlen=16)
@@ -54,7 +59,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _status_of(description: str, code: Code | None = None) -> Status:
+def _runtime_status(description: str, code: Code | None = None) -> Status:
     if code is None:
         number = int(found[1]) if (found := _CODE.search(description)) else 0
         known = 0 < number < len(RuntimeCode)
@@ -80,16 +85,13 @@ def _is_repeat(route: str, text: str) -> bool:
 def _report(
     status: Status, own: Iterable[reporting.ErrorRecorder] = (), *, echo: bool = False
 ) -> None:
-    """The open recorders have an echo's error already, so only `own` ones get it."""
+    """Report to the `own` recorders and the open ones. The open ones have had an `echo` already."""
     opened = reporting.recorders.get()
     chain = [one for one in own if one not in opened] if echo else [*own, *opened]
     attributes: dict[str, object] = {names.CATEGORY: _CATEGORY}
     if echo:
         attributes[names.ERROR_ECHO] = True
     reporting.report(status, chain, None, attributes)
-
-
-_PACKAGES = ("tensorrt", "tensorrt_lean", "tensorrt_bindings", "tensorrt_lean_bindings")
 
 
 def _load() -> Any:
@@ -102,9 +104,6 @@ def _load() -> Any:
 
 
 trt: Any = _load()
-
-
-_BELOW_ERROR = {"WARNING": Severity.WARNING, "INFO": Severity.INFO, "VERBOSE": Severity.VERBOSE}
 
 
 class Logger(trt.ILogger):  # type: ignore[misc]
@@ -123,7 +122,7 @@ class Logger(trt.ILogger):  # type: ignore[misc]
                 log_native(level, msg, category=_CATEGORY)
             elif not _is_repeat("logger", msg):
                 internal = severity.name == "INTERNAL_ERROR"
-                status = _status_of(msg, RuntimeCode.INTERNAL_ERROR if internal else None)
+                status = _runtime_status(msg, RuntimeCode.INTERNAL_ERROR if internal else None)
                 if _thread.held is None:
                     _report(status)
                 else:
@@ -151,7 +150,7 @@ class ErrorRecorder(trt.IErrorRecorder):  # type: ignore[misc]
 
     def report_error(self, val: Any, desc: str) -> bool:
         with guard:
-            status = _status_of(desc, RuntimeCode.__members__.get(val.name, val.name))
+            status = _runtime_status(desc, RuntimeCode.__members__.get(val.name, val.name))
             kept = [one._kept for one in self._chain()]
             _report(status, kept, echo=_is_repeat("recorder", desc))
         for one in self._chain():
@@ -202,8 +201,6 @@ def recording(owner: Any, *, capacity: int = 256) -> Iterator[ErrorRecorder]:
     finally:
         owner.error_recorder = earlier
 
-
-_MOST_LAYERS = 16_384
 
 # The names and nanoseconds reported in the open run.
 _run: ContextVar[list[tuple[str, int]] | None] = ContextVar("tensortap.tensorrt", default=None)
@@ -260,7 +257,7 @@ def _record(layers: Sequence[tuple[str, int]]) -> None:
 
 def parser_errors(parser: Any) -> list[Status]:
     """Return the errors that an OnnxParser holds. This reports nothing."""
-    return [_status(parser.get_error(index)) for index in range(parser.num_errors)]
+    return [_parser_status(parser.get_error(index)) for index in range(parser.num_errors)]
 
 
 def parse(parser: Any, model: bytes | str | os.PathLike[str]) -> list[Status]:
@@ -290,7 +287,7 @@ def parse(parser: Any, model: bytes | str | os.PathLike[str]) -> list[Status]:
     return found
 
 
-def _status(error: Any) -> Status:
+def _parser_status(error: Any) -> Status:
     name, node, line = error.code().name, error.node(), error.line()
     return Status(
         ParserCode.__members__.get(name, name),

@@ -43,7 +43,7 @@ def install() -> None:
 
 @contextlib.contextmanager
 def yielding(model: Any) -> Iterator[None]:
-    """The program watches `model` in this block. That replaces our watch, or each would report."""
+    """Close our watch of `model`, which the program watches in this block. Both would report."""
     if _installed:
         _release_overlapping(model)
     yield
@@ -63,7 +63,7 @@ def _find_sessions(onnxruntime: ModuleType) -> None:
 
 
 def _train(train: Callable[..., Any], model: Any, mode: bool = True) -> Any:
-    """By the outermost `train(False)`, since transformers' own `eval` calls only that."""
+    """Watch at the outermost `train(False)`, which is all that transformers' `eval` calls."""
     if is_compiling() or _in_train.get():
         return train(model, mode)
     token = _in_train.set(True)

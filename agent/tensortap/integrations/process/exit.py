@@ -89,7 +89,10 @@ def _execute(earlier: Callable[..., NoReturn], path: Any, *more: Any, **keywords
 
 
 def end_within(seconds: float, end: Callable[[], object]) -> None:
-    """A watchdog strikes when things hang, and a shutdown may wait for the same lock or disk."""
+    """Call `end` on another thread once `seconds` and OVERTIME have passed.
+
+    A program is often told to exit because it hangs, and our shutdown may hang on the same thing.
+    """
 
     def run() -> None:
         time.sleep(seconds + OVERTIME)

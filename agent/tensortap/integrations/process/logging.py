@@ -26,7 +26,19 @@ from tensortap._base.patch import Patch
 from tensortap._base.records import Severity
 from tensortap._base.values import PLAIN_TYPES, clean_attributes, text
 from tensortap._core import agent
-from tensortap.integrations.process import captures_logging, logged
+from tensortap.integrations.process import captures_logging
+from tensortap.integrations.process.handler_output import (
+    Censor,
+    Output,
+    arguments_of,
+    edited,
+    handlers_of,
+    is_message_whole,
+    is_stock,
+    listener_of,
+    observe_filters,
+    passed,
+)
 from tensortap.logs import config
 from tensortap.logs.emit import (
     FIELDS,
@@ -64,7 +76,7 @@ class Logging:
         self._by_default: str | None = None  # None unless it is installed
         self._patches = (
             _AfterHandlers(logging.Logger, "callHandlers", _call_handlers),
-            _AroundFilters(logging.Filterer, "filter", logged.observe_filters),
+            _AroundFilters(logging.Filterer, "filter", observe_filters),
             Patch(logging.handlers.QueueListener, "handle", _handle_queued),
         )
 
@@ -153,7 +165,7 @@ class _AfterHandlers(Patch):
 
     def _wrap(self, earlier: Callable[..., Any]) -> Any:
         wrapper = super()._wrap(earlier)
-        return _TheirsThenOurs(earlier, wrapper) if logged.is_stock(earlier) else wrapper
+        return _TheirsThenOurs(earlier, wrapper) if is_stock(earlier) else wrapper
 
 
 class _TheirsThenOurs:
@@ -198,7 +210,7 @@ def _send_if_usual(logger: logging.Logger, record: logging.LogRecord, wanted: _W
         record.pathname, record.lineno, record.funcName, tuple(fields), integration.extras
     )
     levels = category.level >= _WARNING
-    if integration.sends_all or not logged.is_message_whole(logger, record, others, levels=levels):
+    if integration.sends_all or not is_message_whole(logger, record, others, levels=levels):
         return False
     attributes, size = {}, 0
     for key in asked:
@@ -223,25 +235,25 @@ def _capture(logger: logging.Logger, record: logging.LogRecord, wanted: _Wanted)
     category, severity = wanted
     implied = None
     if record.exc_info is None and severity >= _ERROR:
-        implied = _implied_exception(record, logged.arguments_of(record.args))
+        implied = _implied_exception(record, arguments_of(record.args))
     if integration.sends_all:
         _send(record, wanted, implied, None)
         return
     # A threshold below the default asks for records that the handlers may be too strict for.
     levels = category.level >= _WARNING
     # The program's masks apply to an exception that it did not log, if they can be run on it.
-    shown = None if implied is None or record in logged.edited else implied
+    shown = None if implied is None or record in edited else implied
     outputs, filtering = [], None
-    for handler, seen in logged.passed(record, logged.handlers_of(logger), levels=levels):
-        listener = logged.listener_of(handler)
+    for handler, seen in passed(record, handlers_of(logger), levels=levels):
+        listener = listener_of(handler)
         if listener is None:
-            outputs.append(logged.Output(handler, seen, shown))
+            outputs.append(Output(handler, seen, shown))
         elif _has_filters(listener):
             filtering = listener
         else:
-            for later, _ in logged.passed(seen, listener.handlers, levels=False):
+            for later, _ in passed(seen, listener.handlers, levels=False):
                 if not (levels and listener.respect_handler_level and seen.levelno < later.level):
-                    outputs.append(logged.Output(later, seen, shown, handler))
+                    outputs.append(Output(later, seen, shown, handler))
     if filtering is None:
         _send(record, wanted, implied, outputs)
         return
@@ -252,11 +264,11 @@ def _capture(logger: logging.Logger, record: logging.LogRecord, wanted: _Wanted)
 
     def finish(queued: logging.LogRecord) -> None:
         strict = levels and filtering.respect_handler_level
-        for later, seen in logged.passed(queued, filtering.handlers, levels=strict):
-            outputs.append(logged.Output(later, seen, None if queued in logged.edited else shown))
+        for later, seen in passed(queued, filtering.handlers, levels=strict):
+            outputs.append(Output(later, seen, None if queued in edited else shown))
         around.run(_send, record, wanted, implied, outputs, request_id)
 
-    _meet(record, finish)
+    _rendezvous(record, finish)
 
 
 # A queued record has a copy in its listener's thread. Of the two threads, the first leaves its part
@@ -265,7 +277,7 @@ _Finish = Callable[[logging.LogRecord], None]
 _queued: dict[tuple[object, ...], logging.LogRecord | _Finish] = {}
 
 
-def _meet(record: logging.LogRecord, mine: logging.LogRecord | _Finish) -> None:
+def _rendezvous(record: logging.LogRecord, mine: logging.LogRecord | _Finish) -> None:
     """Leave this thread's part, or finish the record if the other thread has left its own."""
     key = (record.created, record.thread, record.name, record.lineno)
     if (theirs := _queued.setdefault(key, mine)) is mine:
@@ -285,7 +297,7 @@ def _handle_queued(earlier: Callable[..., None], listener: Any, record: logging.
         if isinstance(record, logging.LogRecord) and _has_filters(listener):
             is_awaited = record.process in (None, os.getpid()) and not integration.sends_all
             if is_awaited and agent.running is not None and _wanted(record):
-                _meet(record, record)
+                _rendezvous(record, record)
 
 
 def _has_filters(listener: Any) -> bool:
@@ -296,7 +308,7 @@ def _send(
     record: logging.LogRecord,
     wanted: _Wanted,
     implied: BaseException | None,
-    outputs: list[logged.Output] | None,
+    outputs: list[Output] | None,
     request_id: str | None = None,
 ) -> None:
     """Send as much as `outputs` show, or with None, everything."""
@@ -307,10 +319,10 @@ def _send(
     location, asked, others = _call_site(
         record.pathname, record.lineno, record.funcName, tuple(fields), integration.extras
     )
-    message = format_message(record.msg, logged.arguments_of(record.args))
+    message = format_message(record.msg, arguments_of(record.args))
     censor = None
     if outputs is not None:
-        censor = logged.Censor(outputs)
+        censor = Censor(outputs)
         message = censor.message(message, record)
         others = tuple(k for k in others if any(one.shows(text(k), fields[k]) for one in outputs))
     attributes = clean_attributes({key: fields[key] for key in asked + others})

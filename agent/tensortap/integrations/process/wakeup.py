@@ -31,7 +31,7 @@ _libc = ctypes.PyDLL(None)
 
 
 class Listener:
-    """A thread that calls `on_sigterm` when SIGTERM arrives while `is_ours`, of its handler.
+    """A thread that calls `on_sigterm` when SIGTERM arrives while the handler `is_ours`.
 
     It reads the signal a moment late, by when the application's own handler may have dealt with
     it and put ours back. So ours is marked in the kernel, where every `signal.signal` wipes the
