@@ -87,6 +87,12 @@ def _take(signal: Signal, request: Request) -> None:
     json.dumps(to_json(request), allow_nan=False)
 
 
+def _encode(batch: Batch) -> None:
+    facts = analyze(batch, time.time_ns())
+    encoded = ingest.encode(batch, facts, b"", _REQUESTS.encode(facts))
+    scripts.pack(ingest.joined([encoded]))
+
+
 def _traceback(data: bytes) -> None:
     text = data.decode(errors="ignore")
     tracebacks.chain_in(text)
@@ -162,9 +168,3 @@ TARGETS = {
         _profile, lambda: [(_DATA / f"{n}.json").read_bytes() for n in ("kineto", "onnxruntime")]
     ),
 }
-
-
-def _encode(batch):
-    facts = analyze(batch, time.time_ns())
-    encoded = ingest.encode(batch, facts, b"", _REQUESTS.encode(facts))
-    scripts.pack(ingest.joined([encoded]))

@@ -31,20 +31,20 @@ def main():
         parser.error("--jobs must be at least 1")
     faults = [by_name[name] for name in dict.fromkeys(options.fault or by_name)]
     agents = list(dict.fromkeys(options.agent or AGENTS))
-    form = SHORT if options.short else LONG
+    timings = SHORT if options.short else LONG
 
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, lambda *_: interrupted.set())
     with ThreadPoolExecutor(options.jobs) as pool:
         runs = {
-            (fault, agent): pool.submit(_attempt, fault, agent, form, options.seed)
+            (fault, agent): pool.submit(_attempt, fault, agent, timings, options.seed)
             for fault in faults
             for agent in agents
         }
     if interrupted.is_set():
         sys.exit("Interrupted.")
     results = {key: future.result() for key, future in runs.items()}
-    print(_table(results, faults, agents, form))
+    print(_table(results, faults, agents, timings))
     if failed := [
         f"{fault.__name__} ({agent})"
         for (fault, agent), result in results.items()
@@ -53,12 +53,12 @@ def main():
         sys.exit(f"Failed with seed {options.seed}: {', '.join(failed)}")
 
 
-def _attempt(fault, agent, form, seed):
+def _attempt(fault, agent, timings, seed):
     if interrupted.is_set():
         return None
     started, result = time.monotonic(), None
     try:
-        result = run(fault, agent=agent, form=form, seed=seed)
+        result = run(fault, agent=agent, timings=timings, seed=seed)
         ledger = result.ledger
         again = ledger.spans.exported_again + ledger.logs.exported_again
         verdict = "; ".join(result.breaches) or "ok"
@@ -69,12 +69,12 @@ def _attempt(fault, agent, form, seed):
     return result
 
 
-def _table(results, faults, agents, form):
+def _table(results, faults, agents, timings):
     header = ["fault", "agent", "spans lost", "log records lost", "occurrences lost"]
     rows = [[*header, "counted twice"], ["---"] * 6]
     for fault in faults:
         for agent in agents:
-            label = FAULTS[fault].format(form=form) if agent == agents[0] else ""
+            label = FAULTS[fault].format(timings=timings) if agent == agents[0] else ""
             rows.append([label, _TITLES[agent], *_cells(results[fault, agent])])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 

@@ -17,13 +17,13 @@ def fault(label):
     return register
 
 
-@fault("the collector is away for {form.outage:g} s")
+@fault("the collector is away for {timings.outage:g} s")
 def outage(rig):
     collector = rig.collector()
     rig.worker(collector)
     rig.calm()
     collector.stop()
-    pause(rig.form.outage)
+    pause(rig.timings.outage)
     collector.start()
 
 
@@ -59,12 +59,12 @@ def relay_killed(rig):
     collector = rig.collector()
     relay = rig.relay(collector)
     worker = rig.worker(relay)
-    for _ in range(rig.form.rounds):
+    for _ in range(rig.timings.rounds):
         rig.calm()
         # Now the relay's disk has the only copy of what it acknowledges, and the collector will
         # store the request in flight when nobody is left to hear of it.
         collector.freeze()
-        pause(rig.form.fault / 3)
+        pause(rig.timings.fault / 3)
         worker.flush()
         relay.stop(SIGKILL)
         collector.thaw()
@@ -75,7 +75,7 @@ def relay_killed(rig):
 def collector_killed(rig):
     collector = rig.collector()
     worker = rig.worker(collector)
-    for _ in range(rig.form.rounds):
+    for _ in range(rig.timings.rounds):
         _strand_batches_in_redis(rig, worker)
         collector.stop(SIGKILL)
         rig.destination.stalled = False
@@ -86,7 +86,7 @@ def collector_killed(rig):
 def redis_killed(rig):
     collector = rig.collector()
     worker = rig.worker(collector)
-    for _ in range(rig.form.rounds):
+    for _ in range(rig.timings.rounds):
         _strand_batches_in_redis(rig, worker)
         collector.kill_private_redis()
         rig.destination.stalled = False
@@ -109,7 +109,7 @@ def acknowledgements_lost(rig):
     rig.worker(proxy)
     rig.calm()
     proxy.losing = True
-    pause(rig.form.fault)
+    pause(rig.timings.fault)
     wait_until(lambda: proxy.lost >= 8, "acknowledgements to be lost")
     proxy.losing = False
     wait_until(lambda: rig.read().repeated_batches, "a retry to be recognised")
@@ -121,13 +121,13 @@ def destination_down_then_slow(rig):
     rig.worker(collector)
     rig.calm()
     rig.destination.stop()
-    pause(rig.form.fault)
+    pause(rig.timings.fault)
     wait_until(lambda: collector.metric("tensortap_export_retries_total"), "export to fail")
     before = len(rig.destination.arrivals("spans"))
-    rig.destination.delay = rig.form.fault / 3
+    rig.destination.delay = rig.timings.fault / 3
     rig.destination.start()
     wait_until(lambda: len(rig.destination.arrivals("spans")) > before, "a slow export")
-    pause(rig.form.fault)
+    pause(rig.timings.fault)
     rig.destination.delay = 0
 
 
@@ -142,7 +142,7 @@ def budget_spent(rig):
     )
     before = count_occurrences(collector)
     wait_until(lambda: count_occurrences(collector) > before, "an error to get through")
-    pause(rig.form.fault)
+    pause(rig.timings.fault)
     rig.destination.start()
 
 
@@ -154,7 +154,7 @@ def redis_out_of_memory(rig):
     rig.calm()
     redis.client.config_set("maxmemory", 1)
     wait_until(lambda: not collector.is_ready(), "/readyz to say so")
-    pause(rig.form.fault)
+    pause(rig.timings.fault)
     redis.client.config_set("maxmemory", 0)
     wait_until(collector.is_ready, "/readyz to recover")
 

@@ -12,10 +12,9 @@ import time
 
 import httpx
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.chaos import workload
-from tests.support.collector import clean_environment
+from tests.support.collector import clean_environment, metric_sum
 from tests.support.launch import launch
 
 # Set to make every run give up at its next wait, and stop its processes.
@@ -95,12 +94,7 @@ class Server:
         return wait_until(answered, f"an answer from /api/v1/{path}")
 
     def metric(self, name, **labels):
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(self._client.get("/metrics").text)
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
-        )
+        return metric_sum(self._client, name, labels)
 
     def close(self):
         self._client.close()
@@ -125,7 +119,7 @@ class Worker:
         self.made, self.failed = 0, []
         self.at_risk, self.errors_at_risk = range(0), False
         self.running = True
-        self._promises = agent == "tensortap"
+        self._must_flush = agent == "tensortap"
         with log.open("ab") as errors:
             self._process = subprocess.Popen(
                 [sys.executable, workload.__file__, agent, name, str(seed), str(padding)],
@@ -143,7 +137,7 @@ class Worker:
     def flush(self, command="flush"):
         """Return how many requests have been acknowledged."""
         flushed = self._ask(command)
-        assert flushed or not self._promises, f"{self.name}'s flush returned False"
+        assert flushed or not self._must_flush, f"{self.name}'s flush returned False"
         return self.made
 
     def finish(self):

@@ -7,14 +7,14 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.chaos.grpc_servers import Destination, LossyProxy
 from tests.chaos.ledger import Ledger, read_ledger
-from tests.chaos.peers import Destination, ForgetfulProxy
 from tests.chaos.processes import Server, Worker, pause, reserved_address, wait_until
 
 
 @dataclass(frozen=True)
-class Form:
-    """Times are in seconds."""
+class Timings:
+    """How long the parts of a run last, in seconds."""
 
     outage: float
     fault: float  # how long each other fault lasts
@@ -23,8 +23,8 @@ class Form:
     batch_delay_ms: int | None  # None for each agent's default
 
 
-SHORT = Form(outage=4, fault=1.5, calm=0.7, rounds=1, batch_delay_ms=200)
-LONG = Form(outage=60, fault=15, calm=6, rounds=2, batch_delay_ms=None)
+SHORT = Timings(outage=4, fault=1.5, calm=0.7, rounds=1, batch_delay_ms=200)
+LONG = Timings(outage=60, fault=15, calm=6, rounds=2, batch_delay_ms=None)
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,15 @@ class Result:
     breaches: list[str]
 
 
-def run(fault, *, agent, form, seed):
-    """An exception means that the run did not get as far as counting. It carries the logs."""
+def run(fault, *, agent, timings, seed):
+    """Run one fault and count. If it raises before the count, the exception carries the logs."""
     with (
         tempfile.TemporaryDirectory(prefix="chaos-", ignore_cleanup_errors=True) as folder,
         contextlib.ExitStack() as stack,
     ):
-        rig = Rig(Path(folder), stack, agent=agent, form=form, seed=f"{seed}/{fault.__name__}")
+        rig = Rig(
+            Path(folder), stack, agent=agent, timings=timings, seed=f"{seed}/{fault.__name__}"
+        )
         try:
             fault(rig)
             return rig.settle()
@@ -50,8 +52,10 @@ def run(fault, *, agent, form, seed):
 
 
 class Rig:
-    def __init__(self, folder, stack, *, agent, form, seed):
-        self.folder, self.form = folder, form
+    """Starts the servers and workers that a fault asks for, and stops them with `stack`."""
+
+    def __init__(self, folder, stack, *, agent, timings, seed):
+        self.folder, self.timings = folder, timings
         self.own = stack.enter_context
         self.chance = random.Random(seed)
         self.is_tensortap = agent == "tensortap"
@@ -75,7 +79,7 @@ class Rig:
 
     def proxy(self, upstream):
         chance = random.Random(f"{self._seed}/proxy")
-        return self._started(ForgetfulProxy(self._address(), upstream.grpc, chance))
+        return self._started(LossyProxy(self._address(), upstream.grpc, chance))
 
     def worker(self, receiver, *, padding=0):
         """`padding` is how many incompressible bytes each span and log record carries."""
@@ -85,7 +89,7 @@ class Rig:
             "OTEL_RESOURCE_ATTRIBUTES": f"service.instance.id={name}",
             "TENSORTAP_SPOOL_DIR": str(self.folder / "spool"),
         }
-        if delay := self.form.batch_delay_ms:
+        if delay := self.timings.batch_delay_ms:
             env |= {f"OTEL_{each}_SCHEDULE_DELAY": str(delay) for each in ("BSP", "BLRP")}
         log = self.folder / f"{name}.log"
         worker = Worker(self._agent, name, seed=self._seed, padding=padding, log=log, env=env)
@@ -95,8 +99,8 @@ class Rig:
         return worker
 
     def calm(self):
-        """A seeded time, so that faults meet different points of the agents' schedules."""
-        pause(self.form.calm * self.chance.uniform(0.5, 1.5))
+        """Wait for a seeded time, so that faults meet different points of the agents' schedules."""
+        pause(self.timings.calm * self.chance.uniform(0.5, 1.5))
 
     def read(self):
         return read_ledger(self._collectors[0], self.destination, self._workers)
@@ -117,7 +121,7 @@ class Rig:
         return ledger.breaches(crashes=self.crashes if self.is_tensortap else 0)
 
     def _wait_for_stragglers(self):
-        """Until the counts stand still: briefly if they are right, and for long if not."""
+        """Wait until the counts stand still: briefly if they are right, and for long if not."""
         last, since = None, time.monotonic()
 
         def still():
@@ -134,10 +138,10 @@ class Rig:
     def _address(self):
         return self.own(reserved_address())
 
-    def _started(self, peer):
-        self._stack.callback(peer.stop)
-        peer.start()
-        return peer
+    def _started(self, server):
+        self._stack.callback(server.stop)
+        server.start()
+        return server
 
     def _server(self, name, arguments, env):
         log = self.folder / f"{name}.log"

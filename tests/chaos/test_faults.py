@@ -22,7 +22,7 @@ def runs(request):
     interrupted.clear()
     with ThreadPoolExecutor(6) as pool:
         yield {
-            (fault, agent): pool.submit(run, fault, agent=agent, form=SHORT, seed=SEED)
+            (fault, agent): pool.submit(run, fault, agent=agent, timings=SHORT, seed=SEED)
             for fault, agent in selected
         }
         interrupted.set()

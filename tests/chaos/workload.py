@@ -18,7 +18,7 @@ import traceback
 SERVICE = "chaos"
 FAILURE = "the block table is damaged"
 REQUESTS_PER_SECOND = 100
-# Few enough that no run uses up the allowance past which the agent folds errors into counts.
+# Few enough that no run reaches the rate limit, past which the agent folds errors into counts.
 FAILING_SHARE = 0.02
 _FLUSH_SECONDS = 90
 
@@ -47,11 +47,11 @@ class Stock:
     """The OpenTelemetry SDK, with its batch processors and gRPC exporters."""
 
     def __init__(self):
-        from opentelemetry._logs import SeverityNumber
-        from opentelemetry.exporter.otlp.proto.grpc._log_exporter import OTLPLogExporter
+        from opentelemetry.exporter.otlp.proto.grpc.log_exporter import OTLPLogExporter
         from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
-        from opentelemetry.sdk._logs import LoggerProvider
-        from opentelemetry.sdk._logs.export import BatchLogRecordProcessor
+        from opentelemetry.logs import SeverityNumber
+        from opentelemetry.sdk.logs import LoggerProvider
+        from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
         from opentelemetry.sdk.resources import Resource
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -83,7 +83,8 @@ class Stock:
         )
 
     def flush(self):
-        return all([each.force_flush(_FLUSH_SECONDS * 1000) for each in (self._traces, self._logs)])  # noqa: C419
+        flushed = [each.force_flush(_FLUSH_SECONDS * 1000) for each in (self._traces, self._logs)]
+        return all(flushed)
 
 
 AGENTS = {"tensortap": Tensortap, "stock": Stock}

@@ -148,6 +148,8 @@ def facts_of(sent):
 
 
 class OpenStore:
+    """A `Store`, and a client of its JSON API in this process."""
+
     def __init__(self, store, http):
         self.store = store
         self.http = http

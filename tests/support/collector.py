@@ -43,6 +43,16 @@ def clean_environment(**variables):
     return kept | {"TENSORTAP_DISABLED_DETECTORS": "slow"} | variables
 
 
+def metric_sum(client, name, labels):
+    """The sum of the samples in /metrics that have this name and these labels."""
+    return sum(
+        sample.value
+        for family in text_string_to_metric_families(client.get("/metrics").text)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    )
+
+
 class Collector:
     """A running collector: `grpc` and `http` are HOST:PORT, and `url` is the HTTP base URL."""
 
@@ -73,14 +83,7 @@ class Collector:
         return self.client.get(f"/api/v1/{path}", params=params).raise_for_status().json()
 
     def metric(self, name, **labels):
-        """The sum of the samples in /metrics that have this name and these labels."""
-        families = text_string_to_metric_families(self.client.get("/metrics").text)
-        return sum(
-            sample.value
-            for family in families
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
-        )
+        return metric_sum(self.client, name, labels)
 
     def stop(self, signal_number=signal.SIGTERM):
         """Send the signal and return the exit status."""

@@ -18,7 +18,7 @@ _REPLICATION = ("--repl-diskless-sync-delay", "0", "--repl-ping-replica-period",
 
 
 class RedisServer:
-    """A context manager. `url` is a Unix socket, or a free loopback port with `tcp=True`.
+    """A Redis process for a `with` block, on a Unix socket, or with `tcp` a loopback port.
 
     `options` are redis-server's own arguments. `kill` then `start` is a crash and a restart,
     which keeps the data only with `"--appendonly", "yes"`. TEST_REDIS_SERVER names another
@@ -200,7 +200,7 @@ def moving_slot(slot, source, target):
 
 
 def free_port():
-    """It is left in TIME_WAIT, so for a minute only a server that asks for it by number gets it."""
+    """A port left in TIME_WAIT, so for a minute only a server that asks for its number gets it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = probe.getsockname()
         with socket.create_connection(address):

@@ -1,6 +1,6 @@
 """What a rank of a busy engine sends with every default on, for a model of 32 layers.
 
-The dear parts are made once, by the agent's own code where it needs no model. Each message takes
+The costly parts are made once, by the agent's own code where it needs no model. Each message takes
 one of a few variants of them, so thousands of workers fit in a part of a core.
 """
 
@@ -64,7 +64,7 @@ _CAUSES = (
 
 
 class EngineWorker(SimulatedWorker):
-    """`fault` is one of `FAULTS`' keys, and shows in full from the next heartbeat on."""
+    """A simulated rank. Its `fault`, a key of `FAULTS`, shows in full from the next heartbeat."""
 
     def __init__(self, number, deployment, seed):
         super().__init__(number, deployment, seed)

@@ -27,7 +27,7 @@ _CALL_SECONDS = 60
 
 
 class SimulatedFleet:
-    """`sent` counts the "spans", "logs" and "heartbeats" that the collector has acknowledged."""
+    """Sends for its workers. `sent` counts the acknowledged "spans", "logs" and "heartbeats"."""
 
     def __init__(self, address, *, size=200, seed=0, workers=None):
         self.chance = random.Random(seed)
@@ -52,9 +52,9 @@ class SimulatedFleet:
         self._channel.close()
 
     def pick(self, count=1, deployment=MAIN):
-        """Workers that no earlier call has returned, so that no two stories share a worker."""
+        """Workers that no earlier call has returned, so that no two scenarios share a worker."""
         picked = [worker for worker in self._free if self._runs(worker, deployment)][:count]
-        assert len(picked) == count, "the fleet is too small for this story"
+        assert len(picked) == count, "the fleet is too small for this scenario"
         self._free = [worker for worker in self._free if worker not in picked]
         return picked
 
@@ -62,7 +62,7 @@ class SimulatedFleet:
         """Like `pick`, for all the ranks of one copy of the split model."""
         free = Counter(worker.replica for worker in self._free if worker.replica)
         ((replica, ranks),) = free.most_common(1)
-        assert ranks == SHARDED.shards, "the fleet is too small for this story"
+        assert ranks == SHARDED.shards, "the fleet is too small for this scenario"
         self._free = [worker for worker in self._free if worker.replica != replica]
         return [worker for worker in self.workers if worker.replica == replica]
 

@@ -70,22 +70,22 @@ class SteadyLoad:
 
     async def _export(self, signal, build, joined, times):
         path = f"/{SERVICES[signal].name}/Export"
-        with contextlib.closing(_Line(self._address, path, self.sent)) as line:
+        with contextlib.closing(_RetryingClient(self._address, path, self.sent)) as client:
             # Not at its first error, or a short run's memory would grow with new connections.
             await self._reaches(joined)
             with contextlib.suppress(OSError):
-                await line.connect()
+                await client.connect()
             for due in times:
                 if not await self._reaches(due):
                     return
                 payload, records = build()
-                await line.deliver(payload, _BATCH_BACKOFF)
+                await client.deliver(payload, _BATCH_BACKOFF)
                 self._note(records, due)
 
     async def _beat(self, worker, due):
-        with contextlib.closing(_Line(self._address, BEAT, self.sent)) as line:
+        with contextlib.closing(_RetryingClient(self._address, BEAT, self.sent)) as client:
             while await self._reaches(due) and worker.fault != "vanished":
-                reply = await line.deliver(worker.heartbeat().SerializeToString(), _BEAT_BACKOFF)
+                reply = await client.deliver(worker.heartbeat().SerializeToString(), _BEAT_BACKOFF)
                 self._note({"heartbeats": 1}, due)
                 due += HeartbeatReply.FromString(reply).interval_millis / 1000
 
@@ -100,8 +100,8 @@ class SteadyLoad:
         self.longest_delay = max(self.longest_delay, time.monotonic() - due)
 
 
-class _Line:
-    """One connection, which is made afresh when it fails, times out or is told to go away."""
+class _RetryingClient:
+    """Calls one method, and reconnects when a call fails, times out or is told to go away."""
 
     def __init__(self, address, path, sent):
         self._address, self._path, self._sent = address, path, sent

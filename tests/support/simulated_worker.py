@@ -54,7 +54,7 @@ class Deployment:
 
 
 class SimulatedWorker:
-    """Faults and healthy changes set its public attributes, and add to `logs` and `spans`."""
+    """Builds one worker's messages. Faults set its attributes, and add to `logs` and `spans`."""
 
     def __init__(self, number, deployment, seed):
         self.chance = random.Random(f"{seed}/{number}")

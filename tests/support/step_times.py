@@ -38,5 +38,6 @@ def unlike_traffic(rows, part, chance):
     ranked, light, heavy = sorted(rows, key=lambda row: getattr(row.load, part)), [], []
     for rank, row in enumerate(ranked):
         (heavy if chance.random() < (rank + 0.5) / len(ranked) else light).append(row)
-    chance.shuffle(light), chance.shuffle(heavy)
+    chance.shuffle(light)
+    chance.shuffle(heavy)
     return light, heavy

@@ -31,7 +31,10 @@ def traffic(model, part="tokens", lean=0, clock="cpu_seconds"):
 
 
 class TimedWorker:
-    """`seconds(row, now)` gives a step's time. By default that is `factor` times the recorded."""
+    """A worker that draws its steps from `traffic`, on a simulated clock.
+
+    `seconds(row, now)` gives a step's time. By default that is `factor` times the recorded one.
+    """
 
     def __init__(self, name, drawn, seed=0, *, start=0, replica="", rank="", **model):
         self.worker = Worker(id=name, service="llm", replica=replica, rank=rank)
@@ -99,7 +102,10 @@ class TimedWorker:
 
 
 class TimedFleet:
-    """`findings` has the time and the first finding of each replica, by its first worker."""
+    """Runs the slow detector on its workers' heartbeats.
+
+    `findings` has the time and the first finding of each replica, by its first worker.
+    """
 
     def __init__(self, workers, *, round_seconds=ROUND_SECONDS):
         self.workers, self.now, self._round_seconds = list(workers), 0, round_seconds

@@ -13,7 +13,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from tests.support.otlp_sink import attributes
 
 
-class _Peer(grpc.GenericRpcHandler):
+class _GrpcServer(grpc.GenericRpcHandler):
     def __init__(self, address):
         self.grpc = address
         self._lock = threading.Lock()
@@ -36,7 +36,7 @@ class _Peer(grpc.GenericRpcHandler):
             self._server = None
 
 
-class Destination(_Peer):
+class Destination(_GrpcServer):
     """Counts each record that is exported to it.
 
     It takes `delay` seconds over a request. While `stalled`, it keeps nothing and does not answer.
@@ -77,7 +77,7 @@ def _identity(record):
     return (found["origin"], found["number"]) if "origin" in found else record.SerializeToString()
 
 
-class ForgetfulProxy(_Peer):
+class LossyProxy(_GrpcServer):
     """Forwards every call. While `losing`, half of the acknowledgements become failures."""
 
     def __init__(self, address, upstream, chance):
