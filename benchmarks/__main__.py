@@ -1,7 +1,10 @@
-"""Run every benchmark, or the named ones, and print one table: `python -m benchmarks [NAME ...]`.
+"""Run the main benchmarks, or the named ones, into one table: `python -m benchmarks [NAME ...]`.
 
 Each runs in a process of its own, so that none inherits another's threads or memory. One that fails
 does not stop the others, and makes the exit status 1. A missed target only shows in the table.
+
+The others print tables of their own, as `python -m benchmarks.NAME`: canary, divergence, grouping,
+outputs, slow and step_times measure accuracy, and last_steps and stalls time one part of a step.
 """
 
 import argparse

@@ -208,9 +208,8 @@ def score(name: str, save: Path | None) -> None:
     torch.set_num_threads(1)
     model = getattr(transformers, subject.kind).from_pretrained(subject.source, dtype=torch.float32)
     sound = record(subject, model)
-    print(
-        f"\n{name}: a round of {RUNS} runs takes {(seconds := cost(subject, model)):.3f} s of CPU,"
-    )
+    seconds = cost(subject, model)
+    print(f"\n{name}: a round of {RUNS} runs takes {seconds:.3f} s of CPU,")
     print(
         f"so one comes every {seconds / SHARE:.0f} s. It sends {sound.canary.ByteSize():,} bytes."
     )
@@ -255,6 +254,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(SUBJECTS):
         parser.error(f"no model is named {min(unknown)!r}")
+    if arguments.save:
+        arguments.save.mkdir(parents=True, exist_ok=True)
     transformers.logging.disable_progress_bar()
     for name in arguments.models or SUBJECTS:
         score(name, arguments.save)

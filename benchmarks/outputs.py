@@ -8,10 +8,10 @@ another. A damaged replica is tried alone, beside three sound peers, and after i
 The thresholds were set on distilgpt2 and SmolLM2. GPT-2's prompts and faults were held out.
 """
 
+import argparse
 import itertools
 import json
 import random
-import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -60,6 +60,8 @@ def found(damaged: list[Any], sound: list[Any], **how: Any) -> list[str]:
 
 def main(directory: Path, part: str) -> None:
     paths = sorted(directory.glob(f"{part} *.json"))
+    if not paths:
+        raise SystemExit(f"First run: python -m benchmarks.record_answers {directory} {part}")
     runs = {tuple(path.stem.split()[1:]): json.loads(path.read_text()) for path in paths}
     for (model, fault), recorded in runs.items():
         for temperature, told in itertools.product((0.0, 0.8), (True, False)):
@@ -83,4 +85,7 @@ def main(directory: Path, part: str) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("directory", type=Path)
+    parser.add_argument("part", choices=("tuning", "held-out"))
+    main(**vars(parser.parse_args()))

@@ -3,8 +3,8 @@
 python -m benchmarks.record_answers DIRECTORY tuning|held-out
 """
 
+import argparse
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -148,11 +148,18 @@ def record(name: str, fault: str, prompts: dict[str, list[str]]) -> list[dict[st
     return answers
 
 
-if __name__ == "__main__":
-    directory, part = Path(sys.argv[1]), sys.argv[2]
+def main(directory: Path, part: str) -> None:
+    directory.mkdir(parents=True, exist_ok=True)
     for name, fault in RUNS[part]:
         path = directory / f"{part} {name.partition('/')[2]} {fault}.json"
         if not path.exists():
             every = 3 if part == "held-out" and fault != "sound" else 1
             prompts = {kind: texts[::every] for kind, texts in PROMPTS[part].items()}
             path.write_text(json.dumps(record(name, fault, prompts)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("directory", type=Path)
+    parser.add_argument("part", choices=list(RUNS))
+    main(**vars(parser.parse_args()))

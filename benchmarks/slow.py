@@ -5,10 +5,11 @@
     python -m benchmarks.slow cost
 
 Sound replicas differ by up to 3% either way, and each has its own mix of loads. Steps are drawn
-independently, so the machine's moods while they were recorded count as noise and not as slowdowns.
+independently, so the recording machine's changes of speed count as noise, and drifts and noisy
+neighbours are not simulated.
 
-So drifts and noisy neighbours are not simulated. A fault counts if it is found within 2 minutes.
-The constants were chosen on distilgpt2, with another seed.
+A fault counts if it is found within 2 minutes. The constants were chosen on distilgpt2, with
+another seed.
 """
 
 import argparse
@@ -123,7 +124,8 @@ def sound(model: str, clock: str, seed: int, hours: int) -> None:
     """
     windows, pasts, kinds = _pools(model, clock, seed)
     chance = np.random.default_rng([seed, MODELS.index(model)])
-    groups = np.repeat(*(lambda sizes: (np.arange(len(sizes)), sizes))(SIZES * 10 + (40,)))
+    sizes = SIZES * 10 + (40,)
+    groups = np.repeat(np.arange(len(sizes)), sizes)
     count, beats = len(groups), 1200 // HEARTBEAT_SECONDS
     everyone, false, done = np.arange(count), Counter[str](), 0.0
     while done < hours:
@@ -160,7 +162,7 @@ def sound(model: str, clock: str, seed: int, hours: int) -> None:
 
 
 def cost(model: str, clock: str, seed: int) -> None:
-    """Of one round, with all windows full."""
+    """The CPU time of one round of the detector, with all windows full."""
     times = TimedWorker("", traffic(model, clock=clock), seed).times(3600, StepTimes())
     for size in (200, 2000):
         fleet = TimedFleet((TimedWorker(f"w{n}", None) for n in range(size)), round_seconds=10)
