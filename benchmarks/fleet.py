@@ -47,7 +47,7 @@ import redis
 import uvloop
 
 from benchmarks.report import Result, print_table
-from tensortap_collector.store.requests import _Chunk
+from tensortap_collector.store.requests import Chunk
 from tests.support.collector import WITH_SLOW, Collector, running_collector
 from tests.support.simulated_engine import FAULTS, REQUEST_PREFIX
 from tests.support.simulated_load import INTERVAL, SteadyLoad
@@ -126,7 +126,7 @@ class StoredRows:
                 if new := range(self._read[key], client.hlen(key)):
                     self._read[key] = new.stop
                     for data in filter(None, client.hmget(key, list(new))):
-                        self.count += sum(i.startswith(REQUEST_PREFIX) for i in _Chunk(data).ids)
+                        self.count += sum(i.startswith(REQUEST_PREFIX) for i in Chunk(data).ids)
 
 
 class Observer:

@@ -1,4 +1,4 @@
-"""Pure functions from a decoded batch to the facts that the store indexes and counts."""
+"""Pure functions: from a batch to the facts that are stored, and from those to verdicts."""
 
 from tensortap_collector.analyze.batch import analyze
 from tensortap_collector.analyze.facts import Facts

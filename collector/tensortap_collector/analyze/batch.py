@@ -68,6 +68,8 @@ def analyze(
 
 
 class _BatchReader:
+    """Collects the facts of one batch."""
+
     def __init__(self, received: int, rules: Sequence[Rule], data: bytes) -> None:
         self.received = received
         self.rules = rules

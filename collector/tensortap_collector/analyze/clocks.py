@@ -33,7 +33,7 @@ class _Run:
 
 
 class Clocks:
-    """Each collector process learns from the batches that it gets."""
+    """The skew of each worker, as one collector process has learnt it from its batches."""
 
     def __init__(self) -> None:
         self._runs: OrderedDict[tuple[str, str], _Run] = OrderedDict()

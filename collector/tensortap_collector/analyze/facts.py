@@ -158,6 +158,8 @@ class RequestGap(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Facts:
+    """All that the store indexes and counts of one batch."""
+
     received: int
     items: int  # spans, log records or data points
     trace_ids: Set[bytes]  # and the keys by which logs without a trace are found

@@ -44,7 +44,7 @@ _MANY = 128  # spans; for fewer, NumPy's calls cost more than they save
 
 
 class Family(enum.StrEnum):
-    """Stored by value."""
+    """What a series counts. Stored by value."""
 
     EVENTS = "events"  # by event name
     ERRORS = "errors"  # by kind of issue
@@ -56,7 +56,7 @@ _EVENTS = Family.EVENTS
 
 
 class Measures:
-    """Of one batch."""
+    """The rows that one batch adds to the series."""
 
     def __init__(self) -> None:
         self.rows: dict[Series, list[float]] = {}

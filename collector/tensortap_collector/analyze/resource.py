@@ -26,6 +26,8 @@ MAX_KNOWN_RESOURCES, MAX_KNOWN_BYTES = 8192, 2048
 
 @dataclass(frozen=True, slots=True)
 class Origin:
+    """What a resource says of the worker that sent some records."""
+
     worker: Worker
     source: Source  # with the model that the resource names, if any
     marks_echoes: bool = False  # our agent does, so its other records are all separate failures
@@ -110,6 +112,8 @@ _PROFILE = names.PROFILE_KIND.encode() + b"\x12"
 
 
 class SpanModels:
+    """Tells which model each span of a batch names, mostly from its bytes."""
+
     def __init__(self, data: bytes) -> None:
         self._has_profile = _PROFILE in data
         self._keys = keys = [key for key in _MODELS if key in data]

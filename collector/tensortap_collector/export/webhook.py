@@ -54,6 +54,8 @@ async def _repeat(work: Callable[[], Awaitable[None]], pause: float) -> None:
 
 
 class _Webhook:
+    """Sends one URL its jobs from the store's queue."""
+
     def __init__(self, store: Store, url: str, public_url: str | None, pause: float) -> None:
         self._store = store
         self._url = url

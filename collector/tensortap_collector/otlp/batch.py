@@ -42,7 +42,7 @@ _REQUEST_TYPES: dict[Signal, type[Request]] = {
 
 
 class Batch:
-    """`data` is decompressed OTLP protobuf, and equal bytes are the same batch."""
+    """An export request. `data` is decompressed protobuf, and equal bytes are the same batch."""
 
     def __init__(self, signal: Signal, data: bytes, request: Request | None = None) -> None:
         self.signal, self.data = signal, data

@@ -84,7 +84,7 @@ _ATTRIBUTES_END = bytes([Span.DESCRIPTOR.fields_by_name["attributes"].number << 
 
 
 class AttributeNames:
-    """The names that `Scope.attributes` looks for."""
+    """The names that `ScopeColumns.attributes` looks for."""
 
     def __init__(self, names: Iterable[str]) -> None:
         # Encoders write a pair's key first, so these begin the wanted pairs.
@@ -193,6 +193,8 @@ class ResourceColumns:
 
 @dataclass(frozen=True, slots=True)
 class _Remade(Generic[T]):
+    """An iterable that makes its items anew for each pass."""
+
     make: Callable[[], Iterator[T]]
 
     def __iter__(self) -> Iterator[T]:

@@ -45,7 +45,7 @@ def read_redacted(data: bytes, message_type: type[M]) -> M:
 
 
 class _Rewriter:
-    """Each method returns the new bytes of a part, or None if that stays as it is."""
+    """Redacts one message. Each method returns the new bytes of a part, or None if it stays."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data

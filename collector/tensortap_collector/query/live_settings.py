@@ -18,7 +18,7 @@ from tensortap_collector.query.params import (
 )
 from tensortap_collector.query.shapes import timestamp
 from tensortap_collector.store import Store
-from tensortap_collector.store.fleet import (
+from tensortap_collector.store.live_settings import (
     MAX_SETTINGS,
     LiveSetting,
 )

@@ -1,1 +1,1 @@
-"""OTLP and heartbeats in, over gRPC and HTTP. Only `ingest` and `heartbeats` know the store."""
+"""OTLP and heartbeats in, over gRPC and HTTP. The relay shares all that does not use the store."""

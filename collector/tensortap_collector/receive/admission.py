@@ -144,8 +144,9 @@ class Keeper(Protocol):
 
 
 class Receiver:
-    """Bounds memory by reading at most `max_concurrent` bodies at once, and keeping fewer if large.
+    """Admits and reads OTLP requests, and passes them to a `Keeper`.
 
+    To bound memory, it reads at most `max_concurrent` bodies at once, and keeps fewer if large.
     Other requests wait, unread, for `wait_seconds`; then they are told to come back.
     With `in_convoys`, concurrent small requests go to the keeper together.
     """

@@ -37,7 +37,10 @@ class Listener(Protocol):
 
 
 class FleetService:
-    """Heartbeats have slots of their own, so that a flood of batches makes no worker look dead."""
+    """Admits and reads heartbeats, and passes them to a `Listener`.
+
+    They have slots of their own, so that a flood of batches makes no worker look dead.
+    """
 
     def __init__(
         self, listener: Listener, registry: CollectorRegistry, *, max_request_bytes: int

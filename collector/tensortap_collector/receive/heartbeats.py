@@ -16,8 +16,8 @@ from tensortap_collector.otlp.redaction import read_redacted, redacted
 from tensortap_collector.receive.admission import Full, Malformed, TooLarge, Unavailable
 from tensortap_collector.receive.convoy import Convoy
 from tensortap_collector.store import BatchTooLarge, Store, StoreError, StoreFull
-from tensortap_collector.store.fleet import LiveSetting
 from tensortap_collector.store.heartbeats import MAX_STATUS_BYTES, configurations_in
+from tensortap_collector.store.live_settings import LiveSetting
 from tensortap_proto.fleet_pb2 import Check, Configuration, Heartbeat, HeartbeatReply
 from tensortap_proto.redaction import MARK, is_secret
 from tensortap_proto.stored_pb2 import Worker
@@ -36,6 +36,8 @@ _MAX_SETTING = 120  # of a name, and of a value
 
 
 class Heartbeats:
+    """The collector's `Listener`. It redacts a heartbeat and bounds its parts before storing it."""
+
     def __init__(self, store: Store, *, collector: str, interval_seconds: float) -> None:
         self._fleet = store.fleet
         self._collector = collector

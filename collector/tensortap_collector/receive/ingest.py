@@ -28,6 +28,8 @@ _ANALYZER = ThreadPoolExecutor(1, thread_name_prefix="analyze")
 
 
 class Ingest:
+    """The collector's `Keeper`, which turns the store's errors into refusals."""
+
     def __init__(
         self, store: Store, registry: CollectorRegistry, *, rules: Sequence[Rule] = ()
     ) -> None:

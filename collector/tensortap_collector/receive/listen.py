@@ -176,7 +176,7 @@ async def serving_http(
 
 
 class _Interruptible:
-    """Uvicorn answers 500 to a request that outlasts the grace, which OTLP senders never retry."""
+    """Answers 503 to a request that a shutdown cuts off. Senders never retry the usual 500."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -235,7 +235,7 @@ def _keep_freed_memory() -> None:
 
 
 class Health:
-    """Ready means that a batch sent now would be kept."""
+    """The health checks of both ports. Ready means that a batch sent now would be kept."""
 
     def __init__(self, keeper: Keeper, registry: CollectorRegistry) -> None:
         self._keeper = keeper

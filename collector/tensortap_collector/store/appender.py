@@ -19,7 +19,10 @@ _FEW_SERIES = 100
 
 
 class Appender:
-    """`limits` are for `add_batches` in lua/batches.lua. `warn` gets a failed update's error."""
+    """Adds batches, small ones in groups.
+
+    `limits` are for `add_batches` in lua/batches.lua. `warn` gets the error of a failed update.
+    """
 
     def __init__(
         self,

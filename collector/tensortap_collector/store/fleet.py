@@ -1,10 +1,9 @@
-"""The workers and models that heartbeats and batches have shown, and the live settings for them."""
+"""The workers and models that heartbeats and batches have shown."""
 
 import asyncio
 import functools
 import json
 import math
-import secrets
 import struct
 import time
 from collections import defaultdict
@@ -13,32 +12,28 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, TypedDict
 
-from google.protobuf import json_format
-
 from tensortap_collector.analyze.census import Census, LiveWorker, take_census
 from tensortap_collector.analyze.facts import Facts, HeldModel, Inventory, Source
 from tensortap_collector.analyze.shared_settings import ConfiguredWorker
 from tensortap_collector.otlp.redaction import read_redacted
 from tensortap_collector.store import scripts
+from tensortap_collector.store.digests import UNUSED_SECONDS, Configurations, ParameterLists
 from tensortap_collector.store.heartbeats import (
     REPORT_SECONDS,
-    UNUSED_SECONDS,
-    Configurations,
     Coordination,
     HeartbeatHeader,
     HeartbeatStore,
-    ParameterLists,
     State,
     StoredHeartbeat,
     latest,
     members_of,
     name_of,
 )
+from tensortap_collector.store.live_settings import LiveSettings
 from tensortap_collector.store.paces import Paces
 from tensortap_collector.store.releases import KEPT_SECONDS, Releases
 from tensortap_collector.store.shard import Page, Retention, Shard
 from tensortap_proto import attributes as names
-from tensortap_proto.fleet_pb2 import Setting
 from tensortap_proto.stored_pb2 import Worker
 
 # A worker that has missed so many repeats of its inventory is taken for dead.
@@ -58,13 +53,7 @@ _PACES = 0.01
 
 _DEFAULT_RETENTION = Retention()
 
-MAX_SETTINGS = 200
-
-_SETTING_TIMES = struct.Struct(">QQ")  # a setting's start and end
-
-scripts.define(
-    INVENTORY_TIMES=_INVENTORY_TIMES, SETTING_TIMES=_SETTING_TIMES, MAX_SETTINGS=MAX_SETTINGS
-)
+scripts.define(INVENTORY_TIMES=_INVENTORY_TIMES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -402,61 +391,3 @@ def steps_a_second(stored: StoredHeartbeat | None) -> float:
     if stored is None:
         return math.nan
     return stored.heartbeat.steps / max(stored.header.seen / 1e3 - stored.header.started / 1e6, 60)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class LiveSetting:
-    """A setting for the workers that match whichever of service, worker and model it gives."""
-
-    service: str
-    worker: str
-    setting: Setting
-    created: int  # in milliseconds
-    expires: int
-
-
-class LiveSettings:
-    """A short list on the first shard, which every collector reads to answer heartbeats."""
-
-    def __init__(self, shard: Shard) -> None:
-        self._shard = shard
-
-    async def all(self) -> list[LiveSetting]:
-        """Oldest first."""
-        return await self._call("list_settings")
-
-    async def add(
-        self, setting: Setting, *, service: str, worker: str, seconds: float
-    ) -> LiveSetting | None:
-        """Gives it an id. Returns None when there are MAX_SETTINGS already."""
-        fields = json_format.MessageToDict(setting, preserving_proto_field_name=True)
-        entry = json.dumps({"service": service, "worker": worker, "setting": fields})
-        lifetime = round(seconds * 1000)
-        added = await self._call(
-            "add_setting", id=secrets.token_hex(4), json=entry, lifetime_ms=lifetime
-        )
-        return added[0] if added else None
-
-    async def remove(self, setting_id: str) -> LiveSetting | None:
-        removed = await self._call("remove_setting", id=setting_id)
-        return removed[0] if removed else None
-
-    async def _call(self, function: str, **arguments: object) -> list[LiveSetting]:
-        now, fields = await self._shard.call(function, **arguments)
-        found = []
-        for name, entry in zip(fields[::2], fields[1::2], strict=True):
-            created, expires = _SETTING_TIMES.unpack_from(entry)
-            stored = json.loads(entry[_SETTING_TIMES.size :])
-            remaining = min(expires - now, 2**32 - 1)  # Redis's clock may have been set back
-            setting = Setting(id=name.decode(), remaining_millis=remaining)
-            json_format.ParseDict(stored["setting"], setting, ignore_unknown_fields=True)
-            found.append(
-                LiveSetting(
-                    service=stored["service"],
-                    worker=stored["worker"],
-                    setting=setting,
-                    created=created,
-                    expires=expires,
-                )
-            )
-        return sorted(found, key=lambda one: one.created)

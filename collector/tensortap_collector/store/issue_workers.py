@@ -75,7 +75,7 @@ def _share_of(reported: Sequence[tuple[int, int]]) -> Share:
 
 
 class IssueWorkers:
-    """A regressed issue has only the workers that have had it since it was resolved."""
+    """Reads the workers of issues. A regressed one has only those since it was resolved."""
 
     def __init__(self, shards: Sequence[Shard], index: IssueIndex) -> None:
         self._shards, self._index = shards, index

@@ -24,7 +24,7 @@ class Arrived:
 
 
 class LogTail:
-    """Its positions have a mark for each shard, since the shards' clocks may differ."""
+    """Reads on from a position, which has a mark for each shard, since their clocks may differ."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self._shards = shards

@@ -16,7 +16,7 @@ _MAX_BASELINES = 200  # The collector that checks has them all. These are for th
 
 
 class Paces:
-    """Two entries on one shard, within `limit` bytes. Without room, what was written stays."""
+    """Paces and baselines, on one shard within `limit` bytes. Without room, the old ones stay."""
 
     def __init__(self, shard: Shard, limit: int) -> None:
         self._shard, self._limit = shard, limit

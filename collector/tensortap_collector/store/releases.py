@@ -14,15 +14,14 @@ from tensortap_collector.analyze.releases import (
     updated,
     worth_keeping,
 )
+from tensortap_collector.store.digests import ParameterLists
 from tensortap_collector.store.heartbeats import (
     HeartbeatHeader,
     HeartbeatStore,
-    ParameterLists,
     State,
     StoredHeartbeat,
-    shard_of,
 )
-from tensortap_collector.store.shard import Shard
+from tensortap_collector.store.shard import Shard, shard_of
 from tensortap_proto.fleet_pb2 import Check, Heartbeat, Weights
 from tensortap_proto.stored_pb2 import KeptRelease
 
@@ -34,7 +33,7 @@ _RENEW_SECONDS = 600  # the lists of checksums, which go after an hour without a
 
 
 class Releases:
-    """The collector that checks the fleet writes them, within `limit` bytes on each shard."""
+    """The kept releases, within `limit` bytes a shard. The collector that checks writes them."""
 
     def __init__(
         self, shards: Sequence[Shard], limit: int, heartbeats: HeartbeatStore, lists: ParameterLists

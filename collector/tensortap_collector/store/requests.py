@@ -151,6 +151,8 @@ class SearchLimitReached(Exception):
 
 
 class RequestRecords:
+    """Encodes a batch's parts of requests for storing, and reads those of all the shards."""
+
     def __init__(self, shards: Sequence[Shard], retention: Retention) -> None:
         self._shards = shards
         share = int(retention.max_bytes // len(shards) * SHARE)
@@ -256,7 +258,7 @@ class RequestRecords:
         chunks = 0
         while heap:
             item = heapq.heappop(heap)[2]
-            if isinstance(item[0], _Chunk):
+            if isinstance(item[0], Chunk):
                 yield item[0].part(item[1])
                 continue
             shard, key, number = item
@@ -274,7 +276,7 @@ class RequestRecords:
             if (chunks := chunks + 1) > MAX_LIST_CHUNKS:
                 raise SearchLimitReached
             if data := await shard.command("HGET", f"{key}:chunks", number):
-                chunk = _Chunk(data)
+                chunk = Chunk(data)
                 for end, duration, row in chunk.matching(wanted):
                     push(end, duration, (chunk, row))
 
@@ -369,7 +371,7 @@ async def _read(
     for chunks, expired, cut in await asyncio.gather(*calls):
         found.expired.update(asked[number] for number in expired)
         found.cut.update(asked[number] for number in cut)
-        for chunk in map(_Chunk, chunks):
+        for chunk in map(Chunk, chunks):
             for row, request_id in enumerate(chunk.ids if ids else ()):
                 if request_id.endswith(endings) and (key := _shortest(request_id)) in found.by_id:
                     found.by_id[key].append(Seen(chunk.sender, chunk.part(row)))
@@ -428,8 +430,8 @@ def _chunk(sender: Sender, parts: Sequence[RequestPart]) -> dict[str, Any]:
     }
 
 
-class _Chunk:
-    """Decodes only the parts that are asked for."""
+class Chunk:
+    """A stored run of one worker's parts. It decodes only those that are asked for."""
 
     def __init__(self, data: bytes) -> None:
         sender, self._first, *groups = msgpack.unpackb(data)

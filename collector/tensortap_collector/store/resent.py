@@ -23,6 +23,8 @@ scripts.define(RECORD_KEY_SIZE=12)
 
 
 class ResentRecords:
+    """Leaves out the errors whose records an earlier batch has brought."""
+
     def __init__(self, shards: Sequence[Shard], limits: Mapping[str, int]) -> None:
         self._shards = shards
         self._limits = limits

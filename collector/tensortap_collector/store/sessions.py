@@ -9,7 +9,7 @@ _MAX_SESSIONS = 1000
 
 
 class Sessions:
-    """It lists those that are open, not those that have ended, so a loss only signs people out."""
+    """The list of open sessions. Were it of those that have ended, a loss would sign people in."""
 
     def __init__(self, shard: Shard) -> None:
         self._shard = shard

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import xxhash
 from redis import exceptions
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.sentinel import MasterNotFoundError
@@ -153,3 +154,7 @@ class Shard:
     async def _execute(self, *arguments: Argument) -> Any:
         client: Any = self.client  # redis-py leaves execute_command untyped
         return await client.execute_command(*arguments)
+
+
+def shard_of(shards: Sequence[Shard], name: bytes) -> Shard:
+    return shards[xxhash.xxh3_64_intdigest(name) % len(shards)]

@@ -1,4 +1,4 @@
-"""The store's front: opening, adding, trimming, status, and the way to its queues and readers."""
+"""The `Store`, which opens Redis, adds and trims batches, and holds the other stores."""
 
 import asyncio
 import contextlib

@@ -9,8 +9,8 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 from tensortap_collector.analyze.resource import origin_of
 from tensortap_collector.store import StoreFull, StoreUnavailable
-from tensortap_collector.store.fleet import MAX_SETTINGS
 from tensortap_collector.store.heartbeats import State
+from tensortap_collector.store.live_settings import MAX_SETTINGS
 from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Layer, Setting
 from tests.support.batches import log, opened
