@@ -116,6 +116,7 @@ class Store:
         }
         self._resent = ResentRecords(shards, self._dedup_limits)
         self._clocks = Clocks()
+        self._shrinking = [asyncio.Lock() for _ in shards]
         self._next_index_warning = 0.0
         self._limits = {
             "max_bytes": int(self._budget * _PUSH_BACK_AT),
@@ -187,9 +188,7 @@ class Store:
         try:
             outcome = await append()
         except StoreFull:
-            # Redis's own limit is below the budget: give up some of the window to keep going.
-            used = await shard.command("HGET", f"{shard.prefix}state", "bytes")
-            await self._trim(shard, int(int(used or 0) * _TRIM_TO))
+            await self._shrink(shard)
             outcome = await append()
         if outcome == b"full":
             with contextlib.suppress(StoreUnavailable):  # Another shard may be away.
@@ -200,6 +199,18 @@ class Store:
         if outcome == b"full":
             raise StoreFull(_FULL)
         return outcome == b"added"
+
+    async def _shrink(self, shard: Shard) -> None:
+        """Gives up some of the window, since Redis's own limit is below the budget.
+
+        A group's batches are refused together. Were each to give up a part, little would be left.
+        """
+        shrinking = self._shrinking[shard.number]
+        is_first = not shrinking.locked()
+        async with shrinking:
+            if is_first:
+                used = await shard.command("HGET", f"{shard.prefix}state", "bytes")
+                await self._trim(shard, int(int(used or 0) * _TRIM_TO))
 
     async def trim(self) -> None:
         """Applies the retention, and tells Redis that this collector's destinations still exist.

@@ -112,6 +112,17 @@ async def test_of_a_group_that_does_not_fit_some_are_added_and_the_rest_refused(
         assert (await api.get("status"))["stored"]["spans"] == added
 
 
+async def test_a_group_that_meets_maxmemory_gives_up_a_part_of_the_window_once(server):
+    async with opened(server.url) as api:
+        for _ in range(100):
+            await api.send(bulky_span(3_000))
+        server.client.config_set("maxmemory", 1)
+        sending = (api.send(span()) for _ in range(MAX_GROUP))
+        outcomes = await asyncio.gather(*sending, return_exceptions=True)
+        assert set(map(type, outcomes)) == {StoreFull}
+        assert sum((await api.store.status()).held.values()) in range(75, 81)
+
+
 async def test_heartbeats_share_a_call_and_a_damaged_one_fails_alone(server):
     async with opened(server.url) as api:
         heartbeats = api.store.fleet.heartbeats
