@@ -177,7 +177,9 @@ class Observer:
 
     def conclude(self, planted: Planted) -> None:
         course, api, sent = self._course, self._collector.api, self._load.sent
-        issues, stored = self._issues(), api("status")["stored"]
+        before, stored = None, api("status")["stored"]
+        while stored != before:  # A detector may still be recording its findings, one at a time.
+            before, issues, stored = stored, self._issues(), api("status")["stored"]
         found = list(filter(_is_finding, issues))
         logs, findings = (sum(one["count"] for one in some) for some in (issues, found))
         course.sent, course.longest_delay = sent, self._load.longest_delay
@@ -255,6 +257,7 @@ async def drive(course: Course, collector: Collector, load: SteadyLoad) -> None:
             await keep_up(_LOOK_SECONDS)
         load.stop()
         await asyncio.wait_for(running, course.retention)
+        await keep_up(1)  # The last to be acknowledged may have waited the longest.
     except TimeoutError:
         raise FellBehind from None
     finally:

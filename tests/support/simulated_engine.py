@@ -145,6 +145,12 @@ class EngineWorker(SimulatedWorker):
             self._describe_hang(beat)
         return beat
 
+    def _resource(self):
+        """The agent marks its own copies of a failure, so the store need not look for any."""
+        resource = super()._resource()
+        resource.attributes.extend(pairs({"telemetry.sdk.name": "tensortap"}))
+        return resource
+
     def _lasting_state(self):
         self._phase = self._pick()
         model = Model(name=MODEL, version=self.version, step_kind="decode")
