@@ -40,8 +40,9 @@ def analyze(
     if batch.signal is Signal.TRACES:
         found.read_spans(batch)
     elif isinstance(request := batch.request, ExportLogsServiceRequest):
+        names_exceptions = names.EXCEPTION_EVENT.encode() in batch.data
         for records in request.resource_logs:
-            found.read_logs(records)
+            found.read_logs(records, names_exceptions=names_exceptions)
     elif isinstance(request, ExportMetricsServiceRequest):
         for metrics in request.resource_metrics:
             found.read_metrics(metrics)
@@ -84,7 +85,6 @@ class _BatchReader:
         self.keys = duplicates.RecordKeys()
         self.latest: dict[tuple[str, str], int] = {}
         self.names_requests = may_name_requests(data)
-        self.names_exceptions = names.EXCEPTION_EVENT.encode() in data
         self.requests = RequestParts(received)
 
     def read_spans(self, batch: Batch) -> None:
@@ -108,10 +108,10 @@ class _BatchReader:
             if failures:
                 self.findings += duplicates.distinct(failures, failed, group, origin)
 
-    def read_logs(self, records: ResourceLogs) -> None:
+    def read_logs(self, records: ResourceLogs, *, names_exceptions: bool) -> None:
         origin = self._meet(records.resource)
         # Our agent decides by itself which exceptions are failures, and sends those as errors.
-        reads_exceptions = self.names_exceptions and not origin.marks_echoes
+        reads_exceptions = names_exceptions and not origin.marks_echoes
         for scope in records.scope_logs:
             self.items += len(scope.log_records)
             for last in scope.log_records[-1:]:

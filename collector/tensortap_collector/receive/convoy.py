@@ -17,7 +17,9 @@ class Convoy:
     for these to end.
     """
 
-    def __init__(self, seconds: float = 0.02, *, is_crowded: Callable[[], bool]) -> None:
+    def __init__(
+        self, seconds: float = 0.02, *, is_crowded: Callable[[], bool] = lambda: False
+    ) -> None:
         self._seconds = seconds
         self._is_crowded = is_crowded
         self._held: list[asyncio.Future[None]] = []

@@ -26,6 +26,7 @@ from tensortap_proto.xids import APPLICATION_XIDS
 log = logging.getLogger(__name__)
 
 _WARN_SECONDS = 600
+_CONVOY_SECONDS = 0.05  # longer than for batches, since no sender has a backlog of heartbeats
 _MAX_CHECKS = 96  # three for each of 32 watches
 _MAX_CHECK_BYTES = 16 * 1024  # of them all, so that they leave room for the rest of a heartbeat
 _MAX_STEP_TIMES_BYTES = 24 * 1024  # of one model, which is more than an agent sends
@@ -46,7 +47,7 @@ class Heartbeats:
         self._settings_read = -math.inf
         self._reading = asyncio.Lock()
         self._warned = -math.inf
-        self._convoy = Convoy(is_crowded=lambda: False)  # Heartbeats have slots to spare.
+        self._convoy = Convoy(_CONVOY_SECONDS)  # They have slots to spare, so it is never crowded.
         self.misses = 0  # heartbeats that were lost through no fault of their senders
 
     async def beat(self, heartbeat: Heartbeat) -> HeartbeatReply:

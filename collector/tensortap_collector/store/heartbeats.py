@@ -43,6 +43,7 @@ _CHUNK = 500  # processes in one call, which holds Redis and then the event loop
 
 # Most of a heartbeat is floats, which a higher level hardly shrinks.
 _compress = zstandard.ZstdCompressor(level=-1).compress
+_decompress = zstandard.ZstdDecompressor().decompress
 
 
 class State(enum.IntEnum):
@@ -183,7 +184,7 @@ class HeartbeatStore:
             headers.append(header := _header(member, packed))
             if values:
                 worker, status, *whole = values
-                data = zstandard.decompress(whole[0]) if any(whole) else status
+                data = _decompress(whole[0]) if any(whole) else status
                 heartbeat = Heartbeat.FromString(data)
                 if not step_times:
                     heartbeat = _without_step_times(heartbeat)

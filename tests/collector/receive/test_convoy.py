@@ -21,14 +21,14 @@ async def send(convoy, entered, name):
 
 
 async def test_a_lone_sender_is_never_held():
-    convoy, entered = Convoy(NEVER, is_crowded=lambda: False), []
+    convoy, entered = Convoy(NEVER), []
     for name in "abc":
         await send(convoy, entered, name)
     assert entered == list("abc")
 
 
 async def test_a_request_that_meets_another_waits_for_the_next():
-    convoy, entered = Convoy(NEVER, is_crowded=lambda: False), []
+    convoy, entered = Convoy(NEVER), []
     first, second = (asyncio.create_task(send(convoy, entered, name)) for name in "ab")
     await first
     await turns(20)
@@ -38,7 +38,7 @@ async def test_a_request_that_meets_another_waits_for_the_next():
 
 
 async def test_a_convoy_leaves_without_a_sender_that_has_gone():
-    convoy, entered = Convoy(0.001, is_crowded=lambda: False), []
+    convoy, entered = Convoy(0.001), []
     tasks = [asyncio.create_task(send(convoy, entered, name)) for name in "abc"]
     await turns(1)
     tasks[1].cancel()
