@@ -11,7 +11,7 @@ from tensortap_collector.analyze.configuration import Settings
 from tensortap_collector.store.shard import Shard, shard_of
 from tensortap_proto.fleet_pb2 import Configuration, Parameter, Weights
 
-UNUSED_SECONDS = 3600  # after which a list of checksums is trimmed
+UNUSED_SECONDS = 3600  # for which an entry is kept at least, if there is room
 
 _ENTRIES = 32  # of a cache in one call
 _MAX_REMEMBERED = 100_000  # digests

@@ -211,7 +211,8 @@ class Fleet:
         ]
         caches = {
             "parameters": limits(UNUSED_SECONDS, _PARAMETERS * 0.8),
-            "configurations": limits(self._max_age, _CONFIGURATIONS * 0.8),
+            # One that is in use is renewed only every few heartbeats.
+            "configurations": limits(max(self._max_age, UNUSED_SECONDS), _CONFIGURATIONS * 0.8),
             "releases": limits(KEPT_SECONDS, _RELEASES * 0.8),
             "paces": limits(UNUSED_SECONDS, _PACES),
             "reports": limits(REPORT_SECONDS, _REPORTS * 0.6),

@@ -12,7 +12,7 @@ from tensortap_collector.store import StoreFull, StoreUnavailable
 from tensortap_collector.store.heartbeats import State
 from tensortap_collector.store.live_settings import MAX_SETTINGS
 from tensortap_proto import attributes as names
-from tensortap_proto.fleet_pb2 import Layer, Setting
+from tensortap_proto.fleet_pb2 import Configuration, Layer, Setting
 from tests.support.batches import log, opened
 from tests.support.heartbeats import heartbeat, model
 
@@ -132,6 +132,15 @@ async def test_the_least_used_parameter_lists_make_room(server):
         kept = await fleet.parameters.read([lists[0].digest, lists[-1].digest])
         assert kept == {lists[-1].digest: lists[-1].parameters}
         assert await used(api) <= 0.04 * 2**20
+
+
+async def test_a_short_retention_does_not_trim_settings_between_their_renewals(server):
+    async with opened(server.url, max_age=0.01) as api:
+        offer = api.store.fleet.configurations.offer
+        await offer(Configuration(digest=1, settings={"dtype": "bfloat16"}), trust_seconds=0)
+        await asyncio.sleep(0.03)
+        await api.store.fleet.trim()
+        assert not await offer(Configuration(digest=1), trust_seconds=0), "they are wanted again"
 
 
 async def test_a_report_that_failed_is_sent_again_as_it_was_and_then_never(server):
