@@ -32,6 +32,8 @@ class _Judged(NamedTuple):
 
 
 class OutputTally:
+    """One model's totals, and how many of its recent and earlier answers had each shape."""
+
     def __init__(self) -> None:
         self._totals = Outputs()
         self._recent: OrderedDict[Hashable, _Judged] = OrderedDict()

@@ -50,7 +50,10 @@ bad_input = Guard(expected=(TypeError, ValueError, OverflowError), on_failure=_r
 
 
 class OutputRecorder:
-    """A source for the agent. No method raises or waits for a device."""
+    """Queues answers, entropies and drafts, and measures them when the agent ticks or flushes.
+
+    No method raises or waits for a device.
+    """
 
     def __init__(self) -> None:
         self.reset()

@@ -86,8 +86,8 @@ class StepStalls:
 
 
 @dataclass(slots=True)
-class _Allowance:
-    """A total that bounds a cause. It may grow a round before the step that it held up ends."""
+class _UpperBound:
+    """The most time that a cause can explain. It may grow a round before its step ends."""
 
     left_ns: float = 0.0
 
@@ -103,8 +103,8 @@ class _Thread:
     collecting: Timeline = field(default_factory=Timeline)
     compiling: Timeline = field(default_factory=Timeline)
     last: ThreadTimes | None = None  # at the end of its latest timed step
-    throttled: _Allowance = field(default_factory=_Allowance)
-    others_busy: _Allowance = field(default_factory=_Allowance)
+    throttled: _UpperBound = field(default_factory=_UpperBound)
+    others_busy: _UpperBound = field(default_factory=_UpperBound)
 
 
 class Monitor:

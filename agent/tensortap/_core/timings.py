@@ -32,8 +32,9 @@ class _Waiting(NamedTuple):
 
 
 class Timings:
-    """Only `poll` and `drain` reach a device, and never on the background thread.
+    """Holds spans until their timers can be read, in order for each stream.
 
+    Only `poll` and `drain` reach a device, and never on the background thread.
     `changed` is called when `waiting` changes, after which `tick` must be called.
     """
 

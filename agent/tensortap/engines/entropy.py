@@ -14,7 +14,7 @@ _MAX_ROWS, _MAX_CPU_ROWS = 32, 8
 
 
 class EntropySampler:
-    """For the one rank of a replica that speaks for it. Use it on the model's thread."""
+    """Samples one model's logits, on its thread, in the rank that speaks for the replica."""
 
     def __init__(self, model: ModelKey) -> None:
         self._model = model

@@ -41,6 +41,8 @@ class Point(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Slot:
+    """One probed tensor, and the index of its record."""
+
     index: int
     point: Point
     dtype: DType
@@ -57,7 +59,7 @@ class Slot:
 
 
 class Slots:
-    """An index is the same in every table of a watch, on every device."""
+    """Gives each of a watch's tensors an index, the same in every table and on every device."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity

@@ -12,7 +12,7 @@ _LEAST_SENT = 0.001  # of a window's time
 
 
 class StallSums:
-    """The fields that `StepWindow` and `Stall` define."""
+    """The time that a window's steps lost to each cause, as `StepWindow` and `Stall` define it."""
 
     def __init__(self) -> None:
         self.preemptions = 0

@@ -88,6 +88,8 @@ _RECENT, _PAST = _Tier(5 * _SECOND, 4, 24), _Tier(1200 * _SECOND, 3, 48)
 
 @dataclass(slots=True)
 class _Window:
+    """The sums of the steps that were timed between two moments, by load."""
+
     start_ns: int
     end_ns: int
     buckets: dict[Key, Sums] = field(default_factory=dict)
@@ -226,7 +228,10 @@ class Gpu(NamedTuple):
 
 
 class StepTimer:
-    """`begin` and `end` are for the model's threads. No other method reaches a GPU."""
+    """Chooses which of a watch's steps to time, times them, and keeps their history.
+
+    `begin` and `end` are for the model's threads. No other method reaches a GPU.
+    """
 
     def __init__(self) -> None:
         # An adapter sets these. They give the model's device unless that is the CPU, and what

@@ -34,6 +34,8 @@ _WORDS = [record.COUNT, record.SQUARES, record.ROWS]
 
 @dataclass(slots=True)
 class _Sample:
+    """Healthy steps of one kind, whose medians become one point of each layer's series."""
+
     first_requests: tuple[str, ...]
     last_requests: tuple[str, ...] = ()
     steps: int = 0

@@ -13,7 +13,7 @@ RUNNER = "vllm.v1.worker.gpu.model_runner"
 
 
 class CanaryReader:
-    """The callbacks of the hooks below, for one worker."""
+    """Records a canary's layers and logits in one worker, and forces its tokens."""
 
     def __init__(self, worker: Any, engine: Engine) -> None:
         self._worker, self._engine = worker, engine

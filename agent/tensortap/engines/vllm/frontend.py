@@ -41,7 +41,7 @@ _caller: ContextVar[tuple[object, ModelKey | None]] = ContextVar(
 
 
 class RequestFollower:
-    """The callbacks of `REQUEST_HOOKS`."""
+    """Follows the output processor's sequences to their ends: the callbacks of `REQUEST_HOOKS`."""
 
     def __init__(self) -> None:
         self._served = ServedRequests("vllm", client_id)

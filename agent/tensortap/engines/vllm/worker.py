@@ -39,7 +39,7 @@ _entropy, _waits = Feature("vLLM", "entropy"), Feature("vLLM", "waits")
 
 
 class WorkerAdapter:
-    """The callbacks of the hooks below, for one worker."""
+    """Turns one worker's calls into an `Engine`'s steps: the callbacks of the hooks below."""
 
     def __init__(self, worker: Any, engine: Engine) -> None:
         self._worker, self._engine = worker, engine

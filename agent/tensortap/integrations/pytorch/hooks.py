@@ -92,13 +92,18 @@ _WHOLE = (None, MODEL)  # owners of steps that no layer has to open or end
 
 
 class _SiteHook(Hook):
-    """These enter the guard only once something is raised, which saves two cold calls."""
+    """A hook that knows its site, also from compiled code.
+
+    Subclasses enter the guard only once something is raised, which saves two cold calls.
+    """
 
     def __init__(self, site: sites.Site, key: sites.Key, device: str) -> None:
         self.site, self.key, self.device = site, key, device
 
 
 class _Layer(_SiteHook):
+    """Probes a layer's outputs, and shows them to a running canary."""
+
     survey: Survey | None = None  # until it has seen enough of this layer
     outputs: LayerOutputs | None = None
 
@@ -157,6 +162,8 @@ def _gives_canary(site: sites.Site, arguments: Any, keywords: Any) -> bool:
 
 
 class _Enter(_SiteHook):
+    """Opens or joins a step as the model is called, and probes its inputs."""
+
     given: _SiteHook  # where its inputs go
     zeros: ZeroArguments
     training: bool | None = None  # the model's mode in its latest call
@@ -236,6 +243,8 @@ def _leave(site: sites.Site, arguments: Any, *rest: Any) -> None:
 
 
 class _Leave(_SiteHook):
+    """Probes the model's outputs, and ends the step if the call opened it."""
+
     canary: object = None  # held only here, so that it goes with the model
 
     def __call__(self, module: Any, arguments: Any, *rest: Any) -> None:

@@ -31,6 +31,8 @@ _STATE = re.compile(r"(?<!sin_)cache|state|scratch|workspace")
 
 
 class Parameters:
+    """The tensors of a module that get checksums, found anew each time that it is iterated."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
         # By norm, the writes to its count of batches when it was first seen. None once it learns.

@@ -36,6 +36,8 @@ class _Inert:
 
 
 class Hook:
+    """The base of our forward hooks, which do nothing in a copy or a pickle of the model."""
+
     def __reduce__(self) -> tuple[type[_Inert], tuple[()]]:
         return _Inert, ()
 

@@ -41,7 +41,7 @@ _guard = Guard("the timing of GPU work", expected=(RuntimeError,))
 
 
 class Timer:
-    """Its events go back to the pool when it is dropped."""
+    """Times a stream between two events, which go back to the pool when it is dropped."""
 
     def __init__(self, stream: Any, pool: _Pool, pair: tuple[Any, Any]) -> None:
         self.stream: Hashable = (stream.device_index, stream.cuda_stream)

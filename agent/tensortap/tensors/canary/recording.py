@@ -23,7 +23,10 @@ _EPSILONS = {"tfloat32": 2.0**-10}
 
 
 class Recording:
-    """Keep it until the next run. The agent's threads must not be the ones to free its tensors."""
+    """What one run of a canary has produced so far.
+
+    Keep it until the next run. The agent's threads must not be the ones to free its tensors.
+    """
 
     def __init__(self, tokens: Sequence[int] = (), text: int = 0) -> None:
         """The first `text` of a language model's `tokens` are plain text."""

@@ -24,7 +24,10 @@ class _History:
 
 
 class BufferChecksums:
-    """Outlives announced updates, since what a buffer has shown of itself stays true."""
+    """Learns which of a model's buffers are constants, and reports damage to those.
+
+    It outlives announced updates, since what a buffer has shown of itself stays true.
+    """
 
     def __init__(self, on_damage: Callable[[Checksum], None]) -> None:
         self._on_damage = on_damage

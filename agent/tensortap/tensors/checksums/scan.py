@@ -32,6 +32,8 @@ _LEAST_SECONDS = 2e-5  # a shorter kernel is mostly its launch
 
 @dataclass(slots=True, eq=False)
 class Sum:
+    """A checksum, while its parts are added up."""
+
     value: int = 0
 
     def add(self, share: int) -> None:
@@ -39,6 +41,8 @@ class Sum:
 
 
 class Reader(Protocol):
+    """Adds regions of one device's memory to checksums."""
+
     @property
     def ready(self) -> bool:
         """Whether it can take another `read` now."""
@@ -57,6 +61,8 @@ class Reader(Protocol):
 
 
 class HostReader:
+    """Reads host memory at once, with Numba's kernel or else the NumPy reference."""
+
     ready = True
 
     def __init__(self) -> None:
@@ -81,7 +87,7 @@ class HostReader:
 
 
 class GpuReader:
-    """Each read of a slice adds to its own word of one record, which comes back as a step's do.
+    """Reads a GPU's memory. Each read adds to a word of one record, which comes back as a step's.
 
     Only one slice is ever under way, so slices on different streams cannot meet in the record.
     """
@@ -165,6 +171,8 @@ class Kind(enum.Enum):
 
 
 class Parameter(NamedTuple):
+    """A tensor that gets a checksum, as its runtime's adapter describes it."""
+
     name: str
     # Its place now and what keeps that memory alive, or None if there is nothing to read.
     locate: Callable[[], tuple[Place, object] | None]
@@ -193,6 +201,8 @@ class _Reading:
 
 
 class Scan:
+    """A pass over `parameters`: `advance` reads on, and `collect` takes the finished checksums."""
+
     def __init__(
         self, parameters: Iterable[Parameter], skip: Callable[[Parameter], bool] = lambda _: False
     ) -> None:

@@ -95,7 +95,7 @@ class Readback:
 
 
 class Ring:
-    """Pinned memory for readbacks. A step's own work on it needs no NumPy, whose code is cold."""
+    """Pinned memory that readbacks take in turn. Reserving avoids NumPy, whose code is cold."""
 
     def __init__(self, pinned: NDArray[np.uint64], capacity: int) -> None:
         records = pinned.reshape(-1, WORDS)
@@ -141,6 +141,8 @@ _in_graphs: list["CudaDevice"] = []
 
 @dataclass(slots=True, eq=False)
 class _Table:
+    """Device memory with a record for each slot, which one step's probes add to."""
+
     address: int
     control: int  # the address of its count of live rows, which its slots' bounds follow
     live_rows: int = 0
@@ -150,6 +152,8 @@ class _Table:
 
 
 class CudaDevice:
+    """Launches one watch's probes on a GPU, and has each step's tables copied to the host."""
+
     def __init__(self, driver: "Driver", slots: Slots) -> None:
         self._driver, self._slots = driver, slots
         driver.kernels.require_probe(_USUAL[0])  # and so the kernels that every probe relies on

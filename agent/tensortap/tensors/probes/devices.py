@@ -53,6 +53,8 @@ class Readback(Protocol):
 
 
 class Device(Protocol):
+    """Where probes run: the host, or one GPU."""
+
     def prepare(self, dtypes: Iterable[DType]) -> None:
         """Compile, load and test the kernels for `dtypes` now."""
 

@@ -83,6 +83,8 @@ def _as_records(memory: bytearray) -> Records:
 
 
 class HostDevice:
+    """Runs one watch's probes at once, on tensors in host memory."""
+
     def __init__(self, slots: Slots) -> None:
         self._capacity = slots.capacity
         self._free = [_Table(slots.capacity)]  # a table for each step that is open at once

@@ -43,7 +43,7 @@ DTYPES = {
 
 
 class Layout(NamedTuple):
-    """Strides are in bytes, and may be zero or negative."""
+    """Where a tensor's elements lie. Strides are in bytes, and may be zero or negative."""
 
     rows: int
     row_stride: int
@@ -80,7 +80,7 @@ def layout_of(
 
 
 class View(NamedTuple):
-    """Borrows the tensor's memory, so it is valid only while the caller holds the tensor."""
+    """A tensor as a probe sees it. It is valid only while the caller holds the tensor."""
 
     address: int
     dtype: DType

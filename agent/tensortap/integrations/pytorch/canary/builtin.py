@@ -21,7 +21,10 @@ _stance = threading.Lock()
 
 
 class TextCanary:
-    """Raises TypeError for a model that does not take token ids."""
+    """The canary that `canary=True` builds: a call of a text model on fixed tokens.
+
+    Raises TypeError for a model that does not take token ids.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model = model

@@ -99,7 +99,10 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
 
 
 class Rounds:
-    """The model's hooks own it, since its function would keep the model alive."""
+    """Runs a watch's canary between its steps, whenever a round is due.
+
+    The model's hooks own it, since its function would keep the model alive.
+    """
 
     def __init__(self, model: nn.Module, runner: StepRunner, call: Callable[[], Any]) -> None:
         self._model, self._runner, self._call = model, runner, call
