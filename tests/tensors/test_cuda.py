@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensortap as tap
+from tensortap._core.step import Step
 from tensortap.tensors import runner
 from tensortap.tensors.baseline import LEARNING_STEPS
 from tensortap.tensors.probes import cuda, layout, record
@@ -84,6 +85,29 @@ def test_a_replay_outside_any_step_is_not_blamed_on_the_next(agent, gpu, watch, 
         dummy()
     gpu.run()
     assert titles(agent) == []
+
+
+@pytest.mark.parametrize(("stream", "readbacks"), [(0, 1), (1, 2)])
+def test_an_engines_replay_shares_its_table_only_with_probes_on_its_stream(
+    agent, gpu, watch, model, seen, stream, readbacks
+):
+    with watch.warmup(), gpu.capture() as sound:
+        model(batch(nan_rows=[3]))  # in padding
+    with watch.warmup(), gpu.capture() as bad:
+        model(batch(nan_rows=[0]))
+    gpu.collect = Mock(wraps=gpu.collect)
+    for ids, replay, nan_logits in [("abc", sound, [1]), ("def", sound, []), ("ghi", bad, [])]:
+        gpu.current_stream = 0
+        watch._runner.begin(step := Step(tuple(ids), live_rows=3, graph=True))
+        replay()
+        gpu.current_stream = stream
+        tap.observe("logits", batch(3, nan_rows=nan_logits))
+        watch._runner.end(step)
+        bad()  # outside any step
+    gpu.run()
+    watch.poll()
+    assert [ids for ids, _ in seen] == [("b",), ("g",)]
+    assert gpu.collect.call_count == 3 * readbacks
 
 
 def test_a_table_moves_to_another_stream_only_once_it_is_cleared(agent, gpu, watch, model, seen):

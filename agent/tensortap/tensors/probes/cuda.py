@@ -191,9 +191,11 @@ class CudaDevice:
             return
         if self._has_graphs and not self._driver.failed and not self._driver.capturing():
             live_rows = step.live_rows if step.checked else _OFF
-            self._configure(self._graph_table, live_rows, self._driver.stream())
+            self._configure(self._graph_table, live_rows, stream := self._driver.stream())
             if step.checked:
-                step.tables[self, None] = self._graph_table
+                # A step that is known to replay has this table to itself. So its other probes on
+                # that stream can use it too, which saves a launch and a readback.
+                step.tables[self, stream if step.graph else None] = self._graph_table
 
     def probe(self, step: Step, view: View, slot: Slot, tick: int) -> None:
         driver = self._driver
@@ -234,9 +236,10 @@ class CudaDevice:
             with self._lock:
                 readback, address, seal = self._ring.reserve(used)
                 table.last_read = readback
-                if stream is None:
+                if table is self._graph_table:
+                    on = self._driver.stream() if stream is None else stream
                     # Off until the next step, or a stray replay would be blamed on its requests.
-                    on, table.live_rows = self._driver.stream(), _OFF
+                    table.live_rows = _OFF
                     self._driver.collect(table.address, address, seal, table.control, used, on)
                 else:
                     self._driver.collect(table.address, address, seal, 0, used, stream)
