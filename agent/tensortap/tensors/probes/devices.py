@@ -20,7 +20,7 @@ ticks = itertools.count(1)
 
 # A model's step leaves the caches cold, which makes analysis ten times dearer than in a loop. So
 # steps in which no probe flagged a row wait for others, for a few ticks at most.
-ANALYZED_TOGETHER = 32
+ANALYZED_TOGETHER = 64
 
 Owner = TypeVar("Owner")
 
