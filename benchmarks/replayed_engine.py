@@ -382,7 +382,9 @@ class ReplayedEngine:
 def _config() -> Settings:
     sizes = ("tensor_parallel", "pipeline_parallel", "data_parallel", "prefill_context_parallel")
     return Settings(
-        model_config=Settings(served_model_name="llm", runner_type="generate", max_model_len=4096),
+        model_config=Settings(
+            served_model_name="llm", revision=None, runner_type="generate", max_model_len=4096
+        ),
         parallel_config=Settings(**{f"{name}_size": 1 for name in sizes}),
         scheduler_config=Settings(get_scheduler_cls=itertools.repeat(Scheduler).__next__),
         compilation_config=Settings(static_forward_context={}),
