@@ -12,7 +12,7 @@ _INHERITED = object()
 
 
 class Observer(NamedTuple):
-    """What `observing` returns."""
+    """Callbacks that run before and after a patched call, and cannot change it."""
 
     before: Callable[..., object] | None
     after: Callable[[Any, BaseException | None], object] | None

@@ -50,7 +50,7 @@ def scheduled_ns(thread: int) -> tuple[int, int]:
 
 
 class _Schedstat:
-    """A thread's file. Opening costs more than reading, so a few threads keep theirs open.
+    """Reads a thread's `schedstat`. Opening costs more than reading, so a few threads keep it open.
 
     It calls libc itself: Python's functions give up the GIL, and might have to wait for it.
     """

@@ -11,13 +11,15 @@ _MAX_MODELS = 64
 
 
 class _Tally(NamedTuple):
+    """One model's counts since the agent began."""
+
     ended: int = 0
     failed: int = 0
     recent: int = 0  # a bit for each of the latest requests, set if it failed
 
 
 class Outcomes:
-    """One thread at a time adds, and any may describe."""
+    """Counts of ended and failed requests, by model. One thread adds, and any may describe."""
 
     def __init__(self) -> None:
         self._tallies: dict[tuple[str, str], _Tally] = {}

@@ -63,7 +63,7 @@ _Mark: TypeAlias = tuple[int, int, int, Parent | None]
 
 
 class _Record:
-    """A request on this worker. Its counts, quality and stalls are those since it was last sent."""
+    """What is known of one request. Its counts, quality and stalls are those since its last row."""
 
     # Defaults on the class, since most records set few of them.
     steps = batch_sum = largest_batch = flags = 0

@@ -19,7 +19,7 @@ _TENDING_INTERVAL = 1.0
 
 
 class Transport(Protocol):
-    """The way to one receiver, for one signal."""
+    """Exports one signal's payloads to one receiver, one attempt for each call."""
 
     def send(self, payload: bytes) -> Outcome:
         """Connect if need be, and export. One thread at a time calls this."""
