@@ -17,8 +17,10 @@ from typing import Any, cast
 from tensortap._base import redaction
 from tensortap._base.guard import count
 from tensortap._base.records import (
+    NO_HEADS,
     Attributes,
     FullSpan,
+    Heads,
     LogRecord,
     PlainSpan,
     QueuedSpan,
@@ -268,6 +270,7 @@ def safe_text(text: str, length: int) -> str:
 _MAX_NAME = 1024
 _MAX_MESSAGE = 65536
 _LONGEST_COPIED_HEAD = 512  # Each queued span has a copy, which the buffer does not weigh.
+_SEEN_ONCE: Heads = (object(), b"", b"")
 
 # Traces and logs nest alike: request.1 > resource group (1, 2) > scope group (1, 2) > record.
 _FIRST, _SECOND = tag(1), tag(2)
@@ -321,7 +324,8 @@ class SpanEncoder:
     """Encodes queued spans, and lets the events that repeat encode themselves from then on.
 
     A span is a head, with its name and attributes, and a tail, with its ids and times. The encoder
-    leaves the heads on a shared shape, marked with its `key`, so the next event adds only a tail.
+    leaves the heads on a shared shape that it sees again, marked with its `key`, so that later
+    events add only a tail.
     """
 
     def __init__(self, limits: Limits, event_limits: Limits, yield_gil: Callable[[], None]) -> None:
@@ -358,7 +362,9 @@ class SpanEncoder:
             shape, trace_id, span_id, parent_id, start, end = span
             named = (shape.name, None if names.CATEGORY in shape.attributes else shape.category)
             label = labels.get(named) or labels.setdefault(named, self._label(*named))
-            if shape.heads and shape.heads[0] is not self.key:
+            if shape.heads is NO_HEADS:  # One with a unique value never comes again.
+                shape.heads = _SEEN_ONCE
+            elif shape.heads and shape.heads[0] is not self.key:
                 self._give_heads(shape, label + own)
             if parent_id:
                 tail = child_tail(

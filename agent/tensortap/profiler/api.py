@@ -22,9 +22,7 @@ from tensortap._core.timings import Timer
 from tensortap.profiler.event import NO_TRACE, Event, Function
 from tensortap_proto import attributes as names
 
-_LONGEST_CACHED_TEXT = 256
 _SHORT = 512  # characters in all the texts of an event
-_NUMBERS = PLAIN_TYPES - {str}
 _OPTIONS = frozenset(
     {"request_id", "parent", "traceparent", "attributes", "device", "fingerprint", names.REQUEST_ID}
 )
@@ -124,13 +122,7 @@ def event(category: str, name: str, /, **keywords: Any) -> Event:
         # Such an event is not cached: it would only push out those that repeat.
         if type(request_id) is not str:
             request_id = text(request_id)
-        room = -1  # characters left; below zero, the event needs cleaning or weighing
-        if type(category) is str and type(name) is str and _has_no_options(keywords):
-            room = _SHORT - len(category) - len(name) - len(request_id)
-            for value in keywords.values():
-                if type(value) not in _NUMBERS:
-                    room = room - len(value) if type(value) is str else -1
-        if room < 0:
+        if not _is_plain(category, name, keywords, _SHORT - len(request_id)):
             return _event_with_options(category, name, request_id=request_id, **keywords)
         keywords[names.REQUEST_ID] = request_id
         shape = Shape(category, name, keywords, True)
@@ -167,13 +159,21 @@ class _Uncacheable(Exception):
 @lru_cache(maxsize=2048, typed=True)  # Typed, because 1, 1.0 and True are equal.
 def _cached_shape(category: str, name: str, /, **attributes: Any) -> Shape:
     """Refuses options, and values that need cleaning or must not be kept, such as prompts."""
-    if type(category) is not str or type(name) is not str or not _has_no_options(attributes):
+    if not _is_plain(category, name, attributes, _SHORT):
         raise _Uncacheable
-    for value in (category, name, *attributes.values()):
-        kind = type(value)
-        if kind not in PLAIN_TYPES or (kind is str and len(value) > _LONGEST_CACHED_TEXT):
-            raise _Uncacheable
-    return Shape(category, name, attributes).share()
+    return Shape(category, name, attributes, True).share()
+
+
+def _is_plain(category: object, name: object, keywords: dict[str, Any], room: int) -> bool:
+    """Whether an event has no options, nothing to clean, and at most `room` characters of text."""
+    if type(category) is not str or type(name) is not str or not _has_no_options(keywords):
+        return False
+    for value in keywords.values():
+        if type(value) is str:
+            room -= len(value)
+        elif type(value) not in PLAIN_TYPES:
+            return False
+    return len(category) + len(name) <= room
 
 
 def _event_with_options(
