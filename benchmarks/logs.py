@@ -9,6 +9,9 @@ A record from standard `logging` is timed beside two peers. The SDK's `emit` mak
 record, so it does less than we do. For the same work, the SDK is put behind `logging` with the
 least handler that passes on the message, the attributes and the location. A last row shows what
 `logging` costs alone.
+
+A full garbage collection counts, and takes as long as a few thousand records. So a run of a few
+turns can be out by 2 µs a record, depending on whether one falls into it.
 """
 
 import itertools
@@ -133,7 +136,7 @@ def _logging_alone(turns: int) -> float:
     return (time.thread_time() - began) / (turns * calls) * 1e6
 
 
-def run(*, turns: int = 20) -> Iterator[Result]:
+def run(*, turns: int = 60) -> Iterator[Result]:
     yield _disabled(turns)
     for level in ("info", "warning"):
         cost = cpu_per_record("benchmarks.logs", level, TURN, turns, _messages)
