@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensortap_collector import formats
+from tensortap_proto import replicas
 from tensortap_proto.issue_kinds import VERDICTS
 
 _Shape = Mapping[str, Any]
 _PERIODS = {"1h": "the last hour", "24h": "the last 24 hours", "30d": "the last 30 days"}
+_ENGINE_OUTPUTS = {"hidden_states", "logits", "embeddings"}  # as the plugins name them
 
 
 def coverage(covers: _Shape, asked: str | None) -> str:
@@ -28,6 +30,19 @@ def evidence(issue: _Shape, sample: _Shape) -> str:
     message: str = sample["message"]
     has_more = issue["kind"] in VERDICTS and not sample["type"]
     return message.partition("\n")[2].strip() if has_more else ""
+
+
+def advice(sample: _Shape) -> str:
+    """How to find the layer, when an engine's anomaly names only the model's output."""
+    if not (anomaly := sample["anomaly"]) or sample["role"] != replicas.RANK:
+        return ""
+    probed = {anomaly["tensor"], *(tensor["name"] for tensor in anomaly["preceding"])}
+    if not probed <= _ENGINE_OUTPUTS:
+        return ""
+    return (
+        "Only the model's output was probed, so this may have begun in any layer. To name the"
+        " layer, restart the engine with TENSORTAP_VLLM=layers or TENSORTAP_SGLANG=layers."
+    )
 
 
 def gpu_name(gpu: _Shape) -> str:

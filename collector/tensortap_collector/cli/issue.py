@@ -174,6 +174,8 @@ def _show_occurrence(terminal: Terminal, sample: Document, issue: Document) -> N
     )
     if anomaly:
         _show_layers(terminal, anomaly)
+        if advice := issue_words.advice(sample):
+            terminal.write(text(advice, "yellow"))
     elif evidence := issue_words.evidence(issue, sample):
         terminal.heading("What the check found")
         terminal.write(text(evidence, lines=True))

@@ -66,8 +66,9 @@ def models(
 def _summary(model: Document) -> list[Cell]:
     places = model["locations"]
     # Counted when they differ, since a few workers that fell back to the CPU are worth seeing.
-    providers = Counter(_provider(place) or output.UNKNOWN for place in places).most_common()
-    counted = ", ".join(f"{name} ({count:,})" for name, count in providers)
+    # An engine's front end has none, since it does not run the model.
+    providers = Counter(filter(None, map(_provider, places)))
+    counted = ", ".join(f"{name} ({count:,})" for name, count in providers.most_common())
     where = [
         f"{place['worker']} on {place['host']}" if place["host"] else place["worker"]
         for place in places[:_NAMED_PLACES]
@@ -76,7 +77,7 @@ def _summary(model: Document) -> list[Cell]:
         where.append(f"and {len(places) - len(where):,} more")
     return [
         *(model["name"], model["version"], model["service"], model["workers"]),
-        counted if len(providers) > 1 else _provider(places[0]),
+        counted if len(providers) > 1 else next(iter(providers), None),
         output.age(model["last_seen"]),
         ", ".join(where),
     ]

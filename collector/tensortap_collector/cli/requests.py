@@ -8,6 +8,7 @@ from rich.text import Text
 from tensortap_collector import formats
 from tensortap_collector.cli import options, output
 from tensortap_collector.cli.client import Api, Document
+from tensortap_collector.cli.issue import status_of
 from tensortap_collector.cli.issues import show_failures
 from tensortap_collector.cli.logs import show_logs
 from tensortap_collector.cli.output import Column, Terminal, text
@@ -23,6 +24,7 @@ tensortap requests --failed --worker gpu-17:4242
 """
 
 _BAR_WIDTH = 40
+_SHOWN_TRACES = 3  # In an engine, each failed step is a trace of its own.
 _GLYPHS = {"queue": ".", "prefill": "#", "queue and prefill": "#", "decode": "="}
 _STYLES = {"ok": "green", "failed": "red", "interrupted": "red", "unknown": "yellow"}
 
@@ -41,6 +43,8 @@ def request(
     terminal.write(_outcome(found), f": {found['verdict']}.")
     for note in found["notes"]:
         terminal.write(text(f"{note}.", "yellow"))
+    traces = found["trace_ids"]
+    more = len(traces) - _SHOWN_TRACES
     terminal.fields(
         [
             ("also known as", ", ".join(one for one in found["ids"] if one != found["id"])),
@@ -60,7 +64,8 @@ def request(
             ),
             ("steps", found["steps"]),
             ("batch size", _batch_size(found)),
-            *(("trace", one) for one in found["trace_ids"]),
+            *(("trace", one) for one in traces[:_SHOWN_TRACES]),
+            ("", text(f"and {more:,} more (see --json)", "dim") if more > 0 else None),
         ]
     )
     _show_timeline(terminal, found)
@@ -134,11 +139,18 @@ def _show_timeline(terminal: Terminal, found: Document) -> None:
     length = found["duration_seconds"] or 1e-6
     terminal.heading("Timeline (. queue  # prefill  | first token  = decode  - active  X failure)")
     rows = [
-        (text(one["name"], "cyan"), _bar(one["timeline"], length), _in_words(one, found["stalls"]))
+        (_lane(one), _bar(one["timeline"], length), _in_words(one, found["stalls"]))
         for one in found["by_worker"]
     ]
     axis = f"0{_seconds(length):>{_BAR_WIDTH - 1}}"
     terminal.table([Column("WORKER"), Column(axis), Column("PHASES", prose=True)], rows)
+
+
+def _lane(activity: Document) -> Text:
+    """By the id that other tables show and other commands take, with its part in the replica."""
+    worker, name = activity["worker"], activity["name"]
+    part = f" ({name.rpartition('/')[2]})" if name != worker else ""
+    return text(worker, "cyan") + text(part, "dim")
 
 
 def _bar(timeline: Document, length: float) -> str:
@@ -195,7 +207,7 @@ def _show_issues(terminal: Terminal, found: Document) -> None:
     if found["worker_issues"]:
         terminal.heading("Other issues open on its workers then")
         rows = [
-            (text(one["id"], "cyan"), one["status"], ", ".join(one["on_workers"]), one["title"])
+            (text(one["id"], "cyan"), status_of(one), ", ".join(one["on_workers"]), one["title"])
             for one in found["worker_issues"]
         ]
         columns = [Column(name) for name in ("ID", "STATUS", "WORKERS")]

@@ -73,7 +73,10 @@ def _note_faults(answer: Document) -> None:
     anomalies = [one for one in answer["faults"] if one["kind"] == IssueKind.TENSOR]
     differences = [one for one in answer["faults"] if one["kind"] != IssueKind.TENSOR]
     for heading, faults in (
-        ("steps with an anomaly are in no window, but in these issues:", anomalies),
+        (
+            "only healthy steps are shown here. Those with an anomaly are in these issues:",
+            anomalies,
+        ),
         ("these weights, canaries or layers still differ:", differences),
     ):
         lines = [_line(one) for one in faults[:_ISSUES_NAMED]]

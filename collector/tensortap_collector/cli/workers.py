@@ -31,6 +31,7 @@ _TIME_COLUMNS = [
     *map(Column, ("LOAD", "CLOCK", "MODE")),
 ]
 _SHOWN_BUCKETS = 12
+_SHOWN_SETTINGS = 40  # An engine has hundreds, which would scroll its checks out of sight.
 _MODEL_COLUMNS = [
     *map(Column, ("NAME", "VERSION", "SHARD", "REVISION", "DIGEST")),
     *(Column(title, "right") for title in ("COVERS", "STEPS")),
@@ -190,11 +191,14 @@ def _show(terminal: Terminal, worker: Document) -> None:
         terminal.heading(" ".join(filter(None, (gpu["uuid"], gpu["model"]))))
         terminal.fields(_gpu_fields(gpu), indent=2)
     if heartbeat["counters"]:
-        terminal.heading("Dropped or skipped")
+        terminal.heading("Dropped, skipped or retried")
         terminal.fields(heartbeat["counters"].items(), indent=2)
     if configuration := worker.get("configuration"):
         terminal.heading("Configuration")
-        terminal.fields(configuration.items(), indent=2)
+        if len(configuration) <= _SHOWN_SETTINGS:
+            terminal.fields(configuration.items(), indent=2)
+        else:
+            terminal.write(f"  {len(configuration):,} settings (see --json)")
 
 
 def _model_row(model: Document) -> list[Cell]:

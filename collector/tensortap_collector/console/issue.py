@@ -96,6 +96,7 @@ async def show(site: Site, request: Request) -> View:
             "stack": runs(shown.stack),
             "sample": sample,
             "evidence": issue_words.evidence(issue, sample),
+            "advice": issue_words.advice(sample),
             "sample_gone": bool(asked) and found is None,
             "request": match and issues.match_shape(match),
             "unchanged": given.text("unchanged"),
