@@ -60,4 +60,4 @@ def test_the_readmes_example_runs_as_it_is_and_names_the_promised_layer(telemetr
     assert tap.flush(20)
     anomaly = telemetry.anomalies[-1]
     assert f'"{anomaly.title}"' in README.read_text(encoding="utf-8")
-    assert list(anomaly.request_ids) == ["r1"]
+    assert list(anomaly.request_ids) == ["hello"]
