@@ -31,6 +31,7 @@ class Incidents:
         self._kinds: dict[tuple[str, str, str], set[str]] = defaultdict(set)
         self._stored: dict[tuple[str, str, str], set[str]] = defaultdict(set)
         self._services_read: set[str] = set()
+        self._workers: dict[str, Set[str]] = {}  # by issue
 
     def add(self, findings: Iterable[FleetFinding]) -> None:
         for finding in findings:
@@ -67,11 +68,16 @@ class Incidents:
         for issue in (await self._store.issues.page(wanted, limit=_MAX_ISSUES, after=None)).items:
             head = issue.state.head
             is_other = head.title != finding.title and head.model in ("", _model(finding))
-            if is_other and workers & await self._store.issues.workers(issue.id):
+            if is_other and workers & await self._workers_of(issue.id):
                 failures += sum(issue.trend.counts) * max(issue.requests / max(issue.count, 1), 1)
                 if failures >= _ACCOUNTED_FOR * finding.failed_requests:
                     return True
         return False
+
+    async def _workers_of(self, issue_id: str) -> Set[str]:
+        if issue_id not in self._workers:
+            self._workers[issue_id] = await self._store.issues.workers(issue_id)
+        return self._workers[issue_id]
 
     async def _read(self, service: str) -> None:
         for worker, issues in (await open_issues(self._store, service, muted=True)).items():
