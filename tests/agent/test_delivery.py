@@ -1,4 +1,3 @@
-import sys
 import threading
 import time
 import traceback
@@ -13,6 +12,7 @@ from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
 import tensortap as tap
 from tensortap._base import clock
+from tensortap._base.frames import current_frames
 from tensortap._base.records import SpanEvent, SpanRecord
 from tensortap._core import agent as _agent
 from tensortap._delivery import pipeline
@@ -324,7 +324,7 @@ def test_overlapping_flushes_all_report_a_loss(agent):
 
 
 def _waiting_flushes():
-    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    stacks = map(traceback.walk_stack, current_frames().values())
     return sum(
         any(frame.f_code is SendQueue.wait.__code__ for frame, _ in stack) for stack in stacks
     )

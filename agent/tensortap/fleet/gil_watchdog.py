@@ -29,6 +29,7 @@ from pathlib import Path
 
 import tensortap_proto
 from tensortap._base import clock, memory, redaction
+from tensortap._base.frames import current_frames
 from tensortap._base.guard import guard
 from tensortap._base.isolation import Descriptor, signals_blocked
 from tensortap._core.models import registry
@@ -257,7 +258,7 @@ def _is_compiling(threads: set[int | None]) -> bool:
     """Compilers hold the GIL for long, and the reporter may not be allowed to see the stacks."""
     return any(
         stacks.is_compiling(frame)
-        for thread, frame in sys._current_frames().items()
+        for thread, frame in current_frames().items()
         if thread in threads and thread != threading.get_ident()
     )
 

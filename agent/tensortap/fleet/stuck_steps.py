@@ -6,13 +6,13 @@ heartbeat, and the collector compares the ranks. Any other worker sends an error
 
 import itertools
 import math
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from tensortap._base import clock
+from tensortap._base.frames import current_frames
 from tensortap._base.records import LogRecord, Severity
 from tensortap._base.redaction import redact
 from tensortap._core.models import Watched, labels, registry
@@ -99,7 +99,7 @@ class StuckSteps:
         self._take_adopted(steps, now)
         soonest = min(_LOOK_AFTER, self._limit_ns)
         if old := [(watch, step) for watch, step in steps if now - step.start_ns >= soonest]:
-            frames = sys._current_frames()
+            frames = current_frames()
             for watch, step in old:
                 self._look(watch, step, now, frames)
             frames.clear()  # It holds this frame, and the cycle would keep the steps' tensors.
@@ -233,7 +233,7 @@ class StuckSteps:
             step = None
         position = _position(watch, step, now - self._moved_ns)
         thread = (step and step.thread) or watch.thread
-        if thread and (frame := sys._current_frames().get(thread)):
+        if thread and (frame := current_frames().get(thread)):
             in_step = position.state == Position.IN_STEP
             stack = stacks.of_threads({thread: frame}, thread, in_step=in_step)
             position.stack = _text(stacks.shortened(stack, _STANDSTILL_STACK))

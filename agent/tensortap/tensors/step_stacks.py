@@ -4,9 +4,6 @@ Each tick looks at whichever step is open, so a step is sampled in proportion to
 needs no notion of slow, which a replica that was always slow would lack.
 """
 
-import gc
-import operator
-import sys
 import threading
 import traceback
 from collections import Counter, deque
@@ -16,6 +13,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from tensortap._base.clock import now_ns
+from tensortap._base.frames import current_frames
 from tensortap._base.redaction import redact
 from tensortap._core.stalls import monitor
 from tensortap._core.step import Step
@@ -47,7 +45,7 @@ class StepStacks:
         running = [step for step in steps if step.thread and not (step.ended or step.warmup)]
         if not running:
             return
-        stacks, now = _current_frames(), now_ns()
+        stacks, now = current_frames(), now_ns()
         try:
             for step in running[:_MAX_STEPS]:
                 if not step.ended and step.thread in stacks:
@@ -71,15 +69,6 @@ class StepStacks:
                 _, frames, holder = latest[place]
                 shown = [_shorten(f"{_tail(file)}:{line} in {name}") for name, file, line in frames]
                 times.stacks.add(frames=shown, samples=count, gil_holder=_shorten(holder))
-
-
-def _current_frames() -> dict[int, FrameType]:
-    """In Python 3.11 a collection within that call can deadlock, so none may begin."""
-    if not gc.isenabled():
-        return sys._current_frames()
-    # In one call, so that no other thread finds the collector off.
-    _, frames, _ = map(operator.call, (gc.disable, sys._current_frames, gc.enable))
-    return frames  # type: ignore[return-value]
 
 
 def _places(frame: FrameType) -> tuple[tuple[str, str, int], ...]:
