@@ -45,6 +45,16 @@ def test_a_retry_sends_the_same_bytes_and_headers(either):
     assert len(either.spans) == 1
 
 
+def test_a_warning_of_an_outage_is_followed_by_word_of_its_end(agent, caplog):
+    agent.refuse(times=4)
+    tap.begin("op", "kept").end()
+    assert tap.flush(20)
+    assert [" ".join(one.split()[1:3]) for one in caplog.messages] == [
+        "cannot reach",
+        "now reaches",
+    ]
+
+
 def test_a_permanent_refusal_is_counted_and_not_retried(either):
     either.refuse(grpc.StatusCode.RESOURCE_EXHAUSTED, status=500)
     tap.begin("op", "lost").end()

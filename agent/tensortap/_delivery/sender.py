@@ -101,6 +101,9 @@ class Sender:
         again = self._client.deliver(delivery)
         self._accepted += delivery.accepted - before
         if again is None or delivery.accepted > before:
+            if self._backoff.failures > _SILENT_FAILURES:  # Or else the warning is the last word.
+                message = f"tensortap now reaches {self._address}"
+                warn_once(("reached", self._address), message, forward=False)
             self._backoff.reset()
         if again is None:
             self.queue.is_failing = False
