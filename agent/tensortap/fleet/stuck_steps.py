@@ -44,6 +44,7 @@ class _Open:
 
     calls: int
     still_ns: int  # for how long it has made no call, while the process ran
+    paused_ns: int = 0  # of its age, for which the process did not run
     compiled: bool = False
     is_stuck: bool = False
 
@@ -92,10 +93,10 @@ class StuckSteps:
         if self._limit_ns == math.inf:
             return
         now = clock.now_ns()
-        ran_ns, self._ticked_ns = min(now - self._ticked_ns, _LONGEST_GAP), now
+        gap_ns, self._ticked_ns = now - self._ticked_ns, now
         steps = [(watch, step) for watch in registry.watches() for step in watch.open_steps()]
         steps.sort(key=lambda pair: pair[1].id)
-        self._open = {step.id: self._follow(step, now, ran_ns) for _, step in steps}
+        self._open = {step.id: self._follow(step, now, gap_ns) for _, step in steps}
         self._take_adopted(steps, now)
         soonest = min(_LOOK_AFTER, self._limit_ns)
         if old := [(watch, step) for watch, step in steps if now - step.start_ns >= soonest]:
@@ -132,9 +133,12 @@ class StuckSteps:
         if episode := self._episode:
             self._hand_over(episode, can_wait=False)
 
-    def _follow(self, step: Step, now: int, ran_ns: int) -> _Open:
+    def _follow(self, step: Step, now: int, gap_ns: int) -> _Open:
+        gap_ns = min(gap_ns, now - step.start_ns)
+        ran_ns = min(gap_ns, _LONGEST_GAP)
         if (seen := self._open.get(step.id)) is None:
-            return _Open(step.calls, min(now - step.start_ns, ran_ns))
+            return _Open(step.calls, ran_ns, paused_ns=gap_ns - ran_ns)
+        seen.paused_ns += gap_ns - ran_ns
         is_waiting = step.thread is None and not step.ended
         seen.still_ns = 0 if is_waiting or step.calls != seen.calls else seen.still_ns + ran_ns
         seen.calls = step.calls
@@ -148,7 +152,7 @@ class StuckSteps:
                 return
             seen.compiled = seen.compiled or stacks.is_compiling(frames[thread])
         patience = COMPILING_PATIENCE if seen.compiled else 1
-        step.stuck |= now - step.start_ns >= patience * self._limit_ns
+        step.stuck |= now - step.start_ns - seen.paused_ns >= patience * self._limit_ns
         if seen.is_stuck:
             return
         typical = 0.0

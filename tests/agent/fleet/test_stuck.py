@@ -170,11 +170,16 @@ def test_a_new_load_or_a_long_prefill_has_longer(worker, usual, seconds):
     assert worker.run(0.5).stuck
 
 
-def test_a_pause_of_the_whole_process_is_no_hang(worker):
-    worker.open()
-    worker.run(1)
-    worker.now += 40 * 10**9
-    assert not worker.run(2).stuck
+@pytest.mark.parametrize("seen_for", [0, 1])
+@pytest.mark.parametrize("pause", [40, 75])
+def test_a_pause_of_the_whole_process_is_no_hang(worker, seen_for, pause):
+    step = worker.open()
+    worker.run(seen_for)
+    worker.now += pause * 10**9
+    assert not worker.run(2).HasField("hang")
+    assert not step.stuck
+    assert worker.run(58).stuck
+    assert step.stuck
 
 
 def test_a_step_that_keeps_calling_its_model_is_only_long(worker):
