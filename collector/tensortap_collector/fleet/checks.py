@@ -95,6 +95,7 @@ class FleetChecks:
         self._misses_told = -1  # a start is a disturbance too, however quick
         self._overdue: dict[HeartbeatHeader, StoredHeartbeat] = {}
         self._hung = hangs.HungReplicas(store)
+        self._silent = silence.SilentWorkers(store)
         send = functools.partial(keeper.keep, Signal.LOGS)
         self._recorder = FindingRecorder(store, send, handover=2 * self._lapse)
         self._broken: set[str] = set()
@@ -159,11 +160,13 @@ class FleetChecks:
         if not check_in.leads:
             self._paces = None
             self._recorder.forget()
+            self._silent.forget()
             return None
         await self._fleet.trim()
         summary = await self._summarise(check_in)
         await self._run_detectors(summary, comparing=False)
         await self._hung.note_recoveries(summary)
+        await self._silent.note_recoveries(summary)
         return summary
 
     async def _compare(self, summary: FleetSummary) -> None:

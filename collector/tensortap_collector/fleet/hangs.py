@@ -124,7 +124,9 @@ def _finding(ranks: Sequence[StoredHeartbeat], now: int) -> FleetFinding | None:
     elif is_reported or not 0 < now - max(ended(one, now) for one in hung) < JUST_ENDED:
         return None
     elif len(ranks) == 1:
-        named, text, stack = hung, "It is over.", hang.position.stack
+        lasted = (ended(first, now) - began(first)) / 1000
+        text = f"The hang lasted {lasted:.0f} s in all."
+        named, stack = hung, hang.position.stack
     elif hang.usual_seconds and not any(map(is_open, hung)):
         return None  # It was soon over, or has only waited for a rank that compiled.
     else:

@@ -14,7 +14,9 @@ from typing import Literal, NamedTuple
 from tensortap_collector.analyze.replicas import part_of
 from tensortap_collector.fleet import hangs
 from tensortap_collector.fleet.findings import FleetFinding, FleetSummary, resource_of
+from tensortap_collector.store import Store
 from tensortap_collector.store.heartbeats import HeartbeatHeader, State, StoredHeartbeat
+from tensortap_collector.store.issue_workers import UNRESOLVED, AffectedWorkers, can_have_had
 from tensortap_proto.issue_kinds import IssueKind
 from tensortap_proto.replicas import server_of
 
@@ -48,6 +50,42 @@ class Cut:
 class Verdicts:
     vanished: list[HeartbeatHeader] = field(default_factory=list)
     cuts: list[Cut] = field(default_factory=list)
+
+
+class SilentWorkers:
+    """Marks a `vanished` issue as recovered once its workers are heard again."""
+
+    def __init__(self, store: Store) -> None:
+        self._issues = store.issues
+        self._silent: set[bytes] | None = None  # in the last round
+
+    def forget(self) -> None:
+        """Call it while another collector leads, whose rounds this one does not see."""
+        self._silent = None
+
+    async def note_recoveries(self, fleet: FleetSummary) -> None:
+        """Reads the issues only in its first round, and when a silence has ended."""
+        vanished = (one for one in fleet.headers if one.state is State.VANISHED)
+        silent = {one.member for one in (*vanished, *fleet.overdue)}
+        if self._silent is None or self._silent - silent:
+            kinds = {IssueKind.VANISHED}
+            for issue in await self._issues.by_worker.of_kinds(None, kinds, UNRESOLVED):
+                if not issue.state.recovered_at and (at := _back_since(issue, fleet.headers)):
+                    await self._issues.note_recovery(issue.id, 1000 * at)
+        self._silent = silent
+
+
+def _back_since(issue: AffectedWorkers, headers: Iterable[HeartbeatHeader]) -> int:
+    """When the last of its processes was heard again, or 0 while one is still silent."""
+    since = 0
+    for one in headers:
+        if one.service == issue.state.head.service and (share := issue.shares.get(one.worker)):
+            reported = share.last_seen or issue.state.last_seen
+            if one.state is not State.LEFT and can_have_had(one.started, reported):
+                if 1000 * one.seen <= reported:
+                    return 0
+                since = max(since, one.since)
+    return since
 
 
 def detect(fleet: FleetSummary) -> list[FleetFinding]:

@@ -101,6 +101,25 @@ def test_two_collectors_report_each_fault_once_and_nothing_else():
             assert states(second)["dead"] == "live"
 
 
+def test_a_vanished_issue_has_recovered_once_all_its_workers_are_heard_again():
+    def issue():
+        (found,) = collector.api("issues")["issues"]
+        return found
+
+    with running_collector(config=QUICK) as collector, beating(collector, {"sound": {}}):
+        for worker in ("w1", "w2"):
+            beat(collector, heartbeat(worker))
+        wait_for(lambda: len(culprits(collector)) == 2)
+        with beating(collector, {"w1": {}}):
+            wait_for(lambda: states(collector)["w1"] == "live")
+            time.sleep(0.5)  # several rounds
+            assert not issue()["recovered_at"]
+            with beating(collector, {"w2": {}}):
+                wait_for(lambda: issue()["recovered_at"])
+            wait_for(lambda: issue()["count"] == 3)
+            assert not issue()["recovered_at"]
+
+
 def test_an_outage_of_redis_or_of_the_collector_makes_nobody_vanish():
     @contextlib.contextmanager
     def without_redis():

@@ -171,6 +171,11 @@ def test_the_stack_of_a_rank_that_holds_the_gil_is_waited_for_a_moment():
     assert "Rank 1 holds the GIL" in hangs.detect(fleet(WAITS, held, now=7000))[0].evidence
 
 
+def test_a_lone_ranks_hang_that_is_over_says_how_long_it_lasted():
+    (found,) = hangs.detect(fleet(stuck(LOADING, heard=9000, ended_age_millis=1000), now=9000))
+    assert found.evidence.startswith("The hang lasted 8 s in all.")
+
+
 def test_an_issue_has_recovered_once_all_its_hangs_have_ended():
     over = stuck(COLLECTIVE, heard=9000, ended_age_millis=1000)
     issue = by_fingerprint("llm", ["stuck", "m"]).issue_id
