@@ -122,7 +122,7 @@ def _in_fleet(members: Sequence[Candidate], name: str) -> Iterator[Match]:
     places: dict[Match, list[Candidate]] = defaultdict(list)
     for member in members:
         worker = member.worker
-        if name in (worker.id.casefold(), readable_name(worker).casefold()):
+        if name in (worker.id.casefold(), readable_name(worker).casefold(), worker.pid):
             yield Match("worker", worker.id, worker.service, worker.host and f"on {worker.host}")
         if name == worker.replica.casefold():
             places[Match("replica", worker.replica, worker.service)].append(member)

@@ -30,7 +30,7 @@ from tensortap_collector.analyze.facts import (
     RequestPart,
     Sender,
 )
-from tensortap_collector.analyze.replicas import readable_name
+from tensortap_collector.analyze.replicas import part_of, readable_name
 from tensortap_collector.formats import counted
 from tensortap_collector.otlp.batch import Signal
 from tensortap_collector.query import records, shapes, timeline
@@ -41,7 +41,7 @@ from tensortap_collector.query.shapes import hex_id, timestamp
 from tensortap_collector.store import Store
 from tensortap_collector.store.batches import Selector, StoredBatch
 from tensortap_collector.store.fleet import SeenWorker
-from tensortap_collector.store.heartbeats import State
+from tensortap_collector.store.heartbeats import State, StoredHeartbeat, latest
 from tensortap_collector.store.issue_parts import Issue, IssueStatus
 from tensortap_collector.store.requests import (
     END_OF_TIME,
@@ -53,6 +53,7 @@ from tensortap_collector.store.requests import (
     Seen,
 )
 from tensortap_proto import request_records as wire
+from tensortap_proto.replicas import CORE, RANK
 from tensortap_proto.request_records import NO_QUALITY, NO_USAGE, UNKNOWN, Quality, Shape, Usage
 from tensortap_proto.stalls import CAUSES, DESCRIPTIONS
 
@@ -182,6 +183,7 @@ class _Verdicts:
     def __init__(self, store: Store, losses: Losses) -> None:
         self._store, self._losses = store, losses
         self._workers: dict[tuple[str, str], SeenWorker | None] = {}
+        self._vanished: dict[str, list[StoredHeartbeat]] = {}  # by service
 
     async def worker(self, sender: Sender) -> SeenWorker | None:
         if (key := sender[:2]) not in self._workers:
@@ -190,6 +192,17 @@ class _Verdicts:
             )
             self._workers[key] = page.items[0] if page.items else None
         return self._workers[key]
+
+    async def _vanished_behind(self, sender: Sender) -> StoredHeartbeat | None:
+        """A rank or the core of its replica, which may have frozen before it sent any record."""
+        if not ((seen := await self.worker(sender)) and seen.worker.replica):
+            return None
+        service, heartbeats = seen.worker.service, self._store.fleet.heartbeats
+        if service not in self._vanished:
+            headers = latest(await heartbeats.headers(service)).values()
+            silent = (one for one in headers if one.state is State.VANISHED)
+            self._vanished[service] = await heartbeats.details(silent)
+        return next((one for one in self._vanished[service] if _works_for(one, seen)), None)
 
     async def of(self, request: Summary) -> tuple[Outcome, str]:
         """Its outcome, and a sentence that explains it."""
@@ -205,10 +218,13 @@ class _Verdicts:
                     f"It was running on {activity.sender.worker}, which {fate}",
                 )
         if running:
-            latest = max(running, key=lambda activity: activity.end)
-            if time.time_ns() // 1000 - latest.end < _SILENCE:
-                return Outcome.RUNNING, f"It is still running on {latest.sender.worker}"
-            return Outcome.UNKNOWN, f"{latest.sender.worker} never said that it had ended"
+            last = max(running, key=lambda activity: activity.end)
+            if time.time_ns() // 1000 - last.end >= _SILENCE:
+                return Outcome.UNKNOWN, f"{last.sender.worker} never said that it had ended"
+            if lost := await self._vanished_behind(last.sender):
+                where = f"{lost.worker.replica}, whose {part_of(lost.worker)}"
+                return Outcome.INTERRUPTED, f"It was running on {where} vanished"
+            return Outcome.RUNNING, f"It is still running on {last.sender.worker}"
         if not request.is_timed:
             return Outcome.UNKNOWN, "No event, step or span says whether it has ended"
         unrecorded = [one for one in request.activities if one.has_events and not one.has_record]
@@ -255,6 +271,16 @@ class _Verdicts:
         return found
 
 
+def _works_for(other: StoredHeartbeat, seen: SeenWorker) -> bool:
+    """Whether it is a rank or the core of that worker's replica, and not from before a restart."""
+    return (
+        other.worker.role in (RANK, CORE)
+        and (other.worker.service, other.worker.replica)
+        == (seen.worker.service, seen.worker.replica)
+        and (seen.latest is None or seen.latest.header.started <= 1000 * other.header.seen)
+    )
+
+
 def _fate(seen: SeenWorker | None, activity: Activity) -> str:
     """What became of the process on which a request was running, unless it lives."""
     if seen is None or seen.latest is None:
@@ -294,7 +320,7 @@ async def _read(store: Store, request: Request) -> Json:
         there, and `timeline` (`phases`, `first_tokens`, `failures`, with `at`, `seconds`,
         `issue_id`).
     issues: its own failures, each with `request` (`time`, `worker`, `trace_id`, `attributed`).
-    worker_issues: other issues that its workers had then, each with `on_workers`.
+    worker_issues: other issues that its replicas had then, each with `on_workers`.
     stalls: lost time, with `worker`, `description`, `seconds` and `cause` (`compilation`, `gc`,
         `cpu_starved`, `cpu_throttled`, `gil`, `preempted`).
     """
@@ -387,7 +413,9 @@ async def describe(store: Store, request_id: str) -> Json:
         *(verdicts.worker(v.sender) for v in request.activities[:_MAX_WORKERS])
     )
     outcome, verdict = await verdicts.of(request)
-    others, has_more_issues = await _worker_issues(store, request, {one["id"] for one in issues})
+    fellows = await _fellows(store, verdicts, [one for one in seen if one and one.worker.replica])
+    own = {one["id"] for one in issues}
+    others, has_more_issues = await _worker_issues(store, request, fellows, own)
     notes = verdicts.doubts(request)
     if outcome is Outcome.FAILED and not issues:
         why = "has expired" if unlinked else "has not arrived, or does not name it"
@@ -474,23 +502,43 @@ def _failure(issue: Issue, sender: Sender, part: RequestPart) -> Json:
     return {**issue_shape(issue), "request": met}
 
 
-async def _worker_issues(store: Store, request: Summary, own: set[str]) -> tuple[list[Json], bool]:
+async def _fellows(store: Store, verdicts: _Verdicts, seen: Sequence[SeenWorker]) -> list[Sender]:
+    """The ranks and cores of these workers' replicas."""
+    if not (names := {one.worker.replica for one in seen}):
+        return []
+    named = (one.worker for one in await store.workers_named(names, ()))
+    senders = [Sender(one.service, one.id, one.rank) for one in named if one.replica in names]
+    found = await asyncio.gather(*map(verdicts.worker, senders[:_MAX_WORKERS]))
+    return [
+        sender
+        for sender, other in zip(senders, found, strict=False)
+        if other and other.latest and any(_works_for(other.latest, one) for one in seen)
+    ]
+
+
+async def _worker_issues(
+    store: Store, request: Summary, fellows: Sequence[Sender], own: set[str]
+) -> tuple[list[Json], bool]:
     """The other issues that were open on its workers then, and whether there may be more."""
     workers: dict[str, list[str]] = defaultdict(list)
-    for activity in request.activities[:_MAX_WORKERS]:
-        workers[activity.sender.service].append(activity.sender.worker)
+    for sender in (*(one.sender for one in request.activities[:_MAX_WORKERS]), *fellows):
+        workers[sender.service].append(sender.worker)
+    # One that has not ended goes on after its latest record.
+    until = request.end + (_SILENCE if any(v.is_running for v in request.activities) else _SLACK)
     others = [
         one
         for service in filter(None, workers)
         for one in await store.issues.by_worker.of_workers(service, _distinct(workers[service]))
         if one.id not in own
         and not (one.state.status is IssueStatus.RESOLVED and one.state.status_at < request.start)
+        # A share holds only its latest time, which is also its first if it has one occurrence.
+        and any(share.total > 1 or share.last_seen <= until for share in one.shares.values())
     ]
     issues = await asyncio.gather(*(store.issues.get(one.id) for one in others[:_MAX_ISSUES]))
     found = [
         {**issue_shape(issue), "on_workers": sorted(one.shares)}
         for one, issue in zip(others, issues, strict=False)
-        if issue and issue.first_seen <= request.end + _SLACK
+        if issue and issue.first_seen <= until
     ]
     return found, len(others) > _MAX_ISSUES
 

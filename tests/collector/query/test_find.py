@@ -23,6 +23,12 @@ async def test_a_worker_that_is_on_several_shards_counts_once(api):
     assert await matches(api, "w5") == [("worker", "w5", "on gpu-17")]
 
 
+async def test_a_process_id_finds_its_worker(api):
+    for pid in (4242, 42421):
+        await api.send(log(), worker=f"w{pid}", resource={names.PROCESS_PID: pid})
+    assert await matches(api, "pid=4242") == [("worker", "w4242", "")]
+
+
 async def test_requests_traces_and_issues_are_found_on_any_shard(api):
     now = time.time_ns()
     for number in range(1, 7):

@@ -8,6 +8,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from tensortap_collector.analyze import requests as analysis
 from tensortap_collector.store import requests as records
+from tensortap_collector.store.heartbeats import State
 from tensortap_proto import attributes as names
 from tensortap_proto import request_ids
 from tensortap_proto import request_records as wire
@@ -297,6 +298,37 @@ async def test_a_request_whose_worker_ended_under_it_is_interrupted(api):
     found = await api.get("requests/r1")
     assert found["outcome"] == "interrupted"
     assert found["verdict"] == "It was running on w1, which crashed"
+
+
+async def hear(api, worker, replica, role, *, started=1, state=State.LIVE):
+    described = Worker(id=worker, service="llm", replica=replica, role=role, rank="0")
+    heartbeats, beat = api.store.fleet.heartbeats, Heartbeat(started_unix_micro=started, sequence=1)
+    await heartbeats.add(described, beat, interval=1000, collector="c")
+    await heartbeats.mark(*await heartbeats.headers("llm", worker), state)
+
+
+async def test_a_request_shows_that_a_rank_which_sent_no_record_of_it_has_vanished(api):
+    for replica, seconds_ago in (("b", 600), ("a", 0)):  # One issue has both.
+        await hear(api, f"{replica}.front", replica, "frontend")
+        await hear(api, f"{replica}.rank", replica, "rank", state=State.VANISHED)
+        await api.send(error("gone", at=NOW - seconds_ago * SECOND), worker=f"{replica}.rank")
+    await hear(api, "c.front", "c", "frontend")
+    await hear(api, "c.other", "c", "frontend", state=State.VANISHED)
+    restart = time.time_ns() + SECOND
+    await hear(api, "b.restarted", "b", "frontend", started=restart // 1000)
+
+    async def ask(worker, end=NOW - 20 * SECOND, flags=wire.RUNNING):
+        name, place = uuid.uuid4().hex, {names.REPLICA: worker[0], names.ROLE: "frontend"}
+        row = request_row(name, end, end, flags=flags)
+        await api.send(request_summary(row), worker=worker, resource=place)
+        found = await api.get(path(name))
+        return found["verdict"], [one["on_workers"] for one in found["worker_issues"]]
+
+    assert await ask("a.front") == ("It was running on a, whose rank 0 vanished", [["a.rank"]])
+    assert await ask("a.front", flags=0) == ("It has ended, and met no failure", [])
+    for worker in ("c.front", "b.restarted"):
+        assert await ask(worker, restart) == (f"It is still running on {worker}", [])
+    assert len(await listed(api, outcome="interrupted")) == 1
 
 
 async def test_an_inner_event_does_not_end_a_request_whose_agent_sends_records(api):
