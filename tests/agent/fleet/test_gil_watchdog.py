@@ -26,7 +26,7 @@ def hold_for_user_17():
     ctypes.PyDLL(None).read(0, ctypes.create_string_buffer(1), 1)
 
 def is_wound_up():
-    frames = current_frames()
+    frames = sys._current_frames()
     own = [one for one in threading.enumerate() if one.name == "tensortap-watchdog"]
     return own and own[0].ident in frames and frames[own[0].ident].f_code.co_name == "wait"
 
