@@ -44,7 +44,7 @@ class _Open:
 
     calls: int
     still_ns: int  # for how long it has made no call, while the process ran
-    paused_ns: int = 0  # of its age, for which the process did not run
+    paused_ns: int = 0  # the longest pause of the process in its age
     compiled: bool = False
     is_stuck: bool = False
 
@@ -138,7 +138,8 @@ class StuckSteps:
         ran_ns = min(gap_ns, _LONGEST_GAP)
         if (seen := self._open.get(step.id)) is None:
             return _Open(step.calls, ran_ns, paused_ns=gap_ns - ran_ns)
-        seen.paused_ns += gap_ns - ran_ns
+        # Only one is excused, since a step that keeps taking the GIL looks like pause after pause.
+        seen.paused_ns = max(seen.paused_ns, gap_ns - ran_ns)
         is_waiting = step.thread is None and not step.ended
         seen.still_ns = 0 if is_waiting or step.calls != seen.calls else seen.still_ns + ran_ns
         seen.calls = step.calls

@@ -182,6 +182,14 @@ def test_a_pause_of_the_whole_process_is_no_hang(worker, seen_for, pause):
     assert step.stuck
 
 
+def test_a_step_that_holds_the_gil_again_and_again_is_stuck(worker):
+    step = worker.open()
+    for _ in range(7):
+        worker.now += 10 * 10**9
+        worker.stuck.tick()
+    assert step.stuck
+
+
 def test_a_step_that_keeps_calling_its_model_is_only_long(worker):
     step = worker.open()
     for _ in range(20):
