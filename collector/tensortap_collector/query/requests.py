@@ -221,7 +221,8 @@ class _Verdicts:
             last = max(running, key=lambda activity: activity.end)
             if time.time_ns() // 1000 - last.end >= _SILENCE:
                 return Outcome.UNKNOWN, f"{last.sender.worker} never said that it had ended"
-            if lost := await self._vanished_behind(last.sender):
+            lost = await self._vanished_behind(last.sender)
+            if lost and not _is_served_without(request, lost):
                 where = f"{lost.worker.replica}, whose {part_of(lost.worker)}"
                 return Outcome.INTERRUPTED, f"It was running on {where} vanished"
             return Outcome.RUNNING, f"It is still running on {last.sender.worker}"
@@ -279,6 +280,12 @@ def _works_for(other: StoredHeartbeat, seen: SeenWorker) -> bool:
         == (seen.worker.service, seen.worker.replica)
         and (seen.latest is None or seen.latest.header.started <= 1000 * other.header.seen)
     )
+
+
+def _is_served_without(request: Summary, lost: StoredHeartbeat) -> bool:
+    """Whether it came later and has had steps, as when that one was replaced or only cut off."""
+    silent_from = 1000 * (lost.header.seen + lost.header.interval) + _SLACK
+    return request.start > silent_from and any(one.steps for one in request.activities)
 
 
 def _fate(seen: SeenWorker | None, activity: Activity) -> str:

@@ -331,6 +331,16 @@ async def test_a_request_shows_that_a_rank_which_sent_no_record_of_it_has_vanish
     assert len(await listed(api, outcome="interrupted")) == 1
 
 
+async def test_a_later_request_that_gets_steps_is_not_interrupted_by_a_vanished_rank(api):
+    await hear(api, "lost", "a", "rank", state=State.VANISHED)
+    await hear(api, "serving", "a", "rank")
+    later, place = time.time_ns() + 5 * SECOND, {names.REPLICA: "a", names.ROLE: "rank"}
+    for name, sizes, outcome in (("stepped", [1], "running"), ("waiting", [], "interrupted")):
+        row = request_row(name, later, later, sizes=sizes, flags=wire.RUNNING)
+        await api.send(request_summary(row), worker="serving", resource=place)
+        assert (await api.get(path(name)))["outcome"] == outcome
+
+
 async def test_an_inner_event_does_not_end_a_request_whose_agent_sends_records(api):
     await api.send(span(attributes={names.REQUEST_ID: "r1"}))
     found = await api.get("requests/r1")
