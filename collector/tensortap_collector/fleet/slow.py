@@ -354,7 +354,7 @@ class _Round:
             }
             serving = sum(any(has_steps[row] for row in rows) for rows in replicas.values())
             counts = Counter(one.basis for one in slowest.values())
-            is_most = 2 * len(slowest) > serving
+            certain = {name for name, one in slowest.items() if not self._may_be_drift(one, name)}
             for name, rows in replicas.items():
                 row = max(rows, key=gaps.__getitem__)
                 factor = _factor(gaps[row]) if gaps[row] > -math.inf else None
@@ -365,11 +365,17 @@ class _Round:
                 verdict = slowest.get(name)
                 # Of a few replicas, the version is not the cause, and their peers will tell.
                 if verdict and (verdict.basis != VERSION or 2 * counts[VERSION] > serving):
-                    shared = verdict.basis == VERSION or (is_most and len(slowest) > 1)
+                    count = len(certain if name in certain else slowest)
+                    shared = verdict.basis == VERSION or 2 * count > max(serving, 2)
                     shared = shared or self._is_like_its_peers(verdict)
-                    yield self._describe(pace, rows, verdict, (len(slowest), serving), shared)
+                    yield self._describe(pace, rows, verdict, (count, serving), shared)
                 elif factor is not None:
                     yield pace, None
+
+    def _may_be_drift(self, verdict: "_Verdict", replica: str) -> bool:
+        is_mild = verdict.basis == PAST and _factor(verdict.gap) < _CPU_DRIFT
+        is_cpu = bool(_CPU.match(self.ranks[verdict.row].build.hardware))
+        return is_mild and is_cpu and replica not in self._were_slow
 
     def _is_like_its_peers(self, verdict: "_Verdict") -> bool:
         """As when they began after the whole version had slowed down. Draining it cures nothing."""
@@ -452,8 +458,7 @@ class _Round:
         usual = {row: self._usual(row, verdict.basis) for row in (rows if late is None else [late])}
         suspects = [(self.ranks[row], windows) for row, windows in usual.items()]
         unknown = "The cause is not known."
-        is_mild = verdict.basis == PAST and factor < _CPU_DRIFT and not was_slow
-        may_be_drift = is_mild and bool(_CPU.match(rank.build.hardware))
+        may_be_drift = self._may_be_drift(verdict, pace.replica)
         if self._explained[was_slow, may_be_drift] >= _MAX_EXPLAINED:
             unknown, suspects = "Too many replicas are slow to look for each one's cause.", []
         self._explained[was_slow, may_be_drift] += len(suspects)

@@ -85,6 +85,15 @@ def test_a_cpus_drift_is_no_fault_but_a_larger_slowdown_is(count):
         assert len(fleet.run(70).findings) == len(fleet.slow_now) == expected
 
 
+def test_a_slow_replica_among_drifting_ones_is_the_culprit():
+    fleet = fleet_of(3)
+    for one in fleet.workers:
+        one.hardware = cpu_name()
+    for one, factor in zip(fleet.run(60).workers, (3, 1.3, 1.3), strict=True):
+        one.factor = factor
+    assert [(name, one.shared) for name, one in fleet.run(50).slow_now.items()] == [("w0", False)]
+
+
 def test_a_mild_slowdown_on_a_cpu_is_found_by_peers_or_by_its_cause():
     among_peers, alone = fleet_of(3), fleet_of(1)
     for one in (*among_peers.workers, *alone.workers):
