@@ -84,9 +84,14 @@ def test_a_round_changes_no_answer_or_count_and_raises_nothing(server, collector
     assert asking.titles(collector, service) == []
 
 
-def test_an_answers_page_has_its_shape_and_entropy(server, collector):
+def test_an_answers_page_has_its_shape_and_entropy(server, collector, service):
     request_id = generate(server, 12)["id"]
-    page = asking.request(collector, request_id, lambda found: found["steps"] >= 12)
+    ranks = {one["id"] for one in asking.ranks(collector, service)}  # Only one has the entropy.
+
+    def is_whole(found):
+        return found["steps"] >= 12 and ranks <= set(found["workers"])
+
+    page = asking.request(collector, request_id, is_whole)
     assert (page["answer"]["shape"], page["answer"]["excused"]) == ("short", False)
     assert 0 < page["answer"]["entropy"] < 11  # that of guessing
 
