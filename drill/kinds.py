@@ -254,7 +254,7 @@ def noisy_neighbour(draw: Draw) -> Plan:
 @_kind(Family.SLOW, Service.SHARDED)
 def late_rank(draw: Draw) -> Plan:
     """One of two ranks is 100 to 200 ms late in each step."""
-    return _inside("delay", draw.mlp, draw.size(0.1, 0.2)), Answer(("slow",), cause="is late")
+    return _inside("delay", draw.mlp, draw.size(0.1, 0.2)), Answer(("slow",), cause="is late: ")
 
 
 @_kind(Family.SLOW, Service.WRITER)

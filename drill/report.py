@@ -18,6 +18,10 @@ _COLUMNS = (
 _METHOD = (
     "- The replicas take turns to serve, since they share a few cores. The victim's service gets "
     "most turns during an incident, and for a short rush hour before a slow or a hung one.",
+    "- The models are distilgpt2 in fp32 on a CPU, and vLLM runs with `--enforce-eager`.",
+    "- `culprit` is the replica, and in one with two ranks the rank. `layer or cause` is the "
+    "planted block or parameter, or else a phrase of the issue. For `frozen-replica` that is only "
+    "its title.",
     "- The rollout and the scale-down are of the PyTorch replicas.",
     "- A fault lasts until shortly after its issue has come, and is missed after four minutes. "
     "vLLM's signals are read for just as long.",
