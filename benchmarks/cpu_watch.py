@@ -128,7 +128,7 @@ def _compare(clocks: Times) -> Iterator[Result]:
     pairs = steps.shape[1]
     picks = np.random.default_rng(0).integers(pairs, size=(RESAMPLES, pairs))
     for name, figure, times, most in (
-        ("median", _median, steps, 0.02),
+        ("median", _median, steps, 0.015),
         ("p99", _p99, steps, 0.05),
         ("mean", _mean, with_pauses, None),
     ):
