@@ -53,7 +53,7 @@ def collector(tmp_path_factory):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
     torchrun += [f"--rdzv-endpoint={folder}/rendezvous"]
-    with running_collector(config="heartbeat_seconds = 1") as running:
+    with running_collector() as running:
         environment = clean_environment(
             OTEL_EXPORTER_OTLP_ENDPOINT=f"http://{running.grpc}",
             TENSORTAP_SPOOL_DIR=str(folder / "spool"),
