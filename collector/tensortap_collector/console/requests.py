@@ -9,6 +9,7 @@ from tensortap_collector import formats
 from tensortap_collector.console.pages import Site, View, page
 from tensortap_collector.query import requests
 from tensortap_collector.query.params import Parameters
+from tensortap_collector.query.request_outcomes import Outcome
 
 _LISTED = 100
 _LANES = 64
@@ -26,7 +27,7 @@ async def _list(site: Site, request: Request) -> View:
             **await requests.listing(site.store, given, _LISTED),
             "most": _LISTED,
             "services": await site.store.services(),
-            "outcomes": [outcome.value for outcome in requests.Outcome],
+            "outcomes": [outcome.value for outcome in Outcome],
             "filtered": any(given.text(name) for name in requests.FILTERS if name != "sort"),
         },
     )
