@@ -1,4 +1,5 @@
 # The whole system on one machine: docker compose -f deploy/compose/compose.yaml up --build
+# The console is then on port 4318, and Grafana on port 3000.
 # Nothing here asks for a password, so every port is published on loopback only.
 #
 # Three distilgpt2 workers serve a request every two seconds. After 30 requests one gets a flipped

@@ -6,8 +6,12 @@ rule_files:
   - alerts.yml
 
 scrape_configs:
-  # List each collector, not their load balancer. With tokens, add the read token:
+  # List each collector, not their load balancer. The alert rules expect this job's name.
+  # With tokens and TLS, add:
   #   authorization: {credentials_file: /etc/prometheus/read-token}
+  #   scheme: https
+  #   tls_config: {ca_file: /etc/prometheus/ca.pem}
+  # If the scrape adds a `service` label of its own, set honor_labels.
   - job_name: tensortap
     static_configs:
       - targets: ["collector:4318"]

@@ -146,10 +146,13 @@ def counters() -> dict[str, int]:
     LANE is `spans`, `logs`, `failed_spans` or `error_logs`.
 
     LANE.queue_full: dropped, since they came faster than they could be encoded.
-    LANE.spool_full, LANE.backlog_full: dropped for lack of room in the spool; or in memory too.
-    LANE.refused, LANE.unencodable, LANE.damaged: refused for good; over 3 MiB; in a damaged file.
+    LANE.spool_full: dropped, since the spool was full.
+    LANE.backlog_full: dropped, since neither the spool nor memory had room.
+    LANE.refused: rejected for good by the receiver.
+    LANE.unencodable, LANE.damaged: records over 3 MiB, and records in a damaged spool file.
     LANE.undelivered: neither sent nor spooled at shutdown.
-    LANE.retries, LANE.exporter_off: repeated attempts; records whose exporter is `none`.
+    LANE.retries: repeated attempts to send.
+    LANE.exporter_off: records whose exporter is `none`.
     adopted.refused, adopted.spool_full, adopted.expired: a dead process's records that were
         refused, trimmed or a week old.
     spool.write_errors, spool.damaged_files: writes that the disk refused; torn files.

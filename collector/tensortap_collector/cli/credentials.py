@@ -57,7 +57,7 @@ def _file(variable: str, meaning: str) -> Any:
 def _read(
     *,
     token_file: Annotated[
-        Path | None, _file("TENSORTAP_TOKEN_FILE", "Holds the token. Else TENSORTAP_TOKEN is it.")
+        Path | None, _file("TENSORTAP_TOKEN_FILE", "The token's file, instead of TENSORTAP_TOKEN.")
     ] = None,
     ca_file: Annotated[
         Path | None, _file("TENSORTAP_CA_FILE", "Trust these PEM certificates for https.")

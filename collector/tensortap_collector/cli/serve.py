@@ -86,7 +86,8 @@ def collector(
     """Receive, store and export telemetry until stopped.
 
     Tokens come from TENSORTAP_INGEST_TOKEN, TENSORTAP_READ_TOKEN and TENSORTAP_ADMIN_TOKEN, or from
-    the files that those names with _FILE give.
+    the files that those names with _FILE give. No flag takes one, because other users can read a
+    command line.
     """
     # The server takes longer to import than the other commands take to run.
     from tensortap_collector.server import run

@@ -1,4 +1,16 @@
-# docs/deploying.md has the steps to install. The chart brings no Redis, alert rules or dashboards.
+# To install, run this in the repository's root. The certificate must name tensortap.tensortap.svc.
+#   docker build -f deploy/Dockerfile -t REGISTRY/tensortap:0.1.0 .
+#   docker push REGISTRY/tensortap:0.1.0
+#   umask 077; secrets=$(mktemp -d)
+#   for name in ingest read admin; do openssl rand -hex 32 > "$secrets/$name-token"; done
+#   $EDITOR "$secrets/redis-url"    # docs/deploying.md has its forms
+#   kubectl create namespace tensortap
+#   kubectl -n tensortap create secret generic tensortap --from-file="$secrets"
+#   kubectl -n tensortap create secret tls tensortap-tls --cert=server.pem --key=server.key
+#   helm install tensortap deploy/helm/tensortap -n tensortap \
+#       --set image.repository=REGISTRY/tensortap --set tls.secret=tensortap-tls
+#
+# The chart brings no Redis, alert rules or dashboards.
 # For the Prometheus Operator, deploy/prometheus/alerts.yml is the spec of a PrometheusRule. The
 # dashboards' panel of error logs needs a Loki data source with the uid `loki`.
 #
