@@ -96,3 +96,12 @@ def agent(sink):
     yield sink
     sink.accept()
     tap.shutdown()
+
+
+@pytest.fixture
+def _no_collections():
+    """Garbage collection stays enabled, as in a worker, but never comes to free a cycle."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    yield
+    gc.set_threshold(*thresholds)

@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import tensortap as tap
 from tensortap_proto import attributes as names
+from tests.support.memory import is_freed
 from tests.support.otlp_sink import attributes
 
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -248,6 +249,7 @@ def test_an_event_entered_twice_does_not_adopt_later_ones(agent):
     assert tap.counters() == {"events.reentered": 2}
 
 
+@pytest.mark.usefixtures("_no_collections")
 def test_no_value_or_exception_is_kept_alive(agent):
     class Value:
         pass
@@ -262,7 +264,7 @@ def test_no_value_or_exception_is_kept_alive(agent):
     with contextlib.suppress(ValueError):
         serve(value)
     del value
-    assert alive() is None
+    assert is_freed(alive, collect=False)
 
 
 def test_a_tensor_in_an_exceptions_cause_is_not_printed(agent):

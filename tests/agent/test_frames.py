@@ -1,7 +1,13 @@
-"""Reading other threads' frames leaves the interpreter running."""
+"""Reading other threads' frames leaves the interpreter running, and keeps nothing alive."""
 
 import subprocess
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tensortap._base.frames import current_frames
 
 # Starting a thread takes the lock that `sys._current_frames` holds while it allocates.
 COLLECTING = """
@@ -19,7 +25,7 @@ gc.callbacks.append(lambda *_: threading.get_ident() == main and _thread.start_n
 gc.set_threshold(1)
 for _ in range(50):
     time.sleep(0.002)
-    assert len(current_frames()) > 8
+    assert len(current_frames()) >= 8
 assert gc.isenabled()
 gc.disable()
 current_frames()
@@ -30,3 +36,19 @@ assert not gc.isenabled()
 def test_a_collection_cannot_deadlock_it_and_the_collector_stays_as_it_was():
     done = subprocess.run([sys.executable, "-c", COLLECTING], timeout=60, capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.usefixtures("_no_collections")
+def test_the_variables_of_a_function_that_was_seen_are_freed_when_it_returns():
+    def look():
+        frames = current_frames()
+        return len(frames)
+
+    def step(tensor):
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(look).result()
+
+    alive = weakref.ref(tensor := {"a local value"})
+    step(tensor)
+    del tensor
+    assert alive() is None

@@ -12,6 +12,7 @@ import torch
 
 import tensortap as tap
 from tensortap_proto import attributes as names
+from tests.support.memory import is_freed
 from tests.support.otlp_sink import attributes
 from tests.tensors.models import batch, hooks_on, net, summaries
 
@@ -180,6 +181,7 @@ def test_watching_a_loaded_model_takes_its_name_and_leaves_it_loaded(agent, pick
     assert named_in(summaries(agent)[0].span) == ("m", "3")
 
 
+@pytest.mark.usefixtures("_no_collections")
 def test_unloading_closes_a_models_watches_and_frees_it(agent):
     module = tap.models.load("m", net).instance
     tap.watch(module)
@@ -187,7 +189,7 @@ def test_unloading_closes_a_models_watches_and_frees_it(agent):
     assert (hooks_on(module), listed()) == (0, [])
     alive = weakref.ref(module)
     del module
-    assert alive() is None
+    assert is_freed(alive, collect=False)
 
 
 @pytest.mark.parametrize("same", [False, True])

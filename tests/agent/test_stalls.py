@@ -186,7 +186,8 @@ def test_stacks_are_bounded_and_redacted_and_keep_nothing_alive(monkeypatch):
     def secret_layer(depth, tensor):
         if depth:
             return secret_layer(depth - 1, tensor)
-        return [stacks.sample([step]) for _ in range(100)]
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: [stacks.sample([step]) for _ in range(100)]).result()
 
     reference = weakref.ref(tensor := {"a local value"})
     secret_layer(30, tensor)

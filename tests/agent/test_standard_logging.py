@@ -1,5 +1,4 @@
 import contextlib
-import gc
 import io
 import json
 import logging
@@ -18,6 +17,7 @@ from tensortap._base import guard
 from tensortap.integrations.process import logging as bridge
 from tensortap.integrations.process.logging import integration
 from tensortap_proto import attributes as names
+from tests.support.memory import is_freed
 from tests.support.otlp_sink import attributes
 
 APPLICATION = """
@@ -228,8 +228,7 @@ def test_a_logger_that_the_program_drops_is_freed_with_its_handlers(agent):
     own.warning("sent")
     handler = weakref.ref(own.handlers[0])
     del own
-    gc.collect()
-    assert handler() is None
+    assert is_freed(handler)
     assert messages(agent) == ["sent"]
 
 

@@ -1,7 +1,6 @@
 """The canary of a watched module: what it says, when it runs, and that it leaves no trace."""
 
 import copy
-import gc
 import math
 import os
 import random
@@ -23,6 +22,7 @@ from tensortap.tensors.canary.sketch import sketch
 from tensortap.tensors.canary.text import TEXT, plain_tokens
 from tensortap_proto.canaries import Run, distance, read_runs, write_runs
 from tensortap_proto.fleet_pb2 import Canary, Check
+from tests.support.memory import is_freed
 from tests.tensors.models import (
     WIDTH,
     batch,
@@ -343,8 +343,7 @@ def test_it_does_not_run_under_a_transform_or_keep_the_model_alive(agent, always
     assert len(runs(watch)) == 2
     gone = weakref.ref(model)
     del model
-    gc.collect()
-    assert gone() is None
+    assert is_freed(gone)
     watch.close()
 
 

@@ -1,6 +1,5 @@
 """ONNX Runtime, with MiniLM and with small graphs that fail to order."""
 
-import gc
 import os
 import queue
 import tempfile
@@ -14,6 +13,7 @@ from onnx.helper import make_node
 import tensortap as tap
 from tensortap._core.agent import current as current_agent
 from tensortap_proto import attributes as names
+from tests.support.memory import is_freed
 from tests.support.onnx_models import minilm, rows, save_graph, save_spoiled_minilm, tokens
 from tests.support.otlp_sink import attributes
 from tests.tensors.models import summaries, titles
@@ -247,8 +247,7 @@ def test_a_watch_does_not_keep_its_session_alive(agent, tmp_path):
         made.run(None, rows(1))
         alive = weakref.ref(made)
         del made
-        gc.collect()
-        assert alive() is None
+        assert is_freed(alive)
 
 
 def test_profiled_runs_have_their_own_nodes_under_them(agent, session, tmp_path, monkeypatch):

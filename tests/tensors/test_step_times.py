@@ -1,7 +1,6 @@
 """Which steps are timed, by which clock, and with what load."""
 
 import contextlib
-import gc
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -20,6 +19,7 @@ from tensortap.tensors.step_times import Row, StepHistory, load_of
 from tensortap_proto.fleet_pb2 import Check, Model, StepTimes
 from tensortap_proto.step_times import Load
 from tests.agent.test_device_event import cuda  # noqa: F401
+from tests.support.memory import is_freed
 from tests.tensors.models import batch, net
 
 SECOND = 10**9
@@ -182,8 +182,7 @@ def test_timing_does_not_keep_a_model_alive(agent):
         model(torch.ones(1, 2))
         gone = weakref.ref(model)
     del model, watch
-    gc.collect()
-    assert gone() is None
+    assert is_freed(gone)
 
 
 def test_steps_pass_from_short_windows_to_long_ones_and_none_is_lost():

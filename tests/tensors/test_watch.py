@@ -3,7 +3,6 @@
 import contextvars
 import copy
 import dataclasses
-import gc
 import pickle
 import threading
 import weakref
@@ -15,6 +14,7 @@ from torch import nn
 import tensortap as tap
 from tensortap.testing import record
 from tensortap_proto import attributes as names
+from tests.support.memory import is_freed
 from tests.tensors.models import anomalies, batch, corrupted, hooks_on, net, summaries, titles
 
 BLOCKS = [f"blocks.{n}" for n in range(4)]
@@ -257,8 +257,7 @@ def test_a_watch_does_not_keep_its_model_alive(agent):
     model(batch(nan_rows=[0]))
     model(batch(nan_rows=[0]))
     del model
-    gc.collect()
-    assert alive() is None
+    assert is_freed(alive)
     watch.close()
 
 

@@ -14,6 +14,7 @@ from tensortap._core.models import registry
 from tensortap.integrations.pytorch import parameters
 from tensortap.tensors.checksums import scan, schedule
 from tensortap_proto import attributes as names
+from tests.support.memory import is_freed
 from tests.support.otlp_sink import attributes
 from tests.tensors.fake_gpu import FakeGpu
 from tests.tensors.models import batch, changed_weights, described, flip, net, read_only_in_steps
@@ -236,8 +237,7 @@ def test_a_pass_keeps_no_weight_alive(agent):
     weight = weakref.ref(model.head.weight)
     with tap.watch(model) as watch:
         del model
-        gc.collect()
-        assert weight() is None
+        assert is_freed(weight)
         watch._runner.tick()
         assert watch._runner not in registry.watches()
     assert reading.collect() == []

@@ -256,11 +256,8 @@ def has_room() -> bool:
 
 def _is_compiling(threads: set[int | None]) -> bool:
     """Compilers hold the GIL for long, and the reporter may not be allowed to see the stacks."""
-    return any(
-        stacks.is_compiling(frame)
-        for thread, frame in current_frames().items()
-        if thread in threads and thread != threading.get_ident()
-    )
+    frames = current_frames()
+    return any(stacks.is_compiling(frames[thread]) for thread in frames if thread in threads)
 
 
 def _system_forks() -> bool:

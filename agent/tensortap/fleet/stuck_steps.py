@@ -103,7 +103,6 @@ class StuckSteps:
             frames = current_frames()
             for watch, step in old:
                 self._look(watch, step, now, frames)
-            frames.clear()  # It holds this frame, and the cycle would keep the steps' tensors.
         hung = {id(watch) for watch, step in steps if self._open[step.id].is_stuck}
         self._quiet_until = {
             key: end if key in hung else min(end, now + self._floor_ns)

@@ -4,7 +4,6 @@ Each tick looks at whichever step is open, so a step is sampled in proportion to
 needs no notion of slow, which a replica that was always slow would lack.
 """
 
-import threading
 import traceback
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -46,15 +45,11 @@ class StepStacks:
         if not running:
             return
         stacks, now = current_frames(), now_ns()
-        try:
-            for step in running[:_MAX_STEPS]:
-                if not step.ended and step.thread in stacks:
-                    self._of_steps.append(_Sample(now, _places(stacks[step.thread])))
-            holder = monitor.gil.holder
-            if holder and holder.ident in stacks and holder.ident != threading.get_ident():
-                self._of_holders.append(_Sample(now, _places(stacks[holder.ident]), holder.name))
-        finally:
-            stacks.clear()  # It has this very frame, and the cycle would keep steps' tensors alive.
+        for step in running[:_MAX_STEPS]:
+            if not step.ended and step.thread in stacks:
+                self._of_steps.append(_Sample(now, _places(stacks[step.thread])))
+        if (holder := monitor.gil.holder) and holder.ident in stacks:
+            self._of_holders.append(_Sample(now, _places(stacks[holder.ident]), holder.name))
 
     def describe(self, times: StepTimes) -> None:
         since = now_ns() - _KEPT_NS

@@ -4,7 +4,6 @@ The adapter's hooks are attached to a bare worker, whose methods the tests call 
 """
 
 import enum
-import gc
 import weakref
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -29,6 +28,7 @@ from tensortap.engines.vllm.worker import (
 from tensortap.tensors.checksums import schedule
 from tensortap_proto import attributes as names
 from tensortap_proto import fleet_pb2
+from tests.support.memory import is_freed
 from tests.tensors.models import (
     batch,
     changed_weights,
@@ -277,8 +277,7 @@ def test_the_weights_are_freed_when_the_worker_shuts_down(start):
     worker.step()
     weight, worker.model = weakref.ref(next(worker.model.parameters())), None
     worker.shutdown()
-    gc.collect()
-    assert weight() is None
+    assert is_freed(weight)
 
 
 @pytest.fixture
