@@ -53,9 +53,9 @@ _MAX_TOLD_APART = 128  # likewise, the ranks among which it looks for late ones
 _CHOSEN = re.compile(
     r"dtype|quant|parallel_size|\b[a-z]*_?(tp|pp|dp|ep|cp)_size|speculative|provider|num_threads"
 )
-# A CPU's speed depends on its host's other tenants. Sound replicas in a virtual machine have taken
-# 1.3 times as long as earlier for minutes, so below this factor only a cause shows a fault.
-_CPU_DRIFT = 1.5
+# A CPU's speed depends on its host's other tenants. In a virtual machine, one fixed loop has taken
+# 2.7 times as long as earlier for 20 s, so below this factor only a cause shows a fault.
+_CPU_DRIFT = 4
 _CPU = re.compile(r"(x86_64|AMD64|aarch64|arm64|ppc64le|s390x) ")  # as the agent begins its name
 
 

@@ -79,7 +79,7 @@ def test_a_cpus_drift_is_no_fault_but_a_larger_slowdown_is(count):
     fleet = fleet_of(count)
     for one in fleet.workers:
         one.hardware = cpu_name()
-    for factor, expected in ((1, 0), (1.3, 0), (2, count)):
+    for factor, expected in ((1, 0), (1.3, 0), (3.2, 0), (6, count)):
         for one in fleet.workers:
             one.factor = factor
         assert len(fleet.run(70).findings) == len(fleet.slow_now) == expected
