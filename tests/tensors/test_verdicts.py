@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 import tensortap as tap
+from tensortap._base import clock
 from tensortap._core.step import Step
 from tensortap.tensors.watch import runner_of
 from tests.tensors.models import (
@@ -292,7 +293,7 @@ def test_an_explosion_behind_a_blocks_last_norm_is_found(watching, seen):
     assert not hooks_on(model.encoder.layer[0].output)
 
 
-def test_a_nan_that_an_engines_cache_hands_on_stays_in_the_first_issue(agent, watching, seen):
+def engine_with_stale_cache(watching):
     class Attention(nn.Module):
         def __init__(self):
             super().__init__()
@@ -314,13 +315,34 @@ def test_a_nan_that_an_engines_cache_hands_on_stays_in_the_first_issue(agent, wa
 
     with corrupted(model, "layers.0.mlp.weight"):
         serve("guilty")
+    return model, serve
+
+
+def test_a_nan_that_an_engines_cache_hands_on_stays_in_the_first_issue(agent, watching, seen):
+    model, serve = engine_with_stale_cache(watching)
     for request in ("next", "third"):
         model.layers[1].self_attn.left = math.nan
         serve(request)
-    assert (seen[-1].block, seen[-1].request_ids) == ("layers.0", ("third",))
-    assert titles(agent)[-1] == (
-        "NaN in layers.1.self_attn, whose KV cache may hold one from an earlier step"
-    )
+    assert [(one.block, *one.request_ids) for one in seen] == [
+        ("layers.0", request) for request in ("guilty", "next", "third")
+    ]
+    assert titles(agent)[1:] == [
+        f"NaN in {reader}, whose KV cache may hold one from an earlier step"
+        for reader in ("layers.1", "layers.1.self_attn")
+    ]
+
+
+@pytest.mark.parametrize(("minutes", "blocks"), [(0, [0, 0, 1]), (2, [0, 1, 1])])
+def test_a_second_fault_in_a_later_block_is_not_put_down_to_the_cache(
+    agent, watching, seen, monkeypatch, minutes, blocks
+):
+    model, serve = engine_with_stale_cache(watching)
+    monkeypatch.setattr(clock, "offset_ns", clock.offset_ns + minutes * 60 * 10**9)
+    model.layers[1].self_attn.left = 0.0
+    with corrupted(model, "layers.1.self_attn.o_proj.weight"):
+        serve("next")
+        serve("third")
+    assert [one.block for one in seen] == [f"layers.{block}" for block in blocks]
 
 
 def read_weights(watch):

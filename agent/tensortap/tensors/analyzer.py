@@ -179,7 +179,9 @@ class StepAnalyzer:
         elif (point := detection.noticed.slot.point).role != Role.GIVEN:
             module = point.block if point.role == Role.PRENORM else point.module
             self._drilldown.begin_suspecting(module, step)
-        self._announce(self._carried.with_shared_cache(cause) if step.shared_cache else cause, step)
+        if step.shared_cache:
+            cause = self._carried.with_shared_cache(cause, step)
+        self._announce(cause, step)
 
     def _on_overflow(self, detection: Detection, step: Step) -> None:
         """A model can run close to overflow for ever, so this is said once a window."""

@@ -54,7 +54,7 @@ class Detection(NamedTuple):
     preceding: list[Reading]
     bad: list[Reading]  # every tensor whose flagged rows spoil their requests
     outcome: Outcome | None = None
-    cache_of: str | None = None  # the attention module that may only have read an earlier NaN
+    cache_of: str | None = None  # the attention or block that may only have read an earlier NaN
 
     @property
     def worst(self) -> Outcome:

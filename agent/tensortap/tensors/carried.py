@@ -12,6 +12,7 @@ from tensortap.tensors.anomaly import Detection
 from tensortap.tensors.slots import Role, Slot
 
 _REMEMBERED = 4096
+_LINGERING_NS = 60 * 10**9  # after a NaN, in which a later block's is taken to be from the cache
 # Where the result of attention first shows: the kernel's own module, or the projection after it.
 _KERNEL = re.compile(r"(.+\.\w*(?:attn|attention))\.(?:attn|attention)")
 _PROJECTION = re.compile(r"(.+\.\w*(?:attn|attention))\.(?:o_proj|out_proj|c_proj|dense|wo)")
@@ -25,6 +26,7 @@ class CarriedBlame:
         self._causes: dict[Hashable, tuple[Slot, Sequence[object]]] = {}
         self._latest: dict[Slot, Detection] = {}
         self._in_shared_cache: Detection | None = None  # the latest NaN or Inf to have reached it
+        self._lingers_until_ns = 0
 
     def cause_of(self, detection: Detection, step: Step, request_ids: Sequence[str]) -> Detection:
         """The earlier detection that explains this one, or else this one."""
@@ -40,22 +42,28 @@ class CarriedBlame:
             del self._causes[next(iter(self._causes))]
         return self._latest[cause]
 
-    def with_shared_cache(self, detection: Detection) -> Detection:
+    def with_shared_cache(self, detection: Detection, step: Step) -> Detection:
         """An engine hands a request's cache blocks to the next one, and does not clear them.
 
         Attention multiplies what is left there by zero, which does not remove a NaN. So a NaN that
-        first shows in attention is the earlier fault's, for all that can be known.
+        first shows in attention is the earlier fault's, for all that can be known. Soon after that
+        fault, so is one in a later block whose modules have no probes to say where it shows.
         """
         if not detection.symptom.nonfinite and detection.outcome is None:
             return detection
         point, earlier = detection.blamed.slot.point, self._in_shared_cache
+        lingers = step.start_ns < self._lingers_until_ns
+        later = detection.noticed.slot.born - earlier.noticed.slot.born if earlier else -1
         attention = (_PROJECTION if point.role == Role.INPUT else _KERNEL).fullmatch(point.module)
-        if attention and earlier and earlier.noticed.slot.born <= detection.noticed.slot.born:
-            return detection._replace(
-                noticed=earlier.noticed, blamed=earlier.noticed, cache_of=attention[1]
-            )
-        if not earlier or detection.noticed.slot.born <= earlier.noticed.slot.born:
+        is_block = point.role == Role.LAYER and point.in_layer and detection.symptom.kind == "nan"
+        if earlier and ((attention and later >= 0) or (is_block and lingers and later > 0)):
+            reader, cause = attention[1] if attention else point.module, earlier.noticed
+            detection = detection._replace(noticed=cause, blamed=cause, cache_of=reader)
+        elif later <= 0:
             self._in_shared_cache = detection
+        else:
+            return detection
+        self._lingers_until_ns = step.start_ns + _LINGERING_NS
         return detection
 
     def forget(self, healthy: Step) -> None:
