@@ -1,6 +1,5 @@
 """Notices the arguments with which a sound model may give only zeros."""
 
-import ctypes
 from collections.abc import Iterable
 from typing import Any
 
@@ -42,9 +41,6 @@ def _is_zero(value: Any) -> bool | None:
         return not value
     if type(value) is torch.Tensor and value.is_cpu and value.numel() <= _MOST_VALUES:
         try:
-            if not value.is_floating_point() and value.is_contiguous() and (at := value.data_ptr()):
-                # Ids and masks come in every step, when an operator's cold code takes 0.1 ms.
-                return not ctypes.string_at(at, value.nbytes).strip(b"\0")
             return not value.any()
         except RuntimeError as error:  # nested, or under vmap
             reraise_interruption(error)
