@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from types import ModuleType, SimpleNamespace
 
 import pytest
@@ -24,6 +25,7 @@ from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import StepTimes
 from tensortap_proto.stalls import CAUSES, REQUEST_STALL, Cause
 from tests.agent.test_requests import SECOND, rig  # noqa: F401
+from tests.support.memory import is_freed
 
 MS = 10**6
 
@@ -179,20 +181,25 @@ def test_a_threads_file_is_closed_with_it_but_never_one_that_took_its_number(tmp
     os.close(file)
 
 
+@pytest.mark.usefixtures("_no_collections")
 def test_stacks_are_bounded_and_redacted_and_keep_nothing_alive(monkeypatch):
     monkeypatch.setattr(redaction, "patterns", [re.compile(r"secret_\w+")])
-    stacks, step, times = StepStacks(), Step(thread=threading.get_ident()), StepTimes()
+    stacks, times, entered, sampled = StepStacks(), StepTimes(), SimpleQueue(), SimpleQueue()
 
     def secret_layer(depth, tensor):
         if depth:
             return secret_layer(depth - 1, tensor)
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(lambda: [stacks.sample([step]) for _ in range(100)]).result()
+        return entered.put(threading.get_ident()), sampled.get(timeout=30)  # One line: one stack.
 
     reference = weakref.ref(tensor := {"a local value"})
-    secret_layer(30, tensor)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(secret_layer, 30, tensor)
+        step = Step(thread=entered.get(timeout=30))
+        for _ in range(100):
+            stacks.sample([step])
+        sampled.put(None)
     del tensor
-    assert reference() is None
+    assert is_freed(reference, collect=False)
     stacks.describe(times)
     (stack,) = times.stacks
     assert (stack.samples, times.stack_samples, len(stack.frames)) == (64, 64, 8)

@@ -16,6 +16,7 @@ from tensortap.engines.engine import Engine, start_agent, worker_resource
 from tensortap.fleet.stuck_steps import StuckSteps
 from tensortap.integrations.pytorch.profiler import StepProfiler
 from tensortap_proto import attributes as names
+from tests.support.threads import on_another_thread
 from tests.tensors.models import batch, net
 
 
@@ -33,7 +34,7 @@ def test_a_step_that_waits_between_two_calls_is_not_stuck(engine, monkeypatch):
         records, later = [], clock.now_ns() + 3600 * 10**9
         with monkeypatch.context() as patch:
             patch.setattr(clock, "now_ns", lambda: later)
-            StuckSteps(60, records.append).tick()
+            on_another_thread(StuckSteps(60, records.append).tick)
         return [list(record.attributes[names.REQUEST_ID]) for record in records]
 
     engine.begin_step(Step(request_ids=("a",)))
@@ -49,7 +50,7 @@ def test_only_a_warmup_that_is_as_short_as_a_step_can_be_stuck(engine, monkeypat
     engine.begin_warmup(can_hang=can_hang)
     later = clock.now_ns() + 3600 * 10**9
     monkeypatch.setattr(clock, "now_ns", lambda: later)
-    StuckSteps(60, lambda record: None).tick()
+    on_another_thread(StuckSteps(60, lambda record: None).tick)
     assert engine.fault() == ("a step is stuck" if can_hang else "")
     engine.end_warmup()
     assert engine.fault() == ""

@@ -18,6 +18,7 @@ from tensortap_proto import attributes as names
 from tensortap_proto.fleet_pb2 import Hang, Heartbeat, Position
 from tensortap_proto.step_times import Load
 from tests.support.otlp_sink import attributes
+from tests.support.threads import on_another_thread
 
 
 def begun(seconds_ago, thread):
@@ -82,10 +83,10 @@ def test_steps_that_a_gpu_never_finishes_are_one_report(watch_stub):
 def test_a_step_that_compiles_gets_ten_times_as_long(watch_stub):
     records, model = [], watch_stub("gpt2")
     stuck = StuckSteps(60, records.append)
-    compiler = compile("stuck.tick()", "/lib/torch/_dynamo/convert_frame.py", "exec")
+    compiler = compile("on_another_thread(stuck.tick)", "/torch/_dynamo/convert_frame.py", "exec")
     model.open = [begun(500, threading.get_ident())]
     exec(compiler)
-    stuck.tick()  # Nor is it stuck the moment that the compiler is done.
+    on_another_thread(stuck.tick)  # Nor is it stuck the moment that the compiler is done.
     assert not records
     model.open = [begun(700, threading.get_ident())]
     exec(compiler)
@@ -117,8 +118,8 @@ class Worker:
     def run(self, seconds):
         for _ in range(round(2 * seconds)):
             self.now += 500_000_000
-            self.stuck.tick()
-        self.stuck.describe(heartbeat := Heartbeat())
+            on_another_thread(self.stuck.tick)
+        on_another_thread(self.stuck.describe, heartbeat := Heartbeat())
         return heartbeat
 
 
@@ -186,7 +187,7 @@ def test_a_step_that_holds_the_gil_again_and_again_is_stuck(worker):
     step = worker.open()
     for _ in range(7):
         worker.now += 10 * 10**9
-        worker.stuck.tick()
+        on_another_thread(worker.stuck.tick)
     assert step.stuck
 
 
@@ -200,7 +201,7 @@ def test_a_step_that_keeps_calling_its_model_is_only_long(worker):
 def test_zero_means_never(watch_stub):
     records = []
     watch_stub("gpt2").open = [begun(10**6, threading.get_ident())]
-    StuckSteps(float("inf"), records.append, floor=0).tick()
+    on_another_thread(StuckSteps(float("inf"), records.append, floor=0).tick)
     assert not records
 
 
