@@ -241,3 +241,13 @@ def test_a_data_loaders_children_inherit_a_watch_and_become_no_replicas():
     assert beating
     senders = {resource[names.SERVICE_INSTANCE_ID] for resource in (*beating, *sink.resources)}
     assert senders == {"parent"}
+
+
+def test_a_slice_of_a_tensor_without_memory_is_skipped(agent):
+    model, freed = torch.nn.Identity(), torch.eye(3)[1:]
+    freed.untyped_storage().resize_(0)
+    with tap.watch(model):
+        model(torch.ones(2, 3))
+        model(freed)
+        torch.func.functionalize(lambda x: model(x[1:]))(torch.eye(3))
+    assert tap.counters()["tensors.skipped"] >= 2

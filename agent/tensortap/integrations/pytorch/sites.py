@@ -12,6 +12,7 @@ from tensortap._base.guard import reraise_interruption
 from tensortap._core.step import Pass, Step
 from tensortap.tensors.probes.devices import ticks
 from tensortap.tensors.probes.host import Repeat
+from tensortap.tensors.probes.layout import address_of
 from tensortap.tensors.runner import StepRunner, is_packed
 from tensortap.tensors.slots import MODEL, Point, Role
 from tensortap_proto.attributes import INPUT_BLOCK, INPUT_OF, OUTPUT_BLOCK
@@ -99,11 +100,9 @@ class Site:
         """
         form = None
         try:
-            if tensor.is_cpu and tensor.is_contiguous() and (address := tensor.data_ptr()):
+            if tensor.is_cpu and tensor.is_contiguous() and (address := address_of(tensor)):
                 form = point, tensor.shape, tensor.dtype, tensor.is_neg()
-        except (
-            RuntimeError
-        ) as error:  # sparse, nested or under vmap, which `probe` knows how to treat
+        except RuntimeError as error:  # sparse, nested or under vmap, which `probe` treats
             reraise_interruption(error)
         if form and (step.openers or is_packed(step, form[1])):
             form = None

@@ -98,6 +98,12 @@ class UnsupportedError(TypeError):
         warn_once(("tensor", str(self)), f"{self}; such tensors are skipped")
 
 
+def address_of(tensor: Any) -> int:
+    """Zero for a torch tensor without memory, even a slice, whose `data_ptr` is its offset."""
+    address: int = tensor.data_ptr()
+    return address if address > tensor.storage_offset() * tensor.element_size() else 0
+
+
 def view_of(tensor: Any, *, by_row: bool = True) -> View:
     torch = sys.modules.get("torch")
     if torch and isinstance(tensor, torch.Tensor):
@@ -105,7 +111,7 @@ def view_of(tensor: Any, *, by_row: bool = True) -> View:
             tensor = _unwrapped(tensor, torch)
         try:
             # Sparse, nested and vmapped tensors raise here; meta and freed ones are at address 0.
-            address, strides = tensor.data_ptr(), tensor.stride()
+            address, strides = address_of(tensor), tensor.stride()
         except RuntimeError as error:
             reraise_interruption(error)
             if tensor.is_nested and tensor.is_contiguous():  # as nn.TransformerEncoder makes
