@@ -345,6 +345,16 @@ def test_a_second_fault_in_a_later_block_is_not_put_down_to_the_cache(
     assert [one.block for one in seen] == [f"layers.{block}" for block in blocks]
 
 
+def test_a_lasting_fault_in_a_later_block_gets_its_own_blame(agent, watching, seen, monkeypatch):
+    model, serve = engine_with_stale_cache(watching)
+    model.layers[1].self_attn.left = 0.0
+    model.layers[1].register_forward_hook(lambda *call: call[-1] * math.nan, prepend=True)
+    for request in ("soon", "later", "last"):
+        monkeypatch.setattr(clock, "offset_ns", clock.offset_ns + 25 * 10**9)
+        serve(request)
+    assert seen[-1].block == "layers.1"
+
+
 def read_weights(watch):
     for _ in range(3):
         runner_of(watch).checksums.slice(1e6)

@@ -63,7 +63,8 @@ class CarriedBlame:
             self._in_shared_cache = detection
         else:
             return detection
-        self._lingers_until_ns = step.start_ns + _LINGERING_NS
+        if not detection.cache_of or attention:  # A guess must not prolong itself.
+            self._lingers_until_ns = step.start_ns + _LINGERING_NS
         return detection
 
     def forget(self, healthy: Step) -> None:
