@@ -54,8 +54,9 @@ _CHOSEN = re.compile(
     r"dtype|quant|parallel_size|\b[a-z]*_?(tp|pp|dp|ep|cp)_size|speculative|provider|num_threads"
 )
 # A CPU's speed depends on its host's other tenants. In a virtual machine, one fixed loop has taken
-# 2.7 times as long as earlier for 20 s, so below this factor only a cause shows a fault.
-_CPU_DRIFT = 4
+# 2.7 times as long as earlier for 20 s, and a sound replica 1.4 times as long as its peers. Below
+# these factors only a cause shows a fault.
+_CPU_DRIFT = {PAST: 4, PEERS: 2, VERSION: 2}
 _CPU = re.compile(r"(x86_64|AMD64|aarch64|arm64|ppc64le|s390x) ")  # as the agent begins its name
 
 
@@ -373,7 +374,7 @@ class _Round:
                     yield pace, None
 
     def _may_be_drift(self, verdict: "_Verdict", replica: str) -> bool:
-        is_mild = verdict.basis == PAST and _factor(verdict.gap) < _CPU_DRIFT
+        is_mild = _factor(verdict.gap) < _CPU_DRIFT[verdict.basis]
         is_cpu = bool(_CPU.match(self.ranks[verdict.row].build.hardware))
         return is_mild and is_cpu and replica not in self._were_slow
 

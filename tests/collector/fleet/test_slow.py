@@ -94,11 +94,13 @@ def test_a_slow_replica_among_drifting_ones_is_the_culprit():
     assert [(name, one.shared) for name, one in fleet.run(50).slow_now.items()] == [("w0", False)]
 
 
-def test_a_mild_slowdown_on_a_cpu_is_found_by_peers_or_by_its_cause():
+def test_on_a_cpu_peers_show_a_doubling_and_a_cause_shows_less():
     among_peers, alone = fleet_of(3), fleet_of(1)
     for one in (*among_peers.workers, *alone.workers):
         one.hardware = cpu_name()
-    among_peers.run(60).workers[0].factor = 1.3
+    among_peers.run(60).workers[0].factor = 1.4
+    assert not among_peers.run(60).findings
+    among_peers.workers[0].factor = 2.5
     assert "peers" in said(among_peers.run(30))[1]
 
     (worker,) = alone.workers
