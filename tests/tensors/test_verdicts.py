@@ -355,6 +355,17 @@ def test_a_lasting_fault_in_a_later_block_gets_its_own_blame(agent, watching, se
     assert seen[-1].block == "layers.1"
 
 
+def test_a_nan_in_attention_goes_with_a_new_fault_and_not_an_old_one(
+    agent, watching, seen, monkeypatch
+):
+    model, serve = engine_with_stale_cache(watching)
+    monkeypatch.setattr(clock, "offset_ns", clock.offset_ns + 20 * 60 * 10**9)
+    for request in ("next", "third"):
+        model.layers[1].self_attn.left = math.nan
+        serve(request)
+    assert [one.block for one in seen] == ["layers.0", "layers.1", "layers.1"]
+
+
 def read_weights(watch):
     for _ in range(3):
         runner_of(watch).checksums.slice(1e6)

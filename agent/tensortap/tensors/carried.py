@@ -59,7 +59,7 @@ class CarriedBlame:
         if earlier and ((attention and later >= 0) or (is_block and lingers and later > 0)):
             reader, cause = attention[1] if attention else point.module, earlier.noticed
             detection = detection._replace(noticed=cause, blamed=cause, cache_of=reader)
-        elif later <= 0:
+        elif later <= 0 or not lingers:
             self._in_shared_cache = detection
         else:
             return detection
