@@ -57,6 +57,7 @@ _CHOSEN = re.compile(
 # 2.7 times as long as earlier for 20 s, and a sound replica 1.4 times as long as its peers. Below
 # these factors only a cause shows a fault.
 _CPU_DRIFT = {PAST: 4, PEERS: 2, VERSION: 2}
+_CAUSED = 1.2  # what that cause must come to by itself, since the rest may be drift
 _CPU = re.compile(r"(x86_64|AMD64|aarch64|arm64|ppc64le|s390x) ")  # as the agent begins its name
 
 
@@ -144,7 +145,7 @@ def _fingerprint(model: str, version: str = "") -> tuple[str, str, str]:
     return IssueKind.SLOW, model, version
 
 
-def _causes(slow: SlowReplica) -> list[str]:
+def _causes(slow: SlowReplica, *, may_be_drift: bool) -> list[str]:
     peers = [one.stored.heartbeat for one in slow.peers]
     found = [
         cause.text
@@ -156,6 +157,8 @@ def _causes(slow: SlowReplica) -> list[str]:
         for rank, baseline in slow.suspects
         for cause in causes.explain(rank.times.recent, baseline)
     ]
+    if may_be_drift and all(slow.factor**cause.part < _CAUSED for cause, _ in hosts):
+        return found
     for name in dict.fromkeys(cause.cause for cause, _ in hosts):
         alike = [pair for pair in hosts if pair[0].cause == name]
         cause, rank = max(alike, key=lambda pair: pair[0].part)
@@ -464,7 +467,7 @@ class _Round:
             unknown, suspects = "Too many replicas are slow to look for each one's cause.", []
         self._explained[was_slow, may_be_drift] += len(suspects)
         slow = SlowReplica(ranks, rank, verdict.basis, factor, peers, suspects)
-        found = _causes(slow)
+        found = _causes(slow, may_be_drift=may_be_drift and late is None)
         if may_be_drift and not found and late is None:
             return pace, None
         sentences += found or [unknown]

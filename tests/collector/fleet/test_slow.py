@@ -94,20 +94,24 @@ def test_a_slow_replica_among_drifting_ones_is_the_culprit():
     assert [(name, one.shared) for name, one in fleet.run(50).slow_now.items()] == [("w0", False)]
 
 
-def test_on_a_cpu_peers_show_a_doubling_and_a_cause_shows_less():
-    among_peers, alone = fleet_of(3), fleet_of(1)
-    for one in (*among_peers.workers, *alone.workers):
+def test_on_a_cpu_peers_show_a_doubling():
+    among_peers = fleet_of(3)
+    for one in among_peers.workers:
         one.hardware = cpu_name()
     among_peers.run(60).workers[0].factor = 1.4
     assert not among_peers.run(60).findings
     among_peers.workers[0].factor = 2.5
     assert "peers" in said(among_peers.run(30))[1]
 
+
+@pytest.mark.parametrize(("part", "is_found"), [(1, True), (0.5, False)])
+def test_on_a_cpu_a_cause_shows_a_mild_slowdown_if_it_is_enough_by_itself(part, is_found):
+    alone = fleet_of(1)
     (worker,) = alone.workers
-    plain = worker.times
+    worker.hardware, plain = cpu_name(), worker.times
 
     def times(now, into):
-        share = 1 - 1 / worker.factor
+        share = 1 - 1 / worker.factor**part
         for window in (*plain(now, into).recent, *into.past):
             window.examined_seconds = 1
         for window in into.recent:
@@ -116,7 +120,8 @@ def test_on_a_cpu_peers_show_a_doubling_and_a_cause_shows_less():
 
     worker.times = times
     alone.run(60).workers[0].factor = 1.35
-    assert "garbage collection" in said(alone.run(40))[1]
+    assert len(alone.run(40).findings) == is_found
+    assert not is_found or "garbage collection" in said(alone)[1]
 
 
 def test_a_round_looks_for_few_causes_but_has_room_for_a_new_replica(monkeypatch):
