@@ -216,10 +216,16 @@ class _HttpServer(uvicorn.Server):
 def run_until_signalled(work: Coroutine[None, None, None]) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger(__package__).setLevel(logging.INFO)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_late_answer)
     disable_created_metrics()  # type: ignore[no-untyped-call]
     _allow_most_open_files()
     _keep_freed_memory()
     uvloop.run(until_signalled(work))
+
+
+def _is_not_a_late_answer(record: logging.LogRecord) -> bool:
+    """gRPC 1.63 logs a traceback for answering a call that has ended, such as an oversized one."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
 def _allow_most_open_files() -> None:
