@@ -108,8 +108,9 @@ def gil():
 
 @contextlib.contextmanager
 def gil_in_long_holds():
+    """The step sleeps for longer than the other thread pauses, or it could fit into a pause."""
     with beside(lambda: (sum(range(8 * 10**6)), time.sleep(0.001))):
-        yield lambda: (time.sleep(0.0002), work())
+        yield lambda: (time.sleep(0.002), work())
 
 
 @contextlib.contextmanager
@@ -145,21 +146,25 @@ def serve(case):
             time.sleep(0.05)
 
 
+def step_times(case, step, *, steps):
+    model, end = torch.nn.Identity(), time.monotonic() + 2.5
+    with tap.watch(model, name=case, checksums=False) as watch:
+        while steps > 0 or time.monotonic() < end:
+            with watch.step([case], load=8):
+                step()
+            steps -= 1
+            time.sleep(0.01)
+        watch._runner.times.describe((described := Model()).step_times)
+    return described.step_times
+
+
 def main(cases):
     found = {}
     for case in cases:
-        model = torch.nn.Identity()
-        watch = tap.watch(model, name=case, checksums=False)
         with globals()[case]() as step:
-            steps, end = 0, time.monotonic() + (5 if "gil" in case else 2.5)
-            while steps < 20 or time.monotonic() < end:
-                with watch.step([case], load=8):
-                    step()
-                steps += 1
-                time.sleep(0.01)
-            watch._runner.times.describe((described := Model()).step_times)
-        found[case] = described.step_times.SerializeToString().hex()
-        watch.close()
+            if "gil" in case:  # Steps are put down to the GIL only once contention has been seen.
+                step_times("lead-in", step, steps=0)
+            found[case] = step_times(case, step, steps=20).SerializeToString().hex()
     print(json.dumps(found))
 
 
