@@ -8,6 +8,7 @@ from tensortap_collector.cli.issue import show_issue
 from tensortap_collector.cli.output import Terminal
 from tensortap_proto import attributes as names
 from tests.support.batches import error
+from tests.support.collector import wait_for
 
 
 def open_issue(page, planted, query=""):
@@ -87,4 +88,6 @@ def test_a_regressed_issue_blames_the_host_that_has_it_now(busy_page, busy, send
     expect(busy_page.locator(".blame")).to_contain_text("100% on host new")
     expect(busy_page.locator("#coverage")).to_contain_text("before it was resolved are left out")
     busy_page.get_by_role("link", name="all", exact=True).click()
-    expect(busy_page.locator(".blame")).to_contain_text("91% on host old")
+    busy_page.wait_for_url("**trend=all")
+    # The count of live workers may be ten seconds old, and lack the new host.
+    wait_for(lambda: busy_page.reload() and "91% on host old" in busy_page.inner_text(".blame"))
