@@ -3,11 +3,11 @@
 import subprocess
 import sys
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tensortap._base.frames import current_frames
+from tests.support.threads import on_another_thread
 
 # Starting a thread takes the lock that `sys._current_frames` holds while it allocates.
 COLLECTING = """
@@ -45,8 +45,7 @@ def test_the_variables_of_a_function_that_was_seen_are_freed_when_it_returns():
         return len(frames)
 
     def step(tensor):
-        with ThreadPoolExecutor(1) as pool:
-            assert pool.submit(look).result()
+        assert on_another_thread(look)
 
     alive = weakref.ref(tensor := {"a local value"})
     step(tensor)
